@@ -1,0 +1,1 @@
+//! The unspool command: correct stacks from perf recordings and core dumps.

@@ -1,0 +1,1 @@
+//! ELF files as unspool modules: loading them, finding them, and reading core dumps.

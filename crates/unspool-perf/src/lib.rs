@@ -1,0 +1,1 @@
+//! Linux perf records in, unwound stacks out.
