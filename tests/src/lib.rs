@@ -1,0 +1,11 @@
+//! Ground truth for the unwinder.
+//!
+//! A [`Program`] is built and single-stepped. The stepper keeps the true call stack from the calls, returns and
+//! signals that it sees, and writes a [`Run`]. The judge then gives the unwinder only what perf would give it,
+//! registers and the stack from sp up, and compares the answer with the truth.
+
+pub mod program;
+pub mod run;
+
+pub use program::Program;
+pub use run::{Backing, Event, Run, Sample};
