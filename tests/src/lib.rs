@@ -5,6 +5,7 @@
 //! registers and the stack from sp up, and compares the answer with the truth.
 
 pub mod program;
+pub mod qemu;
 pub mod run;
 
 pub use program::Program;
