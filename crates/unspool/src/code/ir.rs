@@ -205,8 +205,9 @@ pub(crate) struct Isa {
     /// Finds the call that ends at a return address: calls back with each position at which one
     /// may begin.
     pub calls_before: fn(Image<'_>, Position, &mut dyn FnMut(Position)),
-    /// The modes in which to try an exact pc that no symbol covers. The answers must agree.
-    pub modes: &'static [u32],
+    /// Calls back with each mode in which the instruction at an exact pc may be running. The
+    /// answers in all of them must agree.
+    pub modes_at: fn(Image<'_>, u64, &mut dyn FnMut(u32)),
     /// Instructions begin at multiples of this.
     pub alignment: u8,
     /// The registers that a call preserves, without sp and the link register.
@@ -215,4 +216,6 @@ pub(crate) struct Isa {
     pub stack_alignment: u8,
     /// The numbers of the system calls that do not return: exit, exit_group and the sigreturns.
     pub final_system_calls: &'static [i64],
+    /// The numbers of clone and clone3, from which a new thread comes out on another stack.
+    pub clone_system_calls: &'static [i64],
 }

@@ -1,0 +1,143 @@
+//! The jump targets of one exploration, each with the state that paths bring to it.
+
+use alloc::vec::Vec;
+
+use super::ir::Position;
+use super::state::State;
+
+/// The most jump targets in one exploration. Paths to further ones are not followed.
+const MAX_BLOCKS: usize = 1024;
+
+/// A run of instructions from a jump target. It goes on past branches, up to the next target.
+pub(super) struct Block {
+    pub position: Position,
+    /// The address after the last instruction that has been run.
+    end: u64,
+    state: u16,
+    waiting: bool,
+    /// Another block had already run through here when this one was found.
+    pub splits: bool,
+}
+
+/// Both lists keep the capacity that they are made with, so nothing here allocates.
+pub(super) struct Blocks {
+    /// By position.
+    blocks: Vec<Block>,
+    states: Vec<State>,
+}
+
+impl Blocks {
+    pub fn new() -> Self {
+        Self {
+            blocks: Vec::with_capacity(MAX_BLOCKS),
+            states: Vec::with_capacity(MAX_BLOCKS),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.blocks.clear();
+        self.states.clear();
+    }
+
+    fn search(&self, position: Position) -> Result<usize, usize> {
+        self.blocks
+            .binary_search_by_key(&position, |block| block.position)
+    }
+
+    /// The address of the first block after `address`.
+    pub fn next_after(&self, address: u64) -> u64 {
+        let index = self
+            .blocks
+            .partition_point(|block| block.position.address <= address);
+        self.blocks
+            .get(index)
+            .map_or(u64::MAX, |block| block.position.address)
+    }
+
+    pub fn get(&mut self, position: Position) -> Option<(&mut Block, &mut State)> {
+        let index = self.search(position).ok()?;
+        let block = &mut self.blocks[index];
+        let state = &mut self.states[usize::from(block.state)];
+        Some((block, state))
+    }
+
+    /// Adds a block that waits to be run. False if there is no room.
+    pub fn insert(&mut self, position: Position, state: &State) -> bool {
+        let (Err(index), true) = (self.search(position), self.blocks.len() < MAX_BLOCKS) else {
+            return false;
+        };
+        // A block that ran through here must run again, to bring its state to the new one.
+        let mut splits = false;
+        for earlier in self.blocks[..index].iter_mut().rev().take(4) {
+            if earlier.position.address < position.address && position.address < earlier.end {
+                (earlier.waiting, splits) = (true, true);
+            }
+        }
+        let block = Block {
+            position,
+            end: position.address,
+            state: self.states.len() as u16,
+            waiting: true,
+            splits,
+        };
+        self.blocks.insert(index, block);
+        self.states.push(state.clone());
+        true
+    }
+
+    pub fn set_end(&mut self, position: Position, end: u64) {
+        if let Ok(index) = self.search(position) {
+            self.blocks[index].end = end;
+        }
+    }
+
+    /// Takes the waiting block that is first from `origin` up: in compiled code, most of the paths
+    /// to a block have then been seen.
+    pub fn take(&mut self, origin: u64) -> Option<(Position, &State)> {
+        let first = self
+            .blocks
+            .partition_point(|block| block.position.address < origin);
+        let (below, above) = self.blocks.split_at_mut(first);
+        let block = above.iter_mut().chain(below).find(|block| block.waiting)?;
+        block.waiting = false;
+        Some((block.position, &self.states[usize::from(block.state)]))
+    }
+}
+
+impl Block {
+    pub fn run_again(&mut self) {
+        self.waiting = true;
+    }
+}
+
+/// A short list in place. What does not fit is refused.
+pub(super) struct List<T, const N: usize> {
+    items: [Option<T>; N],
+    count: usize,
+}
+
+impl<T: Copy, const N: usize> List<T, N> {
+    pub const fn new() -> Self {
+        Self {
+            items: [None; N],
+            count: 0,
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.count = 0;
+    }
+
+    pub fn push(&mut self, item: T) -> bool {
+        let Some(free) = self.items.get_mut(self.count) else {
+            return false;
+        };
+        *free = Some(item);
+        self.count += 1;
+        true
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = T> {
+        self.items[..self.count].iter().flatten().copied()
+    }
+}

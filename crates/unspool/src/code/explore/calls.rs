@@ -1,0 +1,221 @@
+//! Takes a path past a call, and corrects a call that contradicts what follows it.
+
+use super::{Explorer, Goal, Restart, Start};
+use crate::code::callee::Outcome;
+use crate::code::ir::{Flow, Instruction, Position};
+use crate::code::state::{State, Suspect};
+use crate::code::value::{Base, Symbol, Value};
+use crate::{Arch, CodeAddress, Role};
+
+/// What a call must do, if the code after it is to make sense.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Correction {
+    Never,
+    /// On 32-bit x86, a function that returns a structure pops the pointer to it.
+    PopsWord,
+}
+
+impl Explorer<'_> {
+    /// Applies a call. True if it may return.
+    pub(super) fn call(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        instruction: &Instruction,
+    ) -> Result<bool, Restart> {
+        let program = self.program;
+        let outcome = self.outcome(state, at, instruction);
+        let is_goal = self.seeks(CodeAddress::Return(instruction.next.address));
+        if let Outcome::ReadsPc(register) = outcome {
+            state.set(register, Value::Address(instruction.next.address));
+        } else {
+            state.enter_call(program);
+        }
+        if is_goal {
+            self.arrive(state);
+        }
+        let pops = match (outcome, self.goal) {
+            (Outcome::ReadsPc(_), _) => return Ok(true),
+            (_, Goal::Return { past_calls: false }) => return Ok(false),
+            (
+                Outcome::Unknown,
+                Goal::Reach {
+                    start: Start::Entry,
+                    ..
+                },
+            ) => return Ok(false),
+            (Outcome::Returns { pops }, _) => pops,
+            _ => 0,
+        };
+        self.check_alignment(state, at, outcome)?;
+        let sp = program.facts.sp;
+        state.set(sp, state.get(sp).plus(pops.into()));
+        Ok(outcome != Outcome::Never)
+    }
+
+    fn outcome(&mut self, state: &State, at: Position, instruction: &Instruction) -> Outcome {
+        let program = self.program;
+        match self
+            .space
+            .corrections
+            .iter()
+            .rfind(|&(call, _)| call == at.address)
+        {
+            Some((_, Correction::Never)) => return Outcome::Never,
+            Some((_, Correction::PopsWord)) => {
+                return Outcome::Returns {
+                    pops: program.facts.word.into(),
+                };
+            }
+            None => {}
+        }
+        let callee = match instruction.flow {
+            Flow::Call(callee) => callee,
+            Flow::CallTo(register) => match state.get(register) {
+                Value::Address(address) => program.position(address),
+                Value::Contents(slot) if program.role_at(slot) == Some(Role::NoReturn) => {
+                    return Outcome::Never;
+                }
+                _ => return Outcome::Unknown,
+            },
+            _ => return Outcome::Unknown,
+        };
+        let space = &mut *self.space;
+        match space.callees.outcome(program, callee, &mut space.budget) {
+            Outcome::ReadsPc(register) => Outcome::ReadsPc(register),
+            _ if space
+                .callees
+                .is_just_ahead(program, instruction.next, callee) =>
+            {
+                Outcome::Never
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Compilers align the stack for every call but one to a function of their own that they know
+    /// to need no alignment.
+    fn check_alignment(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        outcome: Outcome,
+    ) -> Result<(), Restart> {
+        let program = self.program;
+        let Some(sp) = state.sp(program) else {
+            return Ok(());
+        };
+        let returns = matches!(outcome, Outcome::Returns { .. });
+        if !returns {
+            self.aligned_sp.get_or_insert(sp);
+        }
+        let findings = &mut self.space.findings;
+        findings.saves |= state.slots().iter().any(|slot| match slot.value {
+            Value::Symbol(Symbol {
+                base: Base::RETURN_ADDRESS,
+                ..
+            }) => program.facts.lr.is_some(),
+            Value::Symbol(Symbol { base, .. }) => base
+                .register()
+                .is_some_and(|register| register != program.facts.sp),
+            _ => false,
+        });
+        match self.misalignment(sp) {
+            0 => {
+                self.space.findings.aligned_call = true;
+                state.suspect = Some(Suspect {
+                    call: at.address,
+                    sp,
+                });
+            }
+            _ if returns => {}
+            error => {
+                if !matches!(
+                    self.goal,
+                    Goal::Reach {
+                        start: Start::Symbol,
+                        ..
+                    }
+                ) {
+                    self.blame_misalignment(state, error)?;
+                }
+                self.space.findings.misaligned_call = true;
+                state.misaligned = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// How far `sp` is above a multiple of the stack's alignment. Zero if that cannot be told.
+    pub(super) fn misalignment(&self, sp: Symbol) -> i32 {
+        let height = self.aligned_sp.and_then(|aligned| sp.above(aligned));
+        height
+            .unwrap_or(0)
+            .rem_euclid(self.program.isa.stack_alignment.into())
+    }
+
+    pub(super) fn blame_misalignment(&mut self, state: &State, error: i32) -> Result<(), Restart> {
+        let Some(Suspect { call, .. }) = state.suspect else {
+            return Ok(());
+        };
+        self.blame_unseen_pop(
+            error - i32::from(self.program.isa.stack_alignment),
+            state.suspect,
+            None,
+        )?;
+        self.correct(call, Correction::Never)
+    }
+
+    /// One path's sp is `gap` above another's. If that is one word, the lower one missed a pop.
+    pub(super) fn blame_unseen_pop(
+        &mut self,
+        gap: i32,
+        one: Option<Suspect>,
+        other: Option<Suspect>,
+    ) -> Result<(), Restart> {
+        let lower = match (self.program.image.arch(), gap) {
+            (Arch::X86, -4) => one,
+            (Arch::X86, 4) => other,
+            _ => None,
+        };
+        lower.map_or(Ok(()), |Suspect { call, .. }| {
+            self.correct(call, Correction::PopsWord)
+        })
+    }
+
+    /// Starts again with a correction. If it has been tried or there is no room, the contradiction stands.
+    pub(super) fn correct(&mut self, call: u64, correction: Correction) -> Result<(), Restart> {
+        let space = &mut *self.space;
+        let tried = space
+            .corrections
+            .iter()
+            .any(|known| known == (call, correction));
+        if !tried && space.corrections.push((call, correction)) {
+            space.variable.clear();
+            return Err(Restart);
+        }
+        space.findings.contradicted = true;
+        Ok(())
+    }
+
+    /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.
+    pub(super) fn ran_into_data(&mut self, state: &State) -> Result<(), Restart> {
+        match state.suspect {
+            Some(Suspect { call, .. }) if self.program.facts.lr.is_some() => {
+                self.correct(call, Correction::Never)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Applies a system call. True if it may return.
+    pub(super) fn system_call(&mut self, state: &mut State, number: Value) -> bool {
+        let isa = self.program.isa;
+        let Value::Constant(number) = number else {
+            self.space.findings.doubtful = true;
+            return true;
+        };
+        state.cloned |= isa.clone_system_calls.contains(&number);
+        !isa.final_system_calls.contains(&number)
+    }
+}

@@ -1,0 +1,353 @@
+//! Runs code over symbols in place of values, along every path, until nothing more is learnt.
+//!
+//! The hard part is a call that does not return: the code after it belongs to another path or
+//! another function, and is reached with the wrong stack. Where the callee does not tell, that shows
+//! as a contradiction. The call is then corrected and the exploration starts again.
+
+mod calls;
+mod exits;
+
+use super::Program;
+use super::blocks::{Blocks, List};
+use super::callee::Callees;
+use super::derive;
+use super::ir::{Flow, Instruction, Position};
+use super::state::State;
+use super::switch::Switch;
+use super::value::{Base, Value};
+use crate::CodeAddress;
+use crate::rule::Rule;
+use calls::Correction;
+
+/// The most instructions run in one exploration, so that it leaves budget for others.
+const MAX_STEPS: u32 = 100_000;
+/// How many more are run once a search for a return has found one, to hear of any that disagree.
+const STEPS_AFTER_RETURN: u32 = 600;
+const MAX_CORRECTIONS: usize = 32;
+const MAX_VARIABLE: usize = 4;
+
+/// What an exploration is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// To get from a function's start to an address, which is without its state bits.
+    Reach { address: CodeAddress, start: Start },
+    /// To get from an instruction to a return. Without `past_calls`, no path goes on after a call.
+    Return { past_calls: bool },
+}
+
+/// How a function's start is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Start {
+    Symbol,
+    Guess,
+    /// It is the entry point, after which only calls that surely return are passed.
+    Entry,
+}
+
+/// What an exploration saw.
+#[derive(Debug, Default)]
+pub(super) struct Findings {
+    /// The state at the address to reach.
+    pub reached: Option<State>,
+    /// The rule that the first return gives, and the address of that return.
+    pub returned: Option<(u64, Option<Rule>)>,
+    /// That rule rests on a jump being a tail call, or on a system call returning.
+    pub doubtful: bool,
+    /// Something was seen that cannot happen if the start and the paths are real.
+    pub contradicted: bool,
+    /// Some path gives the caller back its stack and its return address.
+    pub balanced: bool,
+    /// Some path does so after calls that were all made with the stack aligned.
+    pub balanced_and_aligned: bool,
+    pub aligned_call: bool,
+    pub misaligned_call: bool,
+    /// The link register or a callee-saved one was stored on the stack before a call.
+    pub saves: bool,
+    /// A path met bytes that are no instruction, or returned with an sp that was not followed.
+    pub unexplained: bool,
+}
+
+/// The fixed space that explorations work in.
+pub(super) struct Space {
+    blocks: Blocks,
+    pub callees: Callees,
+    corrections: List<(u64, Correction), MAX_CORRECTIONS>,
+    /// The blocks that paths reach with different stack pointers.
+    variable: List<u64, MAX_VARIABLE>,
+    pub findings: Findings,
+    /// The instructions that the whole analysis may still run.
+    pub budget: u32,
+}
+
+/// Something was learnt that makes the states so far wrong.
+struct Restart;
+
+struct Explorer<'a> {
+    program: Program<'a>,
+    space: &'a mut Space,
+    goal: Goal,
+    origin: Position,
+    steps: u32,
+    /// The first call made from an unknown depth, which tells how the stack is aligned.
+    aligned_sp: Option<super::value::Symbol>,
+}
+
+impl Space {
+    pub fn new() -> Self {
+        Self {
+            blocks: Blocks::new(),
+            callees: Callees::new(),
+            corrections: List::new(),
+            variable: List::new(),
+            findings: Findings::default(),
+            budget: 0,
+        }
+    }
+
+    /// Explores every path from `origin`.
+    pub fn explore(&mut self, program: Program<'_>, origin: Position, goal: Goal) -> &Findings {
+        self.corrections.clear();
+        self.variable.clear();
+        let mut explorer = Explorer {
+            program,
+            space: self,
+            goal,
+            origin,
+            steps: MAX_STEPS,
+            aligned_sp: None,
+        };
+        while explorer.run().is_err() {}
+        &self.findings
+    }
+}
+
+impl Explorer<'_> {
+    fn run(&mut self) -> Result<(), Restart> {
+        let program = self.program;
+        let mut state = match self.goal {
+            Goal::Reach { .. } => State::at_start(program),
+            Goal::Return { .. } => State::anywhere(),
+        };
+        self.aligned_sp = matches!(self.goal, Goal::Reach { .. }).then(|| program.first_cfa());
+        self.space.findings = Findings::default();
+        self.space.blocks.clear();
+        self.space.blocks.insert(self.origin, &state);
+        while let Some((position, first)) = self.space.blocks.take(self.origin.address) {
+            if self.steps == 0 || self.space.budget == 0 {
+                break;
+            }
+            state.clone_from(first);
+            self.run_block(position, &mut state)?;
+        }
+        Ok(())
+    }
+
+    fn run_block(&mut self, block: Position, state: &mut State) -> Result<(), Restart> {
+        let program = self.program;
+        let mut instruction = Instruction::new();
+        let mut at = block;
+        let mut next_block = self.space.blocks.next_after(at.address);
+        // The call that the path has just come out of, with nothing but padding since.
+        let mut called = None;
+        if self
+            .space
+            .variable
+            .iter()
+            .any(|address| address == at.address)
+        {
+            state.set(program.facts.sp, Base::merged_at(at.address).value());
+        }
+        loop {
+            self.steps = self.steps.saturating_sub(1);
+            self.space.budget = self.space.budget.saturating_sub(1);
+            if !program.decode(at, &mut instruction) {
+                self.space.findings.unexplained = true;
+                self.space.blocks.set_end(block, at.address);
+                return self.ran_into_data(state);
+            }
+            let Instruction {
+                flow, next, guard, ..
+            } = instruction;
+            if self.seeks(CodeAddress::Exact(at.address)) {
+                self.arrive(state);
+            }
+            let branches = guard.is_some() || !matches!(flow, Flow::Next | Flow::Padding);
+            if branches {
+                self.space.blocks.set_end(block, next.address);
+            }
+            if let Some((condition, skipped)) = guard {
+                self.branch(state, condition.inverse(), skipped)?;
+                state.assume(program, condition);
+            }
+            called = called.filter(|_| flow == Flow::Padding);
+            if !self.step(state, at, &instruction)? {
+                return Ok(());
+            }
+            if matches!(flow, Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_)) {
+                called = Some(at.address);
+            }
+            if branches {
+                next_block = self.space.blocks.next_after(at.address);
+            }
+            at = next;
+            let stuck = self.steps == 0 || self.space.budget == 0;
+            if stuck || called.is_some_and(|call| program.leaves_function(call, at.address)) {
+                return Ok(());
+            }
+            if at.address > next_block {
+                next_block = self.space.blocks.next_after(at.address - 1);
+            }
+            if at.address == next_block {
+                self.space.blocks.set_end(block, at.address);
+                return self.edge(state, at, called);
+            }
+        }
+    }
+
+    /// Runs one instruction. True if the path goes on to the next.
+    fn step(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        instruction: &Instruction,
+    ) -> Result<bool, Restart> {
+        let program = self.program;
+        if let Flow::SystemCall(number) = instruction.flow {
+            if self.seeks(CodeAddress::Return(instruction.next.address)) {
+                self.arrive(state);
+            }
+            let returns = self.system_call(state, state.get(number));
+            state.run(program, instruction.ops(), at.address);
+            return Ok(returns);
+        }
+        state.run(program, instruction.ops(), at.address);
+        match instruction.flow {
+            Flow::Next | Flow::Padding | Flow::SystemCall(_) => return Ok(true),
+            Flow::Branch(condition, target) => {
+                self.branch(state, condition, target)?;
+                state.assume(program, condition.inverse());
+                return Ok(true);
+            }
+            Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction),
+            Flow::Jump(target) => self.jump(state, at, target)?,
+            Flow::JumpTo(register) => match state.get(register) {
+                Value::Address(address) => self.jump(state, at, program.position(address))?,
+                target => match Switch::new(program, at, target) {
+                    Some(switch) => self.switch(state, switch)?,
+                    None => self.computed_jump(state, at, target)?,
+                },
+            },
+            Flow::TailCall => self.tail_call(state, at)?,
+            Flow::Return { to, .. } => self.returns(state, at, state.get(to))?,
+            Flow::Stop => {}
+        }
+        Ok(false)
+    }
+
+    fn seeks(&self, here: CodeAddress) -> bool {
+        matches!(self.goal, Goal::Reach { address, .. } if address == here)
+    }
+
+    fn arrive(&mut self, state: &State) {
+        let sp = self.program.facts.sp;
+        match &mut self.space.findings.reached {
+            Some(known) => {
+                known.merge(self.program, state);
+                if known.get(sp) != state.get(sp) {
+                    // A later visit has seen more paths, so its sp is the one to keep if it is opaque.
+                    let opaque = state.sp(self.program).filter(|sp| sp.base.is_opaque());
+                    known.set(sp, opaque.map_or(Base::merged_at(0).value(), Value::Symbol));
+                }
+            }
+            nothing => *nothing = Some(state.clone()),
+        }
+    }
+
+    fn branch(
+        &mut self,
+        state: &State,
+        condition: super::ir::Condition,
+        target: Position,
+    ) -> Result<(), Restart> {
+        let mut taken = state.clone();
+        taken.assume(self.program, condition);
+        if self.is_tail_call(&taken, target)
+            || self.program.is_past_function(self.origin.address, target)
+        {
+            return Ok(());
+        }
+        self.edge(&taken, target, None)
+    }
+
+    fn jump(&mut self, state: &State, at: Position, target: Position) -> Result<(), Restart> {
+        if self.is_tail_call(state, target) {
+            return self.tail_call(state, at);
+        }
+        self.edge(state, target, None)
+    }
+
+    fn switch(&mut self, state: &State, switch: Switch) -> Result<(), Restart> {
+        let program = self.program;
+        let mut last = None;
+        self.space.budget = self.space.budget.saturating_sub(switch.cases.into());
+        for target in (0..switch.cases).map_while(|index| switch.case(program, index)) {
+            // Compilers point the cases that cannot happen at the end of the function.
+            if last.replace(target) != Some(target)
+                && !program.is_past_function(self.origin.address, target)
+            {
+                self.edge(state, target, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings a state to a block. `called` is the call that the path has just come out of.
+    fn edge(&mut self, state: &State, to: Position, called: Option<u64>) -> Result<(), Restart> {
+        let program = self.program;
+        let is_variable = self
+            .space
+            .variable
+            .iter()
+            .any(|address| address == to.address);
+        let Some((block, known)) = self.space.blocks.get(to) else {
+            self.space.blocks.insert(to, state);
+            return Ok(());
+        };
+        let merged = Base::merged_at(to.address).value();
+        let sp = program.facts.sp;
+        if known.get(sp) != state.get(sp) && known.get(sp) != merged && !is_variable {
+            let framed = derive::has_frame_record(program, known)
+                && known.get(program.facts.fp) == state.get(program.facts.fp);
+            let gap = state
+                .sp(program)
+                .zip(known.sp(program))
+                .and_then(|(new, old)| new.above(old));
+            let (splits, earlier) = (block.splits, known.suspect);
+            if let (Some(gap), false) = (gap, framed) {
+                self.blame_unseen_pop(gap, state.suspect, earlier)?;
+                if let Some(call) = called {
+                    // Unless the block has been run with this path's state, it is enough to stop here.
+                    return if splits {
+                        self.correct(call, Correction::Never)
+                    } else {
+                        Ok(())
+                    };
+                }
+            }
+            // Starting again keeps what is stored through the new sp, which only matters with no fp.
+            if !framed && self.space.variable.push(to.address) {
+                return Err(Restart);
+            }
+            if let Some((block, known)) = self.space.blocks.get(to) {
+                known.set(sp, merged);
+                block.run_again();
+            }
+        }
+        if let Some((block, known)) = self.space.blocks.get(to)
+            && known.merge(program, state)
+        {
+            block.run_again();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! Works out a rule from machine code, where CFI is missing or false.
+//!
+//! Each architecture lowers its instructions to [`ir`], and [`explore`] runs that over symbols,
+//! in two ways. From the instruction on to a return, it sees how the frame is taken down. From the
+//! function's start to the instruction, it sees how the frame was built. [`analysis`] decides what
+//! to believe. Nothing allocates once the [`Scratch`] exists, and all of it runs under one budget.
+
+mod analysis;
+mod blocks;
+mod callee;
+mod check;
+mod derive;
+mod explore;
+mod ir;
+#[cfg(test)]
+mod oracle;
+mod program;
+mod start;
+mod state;
+mod switch;
+mod value;
+mod x86;
+
+use alloc::boxed::Box;
+
+use crate::CodeAddress;
+use crate::module::Image;
+use crate::rule::Rule;
+use analysis::{BUDGET, Query};
+pub use check::{Call, CallChecker, Verdict};
+use ir::{Position, Reg};
+use program::Program;
+
+/// What the code says of the frame at an address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
+pub(crate) enum Analysis {
+    Rule(Rule),
+    /// Nothing called this code: a program or a thread began in it.
+    Root,
+    Unknown,
+}
+
+/// All the memory that an analysis needs. It carries nothing from one to the next.
+pub(crate) struct Scratch(Box<explore::Space>);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(Box::new(explore::Space::new()))
+    }
+}
+
+/// Works out the rule at a module address. A return address keeps its state bits.
+pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> Analysis {
+    let Some(program) = Program::new(image) else {
+        return Analysis::Unknown;
+    };
+    let space = &mut *scratch.0;
+    space.budget = BUDGET;
+    space.callees.clear();
+    let pc = match address {
+        CodeAddress::Exact(pc) => program.position(pc).address,
+        CodeAddress::Return(address) => {
+            return Query::in_call(program, space, address)
+                .map_or(Analysis::Unknown, |mut query| query.answer());
+        }
+    };
+    let mut agreed = None;
+    (program.isa.modes_at)(image, pc, &mut |mode| {
+        let running = Position { address: pc, mode };
+        let answer = Query {
+            program,
+            space,
+            address: CodeAddress::Exact(pc),
+            running,
+        }
+        .answer();
+        match &agreed {
+            None => agreed = Some(answer),
+            Some(earlier) if *earlier == answer => {}
+            Some(_) => agreed = Some(Analysis::Unknown),
+        }
+    });
+    agreed.unwrap_or(Analysis::Unknown)
+}
+
+/// The registers whose bits are set.
+fn registers_in(mut mask: u64) -> impl Iterator<Item = Reg> {
+    core::iter::from_fn(move || {
+        let register = (mask != 0).then(|| mask.trailing_zeros() as Reg);
+        mask &= mask.wrapping_sub(1);
+        register
+    })
+}

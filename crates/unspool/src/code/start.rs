@@ -1,0 +1,127 @@
+//! Finds where a function may start, in code that has no symbols.
+
+use super::Program;
+use super::callee::Outcome;
+use super::explore::Space;
+use super::ir::{Flow, Instruction, Position};
+
+/// How many bytes before an address each successive search begins.
+pub(super) const WINDOWS: [u64; 3] = [512, 4096, 32768];
+/// The bytes after which decoding that began inside an instruction has all but surely found its step.
+const IN_STEP: u64 = 48;
+/// How many of the nearest candidates in a window are kept.
+const MAX_CANDIDATES: usize = 8;
+/// How far on either side of a candidate to look for a call to it.
+const CALL_SEARCH: usize = 512 << 10;
+
+/// Places that no instruction falls into and no branch jumps over, nearest first.
+pub(super) type Candidates = [Option<Position>; MAX_CANDIDATES];
+
+/// The lowest address at which the function that holds `address` can start: the end of whatever
+/// symbols and unwind tables describe before it.
+pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
+    let image = program.image;
+    let segment = address
+        .wrapping_add(1)
+        .saturating_sub(image.code_before(address.wrapping_add(1)).len() as u64);
+    let start = |function: &crate::Function| program.position(function.address).address;
+    let functions = image.functions();
+    let before =
+        functions[..functions.partition_point(|function| start(function) <= address)].last();
+    let symbol = before.map(|function| start(function).saturating_add(function.size));
+    let tables = image.tables().map(|table| table.gap(address).start);
+    tables
+        .chain(symbol)
+        .filter(|&floor| floor <= address)
+        .fold(segment, u64::max)
+}
+
+/// Reads straight through the code from `from`, and gives the candidates up to `address`.
+pub(super) fn candidates(
+    program: Program<'_>,
+    space: &mut Space,
+    from: Position,
+    is_floor: bool,
+    address: u64,
+) -> Candidates {
+    let mut found = [None; MAX_CANDIDATES];
+    let mut instruction = Instruction::new();
+    let mut at = from;
+    let mut after_end = is_floor;
+    let mut after_call = false;
+    let mut farthest_branch = 0;
+    while at.address <= address && space.budget > 0 {
+        space.budget -= 1;
+        // Linkers fill gaps with zeros, which on x86 would swallow the next function's first byte.
+        let is_fill = after_end
+            && program.isa.alignment == 1
+            && program.image.code(at.address).first() == Some(&0);
+        if is_fill || !program.decode(at, &mut instruction) {
+            at = Position {
+                address: at.address.saturating_add(program.isa.alignment.into()),
+                mode: from.mode,
+            };
+            after_end = true;
+            continue;
+        }
+        let Instruction {
+            flow, next, guard, ..
+        } = instruction;
+        if matches!(flow, Flow::Padding | Flow::Stop) {
+            after_end |= after_call || (flow == Flow::Stop && guard.is_none());
+            at = next;
+            continue;
+        }
+        if after_end
+            && at.address > farthest_branch
+            && (is_floor || at.address - from.address >= IN_STEP)
+        {
+            found.rotate_right(1);
+            found[0] = Some(Position {
+                mode: from.mode,
+                ..at
+            });
+        }
+        after_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_));
+        after_end = guard.is_none()
+            && match flow {
+                // One that goes far is a tail call, or leaves for the function's cold part.
+                Flow::Branch(_, target) if target.address.wrapping_sub(at.address) < WINDOWS[1] => {
+                    farthest_branch = farthest_branch.max(target.address);
+                    false
+                }
+                Flow::Jump(_) | Flow::JumpTo(_) | Flow::TailCall | Flow::Return { .. } => true,
+                Flow::Call(callee) if next.address > farthest_branch => {
+                    callee.address == next.address
+                        || space.callees.outcome(program, callee, &mut space.budget)
+                            == Outcome::Never
+                }
+                _ => false,
+            };
+        at = next;
+    }
+    found
+}
+
+/// Whether a direct call nearby leads to `start`.
+pub(super) fn is_called(program: Program<'_>, start: Position) -> bool {
+    let step = usize::from(program.isa.alignment);
+    let before = program
+        .image
+        .code_before(start.address)
+        .len()
+        .min(CALL_SEARCH)
+        / step
+        * step;
+    let first = start.address - before as u64;
+    let code = program.image.code(first);
+    (0..code.len().min(before + CALL_SEARCH))
+        .step_by(step)
+        .any(|offset| {
+            let at = Position {
+                address: first.wrapping_add(offset as u64),
+                ..start
+            };
+            (program.isa.call_target)(&code[offset..], at) == Some(start)
+        })
+}

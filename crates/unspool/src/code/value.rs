@@ -1,0 +1,226 @@
+//! What the analysis knows of one register or stack slot.
+
+use super::ir::Reg;
+
+/// The base of the return address, in an exploration that began at a function's start.
+const RETURN_ADDRESS: u16 = 0x40;
+/// Bases from here up name a stack pointer that some instruction computed.
+const OPAQUE: u16 = 0x4000;
+
+/// A value in terms of the registers and memory at the point where an exploration began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Symbol {
+    pub base: Base,
+    pub offset: i32,
+}
+
+/// A register's first value, then up to two loads: `*(*(root + path[0]) + path[1])`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Base {
+    root: u16,
+    loads: u8,
+    path: [i32; 2],
+}
+
+impl Base {
+    pub const RETURN_ADDRESS: Self = Self::named(RETURN_ADDRESS);
+
+    const fn named(root: u16) -> Self {
+        Self {
+            root,
+            loads: 0,
+            path: [0; 2],
+        }
+    }
+
+    pub const fn first(register: Reg) -> Self {
+        Self::named(register as u16)
+    }
+
+    /// The stack pointer that the instruction at `address` made by aligning or allocating.
+    pub fn computed_at(address: u64) -> Self {
+        Self::named(OPAQUE | address as u16 & (OPAQUE - 1))
+    }
+
+    /// The stack pointer at an address that paths reach with different ones.
+    pub fn merged_at(address: u64) -> Self {
+        Self::named((OPAQUE << 1) | address as u16)
+    }
+
+    /// The register whose first value this is.
+    pub fn register(self) -> Option<Reg> {
+        (self.loads == 0 && self.root < 32).then_some(self.root as Reg)
+    }
+
+    pub fn is_opaque(self) -> bool {
+        self.root >= OPAQUE
+    }
+
+    /// The address that this was loaded from.
+    pub fn source(mut self) -> Option<Symbol> {
+        self.loads = self.loads.checked_sub(1)?;
+        let offset = core::mem::take(&mut self.path[usize::from(self.loads)]);
+        Some(Symbol { base: self, offset })
+    }
+
+    pub const fn plus(self, offset: i32) -> Symbol {
+        Symbol { base: self, offset }
+    }
+
+    pub const fn value(self) -> Value {
+        Value::Symbol(self.plus(0))
+    }
+}
+
+impl Symbol {
+    /// What this address held when the exploration began.
+    pub fn first_contents(self) -> Option<Base> {
+        let mut base = self.base;
+        *base.path.get_mut(usize::from(base.loads))? = self.offset;
+        base.loads += 1;
+        (base.root < 32).then_some(base)
+    }
+
+    /// How far above `other` this is.
+    pub fn above(self, other: Self) -> Option<i32> {
+        (self.base == other.base).then(|| self.offset.wrapping_sub(other.offset))
+    }
+
+    /// The address of the word that this is an unchanged copy of.
+    pub fn loaded_from(self) -> Option<Self> {
+        self.base.source().filter(|_| self.offset == 0)
+    }
+}
+
+/// An entry of a jump table, on its way to becoming a target: `(entry << shift) + plus`.
+/// Addresses keep their low halves only.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct TableEntry {
+    pub table: u32,
+    pub plus: u32,
+    /// Zero if unknown.
+    pub count: u16,
+    pub size: u8,
+    pub shift: u8,
+    pub signed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Value {
+    Unknown,
+    Symbol(Symbol),
+    Constant(i64),
+    /// A module address.
+    Address(u64),
+    /// The word at a module address, such as a GOT slot.
+    Contents(u64),
+    /// One of `count` values from zero up, perhaps scaled.
+    Index {
+        count: u16,
+    },
+    /// A table's address plus an index. The count is zero if unknown.
+    InTable {
+        table: u32,
+        count: u16,
+    },
+    Entry(TableEntry),
+}
+
+impl Value {
+    pub fn symbol(self) -> Option<Symbol> {
+        match self {
+            Self::Symbol(symbol) => Some(symbol),
+            _ => None,
+        }
+    }
+
+    pub fn index_below(count: i64) -> Option<Self> {
+        u16::try_from(count).ok().map(|count| Self::Index { count })
+    }
+
+    pub fn plus(self, by: i64) -> Self {
+        match self {
+            _ if by == 0 => self,
+            Self::Symbol(Symbol { base, offset }) => i32::try_from(by)
+                .ok()
+                .and_then(|by| offset.checked_add(by))
+                .map_or(Self::Unknown, |offset| Self::Symbol(base.plus(offset))),
+            Self::Constant(value) => Self::Constant(value.wrapping_add(by)),
+            Self::Address(address) => Self::Address(address.wrapping_add_signed(by)),
+            Self::InTable { table, count } => Self::InTable {
+                table: table.wrapping_add(by as u32),
+                count,
+            },
+            Self::Entry(entry) => Self::Entry(TableEntry {
+                plus: entry.plus.wrapping_add(by as u32),
+                ..entry
+            }),
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn add(self, other: Self) -> Self {
+        use Value::{Address, Constant, Entry, InTable, Index};
+        match (self, other) {
+            (Constant(table), Index { count }) | (Index { count }, Constant(table)) => InTable {
+                table: table as u32,
+                count,
+            },
+            (value, Constant(by)) | (Constant(by), value) => value.plus(by),
+            (entry @ Entry(_), Address(by)) | (Address(by), entry @ Entry(_)) => {
+                entry.plus(by as i64)
+            }
+            (Address(table), index) | (index, Address(table)) => InTable {
+                table: table as u32,
+                count: if let Index { count } = index {
+                    count
+                } else {
+                    0
+                },
+            },
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn subtract(self, other: Self) -> Self {
+        match other {
+            Self::Constant(by) => self.plus(by.wrapping_neg()),
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn shift_left(self, by: u8) -> Self {
+        match self {
+            Self::Constant(value) => Self::Constant(value.wrapping_shl(by.into())),
+            Self::Index { .. } => self,
+            Self::Entry(entry)
+                if entry.plus == 0 && entry.shift == 0 && entry.size < 4 && by < 3 =>
+            {
+                Self::Entry(TableEntry { shift: by, ..entry })
+            }
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn extend(self, size: u8, signed: bool) -> Self {
+        match self {
+            Self::Constant(value) => Self::Constant(extend(value as u64, size, signed) as i64),
+            Self::Index { .. } => self,
+            Self::Entry(entry) if entry.size == size && entry.plus == 0 => {
+                Self::Entry(TableEntry { signed, ..entry })
+            }
+            Self::Entry(entry) if entry.size < size => self,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+/// Extends the low `size` bytes of `value`.
+pub(super) fn extend(value: u64, size: u8, signed: bool) -> u64 {
+    let unused = 64 - 8 * u32::from(size.clamp(1, 8));
+    if signed {
+        ((value << unused) as i64 >> unused) as u64
+    } else {
+        value << unused >> unused
+    }
+}
