@@ -164,7 +164,8 @@ impl<'a> Query<'a> {
             Start::Guess => {
                 // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
                 let has_prologue = findings.saves
-                    || (program.image.arch() == Arch::X86_64 && origin.address % 16 == 0);
+                    || (program.image.arch() == Arch::X86_64
+                        && origin.address % start::FUNCTION_ALIGNMENT == 0);
                 findings.balanced_and_aligned
                     || (aligned && findings.aligned_call && has_prologue && !findings.unexplained)
             }

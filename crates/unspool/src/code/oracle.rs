@@ -11,7 +11,10 @@ use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, RegisterRule, UnwindContext, UnwindSection,
     UnwindTableRow,
 };
-use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use object::{
+    Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget, SectionKind,
+    SymbolKind,
+};
 
 use super::ir::{Flow, Instruction, Position};
 use super::{Analysis, Program, Scratch, analyze, registers_in};
@@ -56,7 +59,34 @@ fn without_cfi(file: &object::File<'_>, stripped: bool) -> Module {
         };
         Function::new(symbol.address(), symbol.size()).with_role(role)
     });
-    builder.functions(functions).build()
+    let imports =
+        file.dynamic_relocations()
+            .into_iter()
+            .flatten()
+            .filter_map(|(slot, relocation)| {
+                let RelocationTarget::Symbol(index) = relocation.target() else {
+                    return None;
+                };
+                let name = file
+                    .dynamic_symbol_table()?
+                    .symbol_by_index(index)
+                    .ok()?
+                    .name()
+                    .ok()?;
+                let known = [
+                    "abort",
+                    "exit",
+                    "_exit",
+                    "__stack_chk_fail",
+                    "__assert_fail",
+                    "_Unwind_Resume",
+                    "__cxa_throw",
+                    "__cxa_rethrow",
+                ];
+                (known.contains(&name) || name.contains("__throw_"))
+                    .then(|| Function::new(slot, 1).with_role(Role::NoReturn))
+            });
+    builder.functions(functions.chain(imports)).build()
 }
 
 fn judge(program: Program<'_>, rule: &Rule, row: &UnwindTableRow<usize>) -> Verdict {
@@ -122,8 +152,9 @@ fn compare(path: &str, stripped: bool, every: usize) -> BTreeMap<Verdict, usize>
         while fde.contains(at.address) && program.decode(at, &mut instruction) {
             let is_call = matches!(instruction.flow, Flow::Call(_) | Flow::CallTo(_));
             let addresses = [
-                (!matches!(instruction.flow, Flow::Padding | Flow::Stop))
-                    .then_some(CodeAddress::Exact(at.address)),
+                (!matches!(instruction.flow, Flow::Padding | Flow::Stop)
+                    && !image.code(at.address).starts_with(&[0, 0]))
+                .then_some(CodeAddress::Exact(at.address)),
                 is_call.then_some(CodeAddress::Return(instruction.next.address)),
             ];
             let row = fde.unwind_info_for_address(&eh_frame, &bases, &mut context, at.address);

@@ -3,12 +3,15 @@
 use super::Program;
 use super::callee::Outcome;
 use super::explore::Space;
-use super::ir::{Flow, Instruction, Position};
+use super::ir::{Flow, Instruction, Op, Position};
+use crate::Arch;
 
 /// How many bytes before an address each successive search begins.
 pub(super) const WINDOWS: [u64; 3] = [512, 4096, 32768];
 /// The bytes after which decoding that began inside an instruction has all but surely found its step.
 const IN_STEP: u64 = 48;
+/// What optimising compilers align functions to.
+pub(super) const FUNCTION_ALIGNMENT: u64 = 16;
 /// How many of the nearest candidates in a window are kept.
 const MAX_CANDIDATES: usize = 8;
 /// How far on either side of a candidate to look for a call to it.
@@ -72,6 +75,12 @@ pub(super) fn candidates(
             at = next;
             continue;
         }
+        // After a call that may not return, only 32-bit x86 has much reason to grow the stack.
+        let sp = program.facts.sp;
+        let grows =
+            |op: &Op| matches!(*op, Op::Move { to, from, offset: ..0 } if to == sp && from == sp);
+        after_end |=
+            after_call && program.image.arch() != Arch::X86 && instruction.ops().iter().any(grows);
         if after_end
             && at.address > farthest_branch
             && (is_floor || at.address - from.address >= IN_STEP)

@@ -1,8 +1,9 @@
 //! Takes a path past a call, and corrects a call that contradicts what follows it.
 
-use super::{Explorer, Goal, Restart, Start};
+use super::{Explorer, Goal, Restart, Space, Start};
 use crate::code::callee::Outcome;
 use crate::code::ir::{Flow, Instruction, Position};
+use crate::code::start::FUNCTION_ALIGNMENT;
 use crate::code::state::{State, Suspect};
 use crate::code::value::{Base, Symbol, Value};
 use crate::{Arch, CodeAddress, Role};
@@ -106,9 +107,7 @@ impl Explorer<'_> {
             return Ok(());
         };
         let returns = matches!(outcome, Outcome::Returns { .. });
-        if !returns {
-            self.aligned_sp.get_or_insert(sp);
-        }
+        self.aligned_sp.get_or_insert(sp);
         let findings = &mut self.space.findings;
         findings.saves |= state.slots().iter().any(|slot| match slot.value {
             Value::Symbol(Symbol {
@@ -196,6 +195,32 @@ impl Explorer<'_> {
         }
         space.findings.contradicted = true;
         Ok(())
+    }
+
+    pub(super) fn note_padding(&mut self, call: u64, after: Position) {
+        let is_guess = matches!(
+            self.goal,
+            Goal::Reach {
+                start: Start::Guess,
+                ..
+            }
+        );
+        if is_guess
+            && after.address % FUNCTION_ALIGNMENT == 0
+            && !self.space.padded.iter().any(|(known, _)| known == call)
+        {
+            self.space.padded.push((call, after));
+        }
+    }
+
+    /// Code is aligned for a jump to it, or because a function starts. If no jump was seen, the
+    /// call before the padding was its function's last instruction.
+    pub(super) fn blame_padding(&mut self) -> Result<(), Restart> {
+        let Space { padded, blocks, .. } = &mut *self.space;
+        let last = padded
+            .iter()
+            .find(|&(_, after)| blocks.get(after).is_none());
+        last.map_or(Ok(()), |(call, _)| self.correct(call, Correction::Never))
     }
 
     /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.

@@ -74,6 +74,8 @@ pub(super) struct Space {
     corrections: List<(u64, Correction), MAX_CORRECTIONS>,
     /// The blocks that paths reach with different stack pointers.
     variable: List<u64, MAX_VARIABLE>,
+    /// Each call that padding follows, and the aligned address after that padding.
+    padded: List<(u64, Position), MAX_CORRECTIONS>,
     pub findings: Findings,
     /// The instructions that the whole analysis may still run.
     pub budget: u32,
@@ -99,6 +101,7 @@ impl Space {
             callees: Callees::new(),
             corrections: List::new(),
             variable: List::new(),
+            padded: List::new(),
             findings: Findings::default(),
             budget: 0,
         }
@@ -131,6 +134,7 @@ impl Explorer<'_> {
         self.aligned_sp = matches!(self.goal, Goal::Reach { .. }).then(|| program.first_cfa());
         self.space.findings = Findings::default();
         self.space.blocks.clear();
+        self.space.padded.clear();
         self.space.blocks.insert(self.origin, &state);
         while let Some((position, first)) = self.space.blocks.take(self.origin.address) {
             if self.steps == 0 || self.space.budget == 0 {
@@ -139,7 +143,7 @@ impl Explorer<'_> {
             state.clone_from(first);
             self.run_block(position, &mut state)?;
         }
-        Ok(())
+        self.blame_padding()
     }
 
     fn run_block(&mut self, block: Position, state: &mut State) -> Result<(), Restart> {
@@ -149,6 +153,7 @@ impl Explorer<'_> {
         let mut next_block = self.space.blocks.next_after(at.address);
         // The call that the path has just come out of, with nothing but padding since.
         let mut called = None;
+        let mut was_padding = false;
         if self
             .space
             .variable
@@ -179,7 +184,13 @@ impl Explorer<'_> {
                 self.branch(state, condition.inverse(), skipped)?;
                 state.assume(program, condition);
             }
-            called = called.filter(|_| flow == Flow::Padding);
+            if let Some(call) = called
+                .take_if(|_| flow != Flow::Padding)
+                .filter(|_| was_padding)
+            {
+                self.note_padding(call, at);
+            }
+            was_padding = flow == Flow::Padding;
             if !self.step(state, at, &instruction)? {
                 return Ok(());
             }

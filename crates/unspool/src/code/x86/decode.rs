@@ -70,6 +70,10 @@ pub(super) struct Decoded {
     pub length: u8,
 }
 
+/// Each register's DWARF number, by the number that instructions give it.
+pub(super) const DWARF_64: [Reg; 16] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+pub(super) const DWARF_32: [Reg; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+
 /// Registers as instructions number them.
 const AX: u16 = 1;
 const CX: u16 = 1 << 1;
@@ -210,7 +214,7 @@ macro_rules! decoder {
 }
 
 decoder! {
-    long_mode, word: 8, dwarf: [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15],
+    long_mode, word: 8, dwarf: DWARF_64,
     classes: Q | D | W | B | RB, pc: Some(RegSpec::rip()),
     kinds: {
         CDQE => Kind::ExtendAccumulator,
@@ -223,7 +227,7 @@ decoder! {
 }
 
 decoder! {
-    protected_mode, word: 4, dwarf: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15],
+    protected_mode, word: 4, dwarf: DWARF_32,
     classes: D | W | B, pc: None,
     kinds: {
         PUSHA => Kind::PushAll,

@@ -43,10 +43,20 @@ fn lower_at(
 ) -> bool {
     let code = image.code(at.address);
     let Some(decoded) = decode(code) else {
-        let length = vector::length(code, word);
-        out.next = Position::at(at.address.wrapping_add(length.unwrap_or(0) as u64));
+        let Some((length, written)) = vector::measure(code, word) else {
+            return false;
+        };
+        let numbers = if word == 8 {
+            decode::DWARF_64
+        } else {
+            decode::DWARF_32
+        };
+        out.next = Position::at(at.address.wrapping_add(length as u64));
         out.push(Op::ClobberFlags);
-        return length.is_some();
+        out.push(Op::Clobber(
+            written.map_or(0, |number| 1 << numbers[usize::from(number)]),
+        ));
+        return true;
     };
     out.next = Position::at(at.address.wrapping_add(decoded.length.into()));
     lower::Lowering {
