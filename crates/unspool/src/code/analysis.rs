@@ -73,6 +73,7 @@ impl<'a> Query<'a> {
         }
         let goal = Goal::Reach {
             address: self.address,
+            running: self.running,
             start: Start::Entry,
         };
         let findings = self.space.explore(self.program, entry, goal);
@@ -152,6 +153,7 @@ impl<'a> Query<'a> {
             origin,
             Goal::Reach {
                 address: self.address,
+                running: self.running,
                 start,
             },
         );

@@ -1,16 +1,20 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
+use alloc::vec::Vec;
+
 use super::Program;
+use super::blocks::List;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
 use crate::Role;
+use crate::module::ImageId;
 
 /// How many calls deep the search for a return goes.
 const MAX_DEPTH: u8 = 4;
 /// The most branch targets followed in one callee.
 const MAX_PATHS: usize = 48;
 /// The most instructions read for one call, those of the callee's callees included.
-const MAX_STEPS: u32 = 3000;
-const REMEMBERED: usize = 256;
+const MAX_STEPS: u16 = 1500;
+const REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Outcome {
@@ -24,50 +28,89 @@ pub(super) enum Outcome {
     Unknown,
 }
 
-/// The outcomes found during one analysis.
+/// An outcome, with what it cost to find and the last analysis that paid that.
+#[derive(Clone, Copy)]
+struct Known {
+    image: ImageId,
+    callee: Position,
+    outcome: Outcome,
+    cost: u16,
+    analysis: u64,
+}
+
+/// Finds outcomes, and remembers them.
+///
+/// An outcome depends on nothing but the callee, and an analysis pays for it whether or not it was
+/// remembered. What came before therefore changes how long an analysis takes, but never its answer.
 pub(super) struct Callees {
-    known: [Option<(Position, Outcome)>; REMEMBERED],
+    /// Reserved in full, and filled by the first analysis.
+    known: Vec<Option<Known>>,
+    analysis: u64,
+    /// The outcomes met on the way to the one being found.
+    inner: List<(u64, Outcome), 32>,
     instruction: Instruction,
-    steps: u32,
+    steps: u16,
 }
 
 impl Callees {
-    pub const fn new() -> Self {
+    pub fn new() -> Self {
         Self {
-            known: [None; REMEMBERED],
+            known: Vec::with_capacity(REMEMBERED),
+            analysis: 0,
+            inner: List::new(),
             instruction: Instruction::new(),
             steps: 0,
         }
     }
 
-    pub fn clear(&mut self) {
-        self.known.fill(None);
+    pub fn begin_analysis(&mut self) {
+        self.analysis += 1;
     }
 
-    /// The outcome of a call to `callee`. What is read to find it comes out of `budget`.
+    /// The outcome of a call to `callee`. What must be read to find it comes out of `budget`.
     pub fn outcome(&mut self, program: Program<'_>, callee: Position, budget: &mut u32) -> Outcome {
-        let allowed = MAX_STEPS.min(*budget);
-        self.steps = allowed;
-        let outcome = self.nested(program, callee, 0);
-        *budget -= allowed - self.steps;
-        outcome
+        self.known.resize(REMEMBERED, None);
+        let index =
+            (callee.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % REMEMBERED;
+        let image = program.image.id();
+        let remembered =
+            self.known[index].filter(|known| (known.image, known.callee) == (image, callee));
+        let known = remembered.unwrap_or_else(|| {
+            self.steps = MAX_STEPS;
+            self.inner.clear();
+            let outcome = self.nested(program, callee, 0);
+            Known {
+                image,
+                callee,
+                outcome,
+                cost: MAX_STEPS - self.steps,
+                analysis: 0,
+            }
+        });
+        if known.analysis != self.analysis {
+            *budget = budget.saturating_sub(known.cost.into());
+        }
+        self.known[index] = Some(Known {
+            analysis: self.analysis,
+            ..known
+        });
+        known.outcome
     }
 
     fn nested(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
-        let index =
-            (callee.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize % REMEMBERED;
-        match self.known[index] {
-            Some((position, outcome)) if position == callee => outcome,
-            _ if program.role_at(callee.address) == Some(Role::NoReturn) => Outcome::Never,
-            _ if depth == MAX_DEPTH => Outcome::Unknown,
-            _ => {
+        let met = self
+            .inner
+            .iter()
+            .find(|&(address, _)| address == callee.address);
+        match met {
+            Some((_, outcome)) => outcome,
+            None if program.role_at(callee.address) == Some(Role::NoReturn) => Outcome::Never,
+            None if depth == MAX_DEPTH => Outcome::Unknown,
+            None => {
                 let outcome = self
                     .reads_pc(program, callee)
                     .unwrap_or_else(|| self.search(program, callee, depth));
-                // Deeper down, the search may only have run out of depth or steps.
-                if depth == 0 || outcome != Outcome::Unknown {
-                    self.known[index] = Some((callee, outcome));
-                }
+                self.inner.push((callee.address, outcome));
                 outcome
             }
         }

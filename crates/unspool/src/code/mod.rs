@@ -18,6 +18,9 @@ mod program;
 mod start;
 mod state;
 mod switch;
+#[cfg(test)]
+#[rustfmt::skip] // A line of code to a function reads better than a line to an instruction.
+mod tests;
 mod value;
 mod x86;
 
@@ -41,7 +44,7 @@ pub(crate) enum Analysis {
     Unknown,
 }
 
-/// All the memory that an analysis needs. It carries nothing from one to the next.
+/// All the memory that an analysis needs. What it has been used for changes no answer.
 pub(crate) struct Scratch(Box<explore::Space>);
 
 impl Scratch {
@@ -57,7 +60,7 @@ pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddr
     };
     let space = &mut *scratch.0;
     space.budget = BUDGET;
-    space.callees.clear();
+    space.callees.begin_analysis();
     let pc = match address {
         CodeAddress::Exact(pc) => program.position(pc).address,
         CodeAddress::Return(address) => {

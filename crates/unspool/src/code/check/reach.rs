@@ -152,7 +152,7 @@ impl Search<'_> {
                 Flow::CallTo(_) => !program.leaves_function(call, at.address),
                 Flow::Call(callee) => {
                     let callees = &mut self.scratch.0.callees;
-                    callees.clear();
+                    callees.begin_analysis();
                     !program.leaves_function(call, at.address)
                         && callees.outcome(program, callee, &mut self.steps) != Outcome::Never
                 }

@@ -89,6 +89,7 @@ impl Explorer<'_> {
                 {
                     return self.leave(state, at, return_address, cfa);
                 }
+                self.note_dispatch(state);
                 Ok(())
             }
             Goal::Return { .. } => {
@@ -125,6 +126,7 @@ impl Explorer<'_> {
             && (program.facts.lr.is_none() || height.is_none_or(|height| height == 0))
         {
             self.space.findings.balanced = true;
+            self.dispatch.confirm();
             self.space.findings.balanced_and_aligned |= !state.misaligned;
             return Ok(());
         }

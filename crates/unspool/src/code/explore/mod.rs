@@ -5,6 +5,7 @@
 //! as a contradiction. The call is then corrected and the exploration starts again.
 
 mod calls;
+mod dispatch;
 mod exits;
 
 use super::Program;
@@ -18,6 +19,7 @@ use super::value::{Base, Value};
 use crate::CodeAddress;
 use crate::rule::Rule;
 use calls::Correction;
+use dispatch::Dispatch;
 
 /// The most instructions run in one exploration, so that it leaves budget for others.
 const MAX_STEPS: u32 = 100_000;
@@ -30,7 +32,12 @@ const MAX_VARIABLE: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Goal {
     /// To get from a function's start to an address, which is without its state bits.
-    Reach { address: CodeAddress, start: Start },
+    /// `running` is the instruction at the address, or the call before it.
+    Reach {
+        address: CodeAddress,
+        running: Position,
+        start: Start,
+    },
     /// To get from an instruction to a return. Without `past_calls`, no path goes on after a call.
     Return { past_calls: bool },
 }
@@ -76,6 +83,8 @@ pub(super) struct Space {
     variable: List<u64, MAX_VARIABLE>,
     /// Each call that padding follows, and the aligned address after that padding.
     padded: List<(u64, Position), MAX_CORRECTIONS>,
+    /// The state at the first jump that has a frame and an unknown target.
+    at_dispatch: Option<State>,
     pub findings: Findings,
     /// The instructions that the whole analysis may still run.
     pub budget: u32,
@@ -90,6 +99,7 @@ struct Explorer<'a> {
     goal: Goal,
     origin: Position,
     steps: u32,
+    dispatch: Dispatch,
     /// The first call made from an unknown depth, which tells how the stack is aligned.
     aligned_sp: Option<super::value::Symbol>,
 }
@@ -102,6 +112,7 @@ impl Space {
             corrections: List::new(),
             variable: List::new(),
             padded: List::new(),
+            at_dispatch: None,
             findings: Findings::default(),
             budget: 0,
         }
@@ -118,6 +129,7 @@ impl Space {
             origin,
             steps: MAX_STEPS,
             aligned_sp: None,
+            dispatch: Dispatch::Seeking,
         };
         while explorer.run().is_err() {}
         &self.findings
@@ -135,15 +147,24 @@ impl Explorer<'_> {
         self.space.findings = Findings::default();
         self.space.blocks.clear();
         self.space.padded.clear();
+        self.space.at_dispatch = None;
+        self.dispatch = Dispatch::Seeking;
         self.space.blocks.insert(self.origin, &state);
+        self.run_blocks(&mut state)?;
+        self.blame_padding()?;
+        self.enter_by_dispatch(&mut state)
+    }
+
+    /// Runs blocks until none is waiting. `state` is only room to work in.
+    fn run_blocks(&mut self, state: &mut State) -> Result<(), Restart> {
         while let Some((position, first)) = self.space.blocks.take(self.origin.address) {
             if self.steps == 0 || self.space.budget == 0 {
                 break;
             }
             state.clone_from(first);
-            self.run_block(position, &mut state)?;
+            self.run_block(position, state)?;
         }
-        self.blame_padding()
+        Ok(())
     }
 
     fn run_block(&mut self, block: Position, state: &mut State) -> Result<(), Restart> {
@@ -324,6 +345,13 @@ impl Explorer<'_> {
             self.space.blocks.insert(to, state);
             return Ok(());
         };
+        if self.dispatch != Dispatch::Seeking
+            && known.sp(program) != state.sp(program)
+            && !derive::has_frame_record(program, state)
+        {
+            self.space.findings.contradicted |= called.is_none();
+            return Ok(());
+        }
         let merged = Base::merged_at(to.address).value();
         let sp = program.facts.sp;
         if known.get(sp) != state.get(sp) && known.get(sp) != merged && !is_variable {
