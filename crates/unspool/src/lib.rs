@@ -1,1 +1,26 @@
 //! Turns a register dump and a stack snapshot into the call chain that was really there.
+
+#![no_std]
+
+extern crate alloc;
+
+mod arch;
+mod bytes;
+mod cfi;
+mod frame;
+mod id;
+mod memory;
+mod module;
+mod registers;
+mod rule;
+mod space;
+mod trace;
+
+pub use arch::Arch;
+pub use bytes::Bytes;
+pub use frame::{CodeAddress, Frame, Method};
+pub use memory::{Memory, Snapshot};
+pub use module::{Function, Module, ModuleBuilder, ModuleHandle, Part, Role};
+pub use registers::Registers;
+pub use space::{AddressSpace, Mapping};
+pub use trace::{End, Trace};

@@ -1,0 +1,25 @@
+//! 64-bit ARM, as "DWARF for the Arm 64-bit Architecture" numbers it.
+
+use super::{Facts, FrameRecord};
+
+pub(super) static FACTS: Facts = Facts {
+    word: 8,
+    sp: 31,
+    fp: 29,
+    lr: Some(30),
+    pc: Some(32),
+    signature_bits: !0 << 48,
+    state_bits: 0,
+    names: &[
+        "x0", "x1", "x2", "x3", "x4", "x5", "x6", "x7", "x8", "x9", "x10", "x11", "x12", "x13",
+        "x14", "x15", "x16", "x17", "x18", "x19", "x20", "x21", "x22", "x23", "x24", "x25", "x26",
+        "x27", "x28", "x29", "x30", "sp", "vg",
+    ],
+    frame_record: Some(FrameRecord {
+        cfa: 16,
+        return_address: -8,
+        fp: -16,
+    }),
+    follows_call: |_, _| true,
+    signal_trampoline: |_, _| None,
+};

@@ -1,0 +1,23 @@
+//! 32-bit x86, as the System V psABI numbers it.
+
+use super::{Facts, FrameRecord};
+
+pub(super) static FACTS: Facts = Facts {
+    word: 4,
+    sp: 4,
+    fp: 5,
+    lr: None,
+    pc: Some(8),
+    signature_bits: 0,
+    state_bits: 0,
+    names: &[
+        "eax", "ecx", "edx", "ebx", "esp", "ebp", "esi", "edi", "eip",
+    ],
+    frame_record: Some(FrameRecord {
+        cfa: 8,
+        return_address: -4,
+        fp: -8,
+    }),
+    follows_call: |_, _| true,
+    signal_trampoline: |_, _| None,
+};

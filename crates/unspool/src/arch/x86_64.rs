@@ -1,0 +1,24 @@
+//! x86-64, as the System V psABI numbers it.
+
+use super::{Facts, FrameRecord};
+
+pub(super) static FACTS: Facts = Facts {
+    word: 8,
+    sp: 7,
+    fp: 6,
+    lr: None,
+    pc: Some(16),
+    signature_bits: 0,
+    state_bits: 0,
+    names: &[
+        "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12",
+        "r13", "r14", "r15", "rip",
+    ],
+    frame_record: Some(FrameRecord {
+        cfa: 16,
+        return_address: -8,
+        fp: -16,
+    }),
+    follows_call: |_, _| true,
+    signal_trampoline: |_, _| None,
+};

@@ -1,0 +1,220 @@
+//! Finds the FDE that covers an address.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::cursor::{Bases, Cursor};
+use super::entry::{Cie, Dialect, Entry, Fde};
+use crate::module::Section;
+use crate::{Arch, Bytes};
+
+/// How many FDEs before the nearest are tried. Empty and nested ones hide the one that covers
+/// an address; compilers emit at most a few in a row.
+const MAX_HIDING_FDES: usize = 8;
+
+/// A CFI section and the means to search it.
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub(super) arch: Arch,
+    pub(super) section: Section,
+    dialect: Dialect,
+    index: Index,
+}
+
+/// The FDEs, by rising start address.
+#[derive(Debug)]
+enum Index {
+    /// The linker's table: pairs of 32-bit offsets from `base`, to a function and to its FDE.
+    Header { base: u64, pairs: Bytes },
+    /// Our own: start addresses, and offsets in the section.
+    Built(Vec<(u64, usize)>),
+}
+
+/// An FDE with its CIE.
+pub(crate) struct Found<'a> {
+    pub table: &'a Table,
+    pub cie: Cie,
+    pub fde: Fde,
+}
+
+impl Table {
+    pub fn eh_frame(arch: Arch, section: Section, header: Option<Section>) -> Self {
+        let mut table = Self::unindexed(arch, section, Dialect::EhFrame);
+        if let Some(index) = header.and_then(|header| header_index(arch, &header)) {
+            table.index = index;
+            if table.header_is_sound() {
+                return table;
+            }
+        }
+        table.indexed()
+    }
+
+    pub fn debug_frame(arch: Arch, section: Section) -> Self {
+        Self::unindexed(arch, section, Dialect::DebugFrame).indexed()
+    }
+
+    /// The FDE that covers a module address. Of several, the one that starts last.
+    #[inline]
+    pub fn find(&self, address: u64) -> Option<Found<'_>> {
+        let after = self.count_up_to(address);
+        let candidates = (after.saturating_sub(MAX_HIDING_FDES)..after).rev();
+        let mut found = candidates.filter_map(|position| self.read(self.entry(position)?.1));
+        found.find(|found| found.fde.range.contains(&address))
+    }
+
+    /// The addresses around `address`, which no FDE covers, between the nearest FDEs.
+    pub fn gap(&self, address: u64) -> Range<u64> {
+        let after = self.count_up_to(address);
+        let before = after
+            .checked_sub(1)
+            .and_then(|position| self.read(self.entry(position)?.1));
+        let start = before.map_or(0, |found| found.fde.range.end.min(address));
+        start..self.entry(after).map_or(u64::MAX, |(start, _)| start)
+    }
+
+    fn unindexed(arch: Arch, section: Section, dialect: Dialect) -> Self {
+        Self {
+            arch,
+            section,
+            dialect,
+            index: Index::Built(Vec::new()),
+        }
+    }
+
+    fn indexed(mut self) -> Self {
+        let section = &*self.section.bytes;
+        let mut index = Vec::new();
+        let mut last_cie = (usize::MAX, None);
+        let mut offset = 0;
+        // After a damaged length, the next entry is looked for at each aligned offset.
+        let mut lost = false;
+        while let Some(length) = Cursor::new(section, offset).u32() {
+            if length == 0 && !lost && self.dialect == Dialect::EhFrame {
+                break;
+            }
+            let entry = Entry::read(section, offset, self.dialect).filter(|entry| {
+                let cie_offset = entry.cie.unwrap_or(offset);
+                if last_cie.0 != cie_offset {
+                    last_cie = (cie_offset, self.cie(section, cie_offset));
+                }
+                last_cie.1.is_some()
+            });
+            lost = entry.is_none();
+            let (Some(entry), Some(cie)) = (entry, &last_cie.1) else {
+                offset = (offset + 4) & !3;
+                continue;
+            };
+            let fde = entry
+                .cie
+                .and_then(|_| Fde::read(entry.body, cie, self.section.address));
+            if let Some(fde) = fde.filter(|fde| !fde.range.is_empty() && !self.is_discarded(fde)) {
+                index.push((fde.range.start, offset));
+            }
+            offset = entry.body.end();
+        }
+        index.sort_unstable();
+        index.shrink_to_fit();
+        self.index = Index::Built(index);
+        self
+    }
+
+    /// Linkers leave the `.debug_frame` entries of functions that they dropped, at address 0.
+    fn is_discarded(&self, fde: &Fde) -> bool {
+        self.dialect == Dialect::DebugFrame && fde.range.start == 0
+    }
+
+    /// Whether the linker's table describes this section, judged by a few of its entries.
+    fn header_is_sound(&self) -> bool {
+        let count = self.count_up_to(u64::MAX >> 1);
+        let mut previous = 0;
+        [0, count / 2, count.saturating_sub(1)]
+            .into_iter()
+            .all(|position| {
+                self.entry(position).is_some_and(|(start, offset)| {
+                    core::mem::replace(&mut previous, start) <= start
+                        && self
+                            .read(offset)
+                            .is_some_and(|found| found.fde.range.start == start)
+                })
+            })
+    }
+
+    /// How many FDEs start at or before `address`.
+    #[inline]
+    fn count_up_to(&self, address: u64) -> usize {
+        match &self.index {
+            Index::Header { base, pairs } => {
+                let relative = address.wrapping_sub(*base) as i64;
+                let (pairs, _) = pairs.as_chunks::<8>();
+                pairs.partition_point(|pair| halves(pair).0 <= relative)
+            }
+            Index::Built(index) => index.partition_point(|&(start, _)| start <= address),
+        }
+    }
+
+    /// The start address and section offset of the FDE at this position in the index.
+    #[inline]
+    fn entry(&self, position: usize) -> Option<(u64, usize)> {
+        match &self.index {
+            Index::Header { base, pairs } => {
+                let (start, fde) = halves(pairs.as_chunks().0.get(position)?);
+                let offset = base
+                    .wrapping_add_signed(fde)
+                    .wrapping_sub(self.section.address);
+                Some((base.wrapping_add_signed(start), offset.try_into().ok()?))
+            }
+            Index::Built(index) => index.get(position).copied(),
+        }
+    }
+
+    #[inline]
+    fn read(&self, offset: usize) -> Option<Found<'_>> {
+        let section = &*self.section.bytes;
+        let entry = Entry::read(section, offset, self.dialect)?;
+        let cie = self.cie(section, entry.cie?)?;
+        let fde = Fde::read(entry.body, &cie, self.section.address)?;
+        Some(Found {
+            table: self,
+            cie,
+            fde,
+        })
+    }
+
+    #[inline]
+    fn cie(&self, section: &[u8], offset: usize) -> Option<Cie> {
+        Cie::read(section, offset, self.dialect, self.arch.facts().word)
+    }
+}
+
+#[inline]
+fn halves(pair: &[u8; 8]) -> (i64, i64) {
+    let pair = i64::from_le_bytes(*pair);
+    ((pair as i32).into(), pair >> 32)
+}
+
+/// The search table of `.eh_frame_hdr`, if it has the one form that linkers write.
+fn header_index(arch: Arch, header: &Section) -> Option<Index> {
+    const DATA_RELATIVE_SDATA4: u8 = 0x3b;
+    let &[
+        1,
+        pointer_encoding,
+        count_encoding,
+        DATA_RELATIVE_SDATA4,
+        ..,
+    ] = &*header.bytes
+    else {
+        return None;
+    };
+    let bases = Bases {
+        section: header.address,
+        word: arch.facts().word,
+    };
+    let mut cursor = Cursor::new(&header.bytes, 4);
+    cursor.number(pointer_encoding, bases.word)?;
+    let count = cursor.pointer(count_encoding, bases)?;
+    let pairs = cursor.take(count.checked_mul(8)?)?;
+    Some(Index::Header {
+        base: header.address,
+        pairs: header.bytes.slice(pairs.position..pairs.end())?,
+    })
+}

@@ -1,0 +1,132 @@
+//! Putting a module together from its sections.
+
+use alloc::sync::Arc;
+use alloc::vec::Vec;
+
+use super::{Contents, Function, Module, Section, Segment};
+use crate::cfi::Table;
+use crate::{Arch, Bytes};
+
+/// Collects the parts of a [`Module`]. Every part is optional.
+///
+/// Addresses here are module addresses: those that the linker gave, before any load bias.
+#[derive(Debug)]
+#[must_use]
+pub struct ModuleBuilder {
+    contents: Contents,
+    eh_frame: Option<Section>,
+    eh_frame_hdr: Option<Section>,
+    debug_frame: Option<Section>,
+}
+
+impl ModuleBuilder {
+    pub(super) fn new(arch: Arch) -> Self {
+        let contents = Contents {
+            arch,
+            segments: Vec::new(),
+            code: Vec::new(),
+            eh_frame: None,
+            debug_frame: None,
+            arm_exidx: None,
+            arm_extab: None,
+            entry_point: None,
+            functions: Vec::new(),
+        };
+        Self {
+            contents,
+            eh_frame: None,
+            eh_frame_hdr: None,
+            debug_frame: None,
+        }
+    }
+
+    /// Says that `size` bytes from `file_offset` are loaded at `address`, as `PT_LOAD` does.
+    /// In a module with no segments, file offsets and module addresses are the same.
+    pub fn segment(mut self, file_offset: u64, address: u64, size: u64, executable: bool) -> Self {
+        self.contents.segments.push(Segment {
+            file_offset,
+            address,
+            size,
+            executable,
+        });
+        self
+    }
+
+    /// Adds machine code. It lets the walk check return addresses, and go on where CFI is missing.
+    pub fn code(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.code.push(Section::new(address, bytes));
+        self
+    }
+
+    /// Sets `.eh_frame`. The bytes may run on past its end marker.
+    pub fn eh_frame(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.eh_frame = Some(Section::new(address, bytes));
+        self
+    }
+
+    /// Sets `.eh_frame_hdr`, whose search table saves indexing `.eh_frame`.
+    pub fn eh_frame_hdr(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.eh_frame_hdr = Some(Section::new(address, bytes));
+        self
+    }
+
+    /// Sets `.debug_frame`, decompressed.
+    pub fn debug_frame(mut self, bytes: impl Into<Bytes>) -> Self {
+        self.debug_frame = Some(Section::new(0, bytes));
+        self
+    }
+
+    /// Sets `.ARM.exidx`.
+    pub fn arm_exidx(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.arm_exidx = Some(Section::new(address, bytes));
+        self
+    }
+
+    /// Sets `.ARM.extab`, or any bytes that include it.
+    pub fn arm_extab(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.arm_extab = Some(Section::new(address, bytes));
+        self
+    }
+
+    /// Sets where a process starts, which makes the function there a root. Give it for programs
+    /// and dynamic loaders only: the entry point of a library is often an arbitrary function.
+    pub fn entry_point(mut self, address: u64) -> Self {
+        self.contents.entry_point = Some(address);
+        self
+    }
+
+    /// Adds functions, in any order. Those at one address are merged.
+    pub fn functions(mut self, functions: impl IntoIterator<Item = Function>) -> Self {
+        self.contents.functions.extend(functions);
+        self
+    }
+
+    /// Makes the module, indexing any CFI that has no usable search table. Damaged entries are
+    /// left out, each by itself.
+    pub fn build(self) -> Module {
+        let Self {
+            mut contents,
+            eh_frame,
+            eh_frame_hdr,
+            debug_frame,
+        } = self;
+        let arch = contents.arch;
+        contents.eh_frame = eh_frame.map(|section| Table::eh_frame(arch, section, eh_frame_hdr));
+        contents.debug_frame = debug_frame.map(|section| Table::debug_frame(arch, section));
+        // Where segments share file bytes, a pc belongs to the executable one.
+        contents.segments.sort_by_key(|segment| !segment.executable);
+        contents
+            .functions
+            .sort_unstable_by_key(|function| function.address);
+        contents.functions.dedup_by(|alias, kept| {
+            let same = alias.address == kept.address;
+            if same {
+                kept.size = kept.size.max(alias.size);
+                kept.role = kept.role.max(alias.role);
+            }
+            same
+        });
+        contents.functions.shrink_to_fit();
+        Module(Arc::new(contents))
+    }
+}

@@ -1,0 +1,100 @@
+//! A binary's parts seen as one, by module address.
+
+use super::{Contents, Function, Module, Section};
+use crate::Arch;
+use crate::cfi::Table;
+
+/// The main part of a binary and, once it has been asked for, its debug part.
+#[derive(Clone, Copy)]
+pub(crate) struct Image<'a> {
+    main: &'a Contents,
+    debug: Option<&'a Contents>,
+}
+
+impl<'a> Image<'a> {
+    #[inline]
+    pub fn new(main: &'a Module, debug: Option<&'a Module>) -> Self {
+        let debug = debug.filter(|debug| debug.arch() == main.arch());
+        Self {
+            main: &main.0,
+            debug: debug.map(|debug| &*debug.0),
+        }
+    }
+
+    #[inline]
+    pub fn arch(self) -> Arch {
+        self.main.arch
+    }
+
+    #[inline]
+    pub fn entry_point(self) -> Option<u64> {
+        self.main.entry_point
+    }
+
+    /// The code from `address` to the end of its segment. Empty where there is none.
+    #[inline]
+    pub fn code(self, address: u64) -> &'a [u8] {
+        let mut parts = self
+            .main
+            .code
+            .iter()
+            .filter_map(|code| code.split_at(address));
+        parts
+            .find(|(_, from)| !from.is_empty())
+            .unwrap_or_default()
+            .1
+    }
+
+    /// The code from the start of its segment up to `address`. Empty where there is none.
+    #[inline]
+    pub fn code_before(self, address: u64) -> &'a [u8] {
+        let mut parts = self
+            .main
+            .code
+            .iter()
+            .filter_map(|code| code.split_at(address));
+        parts
+            .find(|(before, _)| !before.is_empty())
+            .unwrap_or_default()
+            .0
+    }
+
+    /// The known functions, by rising address.
+    #[inline]
+    pub fn functions(self) -> &'a [Function] {
+        match self.debug {
+            Some(debug) if !debug.functions.is_empty() => &debug.functions,
+            _ => &self.main.functions,
+        }
+    }
+
+    /// The function that holds `address`. One of unknown size holds only its first bytes for sure.
+    pub fn function(self, address: u64) -> Option<&'a Function> {
+        let address_bits = !self.arch().facts().state_bits;
+        let functions = self.functions();
+        let after = functions.partition_point(|f| f.address & address_bits <= address);
+        let function = functions[..after].last()?;
+        (address - (function.address & address_bits) < function.size.max(1)).then_some(function)
+    }
+
+    /// The CFI sections, in the order in which they are searched.
+    #[inline]
+    pub fn tables(self) -> impl Iterator<Item = &'a Table> {
+        let debug = self.debug.and_then(|debug| debug.debug_frame.as_ref());
+        [
+            self.main.eh_frame.as_ref(),
+            self.main.debug_frame.as_ref(),
+            debug,
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    pub fn arm_exidx(self) -> Option<&'a Section> {
+        self.main.arm_exidx.as_ref()
+    }
+
+    pub fn arm_extab(self) -> Option<&'a Section> {
+        self.main.arm_extab.as_ref()
+    }
+}

@@ -1,0 +1,148 @@
+//! A thread's registers at one instant.
+
+use core::fmt;
+
+use crate::Arch;
+
+/// How many registers the walk tracks: DWARF numbers 0 to 31, then aarch64's VG.
+pub(crate) const SLOTS: usize = 33;
+const VG_SLOT: u8 = 32;
+const VG_NUMBER: u16 = 46;
+
+/// Where the register with this DWARF number is tracked, if it is.
+#[inline]
+pub(crate) fn slot_of(arch: Arch, number: u16) -> Option<u8> {
+    match (arch, number) {
+        (Arch::Aarch64, VG_NUMBER) => Some(VG_SLOT),
+        (Arch::Aarch64 | Arch::Riscv64, 0..32)
+        | (Arch::X86_64 | Arch::Arm, 0..16)
+        | (Arch::X86, 0..8) => Some(number as u8),
+        _ => None,
+    }
+}
+
+/// The registers from which a walk starts, and which of them are known.
+///
+/// Registers go by their DWARF numbers. The pc, sp, the frame pointer and, where there is one, the
+/// link register serve nearly every walk. Give all that you have: assembly may need any of them.
+///
+/// | Architecture | Numbers | Frame pointer | Link register |
+/// |---|---|---|---|
+/// | x86-64 | rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp are 0 to 7; r8 to r15 are 8 to 15 | 6 | |
+/// | x86 | eax, ecx, edx, ebx, esp, ebp, esi, edi are 0 to 7 | 5 | |
+/// | aarch64 | x0 to x30 are 0 to 30; sp is 31; VG is 46 | 29 | 30 |
+/// | ARM | r0 to r15 are 0 to 15 | 7 or 11 | 14 |
+/// | riscv64 | x1 to x31 are 1 to 31 | 8 | 1 |
+#[derive(Clone, PartialEq, Eq)]
+#[repr(C)] // Keeps what every walk reads at the front.
+pub struct Registers {
+    arch: Arch,
+    pc: u64,
+    known: u64,
+    signature_bits: u64,
+    values: [u64; SLOTS],
+}
+
+impl Registers {
+    /// Registers of which only the program counter and the stack pointer are known.
+    #[inline]
+    pub fn new(arch: Arch, pc: u64, sp: u64) -> Self {
+        let facts = arch.facts();
+        let mut registers = Self {
+            arch,
+            pc: 0,
+            known: 0,
+            signature_bits: facts.signature_bits,
+            values: [0; SLOTS],
+        };
+        registers.set_pc(pc);
+        registers.set_slot(facts.sp, Some(sp));
+        registers
+    }
+
+    /// Sets the register with this DWARF number. One that no walk can need is ignored.
+    #[inline]
+    pub fn set(&mut self, number: u16, value: u64) {
+        if self.arch.facts().pc == Some(number) {
+            self.set_pc(value);
+        } else if let Some(slot) = slot_of(self.arch, number) {
+            self.set_slot(slot, Some(value));
+        }
+    }
+
+    /// The register with this DWARF number, if it is known.
+    #[inline]
+    pub fn get(&self, number: u16) -> Option<u64> {
+        if self.arch.facts().pc == Some(number) {
+            return Some(self.pc);
+        }
+        self.slot(slot_of(self.arch, number)?)
+    }
+
+    /// Names the bits of a return address that hold its pointer-authentication signature, as
+    /// `NT_ARM_PAC_MASK` gives them. The default on aarch64 is bits 48 and up, which no user
+    /// address has unless the program asked for 52-bit addresses.
+    pub fn set_pointer_auth_mask(&mut self, mask: u64) {
+        self.signature_bits = mask;
+    }
+
+    /// The architecture of the thread.
+    #[inline]
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    /// The program counter.
+    #[inline]
+    pub fn pc(&self) -> u64 {
+        self.pc
+    }
+
+    /// The stack pointer.
+    #[inline]
+    pub fn sp(&self) -> u64 {
+        self.values[usize::from(self.arch.facts().sp)]
+    }
+
+    #[inline]
+    pub(crate) fn set_pc(&mut self, pc: u64) {
+        self.pc = self.wrap(pc);
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self, slot: u8) -> Option<u64> {
+        let value = *self.values.get(usize::from(slot))?;
+        (self.known >> slot & 1 != 0).then_some(value)
+    }
+
+    #[inline]
+    pub(crate) fn set_slot(&mut self, slot: u8, value: Option<u64>) {
+        self.values[usize::from(slot)] = self.wrap(value.unwrap_or(0));
+        self.known = self.known & !(1 << slot) | u64::from(value.is_some()) << slot;
+    }
+
+    /// Cuts a value to the width of a register.
+    #[inline]
+    pub(crate) fn wrap(&self, value: u64) -> u64 {
+        value & u64::MAX >> (64 - 8 * self.arch.facts().word)
+    }
+
+    /// The bits of a saved return address that are not its signature.
+    #[inline]
+    pub(crate) fn address_bits(&self) -> u64 {
+        !self.signature_bits
+    }
+}
+
+impl fmt::Debug for Registers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut list = f.debug_struct(self.arch.name());
+        list.field("pc", &format_args!("{:#x}", self.pc));
+        for (slot, name) in (0..).zip(self.arch.facts().names) {
+            if let Some(value) = self.slot(slot) {
+                list.field(name, &format_args!("{value:#x}"));
+            }
+        }
+        list.finish()
+    }
+}
