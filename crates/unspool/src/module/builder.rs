@@ -25,6 +25,7 @@ impl ModuleBuilder {
             arch,
             segments: Vec::new(),
             code: Vec::new(),
+            data: Vec::new(),
             eh_frame: None,
             debug_frame: None,
             arm_exidx: None,
@@ -55,6 +56,12 @@ impl ModuleBuilder {
     /// Adds machine code. It lets the walk check return addresses, and go on where CFI is missing.
     pub fn code(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
         self.contents.code.push(Section::new(address, bytes));
+        self
+    }
+
+    /// Adds read-only data, in which code analysis reads the tables of `switch` statements.
+    pub fn data(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.data.push(Section::new(address, bytes));
         self
     }
 

@@ -34,6 +34,10 @@ impl Function {
 pub enum Role {
     /// It has a caller on the same stack.
     Ordinary,
+    /// It is a part of another function, such as a `.cold` part, and is entered by a jump.
+    Fragment,
+    /// It never returns. The slot of an import that never returns can be marked so too.
+    NoReturn,
     /// Nothing calls it: a program, thread or fiber begins here.
     Root,
     /// It runs its callees on another stack, so its own caller is not above them.

@@ -59,6 +59,16 @@ impl<'a> Image<'a> {
             .0
     }
 
+    /// The read-only bytes, data or code, from `address` to the end of their segment.
+    pub fn data(self, address: u64) -> &'a [u8] {
+        let sections = self.main.data.iter().chain(&self.main.code);
+        let mut parts = sections.filter_map(|section| section.split_at(address));
+        parts
+            .find(|(_, from)| !from.is_empty())
+            .unwrap_or_default()
+            .1
+    }
+
     /// The known functions, by rising address.
     #[inline]
     pub fn functions(self) -> &'a [Function] {

@@ -30,6 +30,7 @@ struct Contents {
     /// The executable ones first.
     segments: Vec<Segment>,
     code: Vec<Section>,
+    data: Vec<Section>,
     eh_frame: Option<Table>,
     debug_frame: Option<Table>,
     arm_exidx: Option<Section>,
