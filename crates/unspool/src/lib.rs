@@ -7,6 +7,8 @@ extern crate alloc;
 mod arch;
 mod bytes;
 mod cfi;
+#[cfg(feature = "code-analysis")]
+mod code;
 mod frame;
 mod id;
 mod memory;
@@ -18,6 +20,8 @@ mod trace;
 
 pub use arch::Arch;
 pub use bytes::Bytes;
+#[cfg(feature = "code-analysis")]
+pub use code::{Call, CallChecker, Verdict};
 pub use frame::{CodeAddress, Frame, Method};
 pub use memory::{Memory, Snapshot};
 pub use module::{Function, Module, ModuleBuilder, ModuleHandle, Part, Role};

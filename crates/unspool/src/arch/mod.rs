@@ -5,6 +5,8 @@ mod arm;
 mod riscv64;
 mod x86;
 mod x86_64;
+pub(crate) mod x86_calls;
+mod x86_signal;
 
 use core::fmt;
 

@@ -1,6 +1,6 @@
 //! x86-64, as the System V psABI numbers it.
 
-use super::{Facts, FrameRecord};
+use super::{Facts, FrameRecord, x86_calls, x86_signal};
 
 pub(super) static FACTS: Facts = Facts {
     word: 8,
@@ -19,6 +19,6 @@ pub(super) static FACTS: Facts = Facts {
         return_address: -8,
         fp: -16,
     }),
-    follows_call: |_, _| true,
-    signal_trampoline: |_, _| None,
+    follows_call: x86_calls::follows_call,
+    signal_trampoline: x86_signal::trampoline_64,
 };

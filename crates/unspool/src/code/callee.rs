@@ -6,7 +6,6 @@ use super::Program;
 use super::blocks::List;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
 use crate::Role;
-use crate::module::ImageId;
 
 /// How many calls deep the search for a return goes.
 const MAX_DEPTH: u8 = 4;
@@ -31,7 +30,7 @@ pub(super) enum Outcome {
 /// An outcome, with what it cost to find and the last analysis that paid that.
 #[derive(Clone, Copy)]
 struct Known {
-    image: ImageId,
+    image: (u64, u64),
     callee: Position,
     outcome: Outcome,
     cost: u16,

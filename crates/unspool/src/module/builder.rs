@@ -21,7 +21,9 @@ pub struct ModuleBuilder {
 
 impl ModuleBuilder {
     pub(super) fn new(arch: Arch) -> Self {
+        static IDS: crate::id::Counter = crate::id::Counter::new();
         let contents = Contents {
+            id: IDS.next(),
             arch,
             segments: Vec::new(),
             code: Vec::new(),

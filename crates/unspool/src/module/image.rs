@@ -21,6 +21,12 @@ impl<'a> Image<'a> {
         }
     }
 
+    /// Equal for two images only if they are of the same parts.
+    #[cfg(feature = "code-analysis")]
+    pub fn id(self) -> (u64, u64) {
+        (self.main.id, self.debug.map_or(0, |debug| debug.id))
+    }
+
     #[inline]
     pub fn arch(self) -> Arch {
         self.main.arch

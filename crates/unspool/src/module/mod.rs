@@ -26,6 +26,7 @@ pub struct Module(Arc<Contents>);
 
 #[derive(Debug)]
 struct Contents {
+    id: u64,
     arch: Arch,
     /// The executable ones first.
     segments: Vec<Segment>,
