@@ -1,1 +1,52 @@
-//! ELF files as unspool modules: loading them, finding them, and reading core dumps.
+//! ELF files as [`unspool`] modules: loading them, finding the right one, and reading core dumps.
+//!
+//! A profiler describes each mapped file with an [`Identity`], and maps the handle of the
+//! [`Binary`] that it gets back. Nothing is opened until a walk wants it.
+//!
+//! ```
+//! # #[cfg(target_os = "linux")] {
+//! use unspool::{AddressSpace, Part};
+//! use unspool_elf::{Binaries, Identity, Search};
+//!
+//! let binaries = Binaries::new(Search::new());
+//! let binary = binaries.get(Identity::new("/bin/sh"));
+//!
+//! let mut space = AddressSpace::new();
+//! space.map(0x5555_0000_4000..0x5555_0001_7000, 0x4000, binary.handle().clone());
+//!
+//! // A walk that reaches the mapping names the handle in `Trace::wanted`. Load it and walk again.
+//! binaries.load(binary.handle(), Part::Main);
+//! assert!(binary.handle().is_filled(Part::Main));
+//! assert!(binaries.problems().is_empty());
+//! # }
+//! ```
+//!
+//! # Features
+//!
+//! - `debugdata` (default): the compressed symbols of `.gnu_debugdata`.
+//! - `debuginfod`: downloads from debuginfod servers. Without it there is no network code.
+
+mod binaries;
+mod build_id;
+mod dump;
+mod error;
+mod file;
+mod find;
+mod identity;
+#[cfg(target_os = "linux")]
+mod live;
+mod maps;
+mod open;
+mod saved;
+
+pub use binaries::{Binaries, Binary, Problem};
+pub use build_id::BuildId;
+pub use dump::{CoreDump, Thread};
+pub use error::Error;
+pub use file::{Binding, ElfFile, Import, Symbol, SymbolKind};
+pub use find::{Attempt, Finder, Search};
+pub use identity::Identity;
+#[cfg(target_os = "linux")]
+pub use live::{ThreadStack, interrupted_registers};
+pub use maps::{MapsEntry, parse_maps};
+pub use open::open_regular;

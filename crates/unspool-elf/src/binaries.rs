@@ -1,0 +1,276 @@
+//! The binaries that a profiler has met, each opened once and only when it is needed.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use unspool::{AddressSpace, Mapping, ModuleHandle, Part};
+
+use crate::identity::Key;
+use crate::{Attempt, ElfFile, Finder, Identity};
+
+/// The problems that are kept until [`Binaries::take_problems`] is called.
+const MAX_PROBLEMS: usize = 10_000;
+
+/// Every binary of a recording or a machine. Clones share their contents, across threads too.
+#[derive(Clone)]
+pub struct Binaries {
+    source: Arc<Source>,
+    known: Arc<Mutex<Known>>,
+}
+
+struct Source {
+    finder: Box<dyn Finder>,
+    problems: Mutex<Vec<Problem>>,
+}
+
+#[derive(Default)]
+struct Known {
+    by_key: HashMap<Key, Binary>,
+    by_handle: HashMap<u64, Binary>,
+}
+
+/// No update here can be left half done, so a panic elsewhere does not spoil the data.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Binaries {
+    /// An empty set, whose files `finder` will look for.
+    pub fn new(finder: impl Finder + 'static) -> Self {
+        let source = Source {
+            finder: Box::new(finder),
+            problems: Mutex::default(),
+        };
+        Self {
+            source: Arc::new(source),
+            known: Arc::default(),
+        }
+    }
+
+    /// The binary of this identity, which is the same for every process. No file is opened.
+    pub fn get(&self, identity: Identity) -> Binary {
+        let mut known = lock(&self.known);
+        if let Some(binary) = known.by_key.get(&identity.key) {
+            if identity.process.is_some() && binary.0.file.get().is_none() {
+                *lock(&binary.0.latest) = Some(identity);
+            }
+            return binary.clone();
+        }
+        let binary = Binary(Arc::new(Entry {
+            identity,
+            latest: Mutex::default(),
+            handle: ModuleHandle::new(),
+            source: self.source.clone(),
+            file: OnceLock::new(),
+            debug_file: OnceLock::new(),
+        }));
+        known
+            .by_key
+            .insert(binary.identity().key.clone(), binary.clone());
+        known.by_handle.insert(binary.id(), binary.clone());
+        binary
+    }
+
+    /// The binary that a mapping's handle stands for.
+    pub fn by_handle(&self, handle: &ModuleHandle) -> Option<Binary> {
+        lock(&self.known).by_handle.get(&handle.id()).cloned()
+    }
+
+    /// The binary that holds a runtime address of `space`, and the offset in its file.
+    pub fn locate(&self, space: &AddressSpace, address: u64) -> Option<(Binary, u64)> {
+        let mapping = space.lookup(address)?;
+        Some((
+            self.by_handle(mapping.module()?)?,
+            mapping.file_offset_of(address),
+        ))
+    }
+
+    /// Fills the part of a handle that a walk wanted, or marks it absent, so that the next walk
+    /// gets further.
+    pub fn load(&self, handle: &ModuleHandle, part: Part) {
+        match self.by_handle(handle) {
+            Some(binary) => binary.load(part),
+            None => handle.fill(part, None),
+        }
+    }
+
+    /// Loads all that is mapped in `space`, for walks that cannot stop to load, as in a signal
+    /// handler.
+    pub fn load_all(&self, space: &AddressSpace) {
+        for handle in space.mappings().filter_map(Mapping::module) {
+            self.load(handle, Part::Main);
+            self.load(handle, Part::Debug);
+        }
+    }
+
+    /// The binaries that were needed and could not be used, each once, in the order met.
+    pub fn problems(&self) -> Vec<Problem> {
+        lock(&self.source.problems).clone()
+    }
+
+    /// Removes and returns the problems so far, for a profiler that reports them as it runs.
+    pub fn take_problems(&self) -> Vec<Problem> {
+        std::mem::take(&mut lock(&self.source.problems))
+    }
+
+    /// Forgets the binaries that `keep` rejects, such as those that no process maps any more.
+    /// Their files are closed when the last clone of the binary and of its handle is gone.
+    pub fn retain(&self, mut keep: impl FnMut(&Binary) -> bool) {
+        let mut all: Vec<_> = lock(&self.known).by_handle.values().cloned().collect();
+        all.retain(|binary| !keep(binary));
+        let mut known = lock(&self.known);
+        for binary in all {
+            if known.by_handle.remove(&binary.id()).is_some() {
+                known.by_key.remove(&binary.identity().key);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Binaries {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Binaries({})", lock(&self.known).by_key.len())
+    }
+}
+
+/// One mapped file, which is looked for on first use. A clone is another reference to it.
+#[derive(Clone)]
+pub struct Binary(Arc<Entry>);
+
+struct Entry {
+    identity: Identity,
+    /// The identity with the last process to map the file, which is the likeliest to be alive.
+    latest: Mutex<Option<Identity>>,
+    handle: ModuleHandle,
+    source: Arc<Source>,
+    file: OnceLock<Option<ElfFile>>,
+    debug_file: OnceLock<Option<ElfFile>>,
+}
+
+impl Binary {
+    /// A number that no other binary has: that of its handle.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.0.handle.id()
+    }
+
+    /// What was known of the file when it was first met.
+    #[inline]
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+
+    /// The handle to put in every mapping of the file.
+    #[inline]
+    pub fn handle(&self) -> &ModuleHandle {
+        &self.0.handle
+    }
+
+    /// The file. If it cannot be had, [`Binaries::problems`] says why.
+    pub fn file(&self) -> Option<&ElfFile> {
+        let find = || self.find().map_err(|attempts| self.report(attempts)).ok();
+        self.0.file.get_or_init(find).as_ref()
+    }
+
+    /// The separate debug file, if there is one.
+    pub fn debug_file(&self) -> Option<&ElfFile> {
+        let find = || {
+            let file = self.file()?;
+            let debug = self.0.source.finder.find_debug(&self.latest(), file)?;
+            file.accepts_debug_file(&debug).then_some(debug)
+        };
+        self.0.debug_file.get_or_init(find).as_ref()
+    }
+
+    /// Fills this part of the handle, or marks it absent.
+    pub fn load(&self, part: Part) {
+        if self.handle().is_filled(part) {
+            return;
+        }
+        let module = self.file().and_then(|file| match part {
+            Part::Main => file.module(),
+            Part::Debug => file.debug_module(self.debug_file()),
+            _ => None,
+        });
+        self.handle().fill(part, module);
+    }
+
+    fn latest(&self) -> Identity {
+        lock(&self.0.latest)
+            .as_ref()
+            .unwrap_or(self.identity())
+            .clone()
+    }
+
+    /// The finder may be the user's, so what it gives is checked.
+    fn find(&self) -> Result<ElfFile, Vec<Attempt>> {
+        let file = self.0.source.finder.find(&self.latest())?;
+        self.identity().check(&file).map_err(|reason| {
+            let place = file.path().unwrap_or("the finder's file".as_ref());
+            vec![Attempt::new(place.display(), reason)]
+        })?;
+        Ok(file)
+    }
+
+    fn report(&self, attempts: Vec<Attempt>) {
+        let mut problems = lock(&self.0.source.problems);
+        if problems.len() < MAX_PROBLEMS {
+            problems.push(Problem {
+                identity: self.identity().clone(),
+                attempts,
+            });
+        }
+    }
+}
+
+impl fmt::Debug for Binary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Binary({:?})",
+            String::from_utf8_lossy(self.identity().path())
+        )
+    }
+}
+
+/// A binary that could not be used. It prints as one line, then one for each place tried.
+#[derive(Clone, Debug)]
+pub struct Problem {
+    identity: Identity,
+    attempts: Vec<Attempt>,
+}
+
+impl Problem {
+    /// Which binary.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// Each place that was tried, and why it was refused.
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.attempts
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "cannot use {}",
+            printable(&String::from_utf8_lossy(self.identity.path()))
+        )?;
+        match self.identity.build_id() {
+            Some(id) => write!(f, " (build id {id})")?,
+            None => write!(f, " (no build id recorded)")?,
+        }
+        self.attempts
+            .iter()
+            .try_for_each(|attempt| write!(f, "\n  {}", printable(&attempt.to_string())))
+    }
+}
+
+/// A recorded path must not break a line or steer a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}

@@ -1,0 +1,98 @@
+//! The address space of a dumped process.
+
+use std::collections::HashMap;
+
+use unspool::{AddressSpace, Arch};
+
+use super::memory::Dumped;
+use super::notes::Notes;
+use crate::{Attempt, Binaries, BuildId, ElfFile, Finder, Identity};
+
+/// How much of a mapping is searched for a build id: the largest page.
+const FIRST_PAGE: usize = 64 << 10;
+
+pub(super) fn build(
+    arch: Arch,
+    notes: &Notes<'_>,
+    memory: &Dumped,
+    finder: impl Finder + 'static,
+) -> (Binaries, AddressSpace) {
+    let vdso = notes
+        .vdso
+        .and_then(|address| ElfFile::from_bytes(memory.bytes_at(address)?).ok());
+    let binaries = Binaries::new(WithVdso { vdso, finder });
+    let mut space = AddressSpace::new();
+    for segment in memory
+        .segments()
+        .iter()
+        .filter(|segment| segment.executable)
+    {
+        let range = segment.address..segment.address.saturating_add(segment.memory_size);
+        if notes.vdso == Some(segment.address) {
+            space.map(
+                range,
+                0,
+                binaries
+                    .get(Identity::new("[vdso]").with_arch(arch))
+                    .handle()
+                    .clone(),
+            );
+        } else {
+            space.map_generated(range);
+        }
+    }
+
+    // Two builds can have had one path, so a header speaks only for the mappings after it.
+    let mut build_ids = HashMap::new();
+    for file in &notes.files {
+        if file.offset == 0
+            && let Some(id) = build_id_at(memory, file.range.start)
+        {
+            build_ids.insert(file.path, id);
+        }
+        // gdb writes no segment for a mapping that it does not dump, and code is such a mapping.
+        let executable = memory
+            .segment_at(file.range.start)
+            .is_none_or(|segment| segment.executable);
+        let mut identity = Identity::new(file.path).with_arch(arch);
+        if executable && identity.is_file() {
+            if let Some(id) = build_ids.get(file.path) {
+                identity = identity.with_build_id(id.clone());
+            }
+            space.map(
+                file.range.clone(),
+                file.offset,
+                binaries.get(identity).handle().clone(),
+            );
+        }
+    }
+    (binaries, space)
+}
+
+/// By default a dump has the first page of each mapped ELF file, for this very purpose.
+fn build_id_at(memory: &Dumped, address: u64) -> Option<BuildId> {
+    let bytes = memory.bytes_at(address)?;
+    let page = bytes.slice(0..bytes.len().min(FIRST_PAGE))?;
+    ElfFile::from_bytes(page).ok()?.build_id().cloned()
+}
+
+/// A dump holds its own vdso.
+struct WithVdso<F> {
+    vdso: Option<ElfFile>,
+    finder: F,
+}
+
+impl<F: Finder> Finder for WithVdso<F> {
+    fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
+        if !identity.is_vdso() {
+            return self.finder.find(identity);
+        }
+        self.vdso
+            .clone()
+            .ok_or_else(|| vec![Attempt::new("the core dump", "it does not hold the vdso")])
+    }
+
+    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
+        self.finder.find_debug(identity, file)
+    }
+}

@@ -1,0 +1,133 @@
+//! An ELF file as the two parts of a module.
+
+use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
+use object::elf;
+use unspool::{Bytes, Module, ModuleHandle, Part};
+
+use super::ElfFile;
+
+/// Bytes of the file, and the module address of the first.
+type Placed = (u64, Bytes);
+
+impl ElfFile {
+    /// What every walk through the file needs: [`Part::Main`]. No section is copied, and none is
+    /// read whole unless `.eh_frame` has no search table. `None` if [`arch`](Self::arch) is.
+    pub fn module(&self) -> Option<Module> {
+        let mut module = Module::builder(self.arch()?);
+        for segment in self.layout().segments_of(elf::PT_LOAD) {
+            module = module.segment(
+                segment.offset,
+                segment.address,
+                segment.file_size,
+                segment.executable,
+            );
+            match self.share(segment.offset, segment.file_size) {
+                Some(bytes) if segment.executable => module = module.code(segment.address, bytes),
+                Some(bytes) if !segment.writable => module = module.data(segment.address, bytes),
+                _ => {}
+            }
+        }
+        let header = self
+            .placed_segment(elf::PT_GNU_EH_FRAME)
+            .or_else(|| self.placed_section(".eh_frame_hdr"));
+        let eh_frame = self
+            .placed_section(".eh_frame")
+            .or_else(|| self.eh_frame_named_by(header.as_ref()?));
+        if let Some((address, bytes)) = header {
+            module = module.eh_frame_hdr(address, bytes);
+        }
+        if let Some((address, bytes)) = eh_frame {
+            module = module.eh_frame(address, bytes);
+        }
+        if let Some((address, bytes)) = self.arm_exidx() {
+            module = module.arm_exidx(address, bytes);
+            if let Some((address, bytes)) = self
+                .placed_section(".ARM.extab")
+                .or_else(|| self.segment_around(address))
+            {
+                module = module.arm_extab(address, bytes);
+            }
+        }
+        if let Some(address) = self.entry_point() {
+            module = module.entry_point(address);
+        }
+        Some(module.build())
+    }
+
+    /// What is slow to load: [`Part::Debug`], with `.debug_frame` and the functions of this file
+    /// and of its separate `debug_file`. `None` if [`arch`](Self::arch) is.
+    pub fn debug_module(&self, debug_file: Option<&Self>) -> Option<Module> {
+        let mut module = Module::builder(self.arch()?).functions(self.functions(debug_file));
+        if let Some(bytes) = self
+            .section(".debug_frame")
+            .or_else(|| debug_file?.section(".debug_frame"))
+        {
+            module = module.debug_frame(bytes);
+        }
+        Some(module.build())
+    }
+
+    /// A handle with both parts loaded now, for walks that cannot stop to load them.
+    pub fn handle(&self, debug_file: Option<&Self>) -> ModuleHandle {
+        let handle = ModuleHandle::new();
+        handle.fill(Part::Main, self.module());
+        handle.fill(Part::Debug, self.debug_module(debug_file));
+        handle
+    }
+
+    /// Where a process starts. A library has an entry point too, but it is often just the first
+    /// function, and in the x86 vdso it is `__kernel_vsyscall`.
+    pub(super) fn entry_point(&self) -> Option<u64> {
+        let (layout, dynamic) = (self.layout(), self.dynamic());
+        let can_run = layout.kind == elf::ET_EXEC
+            || layout.segments_of(elf::PT_INTERP).next().is_some()
+            || dynamic
+                .get(elf::DT_FLAGS_1)
+                .is_some_and(|flags| flags & elf::DF_1_PIE.0 != 0)
+            || dynamic.is_loader();
+        (can_run && layout.entry != 0).then_some(layout.entry)
+    }
+
+    fn placed_section(&self, name: &str) -> Option<Placed> {
+        let section = self.section_header(name)?;
+        Some((section.address, self.stored(section)?))
+    }
+
+    fn placed_segment(&self, kind: elf::ProgramType) -> Option<Placed> {
+        let segment = self.layout().segments_of(kind).next()?;
+        Some((
+            segment.address,
+            self.share(segment.offset, segment.file_size)?,
+        ))
+    }
+
+    fn segment_around(&self, address: u64) -> Option<Placed> {
+        let mut loads = self.layout().segments_of(elf::PT_LOAD);
+        let segment =
+            loads.find(|segment| address.wrapping_sub(segment.address) < segment.file_size)?;
+        Some((
+            segment.address,
+            self.share(segment.offset, segment.file_size)?,
+        ))
+    }
+
+    /// With no section headers, `.eh_frame_hdr` tells where `.eh_frame` starts, but not its size.
+    fn eh_frame_named_by(&self, (address, header): &Placed) -> Option<Placed> {
+        let bases = BaseAddresses::default().set_eh_frame_hdr(*address);
+        let header = EhFrameHdr::new(header, LittleEndian)
+            .parse(&bases, self.layout().word_size() as u8)
+            .ok()?;
+        let address = header.eh_frame_ptr().direct().ok()?;
+        let (offset, size) = self.extent_at(address)?;
+        Some((address, self.share(offset, size)?))
+    }
+
+    fn arm_exidx(&self) -> Option<Placed> {
+        // Other machines give this segment type other meanings.
+        if self.layout().machine != elf::EM_ARM {
+            return None;
+        }
+        self.placed_segment(elf::PT_ARM_EXIDX)
+            .or_else(|| self.placed_section(".ARM.exidx"))
+    }
+}

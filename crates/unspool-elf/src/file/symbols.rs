@@ -1,0 +1,204 @@
+//! Symbol tables.
+
+use std::ffi::CStr;
+use std::fmt;
+
+use object::read::elf::{FileHeader, Sym};
+use object::{Endianness, elf, pod};
+
+use super::ElfFile;
+use super::layout::{Elf32, Elf64, Section};
+
+/// A longer symbol name is cut to this. Deeply nested C++ templates reach some tens of KiB.
+const MAX_NAME: usize = 256 << 10;
+
+/// A symbol that a file defines.
+#[derive(Clone, Copy)]
+pub struct Symbol<'a> {
+    /// From the name to the end of the string table, so that no name is read until it is wanted.
+    pub(super) strings: &'a [u8],
+    value: u64,
+    size: u64,
+    info: elf::SymbolInfo,
+    index: u32,
+    section_index: elf::SymbolSection,
+    section: Option<&'a Section>,
+}
+
+/// What a symbol names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SymbolKind {
+    /// A function, or the resolver of an indirect one.
+    Function,
+    /// A symbol of no type in a section of code, as assembly without `.type` has.
+    Label,
+    /// A variable.
+    Object,
+    /// Anything else.
+    Other,
+}
+
+/// Where a symbol is visible.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Binding {
+    /// In its own object file.
+    Local,
+    /// Everywhere.
+    Global,
+    /// Everywhere, unless another definition takes its place.
+    Weak,
+}
+
+impl<'a> Symbol<'a> {
+    /// The name, still mangled.
+    pub fn name(&self) -> &'a [u8] {
+        name_at(self.strings)
+    }
+
+    /// Its index in its table.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// The module address. On ARM, bit 0 of a function's address says that it is Thumb code.
+    pub fn address(&self) -> u64 {
+        self.value
+    }
+
+    /// The size in bytes, or 0 if it is unknown.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// What the symbol names.
+    pub fn kind(&self) -> SymbolKind {
+        match self.info.st_type() {
+            elf::STT_FUNC | elf::STT_GNU_IFUNC => SymbolKind::Function,
+            elf::STT_NOTYPE if self.section.is_some_and(Section::is_code) => SymbolKind::Label,
+            elf::STT_OBJECT => SymbolKind::Object,
+            _ => SymbolKind::Other,
+        }
+    }
+
+    /// Where the symbol is visible.
+    pub fn binding(&self) -> Binding {
+        match self.info.st_bind() {
+            elf::STB_LOCAL => Binding::Local,
+            elf::STB_WEAK => Binding::Weak,
+            _ => Binding::Global,
+        }
+    }
+
+    /// The address at which its section ends, which bounds a symbol of unknown size.
+    pub fn section_end(&self) -> Option<u64> {
+        self.section.map(|section| section.range().end)
+    }
+
+    fn is_defined(&self) -> bool {
+        self.section_index != elf::SHN_UNDEF && self.section_index != elf::SHN_ABS
+    }
+}
+
+impl fmt::Debug for Symbol<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Symbol({:?} at {:#x})",
+            String::from_utf8_lossy(self.name()),
+            self.value
+        )
+    }
+}
+
+/// The string that `strings` begins with.
+pub(super) fn name_at(strings: &[u8]) -> &[u8] {
+    let strings = &strings[..strings.len().min(MAX_NAME)];
+    CStr::from_bytes_until_nul(strings).map_or(strings, CStr::to_bytes)
+}
+
+/// Symbol entries and the strings that they refer to.
+#[derive(Clone, Copy)]
+pub(super) struct Table<'a> {
+    pub file: &'a ElfFile,
+    pub entries: &'a [u8],
+    pub strings: &'a [u8],
+}
+
+impl<'a> Table<'a> {
+    pub fn get(self, index: usize) -> Option<Symbol<'a>> {
+        if self.file.layout().is_64 {
+            self.read::<Elf64>(index)
+        } else {
+            self.read::<Elf32>(index)
+        }
+    }
+
+    fn read<Elf: FileHeader<Endian = Endianness>>(self, index: usize) -> Option<Symbol<'a>> {
+        let layout = self.file.layout();
+        let entry = self
+            .entries
+            .get(index.checked_mul(size_of::<Elf::Sym>())?..)?;
+        let (entry, _) = pod::from_bytes::<Elf::Sym>(entry).ok()?;
+        let section_index = entry.st_shndx(layout.endian);
+        Some(Symbol {
+            strings: self
+                .strings
+                .get(entry.st_name(layout.endian) as usize..)
+                .unwrap_or_default(),
+            value: entry.st_value(layout.endian).into(),
+            size: entry.st_size(layout.endian).into(),
+            info: entry.st_info(),
+            index: index.try_into().ok()?,
+            section_index,
+            section: layout.sections.get(usize::from(section_index.0)),
+        })
+    }
+
+    fn defined(self) -> impl Iterator<Item = Symbol<'a>> {
+        (1..)
+            .map_while(move |index| self.get(index))
+            .filter(Symbol::is_defined)
+    }
+}
+
+impl ElfFile {
+    /// The symbols that `.symtab` defines, in its order.
+    pub fn symbols(&self) -> impl Iterator<Item = Symbol<'_>> {
+        self.table(elf::SHT_SYMTAB)
+            .into_iter()
+            .flat_map(Table::defined)
+    }
+
+    /// The symbols that the dynamic symbol table defines, with or without section headers.
+    pub fn dynamic_symbols(&self) -> impl Iterator<Item = Symbol<'_>> {
+        self.dynamic_table().into_iter().flat_map(Table::defined)
+    }
+
+    /// The symbol at this [index](Symbol::index) of `.symtab`.
+    pub fn symbol(&self, index: u32) -> Option<Symbol<'_>> {
+        self.table(elf::SHT_SYMTAB)?.get(index as usize)
+    }
+
+    /// The symbol at this [index](Symbol::index) of the dynamic symbol table.
+    pub fn dynamic_symbol(&self, index: u32) -> Option<Symbol<'_>> {
+        self.dynamic_table()?.get(index as usize)
+    }
+
+    fn dynamic_table(&self) -> Option<Table<'_>> {
+        self.table(elf::SHT_DYNSYM)
+            .or_else(|| self.dynamic().counted_symbols())
+    }
+
+    fn table(&self, kind: elf::SectionType) -> Option<Table<'_>> {
+        let sections = &self.layout().sections;
+        let section = sections.iter().find(|section| section.kind == kind)?;
+        let strings = self.section_bytes(sections.get(section.link)?);
+        Some(Table {
+            file: self,
+            entries: self.section_bytes(section),
+            strings,
+        })
+    }
+}

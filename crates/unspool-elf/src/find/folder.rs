@@ -1,0 +1,146 @@
+//! A folder of binaries that the user gave, in any layout.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use walkdir::WalkDir;
+
+use super::hunt::{Hunt, Trust};
+use crate::{BuildId, ElfFile};
+
+/// The entries of one folder, with those of its subfolders, that are looked at.
+const MAX_ENTRIES: usize = 1_000_000;
+
+/// Its files are listed, and later opened for their build ids, only when a lookup needs that.
+#[derive(Debug)]
+pub(super) struct Folder {
+    root: PathBuf,
+    names: OnceLock<HashMap<OsString, Vec<PathBuf>>>,
+    /// By the first bytes of the build id, which padding and cutting leave alone.
+    builds: OnceLock<HashMap<u64, Vec<(BuildId, PathBuf)>>>,
+}
+
+fn prefix(id: &BuildId) -> u64 {
+    let bytes = id.as_bytes().iter().chain(&[0; 8]).take(8);
+    bytes.fold(0, |prefix, &byte| prefix << 8 | u64::from(byte))
+}
+
+impl Folder {
+    pub fn new(root: PathBuf) -> Self {
+        Self {
+            root,
+            names: OnceLock::new(),
+            builds: OnceLock::new(),
+        }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn find_binary(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
+        let recorded = hunt.identity.file_path();
+        let Some(id) = hunt.identity.build_id() else {
+            return self.by_name(&recorded, hunt);
+        };
+        // The usual case needs no listing.
+        let named = recorded
+            .file_name()
+            .and_then(|name| hunt.path(&self.root.join(name), Trust::Given));
+        named
+            .or_else(|| {
+                self.with_build_id(id)
+                    .find_map(|path| hunt.path(path, Trust::Given))
+            })
+            .or_else(|| {
+                hunt.refuse(self.root.display(), "it holds no binary with this build id");
+                None
+            })
+    }
+
+    /// The files of one build: the binary, its debug file, or both.
+    pub fn with_build_id<'a>(&'a self, id: &'a BuildId) -> impl Iterator<Item = &'a Path> {
+        let builds = self.builds.get_or_init(|| {
+            let mut paths: Vec<_> = self.names().values().flatten().collect();
+            paths.sort();
+            let mut builds = HashMap::<_, Vec<_>>::new();
+            for path in paths {
+                if let Some(id) = ElfFile::open(path)
+                    .ok()
+                    .and_then(|file| file.build_id().cloned())
+                {
+                    builds
+                        .entry(prefix(&id))
+                        .or_default()
+                        .push((id, path.clone()));
+                }
+            }
+            builds
+        });
+        let candidates = builds.get(&prefix(id)).into_iter().flatten();
+        candidates
+            .filter(|(found, _)| found.matches(id))
+            .map(|(_, path)| path.as_path())
+    }
+
+    /// Of the files with this name, takes the one whose path ends most like the recorded one, or
+    /// failing that the least deep. It does not choose between different files that tie.
+    fn by_name(&self, recorded: &Path, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
+        let name = recorded.file_name()?;
+        let Some(paths) = self.names().get(name) else {
+            return hunt.path(&self.root.join(name), Trust::Given);
+        };
+        let rank = |path: &Path| {
+            let common = path
+                .iter()
+                .rev()
+                .zip(recorded.iter().rev())
+                .take_while(|(a, b)| a == b)
+                .count();
+            (Reverse(common), path.iter().count())
+        };
+        let mut paths: Vec<_> = paths.iter().map(|path| (rank(path), path)).collect();
+        paths.sort();
+        for equals in paths.chunk_by(|a, b| a.0 == b.0) {
+            let files: Vec<_> = equals
+                .iter()
+                .filter_map(|(_, path)| hunt.path(path, Trust::Given))
+                .collect();
+            let Some((first, others)) = files.split_first() else {
+                continue;
+            };
+            if others
+                .iter()
+                .all(|other| other.data()[..] == first.data()[..])
+            {
+                return Some(first.clone());
+            }
+            hunt.refuse(
+                self.root.display(),
+                "it holds different files of that name, and no build id tells them apart",
+            );
+            break;
+        }
+        None
+    }
+
+    fn names(&self) -> &HashMap<OsString, Vec<PathBuf>> {
+        self.names.get_or_init(|| {
+            let mut names = HashMap::<_, Vec<_>>::new();
+            let entries = WalkDir::new(&self.root)
+                .into_iter()
+                .take(MAX_ENTRIES)
+                .flatten();
+            for entry in entries.filter(|entry| !entry.file_type().is_dir()) {
+                names
+                    .entry(entry.file_name().to_owned())
+                    .or_default()
+                    .push(entry.into_path());
+            }
+            names
+        })
+    }
+}

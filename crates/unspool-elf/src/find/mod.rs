@@ -1,0 +1,77 @@
+//! Finding the file that a process mapped, and no other.
+
+mod debug;
+#[cfg(feature = "debuginfod")]
+mod debuginfod;
+mod folder;
+mod hunt;
+mod search;
+mod vdso;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use search::Search;
+#[cfg(target_os = "linux")]
+pub(crate) use vdso::kernel_release;
+
+use crate::{ElfFile, Identity};
+
+/// A way to find binaries. [`Search`] is the standard one, and a finder of your own can fall back
+/// on it.
+///
+/// Each method is called at most once for a binary. A file of another build id, class or machine
+/// is refused, whatever the finder says.
+pub trait Finder: Send + Sync {
+    /// The binary, or else each place that was tried.
+    fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>>;
+
+    /// The separate debug file of `file`, which [`find`](Self::find) gave for `identity`.
+    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
+        let _ = (identity, file);
+        None
+    }
+}
+
+impl<F: Finder + ?Sized> Finder for Arc<F> {
+    fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
+        (**self).find(identity)
+    }
+
+    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
+        (**self).find_debug(identity, file)
+    }
+}
+
+/// A place where a binary was looked for, and why that did not serve.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    place: String,
+    reason: String,
+}
+
+impl Attempt {
+    /// Says that `place`, such as a path or a URL, was refused for `reason`.
+    pub fn new(place: impl fmt::Display, reason: impl fmt::Display) -> Self {
+        Self {
+            place: place.to_string(),
+            reason: reason.to_string(),
+        }
+    }
+
+    /// Where.
+    pub fn place(&self) -> &str {
+        &self.place
+    }
+
+    /// Why not.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.place, self.reason)
+    }
+}

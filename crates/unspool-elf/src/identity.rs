@@ -1,0 +1,162 @@
+//! What a recording knows of a mapped file.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use unspool::Arch;
+
+use crate::open::host_path;
+use crate::{BuildId, ElfFile};
+
+/// What is known of a mapped file: enough to find it, and to refuse another in its place.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Identity {
+    pub(crate) key: Key,
+    pub(crate) process: Option<(u32, Range<u64>)>,
+}
+
+/// The facts that tell one binary from another, whichever process maps it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    path: Vec<u8>,
+    build_id: Option<BuildId>,
+    pub inode: Option<Inode>,
+    arch: Option<Arch>,
+    kernel_release: Option<String>,
+    /// Every vdso has the same name, but only a 32-bit process has it below 4 GiB.
+    pub is_32_bit_vdso: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Inode {
+    pub device: (u32, u32),
+    pub number: u64,
+    /// Zero if unknown.
+    pub generation: u64,
+}
+
+impl Identity {
+    /// The file at `path`, as the kernel names it in a mapping: `[vdso]` and a ` (deleted)` at the
+    /// end are understood.
+    pub fn new(path: impl Into<Vec<u8>>) -> Self {
+        let key = Key {
+            path: path.into(),
+            build_id: None,
+            inode: None,
+            arch: None,
+            kernel_release: None,
+            is_32_bit_vdso: false,
+        };
+        Self { key, process: None }
+    }
+
+    /// Accepts only this build. An id of nothing but zeros counts as none.
+    pub fn with_build_id(mut self, id: BuildId) -> Self {
+        self.key.build_id = id.as_bytes().iter().any(|&byte| byte != 0).then_some(id);
+        self
+    }
+
+    /// Gives the device, the inode and its generation, by which a replaced file is noticed where
+    /// there is no build id. An `inode` or a `generation` of 0 is unknown.
+    pub fn with_inode(mut self, major: u32, minor: u32, inode: u64, generation: u64) -> Self {
+        let known = Inode {
+            device: (major, minor),
+            number: inode,
+            generation,
+        };
+        self.key.inode = (inode != 0).then_some(known);
+        self
+    }
+
+    /// Names a process that maps the file, and where. While it lives, the file is found even if it
+    /// is deleted or in a container.
+    pub fn with_process(mut self, pid: u32, range: Range<u64>) -> Self {
+        self.key.is_32_bit_vdso = self.is_vdso() && range.end <= 1 << 32;
+        self.process = Some((pid, range));
+        self
+    }
+
+    /// Accepts only code of this architecture.
+    pub fn with_arch(mut self, arch: Arch) -> Self {
+        self.key.arch = Some(arch);
+        self
+    }
+
+    /// Gives `uname -r` of the recorded machine, which identifies a vdso that has no build id.
+    pub fn with_kernel_release(mut self, release: impl Into<String>) -> Self {
+        self.key.kernel_release = Some(release.into());
+        self
+    }
+
+    /// The path, as it was given.
+    pub fn path(&self) -> &[u8] {
+        &self.key.path
+    }
+
+    /// The build id, if one was recorded.
+    pub fn build_id(&self) -> Option<&BuildId> {
+        self.key.build_id.as_ref()
+    }
+
+    /// The architecture, if it is known.
+    pub fn arch(&self) -> Option<Arch> {
+        self.key.arch
+    }
+
+    /// The release of the recorded kernel, if it is known.
+    pub fn kernel_release(&self) -> Option<&str> {
+        self.key.kernel_release.as_deref()
+    }
+
+    /// A process that maps the file.
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(|(pid, _)| *pid)
+    }
+
+    /// Whether this names a file or the vdso, and not anonymous memory such as `//anon`, `[heap]`
+    /// or `/dev/zero (deleted)`. Executable memory that is no file holds generated code.
+    pub fn is_file(&self) -> bool {
+        const ANONYMOUS: [&[u8]; 4] = [b"//", b"/anon_hugepage", b"/SYSV", b"/dev/zero"];
+        let path = self.path();
+        self.is_vdso()
+            || path.starts_with(b"/") && !ANONYMOUS.iter().any(|name| path.starts_with(name))
+    }
+
+    pub(crate) fn is_vdso(&self) -> bool {
+        matches!(self.path(), b"[vdso]" | b"[vdso32]" | b"[vdsox32]")
+    }
+
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.path().ends_with(DELETED)
+    }
+
+    /// The path that the file has or had.
+    pub(crate) fn file_path(&self) -> PathBuf {
+        host_path(self.path().strip_suffix(DELETED).unwrap_or(self.path()))
+    }
+
+    /// Says why `file` is not this binary, if its contents show that.
+    pub(crate) fn check(&self, file: &ElfFile) -> Result<(), String> {
+        if let Some(wanted) = self.build_id() {
+            file.check_build_id(wanted)?;
+        }
+        if let Some(arch) = self.arch().filter(|&arch| file.arch() != Some(arch)) {
+            return Err(format!(
+                "it is for {}, not {}",
+                file.machine_name(),
+                arch.name()
+            ));
+        }
+        if self.key.is_32_bit_vdso && file.layout().is_64 {
+            return Err("it is a 64-bit vdso, and the process is 32-bit".to_owned());
+        }
+        if file.is_debug_only() {
+            return Err("it holds debug information but no code".to_owned());
+        }
+        Ok(())
+    }
+}
+
+/// The kernel appends this to the path of a file that has been unlinked (`d_path`).
+const DELETED: &[u8] = b" (deleted)";

@@ -1,0 +1,114 @@
+//! Running processes: what they map, and the state of a thread that a signal interrupted.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::{fs, io};
+
+use unspool::{AddressSpace, Arch, Registers, Snapshot};
+
+use crate::find::kernel_release;
+use crate::{Binaries, Error, parse_maps};
+
+impl Binaries {
+    /// The executable memory of a running process as it is now, from `/proc/PID/maps`. Pass
+    /// [`std::process::id`] for this process, and call again after it loads or unloads a library.
+    pub fn address_space_of(&self, pid: u32) -> Result<AddressSpace, Error> {
+        let path = format!("/proc/{pid}/maps");
+        let maps = fs::read(&path).map_err(|error| Error::new(Some(path.as_ref()), error))?;
+        let release = kernel_release();
+        let mut space = AddressSpace::new();
+        for entry in parse_maps(&maps).filter(|entry| entry.executable) {
+            if entry.identity.is_file() {
+                let identity = entry
+                    .identity
+                    .with_process(pid, entry.range.clone())
+                    .with_kernel_release(&release);
+                space.map(
+                    entry.range,
+                    entry.offset,
+                    self.get(identity).handle().clone(),
+                );
+            } else {
+                space.map_generated(entry.range);
+            }
+        }
+        Ok(space)
+    }
+}
+
+/// The bounds of one thread's stack, which keep a signal handler's reads inside it.
+#[derive(Clone, Copy, Debug)]
+pub struct ThreadStack {
+    low: u64,
+    high: u64,
+}
+
+impl ThreadStack {
+    /// The stack of the calling thread. This may allocate, so call it before any signal arrives.
+    pub fn current() -> io::Result<Self> {
+        let mut attributes = MaybeUninit::uninit();
+        let (mut low, mut size) = (std::ptr::null_mut(), 0);
+        // SAFETY: the attributes are used only once they are initialised, and destroyed once.
+        let status = unsafe {
+            match libc::pthread_getattr_np(libc::pthread_self(), attributes.as_mut_ptr()) {
+                0 => {
+                    let status =
+                        libc::pthread_attr_getstack(attributes.as_ptr(), &mut low, &mut size);
+                    libc::pthread_attr_destroy(attributes.as_mut_ptr());
+                    status
+                }
+                error => error,
+            }
+        };
+        let low = low.expose_provenance() as u64;
+        match status {
+            0 => Ok(Self {
+                low,
+                high: low + size as u64,
+            }),
+            error => Err(io::Error::from_raw_os_error(error)),
+        }
+    }
+
+    /// The stack from `sp` to its top, in place. It is empty if `sp` lies on some other stack,
+    /// such as a fiber's. This is safe to call in a signal handler.
+    ///
+    /// # Safety
+    ///
+    /// `sp` is a stack pointer of this stack's thread, and none of the frames above it runs while
+    /// the snapshot is in use. That holds inside a handler for the `sp` that it interrupted.
+    pub unsafe fn snapshot(&self, sp: u64) -> Snapshot<'_> {
+        if !(self.low..self.high).contains(&sp) {
+            return Snapshot::new(sp, &[]);
+        }
+        let start = std::ptr::with_exposed_provenance(sp as usize);
+        // SAFETY: a stack is mapped from its pointer to its top, and the caller keeps it still.
+        Snapshot::new(sp, unsafe {
+            std::slice::from_raw_parts(start, (self.high - sp) as usize)
+        })
+    }
+}
+
+/// The registers that a signal interrupted, or `None` on an architecture that cannot be unwound.
+/// This is safe to call in a signal handler.
+///
+/// # Safety
+///
+/// `context` points to a `ucontext_t`, as the third argument of an `SA_SIGINFO` handler does.
+pub unsafe fn interrupted_registers(context: *const c_void) -> Option<Registers> {
+    let arch = match std::env::consts::ARCH {
+        "x86_64" if size_of::<usize>() == 8 => Arch::X86_64,
+        "x86" => Arch::X86,
+        "aarch64" => Arch::Aarch64,
+        "arm" => Arch::Arm,
+        "riscv64" => Arch::Riscv64,
+        _ => return None,
+    };
+    let order = crate::saved::Order::of_signal(arch).filter(|_| cfg!(target_endian = "little"))?;
+    // The fields have different names in each libc, but the kernel's `struct sigcontext` is fixed.
+    // SAFETY: the caller gives a `ucontext_t`.
+    let words =
+        unsafe { &raw const (*context.cast::<libc::ucontext_t>()).uc_mcontext }.cast::<usize>();
+    // SAFETY: the order's indices lie within this architecture's `struct sigcontext`.
+    order.read(|index| Some(unsafe { words.add(index).read() } as u64))
+}

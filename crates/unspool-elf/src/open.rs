@@ -1,0 +1,104 @@
+//! Opening paths that come from a recording, and so may name anything.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::path::{Component, Path, PathBuf};
+
+use unspool::Bytes;
+
+/// Files up to this size are read, not mapped. A JIT can leave more small files than a process
+/// may have mappings.
+const SMALL_FILE: u64 = 64 << 10;
+/// The symbolic links that one path may lead through, as the kernel's `MAXSYMLINKS`.
+const MAX_SYMLINKS: usize = 40;
+
+/// Opens a file for reading, unless it is a FIFO, a device, a socket or a folder. It never waits
+/// for a writer, as opening a FIFO would.
+pub fn open_regular(path: impl AsRef<Path>) -> io::Result<File> {
+    // Merely opening a device can act on it, so look first. Look again after, in case of a swap.
+    require_regular(&fs::metadata(&path)?)?;
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::custom_flags(
+        &mut options,
+        libc::O_NONBLOCK | libc::O_NOCTTY,
+    );
+    let file = options.read(true).open(path)?;
+    require_regular(&file.metadata()?)?;
+    Ok(file)
+}
+
+fn require_regular(metadata: &Metadata) -> io::Result<()> {
+    if metadata.is_file() {
+        return Ok(());
+    }
+    Err(io::Error::new(
+        io::ErrorKind::InvalidInput,
+        "not a regular file",
+    ))
+}
+
+/// How a file's bytes get into memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Map,
+    Copy,
+}
+
+/// The contents of a regular file, up to the size that it has now.
+pub(crate) fn contents(file: &File, access: Access) -> io::Result<Bytes> {
+    let size = file.metadata()?.len();
+    if access == Access::Map && size > SMALL_FILE {
+        // SAFETY: the bytes are only read, with checked bounds. Another process can still change
+        // or truncate the file; `ElfFile::open` documents that, and `Access::Copy` avoids it.
+        return unsafe { memmap2::Mmap::map(file) }.map(Bytes::new);
+    }
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(usize::try_from(size).unwrap_or(usize::MAX))?;
+    file.take(size).read_to_end(&mut bytes)?;
+    Ok(bytes.into())
+}
+
+/// Resolves `path` as a process whose root is `root` would: neither `..` nor a symbolic link
+/// leads out of it.
+pub(crate) fn resolve_within(root: &Path, path: &Path) -> io::Result<PathBuf> {
+    let steps = |path: &Path| -> Vec<OsString> {
+        let names = path.components().rev();
+        let names =
+            names.filter(|step| matches!(step, Component::Normal(_) | Component::ParentDir));
+        names.map(|step| step.as_os_str().to_owned()).collect()
+    };
+    let mut pending = steps(path);
+    let mut inside = PathBuf::new();
+    let mut links = 0;
+    while let Some(step) = pending.pop() {
+        if step == ".." {
+            inside.pop();
+            continue;
+        }
+        let next = root.join(&inside).join(&step);
+        if !fs::symlink_metadata(&next)?.is_symlink() {
+            inside.push(step);
+            continue;
+        }
+        links += 1;
+        if links > MAX_SYMLINKS {
+            return Err(io::Error::other("too many levels of symbolic links"));
+        }
+        let target = fs::read_link(next)?;
+        if target.has_root() {
+            inside.clear();
+        }
+        pending.extend(steps(&target));
+    }
+    Ok(root.join(inside))
+}
+
+/// A Linux path, which is any bytes, as a path of this host.
+pub(crate) fn host_path(bytes: &[u8]) -> PathBuf {
+    #[cfg(unix)]
+    return <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into();
+    #[cfg(not(unix))]
+    return String::from_utf8_lossy(bytes).into_owned().into();
+}
