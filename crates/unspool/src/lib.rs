@@ -9,6 +9,7 @@ mod bytes;
 mod cfi;
 #[cfg(feature = "code-analysis")]
 mod code;
+mod exidx;
 mod frame;
 mod id;
 mod memory;

@@ -1,6 +1,10 @@
 //! 64-bit ARM, as "DWARF for the Arm 64-bit Architecture" numbers it.
 
-use super::{Facts, FrameRecord};
+use super::bits::word_before;
+use super::{Facts, FrameRecord, signal};
+use crate::CodeAddress;
+use crate::module::Image;
+use crate::rule::Rule;
 
 pub(super) static FACTS: Facts = Facts {
     word: 8,
@@ -20,6 +24,25 @@ pub(super) static FACTS: Facts = Facts {
         return_address: -8,
         fp: -16,
     }),
-    follows_call: |_, _| true,
-    signal_trampoline: |_, _| None,
+    follows_call,
+    signal_trampoline,
 };
+
+fn follows_call(image: Image<'_>, address: u64) -> bool {
+    // `bl`, then `blr` with its authenticating forms.
+    let is_call = |word: u32| word >> 26 == 0b100101 || word & 0xfeff_f000 == 0xd63f_0000;
+    address.is_multiple_of(4) && word_before(image.code_before(address), 0).is_none_or(is_call)
+}
+
+/// `mov x8, #139; svc #0`
+const SIGRETURN: &[u8] = &[0x68, 0x11, 0x80, 0xd2, 0x01, 0x00, 0x00, 0xd4];
+/// Where the kernel's `rt_sigframe` has x0 to x30, sp and pc.
+const SAVED: i32 = 312;
+
+fn signal_rule() -> Rule {
+    signal::rule(FACTS.sp, 8, SAVED, 32, SAVED + 32 * 8)
+}
+
+fn signal_trampoline(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
+    signal::in_trampoline(image, address, SIGRETURN, 4).then(signal_rule)
+}

@@ -1,6 +1,10 @@
 //! 32-bit ARM, as "DWARF for the Arm Architecture" numbers it.
 
-use super::Facts;
+use super::bits::{half_before, word_before};
+use super::{Facts, signal};
+use crate::CodeAddress;
+use crate::module::Image;
+use crate::rule::Rule;
 
 pub(super) static FACTS: Facts = Facts {
     word: 4,
@@ -15,6 +19,39 @@ pub(super) static FACTS: Facts = Facts {
         "lr", "pc",
     ],
     frame_record: None,
-    follows_call: |_, _| true,
-    signal_trampoline: |_, _| None,
+    follows_call,
+    signal_trampoline,
 };
+
+fn follows_call(image: Image<'_>, address: u64) -> bool {
+    let code = image.code_before(address & !1);
+    if address & 1 == 1 {
+        // `blx` of a register, then `bl` and `blx` of an offset.
+        let short = half_before(code, 0).is_none_or(|half| half & 0xff87 == 0x4780);
+        return short || word_before(code, 0).is_some_and(|word| word & 0xc000_f800 == 0xc000_f000);
+    }
+    // `bl`, `blx` of an offset, `blx` of a register; or any jump that comes after `mov lr, pc`.
+    let is_call = |word: u32| {
+        word >> 24 & 15 == 0xb || word >> 24 == 0xfa || word & 0x0fff_fff0 == 0x012f_ff30
+    };
+    let linked = word_before(code, 4).is_some_and(|word| word & 0x0fff_ffff == 0x01a0_e00f);
+    address.is_multiple_of(4) && (linked || word_before(code, 0).is_none_or(is_call))
+}
+
+/// The numbers of `sigreturn` and `rt_sigreturn`, and where the frame of each has r0 to r15.
+const SIGRETURNS: [(u8, i32); 2] = [(119, 32), (173, 160)];
+
+fn signal_rule(saved: i32) -> Rule {
+    signal::rule(FACTS.sp, 4, saved, 15, saved + 15 * 4)
+}
+
+/// A C library's restorers, and the kernel's: the number into r7, then `svc`.
+fn signal_trampoline(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
+    let holds = |code: &[u8], split| signal::in_trampoline(image, address, code, split);
+    let (_, saved) = SIGRETURNS.into_iter().find(|&(number, _)| {
+        holds(&[0x4f, 0xf0, number, 0x07, 0x00, 0xdf], 4)
+            || holds(&[number, 0x27, 0x00, 0xdf], 2)
+            || holds(&[number, 0x70, 0xa0, 0xe3, 0x00, 0x00, 0x00, 0xef], 4)
+    })?;
+    Some(signal_rule(saved))
+}

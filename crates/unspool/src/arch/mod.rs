@@ -2,7 +2,9 @@
 
 mod aarch64;
 mod arm;
+pub(crate) mod bits;
 mod riscv64;
+mod signal;
 mod x86;
 mod x86_64;
 pub(crate) mod x86_calls;

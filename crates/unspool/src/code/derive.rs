@@ -116,6 +116,14 @@ pub(super) fn from_return(
         },
     };
     let locate = |value: Symbol| match value.loaded_from() {
+        // Nothing lay below sp. The path has stored something unknown there itself.
+        Some(slot)
+            if slot
+                .above(program.first_sp())
+                .is_some_and(|height| height < 0) =>
+        {
+            None
+        }
         None => Some(Recover::Register {
             register: value.base.register()?,
             offset: value.offset,

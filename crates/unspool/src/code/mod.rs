@@ -5,7 +5,9 @@
 //! function's start to the instruction, it sees how the frame was built. [`analysis`] decides what
 //! to believe. Nothing allocates once the [`Scratch`] exists, and all of it runs under one budget.
 
+mod aarch64;
 mod analysis;
+mod arm;
 mod blocks;
 mod callee;
 mod check;
@@ -15,6 +17,8 @@ mod ir;
 #[cfg(test)]
 mod oracle;
 mod program;
+mod risc;
+mod riscv64;
 mod start;
 mod state;
 mod switch;

@@ -18,7 +18,9 @@ impl<'a> Program<'a> {
         let isa = match image.arch() {
             Arch::X86_64 => &super::x86::ISA_64,
             Arch::X86 => &super::x86::ISA_32,
-            _ => return None,
+            Arch::Aarch64 => &super::aarch64::ISA,
+            Arch::Arm => &super::arm::ISA,
+            Arch::Riscv64 => &super::riscv64::ISA,
         };
         Some(Self {
             image,
@@ -77,7 +79,10 @@ impl<'a> Program<'a> {
                 .function(address)
                 .filter(|function| function.size > 0)
         };
-        sized(call) != sized(address) || self.role_at(address).is_some()
+        let entry = |address| crate::exidx::bounds(self.image, address);
+        sized(call) != sized(address)
+            || self.role_at(address).is_some()
+            || entry(call) != entry(address)
     }
 
     /// Whether `target` is the first byte after the function that holds `inside`, and starts no other.

@@ -35,6 +35,7 @@ pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
     let tables = image.tables().map(|table| table.gap(address).start);
     tables
         .chain(symbol)
+        .chain(crate::exidx::bounds(image, address).map(|entry| entry.start))
         .filter(|&floor| floor <= address)
         .fold(segment, u64::max)
 }

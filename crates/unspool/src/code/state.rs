@@ -119,6 +119,11 @@ impl State {
         &self.slots[..usize::from(self.slot_count)]
     }
 
+    pub fn holds_return_address(&self) -> bool {
+        let address = Base::RETURN_ADDRESS.value();
+        self.registers.contains(&address) || self.slots().iter().any(|slot| slot.value == address)
+    }
+
     fn clobber(&mut self, mask: u64) {
         for register in super::registers_in(mask & ((1 << REGISTERS) - 1)) {
             self.set(register, Value::Unknown);

@@ -32,6 +32,15 @@ impl Explorer<'_> {
         } else {
             state.enter_call(program);
         }
+        // No function calls before it has saved its link register. An exception's landing pad seems to.
+        if let Goal::Reach {
+            start: Start::Guess,
+            ..
+        } = self.goal
+        {
+            self.space.findings.contradicted |=
+                program.facts.lr.is_some() && !state.holds_return_address();
+        }
         if is_goal {
             self.arrive(state);
         }
