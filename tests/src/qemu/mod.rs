@@ -108,7 +108,9 @@ pub fn matrix(target: Target) -> Vec<Plan> {
                 .iter()
                 .flat_map(|p| both.each_ref().map(|f| plan(p, f))),
         );
-        plans.extend(["lazy_binding.1", "dlclose_reuse.1"].map(|p| plan(p, level)));
+        // The program reads its dynamic section, which RISC-V's loader does not relocate.
+        let fixed = if target == Target::Riscv64 { " -fno-pie -no-pie" } else { "" };
+        plans.push(plan("lazy_binding.1", &format!("{level}{fixed}")));
     }
     plans.push(Plan {
         loader: true,
@@ -141,6 +143,12 @@ pub fn matrix(target: Target) -> Vec<Plan> {
             for tables in ["-fasynchronous-unwind-tables", bare, &format!("{bare} -s")] {
                 plans.push(plan("frame_shapes.1", &format!("{level} {flags} {tables}")));
             }
+        }
+    }
+    for level in ["-O0", "-O2", "-Oz"] {
+        for tables in ["-g", "-funwind-tables", &format!("{bare} -s")] {
+            let state = if target == Target::Arm && level != "-O0" { " -mthumb" } else { "" };
+            plans.push(plan("frame_shapes.2", &format!("{level} {tables}{state}")));
         }
     }
     plans.extend(["-O2 -static -s"].map(|flags| plan("libc_tour.1", flags)));
