@@ -18,6 +18,8 @@ mod ir;
 mod oracle;
 mod program;
 mod risc;
+#[cfg(test)]
+mod risc_tests;
 mod riscv64;
 mod start;
 mod state;

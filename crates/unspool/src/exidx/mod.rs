@@ -3,6 +3,9 @@
 //! An entry describes a function as it is when it calls another. It says nothing of prologues and
 //! epilogues, nor where they are, so it may serve only for return addresses.
 
+#[cfg(test)]
+mod tests;
+
 use core::ops::Range;
 
 use crate::arch::bits::{field, signed, word};
