@@ -69,3 +69,12 @@ impl Rule {
         }
     }
 }
+
+/// The part of a rule that packed rules are made from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Outline {
+    pub cfa: Cfa,
+    pub return_address: Recover,
+    pub fp: Recover,
+    pub sp: Recover,
+}

@@ -1,0 +1,183 @@
+//! The entry to a walk, and the owner of all that one needs.
+
+use alloc::boxed::Box;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::fmt;
+
+use crate::fast::FastPath;
+use crate::walk::explain::{Log, Watched};
+use crate::walk::find::Finder;
+use crate::walk::{Stop, Walk};
+use crate::{
+    AddressSpace, CodeAddress, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
+    Snapshot, Step, Trace,
+};
+
+/// Walks stacks. It owns every cache and buffer, so keep one for each thread that unwinds, and use
+/// it for every process and architecture.
+pub struct Unwinder {
+    finder: Finder,
+    fast: Option<FastPath>,
+    /// As long as the depth limit.
+    frames: Box<[Frame]>,
+}
+
+impl Unwinder {
+    /// An unwinder with the default [`Options`].
+    pub fn new() -> Self {
+        Self::with_options(Options::new())
+    }
+
+    /// An unwinder with these options. It allocates here all that it will ever use.
+    pub fn with_options(options: Options) -> Self {
+        let blank = Frame::new(CodeAddress::Exact(0), Method::Sampled);
+        Self {
+            finder: Finder::new(&options),
+            fast: options.shortcuts.then(FastPath::new),
+            frames: vec![blank; options.max_depth].into(),
+        }
+    }
+
+    /// Finds the call chain of one sample.
+    ///
+    /// It cannot fail or panic. It takes no lock, makes no system call and allocates nothing, so
+    /// it may run in a signal handler.
+    #[inline]
+    pub fn unwind<'a>(
+        &'a mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        snapshot: Snapshot<'_>,
+    ) -> Trace<'a> {
+        let walked = self.walk(space, registers, snapshot);
+        self.trace(walked)
+    }
+
+    /// As [`unwind`](Self::unwind), but calls `load` to [fill](ModuleHandle::fill) each part that
+    /// is [wanted](Trace::wanted), and walks again. It stops if `load` leaves the part empty.
+    #[inline]
+    pub fn unwind_loading<'a>(
+        &'a mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        snapshot: Snapshot<'_>,
+        load: impl FnMut(&ModuleHandle, Part),
+    ) -> Trace<'a> {
+        let walked = loading(|| self.walk(space, registers, snapshot), load);
+        self.trace(walked)
+    }
+
+    /// As [`unwind_loading`](Self::unwind_loading), over all of a process's memory, so that the
+    /// walk can follow a signal frame to another stack.
+    pub fn unwind_memory<'a>(
+        &'a mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        memory: &dyn Memory,
+        load: impl FnMut(&ModuleHandle, Part),
+    ) -> Trace<'a> {
+        let Self { finder, frames, .. } = self;
+        let walked = loading(
+            || Walk::new(space, registers, memory, finder).plain(frames),
+            load,
+        );
+        self.trace(walked)
+    }
+
+    /// Walks, and tells each rule that was applied and what it read. Unlike the other walks, this
+    /// one allocates.
+    pub fn explain<'a>(
+        &'a mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        memory: &dyn Memory,
+    ) -> (Trace<'a>, Vec<Step>) {
+        let memory = Watched::new(memory);
+        let mut log = Log {
+            arch: registers.arch(),
+            memory: &memory,
+            frame: None,
+            steps: Vec::new(),
+        };
+        let mut walk = Walk::new(space, registers, &memory, &mut self.finder);
+        walk.observer = Some(&mut log);
+        let walked = walk.plain(&mut self.frames);
+        (self.trace(walked), log.steps)
+    }
+
+    fn walk<'a>(
+        &mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        snapshot: Snapshot<'_>,
+    ) -> (usize, Stop<'a>) {
+        let Self {
+            finder,
+            fast,
+            frames,
+        } = self;
+        let Some(fast) = fast else {
+            return Walk::new(space, registers, &snapshot, finder).plain(frames);
+        };
+        let address = registers.pc() & !registers.arch().facts().state_bits;
+        frames[0] = Frame {
+            address,
+            sp: registers.sp(),
+            method: Method::Sampled,
+            exact: true,
+        };
+        match fast.run(finder, space, registers, true, snapshot, frames, 1) {
+            Ok((count, end, address)) => (count, Stop::new(end, address)),
+            Err(handover) => Walk::new(space, registers, &snapshot, finder)
+                .resume(fast, snapshot, frames, handover),
+        }
+    }
+
+    #[inline]
+    fn trace<'a>(&'a self, (count, stop): (usize, Stop<'a>)) -> Trace<'a> {
+        let Stop {
+            end,
+            address,
+            wanted,
+        } = stop;
+        Trace {
+            frames: &self.frames[..count],
+            end,
+            end_address: address,
+            wanted,
+        }
+    }
+}
+
+/// Walks until nothing is wanted that `load` gives.
+#[inline]
+fn loading<'a>(
+    mut walk: impl FnMut() -> (usize, Stop<'a>),
+    mut load: impl FnMut(&ModuleHandle, Part),
+) -> (usize, Stop<'a>) {
+    loop {
+        let walked = walk();
+        let Some((handle, part)) = walked.1.wanted else {
+            return walked;
+        };
+        load(handle, part);
+        if !handle.is_filled(part) {
+            return walked;
+        }
+    }
+}
+
+impl Default for Unwinder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Unwinder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unwinder")
+            .field("max_depth", &self.frames.len())
+            .finish_non_exhaustive()
+    }
+}

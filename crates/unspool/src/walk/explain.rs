@@ -1,0 +1,197 @@
+//! A walk told step by step.
+
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+use core::cell::RefCell;
+use core::fmt;
+
+use super::site::Place;
+use crate::rule::{Cfa, Expression, Recover, Rule};
+use crate::{Arch, Frame, Memory, Method};
+
+/// Watches the plain walk.
+pub(crate) trait Observer {
+    /// The search for this frame's caller begins.
+    fn begin(&mut self, frame: Frame);
+    /// A rule has been applied, which may yet be refused.
+    fn tried(&mut self, place: Place<'_>, method: Method, rule: &Rule);
+}
+
+/// One rule that a walk applied to one frame. When a frame has several steps, all but the last
+/// were refused.
+#[derive(Clone, Debug)]
+pub struct Step {
+    frame: Frame,
+    module_address: Option<u64>,
+    method: Method,
+    rule: String,
+    reads: Vec<(u64, Option<u64>)>,
+}
+
+impl Step {
+    /// The frame whose caller was sought.
+    pub fn frame(&self) -> Frame {
+        self.frame
+    }
+
+    /// The frame's address in its module. `None` in generated code.
+    pub fn module_address(&self) -> Option<u64> {
+        self.module_address
+    }
+
+    /// Where the rule came from.
+    pub fn method(&self) -> Method {
+        self.method
+    }
+
+    /// The rule as equations, such as `cfa=rsp+16 ra=[cfa-8] rbp=[cfa-16]`, for people to read.
+    pub fn rule(&self) -> &str {
+        &self.rule
+    }
+
+    /// Each address that the rule read, with the value there if it could be read.
+    pub fn reads(&self) -> &[(u64, Option<u64>)] {
+        &self.reads
+    }
+}
+
+/// Memory that notes what is read from it.
+pub(crate) struct Watched<'a> {
+    memory: &'a dyn Memory,
+    reads: RefCell<Vec<(u64, Option<u64>)>>,
+}
+
+impl<'a> Watched<'a> {
+    pub fn new(memory: &'a dyn Memory) -> Self {
+        Self {
+            memory,
+            reads: RefCell::default(),
+        }
+    }
+}
+
+impl Memory for Watched<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let read = self.memory.read(address, buffer);
+        let value = buffer
+            .iter()
+            .rfold(0, |value, &byte| value << 8 | u64::from(byte));
+        self.reads
+            .borrow_mut()
+            .push((address, read.then_some(value)));
+        read
+    }
+}
+
+/// Collects the steps.
+pub(crate) struct Log<'a> {
+    pub arch: Arch,
+    pub memory: &'a Watched<'a>,
+    pub frame: Option<Frame>,
+    pub steps: Vec<Step>,
+}
+
+impl Observer for Log<'_> {
+    fn begin(&mut self, frame: Frame) {
+        self.frame = Some(frame);
+    }
+
+    fn tried(&mut self, place: Place<'_>, method: Method, rule: &Rule) {
+        let module_address = match place {
+            Place::Module(site) => Some(site.plain()),
+            Place::Generated => None,
+        };
+        let rule = Equations {
+            arch: self.arch,
+            place,
+            rule,
+        }
+        .to_string();
+        let reads = self.memory.reads.take();
+        self.steps.extend(self.frame.map(|frame| Step {
+            frame,
+            module_address,
+            method,
+            rule,
+            reads,
+        }));
+    }
+}
+
+struct Equations<'a> {
+    arch: Arch,
+    place: Place<'a>,
+    rule: &'a Rule,
+}
+
+impl Equations<'_> {
+    fn name(&self, slot: u8) -> &'static str {
+        self.arch
+            .facts()
+            .names
+            .get(usize::from(slot))
+            .unwrap_or(&"?")
+    }
+
+    fn expression(&self, f: &mut fmt::Formatter<'_>, expression: Expression) -> fmt::Result {
+        let table = match &self.place {
+            Place::Module(site) => super::find::table(site),
+            Place::Generated => None,
+        };
+        f.write_str("expr(")?;
+        for byte in table.map_or(&[][..], |table| expression.bytes(table)) {
+            write!(f, "{byte:02x}")?;
+        }
+        f.write_str(")")
+    }
+
+    fn recover(&self, f: &mut fmt::Formatter<'_>, name: &str, recover: Recover) -> fmt::Result {
+        write!(f, " {name}=")?;
+        match recover {
+            Recover::Same => f.write_str(name),
+            Recover::Undefined => f.write_str("undefined"),
+            Recover::AtCfa(offset) => write!(f, "[cfa{offset:+}]"),
+            Recover::CfaPlus(offset) => write!(f, "cfa{offset:+}"),
+            Recover::Register {
+                register,
+                offset: 0,
+            } => f.write_str(self.name(register)),
+            Recover::Register { register, offset } => {
+                write!(f, "{}{offset:+}", self.name(register))
+            }
+            Recover::AtRegister { register, offset } => {
+                write!(f, "[{}{offset:+}]", self.name(register))
+            }
+            Recover::AtExpression(expression) => {
+                f.write_str("[")?;
+                self.expression(f, expression)?;
+                f.write_str("]")
+            }
+            Recover::Expression(expression) => self.expression(f, expression),
+        }
+    }
+}
+
+impl fmt::Display for Equations<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("cfa=")?;
+        match self.rule.cfa {
+            Cfa::Register { register, offset } => write!(f, "{}{offset:+}", self.name(register))?,
+            Cfa::Deref {
+                register,
+                offset,
+                add,
+            } => {
+                write!(f, "[{}{offset:+}]{add:+}", self.name(register))?;
+            }
+            Cfa::Expression(expression) => self.expression(f, expression)?,
+        }
+        self.recover(f, "ra", self.rule.return_address)?;
+        for (name, &recover) in self.arch.facts().names.iter().zip(&self.rule.registers) {
+            if !matches!(recover, Recover::Same | Recover::Undefined) {
+                self.recover(f, name, recover)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,218 @@
+//! The strategies: what the tables, the code and the frame pointer each say of a place.
+//!
+//! An answer depends only on the module and the address, so it is cached, and the fast path packs it.
+
+use alloc::boxed::Box;
+
+use super::site::{Place, Site, Wanted};
+use crate::cfi::{Decoder, Found, Table};
+use crate::module::Image;
+use crate::rule::{Cfa, Recover, Rule};
+use crate::{Arch, CodeAddress, End, Method, Options, Role};
+
+/// A source of rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Strategy {
+    Tables,
+    Code,
+    FramePointer,
+}
+
+impl Strategy {
+    /// The order in which they are tried.
+    pub const ORDER: [Self; 3] = [Self::Tables, Self::Code, Self::FramePointer];
+
+    /// The label of a frame that this strategy's `rule` leads to.
+    pub fn method(self, rule: &Rule) -> Method {
+        match self {
+            _ if rule.signal => Method::Signal,
+            Self::Tables => Method::Cfi,
+            Self::Code => Method::Code,
+            Self::FramePointer => Method::FramePointer,
+        }
+    }
+}
+
+/// What a strategy says.
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
+pub(crate) enum Finding {
+    Rule(Rule),
+    /// The walk ends here, for certain.
+    End(End),
+    Damaged,
+    Nothing,
+}
+
+/// What the tables hold for a site, before any decoding.
+#[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
+pub(crate) enum Entry<'a> {
+    Fde(Found<'a>),
+    Other(Finding),
+}
+
+/// How many findings are kept, with a rule for every register.
+const KEPT: usize = 512;
+
+#[derive(Clone)]
+struct Kept {
+    key: Option<(u64, CodeAddress, Strategy)>,
+    finding: Finding,
+}
+
+/// Runs the strategies, and keeps their latest answers.
+pub(crate) struct Finder {
+    pub decoder: Decoder,
+    #[cfg(feature = "code-analysis")]
+    scratch: Option<crate::code::Scratch>,
+    frame_pointers: bool,
+    kept: Box<[Kept; KEPT]>,
+    generated: Finding,
+}
+
+impl Finder {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            decoder: Decoder::new(),
+            #[cfg(feature = "code-analysis")]
+            scratch: options.code_analysis.then(crate::code::Scratch::new),
+            frame_pointers: options.frame_pointers,
+            kept: crate::slots::filled(Kept {
+                key: None,
+                finding: Finding::Nothing,
+            }),
+            generated: Finding::Nothing,
+        }
+    }
+
+    pub fn find<'a>(
+        &mut self,
+        arch: Arch,
+        place: Place<'a>,
+        strategy: Strategy,
+    ) -> Result<&Finding, Wanted<'a>> {
+        let site = match place {
+            Place::Module(site) => site,
+            Place::Generated if strategy == Strategy::FramePointer => {
+                self.generated = self.by_frame_pointer(arch);
+                return Ok(&self.generated);
+            }
+            Place::Generated => return Ok(&Finding::Nothing),
+        };
+        let key = Some((site.handle.id(), site.address, strategy));
+        let mixed = site.address.address() ^ site.handle.id() << 40 ^ (strategy as u64) << 36;
+        let index = crate::slots::index::<KEPT>(mixed);
+        if self.kept[index].key != key {
+            let finding = match strategy {
+                Strategy::Tables => self.by_tables(&site)?,
+                Strategy::Code => self.by_code(&site)?,
+                Strategy::FramePointer => Finding::Nothing,
+            };
+            self.kept[index] = Kept { key, finding };
+        }
+        Ok(&self.kept[index].finding)
+    }
+
+    fn by_tables<'a>(&mut self, site: &Site<'a>) -> Result<Finding, Wanted<'a>> {
+        Ok(match entry(site)? {
+            Entry::Other(finding) => finding,
+            Entry::Fde(found) => match self.decoder.rule(&found, site.lookup()) {
+                Some(rule) if rule.return_address == Recover::Undefined => Finding::End(End::Root),
+                Some(rule) => Finding::Rule(rule),
+                None => Finding::Damaged,
+            },
+        })
+    }
+
+    #[cfg(feature = "code-analysis")]
+    fn by_code<'a>(&mut self, site: &Site<'a>) -> Result<Finding, Wanted<'a>> {
+        use crate::code::{Analysis, analyze};
+        let Some(scratch) = &mut self.scratch else {
+            return Ok(Finding::Nothing);
+        };
+        Ok(match analyze(scratch, site.whole_image()?, site.address) {
+            Analysis::Rule(rule) => Finding::Rule(rule),
+            Analysis::Root => Finding::End(End::Root),
+            Analysis::Unknown => Finding::Nothing,
+        })
+    }
+
+    #[cfg(not(feature = "code-analysis"))]
+    fn by_code<'a>(&mut self, _: &Site<'a>) -> Result<Finding, Wanted<'a>> {
+        Ok(Finding::Nothing)
+    }
+
+    fn by_frame_pointer(&self, arch: Arch) -> Finding {
+        let facts = arch.facts();
+        let Some(record) = facts.frame_record.filter(|_| self.frame_pointers) else {
+            return Finding::Nothing;
+        };
+        let cfa = Cfa::Register {
+            register: facts.fp,
+            offset: record.cfa,
+        };
+        let mut rule = Rule::new(cfa, Recover::AtCfa(record.return_address));
+        // Nothing says where the other registers were saved.
+        rule.registers.fill(Recover::Undefined);
+        rule.registers[usize::from(facts.sp)] = Recover::Same;
+        rule.registers[usize::from(facts.fp)] = Recover::AtCfa(record.fp);
+        Finding::Rule(rule)
+    }
+}
+
+/// Searches the tables. The debug part is asked for only where the main part has no FDE.
+#[inline]
+pub(crate) fn entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
+    let mut image = site.main_image();
+    let mut found = fde(image, site.lookup());
+    // Kernels give their trampolines no CFI, or CFI that leaves out the saved registers.
+    if found.as_ref().is_none_or(|found| found.cie.signal)
+        && let Some(rule) = (image.arch().facts().signal_trampoline)(image, site.address)
+    {
+        return Ok(Entry::Other(Finding::Rule(rule)));
+    }
+    if found.is_none() {
+        image = site.whole_image()?;
+        found = fde(image, site.lookup());
+    }
+    Ok(
+        match (
+            image.function(site.lookup()).map(|function| function.role),
+            found,
+        ) {
+            (Some(Role::Root), _) => Entry::Other(Finding::End(End::Root)),
+            (Some(Role::StackSwitch), _) => Entry::Other(Finding::End(End::StackSwitch)),
+            (_, Some(found)) if starts_at_entry(image, &found) => {
+                Entry::Other(Finding::End(End::Root))
+            }
+            (_, Some(found)) => Entry::Fde(found),
+            // `.ARM.exidx` describes a function's body, so it holds only at calls.
+            (_, None) if !site.address.is_exact() => {
+                let rule = crate::exidx::rule(image, site.lookup());
+                Entry::Other(rule.map_or(Finding::Nothing, Finding::Rule))
+            }
+            (_, None) => Entry::Other(Finding::Nothing),
+        },
+    )
+}
+
+/// The table that a site's rule, and so its expressions, came from.
+pub(crate) fn table<'a>(site: &Site<'a>) -> Option<&'a Table> {
+    match entry(site) {
+        Ok(Entry::Fde(found)) => Some(found.table),
+        _ => None,
+    }
+}
+
+#[inline]
+pub(crate) fn fde(image: Image<'_>, address: u64) -> Option<Found<'_>> {
+    image.tables().find_map(|table| table.find(address))
+}
+
+#[inline]
+fn starts_at_entry(image: Image<'_>, found: &Found<'_>) -> bool {
+    let address_bits = !image.arch().facts().state_bits;
+    image
+        .entry_point()
+        .is_some_and(|entry| entry & address_bits == found.fde.range.start)
+}

@@ -1,0 +1,167 @@
+//! The walk: packed rules for as long as they last, and a full step wherever they do not.
+
+mod apply;
+pub(crate) mod explain;
+pub(crate) mod find;
+pub(crate) mod screen;
+pub(crate) mod site;
+mod step;
+
+use crate::fast::{FastPath, Handover};
+use crate::{
+    AddressSpace, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Part, Registers, Snapshot,
+};
+use explain::Observer;
+use find::Finder;
+
+/// Why and where a walk stopped.
+#[derive(Clone, Copy)]
+pub(crate) struct Stop<'a> {
+    pub end: End,
+    pub address: u64,
+    pub wanted: Option<(&'a ModuleHandle, Part)>,
+}
+
+impl Stop<'_> {
+    #[inline]
+    pub fn new(end: End, address: u64) -> Self {
+        Self {
+            end,
+            address,
+            wanted: None,
+        }
+    }
+}
+
+/// A walk in progress.
+pub(crate) struct Walk<'a, 'w> {
+    pub space: &'a AddressSpace,
+    pub memory: &'w dyn Memory,
+    pub finder: &'w mut Finder,
+    pub observer: Option<&'w mut dyn Observer>,
+    /// The current frame's registers. A return address keeps its state bits.
+    pub registers: Registers,
+    /// Whether the pc is the running instruction, and not a return address.
+    pub exact: bool,
+    /// Packed rules have been used, so some of the unknown registers could be recovered.
+    pub partial: bool,
+    /// A signal frame has led to another stack.
+    pub switched: bool,
+}
+
+impl<'a, 'w> Walk<'a, 'w> {
+    pub fn new(
+        space: &'a AddressSpace,
+        start: &Registers,
+        memory: &'w dyn Memory,
+        finder: &'w mut Finder,
+    ) -> Self {
+        let mut walk = Self {
+            space,
+            memory,
+            finder,
+            observer: None,
+            registers: start.clone(),
+            exact: true,
+            partial: false,
+            switched: false,
+        };
+        walk.registers
+            .set_pc(start.pc() & !start.arch().facts().state_bits);
+        walk
+    }
+
+    /// Walks with full steps only. Gives the number of frames.
+    pub fn plain(mut self, frames: &mut [Frame]) -> (usize, Stop<'a>) {
+        frames[0] = self.frame(Method::Sampled);
+        let mut count = 1;
+        loop {
+            if let Err(stop) = self.push(frames, &mut count) {
+                return (count, stop);
+            }
+        }
+    }
+
+    /// Goes on from where the fast path gave up, and returns to it after each full step.
+    pub fn resume(
+        mut self,
+        fast: &mut FastPath,
+        snapshot: Snapshot<'_>,
+        frames: &mut [Frame],
+        mut handover: Handover,
+    ) -> (usize, Stop<'a>) {
+        let start = self.registers.clone();
+        let mut count = 1;
+        // Up to this many frames, every register is tracked.
+        let mut careful = 0;
+        loop {
+            if handover.count > count {
+                count = handover.count;
+                (self.registers, self.exact, self.partial) =
+                    (handover.registers(&start), false, true);
+            }
+            loop {
+                match self.push(frames, &mut count) {
+                    Ok(()) if count > careful && !self.switched => break,
+                    Ok(()) => {}
+                    Err(stop) if stop.end == End::RegisterMissing && self.partial => {
+                        careful = if careful == 0 { count } else { usize::MAX };
+                        count = 1;
+                        self.registers.clone_from(&start);
+                        (self.exact, self.partial, self.switched) = (true, false, false);
+                    }
+                    Err(stop) => return (count, stop),
+                }
+            }
+            let (space, registers, exact) = (self.space, &self.registers, self.exact);
+            match fast.run(
+                self.finder,
+                space,
+                registers,
+                exact,
+                snapshot,
+                frames,
+                count,
+            ) {
+                Ok((count, end, address)) => return (count, Stop::new(end, address)),
+                Err(next) => handover = next,
+            }
+        }
+    }
+
+    /// Takes one full step, and adds the caller to the frames.
+    fn push(&mut self, frames: &mut [Frame], count: &mut usize) -> Result<(), Stop<'a>> {
+        let (last, here) = (frames[*count - 1], self.stop(End::DepthLimit));
+        if let Some(observer) = &mut self.observer {
+            observer.begin(last);
+        }
+        let method = self.step()?;
+        *frames.get_mut(*count).ok_or(here)? = self.frame(method);
+        *count += 1;
+        Ok(())
+    }
+
+    fn address(&self) -> CodeAddress {
+        let pc = self.registers.pc();
+        if self.exact {
+            CodeAddress::Exact(pc)
+        } else {
+            CodeAddress::Return(pc)
+        }
+    }
+
+    fn frame(&self, method: Method) -> Frame {
+        let address = self.registers.pc() & !self.registers.arch().facts().state_bits;
+        Frame {
+            address,
+            sp: self.registers.sp(),
+            method,
+            exact: self.exact,
+        }
+    }
+
+    /// A stop at the current frame.
+    fn stop(&self, end: End) -> Stop<'a> {
+        Stop::new(end, self.frame(Method::Sampled).address)
+    }
+}

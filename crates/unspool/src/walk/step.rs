@@ -1,0 +1,119 @@
+//! One step of the plain walk: each strategy in turn, until one gives a caller that can be true.
+
+use super::apply::{Callee, Fault};
+use super::find::{Finding, Strategy};
+use super::screen::{self, Landing};
+use super::site::{Place, Wanted};
+use super::{Stop, Walk};
+use crate::{CodeAddress, End, Method, Part, Registers};
+
+/// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
+const MAX_SIGNAL_FRAME: u64 = 1 << 16;
+
+/// Why a rule gave no caller.
+enum Failure<'a> {
+    /// Nothing can go further.
+    Final(Stop<'a>),
+    /// The rule cannot be right, or cannot be followed. Another may do better.
+    Impossible(Stop<'a>),
+}
+
+impl<'a> Walk<'a, '_> {
+    /// Moves to the caller, and says how it was found.
+    pub(super) fn step(&mut self) -> Result<Method, Stop<'a>> {
+        let arch = self.registers.arch();
+        let place = Place::of(self.space, arch, self.address())?;
+        let mut reason = None;
+        for strategy in Strategy::ORDER {
+            let here = self.stop(End::BadUnwindInfo);
+            let rule = match self.finder.find(arch, place, strategy) {
+                Ok(Finding::Rule(rule)) => rule,
+                Ok(&Finding::End(end)) => return Err(self.stop(end)),
+                Ok(Finding::Nothing) => continue,
+                Ok(Finding::Damaged) => {
+                    reason = Some(here);
+                    continue;
+                }
+                Err(wanted) => return Err(self.want(wanted)),
+            };
+            let method = strategy.method(rule);
+            let caller = Callee {
+                registers: &self.registers,
+                memory: self.memory,
+                place,
+            }
+            .caller(rule);
+            if let Some(observer) = &mut self.observer {
+                observer.tried(place, method, rule);
+            }
+            match caller
+                .map_err(|fault| self.failure(fault))
+                .and_then(|to| self.enter(to, method))
+            {
+                Ok(()) => return Ok(method),
+                // A frame pointer that leads nowhere was probably none, and its fault means nothing.
+                Err(Failure::Impossible(_)) if method == Method::FramePointer => {}
+                Err(Failure::Impossible(stop)) => reason = reason.or(Some(stop)),
+                Err(Failure::Final(stop)) => return Err(stop),
+            }
+        }
+        Err(reason.unwrap_or(self.stop(End::NoUnwindInfo)))
+    }
+
+    /// Makes `caller` the current frame, if it can be true.
+    fn enter(&mut self, mut caller: Registers, method: Method) -> Result<(), Failure<'a>> {
+        let (arch, sp) = (caller.arch(), self.registers.sp());
+        let exact = if method == Method::Signal {
+            self.switched |= caller.sp().wrapping_sub(sp) > MAX_SIGNAL_FRAME;
+            true
+        } else {
+            // A function that keeps its return address in a register may have no frame.
+            let frameless = caller.sp() == sp && (self.exact || caller.pc() != self.registers.pc());
+            if caller.sp() <= sp && !frameless {
+                return Err(Failure::Impossible(self.stop(End::NoProgress)));
+            }
+            match Place::of(self.space, arch, CodeAddress::Return(caller.pc())) {
+                Ok(Place::Module(site)) => match screen::landing(self.finder, &site) {
+                    Ok(Landing::Impossible) => {
+                        return Err(Failure::Impossible(self.stop(End::BadUnwindInfo)));
+                    }
+                    Ok(landing) => landing == Landing::Trampoline,
+                    Err(wanted) => return Err(Failure::Final(self.want(wanted))),
+                },
+                Err(stop) if stop.end == End::Unmapped => return Err(Failure::Impossible(stop)),
+                // With no code to check it by, the rule's word stands.
+                Ok(Place::Generated) | Err(_) => false,
+            }
+        };
+        if exact {
+            caller.set_pc(caller.pc() & !arch.facts().state_bits);
+        }
+        (self.registers, self.exact) = (caller, exact);
+        Ok(())
+    }
+
+    fn failure(&self, fault: Fault) -> Failure<'a> {
+        match fault {
+            Fault::Unreadable(at) if self.switched => {
+                Failure::Final(Stop::new(End::StackSwitch, at))
+            }
+            Fault::Unreadable(at) if at < self.registers.sp() => {
+                Failure::Impossible(Stop::new(End::SnapshotExhausted, at))
+            }
+            Fault::Unreadable(at) => Failure::Final(Stop::new(End::SnapshotExhausted, at)),
+            // The register may only have been skipped, in which case the walk starts again.
+            Fault::RegisterMissing if self.partial => {
+                Failure::Final(self.stop(End::RegisterMissing))
+            }
+            Fault::RegisterMissing => Failure::Impossible(self.stop(End::RegisterMissing)),
+            Fault::Damaged => Failure::Impossible(self.stop(End::BadUnwindInfo)),
+        }
+    }
+
+    fn want(&self, Wanted(handle): Wanted<'a>) -> Stop<'a> {
+        Stop {
+            wanted: Some((handle, Part::Debug)),
+            ..self.stop(End::ModuleMissing)
+        }
+    }
+}
