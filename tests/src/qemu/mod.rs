@@ -5,9 +5,9 @@ mod stepper;
 mod stub;
 mod target;
 
-use std::fs;
+use std::{fmt, fs};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -28,6 +28,13 @@ pub struct Plan {
     /// Whether to step the dynamic loader's start-up too. It is nine tenths of a small program's
     /// instructions, and the same in all of them.
     pub loader: bool,
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let loader = if self.loader { " (with the loader)" } else { "" };
+        write!(f, "{} {} {}{loader}", self.target.name(), self.program, self.flags)
+    }
 }
 
 impl Plan {
@@ -153,4 +160,26 @@ pub fn matrix(target: Target) -> Vec<Plan> {
     }
     plans.extend(["-O2 -static -s"].map(|flags| plan("libc_tour.1", flags)));
     plans
+}
+
+/// The runs that are kept in `runs/`, so that every architecture is tested without QEMU. Their program holds no
+/// code but this project's.
+pub fn kept_runs() -> Vec<(PathBuf, Plan)> {
+    let bare = "-O2 -fno-asynchronous-unwind-tables -fno-unwind-tables -s";
+    let runs = [
+        ("aarch64-signed-sve", Target::Aarch64, "-O2 -mbranch-protection=pac-ret+b-key -march=armv8.3-a+sve"),
+        ("aarch64-stripped", Target::Aarch64, bare),
+        ("arm-debug-frame", Target::Arm, "-O2 -marm -g1"),
+        ("thumb-exidx", Target::Arm, "-O2 -mthumb -funwind-tables"),
+        ("thumb-stripped", Target::Arm, bare),
+        ("riscv64-eh-frame", Target::Riscv64, "-O2 -fasynchronous-unwind-tables"),
+        ("riscv64-stripped", Target::Riscv64, bare),
+    ];
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let kept = runs.map(|(name, target, flags)| {
+        // The build's folders stay out of the program.
+        let flags = format!("{flags} -ffile-prefix-map={}=. -fdebug-prefix-map=$PWD=.", folder.display());
+        (folder.join(format!("runs/{name}.run")), Plan::new(target, "frame_shapes.3", &flags))
+    });
+    kept.into()
 }
