@@ -1,1 +1,34 @@
 //! Linux perf records in, unwound stacks out.
+//!
+//! There are two layers. A profiler that reads its own ring buffers hands each raw record to a
+//! [`Session`], which follows processes and their mappings and gives back a [`Sample`] with its
+//! frames. A [`Recording`] does that for a `perf.data` file, directory or pipe.
+//!
+//! # Features
+//!
+//! - `file` (default): [`Recording`], which reads and writes `perf.data`.
+//! - `zstd` (default): recordings made with `perf record -z`.
+//! - `code-analysis` (default): the default features of [`unspool`].
+
+mod error;
+mod event;
+mod event_name;
+#[cfg(feature = "file")]
+mod file;
+mod location;
+mod machine;
+mod sample;
+mod session;
+mod state;
+mod warning;
+mod wire;
+
+pub use error::Error;
+pub use event::Event;
+#[cfg(feature = "file")]
+pub use file::Recording;
+pub use location::{Location, Region};
+pub use sample::Sample;
+pub use session::Session;
+pub use state::kernel::Kernel;
+pub use warning::{Stats, Warning};

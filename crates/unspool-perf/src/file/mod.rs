@@ -1,0 +1,198 @@
+//! The `perf.data` container, after `tools/perf/Documentation/perf.data-file-format.txt`.
+
+mod header;
+#[cfg(feature = "zstd")]
+mod inflate;
+mod mapped;
+mod metadata;
+mod open;
+mod order;
+mod pool;
+mod source;
+mod store;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use self::metadata::Metadata;
+use self::order::Order;
+use self::source::Source;
+use self::store::{Place, Store};
+use crate::error::Cause;
+use crate::wire::{Cursor, Header, kind};
+use crate::{Error, Sample, Session, Warning};
+
+/// The records read from one file of a directory before the one furthest behind is chosen again.
+const BATCH: usize = 64;
+
+/// What `perf record` wrote: a file, a directory or a pipe, read in time order.
+///
+/// A file is mapped and its stacks are walked in place. If another process truncates it meanwhile,
+/// this one gets `SIGBUS`; [`from_reader`](Self::from_reader) copies instead.
+pub struct Recording {
+    name: String,
+    session: Session,
+    store: Store,
+    /// Those that have records left.
+    sources: Vec<Source>,
+    /// Round markers only say something about the file that holds them.
+    trusts_rounds: bool,
+    order: Order,
+    metadata: Metadata,
+    /// The record that was last given to the session.
+    current: Option<Place>,
+    /// Reported once all that came before it has been given out.
+    failure: Option<Cause>,
+    warnings: Vec<Warning>,
+    kallsyms: Option<PathBuf>,
+    size: Option<u64>,
+    bytes_of_ended_sources: u64,
+}
+
+impl Recording {
+    /// The next sample in time order, or `None` at the end.
+    ///
+    /// A `:S` record gives one for each member whose counter moved. Look at the
+    /// [`warnings`](Self::warnings) afterwards: they tell of all that was left out.
+    ///
+    /// # Errors
+    ///
+    /// If the rest cannot be read. All the samples before that point come first.
+    pub fn next_sample(&mut self) -> Result<Option<Sample<'_>>, Error> {
+        while !self.session.advance() {
+            if let Some(place) = self.next_record().map_err(|cause| cause.named(&self.name))? {
+                // The session counts what it refuses, and that becomes a warning.
+                let _ = self.session.accept(self.store.bytes(place));
+                continue;
+            }
+            self.session.release_deferred();
+            if !self.session.advance() {
+                return self.failure.take().map_or(Ok(None), |cause| Err(cause.named(&self.name)));
+            }
+            break;
+        }
+        Ok(Some(self.session.sample(self.current.map_or(&[], |place| self.store.bytes(place)))))
+    }
+
+    /// The session, with the events, the kernel and the counts so far.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// What makes the samples so far incomplete or less certain, the session's warnings included.
+    pub fn warnings(&self) -> Vec<Warning> {
+        [self.warnings.clone(), self.session.warnings()].concat()
+    }
+
+    /// About how many bytes have been dealt with, and how many there are unless it is a pipe.
+    pub fn progress(&self) -> (u64, Option<u64>) {
+        let read = self.bytes_of_ended_sources + self.sources.iter().map(Source::bytes_read).sum::<u64>();
+        ((read as f64 * self.order.share_done()) as u64, self.size)
+    }
+
+    /// The copy of `/proc/kallsyms` in a recording made with `--kcore`.
+    pub fn kallsyms_path(&self) -> Option<&Path> {
+        self.kallsyms.as_deref()
+    }
+
+    /// Makes the next record in time order the current one, whose bytes the store then has.
+    fn next_record(&mut self) -> Result<Option<Place>, Cause> {
+        if let Some(place) = self.current.take() {
+            self.store.release(place);
+        }
+        while self.order.peek().is_none() && !self.sources.is_empty() {
+            self.read_ahead();
+        }
+        self.current = self.order.pop();
+        if let Some(place) = self.current {
+            self.store.load(place)?;
+        }
+        if let Some(next) = self.order.peek() {
+            self.store.prefetch(next);
+        }
+        Ok(self.current)
+    }
+
+    /// Queues some records of the source that is furthest behind, up to the first that is ready.
+    fn read_ahead(&mut self) {
+        let Some(index) = (0..self.sources.len()).min_by_key(|&index| self.sources[index].time) else { return };
+        for _ in 0..BATCH {
+            match self.queue_next(index) {
+                Ok(true) if self.order.peek().is_none() => continue,
+                Ok(true) => return,
+                Ok(false) => {}
+                Err(cause) => self.failure = self.failure.take().or(Some(cause)),
+            }
+            let source = self.sources.remove(index);
+            self.bytes_of_ended_sources += source.bytes_read();
+            if source.is_cut() {
+                self.warn(Warning::Cut);
+            }
+            if self.sources.is_empty() {
+                self.order.release_all();
+            }
+            return;
+        }
+    }
+
+    /// Returns false at the end of the source.
+    fn queue_next(&mut self, index: usize) -> Result<bool, Cause> {
+        let source = &mut self.sources[index];
+        let Some((place, header)) = source.next(&mut self.store)? else { return Ok(false) };
+        if header.kind >= kind::FIRST_OF_TOOL && !self.take_tool_record(index, place, header)? {
+            return Ok(true);
+        }
+        if self.session.events().is_empty() && header.kind == kind::SAMPLE {
+            return Err(Cause::Damaged("a sample comes before any event"));
+        }
+        let time = self.session.events.time_of(self.store.bytes(place), header);
+        self.store.hold(place);
+        self.session.stats.late_records += u64::from(self.order.push(place, time));
+        if let Some(time) = time {
+            self.sources[index].time = time;
+        }
+        if self.store.is_full() {
+            self.order.release_older_half();
+        }
+        Ok(true)
+    }
+
+    /// Acts on one of the perf tool's own records, and says whether it should still be queued.
+    fn take_tool_record(&mut self, index: usize, place: Place, header: Header) -> Result<bool, Cause> {
+        let record = Cursor::new(self.store.bytes(place), self.session.events.endian).at(Header::SIZE);
+        let source = &mut self.sources[index];
+        let no_length = Cause::Damaged("a record lacks the length of the data that follows it");
+        match header.kind {
+            kind::FINISHED_ROUND if self.trusts_rounds => self.order.finish_round(),
+            kind::FINISHED_ROUND => {}
+            kind::AUXTRACE_INFO => self.warn(Warning::TraceNotDecoded),
+            kind::AUXTRACE => {
+                let length = { record }.u64().ok_or(no_length)?;
+                source.read_payload(&mut self.store, length, None)?;
+                self.warn(Warning::TraceNotDecoded);
+            }
+            kind::TRACING_DATA => {
+                let length = { record }.u32().ok_or(no_length)?;
+                self.metadata.reserve(length as usize)?;
+                let mut data = Vec::new();
+                source.read_payload(&mut self.store, length.into(), Some(&mut data))?;
+                self.metadata.features.push((metadata::TRACING_DATA, data.into()));
+            }
+            _ => return self.metadata.take_record(record, header, &mut self.session),
+        }
+        Ok(false)
+    }
+
+    fn warn(&mut self, warning: Warning) {
+        let is_implied = warning == Warning::Cut && self.warnings.contains(&Warning::Unfinished);
+        if !is_implied && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+}
+
+impl fmt::Debug for Recording {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Recording").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,64 @@
+//! What lies at an address.
+
+use unspool_elf::Binary;
+
+/// What is mapped at an address, and where in it the address is.
+#[derive(Clone, Copy, Debug)]
+pub struct Location<'a> {
+    pub(crate) region: Region<'a>,
+    pub(crate) dso: &'a [u8],
+    pub(crate) offset: u64,
+}
+
+/// The kind of code at an address, with what is needed to name it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Region<'a> {
+    /// A file, or the vdso. [`Location::offset`] is the offset in it.
+    Binary(&'a Binary),
+    /// Executable memory with no file, such as a JIT compiler's output.
+    Generated {
+        /// The process that mapped it, whose `perf-PID.map` may name it.
+        pid: u32,
+    },
+    /// The kernel, outside its known modules and symbols.
+    Kernel,
+    /// A module of the kernel.
+    KernelModule,
+    /// Code that the kernel made and named as it ran, such as a BPF program.
+    KernelSymbol {
+        /// Its name.
+        name: &'a [u8],
+        /// Its first address.
+        start: u64,
+    },
+    /// Nothing that is known to be executable.
+    Unknown,
+}
+
+impl<'a> Location<'a> {
+    pub(crate) const UNKNOWN_DSO: &'static [u8] = b"[unknown]";
+
+    pub(crate) fn unknown(address: u64) -> Self {
+        Self { region: Region::Unknown, dso: Self::UNKNOWN_DSO, offset: address }
+    }
+
+    /// The kind of code.
+    #[inline]
+    pub fn region(&self) -> Region<'a> {
+        self.region
+    }
+
+    /// The name that perf prints for the mapping: a path, `[kernel.kallsyms]`, `[unknown]` and so on.
+    #[inline]
+    pub fn dso(&self) -> &'a [u8] {
+        self.dso
+    }
+
+    /// The offset in the binary's file, the kernel module or the kernel symbol. Elsewhere it is the
+    /// address itself.
+    #[inline]
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+}

@@ -1,0 +1,304 @@
+//! Raw records in, samples out.
+
+mod deferred;
+mod mappings;
+mod stack;
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use foldhash::HashMap;
+use unspool::{Arch, Options, Unwinder};
+use unspool_elf::Binaries;
+
+use self::deferred::{Deferred, Held};
+pub(crate) use self::stack::Stack;
+use crate::error::Cause;
+use crate::event::Events;
+use crate::machine::Machine;
+use crate::state::files::Files;
+use crate::state::image::Image;
+use crate::state::tasks::Tasks;
+use crate::wire::attr::flag;
+use crate::wire::sample::Fields;
+use crate::wire::sideband::{Sideband, Task};
+use crate::wire::{Cursor, Header, kind};
+use crate::{Error, Event, Kernel, Sample, Stats, Warning};
+
+/// Follows the processes that perf records describe, and unwinds their samples.
+///
+/// Tell it of each event, then [`feed`](Self::feed) it every record in time order. Open the events
+/// with `mmap`, `mmap2`, `comm`, `comm_exec`, `task` and `sample_id_all` set, so that the kernel
+/// reports what it needs. It opens a binary when a stack first reaches it.
+pub struct Session {
+    pub(crate) events: Events,
+    pub(crate) files: Files,
+    pub(crate) kernel: Kernel,
+    pub(crate) machine: Option<Machine>,
+    pub(crate) stats: Stats,
+    tasks: Tasks,
+    unwinder: Unwinder,
+    /// The last value of each counter that is not inherited, by id.
+    counters: HashMap<u64, u64>,
+    deferred: Deferred,
+    /// The latest sample, and the events and periods under which it has yet to be given out.
+    pub(crate) stack: Stack,
+    entries: VecDeque<(usize, u64)>,
+    entry: (usize, u64),
+    /// The latest sample's record, if it is one that was held back.
+    held: Option<Held>,
+    no_image: Image,
+    first_skipped: Option<String>,
+    arch_warning: Option<Warning>,
+}
+
+impl Session {
+    /// A session that takes its files from `binaries`.
+    pub fn new(binaries: Binaries) -> Self {
+        Self {
+            events: Events::new(),
+            files: Files::new(binaries),
+            kernel: Kernel::default(),
+            machine: None,
+            stats: Stats::default(),
+            tasks: Tasks::default(),
+            unwinder: Unwinder::new(),
+            counters: HashMap::default(),
+            deferred: Deferred::default(),
+            stack: Stack::new(),
+            entries: VecDeque::new(),
+            entry: (0, 0),
+            held: None,
+            no_image: Image::default(),
+            first_skipped: None,
+            arch_warning: None,
+        }
+    }
+
+    /// Walks with these options.
+    #[must_use]
+    pub fn with_options(mut self, options: Options) -> Self {
+        self.unwinder = Unwinder::with_options(options);
+        self
+    }
+
+    /// Names the recorded machine's architecture. Without it the mapped binaries tell, and a
+    /// recording's own header comes before both. Each sample says whether it is 32-bit or 64-bit.
+    #[must_use]
+    pub fn with_arch(mut self, arch: Arch) -> Self {
+        self.machine = Some(Machine::of(arch));
+        self
+    }
+
+    /// Gives `uname -r` of the recorded machine. If it is this machine's, our own vdso stands in
+    /// for that of the sampled processes.
+    #[must_use]
+    pub fn with_kernel_release(mut self, release: impl Into<String>) -> Self {
+        self.kernel.release = Some(release.into());
+        self
+    }
+
+    /// Adds an event by the bytes of its `perf_event_attr` and the ids (`PERF_EVENT_IOC_ID`) of its
+    /// file descriptors, and gives its [index](Event::index). A lone event needs no ids.
+    ///
+    /// # Errors
+    ///
+    /// If the attributes are damaged, or ask for fields that this version does not know.
+    pub fn add_event(&mut self, attr: &[u8], ids: &[u64]) -> Result<usize, Error> {
+        self.events.add(attr, ids.iter().copied()).map_err(Cause::unnamed)
+    }
+
+    /// The time of a record, by which those of several ring buffers are put in order. A record
+    /// that has none should be fed at once.
+    pub fn time_of(&self, record: &[u8]) -> Option<u64> {
+        self.events.time_of(record, Header::parse(record, self.events.endian)?)
+    }
+
+    /// Takes one record, which starts with its `perf_event_header`, and calls `each` with the
+    /// samples that it gives.
+    ///
+    /// A sample record gives one, or in a `:S` group one for each member whose counter moved. One
+    /// whose user chain the kernel deferred is given when that chain comes.
+    ///
+    /// # Errors
+    ///
+    /// If the record is damaged or of no known event. It is counted, and the session can go on.
+    pub fn feed(&mut self, record: &[u8], mut each: impl FnMut(&Sample<'_>)) -> Result<(), Error> {
+        self.accept(record).map_err(Cause::unnamed)?;
+        while self.advance() {
+            each(&self.sample(record));
+        }
+        Ok(())
+    }
+
+    /// Gives the samples that still wait for a deferred chain, with their kernel frames only.
+    pub fn finish(&mut self, mut each: impl FnMut(&Sample<'_>)) {
+        self.release_deferred();
+        while self.advance() {
+            each(&self.sample(&[]));
+        }
+    }
+
+    /// The code from an address of a process or the kernel onwards, as of the last record. It is
+    /// empty where neither a binary nor kcore has it.
+    pub fn code(&self, pid: i32, address: u64) -> &[u8] {
+        let code = self.tasks.process(pid).and_then(|process| process.image.code(address));
+        code.unwrap_or_else(|| self.kernel.code(address))
+    }
+
+    /// The events, in the order in which they were added.
+    pub fn events(&self) -> &[Event] {
+        &self.events.list
+    }
+
+    /// What is known of the kernel.
+    pub fn kernel(&self) -> &Kernel {
+        &self.kernel
+    }
+
+    /// The binaries, whose [`problems`](Binaries::problems) say which could not be used.
+    pub fn binaries(&self) -> &Binaries {
+        &self.files.binaries
+    }
+
+    /// Counts over the records so far.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    /// What makes the samples so far incomplete or less certain.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let counted = |count: u64, warning: fn(u64) -> Warning| (count != 0).then(|| warning(count));
+        let warnings = [
+            counted(self.stats.lost_records.max(self.stats.lost_samples), Warning::Lost),
+            self.first_skipped.clone().map(|why| Warning::Skipped(self.stats.skipped_records, why)),
+            counted(self.stats.late_records, Warning::Late),
+            self.arch_warning.clone(),
+            counted(self.tasks.forgotten, Warning::ThreadsForgotten),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+
+    /// Applies a record. [`advance`](Self::advance) then steps through the samples that it gave.
+    pub(crate) fn accept(&mut self, record: &[u8]) -> Result<(), Cause> {
+        self.entries.clear();
+        self.held = None;
+        self.apply(record).inspect_err(|cause| self.count_skipped(cause))
+    }
+
+    pub(crate) fn count_skipped(&mut self, cause: &Cause) {
+        self.stats.skipped_records += 1;
+        self.first_skipped.get_or_insert_with(|| cause.to_string());
+    }
+
+    pub(crate) fn release_deferred(&mut self) {
+        self.deferred.release_all();
+    }
+
+    /// Moves to the next sample that is ready, if there is one.
+    pub(crate) fn advance(&mut self) -> bool {
+        if self.entries.is_empty()
+            && let Some(mut held) = self.deferred.next_released()
+        {
+            self.entries = std::mem::take(&mut held.entries);
+            self.build_stack(&held.record, held.fields.clone(), held.event, &held.user_chain);
+            self.held = Some(held);
+        }
+        self.entries.pop_front().map(|entry| self.entry = entry).is_some()
+    }
+
+    /// The sample that [`advance`](Self::advance) moved to. `record` is the last one accepted.
+    #[inline]
+    pub(crate) fn sample<'a>(&'a self, record: &'a [u8]) -> Sample<'a> {
+        let process = self.tasks.process(self.stack.fields.pid);
+        let image = process.and_then(|process| match self.stack.is_before_exec {
+            true => process.before_exec.as_ref(),
+            false => Some(&process.image),
+        });
+        Sample {
+            record: self.held.as_ref().map_or(record, |held| &held.record),
+            stack: &self.stack,
+            event: &self.events.list[self.entry.0],
+            period: self.entry.1,
+            comm: self.tasks.thread(self.stack.fields.tid).map_or(&[], |thread| &thread.comm),
+            image: image.unwrap_or(&self.no_image),
+            kernel: &self.kernel,
+            after_loss: self.stats.lost_records != 0,
+        }
+    }
+
+    fn apply(&mut self, record: &[u8]) -> Result<(), Cause> {
+        let header = Header::parse(record, self.events.endian).filter(|header| (Header::SIZE..=record.len()).contains(&header.size));
+        let header = header.ok_or(Cause::Damaged("a record has an impossible size"))?;
+        let record = &record[..header.size];
+        if header.kind == kind::SAMPLE {
+            return self.apply_sample(record, header);
+        }
+        let cursor = Cursor::new(record, self.events.endian);
+        match Sideband::parse(cursor, header).ok_or(Cause::Damaged("a record does not hold what its type needs"))? {
+            Sideband::Mmap(mmap) => self.apply_mmap(&mmap)?,
+            Sideband::Comm { task, name, is_exec } => {
+                if is_exec {
+                    self.tasks.exec(task);
+                }
+                self.tasks.rename(task, name);
+            }
+            Sideband::Fork { task, parent, is_made_up } => self.tasks.fork(task, parent, !is_made_up),
+            Sideband::Exit(task) => {
+                self.deferred.release(task.tid, None);
+                self.tasks.exit(task);
+            }
+            Sideband::Lost(count) => self.stats.lost_records = self.stats.lost_records.saturating_add(count),
+            Sideband::LostSamples(count) => self.stats.lost_samples = self.stats.lost_samples.saturating_add(count),
+            Sideband::KernelSymbol { range, name } => self.kernel.set_symbol(range, name)?,
+            Sideband::DeferredCallchain { cookie, chain } => {
+                let trailer = self.events.of_record(cursor, header).and_then(|event| event.attr.trailer_position(header));
+                let tid = trailer.and_then(|at| cursor.at(at + 4).i32());
+                self.deferred.release(tid.unwrap_or(-1), Some((cookie, cursor.words(chain).collect())));
+            }
+            Sideband::Other => {}
+        }
+        Ok(())
+    }
+
+    fn apply_sample(&mut self, record: &[u8], header: Header) -> Result<(), Cause> {
+        let cursor = Cursor::new(record, self.events.endian);
+        let event = self.events.of_record(cursor, header).ok_or(Cause::Damaged("a sample is of no known event"))?;
+        let fields = Fields::parse(cursor, header, &event.attr).ok_or(Cause::Damaged("a sample is shorter than its fields"))?;
+        self.stats.samples += 1;
+        match fields.counters(cursor, &event.attr) {
+            None => self.entries.push_back((event.index(), fields.period)),
+            // A counter's period is how far it moved (perf's `deliver_sample_value`).
+            Some(counters) => {
+                let last_values = match event.attr.flag(flag::INHERIT) {
+                    true => &mut self.tasks.enter(Task { pid: fields.pid, tid: fields.tid }).0.counters,
+                    false => &mut self.counters,
+                };
+                for (id, value) in counters {
+                    let Some(member) = self.events.index_of(id) else { continue };
+                    let last = last_values.insert(id, value).filter(|&last| last <= value).unwrap_or(0);
+                    self.entries.extend((value != last).then_some((member, value - last)));
+                }
+            }
+        }
+        let index = event.index();
+        match deferred::cookie(cursor, &fields, &event.attr) {
+            None => self.build_stack(record, fields, index, &[]),
+            Some(cookie) => self.deferred.hold(Held {
+                record: record.into(),
+                fields,
+                event: index,
+                entries: std::mem::take(&mut self.entries),
+                cookie,
+                user_chain: [].into(),
+            }),
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("stats", &self.stats).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,193 @@
+//! Making a sample's stack from the kernel's chain and a walk of the snapshot.
+
+use std::ops::Range;
+
+use unspool::{CodeAddress, End, Frame, Method, Registers, Snapshot, Unwinder};
+use unspool_elf::Binaries;
+
+use super::Session;
+use crate::Warning;
+use crate::machine::{Machine, Values};
+use crate::state::image::Image;
+use crate::wire::attr::field;
+use crate::wire::sample::{BRANCH_CALL_STACK, Fields, abi, context};
+use crate::wire::sideband::Task;
+use crate::wire::{Cursor, Endian, Mode};
+
+/// The binaries of a process that are asked for the architecture when the recording does not tell.
+const MAX_WITNESSES: usize = 64;
+
+/// The latest sample, with its frames.
+#[derive(Debug)]
+pub(crate) struct Stack {
+    pub fields: Fields,
+    pub frames: Vec<Frame>,
+    pub kernel_depth: usize,
+    pub end: End,
+    pub end_address: u64,
+    pub registers: Option<Registers>,
+    /// The bytes of the record that the walk may read.
+    pub snapshot: Range<usize>,
+    pub is_before_exec: bool,
+}
+
+impl Stack {
+    pub fn new() -> Self {
+        Self {
+            fields: Fields::default(),
+            frames: Vec::new(),
+            kernel_depth: 0,
+            end: End::NoUserStack,
+            end_address: 0,
+            registers: None,
+            snapshot: 0..0,
+            is_before_exec: false,
+        }
+    }
+
+    fn has_user_frames(&self) -> bool {
+        self.frames.len() > self.kernel_depth
+    }
+
+    /// Adds the frames of a chain that starts in the given mode.
+    fn add_chain(&mut self, chain: impl Iterator<Item = u64>, mut mode: Mode) {
+        let mut is_first = true;
+        for word in chain {
+            if word == context::USER_DEFERRED {
+                break;
+            }
+            if word >= context::LOWEST {
+                mode = if word == context::USER { Mode::User } else { Mode::Kernel };
+                is_first = true;
+                continue;
+            }
+            let address = if is_first { CodeAddress::Exact(word) } else { CodeAddress::Return(word) };
+            self.push(Frame::new(address, Method::Recorded), mode);
+            is_first = false;
+        }
+    }
+
+    /// `--call-graph lbr` records each call that has not returned, the latest first.
+    fn add_calls(&mut self, branches: impl Iterator<Item = u64> + Clone) {
+        let Some(callee) = branches.clone().nth(1) else { return };
+        self.frames.truncate(self.kernel_depth + 1);
+        let leaf = (!self.has_user_frames()).then_some(callee);
+        let calls = leaf.into_iter().chain(branches.step_by(3));
+        self.frames.extend(calls.map(|address| Frame::new(CodeAddress::Exact(address), Method::Recorded)));
+    }
+
+    fn push(&mut self, frame: Frame, mode: Mode) {
+        if mode != Mode::User && !self.has_user_frames() {
+            self.kernel_depth += 1;
+        }
+        self.frames.push(frame);
+    }
+
+    fn push_sampled(&mut self, address: Option<u64>, mode: Mode) {
+        if let Some(address) = address {
+            self.push(Frame::new(CodeAddress::Exact(address), Method::Sampled), mode);
+        }
+    }
+
+    /// Walks, and loads what the walk asks for. Each round fills a part, so it ends.
+    fn walk(&mut self, unwinder: &mut Unwinder, image: &Image, binaries: &Binaries, record: &[u8]) {
+        let Some(registers) = &self.registers else { return };
+        let snapshot = Snapshot::new(registers.sp(), &record[self.snapshot.clone()]);
+        loop {
+            let trace = unwinder.unwind(image.space(), registers, snapshot);
+            let Some((handle, part)) = trace.wanted() else {
+                self.frames.truncate(self.kernel_depth);
+                self.frames.extend_from_slice(trace.frames());
+                (self.end, self.end_address) = (trace.end(), trace.end_address());
+                return;
+            };
+            // Another session may have dropped the binary from a set that we share.
+            match binaries.by_handle(handle).as_ref().or_else(|| image.binaries(0..u64::MAX).find(|binary| binary.id() == handle.id())) {
+                Some(binary) => binary.load(part),
+                None => handle.fill(part, None),
+            }
+        }
+    }
+}
+
+impl Session {
+    /// Fills `self.stack`. `user_chain` is the sample's deferred chain, if it has one.
+    pub(super) fn build_stack(&mut self, record: &[u8], fields: Fields, event: usize, user_chain: &[u64]) {
+        let attr = &self.events.list[event].attr;
+        let cursor = Cursor::new(record, self.events.endian);
+        let task = Task { pid: fields.pid, tid: fields.tid };
+        let stack = &mut self.stack;
+        stack.frames.clear();
+        (stack.kernel_depth, stack.end, stack.end_address) = (0, End::NoUserStack, 0);
+        (stack.registers, stack.snapshot, stack.is_before_exec) = (None, 0..0, false);
+
+        stack.add_chain(cursor.words(fields.callchain.clone()), fields.mode);
+        stack.add_chain(user_chain.iter().copied(), Mode::User);
+        if attr.branch_sample_type & BRANCH_CALL_STACK != 0 {
+            stack.add_calls(cursor.words(fields.branches.clone()));
+        }
+        if !attr.has(field::CALLCHAIN) && fields.mode != Mode::User && stack.frames.is_empty() {
+            stack.push_sampled(fields.ip, fields.mode);
+        }
+        // A recorded user chain is kept only where there is no stack to do better with.
+        let wants_walk = attr.has(field::STACK_USER)
+            && fields.abi != abi::NONE
+            && !(fields.stack.is_empty() && stack.has_user_frames());
+        if wants_walk {
+            self.add_user_frames(record, Values { record: cursor, fields: &fields, mask: attr.register_mask }, task);
+        } else {
+            self.tasks.enter(task);
+        }
+        if self.stack.frames.is_empty() {
+            self.stack.push_sampled(fields.ip, fields.mode);
+        }
+        self.stack.fields = fields;
+    }
+
+    fn add_user_frames(&mut self, record: &[u8], values: Values<'_>, task: Task) {
+        let (fields, stack) = (values.fields, &mut self.stack);
+        let (_, process) = self.tasks.enter(task);
+        if self.machine.is_none() {
+            self.machine = machine_of(&process.image, values);
+        }
+        let arch = self.machine.as_ref().and_then(|machine| machine.arch(fields.abi));
+        let arch = arch.filter(|_| self.events.endian == Endian::Little);
+        stack.registers = arch.and_then(|arch| values.registers(arch));
+
+        let Some(registers) = &stack.registers else {
+            if !stack.has_user_frames() {
+                let pc = self.machine.as_ref().and_then(|machine| machine.pc(values));
+                stack.push_sampled(pc.or(fields.ip.filter(|_| fields.mode == Mode::User)), Mode::User);
+            }
+            stack.end = if arch.is_some() { End::RegisterMissing } else { End::NoUnwindInfo };
+            if arch.is_none() && self.arch_warning.is_none() {
+                self.arch_warning = Some(match &self.machine {
+                    None => Warning::UnknownArch,
+                    Some(machine) if machine.arch(fields.abi).is_some() => Warning::UnsupportedArch("big-endian code".to_owned()),
+                    Some(machine) => Warning::UnsupportedArch(machine.unsupported_name(fields.abi)),
+                });
+            }
+            return;
+        };
+
+        // In an exec the registers are still the old program's, and its stack is gone.
+        if fields.mode == Mode::User {
+            process.before_exec = None;
+        }
+        let old = process.before_exec.as_ref().filter(|old| old.space().lookup(registers.pc()).is_some());
+        stack.is_before_exec = old.is_some();
+        if let Some(old) = old {
+            return stack.walk(&mut self.unwinder, old, &self.files.binaries, record);
+        }
+        process.image.set_arch(registers.arch(), &mut self.files);
+        stack.snapshot = fields.stack.clone();
+        stack.walk(&mut self.unwinder, &process.image, &self.files.binaries, record);
+    }
+}
+
+/// A file at a recorded path may be this host's own, so the register mask has to agree with it.
+fn machine_of(image: &Image, values: Values<'_>) -> Option<Machine> {
+    let binaries = image.binaries(0..u64::MAX).filter(|binary| binary.identity().path().starts_with(b"/"));
+    let mut machines = binaries.take(MAX_WITNESSES).filter_map(|binary| binary.file()?.arch()).map(Machine::of);
+    machines.find(|machine| machine.fits(values.mask, values.fields.abi))
+}

@@ -1,0 +1,133 @@
+//! The executable memory of one process.
+
+use std::ops::Range;
+
+use unspool::{AddressSpace, Arch};
+use unspool_elf::{Binary, Identity};
+
+use super::files::Files;
+use super::ranges::Ranges;
+use crate::{Location, Region};
+
+/// A 32-bit process maps nothing above this.
+pub const LOW_END: u64 = 1 << 32;
+/// A process that keeps changing between 32-bit and 64-bit code is left as it is after this.
+const MAX_ARCH_CHANGES: u8 = 8;
+
+/// The address space that the walk needs, and beside it what each mapping is of.
+#[derive(Clone, Debug, Default)]
+pub struct Image {
+    space: AddressSpace,
+    contents: Ranges<Content>,
+    arch: Option<Arch>,
+    arch_changes: u8,
+}
+
+#[derive(Debug)]
+enum Content {
+    /// An address plus `bias` is an offset in the file.
+    Binary { binary: Binary, bias: u64 },
+    Generated { pid: u32, name: Box<[u8]> },
+}
+
+impl Image {
+    #[inline]
+    pub fn space(&self) -> &AddressSpace {
+        &self.space
+    }
+
+    pub fn len(&self) -> usize {
+        self.contents.len()
+    }
+
+    pub fn arch(&self) -> Option<Arch> {
+        self.arch
+    }
+
+    pub fn map_binary(&mut self, range: Range<u64>, file_offset: u64, binary: Binary) {
+        self.space.map(range.clone(), file_offset, binary.handle().clone());
+        let bias = file_offset.wrapping_sub(range.start);
+        self.contents.insert(range, Content::Binary { binary, bias });
+    }
+
+    pub fn map_generated(&mut self, range: Range<u64>, pid: u32, path: &[u8]) {
+        // The kernel's own pages keep their names. perf calls the rest by their map (`map__new`).
+        let is_special = path.starts_with(b"[") && ![&b"[heap"[..], b"[stack", b"[anon"].iter().any(|name| path.starts_with(name));
+        let name = if is_special { path.into() } else { format!("/tmp/perf-{pid}.map").into_bytes().into() };
+        self.space.map_generated(range.clone());
+        self.contents.insert(range, Content::Generated { pid, name });
+    }
+
+    pub fn unmap(&mut self, range: Range<u64>) {
+        self.space.unmap(range.clone());
+        self.contents.remove(range);
+    }
+
+    /// The binaries mapped in a range, once for each mapping.
+    pub fn binaries(&self, range: Range<u64>) -> impl Iterator<Item = &Binary> {
+        self.contents.within(range).filter_map(|(_, content)| match content {
+            Content::Binary { binary, .. } => Some(binary),
+            Content::Generated { .. } => None,
+        })
+    }
+
+    /// A low mapping does not show whether its process is 32-bit. Once that is known, its file is
+    /// asked for again with the architecture, so that none of another class or machine is used.
+    #[inline]
+    pub fn set_arch(&mut self, arch: Arch, files: &mut Files) {
+        if self.arch != Some(arch) && self.arch_changes < MAX_ARCH_CHANGES {
+            self.arch = Some(arch);
+            self.arch_changes += 1;
+            self.remap_low(|identity| files.get(identity.clone().with_arch(arch)));
+        }
+    }
+
+    fn remap_low(&mut self, mut get: impl FnMut(&Identity) -> Binary) {
+        for (range, content) in self.contents.clone().within(0..LOW_END) {
+            if let Content::Binary { binary, bias } = content {
+                self.map_binary(range.clone(), range.start.wrapping_add(*bias), get(binary.identity()));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn locator(&self) -> Locator<'_> {
+        Locator { contents: &self.contents, last: None }
+    }
+
+    /// `None` unless a binary is mapped there.
+    pub fn code(&self, address: u64) -> Option<&[u8]> {
+        let (range, Content::Binary { binary, bias }) = self.contents.get(address)? else {
+            return None;
+        };
+        let offset = usize::try_from(address.wrapping_add(*bias)).ok()?;
+        let bytes = binary.file()?.data().get(offset..)?;
+        Some(&bytes[..(range.end - address).min(bytes.len() as u64) as usize])
+    }
+}
+
+/// Finds what lies at one address after another. A caller is mostly in its callee's mapping.
+pub struct Locator<'a> {
+    contents: &'a Ranges<Content>,
+    last: Option<(Range<u64>, &'a Content)>,
+}
+
+impl<'a> Locator<'a> {
+    #[inline]
+    pub fn locate(&mut self, address: u64) -> Location<'a> {
+        if !self.last.as_ref().is_some_and(|(range, _)| range.contains(&address)) {
+            self.last = self.contents.get(address);
+        }
+        match self.last {
+            Some((_, Content::Binary { binary, bias })) => Location {
+                region: Region::Binary(binary),
+                dso: binary.identity().path(),
+                offset: address.wrapping_add(*bias),
+            },
+            Some((_, Content::Generated { pid, name })) => {
+                Location { region: Region::Generated { pid: *pid }, dso: name, offset: address }
+            }
+            None => Location::unknown(address),
+        }
+    }
+}

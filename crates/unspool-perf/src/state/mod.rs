@@ -1,0 +1,7 @@
+//! The recorded machine as it was at one moment: its tasks, their mappings and its kernel.
+
+pub mod files;
+pub mod image;
+pub mod kernel;
+mod ranges;
+pub mod tasks;

@@ -1,0 +1,180 @@
+//! Threads and processes, through their forks, execs and exits.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::image::Image;
+use crate::wire::sideband::Task;
+
+/// The threads that are kept after their exit. A CPU-wide event samples a task for a moment
+/// longer, and a set-uid exec reports an exit for a task that lives on.
+const MAX_EXITED: usize = 1024;
+/// Exits can be lost, so past either of these the threads that were idle longest are forgotten.
+const MAX_THREADS: usize = 262_144;
+const MAX_MAPPINGS: usize = 2 << 20;
+/// The kernel's names have 15 bytes, and those of its workers 63.
+const MAX_COMM: usize = 64;
+
+#[derive(Debug, Default)]
+pub struct Tasks {
+    threads: HashMap<i32, Thread>,
+    processes: HashMap<i32, Process>,
+    /// Thread ids with the tick of their exit, oldest first.
+    exited: VecDeque<(i32, u64)>,
+    tick: u64,
+    /// Over all processes. A mapping that a fork shares counts for each.
+    mappings: usize,
+    pub forgotten: u64,
+}
+
+#[derive(Debug)]
+pub struct Thread {
+    pid: i32,
+    pub comm: Arc<[u8]>,
+    is_named: bool,
+    last_seen: u64,
+    exit: Option<u64>,
+    /// The last value of each inherited counter, by id. Each thread counts on its own.
+    pub counters: HashMap<u64, u64>,
+}
+
+#[derive(Debug, Default)]
+pub struct Process {
+    pub image: Image,
+    /// The image that an exec is replacing. The user registers are the old program's until it ends.
+    pub before_exec: Option<Image>,
+    threads: HashSet<i32>,
+    /// What this adds to `Tasks::mappings`.
+    counted: usize,
+}
+
+impl Tasks {
+    #[inline]
+    pub fn thread(&self, tid: i32) -> Option<&Thread> {
+        self.threads.get(&tid)
+    }
+
+    #[inline]
+    pub fn process(&self, pid: i32) -> Option<&Process> {
+        self.processes.get(&pid)
+    }
+
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.processes.values().flat_map(|process| process.before_exec.iter().chain([&process.image]))
+    }
+
+    /// The thread and its process, which are made up if no record has told of them.
+    #[inline]
+    pub fn enter(&mut self, task: Task) -> (&mut Thread, &mut Process) {
+        if self.threads.len() >= MAX_THREADS || self.mappings > MAX_MAPPINGS {
+            self.forget_idle();
+        }
+        // The kernel gives -1 for an id of a task that has been reaped.
+        let pid = match self.threads.get(&task.tid) {
+            Some(thread) if thread.pid == task.pid || task.pid == -1 && task.tid != -1 => thread.pid,
+            _ => {
+                self.remove_thread(task.tid);
+                task.pid
+            }
+        };
+        self.tick += 1;
+        let process = self.processes.entry(pid).or_default();
+        let thread = self.threads.entry(task.tid).or_insert_with(|| {
+            process.threads.insert(task.tid);
+            let comm = if task.tid == 0 { "swapper".to_owned() } else { format!(":{}", task.tid) };
+            Thread { pid, comm: comm.as_bytes().into(), is_named: false, last_seen: 0, exit: None, counters: HashMap::default() }
+        });
+        thread.last_seen = self.tick;
+        (thread, process)
+    }
+
+    /// Changes the mappings of a task's process.
+    pub fn edit<T>(&mut self, task: Task, change: impl FnOnce(&mut Process) -> T) -> T {
+        let (_, process) = self.enter(task);
+        let result = change(process);
+        let now = process.image.len() + process.before_exec.as_ref().map_or(0, Image::len);
+        let before = std::mem::replace(&mut process.counted, now);
+        self.mappings = self.mappings - before + now;
+        result
+    }
+
+    pub fn rename(&mut self, task: Task, name: &[u8]) {
+        let (thread, _) = self.enter(task);
+        thread.comm = name[..name.len().min(MAX_COMM)].into();
+        thread.is_named = true;
+    }
+
+    /// The task's own ids say whether it is a thread. Old kernels gave a thread the wrong parent.
+    pub fn fork(&mut self, task: Task, parent: Task, inherits_mappings: bool) {
+        let is_process = task.pid == task.tid;
+        let creator_pid = if is_process { parent.pid } else { task.pid };
+        let creator = [parent.tid, creator_pid].into_iter().filter_map(|tid| self.thread(tid)).find(|thread| thread.pid == creator_pid);
+        let comm = creator.filter(|thread| thread.is_named).map(|thread| thread.comm.clone());
+        self.remove_thread(task.tid);
+        if is_process {
+            let image = self.process(parent.pid).filter(|_| inherits_mappings).map(|parent| parent.image.clone());
+            self.remove_threads(task.pid, None);
+            self.edit(task, |process| process.image = image.unwrap_or_default());
+        }
+        let (thread, _) = self.enter(task);
+        if let Some(comm) = comm {
+            (thread.comm, thread.is_named) = (comm, true);
+        }
+    }
+
+    /// Every other thread is gone. The one that called exec has taken the leader's id.
+    pub fn exec(&mut self, task: Task) {
+        self.enter(task).0.exit = None;
+        self.remove_threads(task.pid, Some(task.tid));
+        self.edit(task, |process| process.before_exec = Some(std::mem::take(&mut process.image)));
+    }
+
+    pub fn exit(&mut self, task: Task) {
+        let (thread, _) = self.enter(task);
+        let tick = thread.last_seen;
+        thread.exit = Some(tick);
+        self.exited.push_back((task.tid, tick));
+        if self.exited.len() > MAX_EXITED
+            && let Some((tid, tick)) = self.exited.pop_front()
+            && self.thread(tid).is_some_and(|thread| thread.exit == Some(tick))
+        {
+            self.remove_thread(tid);
+        }
+    }
+
+    fn remove_threads(&mut self, pid: i32, except: Option<i32>) {
+        let threads = self.process(pid).into_iter().flat_map(|process| &process.threads);
+        for tid in threads.copied().filter(|&tid| Some(tid) != except).collect::<Vec<_>>() {
+            self.remove_thread(tid);
+        }
+        if let Some(process) = self.processes.get_mut(&pid) {
+            process.threads.shrink_to_fit();
+        }
+    }
+
+    /// A process goes with its last thread.
+    fn remove_thread(&mut self, tid: i32) {
+        let Some(thread) = self.threads.remove(&tid) else { return };
+        let Some(process) = self.processes.get_mut(&thread.pid) else { return };
+        process.threads.remove(&tid);
+        if process.threads.is_empty() {
+            self.mappings -= process.counted;
+            self.processes.remove(&thread.pid);
+        }
+    }
+
+    #[cold]
+    fn forget_idle(&mut self) {
+        let mut by_age: Vec<_> = self.threads.iter().map(|(&tid, thread)| (thread.last_seen, tid)).collect();
+        by_age.sort_unstable();
+        for (_, tid) in by_age {
+            if self.threads.len() <= MAX_THREADS / 4 * 3 && self.mappings <= MAX_MAPPINGS / 4 * 3 {
+                break;
+            }
+            self.remove_thread(tid);
+            self.forgotten += 1;
+        }
+    }
+}
