@@ -3,6 +3,7 @@
 mod header;
 #[cfg(feature = "zstd")]
 mod inflate;
+mod inject;
 mod mapped;
 mod metadata;
 mod open;
@@ -10,6 +11,7 @@ mod order;
 mod pool;
 mod source;
 mod store;
+mod writer;
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,129 @@
+//! Copying a recording with callchains in place of its snapshots.
+
+use std::io::{Seek, Write};
+
+use unspool::Method;
+
+use super::Recording;
+use super::writer::{FileWriter, PipeWriter, Writer, record_header};
+use crate::Error;
+use crate::error::Cause;
+use crate::session::Stack;
+use crate::wire::attr::{Attr, field};
+use crate::wire::sample::{abi, context};
+use crate::wire::{Cursor, Endian, Header, kind};
+
+/// A reader holds back two rounds, so they are kept short.
+const ROUND_BYTES: usize = 64 << 10;
+/// The fields after the stack. A word of zeros is a valid value for each.
+const LATER_FIELDS: u64 = !(2 * field::STACK_USER - 1) & !field::IDENTIFIER;
+
+impl Recording {
+    /// Writes the recording as a seekable `perf.data` in which each sample has its unwound
+    /// callchain in place of its registers and snapshot. Call it before any sample is read.
+    ///
+    /// A caller is stored as its return address minus one, as perf names the addresses of a chain
+    /// as they are. The records are written in time order and uncompressed, and an instruction
+    /// trace is left out. `output` must be at its start. `progress` is called now and then with the
+    /// first figure of [`progress`](Self::progress).
+    ///
+    /// # Errors
+    ///
+    /// If `output` fails, or the rest of the recording cannot be read. In the second case `output`
+    /// is a valid recording of all that came before.
+    pub fn inject_file(&mut self, output: impl Write + Seek, mut progress: impl FnMut(u64)) -> Result<(), Error> {
+        self.inject(&mut FileWriter::new(output), &mut progress)
+    }
+
+    /// As [`inject_file`](Self::inject_file), in the form that `perf record -o -` writes.
+    ///
+    /// # Errors
+    ///
+    /// As for `inject_file`.
+    pub fn inject_stream(&mut self, output: impl Write, mut progress: impl FnMut(u64)) -> Result<(), Error> {
+        self.inject(&mut PipeWriter::new(output), &mut progress)
+    }
+
+    fn inject(&mut self, writer: &mut dyn Writer, progress: &mut dyn FnMut(u64)) -> Result<(), Error> {
+        let result = self.copy_records(writer, progress).and_then(|()| self.failure.take().map_or(Ok(()), Err));
+        result.map_err(|cause| match cause {
+            Cause::Output(_) => cause.unnamed(),
+            _ => cause.named(&self.name),
+        })
+    }
+
+    fn copy_records(&mut self, writer: &mut dyn Writer, progress: &mut dyn FnMut(u64)) -> Result<(), Cause> {
+        if self.session.events.endian != Endian::HOST {
+            return Err(Cause::Unsupported("rewriting a recording of the other byte order".to_owned()));
+        }
+        writer.start().map_err(Cause::Output)?;
+        let mut round = Vec::new();
+        while let Some(place) = self.next_record()? {
+            let record = self.store.bytes(place);
+            if self.session.accept(record).is_err() {
+                continue;
+            }
+            match self.attr_to_rewrite(record) {
+                Some(attr) => rewrite(record, attr, &self.session.stack, &mut round),
+                None => round.extend_from_slice(record),
+            }
+            // Deferred chains are copied as they are, so the samples that wait for them can go.
+            while self.session.advance() {}
+            if round.len() >= ROUND_BYTES {
+                round.extend(record_header(kind::FINISHED_ROUND, 0, 0));
+                writer.write(&round, self.session.events(), &self.metadata.features).map_err(Cause::Output)?;
+                round.clear();
+                progress(self.progress().0);
+            }
+        }
+        // perf takes a file with no records for one that was never finished.
+        round.extend(record_header(kind::FINISHED_ROUND, 0, 0));
+        let (events, features) = (self.session.events(), &self.metadata.features);
+        writer.write(&round, events, features).and_then(|()| writer.finish(events, features)).map_err(Cause::Output)
+    }
+
+    fn attr_to_rewrite(&self, record: &[u8]) -> Option<&Attr> {
+        let header = Header::parse(record, Endian::HOST).filter(|header| header.kind == kind::SAMPLE)?;
+        let event = self.session.events.of_record(Cursor::new(record, Endian::HOST), header)?;
+        Some(&event.attr).filter(|attr| attr.has(field::STACK_USER))
+    }
+}
+
+/// Appends the sample with its stack as its chain, and without its user registers and snapshot.
+fn rewrite(record: &[u8], attr: &Attr, stack: &Stack, out: &mut Vec<u8>) {
+    let fields = &stack.fields;
+    let before = &record[..fields.callchain.start - attr.size_of(field::CALLCHAIN)];
+    let between = &record[fields.callchain.end..fields.user_state.start];
+    let after = match fields.abi > abi::BITS_64 {
+        true => &[0; 8 * 64][..attr.size_of(LATER_FIELDS)],
+        false => &record[fields.user_state.end..],
+    };
+
+    let (kernel, user) = stack.frames.split_at(stack.kernel_depth);
+    // The recorded markers say more than ours would: whether it was a guest, for one.
+    let recorded = Cursor::new(record, Endian::HOST).words(fields.callchain.clone());
+    let recorded = recorded.take_while(|&word| word != context::USER && word != context::USER_DEFERRED);
+    let sampled = kernel.first().filter(|frame| frame.method() == Method::Sampled);
+    let chain = recorded
+        .take(if kernel.is_empty() { 0 } else { usize::MAX })
+        .chain(sampled.into_iter().flat_map(|frame| [context::KERNEL, frame.address()]))
+        .chain(user.first().map(|_| context::USER))
+        .chain(user.iter().map(|frame| match frame.method() {
+            Method::Recorded => frame.address(),
+            _ => frame.lookup_address(),
+        }));
+
+    let start = out.len();
+    let room = usize::from(u16::MAX).saturating_sub(before.len() + 8 + between.len() + after.len());
+    out.extend_from_slice(before);
+    out.extend([0; 8]);
+    out.extend(chain.take(room / 8).flat_map(u64::to_ne_bytes));
+    let count = (out.len() - start - before.len()) as u64 / 8 - 1;
+    out[start + before.len()..][..8].copy_from_slice(&count.to_ne_bytes());
+    out.extend_from_slice(between);
+    out.extend_from_slice(after);
+    match u16::try_from(out.len() - start) {
+        Ok(size) => out[start + Header::SIZE - 2..][..2].copy_from_slice(&size.to_ne_bytes()),
+        Err(_) => out.truncate(start),
+    }
+}
