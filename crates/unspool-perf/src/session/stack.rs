@@ -112,7 +112,11 @@ impl Stack {
 
 impl Session {
     /// Fills `self.stack`. `user_chain` is the sample's deferred chain, if it has one.
-    pub(super) fn build_stack(&mut self, record: &[u8], fields: Fields, event: usize, user_chain: &[u64]) {
+    pub(super) fn build_stack(&mut self, record: &[u8], mut fields: Fields, event: usize, user_chain: &[u64]) {
+        // The kernel gives -1 for the process of a thread that is being reaped.
+        if fields.pid == -1 && fields.tid != -1 {
+            fields.pid = self.tasks.thread(fields.tid).map_or(-1, |thread| thread.pid);
+        }
         let attr = &self.events.list[event].attr;
         let cursor = Cursor::new(record, self.events.endian);
         let task = Task { pid: fields.pid, tid: fields.tid };

@@ -31,7 +31,7 @@ pub struct Tasks {
 
 #[derive(Debug)]
 pub struct Thread {
-    pid: i32,
+    pub pid: i32,
     pub comm: Arc<[u8]>,
     is_named: bool,
     last_seen: u64,

@@ -1,0 +1,12 @@
+//! The tests of both layers, on made-up records and on what perf writes.
+#![cfg(all(feature = "zstd", target_endian = "little"))]
+
+mod build;
+mod chains;
+mod damage;
+mod forms;
+mod heap;
+mod inject;
+mod layout;
+mod limits;
+mod processes;
