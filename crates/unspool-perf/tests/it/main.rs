@@ -10,3 +10,5 @@ mod inject;
 mod layout;
 mod limits;
 mod processes;
+#[cfg(target_os = "linux")]
+mod real;
