@@ -5,8 +5,6 @@ use unspool_perf::Region;
 
 use crate::build::*;
 
-const P: Task = (10, 10);
-const KERNEL_FRAMES: [u64; 2] = [KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x20];
 
 fn in_kernel(time: u64, user_chain: &[u64]) -> Spec {
     let mut spec = Spec::in_program(P, time, "/bin/1", BASE).in_kernel();

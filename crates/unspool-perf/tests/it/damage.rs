@@ -1,14 +1,11 @@
 //! A damaged recording gives what it still holds, and says so.
 
 use proptest::prelude::*;
-use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use unspool_perf::{Recording, Warning};
 
 use crate::build::*;
-use crate::forms::{assert_two_rounds, two_rounds};
-
-const P: Task = (10, 10);
+use crate::forms::assert_two_rounds;
 
 pub fn config(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
@@ -74,41 +71,16 @@ fn what_is_no_recording_is_named() {
     assert!(missing.to_string().contains("absent") && missing.io_error().is_some());
 }
 
-fn recordings() -> [Vec<u8>; 4] {
-    let e = Attr { read_format: 12, ..Attr::dwarf().with(IDENTIFIER | RAW | BRANCH_STACK) };
-    let other = Attr { id: 8, ..Attr::chains().with(IDENTIFIER) };
-    let mut records = two_rounds(&e);
-    records.extend([
-        e.kernel_mmap([KERNEL_TEXT, 0x1000, KERNEL_TEXT], "[kernel.kallsyms]_text"),
-        e.kernel_symbol(KERNEL_TEXT, "bpf", false),
-        e.fork((11, 11), P, 7),
-        other.sample(&Spec { task: P, time: 8, chain: vec![DEFERRED, 1], ..Spec::default() }),
-        other.deferred_chain(P, 9, 1, &[BASE]),
-        e.exec(P, 10, "next"),
-        e.lost(11, 1),
-        e.exit(P, 12),
-    ]);
-    let container = |records| {
-        let container = Container { events: vec![e.clone(), other.clone()], ..Container::new(&e, records) };
-        container.names(&["one", "two"]).feature(2, build_id(USER_MODE, &[1; 20], "/lib"))
-    };
-    let (plain, packed) = (container(records.clone()), container(compressed(&records, 100, 83)));
-    [plain.file(), plain.pipe(), packed.file(), packed.pipe()]
-}
-
 proptest! {
     #![proptest_config(config(1000))]
 
     #[test]
-    fn random_damage_reads_the_same_mapped_and_piped(form in 0..4usize, edits in prop::collection::vec(any::<(Index, u8)>(), 1..8)) {
-        let mut bytes = recordings()[form].clone();
-        for (index, value) in edits {
-            *index.get_mut(&mut bytes) = [value, value, 0, 0xff][usize::from(value % 4)];
-        }
-        let outcome = read(&bytes);
-        let mut copy = Vec::new();
-        if stream(&bytes).and_then(|mut recording| recording.inject_stream(&mut copy, drop)).is_ok() {
-            prop_assert_eq!(Outcome::of(stream(&copy)).samples.len(), outcome.samples.len());
-        }
+    fn random_damage_is_survived(choices in prop::collection::vec(any::<u8>(), 4..24)) {
+        check_damaged_recording(&choices);
+    }
+
+    #[test]
+    fn any_history_of_tasks_agrees_with_a_naive_model(choices in prop::collection::vec(any::<u8>(), 0..200)) {
+        check_history(&choices);
     }
 }

@@ -8,14 +8,6 @@ use unspool_perf::{Recording, Region, Warning};
 
 use crate::build::*;
 
-const P: Task = (10, 10);
-
-/// Two rounds. The first sample is stored a round before the mapping that it needs.
-pub fn two_rounds(e: &Attr) -> Vec<Vec<u8>> {
-    let round = e.out().record(68, 0);
-    vec![e.work(P, 3, "/bin/1"), e.work(P, 6, "/bin/2"), round.clone(), e.load(P, 2, "/bin/1"), e.work(P, 4, "/bin/1"), e.load(P, 5, "/bin/2"), round]
-}
-
 #[track_caller]
 pub fn assert_two_rounds(outcome: &Outcome) {
     let is_right = |(sample, path): (&Seen, &str)| sample.is_in(path, BASE);

@@ -3,9 +3,6 @@
 use std::io::{self, Cursor};
 
 use crate::build::*;
-use crate::forms::two_rounds;
-
-const P: Task = (10, 10);
 
 /// The input as a file and as a pipe, each written as a file and as a pipe.
 fn copies(container: &Container) -> Vec<Vec<u8>> {

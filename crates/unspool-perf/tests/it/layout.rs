@@ -7,8 +7,6 @@ use unspool_perf::Warning;
 use crate::build::*;
 use crate::damage::config;
 
-const P: Task = (10, 10);
-
 proptest! {
     #![proptest_config(config(128))]
 

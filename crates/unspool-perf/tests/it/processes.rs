@@ -6,8 +6,6 @@ use unspool_perf::{Region, Session, Warning};
 
 use crate::build::*;
 
-const P: Task = (10, 10);
-
 fn run(records: impl FnOnce(&Attr) -> Vec<Vec<u8>>) -> (Vec<Seen>, Session) {
     let event = Attr::dwarf();
     let mut session = session(Arch::X86_64, &event);

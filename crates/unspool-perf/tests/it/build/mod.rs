@@ -2,10 +2,12 @@
 
 mod container;
 mod program;
+mod properties;
 mod records;
 
 pub use container::*;
 pub use program::*;
+pub use properties::*;
 pub use records::*;
 
 use unspool::{Arch, End};

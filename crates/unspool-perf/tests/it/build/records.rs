@@ -35,6 +35,8 @@ pub const DATA_SOURCE: u64 = 0x1234_5678;
 
 /// A pid and a tid.
 pub type Task = (i32, i32);
+/// The process that most tests are about.
+pub const P: Task = (10, 10);
 
 /// An event, and the builder of its records.
 #[derive(Clone)]
