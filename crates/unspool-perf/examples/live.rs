@@ -33,7 +33,7 @@ pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn E
     attr.size = size_of_val(&attr) as u32;
     attr.config = PERF_COUNT_SW_CPU_CLOCK.into();
     attr.sample_period = 2_000_000; // nanoseconds
-    attr.sample_type = PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+    attr.sample_type = (PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER).into();
     (attr.sample_regs_user, attr.sample_stack_user) = (REGISTERS, 8192);
     // The child inherits the events while they are off, and its exec turns them on.
     attr.set_disabled(1);
@@ -76,9 +76,10 @@ pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn E
 
 /// Opens the event on one CPU, and maps its page of control and its ring of 512 KiB.
 fn open(mut attr: perf_event_attr, cpu: i32, page: usize) -> io::Result<(OwnedFd, MmapRaw)> {
-    // SAFETY: `attr` is valid for its stated size, and a descriptor that comes back is ours alone.
+    // SAFETY: `attr` is valid for its stated size.
     let event = match unsafe { perf_event_open(&mut attr, 0, cpu, -1, PERF_FLAG_FD_CLOEXEC.into()) } {
         ..0 => return Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, and ours alone.
         descriptor => unsafe { OwnedFd::from_raw_fd(descriptor) },
     };
     let ring = MmapOptions::new().len(page + (512 << 10)).map_raw(event.as_raw_fd())?;

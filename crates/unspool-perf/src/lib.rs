@@ -4,6 +4,30 @@
 //! [`Session`], which follows processes and their mappings and gives back a [`Sample`] with its
 //! frames. A [`Recording`] does that for a `perf.data` file, directory or pipe.
 //!
+//! ```
+//! # #[cfg(feature = "file")]
+//! # fn print_stacks(path: &str) -> Result<(), unspool_perf::Error> {
+//! use unspool_elf::{Binaries, Search};
+//! use unspool_perf::{Recording, Session};
+//!
+//! let session = Session::new(Binaries::new(Search::new()));
+//! let mut recording = Recording::open(path, session)?;
+//! while let Some(sample) = recording.next_sample()? {
+//!     for (frame, location) in sample.locations() {
+//!         let dso = String::from_utf8_lossy(location.dso());
+//!         println!("{:#x} {dso}+{:#x}", frame.lookup_address(), location.offset());
+//!     }
+//!     println!("({})", sample.end());
+//! }
+//! for warning in recording.warnings() {
+//!     eprintln!("{path}: {warning}");
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The example `live` is a whole profiler on the first layer.
+//!
 //! # Features
 //!
 //! - `file` (default): [`Recording`], which reads and writes `perf.data`.

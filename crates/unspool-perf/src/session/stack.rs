@@ -89,24 +89,20 @@ impl Stack {
         }
     }
 
-    /// Walks, and loads what the walk asks for. Each round fills a part, so it ends.
     fn walk(&mut self, unwinder: &mut Unwinder, image: &Image, binaries: &Binaries, record: &[u8]) {
         let Some(registers) = &self.registers else { return };
         let snapshot = Snapshot::new(registers.sp(), &record[self.snapshot.clone()]);
-        loop {
-            let trace = unwinder.unwind(image.space(), registers, snapshot);
-            let Some((handle, part)) = trace.wanted() else {
-                self.frames.truncate(self.kernel_depth);
-                self.frames.extend_from_slice(trace.frames());
-                (self.end, self.end_address) = (trace.end(), trace.end_address());
-                return;
-            };
+        let trace = unwinder.unwind_loading(image.space(), registers, snapshot, |handle, part| {
             // Another session may have dropped the binary from a set that we share.
-            match binaries.by_handle(handle).as_ref().or_else(|| image.binaries(0..u64::MAX).find(|binary| binary.id() == handle.id())) {
+            let mapped = || image.binaries(0..u64::MAX).find(|binary| binary.id() == handle.id()).cloned();
+            match binaries.by_handle(handle).or_else(mapped) {
                 Some(binary) => binary.load(part),
                 None => handle.fill(part, None),
             }
-        }
+        });
+        self.frames.truncate(self.kernel_depth);
+        self.frames.extend_from_slice(trace.frames());
+        (self.end, self.end_address) = (trace.end(), trace.end_address());
     }
 }
 

@@ -5,6 +5,8 @@ use unspool_perf::Region;
 
 use crate::build::*;
 
+const KERNEL_FRAMES: [u64; 2] = [KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x20];
+
 
 fn in_kernel(time: u64, user_chain: &[u64]) -> Spec {
     let mut spec = Spec::in_program(P, time, "/bin/1", BASE).in_kernel();

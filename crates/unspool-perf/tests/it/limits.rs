@@ -8,6 +8,8 @@ use unspool_perf::{Recording, Warning};
 use crate::build::*;
 use crate::heap;
 
+const MB: isize = 1 << 20;
+
 
 /// A pipe whose bytes are made as they are read.
 fn generated(event: &Attr, mut records: impl Iterator<Item = Vec<u8>> + Send + 'static) -> Recording {

@@ -174,7 +174,7 @@ fn assert_injects(bench: &Bench, name: &str) {
     bench.open(name).inject_stream(create("out.pipe"), drop).unwrap();
     for input in ["out.file", "- <out.pipe"] {
         let text = bench.run(&format!("perf script --no-inline -F ip -i {input}"));
-        let addresses: Vec<_> = text.split_whitespace().map(|word| u64::from_str_radix(word, 16).unwrap() & 0xfff).collect();
+        let addresses: Vec<_> = text.lines().filter_map(|line| line.split_whitespace().next()).map(|word| u64::from_str_radix(word, 16).unwrap() & 0xfff).collect();
         assert_eq!(addresses, expected, "{name} as {input}");
         assert_eq!(bench.perf_samples(input), bench.perf_samples(name));
         bench.run(&format!("perf report --stdio -i {input}"));
