@@ -20,7 +20,9 @@ const REGISTERS: u64 = match () {
 };
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let program = env::args_os().nth(1).ok_or("usage: live COMMAND [ARGUMENT]...")?;
+    let program = env::args_os()
+        .nth(1)
+        .ok_or("usage: live COMMAND [ARGUMENT]...")?;
     for (stack, count) in profile(Command::new(program).args(env::args_os().skip(2)))? {
         println!("{stack} {count}");
     }
@@ -29,11 +31,16 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 /// Runs a command, and counts its samples by stack.
 pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn Error>> {
-    let mut attr = perf_event_attr { type_: PERF_TYPE_SOFTWARE, ..Default::default() };
+    let mut attr = perf_event_attr {
+        type_: PERF_TYPE_SOFTWARE,
+        ..Default::default()
+    };
     attr.size = size_of_val(&attr) as u32;
     attr.config = PERF_COUNT_SW_CPU_CLOCK.into();
     attr.sample_period = 2_000_000; // nanoseconds
-    attr.sample_type = (PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER).into();
+    attr.sample_type =
+        (PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER)
+            .into();
     (attr.sample_regs_user, attr.sample_stack_user) = (REGISTERS, 8192);
     // The child inherits the events while they are off, and its exec turns them on.
     attr.set_disabled(1);
@@ -49,12 +56,19 @@ pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn E
     attr.set_sample_id_all(1);
 
     let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    let mut session = Session::new(Binaries::new(Search::new())).with_kernel_release(release.trim());
+    let mut session =
+        Session::new(Binaries::new(Search::new())).with_kernel_release(release.trim());
     // SAFETY: the structure is plain integers with no padding.
-    session.add_event(unsafe { slice::from_raw_parts(ptr::from_ref(&attr).cast(), size_of_val(&attr)) }, &[])?;
+    session.add_event(
+        unsafe { slice::from_raw_parts(ptr::from_ref(&attr).cast(), size_of_val(&attr)) },
+        &[],
+    )?;
     // SAFETY: `sysconf` has no preconditions.
-    let [cpus, page] = [libc::_SC_NPROCESSORS_CONF, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-    let rings = (0..cpus as i32).map(|cpu| open(attr, cpu, page as usize)).collect::<io::Result<Vec<_>>>()?;
+    let [cpus, page] =
+        [libc::_SC_NPROCESSORS_CONF, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    let rings = (0..cpus as i32)
+        .map(|cpu| open(attr, cpu, page as usize))
+        .collect::<io::Result<Vec<_>>>()?;
 
     let mut child = command.spawn()?;
     let (mut stacks, mut queue, mut running) = (BTreeMap::new(), Vec::new(), true);
@@ -62,27 +76,39 @@ pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn E
         thread::sleep(Duration::from_millis(10));
         running = child.try_wait()?.is_none();
         // Each CPU has its own ring, so only what is older than the last round is sure to be complete.
-        let settled = queue.last().and_then(|record: &Vec<u8>| session.time_of(record));
-        rings.iter().for_each(|ring| drain(ring, page as usize, &mut queue));
+        let settled = queue
+            .last()
+            .and_then(|record: &Vec<u8>| session.time_of(record));
+        rings
+            .iter()
+            .for_each(|ring| drain(ring, page as usize, &mut queue));
         queue.sort_by_key(|record| session.time_of(record));
         let ready = queue.partition_point(|record| !running || session.time_of(record) <= settled);
         for record in queue.drain(..ready) {
-            session.feed(&record, |sample| *stacks.entry(fold(sample)).or_default() += 1)?;
+            session.feed(&record, |sample| {
+                *stacks.entry(fold(sample)).or_default() += 1
+            })?;
         }
     }
-    session.warnings().iter().for_each(|warning| eprintln!("{warning}"));
+    session
+        .warnings()
+        .iter()
+        .for_each(|warning| eprintln!("{warning}"));
     Ok(stacks)
 }
 
 /// Opens the event on one CPU, and maps its page of control and its ring of 512 KiB.
 fn open(mut attr: perf_event_attr, cpu: i32, page: usize) -> io::Result<(OwnedFd, MmapRaw)> {
     // SAFETY: `attr` is valid for its stated size.
-    let event = match unsafe { perf_event_open(&mut attr, 0, cpu, -1, PERF_FLAG_FD_CLOEXEC.into()) } {
+    let event = match unsafe { perf_event_open(&mut attr, 0, cpu, -1, PERF_FLAG_FD_CLOEXEC.into()) }
+    {
         ..0 => return Err(io::Error::last_os_error()),
         // SAFETY: the descriptor is new, and ours alone.
         descriptor => unsafe { OwnedFd::from_raw_fd(descriptor) },
     };
-    let ring = MmapOptions::new().len(page + (512 << 10)).map_raw(event.as_raw_fd())?;
+    let ring = MmapOptions::new()
+        .len(page + (512 << 10))
+        .map_raw(event.as_raw_fd())?;
     Ok((event, ring))
 }
 
@@ -92,7 +118,11 @@ fn drain((_, ring): &(OwnedFd, MmapRaw), page: usize, queue: &mut Vec<Vec<u8>>) 
     let head = position(mem::offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
     let tail = position(mem::offset_of!(perf_event_mmap_page, data_tail));
     // SAFETY: the offset is inside the ring, and the kernel leaves what lies from tail to head alone.
-    let byte = |at: u64| unsafe { *ring.as_ptr().add(page + (at as usize & (ring.len() - page - 1))) };
+    let byte = |at: u64| unsafe {
+        *ring
+            .as_ptr()
+            .add(page + (at as usize & (ring.len() - page - 1)))
+    };
     let mut at = tail.load(Ordering::Relaxed);
     while at < head {
         let end = at + u64::from(u16::from_ne_bytes([byte(at + 6), byte(at + 7)]));
@@ -102,17 +132,27 @@ fn drain((_, ring): &(OwnedFd, MmapRaw), page: usize, queue: &mut Vec<Vec<u8>>) 
 }
 
 fn fold(sample: &Sample<'_>) -> String {
-    let mut names: Vec<_> = sample.locations().map(|(_, location)| name(location).unwrap_or(b"[unknown]")).collect();
+    let mut names: Vec<_> = sample
+        .locations()
+        .map(|(_, location)| name(location).unwrap_or(b"[unknown]"))
+        .collect();
     names.push(sample.comm());
-    let text = names.iter().rev().map(|name| String::from_utf8_lossy(name).replace([';', '\n'], "_"));
+    let text = names
+        .iter()
+        .rev()
+        .map(|name| String::from_utf8_lossy(name).replace([';', '\n'], "_"));
     text.collect::<Vec<_>>().join(";")
 }
 
 /// The crate `unspool-symbols` does this faster, with debug files and demangling.
 fn name(location: Location<'_>) -> Option<&[u8]> {
-    let Region::Binary(binary) = location.region() else { return None };
+    let Region::Binary(binary) = location.region() else {
+        return None;
+    };
     let file = binary.file()?;
     let address = file.address_of(location.offset())?;
     let mut symbols = file.symbols().chain(file.dynamic_symbols());
-    symbols.find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size()).map(|symbol| symbol.name())
+    symbols
+        .find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size())
+        .map(|symbol| symbol.name())
 }

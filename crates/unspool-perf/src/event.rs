@@ -68,7 +68,9 @@ impl Event {
     /// The bytes of stack that it asks for with each sample. A snapshot may be shorter.
     #[inline]
     pub fn snapshot_size(&self) -> Option<u32> {
-        self.attr.has(field::STACK_USER).then_some(self.attr.stack_size)
+        self.attr
+            .has(field::STACK_USER)
+            .then_some(self.attr.stack_size)
     }
 }
 
@@ -82,7 +84,12 @@ pub(crate) struct Events {
 
 impl Events {
     pub fn new() -> Self {
-        Self { endian: Endian::HOST, list: Vec::new(), by_id: HashMap::default(), id_count: 0 }
+        Self {
+            endian: Endian::HOST,
+            list: Vec::new(),
+            by_id: HashMap::default(),
+            id_count: 0,
+        }
     }
 
     pub fn add(&mut self, bytes: &[u8], ids: impl Iterator<Item = u64>) -> Result<usize, Cause> {
@@ -100,7 +107,13 @@ impl Events {
         }
         self.id_count += ids.len();
         self.by_id.extend(ids.iter().map(|&id| (id, index)));
-        self.list.push(Event { index, name: default_name(&attr), attr, attr_bytes: bytes[..attr.size].into(), ids });
+        self.list.push(Event {
+            index,
+            name: default_name(&attr),
+            attr,
+            attr_bytes: bytes[..attr.size].into(),
+            ids,
+        });
         Ok(index)
     }
 
@@ -113,7 +126,11 @@ impl Events {
     #[inline]
     pub fn of_record(&self, record: Cursor<'_>, header: Header) -> Option<&Event> {
         let first = self.list.first()?;
-        let Some(position) = first.attr.id_position(header).filter(|_| self.list.len() > 1) else {
+        let Some(position) = first
+            .attr
+            .id_position(header)
+            .filter(|_| self.list.len() > 1)
+        else {
             return Some(first);
         };
         let id = record.at(position).u64()?;
@@ -132,7 +149,11 @@ impl Events {
         }
         let record = Cursor::new(record, self.endian);
         // Samples cannot be moved past mappings that have no time.
-        let attr = Some(&self.of_record(record, header)?.attr).filter(|attr| attr.flag(flag::SAMPLE_ID_ALL))?;
-        record.at(attr.time_position(header)?).u64().filter(|&time| time != 0 && time != u64::MAX)
+        let attr = Some(&self.of_record(record, header)?.attr)
+            .filter(|attr| attr.flag(flag::SAMPLE_ID_ALL))?;
+        record
+            .at(attr.time_position(header)?)
+            .u64()
+            .filter(|&time| time != 0 && time != u64::MAX)
     }
 }

@@ -3,14 +3,39 @@
 use crate::wire::attr::{Attr, flag};
 
 const HARDWARE: [&str; 10] = [
-    "cycles", "instructions", "cache-references", "cache-misses", "branches", "branch-misses", "bus-cycles",
-    "stalled-cycles-frontend", "stalled-cycles-backend", "ref-cycles",
+    "cycles",
+    "instructions",
+    "cache-references",
+    "cache-misses",
+    "branches",
+    "branch-misses",
+    "bus-cycles",
+    "stalled-cycles-frontend",
+    "stalled-cycles-backend",
+    "ref-cycles",
 ];
 const SOFTWARE: [&str; 11] = [
-    "cpu-clock", "task-clock", "page-faults", "context-switches", "cpu-migrations", "minor-faults", "major-faults",
-    "alignment-faults", "emulation-faults", "dummy", "bpf-output",
+    "cpu-clock",
+    "task-clock",
+    "page-faults",
+    "context-switches",
+    "cpu-migrations",
+    "minor-faults",
+    "major-faults",
+    "alignment-faults",
+    "emulation-faults",
+    "dummy",
+    "bpf-output",
 ];
-const CACHES: [&str; 7] = ["L1-dcache", "L1-icache", "LLC", "dTLB", "iTLB", "branch", "node"];
+const CACHES: [&str; 7] = [
+    "L1-dcache",
+    "L1-icache",
+    "LLC",
+    "dTLB",
+    "iTLB",
+    "branch",
+    "node",
+];
 const CACHE_ACCESSES: [&str; 3] = ["loads", "stores", "prefetches"];
 const CACHE_MISSES: [&str; 3] = ["load-misses", "store-misses", "prefetch-misses"];
 
@@ -18,8 +43,14 @@ pub(crate) fn default_name(attr: &Attr) -> String {
     // The upper half of the config names the kind of core on a hybrid machine.
     let config = attr.config as u32 as usize;
     let name = match attr.kind {
-        0 => HARDWARE.get(config).unwrap_or(&"unknown-hardware").to_string(),
-        1 => SOFTWARE.get(config).unwrap_or(&"unknown-software").to_string(),
+        0 => HARDWARE
+            .get(config)
+            .unwrap_or(&"unknown-hardware")
+            .to_string(),
+        1 => SOFTWARE
+            .get(config)
+            .unwrap_or(&"unknown-software")
+            .to_string(),
         2 => return "unknown tracepoint".to_owned(),
         3 => cache_name(config).unwrap_or_else(|| "unknown-cache".to_owned()),
         4 => format!("raw {:#x}", attr.config),
@@ -33,18 +64,32 @@ pub(crate) fn default_name(attr: &Attr) -> String {
 
 fn cache_name(config: usize) -> Option<String> {
     let operations = [CACHE_ACCESSES, CACHE_MISSES].get(config >> 16).copied()?;
-    Some(format!("{}-{}", CACHES.get(config & 0xff)?, operations.get(config >> 8 & 0xff)?))
+    Some(format!(
+        "{}-{}",
+        CACHES.get(config & 0xff)?,
+        operations.get(config >> 8 & 0xff)?
+    ))
 }
 
 fn modifiers(attr: &Attr) -> String {
     let included = |flags: &[(u32, char)]| -> String {
-        flags.iter().filter(|(excluded, _)| !attr.flag(*excluded)).map(|(_, letter)| letter).collect()
+        flags
+            .iter()
+            .filter(|(excluded, _)| !attr.flag(*excluded))
+            .map(|(_, letter)| letter)
+            .collect()
     };
-    let mut letters = included(&[(flag::EXCLUDE_KERNEL, 'k'), (flag::EXCLUDE_USER, 'u'), (flag::EXCLUDE_HV, 'h')]);
+    let mut letters = included(&[
+        (flag::EXCLUDE_KERNEL, 'k'),
+        (flag::EXCLUDE_USER, 'u'),
+        (flag::EXCLUDE_HV, 'h'),
+    ]);
     if letters.len() == 3 {
         letters.clear();
     }
-    letters += &"p".repeat(usize::from(attr.flag(flag::PRECISE_IP)) + 2 * usize::from(attr.flag(flag::PRECISE_IP + 1)));
+    letters += &"p".repeat(
+        usize::from(attr.flag(flag::PRECISE_IP)) + 2 * usize::from(attr.flag(flag::PRECISE_IP + 1)),
+    );
     // Any modifier leaves guests out, so only a departure from that is spelled.
     if attr.flag(flag::EXCLUDE_HOST) || attr.flag(flag::EXCLUDE_GUEST) == letters.is_empty() {
         letters += &included(&[(flag::EXCLUDE_HOST, 'H'), (flag::EXCLUDE_GUEST, 'G')]);

@@ -40,7 +40,11 @@ impl<'a> Location<'a> {
     pub(crate) const UNKNOWN_DSO: &'static [u8] = b"[unknown]";
 
     pub(crate) fn unknown(address: u64) -> Self {
-        Self { region: Region::Unknown, dso: Self::UNKNOWN_DSO, offset: address }
+        Self {
+            region: Region::Unknown,
+            dso: Self::UNKNOWN_DSO,
+            offset: address,
+        }
     }
 
     /// The kind of code.

@@ -17,7 +17,10 @@ pub(crate) enum Machine {
 
 const NONE: u16 = u16::MAX;
 /// DWARF numbers for ax, bx, cx, dx, si, di, bp, sp, then ip, flags and six segments, then r8 up.
-const X86_64: [u16; 24] = [0, 3, 2, 1, 4, 5, 6, 7, NONE, NONE, NONE, NONE, NONE, NONE, NONE, NONE, 8, 9, 10, 11, 12, 13, 14, 15];
+const X86_64: [u16; 24] = [
+    0, 3, 2, 1, 4, 5, 6, 7, NONE, NONE, NONE, NONE, NONE, NONE, NONE, NONE, 8, 9, 10, 11, 12, 13,
+    14, 15,
+];
 const X86: [u16; 8] = [0, 3, 1, 2, 6, 7, 5, 4];
 const AARCH64_VG: u32 = 46;
 
@@ -119,7 +122,9 @@ impl Values<'_> {
             return None;
         }
         let index = (self.mask & ((1 << bit) - 1)).count_ones() as usize;
-        self.record.words(self.fields.registers.start + 8 * index..self.fields.registers.end).next()
+        self.record
+            .words(self.fields.registers.start + 8 * index..self.fields.registers.end)
+            .next()
     }
 
     /// `None` if the pc or sp was not recorded.
@@ -137,7 +142,9 @@ impl Values<'_> {
             let number = match (arch, bit) {
                 (Arch::X86_64, 0..24) => X86_64[bit as usize],
                 (Arch::X86, 0..8) => X86[bit as usize],
-                (Arch::Aarch64, 0..32 | AARCH64_VG) | (Arch::Arm, 0..15) | (Arch::Riscv64, 1..32) => bit as u16,
+                (Arch::Aarch64, 0..32 | AARCH64_VG)
+                | (Arch::Arm, 0..15)
+                | (Arch::Riscv64, 1..32) => bit as u16,
                 _ => NONE,
             };
             let is_filled = may_be_filled && value == u64::MAX && matches!(number, 3 | 12..=15);

@@ -112,23 +112,33 @@ impl<'a> Sample<'a> {
     pub fn locations(&self) -> impl ExactSizeIterator<Item = (Frame, Location<'a>)> + use<'a> {
         let sample = *self;
         let mut locator = sample.image.locator();
-        sample.frames().iter().enumerate().map(move |(depth, &frame)| {
-            let address = frame.lookup_address();
-            let location = match depth < sample.stack.kernel_depth {
-                true if sample.stack.fields.mode == Mode::Foreign => Location::unknown(address),
-                true => sample.kernel.locate(address),
-                false => locator.locate(address),
-            };
-            (frame, location)
-        })
+        sample
+            .frames()
+            .iter()
+            .enumerate()
+            .map(move |(depth, &frame)| {
+                let address = frame.lookup_address();
+                let location = match depth < sample.stack.kernel_depth {
+                    true if sample.stack.fields.mode == Mode::Foreign => Location::unknown(address),
+                    true => sample.kernel.locate(address),
+                    false => locator.locate(address),
+                };
+                (frame, location)
+            })
     }
 
     /// What lay at an address of the process or the kernel when the sample was taken.
     pub fn locate(&self, address: u64) -> Location<'a> {
         let location = self.image.locator().locate(address);
-        let is_frame = || self.kernel_frames().iter().any(|frame| frame.address() == address);
+        let is_frame = || {
+            self.kernel_frames()
+                .iter()
+                .any(|frame| frame.address() == address)
+        };
         match location.region {
-            Region::Unknown if self.kernel.holds(address) || is_frame() => self.kernel.locate(address),
+            Region::Unknown if self.kernel.holds(address) || is_frame() => {
+                self.kernel.locate(address)
+            }
             _ => location,
         }
     }
@@ -136,7 +146,9 @@ impl<'a> Sample<'a> {
     /// The code from an address of the process or the kernel onwards, out of its binary or out of
     /// kcore. It is empty where neither has it.
     pub fn code(&self, address: u64) -> &'a [u8] {
-        self.image.code(address).unwrap_or_else(|| self.kernel.code(address))
+        self.image
+            .code(address)
+            .unwrap_or_else(|| self.kernel.code(address))
     }
 
     /// The user registers, if they were recorded and we can unwind their architecture.
@@ -148,7 +160,10 @@ impl<'a> Sample<'a> {
     /// The copy of the user stack, for a sample that has [`registers`](Self::registers).
     #[inline]
     pub fn snapshot(&self) -> Option<Snapshot<'a>> {
-        Some(Snapshot::new(self.registers()?.sp(), &self.record[self.stack.snapshot.clone()]))
+        Some(Snapshot::new(
+            self.registers()?.sp(),
+            &self.record[self.stack.snapshot.clone()],
+        ))
     }
 
     /// The executable memory of the process when the sample was taken.

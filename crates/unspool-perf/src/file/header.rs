@@ -16,12 +16,24 @@ pub const SECTION_SIZE: usize = 16;
 pub const FEATURE_BITS: u32 = 256;
 
 const FOREIGN: [(&[u8], &str); 8] = [
-    (b"PERFFILE", "it is in the first format of perf, which is obsolete"),
-    (b"\x1f\x8b", "it is compressed with gzip; decompress it first"),
-    (b"\x28\xb5\x2f\xfd", "it is compressed with zstd; decompress it first"),
+    (
+        b"PERFFILE",
+        "it is in the first format of perf, which is obsolete",
+    ),
+    (
+        b"\x1f\x8b",
+        "it is compressed with gzip; decompress it first",
+    ),
+    (
+        b"\x28\xb5\x2f\xfd",
+        "it is compressed with zstd; decompress it first",
+    ),
     (b"\xfd7zXZ", "it is compressed with xz; decompress it first"),
     (b"BZh", "it is compressed with bzip2; decompress it first"),
-    (b"\x04\x22\x4d\x18", "it is compressed with lz4; decompress it first"),
+    (
+        b"\x04\x22\x4d\x18",
+        "it is compressed with lz4; decompress it first",
+    ),
     (b"PK\x03\x04", "it is a zip archive; unpack it first"),
     (b"\x7fELF", "it is an ELF file"),
 ];
@@ -42,7 +54,9 @@ impl Form {
             _ if start.is_empty() => return Err(Cause::Foreign("it is empty")),
             _ => {
                 let known = FOREIGN.iter().find(|(magic, _)| start.starts_with(magic));
-                return Err(Cause::Foreign(known.map_or("it does not start with PERFILE2", |(_, what)| what)));
+                return Err(Cause::Foreign(
+                    known.map_or("it does not start with PERFILE2", |(_, what)| what),
+                ));
             }
         };
         match Cursor::new(start, endian).at(MAGIC.len()).u64() {
@@ -63,12 +77,18 @@ pub struct Section {
 
 impl Section {
     fn parse(cursor: &mut Cursor<'_>) -> Option<Self> {
-        Some(Self { offset: cursor.u64()?, size: cursor.u64()? })
+        Some(Self {
+            offset: cursor.u64()?,
+            size: cursor.u64()?,
+        })
     }
 
     /// `None` unless all of it is in the file.
     pub fn within(self, file: &[u8]) -> Option<Range<usize>> {
-        let end = self.offset.checked_add(self.size).filter(|&end| end <= file.len() as u64)?;
+        let end = self
+            .offset
+            .checked_add(self.size)
+            .filter(|&end| end <= file.len() as u64)?;
         Some(self.offset as usize..end as usize)
     }
 }
@@ -87,7 +107,11 @@ impl FileHeader {
     pub fn parse(file: &[u8], endian: Endian) -> Result<Self, Cause> {
         let parse = |mut cursor: Cursor<'_>| {
             let (size, entry_size) = (cursor.u64()?, cursor.u64()?);
-            let (attrs, data, _event_types) = (Section::parse(&mut cursor)?, Section::parse(&mut cursor)?, Section::parse(&mut cursor)?);
+            let (attrs, data, _event_types) = (
+                Section::parse(&mut cursor)?,
+                Section::parse(&mut cursor)?,
+                Section::parse(&mut cursor)?,
+            );
             let mut features = [0; 4];
             for word in &mut features {
                 *word = cursor.u64_if(size >= FILE_HEADER_SIZE as u64)?.unwrap_or(0);
@@ -96,9 +120,16 @@ impl FileHeader {
             if endian == Endian::Big && features[0] as u32 == 0 {
                 features = features.map(|word| word.rotate_left(32));
             }
-            Some(Self { endian, entry_size, attrs, data, features })
+            Some(Self {
+                endian,
+                entry_size,
+                attrs,
+                data,
+                features,
+            })
         };
-        parse(Cursor::new(file, endian).at(MAGIC.len())).ok_or(Cause::Damaged("it is cut short in its header"))
+        parse(Cursor::new(file, endian).at(MAGIC.len()))
+            .ok_or(Cause::Damaged("it is cut short in its header"))
     }
 
     pub fn has_feature(&self, id: u32) -> bool {
@@ -109,12 +140,20 @@ impl FileHeader {
     pub fn read_events(&self, file: &[u8], events: &mut Events) -> Result<(), Cause> {
         let outside = || Cause::Damaged("its table of events is cut short or lies outside it");
         let table = &file[self.attrs.within(file).ok_or_else(outside)?];
-        let entry_size = usize::try_from(self.entry_size).ok().filter(|&size| size >= FIRST_SIZE + SECTION_SIZE);
-        let entry_size = entry_size.ok_or(Cause::Damaged("the entries in its table of events have an impossible size"))?;
+        let entry_size = usize::try_from(self.entry_size)
+            .ok()
+            .filter(|&size| size >= FIRST_SIZE + SECTION_SIZE);
+        let entry_size = entry_size.ok_or(Cause::Damaged(
+            "the entries in its table of events have an impossible size",
+        ))?;
         for entry in table.chunks_exact(entry_size) {
             let (attr, ids) = entry.split_at(entry_size - SECTION_SIZE);
-            let ids = Section::parse(&mut Cursor::new(ids, self.endian)).and_then(|ids| ids.within(file));
-            events.add(attr, Cursor::new(file, self.endian).words(ids.ok_or_else(outside)?))?;
+            let ids =
+                Section::parse(&mut Cursor::new(ids, self.endian)).and_then(|ids| ids.within(file));
+            events.add(
+                attr,
+                Cursor::new(file, self.endian).words(ids.ok_or_else(outside)?),
+            )?;
         }
         Ok(())
     }
@@ -123,6 +162,12 @@ impl FileHeader {
     pub fn features(&self, file: &[u8], table: usize) -> Vec<(u32, Option<Range<usize>>)> {
         let mut cursor = Cursor::new(file, self.endian).at(table);
         let ids = (0..FEATURE_BITS).filter(|&id| self.has_feature(id));
-        ids.map(|id| (id, Section::parse(&mut cursor).and_then(|section| section.within(file)))).collect()
+        ids.map(|id| {
+            (
+                id,
+                Section::parse(&mut cursor).and_then(|section| section.within(file)),
+            )
+        })
+        .collect()
     }
 }

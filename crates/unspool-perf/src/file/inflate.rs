@@ -23,23 +23,46 @@ pub struct Inflater {
 
 impl Inflater {
     pub fn new(pool: &mut Pool) -> Result<Self, Cause> {
-        Ok(Self { decoder: Decoder::new()?, piece: Vec::new(), consumed: 0, produced: 0, is_drained: true, output: Buffer::new(pool) })
+        Ok(Self {
+            decoder: Decoder::new()?,
+            piece: Vec::new(),
+            consumed: 0,
+            produced: 0,
+            is_drained: true,
+            output: Buffer::new(pool),
+        })
     }
 
     /// Takes the next piece. COMPRESSED2 gives its length, since it is padded.
-    pub fn push(&mut self, record: &[u8], header: Header, endian: Endian, position: u64) -> Result<(), Cause> {
+    pub fn push(
+        &mut self,
+        record: &[u8],
+        header: Header,
+        endian: Endian,
+        position: u64,
+    ) -> Result<(), Cause> {
         let mut cursor = Cursor::new(record, endian).at(Header::SIZE);
         let piece = match header.kind {
             kind::COMPRESSED2 => cursor.u64().and_then(|length| cursor.take(length)),
             _ => Some(cursor.rest()),
         };
-        piece.ok_or(Cause::DamagedAt(position, "a compressed record is shorter than it says"))?.clone_into(&mut self.piece);
+        piece
+            .ok_or(Cause::DamagedAt(
+                position,
+                "a compressed record is shorter than it says",
+            ))?
+            .clone_into(&mut self.piece);
         (self.consumed, self.produced, self.is_drained) = (0, 0, false);
         Ok(())
     }
 
     /// `None` when the next piece is needed. perf never ends the frame, so we do not wait for that.
-    pub fn next(&mut self, pool: &mut Pool, endian: Endian, position: u64) -> Result<Option<(Place, Header)>, Cause> {
+    pub fn next(
+        &mut self,
+        pool: &mut Pool,
+        endian: Endian,
+        position: u64,
+    ) -> Result<Option<(Place, Header)>, Cause> {
         loop {
             if let Some(header) = whole_record(self.output.pending(pool), endian, position)? {
                 return Ok(Some((self.output.take(header.size), header)));
@@ -48,14 +71,22 @@ impl Inflater {
                 return Ok(None);
             }
             self.produced += self.output.fill(pool, |room| {
-                let status = self.decoder.run_on_buffers(&self.piece[self.consumed..], room);
-                let status = status.map_err(|_| Cause::DamagedAt(position, "the compressed records cannot be decompressed"))?;
+                let status = self
+                    .decoder
+                    .run_on_buffers(&self.piece[self.consumed..], room);
+                let status = status.map_err(|_| {
+                    Cause::DamagedAt(position, "the compressed records cannot be decompressed")
+                })?;
                 self.consumed += status.bytes_read;
-                self.is_drained = self.consumed == self.piece.len() && status.bytes_written < room.len();
+                self.is_drained =
+                    self.consumed == self.piece.len() && status.bytes_written < room.len();
                 Ok(status.bytes_written)
             })?;
             if self.produced > MAX_INFLATED_BYTES {
-                return Err(Cause::Limit(MAX_INFLATED_BYTES, "bytes from one compressed record"));
+                return Err(Cause::Limit(
+                    MAX_INFLATED_BYTES,
+                    "bytes from one compressed record",
+                ));
             }
         }
     }

@@ -31,7 +31,11 @@ impl Recording {
     ///
     /// If `output` fails, or the rest of the recording cannot be read. In the second case `output`
     /// is a valid recording of all that came before.
-    pub fn inject_file(&mut self, output: impl Write + Seek, mut progress: impl FnMut(u64)) -> Result<(), Error> {
+    pub fn inject_file(
+        &mut self,
+        output: impl Write + Seek,
+        mut progress: impl FnMut(u64),
+    ) -> Result<(), Error> {
         self.inject(&mut FileWriter::new(output), &mut progress)
     }
 
@@ -40,21 +44,37 @@ impl Recording {
     /// # Errors
     ///
     /// As for `inject_file`.
-    pub fn inject_stream(&mut self, output: impl Write, mut progress: impl FnMut(u64)) -> Result<(), Error> {
+    pub fn inject_stream(
+        &mut self,
+        output: impl Write,
+        mut progress: impl FnMut(u64),
+    ) -> Result<(), Error> {
         self.inject(&mut PipeWriter::new(output), &mut progress)
     }
 
-    fn inject(&mut self, writer: &mut dyn Writer, progress: &mut dyn FnMut(u64)) -> Result<(), Error> {
-        let result = self.copy_records(writer, progress).and_then(|()| self.failure.take().map_or(Ok(()), Err));
+    fn inject(
+        &mut self,
+        writer: &mut dyn Writer,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(), Error> {
+        let result = self
+            .copy_records(writer, progress)
+            .and_then(|()| self.failure.take().map_or(Ok(()), Err));
         result.map_err(|cause| match cause {
             Cause::Output(_) => cause.unnamed(),
             _ => cause.named(&self.name),
         })
     }
 
-    fn copy_records(&mut self, writer: &mut dyn Writer, progress: &mut dyn FnMut(u64)) -> Result<(), Cause> {
+    fn copy_records(
+        &mut self,
+        writer: &mut dyn Writer,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<(), Cause> {
         if self.session.events.endian != Endian::HOST {
-            return Err(Cause::Unsupported("rewriting a recording of the other byte order".to_owned()));
+            return Err(Cause::Unsupported(
+                "rewriting a recording of the other byte order".to_owned(),
+            ));
         }
         writer.start().map_err(Cause::Output)?;
         let mut round = Vec::new();
@@ -71,7 +91,9 @@ impl Recording {
             while self.session.advance() {}
             if round.len() >= ROUND_BYTES {
                 round.extend(record_header(kind::FINISHED_ROUND, 0, 0));
-                writer.write(&round, self.session.events(), &self.metadata.features).map_err(Cause::Output)?;
+                writer
+                    .write(&round, self.session.events(), &self.metadata.features)
+                    .map_err(Cause::Output)?;
                 round.clear();
                 progress(self.progress().0);
             }
@@ -79,12 +101,19 @@ impl Recording {
         // perf takes a file with no records for one that was never finished.
         round.extend(record_header(kind::FINISHED_ROUND, 0, 0));
         let (events, features) = (self.session.events(), &self.metadata.features);
-        writer.write(&round, events, features).and_then(|()| writer.finish(events, features)).map_err(Cause::Output)
+        writer
+            .write(&round, events, features)
+            .and_then(|()| writer.finish(events, features))
+            .map_err(Cause::Output)
     }
 
     fn attr_to_rewrite(&self, record: &[u8]) -> Option<&Attr> {
-        let header = Header::parse(record, Endian::HOST).filter(|header| header.kind == kind::SAMPLE)?;
-        let event = self.session.events.of_record(Cursor::new(record, Endian::HOST), header)?;
+        let header =
+            Header::parse(record, Endian::HOST).filter(|header| header.kind == kind::SAMPLE)?;
+        let event = self
+            .session
+            .events
+            .of_record(Cursor::new(record, Endian::HOST), header)?;
         Some(&event.attr).filter(|attr| attr.has(field::STACK_USER))
     }
 }
@@ -102,11 +131,18 @@ fn rewrite(record: &[u8], attr: &Attr, stack: &Stack, out: &mut Vec<u8>) {
     let (kernel, user) = stack.frames.split_at(stack.kernel_depth);
     // The recorded markers say more than ours would: whether it was a guest, for one.
     let recorded = Cursor::new(record, Endian::HOST).words(fields.callchain.clone());
-    let recorded = recorded.take_while(|&word| word != context::USER && word != context::USER_DEFERRED);
-    let sampled = kernel.first().filter(|frame| frame.method() == Method::Sampled);
+    let recorded =
+        recorded.take_while(|&word| word != context::USER && word != context::USER_DEFERRED);
+    let sampled = kernel
+        .first()
+        .filter(|frame| frame.method() == Method::Sampled);
     let chain = recorded
         .take(if kernel.is_empty() { 0 } else { usize::MAX })
-        .chain(sampled.into_iter().flat_map(|frame| [context::KERNEL, frame.address()]))
+        .chain(
+            sampled
+                .into_iter()
+                .flat_map(|frame| [context::KERNEL, frame.address()]),
+        )
         .chain(user.first().map(|_| context::USER))
         .chain(user.iter().map(|frame| match frame.method() {
             Method::Recorded => frame.address(),

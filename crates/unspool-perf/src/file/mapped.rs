@@ -34,7 +34,8 @@ impl MappedFiles {
         // SAFETY: the bytes are only read, with checked bounds. Another process can still change
         // or truncate the file, which `Recording` documents.
         let map = Shared(Arc::new(unsafe { Mmap::map(file) }?));
-        self.files.push((map.clone(), vec![false; map.0.len().div_ceil(WINDOW)]));
+        self.files
+            .push((map.clone(), vec![false; map.0.len().div_ceil(WINDOW)]));
         Ok((self.files.len() as u32 - 1, Bytes::new(map)))
     }
 
@@ -66,7 +67,11 @@ impl MappedFiles {
             // contents. If the advice fails they merely stay.
             let _ = unsafe {
                 let start = window * WINDOW;
-                _map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, WINDOW.min(_map.len() - start))
+                _map.unchecked_advise_range(
+                    memmap2::UncheckedAdvice::DontNeed,
+                    start,
+                    WINDOW.min(_map.len() - start),
+                )
             };
         }
     }

@@ -51,7 +51,11 @@ impl Metadata {
         match id {
             BUILD_ID => read_build_ids(&contents, session)?,
             OS_RELEASE => session.kernel.release = Some(string(&mut cursor)?),
-            ARCH => session.machine = Some(Machine::from_name(&string(&mut cursor).filter(|name| !name.is_empty())?)),
+            ARCH => {
+                session.machine = Some(Machine::from_name(
+                    &string(&mut cursor).filter(|name| !name.is_empty())?,
+                ))
+            }
             EVENT_DESC => read_event_names(cursor, session)?,
             _ => {}
         }
@@ -61,12 +65,20 @@ impl Metadata {
 
     /// Takes in a record of the perf tool, positioned after its header. Returns false if that is
     /// all there is to it, and true if a copy of the recording needs the record too.
-    pub fn take_record(&mut self, mut record: Cursor<'_>, header: Header, session: &mut Session) -> Result<bool, Cause> {
+    pub fn take_record(
+        &mut self,
+        mut record: Cursor<'_>,
+        header: Header,
+        session: &mut Session,
+    ) -> Result<bool, Cause> {
         let intact = match header.kind {
             kind::ATTR => {
                 self.reserve(header.size)?;
                 let size = Attr::parse(record.rest(), session.events.endian)?.size;
-                session.events.add(record.rest(), record.words(Header::SIZE + size..header.size))?;
+                session.events.add(
+                    record.rest(),
+                    record.words(Header::SIZE + size..header.size),
+                )?;
                 Some(())
             }
             kind::FEATURE => {
@@ -85,7 +97,9 @@ impl Metadata {
             _ => return Ok(true),
         };
         if intact.is_none() {
-            session.count_skipped(&Cause::Damaged("a record of metadata does not hold what its type needs"));
+            session.count_skipped(&Cause::Damaged(
+                "a record of metadata does not hold what its type needs",
+            ));
         }
         Ok(false)
     }
@@ -105,7 +119,10 @@ fn rename(mut record: Cursor<'_>, header: Header, session: &mut Session) -> Opti
     let events = &mut session.events;
     let index = match (header.kind, record.u64()?) {
         (kind::EVENT_UPDATE, UPDATE_NAME) => events.index_of(record.u64()?)?,
-        (kind::EVENT_TYPE, config) => events.list.iter().position(|event| event.is_tracepoint() && event.attr.config == config)?,
+        (kind::EVENT_TYPE, config) => events
+            .list
+            .iter()
+            .position(|event| event.is_tracepoint() && event.attr.config == config)?,
         _ => return None,
     };
     events.list[index].name = text(record.rest());
@@ -120,8 +137,16 @@ fn read_event_names(mut cursor: Cursor<'_>, session: &mut Session) -> Option<()>
         let id_count = cursor.u32()?;
         let name = string(&mut cursor)?;
         let ids = cursor.skip(id_count.into(), 8)?;
-        let index = cursor.words(ids).next().and_then(|id| session.events.index_of(id));
-        if let Some(event) = session.events.list.get_mut(index.unwrap_or(position)).filter(|_| !name.is_empty()) {
+        let index = cursor
+            .words(ids)
+            .next()
+            .and_then(|id| session.events.index_of(id));
+        if let Some(event) = session
+            .events
+            .list
+            .get_mut(index.unwrap_or(position))
+            .filter(|_| !name.is_empty())
+        {
             event.name = name;
         }
     }
@@ -137,16 +162,26 @@ fn read_build_ids(mut table: &[u8], session: &mut Session) -> Option<()> {
         table = rest;
         let mut cursor = Cursor::new(entry, endian).at(Header::SIZE + 4);
         let (id, path) = (cursor.take(24)?, until_nul(cursor.rest()));
-        let size = if header.has(MISC_BUILD_ID_SIZE) { id[BUILD_ID_SIZE].into() } else { BUILD_ID_SIZE };
+        let size = if header.has(MISC_BUILD_ID_SIZE) {
+            id[BUILD_ID_SIZE].into()
+        } else {
+            BUILD_ID_SIZE
+        };
         let id = BuildId::new(id[..BUILD_ID_SIZE].get(..size)?);
         // perf lists the kernel under the path of its vmlinux when it has found one.
         let is_vmlinux = path.starts_with(b"/") && !path.windows(3).any(|part| part == b".ko");
         match header.mode() {
             Mode::Foreign => {}
-            Mode::Kernel if path.starts_with(KERNEL_DSO) || is_vmlinux => session.kernel.build_id = Some(id),
+            Mode::Kernel if path.starts_with(KERNEL_DSO) || is_vmlinux => {
+                session.kernel.build_id = Some(id)
+            }
             _ if session.files.build_ids.len() >= MAX_BUILD_IDS => return None,
             _ => {
-                let known = session.files.build_ids.entry(path.into()).or_insert_with(|| Some(id.clone()));
+                let known = session
+                    .files
+                    .build_ids
+                    .entry(path.into())
+                    .or_insert_with(|| Some(id.clone()));
                 known.take_if(|known| *known != id);
             }
         }

@@ -62,18 +62,26 @@ impl Recording {
     /// If the rest cannot be read. All the samples before that point come first.
     pub fn next_sample(&mut self) -> Result<Option<Sample<'_>>, Error> {
         while !self.session.advance() {
-            if let Some(place) = self.next_record().map_err(|cause| cause.named(&self.name))? {
+            if let Some(place) = self
+                .next_record()
+                .map_err(|cause| cause.named(&self.name))?
+            {
                 // The session counts what it refuses, and that becomes a warning.
                 let _ = self.session.accept(self.store.bytes(place));
                 continue;
             }
             self.session.release_deferred();
             if !self.session.advance() {
-                return self.failure.take().map_or(Ok(None), |cause| Err(cause.named(&self.name)));
+                return self
+                    .failure
+                    .take()
+                    .map_or(Ok(None), |cause| Err(cause.named(&self.name)));
             }
             break;
         }
-        Ok(Some(self.session.sample(self.current.map_or(&[], |place| self.store.bytes(place)))))
+        Ok(Some(self.session.sample(
+            self.current.map_or(&[], |place| self.store.bytes(place)),
+        )))
     }
 
     /// The session, with the events, the kernel and the counts so far.
@@ -88,7 +96,8 @@ impl Recording {
 
     /// About how many bytes have been dealt with, and how many there are unless it is a pipe.
     pub fn progress(&self) -> (u64, Option<u64>) {
-        let read = self.bytes_of_ended_sources + self.sources.iter().map(Source::bytes_read).sum::<u64>();
+        let read =
+            self.bytes_of_ended_sources + self.sources.iter().map(Source::bytes_read).sum::<u64>();
         ((read as f64 * self.order.share_done()) as u64, self.size)
     }
 
@@ -117,7 +126,10 @@ impl Recording {
 
     /// Queues some records of the source that is furthest behind, up to the first that is ready.
     fn read_ahead(&mut self) {
-        let Some(index) = (0..self.sources.len()).min_by_key(|&index| self.sources[index].time) else { return };
+        let Some(index) = (0..self.sources.len()).min_by_key(|&index| self.sources[index].time)
+        else {
+            return;
+        };
         for _ in 0..BATCH {
             match self.queue_next(index) {
                 Ok(true) if self.order.peek().is_none() => continue,
@@ -140,7 +152,9 @@ impl Recording {
     /// Returns false at the end of the source.
     fn queue_next(&mut self, index: usize) -> Result<bool, Cause> {
         let source = &mut self.sources[index];
-        let Some((place, header)) = source.next(&mut self.store)? else { return Ok(false) };
+        let Some((place, header)) = source.next(&mut self.store)? else {
+            return Ok(false);
+        };
         if header.kind >= kind::FIRST_OF_TOOL && !self.take_tool_record(index, place, header)? {
             return Ok(true);
         }
@@ -160,8 +174,14 @@ impl Recording {
     }
 
     /// Acts on one of the perf tool's own records, and says whether it should still be queued.
-    fn take_tool_record(&mut self, index: usize, place: Place, header: Header) -> Result<bool, Cause> {
-        let record = Cursor::new(self.store.bytes(place), self.session.events.endian).at(Header::SIZE);
+    fn take_tool_record(
+        &mut self,
+        index: usize,
+        place: Place,
+        header: Header,
+    ) -> Result<bool, Cause> {
+        let record =
+            Cursor::new(self.store.bytes(place), self.session.events.endian).at(Header::SIZE);
         let source = &mut self.sources[index];
         let no_length = Cause::Damaged("a record lacks the length of the data that follows it");
         match header.kind {
@@ -178,7 +198,9 @@ impl Recording {
                 self.metadata.reserve(length as usize)?;
                 let mut data = Vec::new();
                 source.read_payload(&mut self.store, length.into(), Some(&mut data))?;
-                self.metadata.features.push((metadata::TRACING_DATA, data.into()));
+                self.metadata
+                    .features
+                    .push((metadata::TRACING_DATA, data.into()));
             }
             _ => return self.metadata.take_record(record, header, &mut self.session),
         }
@@ -195,6 +217,8 @@ impl Recording {
 
 impl fmt::Debug for Recording {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recording").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("Recording")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
     }
 }

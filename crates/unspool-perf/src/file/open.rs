@@ -43,7 +43,11 @@ impl Recording {
     /// # Errors
     ///
     /// As for [`open`](Self::open).
-    pub fn from_reader(reader: impl Read + Send + 'static, name: &str, session: Session) -> Result<Self, Error> {
+    pub fn from_reader(
+        reader: impl Read + Send + 'static,
+        name: &str,
+        session: Session,
+    ) -> Result<Self, Error> {
         let mut recording = Self::new(name.to_owned(), session);
         let result = recording.open_reader(Box::new(reader));
         recording.start(result)
@@ -71,12 +75,17 @@ impl Recording {
     fn start(mut self, opened: Result<(), Cause>) -> Result<Self, Error> {
         opened.map_err(|cause| cause.named(&self.name))?;
         for _ in 0..MAX_PREAMBLE {
-            if self.sources.first().is_some_and(|source| source.time == 0) && !self.order.has_many_ready() {
+            if self.sources.first().is_some_and(|source| source.time == 0)
+                && !self.order.has_many_ready()
+            {
                 self.read_ahead();
             }
         }
         if self.session.events().is_empty() {
-            return Err(self.failure.unwrap_or(Cause::Damaged("it is cut short, or describes no event")).named(&self.name));
+            return Err(self
+                .failure
+                .unwrap_or(Cause::Damaged("it is cut short, or describes no event"))
+                .named(&self.name));
         }
         Ok(self)
     }
@@ -104,15 +113,21 @@ impl Recording {
 
     fn open_reader(&mut self, mut reader: Box<dyn Read + Send>) -> Result<(), Cause> {
         let mut start = Vec::new();
-        reader.by_ref().take(PIPE_HEADER_SIZE as u64).read_to_end(&mut start)?;
+        reader
+            .by_ref()
+            .take(PIPE_HEADER_SIZE as u64)
+            .read_to_end(&mut start)?;
         let (form, endian) = Form::of(&start)?;
         if form == Form::Pipe {
             self.session.events.endian = endian;
-            self.sources.push(Source::stream(reader, &mut self.store, endian));
+            self.sources
+                .push(Source::stream(reader, &mut self.store, endian));
             return Ok(());
         }
         let mut copy = tempfile::tempfile().map_err(Cause::Temporary)?;
-        copy.write_all(&start).and_then(|()| io::copy(&mut reader, &mut copy)).map_err(Cause::Temporary)?;
+        copy.write_all(&start)
+            .and_then(|()| io::copy(&mut reader, &mut copy))
+            .map_err(Cause::Temporary)?;
         self.open_file(&copy)?;
         self.require_data_files()
     }
@@ -131,18 +146,33 @@ impl Recording {
     }
 
     /// Gives the session the events and the features, and says where the records are.
-    fn read_header(&mut self, bytes: &Bytes, endian: Endian) -> Result<std::ops::Range<usize>, Cause> {
+    fn read_header(
+        &mut self,
+        bytes: &Bytes,
+        endian: Endian,
+    ) -> Result<std::ops::Range<usize>, Cause> {
         let header = FileHeader::parse(bytes, endian)?;
         header.read_events(bytes, &mut self.session.events)?;
         self.metadata.is_directory = header.has_feature(metadata::DIR_FORMAT);
         let start = header.data.offset.min(bytes.len() as u64) as usize;
-        let Some(records) = header.data.within(bytes).filter(|records| !records.is_empty()) else {
-            self.warn(if header.data.size == 0 { Warning::Unfinished } else { Warning::Cut });
+        let Some(records) = header
+            .data
+            .within(bytes)
+            .filter(|records| !records.is_empty())
+        else {
+            self.warn(if header.data.size == 0 {
+                Warning::Unfinished
+            } else {
+                Warning::Cut
+            });
             return Ok(start..bytes.len());
         };
         for (id, contents) in header.features(bytes, records.end) {
             let contents = contents.and_then(|range| bytes.slice(range));
-            if contents.and_then(|contents| self.metadata.add_feature(id, contents, &mut self.session)).is_none() {
+            if contents
+                .and_then(|contents| self.metadata.add_feature(id, contents, &mut self.session))
+                .is_none()
+            {
                 self.warn(Warning::MetadataLost);
             }
         }
@@ -159,7 +189,10 @@ impl Recording {
         let mut paths: Vec<(usize, PathBuf)> = Vec::new();
         for entry in fs::read_dir(directory)? {
             let entry = entry?;
-            let number = entry.file_name().to_str().and_then(|name| name.strip_prefix("data.")?.parse().ok());
+            let number = entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.strip_prefix("data.")?.parse().ok());
             paths.extend(number.map(|number| (number, entry.path())));
             if paths.len() > MAX_DATA_FILES {
                 return Err(Cause::Limit(MAX_DATA_FILES, "files in a directory"));
@@ -171,9 +204,14 @@ impl Recording {
         }
         for (number, path) in paths {
             let mapped = open_regular(path).and_then(|file| self.store.mapped.add(&file));
-            let (index, bytes) = mapped.map_err(|error| io::Error::new(error.kind(), format!("data.{number}: {error}")))?;
+            let (index, bytes) = mapped
+                .map_err(|error| io::Error::new(error.kind(), format!("data.{number}: {error}")))?;
             self.size = self.size.map(|size| size + bytes.len() as u64);
-            self.sources.push(Source::mapped(index, 0..bytes.len(), self.session.events.endian));
+            self.sources.push(Source::mapped(
+                index,
+                0..bytes.len(),
+                self.session.events.endian,
+            ));
             self.trusts_rounds = false;
         }
         self.require_data_files()
@@ -182,7 +220,9 @@ impl Recording {
     /// Without them a `--threads` recording would pass for an empty one.
     fn require_data_files(&self) -> Result<(), Cause> {
         if self.metadata.is_directory && self.sources.len() == 1 {
-            return Err(Cause::Damaged("it was recorded with --threads, and the files `data.N` that hold its samples are missing"));
+            return Err(Cause::Damaged(
+                "it was recorded with --threads, and the files `data.N` that hold its samples are missing",
+            ));
         }
         Ok(())
     }

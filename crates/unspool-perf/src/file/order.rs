@@ -64,7 +64,8 @@ impl Order {
         if let Some(&(time, _)) = self.waiting[..count].last() {
             self.released = time;
         }
-        self.ready.extend(self.waiting.drain(..count).map(|(_, place)| place));
+        self.ready
+            .extend(self.waiting.drain(..count).map(|(_, place)| place));
     }
 
     #[inline]
@@ -74,7 +75,9 @@ impl Order {
 
     #[inline]
     pub fn pop(&mut self) -> Option<Place> {
-        self.ready.pop_front().inspect(|place| self.bytes_out += u64::from(place.size))
+        self.ready
+            .pop_front()
+            .inspect(|place| self.bytes_out += u64::from(place.size))
     }
 
     /// Whether more is ready than perf writes before its metadata is complete.

@@ -44,16 +44,24 @@ impl Pool {
 
     #[inline]
     pub fn bytes(&self, place: Place) -> &[u8] {
-        self.memory(place.holder).get(place.offset..place.offset + usize::from(place.size)).unwrap_or(&self.loaded)
+        self.memory(place.holder)
+            .get(place.offset..place.offset + usize::from(place.size))
+            .unwrap_or(&self.loaded)
     }
 
     #[inline]
     pub fn load(&mut self, place: Place) -> io::Result<()> {
-        let Some(spill) = self.spill.as_mut().filter(|_| self.chunks[place.holder as usize].memory.is_empty()) else {
+        let Some(spill) = self
+            .spill
+            .as_mut()
+            .filter(|_| self.chunks[place.holder as usize].memory.is_empty())
+        else {
             return Ok(());
         };
         self.loaded.resize(place.size.into(), 0);
-        spill.seek(SeekFrom::Start(u64::from(place.holder) * CHUNK as u64 + place.offset as u64))?;
+        spill.seek(SeekFrom::Start(
+            u64::from(place.holder) * CHUNK as u64 + place.offset as u64,
+        ))?;
         spill.read_exact(&mut self.loaded)
     }
 
@@ -72,7 +80,8 @@ impl Pool {
     }
 
     pub fn is_full(&self) -> bool {
-        (self.chunks.len() - self.unused.len() - self.in_memory) as u64 * CHUNK as u64 >= MAX_SPILLED_BYTES
+        (self.chunks.len() - self.unused.len() - self.in_memory) as u64 * CHUNK as u64
+            >= MAX_SPILLED_BYTES
     }
 
     fn free_memory(&mut self, chunk: u32) {
@@ -85,7 +94,10 @@ impl Pool {
 
     /// A new chunk that starts with some bytes of an old one.
     fn open(&mut self, carried: Option<(u32, std::ops::Range<usize>)>) -> u32 {
-        let mut memory = self.spare_memory.pop().unwrap_or_else(|| vec![0; CHUNK].into());
+        let mut memory = self
+            .spare_memory
+            .pop()
+            .unwrap_or_else(|| vec![0; CHUNK].into());
         if let Some((old, range)) = carried {
             memory[..range.len()].copy_from_slice(&self.memory(old)[range]);
         }
@@ -125,7 +137,11 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(pool: &mut Pool) -> Self {
-        Self { chunk: pool.open(None), start: 0, end: 0 }
+        Self {
+            chunk: pool.open(None),
+            start: 0,
+            end: 0,
+        }
     }
 
     #[inline]
@@ -145,14 +161,27 @@ impl Buffer {
     #[inline]
     pub fn take(&mut self, size: usize) -> Place {
         self.start += size;
-        Place { offset: self.start - size, holder: self.chunk, size: size as u16, is_pooled: true }
+        Place {
+            offset: self.start - size,
+            holder: self.chunk,
+            size: size as u16,
+            is_pooled: true,
+        }
     }
 
     /// Lets `produce` add bytes, and gives their count. Call it only when no whole record is pending.
-    pub fn fill(&mut self, pool: &mut Pool, produce: impl FnOnce(&mut [u8]) -> Result<usize, Cause>) -> Result<usize, Cause> {
+    pub fn fill(
+        &mut self,
+        pool: &mut Pool,
+        produce: impl FnOnce(&mut [u8]) -> Result<usize, Cause>,
+    ) -> Result<usize, Cause> {
         if self.end == CHUNK {
             let old = self.chunk;
-            *self = Self { chunk: pool.open(Some((old, self.start..self.end))), start: 0, end: self.end - self.start };
+            *self = Self {
+                chunk: pool.open(Some((old, self.start..self.end))),
+                start: 0,
+                end: self.end - self.start,
+            };
             pool.close(old).map_err(Cause::Temporary)?;
         }
         let count = produce(&mut pool.chunks[self.chunk as usize].memory[self.end..])?;

@@ -3,9 +3,9 @@
 use std::io::{self, Read};
 use std::ops::Range;
 
+use super::header::PIPE_HEADER_SIZE;
 #[cfg(feature = "zstd")]
 use super::inflate::Inflater;
-use super::header::PIPE_HEADER_SIZE;
 use super::pool::Buffer;
 use super::store::{Place, Store};
 use crate::error::Cause;
@@ -25,27 +25,50 @@ pub struct Source {
 }
 
 enum Input {
-    Mapped { file: u32, end: usize },
-    Stream { reader: Box<dyn Read + Send>, buffer: Buffer },
+    Mapped {
+        file: u32,
+        end: usize,
+    },
+    Stream {
+        reader: Box<dyn Read + Send>,
+        buffer: Buffer,
+    },
 }
 
 /// The header of the record at the start of some bytes, if all of the record is there.
 #[inline]
 pub fn whole_record(bytes: &[u8], endian: Endian, position: u64) -> Result<Option<Header>, Cause> {
     match Header::parse(bytes, endian) {
-        Some(header) if header.size < Header::SIZE => Err(Cause::DamagedAt(position, "a record has an impossible size, so the rest cannot be read")),
+        Some(header) if header.size < Header::SIZE => Err(Cause::DamagedAt(
+            position,
+            "a record has an impossible size, so the rest cannot be read",
+        )),
         header => Ok(header.filter(|header| header.size <= bytes.len())),
     }
 }
 
 impl Source {
     pub fn mapped(file: u32, records: Range<usize>, endian: Endian) -> Self {
-        Self::new(Input::Mapped { file, end: records.end }, records.start, endian)
+        Self::new(
+            Input::Mapped {
+                file,
+                end: records.end,
+            },
+            records.start,
+            endian,
+        )
     }
 
     /// `reader` is past the header.
     pub fn stream(reader: Box<dyn Read + Send>, store: &mut Store, endian: Endian) -> Self {
-        Self::new(Input::Stream { reader, buffer: Buffer::new(&mut store.pool) }, PIPE_HEADER_SIZE, endian)
+        Self::new(
+            Input::Stream {
+                reader,
+                buffer: Buffer::new(&mut store.pool),
+            },
+            PIPE_HEADER_SIZE,
+            endian,
+        )
     }
 
     fn new(input: Input, start: usize, endian: Endian) -> Self {
@@ -99,9 +122,15 @@ impl Source {
     #[cfg(not(feature = "zstd"))]
     pub fn next(&mut self, store: &mut Store) -> Result<Option<(Place, Header)>, Cause> {
         match self.next_stored(store)? {
-            Some((_, Header { kind: kind::COMPRESSED | kind::COMPRESSED2, .. })) => {
-                Err(Cause::Unsupported("it was recorded with -z, and the feature `zstd` is off".to_owned()))
-            }
+            Some((
+                _,
+                Header {
+                    kind: kind::COMPRESSED | kind::COMPRESSED2,
+                    ..
+                },
+            )) => Err(Cause::Unsupported(
+                "it was recorded with -z, and the feature `zstd` is off".to_owned(),
+            )),
             record => Ok(record),
         }
     }
@@ -115,7 +144,12 @@ impl Source {
             if let Some(header) = whole_record(pending, endian, position)? {
                 self.position += header.size as u64;
                 let place = match &mut self.input {
-                    Input::Mapped { file, .. } => Place { offset: position as usize, holder: *file, size: header.size as u16, is_pooled: false },
+                    Input::Mapped { file, .. } => Place {
+                        offset: position as usize,
+                        holder: *file,
+                        size: header.size as u16,
+                        is_pooled: false,
+                    },
                     Input::Stream { buffer, .. } => buffer.take(header.size),
                 };
                 return Ok(Some((place, header)));
@@ -128,7 +162,12 @@ impl Source {
     }
 
     /// Reads the bytes that follow a record without counting in its size.
-    pub fn read_payload(&mut self, store: &mut Store, mut length: u64, mut keep: Option<&mut Vec<u8>>) -> Result<(), Cause> {
+    pub fn read_payload(
+        &mut self,
+        store: &mut Store,
+        mut length: u64,
+        mut keep: Option<&mut Vec<u8>>,
+    ) -> Result<(), Cause> {
         loop {
             let pending = self.pending(store);
             let count = length.min(pending.len() as u64) as usize;
@@ -151,7 +190,9 @@ impl Source {
     fn pending<'a>(&self, store: &'a mut Store) -> &'a [u8] {
         match &self.input {
             Input::Mapped { file, end } => {
-                store.mapped.touch(*file, self.position as usize, Header::SIZE);
+                store
+                    .mapped
+                    .touch(*file, self.position as usize, Header::SIZE);
                 &store.mapped.bytes(*file)[self.position as usize..*end]
             }
             Input::Stream { buffer, .. } => buffer.pending(&store.pool),
@@ -160,7 +201,9 @@ impl Source {
 
     /// Returns false if no more will come.
     fn fill(&mut self, store: &mut Store) -> Result<bool, Cause> {
-        let Input::Stream { reader, buffer } = &mut self.input else { return Ok(false) };
+        let Input::Stream { reader, buffer } = &mut self.input else {
+            return Ok(false);
+        };
         let read = |room: &mut [u8]| loop {
             match reader.read(room) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

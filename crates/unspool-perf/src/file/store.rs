@@ -50,7 +50,8 @@ impl Store {
         if place.is_pooled {
             return self.pool.load(place).map_err(Cause::Temporary);
         }
-        self.mapped.touch(place.holder, place.offset, place.size.into());
+        self.mapped
+            .touch(place.holder, place.offset, place.size.into());
         Ok(())
     }
 
@@ -61,9 +62,17 @@ impl Store {
     /// Starts fetching the registers and the top of the stack, which every walk reads.
     #[inline]
     pub fn prefetch(&self, place: Place) {
-        let bytes = if place.is_pooled { self.pool.memory(place.holder) } else { self.mapped.bytes(place.holder) };
+        let bytes = if place.is_pooled {
+            self.pool.memory(place.holder)
+        } else {
+            self.mapped.bytes(place.holder)
+        };
         let record = bytes.get(place.offset..).unwrap_or_default();
-        for _byte in record.iter().take(usize::from(place.size).min(1024)).step_by(64) {
+        for _byte in record
+            .iter()
+            .take(usize::from(place.size).min(1024))
+            .step_by(64)
+        {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: every x86-64 processor has the instruction, and it accesses no memory.
             unsafe {

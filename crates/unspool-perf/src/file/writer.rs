@@ -23,12 +23,22 @@ const MAX_BODY: usize = u16::MAX as usize - Header::SIZE - 7;
 /// The events and features are all those known so far. A pipe can add to them at any time.
 pub trait Writer {
     fn start(&mut self) -> io::Result<()>;
-    fn write(&mut self, records: &[u8], events: &[Event], features: &[(u32, Bytes)]) -> io::Result<()>;
+    fn write(
+        &mut self,
+        records: &[u8],
+        events: &[Event],
+        features: &[(u32, Bytes)],
+    ) -> io::Result<()>;
     fn finish(&mut self, events: &[Event], features: &[(u32, Bytes)]) -> io::Result<()>;
 }
 
 pub fn record_header(kind: u32, misc: u16, body_size: usize) -> Vec<u8> {
-    [&kind.to_ne_bytes()[..], &misc.to_ne_bytes(), &((Header::SIZE + body_size) as u16).to_ne_bytes()].concat()
+    [
+        &kind.to_ne_bytes()[..],
+        &misc.to_ne_bytes(),
+        &((Header::SIZE + body_size) as u16).to_ne_bytes(),
+    ]
+    .concat()
 }
 
 fn words(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
@@ -42,14 +52,25 @@ fn padded(mut bytes: Vec<u8>) -> Vec<u8> {
 
 /// Makes an event that took snapshots into one that took whole callchains.
 fn rewrite_attr(bytes: &mut [u8]) {
-    let Some(attr) = Attr::parse(bytes, Endian::HOST).ok().filter(|attr| attr.has(field::STACK_USER)) else {
+    let Some(attr) = Attr::parse(bytes, Endian::HOST)
+        .ok()
+        .filter(|attr| attr.has(field::STACK_USER))
+    else {
         return;
     };
     let sample_type = attr.sample_type & !(field::REGS_USER | field::STACK_USER) | field::CALLCHAIN;
     bytes[offset::SAMPLE_TYPE..][..8].copy_from_slice(&sample_type.to_ne_bytes());
-    let bit = if Endian::HOST == Endian::Little { EXCLUDE_CALLCHAIN_USER % 8 } else { 7 - EXCLUDE_CALLCHAIN_USER % 8 };
+    let bit = if Endian::HOST == Endian::Little {
+        EXCLUDE_CALLCHAIN_USER % 8
+    } else {
+        7 - EXCLUDE_CALLCHAIN_USER % 8
+    };
     bytes[offset::FLAGS + EXCLUDE_CALLCHAIN_USER as usize / 8] &= !(1 << bit);
-    bytes[..attr.size].iter_mut().take(offset::STACK_USER + 4).skip(offset::REGS_USER).for_each(|byte| *byte = 0);
+    bytes[..attr.size]
+        .iter_mut()
+        .take(offset::STACK_USER + 4)
+        .skip(offset::REGS_USER)
+        .for_each(|byte| *byte = 0);
 }
 
 fn attr_of(event: &Event) -> Vec<u8> {
@@ -84,7 +105,10 @@ pub struct FileWriter<W> {
 
 impl<W> FileWriter<W> {
     pub fn new(output: W) -> Self {
-        Self { output, data_size: 0 }
+        Self {
+            output,
+            data_size: 0,
+        }
     }
 }
 
@@ -100,7 +124,10 @@ impl<W: Write + Seek> Writer for FileWriter<W> {
 
     fn finish(&mut self, events: &[Event], features: &[(u32, Bytes)]) -> io::Result<()> {
         let mut sections: BTreeMap<u32, Vec<u8>> = BTreeMap::new();
-        for (id, contents) in features.iter().filter(|(id, _)| *id < FEATURE_BITS && !DROPPED.contains(id)) {
+        for (id, contents) in features
+            .iter()
+            .filter(|(id, _)| *id < FEATURE_BITS && !DROPPED.contains(id))
+        {
             match *id {
                 BUILD_ID => sections.entry(*id).or_default().extend_from_slice(contents),
                 // A pipe ends its features with an empty one, which is no feature.
@@ -108,7 +135,8 @@ impl<W: Write + Seek> Writer for FileWriter<W> {
                 _ => drop(sections.insert(*id, feature(*id, contents))),
             }
         }
-        let base = FILE_HEADER_SIZE as u64 + self.data_size + (sections.len() * SECTION_SIZE) as u64;
+        let base =
+            FILE_HEADER_SIZE as u64 + self.data_size + (sections.len() * SECTION_SIZE) as u64;
         let mut tail = Vec::new();
         let mut append = |bytes: &[u8]| {
             tail.extend_from_slice(bytes);
@@ -116,7 +144,11 @@ impl<W: Write + Seek> Writer for FileWriter<W> {
         };
         let feature_table = words(sections.values().flat_map(|contents| append(contents)));
 
-        let attr_size = events.iter().map(|event| event.attr().len()).max().unwrap_or(0);
+        let attr_size = events
+            .iter()
+            .map(|event| event.attr().len())
+            .max()
+            .unwrap_or(0);
         let mut event_table = Vec::new();
         for event in events {
             let mut attr = attr_of(event);
@@ -128,13 +160,20 @@ impl<W: Write + Seek> Writer for FileWriter<W> {
         let attrs = append(&event_table);
 
         let mut bits = [0u64; 4];
-        sections.keys().for_each(|&id| bits[id as usize / 64] |= 1 << (id % 64));
-        let sizes = [u64::from_le_bytes(*MAGIC), FILE_HEADER_SIZE as u64, (attr_size + SECTION_SIZE) as u64];
+        sections
+            .keys()
+            .for_each(|&id| bits[id as usize / 64] |= 1 << (id % 64));
+        let sizes = [
+            u64::from_le_bytes(*MAGIC),
+            FILE_HEADER_SIZE as u64,
+            (attr_size + SECTION_SIZE) as u64,
+        ];
         let data = [FILE_HEADER_SIZE as u64, self.data_size];
         self.output.write_all(&feature_table)?;
         self.output.write_all(&tail)?;
         self.output.rewind()?;
-        self.output.write_all(&words([&sizes[..], &attrs, &data, &[0, 0], &bits].concat()))?;
+        self.output
+            .write_all(&words([&sizes[..], &attrs, &data, &[0, 0], &bits].concat()))?;
         self.output.flush()
     }
 }
@@ -148,17 +187,24 @@ pub struct PipeWriter<W> {
 
 impl<W: Write> PipeWriter<W> {
     pub fn new(output: W) -> Self {
-        Self { output, events_written: 0, features_written: 0 }
+        Self {
+            output,
+            events_written: 0,
+            features_written: 0,
+        }
     }
 
     fn record(&mut self, kind: u32, misc: u16, body: &[u8]) -> io::Result<()> {
-        self.output.write_all(&[&record_header(kind, misc, body.len()), body].concat())
+        self.output
+            .write_all(&[&record_header(kind, misc, body.len()), body].concat())
     }
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
         let body = [attr_of(event), words(event.ids().iter().copied())].concat();
         if body.len() > MAX_BODY {
-            return Err(io::Error::other("an event has more ids than a pipe can carry; write to a file"));
+            return Err(io::Error::other(
+                "an event has more ids than a pipe can carry; write to a file",
+            ));
         }
         self.record(kind::ATTR, 0, &body)
     }
@@ -167,7 +213,11 @@ impl<W: Write> PipeWriter<W> {
         match id {
             TRACING_DATA => {
                 let data = padded(contents.to_vec());
-                self.record(kind::TRACING_DATA, 0, &padded((data.len() as u32).to_ne_bytes().to_vec()))?;
+                self.record(
+                    kind::TRACING_DATA,
+                    0,
+                    &padded((data.len() as u32).to_ne_bytes().to_vec()),
+                )?;
                 self.output.write_all(&data)
             }
             BUILD_ID => {
@@ -181,19 +231,35 @@ impl<W: Write> PipeWriter<W> {
             }
             // perf too leaves out of a pipe what does not fit in a record.
             _ if DROPPED.contains(&id) || contents.len() > MAX_BODY - 8 => Ok(()),
-            _ => self.record(kind::FEATURE, 0, &padded([words([id.into()]), feature(id, contents)].concat())),
+            _ => self.record(
+                kind::FEATURE,
+                0,
+                &padded([words([id.into()]), feature(id, contents)].concat()),
+            ),
         }
     }
 }
 
 impl<W: Write> Writer for PipeWriter<W> {
     fn start(&mut self) -> io::Result<()> {
-        self.output.write_all(&words([u64::from_le_bytes(*MAGIC), PIPE_HEADER_SIZE as u64]))
+        self.output.write_all(&words([
+            u64::from_le_bytes(*MAGIC),
+            PIPE_HEADER_SIZE as u64,
+        ]))
     }
 
-    fn write(&mut self, records: &[u8], events: &[Event], features: &[(u32, Bytes)]) -> io::Result<()> {
-        events[self.events_written..].iter().try_for_each(|event| self.event(event))?;
-        features[self.features_written..].iter().try_for_each(|(id, contents)| self.feature(*id, contents))?;
+    fn write(
+        &mut self,
+        records: &[u8],
+        events: &[Event],
+        features: &[(u32, Bytes)],
+    ) -> io::Result<()> {
+        events[self.events_written..]
+            .iter()
+            .try_for_each(|event| self.event(event))?;
+        features[self.features_written..]
+            .iter()
+            .try_for_each(|(id, contents)| self.feature(*id, contents))?;
         (self.events_written, self.features_written) = (events.len(), features.len());
         self.output.write_all(records)?;
         self.output.flush()

@@ -35,9 +35,16 @@ pub fn cookie(record: Cursor<'_>, fields: &Fields, attr: &Attr) -> Option<u64> {
     if attr.has(field::STACK_USER) {
         return None;
     }
-    let last_two = fields.callchain.end.saturating_sub(16).max(fields.callchain.start);
+    let last_two = fields
+        .callchain
+        .end
+        .saturating_sub(16)
+        .max(fields.callchain.start);
     let mut words = record.words(last_two..fields.callchain.end);
-    words.next().filter(|&marker| marker == context::USER_DEFERRED).and(words.next())
+    words
+        .next()
+        .filter(|&marker| marker == context::USER_DEFERRED)
+        .and(words.next())
 }
 
 impl Held {
@@ -52,7 +59,10 @@ impl Deferred {
             return;
         }
         self.bytes += held.size();
-        self.by_thread.entry(held.fields.tid).or_default().push(held);
+        self.by_thread
+            .entry(held.fields.tid)
+            .or_default()
+            .push(held);
         if self.bytes > MAX_HELD_BYTES {
             self.release_all();
         }

@@ -21,7 +21,9 @@ impl Session {
     /// Enable the events first, so that no mapping falls between the two.
     pub fn add_process(&mut self, pid: i32, maps: &[u8]) {
         let task = Task { pid, tid: pid };
-        self.tasks.edit(task, |process| (process.image, process.before_exec) = Default::default());
+        self.tasks.edit(task, |process| {
+            (process.image, process.before_exec) = Default::default()
+        });
         for entry in parse_maps(maps).filter(|entry| entry.executable) {
             self.map_code(task, entry.range, entry.offset, entry.identity);
         }
@@ -31,7 +33,8 @@ impl Session {
     ///
     /// A process is freed when the last thread that the session knows of exits, so add them all.
     pub fn add_thread(&mut self, pid: i32, tid: i32, comm: &[u8]) {
-        self.tasks.rename(Task { pid, tid }, comm.strip_suffix(b"\n").unwrap_or(comm));
+        self.tasks
+            .rename(Task { pid, tid }, comm.strip_suffix(b"\n").unwrap_or(comm));
     }
 
     pub(super) fn apply_mmap(&mut self, mmap: &Mmap<'_>) -> Result<(), Cause> {
@@ -41,33 +44,56 @@ impl Session {
             Mode::User => {}
         }
         let replaces = self.tasks.process(mmap.task.pid).is_some_and(|process| {
-            process.image.binaries(mmap.range.clone()).any(|old| old.identity().path() != mmap.path)
+            process
+                .image
+                .binaries(mmap.range.clone())
+                .any(|old| old.identity().path() != mmap.path)
         });
         let identity = || Identity::new(mmap.path);
-        self.stats.replaced_mappings += u64::from(replaces && mmap.path != VDSO && identity().is_file());
+        self.stats.replaced_mappings +=
+            u64::from(replaces && mmap.path != VDSO && identity().is_file());
         if !mmap.executable {
-            self.tasks.edit(mmap.task, |process| process.image.unmap(mmap.range.clone()));
+            self.tasks
+                .edit(mmap.task, |process| process.image.unmap(mmap.range.clone()));
             return Ok(());
         }
         let identity = match mmap.file {
             FileId::Unknown => identity(),
             FileId::BuildId(id) => identity().with_build_id(BuildId::new(id)),
-            FileId::Inode { major, minor, number, generation } => identity().with_inode(major, minor, number, generation),
+            FileId::Inode {
+                major,
+                minor,
+                number,
+                generation,
+            } => identity().with_inode(major, minor, number, generation),
         };
         self.map_code(mmap.task, mmap.range.clone(), mmap.file_offset, identity);
         Ok(())
     }
 
-    fn map_code(&mut self, task: Task, range: Range<u64>, mut file_offset: u64, mut identity: Identity) {
+    fn map_code(
+        &mut self,
+        task: Task,
+        range: Range<u64>,
+        mut file_offset: u64,
+        mut identity: Identity,
+    ) {
         let pid = task.pid.cast_unsigned();
         if !identity.is_file() {
-            return self.tasks.edit(task, |process| process.image.map_generated(range, pid, identity.path()));
+            return self.tasks.edit(task, |process| {
+                process.image.map_generated(range, pid, identity.path())
+            });
         }
         let is_vdso = identity.path() == VDSO;
         let is_low = range.end <= LOW_END;
         // The table has a name of its own for a 32-bit vdso, though every mapping says `[vdso]`.
-        let listed = (is_vdso && is_low).then(|| self.files.build_id(b"[vdso32]")).flatten();
-        if let (None, Some(id)) = (identity.build_id(), listed.or_else(|| self.files.build_id(identity.path()))) {
+        let listed = (is_vdso && is_low)
+            .then(|| self.files.build_id(b"[vdso32]"))
+            .flatten();
+        if let (None, Some(id)) = (
+            identity.build_id(),
+            listed.or_else(|| self.files.build_id(identity.path())),
+        ) {
             identity = identity.with_build_id(id);
         }
         if is_vdso {
@@ -77,7 +103,11 @@ impl Session {
             }
         }
         let abi = if is_low { abi::BITS_32 } else { abi::BITS_64 };
-        let shown = self.machine.as_ref().filter(|_| is_vdso || !is_low).and_then(|machine| machine.arch(abi));
+        let shown = self
+            .machine
+            .as_ref()
+            .filter(|_| is_vdso || !is_low)
+            .and_then(|machine| machine.arch(abi));
         let files = &mut self.files;
         self.tasks.edit(task, |process| {
             if let Some(arch) = shown.or(process.image.arch()) {
@@ -91,7 +121,11 @@ impl Session {
             }
         });
         if self.files.needs_sweep() {
-            self.files.sweep(self.tasks.images().flat_map(|image| image.binaries(0..u64::MAX)));
+            self.files.sweep(
+                self.tasks
+                    .images()
+                    .flat_map(|image| image.binaries(0..u64::MAX)),
+            );
         }
     }
 }

@@ -105,13 +105,16 @@ impl Session {
     ///
     /// If the attributes are damaged, or ask for fields that this version does not know.
     pub fn add_event(&mut self, attr: &[u8], ids: &[u64]) -> Result<usize, Error> {
-        self.events.add(attr, ids.iter().copied()).map_err(Cause::unnamed)
+        self.events
+            .add(attr, ids.iter().copied())
+            .map_err(Cause::unnamed)
     }
 
     /// The time of a record, by which those of several ring buffers are put in order. A record
     /// that has none should be fed at once.
     pub fn time_of(&self, record: &[u8]) -> Option<u64> {
-        self.events.time_of(record, Header::parse(record, self.events.endian)?)
+        self.events
+            .time_of(record, Header::parse(record, self.events.endian)?)
     }
 
     /// Takes one record, which starts with its `perf_event_header`, and calls `each` with the
@@ -142,7 +145,10 @@ impl Session {
     /// The code from an address of a process or the kernel onwards, as of the last record. It is
     /// empty where neither a binary nor kcore has it.
     pub fn code(&self, pid: i32, address: u64) -> &[u8] {
-        let code = self.tasks.process(pid).and_then(|process| process.image.code(address));
+        let code = self
+            .tasks
+            .process(pid)
+            .and_then(|process| process.image.code(address));
         code.unwrap_or_else(|| self.kernel.code(address))
     }
 
@@ -168,10 +174,16 @@ impl Session {
 
     /// What makes the samples so far incomplete or less certain.
     pub fn warnings(&self) -> Vec<Warning> {
-        let counted = |count: u64, warning: fn(u64) -> Warning| (count != 0).then(|| warning(count));
+        let counted =
+            |count: u64, warning: fn(u64) -> Warning| (count != 0).then(|| warning(count));
         let warnings = [
-            counted(self.stats.lost_records.max(self.stats.lost_samples), Warning::Lost),
-            self.first_skipped.clone().map(|why| Warning::Skipped(self.stats.skipped_records, why)),
+            counted(
+                self.stats.lost_records.max(self.stats.lost_samples),
+                Warning::Lost,
+            ),
+            self.first_skipped
+                .clone()
+                .map(|why| Warning::Skipped(self.stats.skipped_records, why)),
             counted(self.stats.late_records, Warning::Late),
             self.arch_warning.clone(),
             counted(self.tasks.forgotten, Warning::ThreadsForgotten),
@@ -183,7 +195,8 @@ impl Session {
     pub(crate) fn accept(&mut self, record: &[u8]) -> Result<(), Cause> {
         self.entries.clear();
         self.held = None;
-        self.apply(record).inspect_err(|cause| self.count_skipped(cause))
+        self.apply(record)
+            .inspect_err(|cause| self.count_skipped(cause))
     }
 
     pub(crate) fn count_skipped(&mut self, cause: &Cause) {
@@ -201,10 +214,18 @@ impl Session {
             && let Some(mut held) = self.deferred.next_released()
         {
             self.entries = std::mem::take(&mut held.entries);
-            self.build_stack(&held.record, held.fields.clone(), held.event, &held.user_chain);
+            self.build_stack(
+                &held.record,
+                held.fields.clone(),
+                held.event,
+                &held.user_chain,
+            );
             self.held = Some(held);
         }
-        self.entries.pop_front().map(|entry| self.entry = entry).is_some()
+        self.entries
+            .pop_front()
+            .map(|entry| self.entry = entry)
+            .is_some()
     }
 
     /// The sample that [`advance`](Self::advance) moved to. `record` is the last one accepted.
@@ -220,7 +241,10 @@ impl Session {
             stack: &self.stack,
             event: &self.events.list[self.entry.0],
             period: self.entry.1,
-            comm: self.tasks.thread(self.stack.fields.tid).map_or(&[], |thread| &thread.comm),
+            comm: self
+                .tasks
+                .thread(self.stack.fields.tid)
+                .map_or(&[], |thread| &thread.comm),
             image: image.unwrap_or(&self.no_image),
             kernel: &self.kernel,
             after_loss: self.stats.lost_records != 0,
@@ -228,33 +252,54 @@ impl Session {
     }
 
     fn apply(&mut self, record: &[u8]) -> Result<(), Cause> {
-        let header = Header::parse(record, self.events.endian).filter(|header| (Header::SIZE..=record.len()).contains(&header.size));
+        let header = Header::parse(record, self.events.endian)
+            .filter(|header| (Header::SIZE..=record.len()).contains(&header.size));
         let header = header.ok_or(Cause::Damaged("a record has an impossible size"))?;
         let record = &record[..header.size];
         if header.kind == kind::SAMPLE {
             return self.apply_sample(record, header);
         }
         let cursor = Cursor::new(record, self.events.endian);
-        match Sideband::parse(cursor, header).ok_or(Cause::Damaged("a record does not hold what its type needs"))? {
+        match Sideband::parse(cursor, header)
+            .ok_or(Cause::Damaged("a record does not hold what its type needs"))?
+        {
             Sideband::Mmap(mmap) => self.apply_mmap(&mmap)?,
-            Sideband::Comm { task, name, is_exec } => {
+            Sideband::Comm {
+                task,
+                name,
+                is_exec,
+            } => {
                 if is_exec {
                     self.tasks.exec(task);
                 }
                 self.tasks.rename(task, name);
             }
-            Sideband::Fork { task, parent, is_made_up } => self.tasks.fork(task, parent, !is_made_up),
+            Sideband::Fork {
+                task,
+                parent,
+                is_made_up,
+            } => self.tasks.fork(task, parent, !is_made_up),
             Sideband::Exit(task) => {
                 self.deferred.release(task.tid, None);
                 self.tasks.exit(task);
             }
-            Sideband::Lost(count) => self.stats.lost_records = self.stats.lost_records.saturating_add(count),
-            Sideband::LostSamples(count) => self.stats.lost_samples = self.stats.lost_samples.saturating_add(count),
+            Sideband::Lost(count) => {
+                self.stats.lost_records = self.stats.lost_records.saturating_add(count)
+            }
+            Sideband::LostSamples(count) => {
+                self.stats.lost_samples = self.stats.lost_samples.saturating_add(count)
+            }
             Sideband::KernelSymbol { range, name } => self.kernel.set_symbol(range, name)?,
             Sideband::DeferredCallchain { cookie, chain } => {
-                let trailer = self.events.of_record(cursor, header).and_then(|event| event.attr.trailer_position(header));
+                let trailer = self
+                    .events
+                    .of_record(cursor, header)
+                    .and_then(|event| event.attr.trailer_position(header));
                 let tid = trailer.and_then(|at| cursor.at(at + 4).i32());
-                self.deferred.release(tid.unwrap_or(-1), Some((cookie, cursor.words(chain).collect())));
+                self.deferred.release(
+                    tid.unwrap_or(-1),
+                    Some((cookie, cursor.words(chain).collect())),
+                );
             }
             Sideband::Other => {}
         }
@@ -263,21 +308,40 @@ impl Session {
 
     fn apply_sample(&mut self, record: &[u8], header: Header) -> Result<(), Cause> {
         let cursor = Cursor::new(record, self.events.endian);
-        let event = self.events.of_record(cursor, header).ok_or(Cause::Damaged("a sample is of no known event"))?;
-        let fields = Fields::parse(cursor, header, &event.attr).ok_or(Cause::Damaged("a sample is shorter than its fields"))?;
+        let event = self
+            .events
+            .of_record(cursor, header)
+            .ok_or(Cause::Damaged("a sample is of no known event"))?;
+        let fields = Fields::parse(cursor, header, &event.attr)
+            .ok_or(Cause::Damaged("a sample is shorter than its fields"))?;
         self.stats.samples += 1;
         match fields.counters(cursor, &event.attr) {
             None => self.entries.push_back((event.index(), fields.period)),
             // A counter's period is how far it moved (perf's `deliver_sample_value`).
             Some(counters) => {
                 let last_values = match event.attr.flag(flag::INHERIT) {
-                    true => &mut self.tasks.enter(Task { pid: fields.pid, tid: fields.tid }).0.counters,
+                    true => {
+                        &mut self
+                            .tasks
+                            .enter(Task {
+                                pid: fields.pid,
+                                tid: fields.tid,
+                            })
+                            .0
+                            .counters
+                    }
                     false => &mut self.counters,
                 };
                 for (id, value) in counters {
-                    let Some(member) = self.events.index_of(id) else { continue };
-                    let last = last_values.insert(id, value).filter(|&last| last <= value).unwrap_or(0);
-                    self.entries.extend((value != last).then_some((member, value - last)));
+                    let Some(member) = self.events.index_of(id) else {
+                        continue;
+                    };
+                    let last = last_values
+                        .insert(id, value)
+                        .filter(|&last| last <= value)
+                        .unwrap_or(0);
+                    self.entries
+                        .extend((value != last).then_some((member, value - last)));
                 }
             }
         }
@@ -299,6 +363,8 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Session").field("stats", &self.stats).finish_non_exhaustive()
+        f.debug_struct("Session")
+            .field("stats", &self.stats)
+            .finish_non_exhaustive()
     }
 }

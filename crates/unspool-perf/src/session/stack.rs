@@ -57,11 +57,19 @@ impl Stack {
                 break;
             }
             if word >= context::LOWEST {
-                mode = if word == context::USER { Mode::User } else { Mode::Kernel };
+                mode = if word == context::USER {
+                    Mode::User
+                } else {
+                    Mode::Kernel
+                };
                 is_first = true;
                 continue;
             }
-            let address = if is_first { CodeAddress::Exact(word) } else { CodeAddress::Return(word) };
+            let address = if is_first {
+                CodeAddress::Exact(word)
+            } else {
+                CodeAddress::Return(word)
+            };
             self.push(Frame::new(address, Method::Recorded), mode);
             is_first = false;
         }
@@ -69,11 +77,14 @@ impl Stack {
 
     /// `--call-graph lbr` records each call that has not returned, the latest first.
     fn add_calls(&mut self, branches: impl Iterator<Item = u64> + Clone) {
-        let Some(callee) = branches.clone().nth(1) else { return };
+        let Some(callee) = branches.clone().nth(1) else {
+            return;
+        };
         self.frames.truncate(self.kernel_depth + 1);
         let leaf = (!self.has_user_frames()).then_some(callee);
         let calls = leaf.into_iter().chain(branches.step_by(3));
-        self.frames.extend(calls.map(|address| Frame::new(CodeAddress::Exact(address), Method::Recorded)));
+        self.frames
+            .extend(calls.map(|address| Frame::new(CodeAddress::Exact(address), Method::Recorded)));
     }
 
     fn push(&mut self, frame: Frame, mode: Mode) {
@@ -85,16 +96,26 @@ impl Stack {
 
     fn push_sampled(&mut self, address: Option<u64>, mode: Mode) {
         if let Some(address) = address {
-            self.push(Frame::new(CodeAddress::Exact(address), Method::Sampled), mode);
+            self.push(
+                Frame::new(CodeAddress::Exact(address), Method::Sampled),
+                mode,
+            );
         }
     }
 
     fn walk(&mut self, unwinder: &mut Unwinder, image: &Image, binaries: &Binaries, record: &[u8]) {
-        let Some(registers) = &self.registers else { return };
+        let Some(registers) = &self.registers else {
+            return;
+        };
         let snapshot = Snapshot::new(registers.sp(), &record[self.snapshot.clone()]);
         let trace = unwinder.unwind_loading(image.space(), registers, snapshot, |handle, part| {
             // Another session may have dropped the binary from a set that we share.
-            let mapped = || image.binaries(0..u64::MAX).find(|binary| binary.id() == handle.id()).cloned();
+            let mapped = || {
+                image
+                    .binaries(0..u64::MAX)
+                    .find(|binary| binary.id() == handle.id())
+                    .cloned()
+            };
             match binaries.by_handle(handle).or_else(mapped) {
                 Some(binary) => binary.load(part),
                 None => handle.fill(part, None),
@@ -108,14 +129,26 @@ impl Stack {
 
 impl Session {
     /// Fills `self.stack`. `user_chain` is the sample's deferred chain, if it has one.
-    pub(super) fn build_stack(&mut self, record: &[u8], mut fields: Fields, event: usize, user_chain: &[u64]) {
+    pub(super) fn build_stack(
+        &mut self,
+        record: &[u8],
+        mut fields: Fields,
+        event: usize,
+        user_chain: &[u64],
+    ) {
         // The kernel gives -1 for the process of a thread that is being reaped.
         if fields.pid == -1 && fields.tid != -1 {
-            fields.pid = self.tasks.thread(fields.tid).map_or(-1, |thread| thread.pid);
+            fields.pid = self
+                .tasks
+                .thread(fields.tid)
+                .map_or(-1, |thread| thread.pid);
         }
         let attr = &self.events.list[event].attr;
         let cursor = Cursor::new(record, self.events.endian);
-        let task = Task { pid: fields.pid, tid: fields.tid };
+        let task = Task {
+            pid: fields.pid,
+            tid: fields.tid,
+        };
         let stack = &mut self.stack;
         stack.frames.clear();
         (stack.kernel_depth, stack.end, stack.end_address) = (0, End::NoUserStack, 0);
@@ -134,7 +167,15 @@ impl Session {
             && fields.abi != abi::NONE
             && !(fields.stack.is_empty() && stack.has_user_frames());
         if wants_walk {
-            self.add_user_frames(record, Values { record: cursor, fields: &fields, mask: attr.register_mask }, task);
+            self.add_user_frames(
+                record,
+                Values {
+                    record: cursor,
+                    fields: &fields,
+                    mask: attr.register_mask,
+                },
+                task,
+            );
         } else {
             self.tasks.enter(task);
         }
@@ -150,20 +191,32 @@ impl Session {
         if self.machine.is_none() {
             self.machine = machine_of(&process.image, values);
         }
-        let arch = self.machine.as_ref().and_then(|machine| machine.arch(fields.abi));
+        let arch = self
+            .machine
+            .as_ref()
+            .and_then(|machine| machine.arch(fields.abi));
         let arch = arch.filter(|_| self.events.endian == Endian::Little);
         stack.registers = arch.and_then(|arch| values.registers(arch));
 
         let Some(registers) = &stack.registers else {
             if !stack.has_user_frames() {
                 let pc = self.machine.as_ref().and_then(|machine| machine.pc(values));
-                stack.push_sampled(pc.or(fields.ip.filter(|_| fields.mode == Mode::User)), Mode::User);
+                stack.push_sampled(
+                    pc.or(fields.ip.filter(|_| fields.mode == Mode::User)),
+                    Mode::User,
+                );
             }
-            stack.end = if arch.is_some() { End::RegisterMissing } else { End::NoUnwindInfo };
+            stack.end = if arch.is_some() {
+                End::RegisterMissing
+            } else {
+                End::NoUnwindInfo
+            };
             if arch.is_none() && self.arch_warning.is_none() {
                 self.arch_warning = Some(match &self.machine {
                     None => Warning::UnknownArch,
-                    Some(machine) if machine.arch(fields.abi).is_some() => Warning::UnsupportedArch("big-endian code".to_owned()),
+                    Some(machine) if machine.arch(fields.abi).is_some() => {
+                        Warning::UnsupportedArch("big-endian code".to_owned())
+                    }
                     Some(machine) => Warning::UnsupportedArch(machine.unsupported_name(fields.abi)),
                 });
             }
@@ -174,20 +227,33 @@ impl Session {
         if fields.mode == Mode::User {
             process.before_exec = None;
         }
-        let old = process.before_exec.as_ref().filter(|old| old.space().lookup(registers.pc()).is_some());
+        let old = process
+            .before_exec
+            .as_ref()
+            .filter(|old| old.space().lookup(registers.pc()).is_some());
         stack.is_before_exec = old.is_some();
         if let Some(old) = old {
             return stack.walk(&mut self.unwinder, old, &self.files.binaries, record);
         }
         process.image.set_arch(registers.arch(), &mut self.files);
         stack.snapshot = fields.stack.clone();
-        stack.walk(&mut self.unwinder, &process.image, &self.files.binaries, record);
+        stack.walk(
+            &mut self.unwinder,
+            &process.image,
+            &self.files.binaries,
+            record,
+        );
     }
 }
 
 /// A file at a recorded path may be this host's own, so the register mask has to agree with it.
 fn machine_of(image: &Image, values: Values<'_>) -> Option<Machine> {
-    let binaries = image.binaries(0..u64::MAX).filter(|binary| binary.identity().path().starts_with(b"/"));
-    let mut machines = binaries.take(MAX_WITNESSES).filter_map(|binary| binary.file()?.arch()).map(Machine::of);
+    let binaries = image
+        .binaries(0..u64::MAX)
+        .filter(|binary| binary.identity().path().starts_with(b"/"));
+    let mut machines = binaries
+        .take(MAX_WITNESSES)
+        .filter_map(|binary| binary.file()?.arch())
+        .map(Machine::of);
     machines.find(|machine| machine.fits(values.mask, values.fields.abi))
 }

@@ -18,7 +18,12 @@ pub struct Files {
 
 impl Files {
     pub fn new(binaries: Binaries) -> Self {
-        Self { binaries, build_ids: HashMap::default(), ours: HashSet::default(), in_use: 0 }
+        Self {
+            binaries,
+            build_ids: HashMap::default(),
+            ours: HashSet::default(),
+            in_use: 0,
+        }
     }
 
     pub fn get(&mut self, identity: Identity) -> Binary {
@@ -39,7 +44,8 @@ impl Files {
     /// Lets go of the binaries that are not among those mapped.
     pub fn sweep<'a>(&mut self, mapped: impl Iterator<Item = &'a Binary>) {
         let mapped: HashSet<u64> = mapped.map(Binary::id).collect();
-        self.binaries.retain(|binary| mapped.contains(&binary.id()) || !self.ours.contains(&binary.id()));
+        self.binaries
+            .retain(|binary| mapped.contains(&binary.id()) || !self.ours.contains(&binary.id()));
         self.in_use = mapped.len();
         self.ours = mapped;
     }

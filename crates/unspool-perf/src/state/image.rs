@@ -26,8 +26,14 @@ pub struct Image {
 #[derive(Debug)]
 enum Content {
     /// An address plus `bias` is an offset in the file.
-    Binary { binary: Binary, bias: u64 },
-    Generated { pid: u32, name: Box<[u8]> },
+    Binary {
+        binary: Binary,
+        bias: u64,
+    },
+    Generated {
+        pid: u32,
+        name: Box<[u8]>,
+    },
 }
 
 impl Image {
@@ -45,17 +51,27 @@ impl Image {
     }
 
     pub fn map_binary(&mut self, range: Range<u64>, file_offset: u64, binary: Binary) {
-        self.space.map(range.clone(), file_offset, binary.handle().clone());
+        self.space
+            .map(range.clone(), file_offset, binary.handle().clone());
         let bias = file_offset.wrapping_sub(range.start);
-        self.contents.insert(range, Content::Binary { binary, bias });
+        self.contents
+            .insert(range, Content::Binary { binary, bias });
     }
 
     pub fn map_generated(&mut self, range: Range<u64>, pid: u32, path: &[u8]) {
         // The kernel's own pages keep their names. perf calls the rest by their map (`map__new`).
-        let is_special = path.starts_with(b"[") && ![&b"[heap"[..], b"[stack", b"[anon"].iter().any(|name| path.starts_with(name));
-        let name = if is_special { path.into() } else { format!("/tmp/perf-{pid}.map").into_bytes().into() };
+        let is_special = path.starts_with(b"[")
+            && ![&b"[heap"[..], b"[stack", b"[anon"]
+                .iter()
+                .any(|name| path.starts_with(name));
+        let name = if is_special {
+            path.into()
+        } else {
+            format!("/tmp/perf-{pid}.map").into_bytes().into()
+        };
         self.space.map_generated(range.clone());
-        self.contents.insert(range, Content::Generated { pid, name });
+        self.contents
+            .insert(range, Content::Generated { pid, name });
     }
 
     pub fn unmap(&mut self, range: Range<u64>) {
@@ -65,10 +81,12 @@ impl Image {
 
     /// The binaries mapped in a range, once for each mapping.
     pub fn binaries(&self, range: Range<u64>) -> impl Iterator<Item = &Binary> {
-        self.contents.within(range).filter_map(|(_, content)| match content {
-            Content::Binary { binary, .. } => Some(binary),
-            Content::Generated { .. } => None,
-        })
+        self.contents
+            .within(range)
+            .filter_map(|(_, content)| match content {
+                Content::Binary { binary, .. } => Some(binary),
+                Content::Generated { .. } => None,
+            })
     }
 
     /// A low mapping does not show whether its process is 32-bit. Once that is known, its file is
@@ -85,14 +103,21 @@ impl Image {
     fn remap_low(&mut self, mut get: impl FnMut(&Identity) -> Binary) {
         for (range, content) in self.contents.clone().within(0..LOW_END) {
             if let Content::Binary { binary, bias } = content {
-                self.map_binary(range.clone(), range.start.wrapping_add(*bias), get(binary.identity()));
+                self.map_binary(
+                    range.clone(),
+                    range.start.wrapping_add(*bias),
+                    get(binary.identity()),
+                );
             }
         }
     }
 
     #[inline]
     pub fn locator(&self) -> Locator<'_> {
-        Locator { contents: &self.contents, last: None }
+        Locator {
+            contents: &self.contents,
+            last: None,
+        }
     }
 
     /// `None` unless a binary is mapped there.
@@ -115,7 +140,11 @@ pub struct Locator<'a> {
 impl<'a> Locator<'a> {
     #[inline]
     pub fn locate(&mut self, address: u64) -> Location<'a> {
-        if !self.last.as_ref().is_some_and(|(range, _)| range.contains(&address)) {
+        if !self
+            .last
+            .as_ref()
+            .is_some_and(|(range, _)| range.contains(&address))
+        {
             self.last = self.contents.get(address);
         }
         match self.last {
@@ -124,9 +153,11 @@ impl<'a> Locator<'a> {
                 dso: binary.identity().path(),
                 offset: address.wrapping_add(*bias),
             },
-            Some((_, Content::Generated { pid, name })) => {
-                Location { region: Region::Generated { pid: *pid }, dso: name, offset: address }
-            }
+            Some((_, Content::Generated { pid, name })) => Location {
+                region: Region::Generated { pid: *pid },
+                dso: name,
+                offset: address,
+            },
             None => Location::unknown(address),
         }
     }

@@ -47,7 +47,9 @@ impl Kernel {
     /// A symbol, `_text` or `_stext`, and its address in the recorded boot. A table of symbols from
     /// another boot is off by as much as it differs here.
     pub fn reference_symbol(&self) -> Option<(&str, u64)> {
-        self.reference.as_ref().map(|(name, address)| (name.as_str(), *address))
+        self.reference
+            .as_ref()
+            .map(|(name, address)| (name.as_str(), *address))
     }
 
     /// Its code at runtime addresses, from a recording made with `--kcore`.
@@ -62,7 +64,9 @@ impl Kernel {
     /// Whether an address is known to be the kernel's.
     pub(crate) fn holds(&self, address: u64) -> bool {
         // Old versions of perf gave the kernel every address.
-        self.text.as_ref().is_some_and(|text| text.start != 0 && text.contains(&address))
+        self.text
+            .as_ref()
+            .is_some_and(|text| text.start != 0 && text.contains(&address))
             || self.modules.get(address).is_some()
             || self.symbols.get(address).is_some()
     }
@@ -70,14 +74,33 @@ impl Kernel {
     /// What lies at the address of a kernel frame.
     pub(crate) fn locate(&self, address: u64) -> Location<'_> {
         if let Some((_, Named { name, start })) = self.symbols.get(address) {
-            return Location { region: Region::KernelSymbol { name, start: *start }, dso: name, offset: address - start };
+            return Location {
+                region: Region::KernelSymbol {
+                    name,
+                    start: *start,
+                },
+                dso: name,
+                offset: address - start,
+            };
         }
         if let Some((_, Named { name, start })) = self.modules.get(address) {
-            return Location { region: Region::KernelModule, dso: name, offset: address - start };
+            return Location {
+                region: Region::KernelModule,
+                dso: name,
+                offset: address - start,
+            };
         }
         // Start-up code lies after the recorded text, and perf counts it with the kernel.
         let is_image = self.text.as_ref().is_none_or(|text| address >= text.start);
-        Location { region: Region::Kernel, dso: if is_image { KERNEL_DSO } else { Location::UNKNOWN_DSO }, offset: address }
+        Location {
+            region: Region::Kernel,
+            dso: if is_image {
+                KERNEL_DSO
+            } else {
+                Location::UNKNOWN_DSO
+            },
+            offset: address,
+        }
     }
 
     /// After perf's `machine__process_kernel_mmap_event`.
@@ -85,7 +108,12 @@ impl Kernel {
         if let Some(symbol) = mmap.path.strip_prefix(KERNEL_DSO) {
             self.text = Some(mmap.range.clone()).filter(|text| !text.is_empty());
             let is_known = mmap.file_offset != 0 && !symbol.is_empty();
-            self.reference = is_known.then(|| (String::from_utf8_lossy(symbol).into_owned(), mmap.file_offset));
+            self.reference = is_known.then(|| {
+                (
+                    String::from_utf8_lossy(symbol).into_owned(),
+                    mmap.file_offset,
+                )
+            });
             if let FileId::BuildId(id @ [_, ..]) = mmap.file {
                 self.build_id = Some(BuildId::new(id));
             }
@@ -99,7 +127,11 @@ impl Kernel {
         insert(&mut self.modules, mmap.range.clone(), name)
     }
 
-    pub(crate) fn set_symbol(&mut self, range: Range<u64>, name: Option<&[u8]>) -> Result<(), Cause> {
+    pub(crate) fn set_symbol(
+        &mut self,
+        range: Range<u64>,
+        name: Option<&[u8]>,
+    ) -> Result<(), Cause> {
         match name {
             Some(name) => return insert(&mut self.symbols, range, name.into()),
             None => self.symbols.remove(range),
@@ -112,7 +144,13 @@ fn insert(ranges: &mut Ranges<Named>, range: Range<u64>, name: Box<[u8]>) -> Res
     if ranges.len() >= MAX_KERNEL_RANGES {
         return Err(Cause::Limit(MAX_KERNEL_RANGES, "kernel modules or symbols"));
     }
-    ranges.insert(range.clone(), Named { name, start: range.start });
+    ranges.insert(
+        range.clone(),
+        Named {
+            name,
+            start: range.start,
+        },
+    );
     Ok(())
 }
 

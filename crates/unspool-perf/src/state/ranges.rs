@@ -21,7 +21,11 @@ impl<T> Ranges<T> {
 
     /// The entries that overlap a range, from the highest down.
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
-        let below = self.0.range(..range.end).rev().map(|(&start, (end, value))| (start..*end, &**value));
+        let below = self
+            .0
+            .range(..range.end)
+            .rev()
+            .map(|(&start, (end, value))| (start..*end, &**value));
         below.take_while(move |(entry, _)| !range.is_empty() && entry.end > range.start)
     }
 
@@ -34,10 +38,15 @@ impl<T> Ranges<T> {
 
     /// What survives of an entry on either side keeps its value.
     pub fn remove(&mut self, range: Range<u64>) {
-        let starts: Vec<u64> = self.within(range.clone()).map(|(entry, _)| entry.start).collect();
+        let starts: Vec<u64> = self
+            .within(range.clone())
+            .map(|(entry, _)| entry.start)
+            .collect();
         for start in starts {
             let entries = Arc::make_mut(&mut self.0);
-            let Some((end, value)) = entries.remove(&start) else { continue };
+            let Some((end, value)) = entries.remove(&start) else {
+                continue;
+            };
             if range.end < end {
                 entries.insert(range.end, (end, value.clone()));
             }

@@ -62,7 +62,9 @@ impl Tasks {
     }
 
     pub fn images(&self) -> impl Iterator<Item = &Image> {
-        self.processes.values().flat_map(|process| process.before_exec.iter().chain([&process.image]))
+        self.processes
+            .values()
+            .flat_map(|process| process.before_exec.iter().chain([&process.image]))
     }
 
     /// The thread and its process, which are made up if no record has told of them.
@@ -73,7 +75,9 @@ impl Tasks {
         }
         // The kernel gives -1 for an id of a task that has been reaped.
         let pid = match self.threads.get(&task.tid) {
-            Some(thread) if thread.pid == task.pid || task.pid == -1 && task.tid != -1 => thread.pid,
+            Some(thread) if thread.pid == task.pid || task.pid == -1 && task.tid != -1 => {
+                thread.pid
+            }
             _ => {
                 self.remove_thread(task.tid);
                 task.pid
@@ -83,8 +87,19 @@ impl Tasks {
         let process = self.processes.entry(pid).or_default();
         let thread = self.threads.entry(task.tid).or_insert_with(|| {
             process.threads.insert(task.tid);
-            let comm = if task.tid == 0 { "swapper".to_owned() } else { format!(":{}", task.tid) };
-            Thread { pid, comm: comm.as_bytes().into(), is_named: false, last_seen: 0, exit: None, counters: HashMap::default() }
+            let comm = if task.tid == 0 {
+                "swapper".to_owned()
+            } else {
+                format!(":{}", task.tid)
+            };
+            Thread {
+                pid,
+                comm: comm.as_bytes().into(),
+                is_named: false,
+                last_seen: 0,
+                exit: None,
+                counters: HashMap::default(),
+            }
         });
         thread.last_seen = self.tick;
         (thread, process)
@@ -110,11 +125,19 @@ impl Tasks {
     pub fn fork(&mut self, task: Task, parent: Task, inherits_mappings: bool) {
         let is_process = task.pid == task.tid;
         let creator_pid = if is_process { parent.pid } else { task.pid };
-        let creator = [parent.tid, creator_pid].into_iter().filter_map(|tid| self.thread(tid)).find(|thread| thread.pid == creator_pid);
-        let comm = creator.filter(|thread| thread.is_named).map(|thread| thread.comm.clone());
+        let creator = [parent.tid, creator_pid]
+            .into_iter()
+            .filter_map(|tid| self.thread(tid))
+            .find(|thread| thread.pid == creator_pid);
+        let comm = creator
+            .filter(|thread| thread.is_named)
+            .map(|thread| thread.comm.clone());
         self.remove_thread(task.tid);
         if is_process {
-            let image = self.process(parent.pid).filter(|_| inherits_mappings).map(|parent| parent.image.clone());
+            let image = self
+                .process(parent.pid)
+                .filter(|_| inherits_mappings)
+                .map(|parent| parent.image.clone());
             self.remove_threads(task.pid, None);
             self.edit(task, |process| process.image = image.unwrap_or_default());
         }
@@ -128,7 +151,9 @@ impl Tasks {
     pub fn exec(&mut self, task: Task) {
         self.enter(task).0.exit = None;
         self.remove_threads(task.pid, Some(task.tid));
-        self.edit(task, |process| process.before_exec = Some(std::mem::take(&mut process.image)));
+        self.edit(task, |process| {
+            process.before_exec = Some(std::mem::take(&mut process.image))
+        });
     }
 
     pub fn exit(&mut self, task: Task) {
@@ -138,15 +163,24 @@ impl Tasks {
         self.exited.push_back((task.tid, tick));
         if self.exited.len() > MAX_EXITED
             && let Some((tid, tick)) = self.exited.pop_front()
-            && self.thread(tid).is_some_and(|thread| thread.exit == Some(tick))
+            && self
+                .thread(tid)
+                .is_some_and(|thread| thread.exit == Some(tick))
         {
             self.remove_thread(tid);
         }
     }
 
     fn remove_threads(&mut self, pid: i32, except: Option<i32>) {
-        let threads = self.process(pid).into_iter().flat_map(|process| &process.threads);
-        for tid in threads.copied().filter(|&tid| Some(tid) != except).collect::<Vec<_>>() {
+        let threads = self
+            .process(pid)
+            .into_iter()
+            .flat_map(|process| &process.threads);
+        for tid in threads
+            .copied()
+            .filter(|&tid| Some(tid) != except)
+            .collect::<Vec<_>>()
+        {
             self.remove_thread(tid);
         }
         if let Some(process) = self.processes.get_mut(&pid) {
@@ -156,8 +190,12 @@ impl Tasks {
 
     /// A process goes with its last thread.
     fn remove_thread(&mut self, tid: i32) {
-        let Some(thread) = self.threads.remove(&tid) else { return };
-        let Some(process) = self.processes.get_mut(&thread.pid) else { return };
+        let Some(thread) = self.threads.remove(&tid) else {
+            return;
+        };
+        let Some(process) = self.processes.get_mut(&thread.pid) else {
+            return;
+        };
         process.threads.remove(&tid);
         if process.threads.is_empty() {
             self.mappings -= process.counted;
@@ -167,7 +205,11 @@ impl Tasks {
 
     #[cold]
     fn forget_idle(&mut self) {
-        let mut by_age: Vec<_> = self.threads.iter().map(|(&tid, thread)| (thread.last_seen, tid)).collect();
+        let mut by_age: Vec<_> = self
+            .threads
+            .iter()
+            .map(|(&tid, thread)| (thread.last_seen, tid))
+            .collect();
         by_age.sort_unstable();
         for (_, tid) in by_age {
             if self.threads.len() <= MAX_THREADS / 4 * 3 && self.mappings <= MAX_MAPPINGS / 4 * 3 {

@@ -75,7 +75,9 @@ impl Attr {
             Some(size) => size as usize,
         };
         let bytes = bytes.get(..size).filter(|_| size >= FIRST_SIZE);
-        let bytes = bytes.ok_or(Cause::Damaged("an event's attributes have an impossible size"))?;
+        let bytes = bytes.ok_or(Cause::Damaged(
+            "an event's attributes have an impossible size",
+        ))?;
         let cursor = Cursor::new(bytes, endian);
         let word = |at| cursor.at(at).u64().unwrap_or(0);
         let half = |at| cursor.at(at).u32().unwrap_or(0);
@@ -104,11 +106,18 @@ impl Attr {
         for (used, name, bits, known) in [
             (true, "sample_type", self.sample_type, 25),
             (self.has(field::READ), "read_format", self.read_format, 5),
-            (self.has(field::BRANCH_STACK), "branch_sample_type", self.branch_sample_type, 20),
+            (
+                self.has(field::BRANCH_STACK),
+                "branch_sample_type",
+                self.branch_sample_type,
+                20,
+            ),
         ] {
             let unknown = bits >> known << known;
             if used && unknown != 0 {
-                return Err(Cause::Unsupported(format!("an event has the unknown bits {unknown:#x} in its {name}")));
+                return Err(Cause::Unsupported(format!(
+                    "an event has the unknown bits {unknown:#x} in its {name}"
+                )));
             }
         }
         Ok(())
@@ -146,7 +155,11 @@ impl Attr {
     #[inline]
     pub fn time_position(&self, header: Header) -> Option<usize> {
         use field::*;
-        let position = self.position(header, IDENTIFIER | IP | TID, TIME | ID | STREAM_ID | CPU | IDENTIFIER);
+        let position = self.position(
+            header,
+            IDENTIFIER | IP | TID,
+            TIME | ID | STREAM_ID | CPU | IDENTIFIER,
+        );
         position.filter(|_| self.has(TIME))
     }
 

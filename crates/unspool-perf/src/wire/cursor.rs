@@ -9,7 +9,11 @@ pub enum Endian {
 }
 
 impl Endian {
-    pub const HOST: Self = if cfg!(target_endian = "big") { Self::Big } else { Self::Little };
+    pub const HOST: Self = if cfg!(target_endian = "big") {
+        Self::Big
+    } else {
+        Self::Little
+    };
 }
 
 /// A position in some bytes. Every read gives `None` past their end.
@@ -37,7 +41,11 @@ macro_rules! integers {
 impl<'a> Cursor<'a> {
     #[inline]
     pub fn new(bytes: &'a [u8], endian: Endian) -> Self {
-        Self { bytes, position: 0, endian }
+        Self {
+            bytes,
+            position: 0,
+            endian,
+        }
     }
 
     #[inline]
@@ -60,7 +68,11 @@ impl<'a> Cursor<'a> {
     /// Reads a word that is only there under a condition.
     #[inline]
     pub fn u64_if(&mut self, present: bool) -> Option<Option<u64>> {
-        if present { self.u64().map(Some) } else { Some(None) }
+        if present {
+            self.u64().map(Some)
+        } else {
+            Some(None)
+        }
     }
 
     /// Steps over `count` items of `size` bytes, and says where they are.

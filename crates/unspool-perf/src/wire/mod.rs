@@ -58,7 +58,11 @@ impl Header {
     #[inline]
     pub fn parse(bytes: &[u8], endian: Endian) -> Option<Self> {
         let mut cursor = Cursor::new(bytes, endian);
-        Some(Self { kind: cursor.u32()?, misc: cursor.u16()?, size: cursor.u16()?.into() })
+        Some(Self {
+            kind: cursor.u32()?,
+            misc: cursor.u16()?,
+            size: cursor.u16()?.into(),
+        })
     }
 
     #[inline]

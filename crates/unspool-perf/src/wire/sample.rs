@@ -60,7 +60,12 @@ impl Fields {
     #[inline]
     pub fn parse(record: Cursor<'_>, header: Header, attr: &Attr) -> Option<Self> {
         let mut cursor = record.at(Header::SIZE + attr.size_of(field::IDENTIFIER));
-        let mut fields = Self { mode: header.mode(), pid: -1, tid: -1, ..Self::default() };
+        let mut fields = Self {
+            mode: header.mode(),
+            pid: -1,
+            tid: -1,
+            ..Self::default()
+        };
         fields.ip = cursor.u64_if(attr.has(field::IP))?;
         if attr.has(field::TID) {
             (fields.pid, fields.tid) = (cursor.i32()?, cursor.i32()?);
@@ -71,11 +76,19 @@ impl Fields {
             fields.cpu = Some(cursor.u32()?);
             cursor.u32()?;
         }
-        let fixed_period = if attr.flag(flag::FREQ) { 1 } else { attr.period };
-        fields.period = cursor.u64_if(attr.has(field::PERIOD))?.unwrap_or(fixed_period);
+        let fixed_period = if attr.flag(flag::FREQ) {
+            1
+        } else {
+            attr.period
+        };
+        fields.period = cursor
+            .u64_if(attr.has(field::PERIOD))?
+            .unwrap_or(fixed_period);
         if attr.has(field::READ) {
             let (before, _, stride) = counter_layout(attr.read_format);
-            let members = cursor.u64_if(attr.read_format & READ_GROUP != 0)?.unwrap_or(1);
+            let members = cursor
+                .u64_if(attr.read_format & READ_GROUP != 0)?
+                .unwrap_or(1);
             cursor.skip(1, before)?;
             fields.counters = cursor.skip(members, stride)?;
         }
@@ -100,7 +113,9 @@ impl Fields {
     #[inline]
     fn parse_user_state(&mut self, mut cursor: Cursor<'_>, attr: &Attr) -> Option<()> {
         let start = cursor.position();
-        self.abi = cursor.u64_if(attr.has(field::REGS_USER))?.unwrap_or(abi::NONE);
+        self.abi = cursor
+            .u64_if(attr.has(field::REGS_USER))?
+            .unwrap_or(abi::NONE);
         if self.abi > abi::BITS_64 {
             // Registers of an unknown form are of unknown length, so the stack cannot be found.
             self.user_state = start..start + 8 + cursor.rest().len();
@@ -120,7 +135,11 @@ impl Fields {
     }
 
     /// The id and the running total of each counter that was read, if the ids were recorded.
-    pub fn counters<'a>(&self, record: Cursor<'a>, attr: &Attr) -> Option<impl Iterator<Item = (u64, u64)> + use<'a>> {
+    pub fn counters<'a>(
+        &self,
+        record: Cursor<'a>,
+        attr: &Attr,
+    ) -> Option<impl Iterator<Item = (u64, u64)> + use<'a>> {
         if !attr.has(field::READ) || attr.read_format & READ_ID == 0 {
             return None;
         }
@@ -134,5 +153,9 @@ impl Fields {
 fn counter_layout(format: u64) -> (usize, usize, usize) {
     let size = |bits: u64| 8 * (format & bits).count_ones() as usize;
     let (times, rest) = (size(READ_TIMES), size(READ_ID | READ_LOST));
-    if format & READ_GROUP != 0 { (times, 8, 8 + rest) } else { (0, 8 + times, 8 + times + rest) }
+    if format & READ_GROUP != 0 {
+        (times, 8, 8 + rest)
+    } else {
+        (0, 8 + times, 8 + times + rest)
+    }
 }

@@ -16,15 +16,29 @@ const MAX_NAME: usize = 4096;
 #[derive(Debug)]
 pub enum Sideband<'a> {
     Mmap(Mmap<'a>),
-    Comm { task: Task, name: &'a [u8], is_exec: bool },
+    Comm {
+        task: Task,
+        name: &'a [u8],
+        is_exec: bool,
+    },
     /// `is_made_up`: perf describes a task that ran before the recording began.
-    Fork { task: Task, parent: Task, is_made_up: bool },
+    Fork {
+        task: Task,
+        parent: Task,
+        is_made_up: bool,
+    },
     Exit(Task),
     Lost(u64),
     LostSamples(u64),
     /// A `name` of `None` removes the symbol.
-    KernelSymbol { range: Range<u64>, name: Option<&'a [u8]> },
-    DeferredCallchain { cookie: u64, chain: Range<usize> },
+    KernelSymbol {
+        range: Range<u64>,
+        name: Option<&'a [u8]>,
+    },
+    DeferredCallchain {
+        cookie: u64,
+        chain: Range<usize>,
+    },
     Other,
 }
 
@@ -48,7 +62,12 @@ pub struct Mmap<'a> {
 #[derive(Debug)]
 pub enum FileId<'a> {
     Unknown,
-    Inode { major: u32, minor: u32, number: u64, generation: u64 },
+    Inode {
+        major: u32,
+        minor: u32,
+        number: u64,
+        generation: u64,
+    },
     BuildId(&'a [u8]),
 }
 
@@ -60,21 +79,40 @@ impl<'a> Sideband<'a> {
         Some(match header.kind {
             kind::MMAP | kind::MMAP2 => Self::Mmap(Mmap::parse(cursor, header)?),
             kind::COMM => {
-                let task = Task { pid: cursor.i32()?, tid: cursor.i32()? };
-                Self::Comm { task, name: name(cursor)?, is_exec: variant }
+                let task = Task {
+                    pid: cursor.i32()?,
+                    tid: cursor.i32()?,
+                };
+                Self::Comm {
+                    task,
+                    name: name(cursor)?,
+                    is_exec: variant,
+                }
             }
             kind::FORK | kind::EXIT => {
-                let [pid, ppid, tid, ptid] = [cursor.i32()?, cursor.i32()?, cursor.i32()?, cursor.i32()?];
-                let (task, parent) = (Task { pid, tid }, Task { pid: ppid, tid: ptid });
+                let [pid, ppid, tid, ptid] =
+                    [cursor.i32()?, cursor.i32()?, cursor.i32()?, cursor.i32()?];
+                let (task, parent) = (
+                    Task { pid, tid },
+                    Task {
+                        pid: ppid,
+                        tid: ptid,
+                    },
+                );
                 match header.kind {
-                    kind::FORK => Self::Fork { task, parent, is_made_up: variant },
+                    kind::FORK => Self::Fork {
+                        task,
+                        parent,
+                        is_made_up: variant,
+                    },
                     _ => Self::Exit(task),
                 }
             }
             kind::LOST => Self::Lost(cursor.at(Header::SIZE + 8).u64()?),
             kind::LOST_SAMPLES => Self::LostSamples(cursor.u64()?),
             kind::KSYMBOL => {
-                let (start, length, _, flags) = (cursor.u64()?, cursor.u32()?, cursor.u16()?, cursor.u16()?);
+                let (start, length, _, flags) =
+                    (cursor.u64()?, cursor.u32()?, cursor.u16()?, cursor.u16()?);
                 Self::KernelSymbol {
                     range: start..start.saturating_add(length.into()),
                     name: Some(name(cursor)?).filter(|_| flags & KSYMBOL_UNREGISTER == 0),
@@ -82,7 +120,10 @@ impl<'a> Sideband<'a> {
             }
             kind::CALLCHAIN_DEFERRED => {
                 let (cookie, count) = (cursor.u64()?, cursor.u64()?);
-                Self::DeferredCallchain { cookie, chain: cursor.skip(count, 8)? }
+                Self::DeferredCallchain {
+                    cookie,
+                    chain: cursor.skip(count, 8)?,
+                }
             }
             _ => Self::Other,
         })
@@ -91,7 +132,10 @@ impl<'a> Sideband<'a> {
 
 impl<'a> Mmap<'a> {
     fn parse(mut cursor: Cursor<'a>, header: Header) -> Option<Self> {
-        let task = Task { pid: cursor.i32()?, tid: cursor.i32()? };
+        let task = Task {
+            pid: cursor.i32()?,
+            tid: cursor.i32()?,
+        };
         let (start, length, file_offset) = (cursor.u64()?, cursor.u64()?, cursor.u64()?);
         let mut executable = !header.has(MISC_VARIANT);
         let mut file = FileId::Unknown;
@@ -101,7 +145,12 @@ impl<'a> Mmap<'a> {
                 FileId::BuildId(bytes[4..].get(..bytes[0].into())?)
             } else {
                 let (major, minor) = (cursor.u32()?, cursor.u32()?);
-                FileId::Inode { major, minor, number: cursor.u64()?, generation: cursor.u64()? }
+                FileId::Inode {
+                    major,
+                    minor,
+                    number: cursor.u64()?,
+                    generation: cursor.u64()?,
+                }
             };
             let (protection, _flags) = (cursor.u32()?, cursor.u32()?);
             // `perf inject --jit` puts the file's mode here, and makes up the inode's generation.
@@ -113,7 +162,15 @@ impl<'a> Mmap<'a> {
             }
         }
         let range = start..start.saturating_add(length);
-        Some(Self { mode: header.mode(), task, range, file_offset, executable, file, path: name(cursor)? })
+        Some(Self {
+            mode: header.mode(),
+            task,
+            range,
+            file_offset,
+            executable,
+            file,
+            path: name(cursor)?,
+        })
     }
 }
 

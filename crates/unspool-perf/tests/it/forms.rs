@@ -11,13 +11,24 @@ use crate::build::*;
 #[track_caller]
 pub fn assert_two_rounds(outcome: &Outcome) {
     let is_right = |(sample, path): (&Seen, &str)| sample.is_in(path, BASE);
-    assert!(outcome.times() == [3, 4, 6] && outcome.samples.iter().zip(["/bin/1", "/bin/1", "/bin/2"]).all(is_right), "{outcome:?}");
+    assert!(
+        outcome.times() == [3, 4, 6]
+            && outcome
+                .samples
+                .iter()
+                .zip(["/bin/1", "/bin/1", "/bin/2"])
+                .all(is_right),
+        "{outcome:?}"
+    );
 }
 
 #[test]
 fn files_and_pipes_are_read_in_time_order_with_their_event_names() {
     for size in [96, 128, 136, 400] {
-        let event = Attr { size, ..Attr::dwarf() };
+        let event = Attr {
+            size,
+            ..Attr::dwarf()
+        };
         let container = Container::new(&event, two_rounds(&event)).names(&["my/event/"]);
         for outcome in [read(&container.file()), read(&container.pipe())] {
             assert_two_rounds(&outcome);
@@ -36,7 +47,11 @@ fn a_pipe_may_deliver_one_byte_at_a_time() {
     }
     let event = Attr::dwarf();
     let bytes = Container::new(&event, compressed(&two_rounds(&event), 50, 81)).pipe();
-    assert_two_rounds(&Outcome::of(Recording::from_reader(Trickle(bytes.into_iter()), "input", bare_session())));
+    assert_two_rounds(&Outcome::of(Recording::from_reader(
+        Trickle(bytes.into_iter()),
+        "input",
+        bare_session(),
+    )));
 }
 
 #[test]
@@ -55,8 +70,18 @@ fn compressed_records_are_one_stream_cut_anywhere() {
 fn the_bytes_after_a_trace_or_tracing_data_are_not_taken_for_records() {
     let event = Attr::dwarf();
     let mut records = two_rounds(&event);
-    records.insert(1, [Out::default().words(&[600_000, 0, 0, 0, 0]).record(71, 0), vec![0; 600_000]].concat());
-    records.insert(0, [Out::default().u32(24).record(66, 0), vec![0; 24]].concat());
+    records.insert(
+        1,
+        [
+            Out::default().words(&[600_000, 0, 0, 0, 0]).record(71, 0),
+            vec![0; 600_000],
+        ]
+        .concat(),
+    );
+    records.insert(
+        0,
+        [Out::default().u32(24).record(66, 0), vec![0; 24]].concat(),
+    );
     records.insert(0, Out::default().raw(b"odd").record(200, 0));
     let outcome = read(&Container::new(&event, records).pipe());
     assert_two_rounds(&outcome);
@@ -66,25 +91,54 @@ fn the_bytes_after_a_trace_or_tracing_data_are_not_taken_for_records() {
 #[test]
 fn an_overwritten_buffer_is_stored_newest_first() {
     let e = Attr::dwarf();
-    let records = vec![e.work(P, 6, "/bin/2"), e.load(P, 5, "/bin/2"), e.work(P, 4, "/bin/1"), e.work(P, 3, "/bin/1"), round(), e.load(P, 0, "/bin/1")];
+    let records = vec![
+        e.work(P, 6, "/bin/2"),
+        e.load(P, 5, "/bin/2"),
+        e.work(P, 4, "/bin/1"),
+        e.work(P, 3, "/bin/1"),
+        round(),
+        e.load(P, 0, "/bin/1"),
+    ];
     assert_two_rounds(&read(&Container::new(&e, records).file()));
 }
 
 #[test]
 fn records_of_one_time_keep_their_order() {
     let e = Attr::dwarf();
-    let paths: Vec<_> = (0..100).map(|index| format!("/bin/{}", index % 15)).collect();
-    let records = (0..).zip(&paths).flat_map(|(index, path)| [e.load(P, 9 - index % 2, path), e.work(P, 9 - index % 2, path)]);
+    let paths: Vec<_> = (0..100)
+        .map(|index| format!("/bin/{}", index % 15))
+        .collect();
+    let records = (0..).zip(&paths).flat_map(|(index, path)| {
+        [
+            e.load(P, 9 - index % 2, path),
+            e.work(P, 9 - index % 2, path),
+        ]
+    });
     let outcome = read(&Container::new(&e, records.collect()).file());
-    assert_eq!(outcome.samples.iter().filter(|sample| sample.end == End::Root).count(), 100);
+    assert_eq!(
+        outcome
+            .samples
+            .iter()
+            .filter(|sample| sample.end == End::Root)
+            .count(),
+        100
+    );
 }
 
 #[test]
 fn a_late_record_is_counted_and_kept() {
     let e = Attr::dwarf();
-    let records = vec![e.work(P, 5, "/bin/1"), round(), round(), e.work(P, 4, "/bin/1")];
+    let records = vec![
+        e.work(P, 5, "/bin/1"),
+        round(),
+        round(),
+        e.work(P, 4, "/bin/1"),
+    ];
     let outcome = read(&Container::new(&e, records).file());
-    assert_eq!((outcome.times(), outcome.warnings), (vec![5, 4], vec![Warning::Late(1)]));
+    assert_eq!(
+        (outcome.times(), outcome.warnings),
+        (vec![5, 4], vec![Warning::Late(1)])
+    );
 }
 
 #[test]
@@ -92,11 +146,22 @@ fn the_files_of_a_directory_are_merged_by_time() {
     let (e, directory) = (Attr::dwarf(), tempfile::tempdir().unwrap());
     let write = |name, bytes: Vec<u8>| fs::write(directory.path().join(name), bytes).unwrap();
     let open = |name| Outcome::of(Recording::open(directory.path().join(name), bare_session()));
-    write("data", Container::new(&e, vec![e.load(P, 0, "/bin/1")]).feature(24, e.out().words(&[1]).bytes).file());
+    write(
+        "data",
+        Container::new(&e, vec![e.load(P, 0, "/bin/1")])
+            .feature(24, e.out().words(&[1]).bytes)
+            .file(),
+    );
     assert!(open("").error.unwrap().contains("--threads"));
 
-    write("data.0", [e.work(P, 6, "/bin/2"), e.work(P, 3, "/bin/1")].concat());
-    write("data.2", compressed(&[e.load(P, 5, "/bin/2"), e.work(P, 4, "/bin/1")], 40, 81).concat());
+    write(
+        "data.0",
+        [e.work(P, 6, "/bin/2"), e.work(P, 3, "/bin/1")].concat(),
+    );
+    write(
+        "data.2",
+        compressed(&[e.load(P, 5, "/bin/2"), e.work(P, 4, "/bin/1")], 40, 81).concat(),
+    );
     assert_eq!(open("").warnings, [Warning::Cut]);
     write("data.1", Vec::new());
     for outcome in [open(""), open("data")] {
@@ -107,35 +172,102 @@ fn the_files_of_a_directory_are_merged_by_time() {
 
 #[test]
 fn a_big_endian_machine_gives_its_kernel_frames_and_its_sampled_frame() {
-    let e = Attr { big: true, mask: (1 << 44) - 1, ..Attr::dwarf() };
-    let spec = Spec { registers: vec![(32, BASE + 0x40)], ..Spec::in_program(P, 3, "/bin/1", BASE).in_kernel() };
-    let container = Container::new(&e, vec![e.sample(&spec), e.load(P, 2, "/bin/power")]).arch("ppc64");
+    let e = Attr {
+        big: true,
+        mask: (1 << 44) - 1,
+        ..Attr::dwarf()
+    };
+    let spec = Spec {
+        registers: vec![(32, BASE + 0x40)],
+        ..Spec::in_program(P, 3, "/bin/1", BASE).in_kernel()
+    };
+    let container =
+        Container::new(&e, vec![e.sample(&spec), e.load(P, 2, "/bin/power")]).arch("ppc64");
     for outcome in [read(&container.file()), read(&container.pipe())] {
-        assert_eq!(outcome.samples[0].addresses, [KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x20, BASE + 0x40]);
+        assert_eq!(
+            outcome.samples[0].addresses,
+            [KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x20, BASE + 0x40]
+        );
         assert_eq!(outcome.samples[0].dsos[2], "/bin/power");
-        assert_eq!(outcome.warnings, [Warning::UnsupportedArch("ppc64".to_owned())]);
+        assert_eq!(
+            outcome.warnings,
+            [Warning::UnsupportedArch("ppc64".to_owned())]
+        );
     }
 }
 
 #[test]
 fn build_ids_come_from_the_mapping_or_else_from_the_table() {
     let e = Attr::chains();
-    let in_mapping = e.out().u32(10).u32(10).words(&[BASE, 0x1000, 0]).u32(3).raw(&[9; 20]).u32(5).u32(2).text("/a");
+    let in_mapping = e
+        .out()
+        .u32(10)
+        .u32(10)
+        .words(&[BASE, 0x1000, 0])
+        .u32(3)
+        .raw(&[9; 20])
+        .u32(5)
+        .u32(2)
+        .text("/a");
     let mut records = vec![e.sideband(10, USER_MODE | 1 << 14, in_mapping, P, 1)];
-    let places = [(BASE + 0x1000, "/a"), (BASE + 0x2000, "/twice"), (BASE + 0x3000, "[vdso]"), (0xf000_0000, "[vdso]")];
+    let places = [
+        (BASE + 0x1000, "/a"),
+        (BASE + 0x2000, "/twice"),
+        (BASE + 0x3000, "[vdso]"),
+        (0xf000_0000, "[vdso]"),
+    ];
     records.extend(places.map(|(start, path)| e.mmap(P, 1, [start, 0x1000, 0], true, path)));
-    let chain = [IN_USER, BASE].into_iter().chain(places.map(|(start, _)| start + 8)).collect();
-    records.push(e.sample(&Spec { task: P, time: 2, mode: USER_MODE, chain, ..Spec::default() }));
-    let listed = [(1, "/a"), (2, "/twice"), (3, "/twice"), (4, "[vdso]"), (5, "[vdso32]")];
-    let table = [listed.map(|(id, path)| build_id(USER_MODE, &[id; 8], path)).concat(), build_id(KERNEL_MODE, &[6; 20], "[kernel.kallsyms]")];
+    let chain = [IN_USER, BASE]
+        .into_iter()
+        .chain(places.map(|(start, _)| start + 8))
+        .collect();
+    records.push(e.sample(&Spec {
+        task: P,
+        time: 2,
+        mode: USER_MODE,
+        chain,
+        ..Spec::default()
+    }));
+    let listed = [
+        (1, "/a"),
+        (2, "/twice"),
+        (3, "/twice"),
+        (4, "[vdso]"),
+        (5, "[vdso32]"),
+    ];
+    let table = [
+        listed
+            .map(|(id, path)| build_id(USER_MODE, &[id; 8], path))
+            .concat(),
+        build_id(KERNEL_MODE, &[6; 20], "[kernel.kallsyms]"),
+    ];
 
-    let mut recording = stream(&Container::new(&e, records).feature(2, table.concat()).file()).unwrap();
+    let mut recording = stream(
+        &Container::new(&e, records)
+            .feature(2, table.concat())
+            .file(),
+    )
+    .unwrap();
     let sample = recording.next_sample().unwrap().unwrap();
-    let ids = sample.locations().map(|(_, location)| match location.region() {
-        Region::Binary(binary) => binary.identity().build_id().map(|id| id.as_bytes().to_vec()),
-        other => panic!("{other:?}"),
-    });
-    assert_eq!(ids.collect::<Vec<_>>(), [Some(vec![9; 3]), Some(vec![1; 8]), None, Some(vec![4; 8]), Some(vec![5; 8])]);
+    let ids = sample
+        .locations()
+        .map(|(_, location)| match location.region() {
+            Region::Binary(binary) => binary
+                .identity()
+                .build_id()
+                .map(|id| id.as_bytes().to_vec()),
+            other => panic!("{other:?}"),
+        });
+    assert_eq!(
+        ids.collect::<Vec<_>>(),
+        [
+            Some(vec![9; 3]),
+            Some(vec![1; 8]),
+            None,
+            Some(vec![4; 8]),
+            Some(vec![5; 8])
+        ]
+    );
     assert_eq!(sample.kernel().build_id().unwrap().as_bytes(), [6; 20]);
 }
 

@@ -8,8 +8,14 @@ use crate::build::*;
 fn copies(container: &Container) -> Vec<Vec<u8>> {
     let both = |input: Vec<u8>| {
         let (mut file, mut pipe) = (Cursor::new(Vec::new()), Vec::new());
-        stream(&input).unwrap().inject_file(&mut file, drop).unwrap();
-        stream(&input).unwrap().inject_stream(&mut pipe, drop).unwrap();
+        stream(&input)
+            .unwrap()
+            .inject_file(&mut file, drop)
+            .unwrap();
+        stream(&input)
+            .unwrap()
+            .inject_stream(&mut pipe, drop)
+            .unwrap();
         [file.into_inner(), pipe]
     };
     [both(container.file()), both(container.pipe())].concat()
@@ -20,7 +26,14 @@ fn stacks(bytes: &[u8]) -> Vec<(String, Vec<u64>)> {
     let (mut recording, mut stacks) = (stream(bytes).unwrap(), Vec::new());
     while let Some(sample) = recording.next_sample().unwrap() {
         assert!(sample.registers().is_none() && sample.event().snapshot_size().is_none());
-        stacks.push((sample.event().name().to_owned(), sample.frames().iter().map(|frame| frame.address()).collect()));
+        stacks.push((
+            sample.event().name().to_owned(),
+            sample
+                .frames()
+                .iter()
+                .map(|frame| frame.address())
+                .collect(),
+        ));
     }
     assert_eq!(recording.warnings(), []);
     stacks
@@ -28,19 +41,39 @@ fn stacks(bytes: &[u8]) -> Vec<(String, Vec<u64>)> {
 
 #[test]
 fn every_form_of_copy_holds_the_unwound_stacks() {
-    let chains = Attr { id: 8, ..Attr::chains().with(IDENTIFIER) };
+    let chains = Attr {
+        id: 8,
+        ..Attr::chains().with(IDENTIFIER)
+    };
     for fields in [0, CALLCHAIN] {
         let mut e = Attr::dwarf().with(IDENTIFIER | RAW);
         e.fields ^= fields;
         let spec = Spec::in_program(P, 7, "/bin/2", BASE).in_kernel();
-        let records = [two_rounds(&e), vec![e.sample(&spec), chains.sample(&Spec { time: 8, ..spec })]].concat();
-        let container = Container { events: vec![e.clone(), chains.clone()], ..Container::new(&e, compressed(&records, 99, 81)) };
+        let records = [
+            two_rounds(&e),
+            vec![e.sample(&spec), chains.sample(&Spec { time: 8, ..spec })],
+        ]
+        .concat();
+        let container = Container {
+            events: vec![e.clone(), chains.clone()],
+            ..Container::new(&e, compressed(&records, 99, 81))
+        };
 
-        let (user, kernel) = (vec![BASE + IN_WORK, BASE + AFTER_CALL - 1], vec![KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x21]);
+        let (user, kernel) = (
+            vec![BASE + IN_WORK, BASE + AFTER_CALL - 1],
+            vec![KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x21],
+        );
         let mut expected = vec![("walked".to_owned(), user.clone()); 3];
-        expected.push(("walked".to_owned(), [&kernel[..if fields == 0 { 2 } else { 1 }], &user].concat()));
+        expected.push((
+            "walked".to_owned(),
+            [&kernel[..if fields == 0 { 2 } else { 1 }], &user].concat(),
+        ));
         expected.push(("recorded".to_owned(), kernel));
-        for copy in copies(&container.names(&["walked", "recorded"]).feature(27, vec![1; 20])) {
+        for copy in copies(
+            &container
+                .names(&["walked", "recorded"])
+                .feature(27, vec![1; 20]),
+        ) {
             assert_eq!(stacks(&copy), expected);
         }
     }
@@ -49,21 +82,51 @@ fn every_form_of_copy_holds_the_unwound_stacks() {
 #[test]
 fn the_fields_around_the_stack_are_kept_and_the_snapshot_is_not() {
     let e = Attr::dwarf().with(RAW);
-    let spec = Spec { stale: vec![0; 4096], ..Spec::in_program(P, 2, "/bin/1", BASE) };
-    let container = Container::new(&e, [vec![e.load(P, 1, "/bin/1")], vec![e.sample(&spec); 20]].concat());
+    let spec = Spec {
+        stale: vec![0; 4096],
+        ..Spec::in_program(P, 2, "/bin/1", BASE)
+    };
+    let container = Container::new(
+        &e,
+        [vec![e.load(P, 1, "/bin/1")], vec![e.sample(&spec); 20]].concat(),
+    );
     for copy in copies(&container) {
         assert!(copy.len() * 100 < container.file().len());
-        let tail = Out::default().u32(12).raw(&[0xee; 12]).words(&[DATA_SOURCE]).bytes;
-        assert!(stream(&copy).unwrap().next_sample().unwrap().unwrap().record().ends_with(&tail));
+        let tail = Out::default()
+            .u32(12)
+            .raw(&[0xee; 12])
+            .words(&[DATA_SOURCE])
+            .bytes;
+        assert!(
+            stream(&copy)
+                .unwrap()
+                .next_sample()
+                .unwrap()
+                .unwrap()
+                .record()
+                .ends_with(&tail)
+        );
     }
 }
 
 #[test]
 fn build_ids_are_carried_from_either_form_to_the_other() {
     let e = Attr::dwarf();
-    let table = [build_id(USER_MODE, &[1; 20], "/lib"), build_id(KERNEL_MODE, &[6; 20], "[kernel.kallsyms]")];
+    let table = [
+        build_id(USER_MODE, &[1; 20], "/lib"),
+        build_id(KERNEL_MODE, &[6; 20], "[kernel.kallsyms]"),
+    ];
     for copy in copies(&Container::new(&e, [table.into(), two_rounds(&e)].concat())) {
-        assert_eq!(stream(&copy).unwrap().session().kernel().build_id().unwrap().as_bytes(), [6; 20]);
+        assert_eq!(
+            stream(&copy)
+                .unwrap()
+                .session()
+                .kernel()
+                .build_id()
+                .unwrap()
+                .as_bytes(),
+            [6; 20]
+        );
     }
 }
 
@@ -71,6 +134,11 @@ fn build_ids_are_carried_from_either_form_to_the_other() {
 fn a_full_disk_is_an_error() {
     let (e, mut room) = (Attr::dwarf(), [0; 300]);
     let mut recording = stream(&Container::new(&e, two_rounds(&e)).file()).unwrap();
-    let error = recording.inject_file(Cursor::new(&mut room[..]), drop).unwrap_err();
-    assert_eq!(error.io_error().map(io::Error::kind), Some(io::ErrorKind::WriteZero));
+    let error = recording
+        .inject_file(Cursor::new(&mut room[..]), drop)
+        .unwrap_err();
+    assert_eq!(
+        error.io_error().map(io::Error::kind),
+        Some(io::ErrorKind::WriteZero)
+    );
 }

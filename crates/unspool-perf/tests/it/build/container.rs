@@ -17,7 +17,12 @@ pub struct Container {
 impl Container {
     /// A recording of an x86-64 machine.
     pub fn new(event: &Attr, records: Vec<Vec<u8>>) -> Self {
-        Self { events: vec![event.clone()], records, features: Vec::new() }.arch("x86_64")
+        Self {
+            events: vec![event.clone()],
+            records,
+            features: Vec::new(),
+        }
+        .arch("x86_64")
     }
 
     pub fn feature(mut self, id: u32, contents: Vec<u8>) -> Self {
@@ -34,7 +39,10 @@ impl Container {
 
     /// Names each event in EVENT_DESC.
     pub fn names(self, names: &[&str]) -> Self {
-        let mut out = self.out().u32(names.len() as u32).u32(self.events[0].size as u32);
+        let mut out = self
+            .out()
+            .u32(names.len() as u32)
+            .u32(self.events[0].size as u32);
         for (event, name) in self.events.iter().zip(names) {
             out = string(out.raw(&event.bytes()).u32(1), name).words(&[event.id]);
         }
@@ -51,28 +59,65 @@ impl Container {
         let (attrs, data) = (104 + 8 * count, self.records.concat());
         let data_at = attrs + entry * count;
         let bits = self.features.iter().map(|(id, _)| 1 << id).sum();
-        let mut out = self.out().words(&[MAGIC, 104, entry, attrs, entry * count, data_at, data.len() as u64, 0, 0, bits, 0, 0, 0]);
-        out = self.events.iter().fold(out, |out, event| out.words(&[event.id]));
-        out = (0..).zip(&self.events).fold(out, |out, (index, event)| out.raw(&event.bytes()).words(&[104 + 8 * index, 8]));
+        let mut out = self.out().words(&[
+            MAGIC,
+            104,
+            entry,
+            attrs,
+            entry * count,
+            data_at,
+            data.len() as u64,
+            0,
+            0,
+            bits,
+            0,
+            0,
+            0,
+        ]);
+        out = self
+            .events
+            .iter()
+            .fold(out, |out, event| out.words(&[event.id]));
+        out = (0..).zip(&self.events).fold(out, |out, (index, event)| {
+            out.raw(&event.bytes()).words(&[104 + 8 * index, 8])
+        });
         out = out.raw(&data);
         let mut at = out.bytes.len() + 16 * self.features.len();
         for (_, contents) in &self.features {
             out = out.words(&[at as u64, contents.len() as u64]);
             at += contents.len();
         }
-        self.features.iter().fold(out, |out, (_, contents)| out.raw(contents)).bytes
+        self.features
+            .iter()
+            .fold(out, |out, (_, contents)| out.raw(contents))
+            .bytes
     }
 
     pub fn pipe(&self) -> Vec<u8> {
-        let events = self.events.iter().map(|event| self.out().raw(&event.bytes()).words(&[event.id]).record(64, 0));
-        let features = self.features.iter().map(|(id, contents)| self.out().words(&[(*id).into()]).raw(contents).record(80, 0));
+        let events = self.events.iter().map(|event| {
+            self.out()
+                .raw(&event.bytes())
+                .words(&[event.id])
+                .record(64, 0)
+        });
+        let features = self.features.iter().map(|(id, contents)| {
+            self.out()
+                .words(&[(*id).into()])
+                .raw(contents)
+                .record(80, 0)
+        });
         let header = self.out().words(&[MAGIC, 16]);
-        events.chain(features).fold(header, |out, record| out.raw(&record)).raw(&self.records.concat()).bytes
+        events
+            .chain(features)
+            .fold(header, |out, record| out.raw(&record))
+            .raw(&self.records.concat())
+            .bytes
     }
 }
 
 fn string(out: Out, text: &str) -> Out {
-    out.u32((text.len() as u32 + 1).next_multiple_of(8)).text(text)
+    out.u32((text.len() as u32 + 1).next_multiple_of(8))
+        .text(text)
 }
 
 pub fn round() -> Vec<u8> {
@@ -81,7 +126,11 @@ pub fn round() -> Vec<u8> {
 
 /// An entry of the table of build ids.
 pub fn build_id(mode: u16, id: &[u8], path: &str) -> Vec<u8> {
-    let out = Out::default().u32(u32::MAX).raw(id).raw(&[0; 20][id.len()..]).u32(id.len() as u32);
+    let out = Out::default()
+        .u32(u32::MAX)
+        .raw(id)
+        .raw(&[0; 20][id.len()..])
+        .u32(id.len() as u32);
     out.text(path).record(67, mode | 1 << 15)
 }
 
@@ -89,11 +138,17 @@ pub fn build_id(mode: u16, id: &[u8], path: &str) -> Vec<u8> {
 pub fn compressed(records: &[Vec<u8>], piece_size: usize, kind: u32) -> Vec<Vec<u8>> {
     use std::io::Write;
     let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
-    records.iter().for_each(|record| encoder.write_all(record).unwrap());
+    records
+        .iter()
+        .for_each(|record| encoder.write_all(record).unwrap());
     encoder.flush().unwrap();
     let record = |piece: &[u8]| match kind {
         81 => Out::default().raw(piece).record(kind, 0),
-        _ => Out::default().words(&[piece.len() as u64]).raw(piece).raw(&[0; 8][piece.len() % 8..]).record(kind, 0),
+        _ => Out::default()
+            .words(&[piece.len() as u64])
+            .raw(piece)
+            .raw(&[0; 8][piece.len() % 8..])
+            .record(kind, 0),
     };
     encoder.get_ref().chunks(piece_size).map(record).collect()
 }
@@ -141,7 +196,9 @@ pub fn read(bytes: &[u8]) -> Outcome {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let mut mapped = Outcome::of(Recording::open(&file, bare_session()));
-    mapped.error = mapped.error.map(|error| error.replace(file.path().to_str().unwrap(), "input"));
+    mapped.error = mapped
+        .error
+        .map(|error| error.replace(file.path().to_str().unwrap(), "input"));
     assert_eq!(mapped, Outcome::of(stream(bytes)));
     mapped
 }

@@ -23,7 +23,10 @@ pub struct Out {
 
 impl Out {
     pub fn new(big: bool) -> Self {
-        Self { bytes: Vec::new(), big }
+        Self {
+            bytes: Vec::new(),
+            big,
+        }
     }
 
     fn int(mut self, value: u64, size: usize) -> Self {
@@ -63,7 +66,12 @@ impl Out {
     /// The bytes as the body of a record.
     pub fn record(self, kind: u32, misc: u16) -> Vec<u8> {
         let size = u16::try_from(self.bytes.len() + 8).unwrap();
-        Self::new(self.big).u32(kind).u16(misc).u16(size).raw(&self.bytes).bytes
+        Self::new(self.big)
+            .u32(kind)
+            .u16(misc)
+            .u16(size)
+            .raw(&self.bytes)
+            .bytes
     }
 }
 
@@ -88,8 +96,15 @@ impl Seen {
             comm: text(sample.comm()),
             event: sample.event().name().to_owned(),
             period: sample.period(),
-            addresses: sample.frames().iter().map(|frame| frame.lookup_address()).collect(),
-            dsos: sample.locations().map(|(_, location)| text(location.dso())).collect(),
+            addresses: sample
+                .frames()
+                .iter()
+                .map(|frame| frame.lookup_address())
+                .collect(),
+            dsos: sample
+                .locations()
+                .map(|(_, location)| text(location.dso()))
+                .collect(),
             end: sample.end(),
             after_loss: sample.after_loss(),
         }
@@ -97,7 +112,9 @@ impl Seen {
 
     /// Whether this is the whole stack of [`Spec::in_program`].
     pub fn is_in(&self, path: &str, base: u64) -> bool {
-        self.end == End::Root && self.dsos == [path, path] && self.addresses == [base + IN_WORK, base + AFTER_CALL - 1]
+        self.end == End::Root
+            && self.dsos == [path, path]
+            && self.addresses == [base + IN_WORK, base + AFTER_CALL - 1]
     }
 }
 
@@ -115,7 +132,9 @@ pub fn session(arch: Arch, event: &Attr) -> Session {
 pub fn feed(session: &mut Session, records: &[Vec<u8>]) -> Vec<Seen> {
     let mut seen = Vec::new();
     for record in records {
-        session.feed(record, |sample| seen.push(Seen::of(sample))).unwrap();
+        session
+            .feed(record, |sample| seen.push(Seen::of(sample)))
+            .unwrap();
     }
     seen
 }

@@ -21,7 +21,12 @@ impl Finder for Programs {
 }
 
 pub fn frame_words(path: &str) -> Option<u8> {
-    path.strip_prefix("/bin/")?.split('-').next()?.parse().ok().filter(|&words| words < 15)
+    path.strip_prefix("/bin/")?
+        .split('-')
+        .next()?
+        .parse()
+        .ok()
+        .filter(|&words| words < 15)
 }
 
 fn program(frame_words: u8) -> Vec<u8> {
@@ -34,25 +39,55 @@ fn program(frame_words: u8) -> Vec<u8> {
     code.resize(0x30, 0xcc);
 
     // Version 1, no augmentation, factors 1 and -8; the CFA is rsp + 8, with rip below it.
-    let cie = Out::default().u32(20).u32(0).raw(&[1, 0, 1, 0x78, 16, 0x0c, 7, 8, 0x90, 1, 0, 0, 0, 0, 0, 0]);
+    let cie = Out::default()
+        .u32(20)
+        .u32(0)
+        .raw(&[1, 0, 1, 0x78, 16, 0x0c, 7, 8, 0x90, 1, 0, 0, 0, 0, 0, 0]);
     let fde = |out: Out, start, size, instructions: [u8; 8]| {
         let to_cie = out.bytes.len() as u32 + 4;
-        out.u32(28).u32(to_cie).words(&[start, size]).raw(&instructions)
+        out.u32(28)
+            .u32(to_cie)
+            .words(&[start, size])
+            .raw(&instructions)
     };
     let no_caller = [0x07, 16, 0, 0, 0, 0, 0, 0];
     let with_frame = [0x44, 0x0e, size + 8, 0x4c, 0x0e, 8, 0, 0];
-    let eh_frame = fde(fde(cie, CODE, 6, no_caller), WORK, 17, with_frame).words(&[0]).bytes;
+    let eh_frame = fde(fde(cie, CODE, 6, no_caller), WORK, 17, with_frame)
+        .words(&[0])
+        .bytes;
 
     let names = b"\0.text\0.eh_frame\0.shstrtab\0\0\0\0\0\0";
     let eh_frame_at = CODE + code.len() as u64;
     let names_at = eh_frame_at + eh_frame.len() as u64;
-    let mut file = Out::default().raw(b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0").u16(3).u16(62).u32(1);
-    file = file.words(&[CODE, 64, names_at + names.len() as u64]).u32(0).u16(64).u16(56).u16(1).u16(64).u16(4).u16(3);
-    file = file.u32(1).u32(5).words(&[0, 0, 0, names_at, names_at, 0x1000]);
+    let mut file = Out::default()
+        .raw(b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0")
+        .u16(3)
+        .u16(62)
+        .u32(1);
+    file = file
+        .words(&[CODE, 64, names_at + names.len() as u64])
+        .u32(0)
+        .u16(64)
+        .u16(56)
+        .u16(1)
+        .u16(64)
+        .u16(4)
+        .u16(3);
+    file = file
+        .u32(1)
+        .u32(5)
+        .words(&[0, 0, 0, names_at, names_at, 0x1000]);
     file.bytes.resize(CODE as usize, 0);
     file = file.raw(&code).raw(&eh_frame).raw(names).raw(&[0; 64]);
-    for (name, kind, flags, at, size) in [(1, 1, 6, CODE, code.len()), (7, 1, 2, eh_frame_at, eh_frame.len()), (17, 3, 0, names_at, names.len())] {
-        file = file.u32(name).u32(kind).words(&[flags, at, at, size as u64, 0, 1, 0]);
+    for (name, kind, flags, at, size) in [
+        (1, 1, 6, CODE, code.len()),
+        (7, 1, 2, eh_frame_at, eh_frame.len()),
+        (17, 3, 0, names_at, names.len()),
+    ] {
+        file = file
+            .u32(name)
+            .u32(kind)
+            .words(&[flags, at, at, size as u64, 0, 1, 0]);
     }
     file.bytes
 }

@@ -77,12 +77,26 @@ impl Spec {
         let mut stack = vec![0; frame_words(path).unwrap().into()];
         stack.extend([base + AFTER_CALL, 0]);
         let ip = base + IN_WORK;
-        Self { task, time, mode: USER_MODE, ip, abi: 2, registers: vec![(7, SP), (8, ip)], stack, ..Self::default() }
+        Self {
+            task,
+            time,
+            mode: USER_MODE,
+            ip,
+            abi: 2,
+            registers: vec![(7, SP), (8, ip)],
+            stack,
+            ..Self::default()
+        }
     }
 
     /// The same, interrupted in the kernel.
     pub fn in_kernel(self) -> Self {
-        Self { mode: KERNEL_MODE, ip: KERNEL_TEXT + 0x10, chain: vec![IN_KERNEL, KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x21], ..self }
+        Self {
+            mode: KERNEL_MODE,
+            ip: KERNEL_TEXT + 0x10,
+            chain: vec![IN_KERNEL, KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x21],
+            ..self
+        }
     }
 }
 
@@ -92,16 +106,33 @@ impl Attr {
         let fields = IP | TID | TIME | PERIOD | CALLCHAIN | REGS_USER | STACK_USER | DATA_SRC;
         let (sample_id_all, exclude_guest) = (1 << 18, 1 << 20);
         let flags = sample_id_all | exclude_guest;
-        Self { kind: 1, config: 0, size: 128, id: 7, fields, flags, read_format: 0, branch_type: 0, mask: 0xff_0fff, big: false }
+        Self {
+            kind: 1,
+            config: 0,
+            size: 128,
+            id: 7,
+            fields,
+            flags,
+            read_format: 0,
+            branch_type: 0,
+            mask: 0xff_0fff,
+            big: false,
+        }
     }
 
     /// As for `perf record -e cpu-clock -g`.
     pub fn chains() -> Self {
-        Self { fields: IP | TID | TIME | PERIOD | CALLCHAIN, ..Self::dwarf() }
+        Self {
+            fields: IP | TID | TIME | PERIOD | CALLCHAIN,
+            ..Self::dwarf()
+        }
     }
 
     pub fn with(self, fields: u64) -> Self {
-        Self { fields: self.fields | fields, ..self }
+        Self {
+            fields: self.fields | fields,
+            ..self
+        }
     }
 
     pub fn out(&self) -> Out {
@@ -109,9 +140,22 @@ impl Attr {
     }
 
     pub fn bytes(&self) -> Vec<u8> {
-        let flags = if self.big { self.flags.reverse_bits() } else { self.flags };
-        let out = self.out().u32(self.kind).u32(self.size as u32).words(&[self.config, 4000, self.fields, self.read_format, flags]);
-        let mut bytes = out.words(&[0, 0, 0, self.branch_type, self.mask]).u32(8192).bytes;
+        let flags = if self.big {
+            self.flags.reverse_bits()
+        } else {
+            self.flags
+        };
+        let out = self.out().u32(self.kind).u32(self.size as u32).words(&[
+            self.config,
+            4000,
+            self.fields,
+            self.read_format,
+            flags,
+        ]);
+        let mut bytes = out
+            .words(&[0, 0, 0, self.branch_type, self.mask])
+            .u32(8192)
+            .bytes;
         bytes.resize(self.size, 0);
         bytes
     }
@@ -121,34 +165,58 @@ impl Attr {
     }
 
     fn task_and_time(&self, out: Out, task: Task, time: u64) -> Out {
-        self.word(out.when(self.fields & TID != 0, |out| out.u32(task.0 as u32).u32(task.1 as u32)), TIME, time)
+        self.word(
+            out.when(self.fields & TID != 0, |out| {
+                out.u32(task.0 as u32).u32(task.1 as u32)
+            }),
+            TIME,
+            time,
+        )
     }
 
     fn ids_and_cpu(&self, out: Out) -> Out {
-        self.word(self.word(out, ID, self.id), STREAM_ID, 99).when(self.fields & CPU != 0, |out| out.u32(3).u32(0))
+        self.word(self.word(out, ID, self.id), STREAM_ID, 99)
+            .when(self.fields & CPU != 0, |out| out.u32(3).u32(0))
     }
 
     pub fn sample(&self, spec: &Spec) -> Vec<u8> {
         let has = |field| self.fields & field != 0;
         let out = self.word(self.word(self.out(), IDENTIFIER, self.id), IP, spec.ip);
-        let out = self.ids_and_cpu(self.word(self.task_and_time(out, spec.task, spec.time), ADDR, 0xadd));
-        let mut out = self.word(out, PERIOD, 250).when(has(READ), |out| out.words(&spec.read));
-        out = out.when(has(CALLCHAIN), |out| out.words(&[spec.chain.len() as u64]).words(&spec.chain));
+        let out =
+            self.ids_and_cpu(self.word(self.task_and_time(out, spec.task, spec.time), ADDR, 0xadd));
+        let mut out = self
+            .word(out, PERIOD, 250)
+            .when(has(READ), |out| out.words(&spec.read));
+        out = out.when(has(CALLCHAIN), |out| {
+            out.words(&[spec.chain.len() as u64]).words(&spec.chain)
+        });
         out = out.when(has(RAW), |out| out.u32(12).raw(&[0xee; 12]));
         if has(BRANCH_STACK) {
             let count = spec.branches.len() / 3;
-            out = out.words(&[count as u64]).when(self.branch_type & 1 << 17 != 0, |out| out.words(&[5]));
-            out = out.words(&spec.branches).when(self.branch_type & 1 << 19 != 0, |out| out.words(&vec![9; count]));
+            out = out
+                .words(&[count as u64])
+                .when(self.branch_type & 1 << 17 != 0, |out| out.words(&[5]));
+            out = out
+                .words(&spec.branches)
+                .when(self.branch_type & 1 << 19 != 0, |out| {
+                    out.words(&vec![9; count])
+                });
         }
         out = self.word(out, REGS_USER, spec.abi);
-        for bit in (0..64).filter(|bit| has(REGS_USER) && spec.abi != 0 && self.mask >> bit & 1 != 0) {
+        for bit in
+            (0..64).filter(|bit| has(REGS_USER) && spec.abi != 0 && self.mask >> bit & 1 != 0)
+        {
             let value = spec.registers.iter().find(|(number, _)| *number == bit);
             out = out.words(&[value.map_or(1000 + u64::from(bit), |(_, value)| *value)]);
         }
         let size = 8 * (spec.stack.len() + spec.stale.len()) as u64;
-        out = self.word(out, STACK_USER, size).when(has(STACK_USER) && size != 0, |out| {
-            out.words(&spec.stack).words(&spec.stale).words(&[8 * spec.stack.len() as u64])
-        });
+        out = self
+            .word(out, STACK_USER, size)
+            .when(has(STACK_USER) && size != 0, |out| {
+                out.words(&spec.stack)
+                    .words(&spec.stale)
+                    .words(&[8 * spec.stack.len() as u64])
+            });
         self.word(out, DATA_SRC, DATA_SOURCE).record(9, spec.mode)
     }
 
@@ -159,7 +227,12 @@ impl Attr {
 
     /// Any record but a sample.
     pub fn sideband(&self, kind: u32, misc: u16, body: Out, task: Task, time: u64) -> Vec<u8> {
-        self.word(self.ids_and_cpu(self.task_and_time(body, task, time)), IDENTIFIER, self.id).record(kind, misc)
+        self.word(
+            self.ids_and_cpu(self.task_and_time(body, task, time)),
+            IDENTIFIER,
+            self.id,
+        )
+        .record(kind, misc)
     }
 
     fn task(&self, task: Task) -> Out {
@@ -167,9 +240,22 @@ impl Attr {
     }
 
     /// An MMAP2 of `[start, length, file offset]`.
-    pub fn mmap(&self, task: Task, time: u64, place: [u64; 3], executable: bool, path: &str) -> Vec<u8> {
+    pub fn mmap(
+        &self,
+        task: Task,
+        time: u64,
+        place: [u64; 3],
+        executable: bool,
+        path: &str,
+    ) -> Vec<u8> {
         let (misc, protection) = if executable { (0, 5) } else { (VARIANT, 1) };
-        let body = self.task(task).words(&place).words(&[0; 3]).u32(protection).u32(2).text(path);
+        let body = self
+            .task(task)
+            .words(&place)
+            .words(&[0; 3])
+            .u32(protection)
+            .u32(2)
+            .text(path);
         self.sideband(10, USER_MODE | misc, body, task, time)
     }
 
@@ -179,7 +265,13 @@ impl Attr {
     }
 
     pub fn kernel_mmap(&self, place: [u64; 3], path: &str) -> Vec<u8> {
-        self.sideband(1, KERNEL_MODE, self.task((-1, 0)).words(&place).text(path), (0, 0), 0)
+        self.sideband(
+            1,
+            KERNEL_MODE,
+            self.task((-1, 0)).words(&place).text(path),
+            (0, 0),
+            0,
+        )
     }
 
     pub fn comm(&self, task: Task, time: u64, name: &str) -> Vec<u8> {
@@ -190,8 +282,19 @@ impl Attr {
         self.sideband(3, VARIANT, self.task(task).text(name), task, time)
     }
 
-    pub fn task_record(&self, kind: u32, misc: u16, task: Task, parent: Task, time: u64) -> Vec<u8> {
-        let body = self.task((task.0, parent.0)).u32(task.1 as u32).u32(parent.1 as u32).words(&[time]);
+    pub fn task_record(
+        &self,
+        kind: u32,
+        misc: u16,
+        task: Task,
+        parent: Task,
+        time: u64,
+    ) -> Vec<u8> {
+        let body = self
+            .task((task.0, parent.0))
+            .u32(task.1 as u32)
+            .u32(parent.1 as u32)
+            .words(&[time]);
         self.sideband(kind, misc, body, task, time)
     }
 
@@ -208,11 +311,23 @@ impl Attr {
     }
 
     pub fn kernel_symbol(&self, start: u64, name: &str, is_removed: bool) -> Vec<u8> {
-        let body = self.out().words(&[start]).u32(0x100).u16(1).u16(is_removed.into()).text(name);
+        let body = self
+            .out()
+            .words(&[start])
+            .u32(0x100)
+            .u16(1)
+            .u16(is_removed.into())
+            .text(name);
         self.sideband(17, 0, body, (0, 0), 1)
     }
 
     pub fn deferred_chain(&self, task: Task, time: u64, cookie: u64, chain: &[u64]) -> Vec<u8> {
-        self.sideband(22, USER_MODE, self.out().words(&[cookie, chain.len() as u64]).words(chain), task, time)
+        self.sideband(
+            22,
+            USER_MODE,
+            self.out().words(&[cookie, chain.len() as u64]).words(chain),
+            task,
+            time,
+        )
     }
 }
