@@ -1,7 +1,7 @@
 //! 64-bit ARM, as "DWARF for the Arm 64-bit Architecture" numbers it.
 
 use super::bits::word_before;
-use super::{Facts, FrameRecord, signal};
+use super::{Facts, FrameRecord, Stack, signal};
 use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::Rule;
@@ -26,6 +26,7 @@ pub(super) static FACTS: Facts = Facts {
     }),
     follows_call,
     signal_trampoline,
+    signal_frame: Some(signal_frame),
 };
 
 fn follows_call(image: Image<'_>, address: u64) -> bool {
@@ -45,4 +46,10 @@ fn signal_rule() -> Rule {
 
 fn signal_trampoline(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
     signal::in_trampoline(image, address, SIGRETURN, 4).then(signal_rule)
+}
+
+fn signal_frame(stack: &Stack<'_>) -> Option<Rule> {
+    /// The magic number and size of the `fpsimd_context` that follows the registers.
+    const FPSIMD: u64 = 528 << 32 | 0x4650_8001;
+    (stack.has_rt_header() && stack.word(592) == Some(FPSIMD)).then(signal_rule)
 }

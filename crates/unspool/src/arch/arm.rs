@@ -1,7 +1,7 @@
 //! 32-bit ARM, as "DWARF for the Arm Architecture" numbers it.
 
 use super::bits::{half_before, word_before};
-use super::{Facts, signal};
+use super::{Facts, Stack, signal};
 use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::Rule;
@@ -21,6 +21,7 @@ pub(super) static FACTS: Facts = Facts {
     frame_record: None,
     follows_call,
     signal_trampoline,
+    signal_frame: Some(signal_frame),
 };
 
 fn follows_call(image: Image<'_>, address: u64) -> bool {
@@ -54,4 +55,16 @@ fn signal_trampoline(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
             || holds(&[number, 0x70, 0xa0, 0xe3, 0x00, 0x00, 0x00, 0xef], 4)
     })?;
     Some(signal_rule(saved))
+}
+
+fn signal_frame(stack: &Stack<'_>) -> Option<Rule> {
+    /// The `uc_flags` of a frame without a `siginfo_t`.
+    const PLAIN: u64 = 0x5ac3_c35a;
+    /// The magic number of the `vfp_sigframe` that ends a `ucontext_t`.
+    const VFP: u64 = 0x5646_5001;
+    let [(_, plain), (_, rt)] = SIGRETURNS;
+    if stack.word(0) == Some(PLAIN) {
+        return Some(signal_rule(plain));
+    }
+    (stack.has_rt_header() && stack.word(128 + 232) == Some(VFP)).then(|| signal_rule(rt))
 }

@@ -15,6 +15,7 @@ use core::fmt;
 use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::Rule;
+pub(crate) use signal::Stack;
 
 /// The instruction set of a thread or a module. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,6 +107,8 @@ pub(crate) struct Facts {
     /// Recognises by its code the trampoline that a signal handler returns to, and gives the rule
     /// that recovers the interrupted registers.
     pub signal_trampoline: fn(Image<'_>, CodeAddress) -> Option<Rule>,
+    /// Recognises a signal frame by what it holds, for a trampoline whose code cannot be read.
+    pub signal_frame: Option<fn(&Stack<'_>) -> Option<Rule>>,
 }
 
 /// The layout of a frame that keeps a frame pointer.

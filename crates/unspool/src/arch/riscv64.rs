@@ -1,7 +1,7 @@
 //! 64-bit RISC-V, as its ELF psABI numbers it.
 
 use super::bits::{half_before, word_before};
-use super::{Facts, FrameRecord, signal};
+use super::{Facts, FrameRecord, Stack, signal};
 use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::Rule;
@@ -26,6 +26,7 @@ pub(super) static FACTS: Facts = Facts {
     }),
     follows_call,
     signal_trampoline,
+    signal_frame: Some(signal_frame),
 };
 
 fn follows_call(image: Image<'_>, address: u64) -> bool {
@@ -55,4 +56,13 @@ fn signal_trampoline(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
     let found = padded.is_some_and(|code| code.starts_with(SIGRETURN))
         || signal::in_trampoline(image, address, SIGRETURN, 4);
     found.then(signal_rule)
+}
+
+fn signal_frame(stack: &Stack<'_>) -> Option<Rule> {
+    /// The size of an `rt_sigframe`, without and with the largest vector registers.
+    const SIZE: core::ops::Range<u64> = 1088..1088 + (33 << 13);
+    // The frame lies just below the interrupted sp, or within the alternate stack that `uc_stack` names.
+    let below = SIZE.contains(&stack.word(SAVED as u64 + 16)?.wrapping_sub(stack.sp));
+    let alternate = stack.sp.wrapping_sub(stack.word(144)?) < stack.word(160)?.min(u32::MAX.into());
+    (stack.has_rt_header() && (below || alternate)).then(signal_rule)
 }

@@ -1,12 +1,33 @@
 //! Signal frames on the architectures whose trampolines have no CFI, or CFI with no rules in it.
 
 use super::bits::word;
-use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::{Cfa, Recover, Rule};
+use crate::{CodeAddress, Memory};
 
-/// Reads the word at an offset from sp.
-pub(crate) type Stack<'a> = &'a dyn Fn(u64) -> Option<u64>;
+/// The stack from sp up.
+pub(crate) struct Stack<'a> {
+    pub memory: &'a dyn Memory,
+    pub sp: u64,
+    pub word_size: u8,
+}
+
+impl Stack<'_> {
+    pub(super) fn word(&self, offset: u64) -> Option<u64> {
+        let mut bytes = [0; 8];
+        let read = self.memory.read(
+            self.sp.wrapping_add(offset),
+            &mut bytes[..self.word_size.into()],
+        );
+        read.then_some(u64::from_le_bytes(bytes))
+    }
+
+    /// Whether it begins as every `rt_sigframe` does: with 128 bytes for a `siginfo_t`, then a
+    /// `ucontext_t` that has no flags and no link. Only `SA_SIGINFO` has the former filled in.
+    pub(super) fn has_rt_header(&self) -> bool {
+        self.word(128) == Some(0) && self.word(128 + u64::from(self.word_size)) == Some(0)
+    }
+}
 
 /// Whether `address` is in a trampoline made of the two instructions in `code`. The first is
 /// `split` bytes long, and the second is the system call.
@@ -61,11 +82,4 @@ pub(super) fn rule(sp: u8, word: i32, first: i32, count: usize, pc: i32) -> Rule
     }
     rule.signal = true;
     rule
-}
-
-/// Whether the stack begins as every `rt_sigframe` does: a `siginfo_t` of 128 bytes with a signal's
-/// number, then a `ucontext_t` with no flags and no link.
-pub(super) fn has_rt_header(stack: Stack<'_>, word: u64) -> bool {
-    let number = stack(0).map(|first| first as u32);
-    matches!(number, Some(1..=64)) && stack(128) == Some(0) && stack(128 + word) == Some(0)
 }

@@ -4,6 +4,7 @@ use core::ops::ControlFlow;
 
 use super::packed::Packed;
 use crate::rule::Outline;
+use crate::walk::doubt;
 use crate::walk::find::{self, Entry, Finder, Finding, Strategy};
 use crate::walk::screen::{self, Landing};
 use crate::walk::site::{Place, Wanted};
@@ -20,7 +21,10 @@ pub(super) fn resolve<'a>(
         if !site.address.is_exact() && screen::landing(finder, site)? != Landing::AfterCall {
             return Ok(Packed::DOUBTFUL);
         }
-        if let Entry::Fde(found) = find::entry(site)? {
+        if let Entry::Fde(found) = find::entry(site)?
+            && (!site.address.is_exact()
+                || doubt::find(&mut finder.decoder, site, &found).is_none())
+        {
             let address = site.lookup();
             let packed =
                 finder
@@ -31,6 +35,10 @@ pub(super) fn resolve<'a>(
                     });
             return Ok(packed.unwrap_or(Packed::FULL));
         }
+    }
+    // Code with no file may be a signal trampoline, which only the stack can tell.
+    if matches!(place, Place::Generated) && facts.signal_frame.is_some() {
+        return Ok(Packed::FULL);
     }
     for strategy in Strategy::ORDER {
         match finder.find(arch, place, strategy)? {

@@ -4,6 +4,7 @@
 
 use alloc::boxed::Box;
 
+use super::doubt::{self, Doubt};
 use super::site::{Place, Site, Wanted};
 use crate::cfi::{Decoder, Found, Table};
 use crate::module::Image;
@@ -118,7 +119,18 @@ impl Finder {
             Entry::Other(finding) => finding,
             Entry::Fde(found) => match self.decoder.rule(&found, site.lookup()) {
                 Some(rule) if rule.return_address == Recover::Undefined => Finding::End(End::Root),
-                Some(rule) => Finding::Rule(rule),
+                Some(rule) => match doubt::find(&mut self.decoder, site, &found) {
+                    None => Finding::Rule(rule),
+                    Some(Doubt::Resolver) => Finding::Rule(doubt::mend_resolver(&rule)),
+                    Some(Doubt::Stale) => {
+                        match self.find(site.main.arch(), Place::Module(*site), Strategy::Code)? {
+                            Finding::Rule(code) if doubt::overrules(code, &rule) => {
+                                Finding::Nothing
+                            }
+                            _ => Finding::Rule(rule),
+                        }
+                    }
+                },
                 None => Finding::Damaged,
             },
         })

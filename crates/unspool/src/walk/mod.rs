@@ -1,6 +1,7 @@
 //! The walk: packed rules for as long as they last, and a full step wherever they do not.
 
 mod apply;
+pub(crate) mod doubt;
 pub(crate) mod explain;
 pub(crate) mod find;
 pub(crate) mod screen;

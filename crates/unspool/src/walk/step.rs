@@ -5,6 +5,7 @@ use super::find::{Finding, Strategy};
 use super::screen::{self, Landing};
 use super::site::{Place, Wanted};
 use super::{Stop, Walk};
+use crate::arch::Stack;
 use crate::{CodeAddress, End, Method, Part, Registers};
 
 /// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
@@ -22,7 +23,20 @@ impl<'a> Walk<'a, '_> {
     /// Moves to the caller, and says how it was found.
     pub(super) fn step(&mut self) -> Result<Method, Stop<'a>> {
         let arch = self.registers.arch();
-        let place = Place::of(self.space, arch, self.address())?;
+        let place = Place::of(self.space, arch, self.address());
+        if matches!(
+            place,
+            Ok(Place::Generated)
+                | Err(Stop {
+                    end: End::ModuleMissing,
+                    wanted: None,
+                    ..
+                })
+        ) && let Some(result) = self.by_signal_frame()
+        {
+            return result;
+        }
+        let place = place?;
         let mut reason = None;
         for strategy in Strategy::ORDER {
             let here = self.stop(End::BadUnwindInfo);
@@ -58,6 +72,38 @@ impl<'a> Walk<'a, '_> {
             }
         }
         Err(reason.unwrap_or(self.stop(End::NoUnwindInfo)))
+    }
+
+    /// Crosses a signal frame whose trampoline has no code to know it by, as when the vdso is missing.
+    fn by_signal_frame(&mut self) -> Option<Result<Method, Stop<'a>>> {
+        /// A trampoline's length, with a landing pad.
+        const TRAMPOLINE: u64 = 12;
+        let (registers, memory) = (&self.registers, self.memory);
+        let facts = registers.arch().facts();
+        let rule = facts.signal_frame?(&Stack {
+            memory,
+            sp: registers.sp(),
+            word_size: facts.word,
+        })?;
+        // A handler that has no frame has the same sp, but has not yet gone where its link register points.
+        if self.exact {
+            let link = registers.slot(facts.lr?)? & registers.address_bits() & !facts.state_bits;
+            (registers.pc().wrapping_sub(link) <= TRAMPOLINE).then_some(())?;
+        }
+        let place = Place::Generated;
+        if let Some(observer) = &mut self.observer {
+            observer.tried(place, Method::Signal, &rule);
+        }
+        let caller = Callee {
+            registers,
+            memory,
+            place,
+        }
+        .caller(&rule)
+        .ok()?;
+        self.enter(caller, Method::Signal)
+            .ok()
+            .map(|()| Ok(Method::Signal))
     }
 
     /// Makes `caller` the current frame, if it can be true.

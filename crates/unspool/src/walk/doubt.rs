@@ -1,0 +1,118 @@
+//! Where the CFI of aarch64, ARM and RISC-V code is not to be taken at its word.
+//!
+//! With a link register, a stale rule seldom gives an impossible caller: it reads an old return address
+//! from the stack, or the right one with the wrong sp. So these cases are found before the rule is used.
+
+use core::ops::ControlFlow;
+
+use super::site::Site;
+use crate::Arch;
+use crate::cfi::{Decoder, Found};
+use crate::rule::{Cfa, Outline, Recover, Rule};
+
+/// What is amiss with an FDE at a site.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Doubt {
+    /// The rule may not hold at this instruction, and the code has the last word.
+    Stale,
+    /// glibc's lazy resolver on aarch64, which leaves out the pair that the first PLT entry pushed.
+    Resolver,
+}
+
+/// The size of that pair, whose second word is the return address.
+const PUSHED_BY_PLT: i32 = 16;
+
+/// Looks through an FDE for reasons to doubt it.
+#[inline]
+pub(crate) fn find(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) -> Option<Doubt> {
+    site.main.arch().facts().lr?;
+    survey(decoder, site, found)
+}
+
+fn survey(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) -> Option<Doubt> {
+    let (arch, address) = (site.main.arch(), site.lookup());
+    let sp = arch.facts().sp;
+    // A CFA in another register counts as the largest frame.
+    let size = |outline: &Outline| match outline.cfa {
+        Cfa::Register { register, offset } if register == sp => offset,
+        _ => i32::MAX,
+    };
+    let (mut largest, mut has_epilogue, mut here) = (0, false, None);
+    let resolver = decoder.outlines(found, |range, outline| {
+        if arch == Arch::Aarch64
+            && size(&outline) != i32::MAX
+            && outline.return_address == Recover::AtCfa(8)
+        {
+            return ControlFlow::Break(true);
+        }
+        has_epilogue |= size(&outline) < largest;
+        largest = largest.max(size(&outline));
+        if range.contains(&address) {
+            here = Some((range.start, outline));
+        }
+        match here {
+            Some(_) if has_epilogue => ControlFlow::Break(false),
+            _ => ControlFlow::Continue(()),
+        }
+    });
+    if resolver == Some(true) {
+        return Some(Doubt::Resolver);
+    }
+    let (start, outline) = here.filter(|_| site.address.is_exact())?;
+    if outline.sp != Recover::Same || outline.return_address == Recover::Undefined {
+        return None;
+    }
+    // LLVM long described a function only as it is at its calls, and for ARM it mostly still does.
+    // Assembly for ARM and RISC-V often has an FDE with no rows at all.
+    let for_calls_only = !has_epilogue && (largest > 0 || arch != Arch::Aarch64);
+    // Where GCC takes down a large ARM frame in several steps, it describes only the last.
+    let lags = arch == Arch::Arm && start < address && follows_add_to_sp(site, start);
+    (for_calls_only || lags).then_some(Doubt::Stale)
+}
+
+/// Whether what may be an `add sp, sp, #n` lies between `start` and the site, and not far back.
+fn follows_add_to_sp(site: &Site<'_>, start: u64) -> bool {
+    const REACH: u64 = 32;
+    let code = site.main_image().code_before(site.plain());
+    let length = (site.plain() - start).min(REACH) as usize;
+    let mut words = code[code.len().saturating_sub(length)..]
+        .windows(4)
+        .step_by(2);
+    words.any(|bytes| {
+        matches!(
+            bytes,
+            [_, 0xd0..=0xdf, 0x8d, 0xe2]
+                | [
+                    0x0d,
+                    0xf1 | 0xf2 | 0xf5 | 0xf6,
+                    _,
+                    0x0d | 0x1d | 0x2d | 0x3d | 0x4d | 0x5d | 0x6d | 0x7d
+                ]
+        )
+    })
+}
+
+/// The resolver's true rule, from the one that its CFI gives.
+pub(crate) fn mend_resolver(rule: &Rule) -> Rule {
+    let Cfa::Register { register, offset } = rule.cfa else {
+        return rule.clone();
+    };
+    let lr = Recover::Register {
+        register: 30,
+        offset: 0,
+    };
+    let cfa = Cfa::Register {
+        register,
+        offset: offset.saturating_add(PUSHED_BY_PLT),
+    };
+    // It saves none of the registers that a call preserves.
+    let mut mended = Rule::new(cfa, if offset < 0 { lr } else { Recover::AtCfa(-8) });
+    mended.registers[30] = Recover::Undefined;
+    mended
+}
+
+/// Whether the rule from the code shows that the one from the CFI does not hold.
+pub(crate) fn overrules(code: &Rule, cfi: &Rule) -> bool {
+    let is_saved = |recover| matches!(recover, Recover::AtCfa(_));
+    code.cfa != cfi.cfa || (is_saved(code.return_address) && !is_saved(cfi.return_address))
+}
