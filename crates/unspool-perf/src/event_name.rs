@@ -90,8 +90,8 @@ fn modifiers(attr: &Attr) -> String {
     letters += &"p".repeat(
         usize::from(attr.flag(flag::PRECISE_IP)) + 2 * usize::from(attr.flag(flag::PRECISE_IP + 1)),
     );
-    // Any modifier leaves guests out, so only a departure from that is spelled.
-    if attr.flag(flag::EXCLUDE_HOST) || attr.flag(flag::EXCLUDE_GUEST) == letters.is_empty() {
+    // Whether guests are spelled out depends on the other modifiers (`evsel__add_modifiers`).
+    if attr.flag(flag::EXCLUDE_HOST) || attr.flag(flag::EXCLUDE_GUEST) != letters.is_empty() {
         letters += &included(&[(flag::EXCLUDE_HOST, 'H'), (flag::EXCLUDE_GUEST, 'G')]);
     }
     letters

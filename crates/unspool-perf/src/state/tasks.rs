@@ -50,6 +50,24 @@ pub struct Process {
     counted: usize,
 }
 
+impl Thread {
+    fn new(task: Task, last_seen: u64) -> Self {
+        let comm = if task.tid == 0 {
+            "swapper".to_owned()
+        } else {
+            format!(":{}", task.tid)
+        };
+        Self {
+            pid: task.pid,
+            comm: comm.as_bytes().into(),
+            is_named: false,
+            last_seen,
+            exit: None,
+            counters: HashMap::default(),
+        }
+    }
+}
+
 impl Tasks {
     #[inline]
     pub fn thread(&self, tid: i32) -> Option<&Thread> {
@@ -87,19 +105,7 @@ impl Tasks {
         let process = self.processes.entry(pid).or_default();
         let thread = self.threads.entry(task.tid).or_insert_with(|| {
             process.threads.insert(task.tid);
-            let comm = if task.tid == 0 {
-                "swapper".to_owned()
-            } else {
-                format!(":{}", task.tid)
-            };
-            Thread {
-                pid,
-                comm: comm.as_bytes().into(),
-                is_named: false,
-                last_seen: 0,
-                exit: None,
-                counters: HashMap::default(),
-            }
+            Thread::new(Task { pid, ..task }, 0)
         });
         thread.last_seen = self.tick;
         (thread, process)
@@ -132,7 +138,6 @@ impl Tasks {
         let comm = creator
             .filter(|thread| thread.is_named)
             .map(|thread| thread.comm.clone());
-        self.remove_thread(task.tid);
         if is_process {
             let image = self
                 .process(parent.pid)
@@ -142,6 +147,7 @@ impl Tasks {
             self.edit(task, |process| process.image = image.unwrap_or_default());
         }
         let (thread, _) = self.enter(task);
+        *thread = Thread::new(task, thread.last_seen);
         if let Some(comm) = comm {
             (thread.comm, thread.is_named) = (comm, true);
         }
