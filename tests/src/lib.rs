@@ -4,9 +4,13 @@
 //! signals that it sees, and writes a [`Run`]. The judge then gives the unwinder only what perf would give it,
 //! registers and the stack from sp up, and compares the answer with the truth.
 
+pub mod judge;
 pub mod program;
 pub mod qemu;
 pub mod run;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub mod stepper;
 
+pub use judge::{Replay, Score, Verdict, judge};
 pub use program::Program;
 pub use run::{Backing, Event, Run, Sample};

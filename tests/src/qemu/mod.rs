@@ -5,9 +5,9 @@ mod stepper;
 mod stub;
 mod target;
 
-use std::{fmt, fs};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use anyhow::{Context, Result, anyhow};
 
@@ -32,8 +32,18 @@ pub struct Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let loader = if self.loader { " (with the loader)" } else { "" };
-        write!(f, "{} {} {}{loader}", self.target.name(), self.program, self.flags)
+        let loader = if self.loader {
+            " (with the loader)"
+        } else {
+            ""
+        };
+        write!(
+            f,
+            "{} {} {}{loader}",
+            self.target.name(),
+            self.program,
+            self.flags
+        )
     }
 }
 
@@ -116,7 +126,11 @@ pub fn matrix(target: Target) -> Vec<Plan> {
                 .flat_map(|p| both.each_ref().map(|f| plan(p, f))),
         );
         // The program reads its dynamic section, which RISC-V's loader does not relocate.
-        let fixed = if target == Target::Riscv64 { " -fno-pie -no-pie" } else { "" };
+        let fixed = if target == Target::Riscv64 {
+            " -fno-pie -no-pie"
+        } else {
+            ""
+        };
         plans.push(plan("lazy_binding.1", &format!("{level}{fixed}")));
     }
     plans.push(Plan {
@@ -154,7 +168,11 @@ pub fn matrix(target: Target) -> Vec<Plan> {
     }
     for level in ["-O0", "-O2", "-Oz"] {
         for tables in ["-g", "-funwind-tables", &format!("{bare} -s")] {
-            let state = if target == Target::Arm && level != "-O0" { " -mthumb" } else { "" };
+            let state = if target == Target::Arm && level != "-O0" {
+                " -mthumb"
+            } else {
+                ""
+            };
             plans.push(plan("frame_shapes.2", &format!("{level} {tables}{state}")));
         }
     }
@@ -167,19 +185,33 @@ pub fn matrix(target: Target) -> Vec<Plan> {
 pub fn kept_runs() -> Vec<(PathBuf, Plan)> {
     let bare = "-O2 -fno-asynchronous-unwind-tables -fno-unwind-tables -s";
     let runs = [
-        ("aarch64-signed-sve", Target::Aarch64, "-O2 -mbranch-protection=pac-ret+b-key -march=armv8.3-a+sve"),
+        (
+            "aarch64-signed-sve",
+            Target::Aarch64,
+            "-O2 -mbranch-protection=pac-ret+b-key -march=armv8.3-a+sve",
+        ),
         ("aarch64-stripped", Target::Aarch64, bare),
         ("arm-debug-frame", Target::Arm, "-O2 -marm -g1"),
         ("thumb-exidx", Target::Arm, "-O2 -mthumb -funwind-tables"),
         ("thumb-stripped", Target::Arm, bare),
-        ("riscv64-eh-frame", Target::Riscv64, "-O2 -fasynchronous-unwind-tables"),
+        (
+            "riscv64-eh-frame",
+            Target::Riscv64,
+            "-O2 -fasynchronous-unwind-tables",
+        ),
         ("riscv64-stripped", Target::Riscv64, bare),
     ];
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"));
     let kept = runs.map(|(name, target, flags)| {
         // The build's folders stay out of the program.
-        let flags = format!("{flags} -ffile-prefix-map={}=. -fdebug-prefix-map=$PWD=.", folder.display());
-        (folder.join(format!("runs/{name}.run")), Plan::new(target, "frame_shapes.3", &flags))
+        let flags = format!(
+            "{flags} -ffile-prefix-map={}=. -fdebug-prefix-map=$PWD=.",
+            folder.display()
+        );
+        (
+            folder.join(format!("runs/{name}.run")),
+            Plan::new(target, "frame_shapes.3", &flags),
+        )
     });
     kept.into()
 }

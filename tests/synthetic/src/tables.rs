@@ -1,0 +1,89 @@
+//! Raw bytes as CFI.
+
+use unspool::{AddressSpace, Bytes, Module, Options, Unwinder};
+
+use crate::abi::{ARCHES, Abi};
+use crate::dice::Dice;
+use crate::library::{FRAMES, HEADER, Library, TEXT, Variety};
+use crate::thread::State;
+use crate::walks::walk;
+
+const CODE_BYTES: u64 = 0x100;
+const STACK: u64 = 0x7000_0000;
+const STACK_WORDS: u64 = 128;
+
+/// An input for [`check_tables`] that holds well-formed sections.
+pub fn table_seed(dice: &mut Dice) -> Vec<u8> {
+    let arch = dice.index(ARCHES.len());
+    let library = Library::generate(dice, ARCHES[arch], 3, Variety::Everything);
+    let header = library.header.clone().unwrap_or_default();
+    let choices = [
+        arch as u8,
+        u8::from(!library.has_eh_frame()),
+        header.len() as u8,
+    ];
+    [&choices[..], &header, &library.frames].concat()
+}
+
+/// Takes the bytes as a search table and a CFI section, and walks from every part of the code that they may describe.
+/// Each walk must end, the plain walk must agree, and a cut snapshot must give a prefix.
+pub fn check_tables(bytes: &[u8]) {
+    let [arch, is_debug_frame, header_size, sections @ ..] = bytes else {
+        return;
+    };
+    let abi = Abi::of(ARCHES[usize::from(*arch) % ARCHES.len()]);
+    let (header, frames) = sections.split_at(sections.len().min(usize::from(*header_size)));
+    let (builder, frames) = (Module::builder(abi.arch), Bytes::new(frames.to_vec()));
+    let builder = match (is_debug_frame % 2, header) {
+        (1, _) => builder.debug_frame(frames),
+        (_, []) => builder.eh_frame(FRAMES, frames),
+        _ => builder
+            .eh_frame(FRAMES, frames)
+            .eh_frame_hdr(HEADER, Bytes::new(header.to_vec())),
+    };
+    let mut space = AddressSpace::new();
+    space.map(TEXT..TEXT + CODE_BYTES, TEXT, builder.build().into());
+
+    // Return addresses and stack addresses in turn, so that most rules lead somewhere.
+    let value = |index: u64| match index % 3 {
+        0 => STACK + (index + 6) * abi.word,
+        _ => TEXT + index * 28 % CODE_BYTES,
+    };
+    let stack = (0..STACK_WORDS).flat_map(|index| {
+        value(index)
+            .to_le_bytes()
+            .into_iter()
+            .take(abi.word as usize)
+    });
+    let values = (0..32)
+        .filter(|&number| number != abi.sp)
+        .map(|number| (number, value(u64::from(number))));
+    let mut state = State {
+        arch: abi.arch,
+        pc: 0,
+        sp: STACK,
+        values: values.collect(),
+        stack: stack.collect(),
+        chain: Vec::new(),
+    };
+    let mut short = state.clone();
+    short.stack.truncate(state.stack.len() / 8);
+
+    let options = Options::new().max_depth(16);
+    let mut fast = Unwinder::with_options(options.clone());
+    let mut plain = Unwinder::with_options(options.shortcuts(false));
+    for pc in (TEXT..TEXT + CODE_BYTES).step_by(16) {
+        (state.pc, short.pc) = (pc, pc);
+        let whole = walk(&mut fast, &space, &state);
+        assert_eq!(
+            whole,
+            walk(&mut plain, &space, &state),
+            "the fast walk (left) and the plain one differ"
+        );
+        let cut = walk(&mut fast, &space, &short);
+        assert!(
+            whole.frames.starts_with(&cut.frames),
+            "cutting changed a frame:\n{whole:?}\n{cut:?}"
+        );
+    }
+}
