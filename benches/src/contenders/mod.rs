@@ -1,0 +1,74 @@
+//! The unwinders under comparison, behind one interface.
+
+#[cfg(feature = "c-peers")]
+mod c;
+mod floor;
+mod framehop;
+mod ours;
+
+use std::hint::black_box;
+
+use anyhow::{Result, bail};
+
+use crate::workload::{Sample, Workload};
+pub use ours::Ours;
+
+/// Every contender in this build.
+pub const NAMES: &[&str] = &[
+    "unspool",
+    "framehop",
+    #[cfg(feature = "c-peers")]
+    "libunwind",
+    #[cfg(feature = "c-peers")]
+    "libdw",
+    "floor",
+];
+
+/// The most frames that a peer may give.
+const MAX_DEPTH: usize = 1024;
+
+/// An unwinder with the binaries of one workload. It keeps its caches from one sample to the next.
+pub trait Contender {
+    /// Drops all that it has learnt, and opens its files again. This is not timed.
+    fn forget(&mut self);
+
+    /// Makes its caches. This counts as part of a cold pass.
+    fn start(&mut self) {}
+
+    /// Unwinds one sample, stores every address, and returns their number.
+    fn unwind(&mut self, sample: &Sample) -> usize;
+
+    /// The addresses of one sample's frames.
+    fn addresses(&mut self, sample: &Sample) -> Vec<u64>;
+
+    /// Unwinds the samples in order, and returns the number of frames.
+    fn pass(&mut self, samples: &[Sample]) -> usize {
+        samples
+            .iter()
+            .map(|sample| black_box(self.unwind(sample)))
+            .sum()
+    }
+}
+
+/// The contender with one of the [`NAMES`], ready to unwind.
+pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contender + 'a>> {
+    let mut contender: Box<dyn Contender> = match name {
+        "unspool" => Box::new(Ours::new(workload, unspool::Options::new())),
+        "plain" => Box::new(Ours::new(
+            workload,
+            unspool::Options::new().shortcuts(false),
+        )),
+        "framehop" => Box::new(framehop::Framehop::new(workload)),
+        #[cfg(feature = "c-peers")]
+        "libunwind" => Box::new(c::Peer::new(workload, c::LIBUNWIND)?),
+        #[cfg(feature = "c-peers")]
+        "libdw" => Box::new(c::Peer::new(workload, c::LIBDW)?),
+        "floor" => Box::new(floor::Floor::new(workload)),
+        _ => bail!(
+            "no column is called {name}: this build has {NAMES:?}, and `--features c-peers` adds the C peers"
+        ),
+    };
+    contender.forget();
+    contender.start();
+    Ok(contender)
+}

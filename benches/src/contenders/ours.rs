@@ -1,0 +1,112 @@
+//! unspool, called as a profiler calls it.
+
+use std::collections::HashMap;
+use std::hint::black_box;
+
+use unspool::{AddressSpace, ModuleHandle, Options, Part, Trace, Unwinder};
+
+use super::Contender;
+use crate::timing::timed;
+use crate::workload::{Sample, Workload};
+
+/// unspool. Its modules start empty, so a cold pass pays for making each one from its open file.
+pub struct Ours<'a> {
+    workload: &'a Workload,
+    options: Options,
+    unwinder: Option<Unwinder>,
+    spaces: Vec<AddressSpace>,
+    /// The index of the binary behind each handle's id.
+    binaries: HashMap<u64, usize>,
+    /// The binary, the part and the nanoseconds of each load so far.
+    pub loads: Vec<(usize, Part, f64)>,
+}
+
+impl<'a> Ours<'a> {
+    /// An unwinder that knows nothing yet.
+    pub fn new(workload: &'a Workload, options: Options) -> Self {
+        let mut ours = Self {
+            workload,
+            options,
+            unwinder: None,
+            spaces: Vec::new(),
+            binaries: HashMap::new(),
+            loads: Vec::new(),
+        };
+        ours.forget();
+        ours.start();
+        ours
+    }
+
+    /// Another unwinder that shares this one's modules.
+    pub fn sibling(&self) -> Self {
+        Self {
+            spaces: self.spaces.clone(),
+            binaries: self.binaries.clone(),
+            ..Self::new(self.workload, self.options.clone())
+        }
+    }
+
+    /// The address space of a sample.
+    pub fn space(&self, sample: &Sample) -> &AddressSpace {
+        &self.spaces[sample.space]
+    }
+
+    /// Unwinds a sample, loading what the walk asks for, and shows the trace to `inspect`.
+    #[inline]
+    pub fn trace<T>(&mut self, sample: &Sample, inspect: impl FnOnce(Trace) -> T) -> T {
+        let unwinder = self.unwinder.as_mut().expect("started");
+        let (space, snapshot) = (&self.spaces[sample.space], self.workload.snapshot(sample));
+        inspect(
+            unwinder.unwind_loading(space, &sample.registers, snapshot, |handle, part| {
+                let index = self.binaries[&handle.id()];
+                let ((), time) =
+                    timed(|| handle.fill(part, self.workload.binaries[index].load(part)));
+                self.loads.push((index, part, time));
+            }),
+        )
+    }
+}
+
+impl Contender for Ours<'_> {
+    fn forget(&mut self) {
+        let handles: Vec<_> = self
+            .workload
+            .binaries
+            .iter()
+            .map(|_| ModuleHandle::new())
+            .collect();
+        self.binaries = handles.iter().map(ModuleHandle::id).zip(0..).collect();
+        self.spaces.clear();
+        for mappings in &self.workload.spaces {
+            let mut space = AddressSpace::new();
+            for mapping in mappings {
+                match mapping.binary {
+                    Some(index) => space.map(
+                        mapping.range.clone(),
+                        mapping.file_offset,
+                        handles[index].clone(),
+                    ),
+                    None => space.map_generated(mapping.range.clone()),
+                }
+            }
+            self.spaces.push(space);
+        }
+        self.loads.clear();
+        self.unwinder = None;
+    }
+
+    fn start(&mut self) {
+        self.unwinder = Some(Unwinder::with_options(self.options.clone()));
+    }
+
+    #[inline]
+    fn unwind(&mut self, sample: &Sample) -> usize {
+        self.trace(sample, |trace| black_box(trace.frames()).len())
+    }
+
+    fn addresses(&mut self, sample: &Sample) -> Vec<u64> {
+        self.trace(sample, |trace| {
+            trace.frames().iter().map(|frame| frame.address()).collect()
+        })
+    }
+}

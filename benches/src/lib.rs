@@ -1,0 +1,10 @@
+//! Gives the same samples to unspool and to its peers, to compare their speed and their stacks.
+
+#![cfg(target_os = "linux")]
+
+pub mod agreement;
+pub mod contenders;
+mod layout;
+pub mod record;
+pub mod timing;
+pub mod workload;
