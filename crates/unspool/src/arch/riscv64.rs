@@ -59,10 +59,13 @@ fn signal_trampoline(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
 }
 
 fn signal_frame(stack: &Stack<'_>) -> Option<Rule> {
-    /// The size of an `rt_sigframe`, without and with the largest vector registers.
-    const SIZE: core::ops::Range<u64> = 1088..1088 + (33 << 13);
-    // The frame lies just below the interrupted sp, or within the alternate stack that `uc_stack` names.
-    let below = SIZE.contains(&stack.word(SAVED as u64 + 16)?.wrapping_sub(stack.sp));
-    let alternate = stack.sp.wrapping_sub(stack.word(144)?) < stack.word(160)?.min(u32::MAX.into());
-    (stack.has_rt_header() && (below || alternate)).then(signal_rule)
+    /// The magic number of the vector state that may extend the frame, and its place.
+    const VECTOR: (u32, u64) = (0x5346_5457, 1080);
+    // The frame lies just below the interrupted sp, or at the top of the stack that `uc_stack` names.
+    // With its alignment it takes 1,088 bytes or a few more, and QEMU's is a little smaller.
+    let fits_under = |top: u64| (816..1104).contains(&top.wrapping_sub(stack.sp));
+    let placed = fits_under(stack.word(SAVED as u64 + 16)?)
+        || fits_under(stack.word(144)?.wrapping_add(stack.word(160)?))
+        || stack.word(VECTOR.1)? as u32 == VECTOR.0;
+    (placed && stack.has_rt_header()).then(signal_rule)
 }

@@ -101,6 +101,7 @@ impl<'a> Walk<'a, '_> {
         }
         .caller(&rule)
         .ok()?;
+        self.space.lookup(caller.pc())?;
         self.enter(caller, Method::Signal)
             .ok()
             .map(|()| Ok(Method::Signal))
