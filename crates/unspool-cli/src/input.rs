@@ -1,0 +1,196 @@
+//! The options that say what to read and where its binaries are, and the loop over its samples.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueHint};
+use unspool::{Arch, Options};
+use unspool_elf::{Binaries, Search};
+use unspool_perf::{Recording, Sample, Session};
+
+use crate::output::warn;
+use crate::progress::Progress;
+
+/// The most that `--max-stack` can raise the depth limit to. It sizes the unwinder's buffers.
+const MAX_DEPTH: usize = 1 << 16;
+const SAMPLES_BETWEEN_UPDATES: u64 = 64;
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Finding binaries")]
+pub struct Lookup {
+    /// Look in this folder, by build id and else by file name (repeatable)
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub binaries: Vec<PathBuf>,
+    /// perf's build-id cache, or an unpacked `perf archive` [default: ~/.debug]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    buildid_dir: Option<PathBuf>,
+    /// Look for the recorded paths under this root
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub symfs: Option<PathBuf>,
+    /// Look for separate debug files in this folder (repeatable)
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    debug_dir: Vec<PathBuf>,
+    /// Copy binaries into memory, so that truncating one during the run does no harm
+    #[arg(long)]
+    copy_binaries: bool,
+}
+
+impl Lookup {
+    /// Says which of the given folders are not there. The others may be enough.
+    pub fn check_folders(&self) {
+        let folders = self
+            .binaries
+            .iter()
+            .chain(&self.buildid_dir)
+            .chain(&self.symfs)
+            .chain(&self.debug_dir);
+        for folder in folders.filter(|folder| !folder.is_dir()) {
+            warn(format_args!("{}: not a folder", folder.display()));
+        }
+    }
+
+    pub fn search(&self) -> Search {
+        let search = Search::from_env().copy_files(self.copy_binaries);
+        let search = self.binaries.iter().fold(search, Search::binaries);
+        let search = self.buildid_dir.iter().fold(search, Search::buildid_dir);
+        let search = self.symfs.iter().fold(search, Search::symfs);
+        self.debug_dir.iter().fold(search, Search::debug_dir)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Unwinding")]
+pub struct Walk {
+    /// Keep at most this many frames of each stack [default: 1024 user frames]
+    #[arg(long, value_name = "N")]
+    pub max_stack: Option<usize>,
+    /// Stop where only a frame pointer leads on
+    #[arg(long)]
+    no_frame_pointers: bool,
+}
+
+impl Walk {
+    pub fn options(&self) -> Options {
+        let options = Options::new().frame_pointers(!self.no_frame_pointers);
+        self.max_stack.map_or(options.clone(), |depth| {
+            options.max_depth(depth.clamp(1, MAX_DEPTH))
+        })
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Input")]
+pub struct Input {
+    /// The recording: a file, a folder from --threads or --kcore, or - for standard input
+    #[arg(
+        short,
+        long = "input",
+        value_name = "FILE",
+        default_value = "perf.data"
+    )]
+    pub path: PathBuf,
+    /// The recorded machine's architecture, for a recording that has lost its header
+    #[arg(long, value_parser = arch_parser())]
+    arch: Option<Arch>,
+    #[command(flatten)]
+    pub lookup: Lookup,
+    #[command(flatten)]
+    pub walk: Walk,
+}
+
+fn arch_parser() -> impl TypedValueParser<Value = Arch> {
+    let names = [
+        Arch::X86_64,
+        Arch::X86,
+        Arch::Aarch64,
+        Arch::Arm,
+        Arch::Riscv64,
+    ]
+    .map(Arch::name);
+    let aliases: [&[&str]; 5] = [
+        &["x86-64", "amd64"],
+        &["i386", "i686"],
+        &["arm64"],
+        &["armhf", "armv7l"],
+        &["riscv"],
+    ];
+    let values = names
+        .into_iter()
+        .zip(aliases)
+        .map(|(name, aliases)| clap::builder::PossibleValue::new(name).aliases(aliases));
+    PossibleValuesParser::new(values).try_map(move |given| {
+        let index = aliases
+            .iter()
+            .position(|aliases| aliases.contains(&given.as_str()));
+        Arch::from_name(index.map_or(&given, |index| names[index])).ok_or("not supported")
+    })
+}
+
+impl Input {
+    pub fn is_stdin(&self) -> bool {
+        self.path.as_os_str() == "-"
+    }
+
+    pub fn name(&self) -> String {
+        if self.is_stdin() {
+            "standard input".to_owned()
+        } else {
+            self.path.display().to_string()
+        }
+    }
+
+    pub fn session(&self) -> Session {
+        let session =
+            Session::new(Binaries::new(self.lookup.search())).with_options(self.walk.options());
+        self.arch.into_iter().fold(session, Session::with_arch)
+    }
+
+    pub fn open(&self, session: Session) -> Result<Recording> {
+        let recording = if self.is_stdin() {
+            ensure!(
+                !io::stdin().is_terminal(),
+                "standard input is a terminal, not a recording"
+            );
+            Recording::from_reader(io::stdin(), &self.name(), session)?
+        } else {
+            Recording::open(&self.path, session)?
+        };
+        self.lookup.check_folders();
+        Ok(recording)
+    }
+
+    /// Says what made the stacks incomplete: first the binaries, then the recording itself.
+    pub fn report_warnings(&self, recording: &Recording) {
+        recording
+            .session()
+            .binaries()
+            .problems()
+            .iter()
+            .for_each(warn);
+        for warning in recording.warnings() {
+            warn(format_args!("{}: {warning}", self.name()));
+        }
+    }
+}
+
+/// Hands over each sample. The outer error is that of `each`. The inner one is the recording's, and
+/// comes after every sample that could be read, so that the caller can still write those.
+pub fn read_samples(
+    recording: &mut Recording,
+    mut progress: Progress,
+    mut each: impl FnMut(&Sample<'_>) -> Result<()>,
+) -> Result<Result<()>> {
+    for count in 1u64.. {
+        match recording.next_sample() {
+            Ok(Some(sample)) => each(&sample)?,
+            Ok(None) => break,
+            Err(error) => return Ok(Err(error.into())),
+        }
+        if count % SAMPLES_BETWEEN_UPDATES == 0 {
+            progress.update(recording.progress());
+        }
+    }
+    Ok(Ok(()))
+}

@@ -1,1 +1,0 @@
-//! The unspool command: correct stacks from perf recordings and core dumps.

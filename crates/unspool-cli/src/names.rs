@@ -1,0 +1,295 @@
+//! Takes each kind of code to the table that names it.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use foldhash::HashMap;
+use unspool_elf::Binary;
+use unspool_perf::{Kernel, Location, Region};
+use unspool_symbols::{
+    JitMap, Kallsyms, KernelSearch, SourceFrame, SourceTable, Symbol, SymbolTable, demangle,
+};
+
+use crate::input::Lookup;
+use crate::output::warn;
+use crate::text::printable;
+
+/// Tables of each kind that are kept at one time. Past it they are dropped, and read again as needed.
+const MAX_TABLES: usize = 4096;
+
+#[derive(Args, Clone, Copy, Default)]
+#[command(next_help_heading = "Names")]
+pub struct NameOptions {
+    /// Add a frame for each inlined call
+    #[arg(long, overrides_with = "no_inline")]
+    pub inline: bool,
+    /// Add no frames for inlined calls (the default)
+    #[arg(long)]
+    no_inline: bool,
+    /// Print C++ and Rust names as they are stored
+    #[arg(long, overrides_with = "demangle")]
+    no_demangle: bool,
+    #[arg(long, hide = true)]
+    demangle: bool,
+}
+
+/// How much is looked up for an address. Each level opens more files than the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    Nothing,
+    Symbols,
+    Lines,
+}
+
+/// What is at one address, as printable text.
+#[derive(Default)]
+pub struct Site {
+    pub dso: String,
+    pub dso_offset: u64,
+    /// How far into its symbol the address lies.
+    pub offset: u64,
+    /// The functions that were inlined here, innermost first.
+    pub inlined: Vec<Function>,
+    /// The function whose code it is.
+    pub function: Function,
+}
+
+#[derive(Default)]
+pub struct Function {
+    pub name: Option<String>,
+    pub source: Option<(String, u32)>,
+}
+
+pub struct Namer {
+    options: NameOptions,
+    detail: Detail,
+    lookup: Lookup,
+    kallsyms_path: Option<PathBuf>,
+    kernel: Option<Option<Kallsyms>>,
+    symbols: HashMap<u64, Option<SymbolTable>>,
+    sources: HashMap<u64, Option<SourceTable>>,
+    jit: HashMap<u32, Option<JitMap>>,
+}
+
+impl Namer {
+    pub fn new(
+        options: NameOptions,
+        detail: Detail,
+        lookup: &Lookup,
+        kallsyms_path: Option<&Path>,
+    ) -> Self {
+        Self {
+            options,
+            detail,
+            lookup: lookup.clone(),
+            kallsyms_path: kallsyms_path.map(Path::to_owned),
+            kernel: None,
+            symbols: HashMap::default(),
+            sources: HashMap::default(),
+            jit: HashMap::default(),
+        }
+    }
+
+    /// Names a lookup address of a sample.
+    pub fn site(&mut self, address: u64, location: &Location<'_>, kernel: &Kernel) -> Site {
+        let mut site = Site {
+            dso: printable(location.dso()).into_owned(),
+            dso_offset: location.offset(),
+            ..Site::default()
+        };
+        let options = self.options;
+        let symbol = match location.region() {
+            Region::Binary(binary) => return self.in_binary(binary, site),
+            _ if self.detail == Detail::Nothing => None,
+            Region::Generated { pid } => self.jit_map(pid).and_then(|map| map.lookup(address)),
+            Region::Kernel | Region::KernelModule => {
+                let symbol = self
+                    .kallsyms(kernel)
+                    .and_then(|symbols| symbols.lookup(address));
+                // A module that was loaded after the recording began has no mapping in it.
+                if let Some(module) = symbol
+                    .and_then(|symbol| symbol.kernel_module())
+                    .filter(|_| site.dso == "[unknown]")
+                {
+                    site.dso = printable(module).into_owned();
+                }
+                symbol.filter(|symbol| {
+                    matches!(location.region(), Region::Kernel) || is_in_module(symbol, &site.dso)
+                })
+            }
+            Region::KernelSymbol { name, start } => {
+                (site.function.name, site.offset) =
+                    (Some(options.text(name)), address.wrapping_sub(start));
+                None
+            }
+            _ => None,
+        };
+        options.set_symbol(&mut site, symbol);
+        site
+    }
+
+    /// Completes a site that has its dso and its offset in the binary's file.
+    pub fn in_binary(&mut self, binary: &Binary, mut site: Site) -> Site {
+        let options = self.options;
+        if self.detail == Detail::Nothing && !options.inline {
+            return site;
+        }
+        let Some(address) = binary
+            .file()
+            .and_then(|file| file.address_of(site.dso_offset))
+        else {
+            return site;
+        };
+        let symbols = table(&mut self.symbols, binary.id(), || {
+            SymbolTable::of_binary(binary)
+        });
+        options.set_symbol(
+            &mut site,
+            symbols.and_then(|symbols| symbols.lookup(address)),
+        );
+        if self.detail < Detail::Lines && !options.inline {
+            return site;
+        }
+        let sources = table(&mut self.sources, binary.id(), || {
+            SourceTable::of_binary(binary)
+        });
+        let frames = sources
+            .map(|sources| sources.lookup(address))
+            .unwrap_or_default();
+        let Some((outermost, inlined)) = frames.split_last() else {
+            return site;
+        };
+        // The outermost is the symbol's own function, under whichever name, and gets no second frame.
+        if options.inline {
+            site.inlined = inlined
+                .iter()
+                .map(|frame| options.function(frame))
+                .collect();
+        }
+        site.function.source = options
+            .function(if options.inline {
+                outermost
+            } else {
+                &frames[0]
+            })
+            .source;
+        site
+    }
+
+    /// The recorded kernel's symbols. If there are none, it says why, once.
+    pub fn kallsyms(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
+        let find = || {
+            let search = self
+                .kallsyms_path
+                .iter()
+                .fold(KernelSearch::new(), KernelSearch::with_path);
+            let search = kernel
+                .build_id()
+                .cloned()
+                .into_iter()
+                .fold(search, KernelSearch::with_build_id);
+            let mut search = kernel
+                .release()
+                .into_iter()
+                .fold(search, KernelSearch::with_release);
+            if let Some((name, address)) = kernel.reference_symbol() {
+                search = search.with_reference_symbol(name, address);
+            }
+            let explain = |attempts: Vec<_>| {
+                let places: Vec<_> = attempts.iter().map(ToString::to_string).collect();
+                let id = kernel
+                    .build_id()
+                    .map_or("no build id".to_owned(), |id| format!("build id {id}"));
+                warn(format_args!(
+                    "no names for the kernel ({id}); tried {}",
+                    places.join("; ")
+                ));
+            };
+            search.find(&self.lookup.search()).map_err(explain).ok()
+        };
+        self.kernel.get_or_insert_with(find).as_ref()
+    }
+
+    fn jit_map(&mut self, pid: u32) -> Option<&JitMap> {
+        let lookup = &self.lookup;
+        table(&mut self.jit, pid, || {
+            let name = format!("perf-{pid}.map");
+            let temporary = lookup
+                .symfs
+                .as_deref()
+                .unwrap_or(Path::new("/"))
+                .join("tmp");
+            let folders = lookup.binaries.iter().chain([&temporary]);
+            let paths = folders
+                .map(|folder| folder.join(&name))
+                .chain(std::iter::once_with(|| JitMap::path_of_process(pid)).flatten());
+            paths.into_iter().find_map(|path| {
+                match JitMap::open(&path) {
+                    Ok(map) if !map.is_empty() => return Some(map),
+                    Ok(_) => warn(format_args!(
+                        "{}: no line has the form START SIZE NAME",
+                        path.display()
+                    )),
+                    Err(error) if error.kind() == ErrorKind::NotFound => {}
+                    Err(error) => warn(format_args!("{}: {error}", path.display())),
+                }
+                None
+            })
+        })
+    }
+}
+
+impl NameOptions {
+    fn text(self, name: &[u8]) -> String {
+        printable(
+            if self.no_demangle {
+                String::from_utf8_lossy(name)
+            } else {
+                demangle(name)
+            }
+            .as_bytes(),
+        )
+        .into_owned()
+    }
+
+    fn set_symbol(self, site: &mut Site, symbol: Option<Symbol<'_>>) {
+        if let Some(symbol) = symbol {
+            (site.function.name, site.offset) = (Some(self.text(symbol.name())), symbol.offset());
+        }
+    }
+
+    fn function(self, frame: &SourceFrame) -> Function {
+        Function {
+            name: frame.name().map(|name| self.text(name)),
+            source: frame.file().map(|file| {
+                (
+                    printable(file.as_bytes()).into_owned(),
+                    frame.line().unwrap_or(0),
+                )
+            }),
+        }
+    }
+}
+
+/// Whether a symbol is of the module that was recorded at its address: `[snd_pcm]` is also
+/// `/lib/modules/6.1/snd-pcm.ko`. The symbols may date from before that module was loaded.
+fn is_in_module(symbol: &Symbol<'_>, dso: &str) -> bool {
+    let stem = crate::text::file_name(dso)
+        .trim_start_matches('[')
+        .split(['.', ']'])
+        .next()
+        .unwrap_or_default();
+    symbol.kernel_module() == Some(format!("[{}]", stem.replace('-', "_")).as_bytes())
+}
+
+fn table<K: std::hash::Hash + Eq, T>(
+    tables: &mut HashMap<K, Option<T>>,
+    key: K,
+    load: impl FnOnce() -> Option<T>,
+) -> Option<&T> {
+    if tables.len() >= MAX_TABLES && !tables.contains_key(&key) {
+        tables.clear();
+    }
+    tables.entry(key).or_insert_with(load).as_ref()
+}

@@ -1,0 +1,30 @@
+//! Standard output and standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+
+use crate::text::printable;
+
+/// One line on standard error. If that is closed too, there is no one left to tell.
+pub fn warn(message: impl Display) {
+    let line = format!("unspool: {}\n", printable(message.to_string().as_bytes()));
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+pub fn print(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout
+        .write_all(bytes)
+        .and_then(|()| stdout.flush())
+        .context("cannot write to standard output")
+}
+
+/// Whether the reader of our output has gone, as `head` does.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let cause = error
+        .downcast_ref::<io::Error>()
+        .or_else(|| error.downcast_ref::<unspool_perf::Error>()?.io_error());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}

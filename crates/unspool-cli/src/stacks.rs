@@ -1,0 +1,201 @@
+//! What `script` and the reports share: which samples to take, and each one's named frames.
+
+use std::hash::BuildHasher;
+
+use anyhow::Result;
+use clap::Args;
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use unspool::{End, Frame};
+use unspool_perf::{Location, Recording, Region, Sample};
+
+use crate::input::Input;
+use crate::names::{Detail, NameOptions, Namer, Site};
+use crate::output::warn;
+
+#[derive(Args)]
+pub struct StackOptions {
+    #[command(flatten)]
+    pub input: Input,
+    #[command(flatten)]
+    names: NameOptions,
+    #[command(flatten)]
+    pub select: Select,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Selecting samples")]
+pub struct Select {
+    /// Only this event, with or without its modifiers (repeatable)
+    #[arg(short, long, value_name = "NAME")]
+    pub event: Vec<String>,
+    /// Only these processes
+    #[arg(long, value_name = "PID,...", value_delimiter = ',')]
+    pid: Vec<i32>,
+    /// Only these threads
+    #[arg(long, value_name = "TID,...", value_delimiter = ',')]
+    tid: Vec<i32>,
+    /// Only threads with these names
+    #[arg(
+        short,
+        long,
+        alias = "comms",
+        value_name = "NAME,...",
+        value_delimiter = ','
+    )]
+    comm: Vec<String>,
+}
+
+impl Select {
+    pub fn takes(&self, sample: &Sample<'_>) -> bool {
+        fn any<T>(wanted: &[T], test: impl Fn(&T) -> bool) -> bool {
+            wanted.is_empty() || wanted.iter().any(test)
+        }
+        let is_event = |name: &String| {
+            let rest = sample.event().name().strip_prefix(name.as_str());
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with([':', '/']))
+        };
+        any(&self.event, is_event)
+            && any(&self.pid, |&pid| pid == sample.pid())
+            && any(&self.tid, |&tid| tid == sample.tid())
+            && any(&self.comm, |comm| comm.as_bytes() == sample.comm())
+    }
+}
+
+impl StackOptions {
+    pub fn open<T>(&self, detail: Detail) -> Result<(Recording, Stacks<T>)> {
+        let recording = self.input.open(self.input.session())?;
+        let stacks = Stacks {
+            namer: Namer::new(
+                self.names,
+                detail,
+                &self.input.lookup,
+                recording.kallsyms_path(),
+            ),
+            sites: HashMap::default(),
+            max_stack: self.input.walk.max_stack.unwrap_or(usize::MAX),
+        };
+        Ok((recording, stacks))
+    }
+
+    /// Why no sample was taken.
+    pub fn why_empty(&self, recording: &Recording) -> String {
+        let events: Vec<_> = recording
+            .session()
+            .events()
+            .iter()
+            .map(|event| event.name())
+            .collect();
+        match recording.session().stats().samples {
+            0 => format!("{}: the recording has no samples", self.input.name()),
+            _ => format!(
+                "{}: no sample fits the selection (the events are {})",
+                self.input.name(),
+                events.join(", ")
+            ),
+        }
+    }
+
+    pub fn report_warnings(&self, recording: &Recording, is_empty: bool) {
+        self.input.report_warnings(recording);
+        if is_empty {
+            warn(self.why_empty(recording));
+        }
+    }
+}
+
+/// One frame as it is shown.
+#[derive(Clone, Copy)]
+pub struct Shown {
+    pub frame: Frame,
+    /// Whether it is not on the stack, but was left by a tail call.
+    pub is_tail_caller: bool,
+}
+
+/// What an output format does with frames.
+pub trait Format {
+    /// What it keeps for each distinct address.
+    type Site: Copy;
+
+    fn add_site(&mut self, site: &Site, location: &Location<'_>) -> Self::Site;
+    fn add_frame(&mut self, shown: Shown, site: Self::Site);
+}
+
+/// Names each distinct address once, however many samples and processes have it.
+pub struct Stacks<T> {
+    namer: Namer,
+    sites: HashMap<(u64, u64), T>,
+    max_stack: usize,
+}
+
+impl<T: Copy> Stacks<T> {
+    /// Gives a sample's frames to `format`, from the sampled one outwards.
+    #[inline]
+    pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) {
+        for (frame, location) in sample.locations().take(self.max_stack) {
+            let site = self.site(sample, &frame, &location, format);
+            format.add_frame(
+                Shown {
+                    frame,
+                    is_tail_caller: false,
+                },
+                site,
+            );
+        }
+    }
+
+    /// Why the frames that are shown go no further.
+    pub fn end(&self, sample: &Sample<'_>) -> End {
+        if sample.frames().len() > self.max_stack {
+            End::DepthLimit
+        } else {
+            sample.end()
+        }
+    }
+
+    pub fn site_count(&self) -> usize {
+        self.sites.len()
+    }
+
+    pub fn forget_sites(&mut self) {
+        self.sites.clear();
+    }
+
+    #[inline]
+    fn site(
+        &mut self,
+        sample: &Sample<'_>,
+        frame: &Frame,
+        location: &Location<'_>,
+        format: &mut impl Format<Site = T>,
+    ) -> T {
+        let key = key(frame, location);
+        if let Some(&site) = self.sites.get(&key) {
+            return site;
+        }
+        let site = format.add_site(
+            &self
+                .namer
+                .site(frame.lookup_address(), location, sample.kernel()),
+            location,
+        );
+        self.sites.insert(key, site);
+        site
+    }
+}
+
+/// Equal for two frames that have the same names: a place in a binary, in whichever process, or an
+/// address in a mapping of the same name.
+#[inline]
+fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
+    const KERNEL: u64 = 1 << 62;
+    const BY_NAME: u64 = 1 << 63;
+    match location.region() {
+        Region::Binary(binary) => (binary.id(), location.offset()),
+        Region::Kernel => (KERNEL, frame.lookup_address()),
+        _ => (
+            BY_NAME | FixedState::default().hash_one((location.dso(), location.offset())),
+            frame.lookup_address(),
+        ),
+    }
+}

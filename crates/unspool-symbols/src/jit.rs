@@ -1,0 +1,94 @@
+//! `perf-PID.map`, in which a JIT compiler names its code.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, io};
+
+use crate::{Symbol, text};
+
+/// The names in a `perf-PID.map`: lines of `START SIZE name`, the numbers in hexadecimal.
+///
+/// The file has no times. Where a compiler has reused an address, the last line for it counts.
+///
+/// ```
+/// let map = unspool_symbols::JitMap::parse(b"7f00 40 LazyCompile:*fib app.js:3\n".to_vec());
+/// assert_eq!(map.lookup(0x7f10).unwrap().name(), b"LazyCompile:*fib app.js:3");
+/// ```
+pub struct JitMap {
+    text: Vec<u8>,
+    /// From each address up to the next, the position of the line that names it.
+    lines: BTreeMap<u64, Option<usize>>,
+}
+
+impl JitMap {
+    /// Reads a map file.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is not a regular file or is over the size limit.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        text::read(path.as_ref()).map(Self::parse)
+    }
+
+    /// Where a running process would have its map. In a container that is under another root, and
+    /// named for the process's id there.
+    pub fn path_of_process(pid: u32) -> Option<PathBuf> {
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        let (_, ids) = text::lines(&status).find(|(_, line)| line.starts_with(b"NSpid:"))?;
+        let inner: u32 = str::from_utf8(ids)
+            .ok()?
+            .split_whitespace()
+            .last()?
+            .parse()
+            .ok()?;
+        Some(format!("/proc/{pid}/root/tmp/perf-{inner}.map").into())
+    }
+
+    /// Takes the contents of a map file. Lines of any other form are skipped.
+    pub fn parse(text: Vec<u8>) -> Self {
+        let mut lines = BTreeMap::new();
+        for (at, line) in text::lines(&text) {
+            let Some((start, size, _)) = fields(line) else {
+                continue;
+            };
+            let end = start.saturating_add(size);
+            let after = line_at(&lines, end);
+            while let Some((&covered, _)) = lines.range(start..end).next() {
+                lines.remove(&covered);
+            }
+            lines.extend([(start, Some(at)), (end, after)]);
+        }
+        Self { text, lines }
+    }
+
+    /// The code at a runtime address.
+    pub fn lookup(&self, address: u64) -> Option<Symbol<'_>> {
+        let (start, _, name) = fields(text::first_line(
+            &self.text[line_at(&self.lines, address)?..],
+        ))?;
+        Some(Symbol::new(name, address - start))
+    }
+
+    /// Whether no line named any code.
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+}
+
+impl fmt::Debug for JitMap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JitMap")
+            .field("bytes", &self.text.len())
+            .finish_non_exhaustive()
+    }
+}
+
+fn line_at(lines: &BTreeMap<u64, Option<usize>>, address: u64) -> Option<usize> {
+    *lines.range(..=address).next_back()?.1
+}
+
+fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
+    let (start, rest) = text::hex_field(line)?;
+    let (size, name) = text::hex_field(rest)?;
+    Some((start, size, name))
+}

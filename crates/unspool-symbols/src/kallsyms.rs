@@ -1,0 +1,241 @@
+//! The kernel's symbols, in the form of `/proc/kallsyms`.
+
+use std::path::Path;
+use std::sync::OnceLock;
+use std::{fmt, io};
+
+use unspool::Bytes;
+
+use crate::{Symbol, text};
+
+/// How many evenly spaced lines must be in order for the file to be taken as the kernel wrote it.
+const PROBES: usize = 64;
+/// A file this small is parsed whole, which costs less than a millisecond.
+const SMALL: usize = 128 << 10;
+/// A search in place reads this many lines, at most, to find the next symbol.
+const MAX_SKIPPED: usize = 64;
+/// How far the last symbol of the kernel or of a module reaches, as in perf's `symbols__fixup_end`.
+const PAGE: u64 = 4096;
+
+/// The kernel's symbols.
+///
+/// The kernel lists its own in the order of their addresses, so they are searched in the text, and
+/// nothing is parsed ahead. Those of modules follow in no order, and are indexed on first use.
+///
+/// ```
+/// let text = b"ffffffff81000000 T _text\nffffffff81000040 T schedule\n";
+/// let mut symbols = unspool_symbols::Kallsyms::parse(text.to_vec());
+/// // The recorded boot had `_text` elsewhere.
+/// assert!(symbols.relocate("_text", 0xffffffff9a000000));
+/// assert_eq!(symbols.lookup(0xffffffff9a000048).unwrap().name(), b"schedule");
+/// ```
+pub struct Kallsyms {
+    text: Bytes,
+    /// The length of the part that is in order.
+    ordered: usize,
+    /// The address and position of each line after that part.
+    rest: OnceLock<Vec<(u64, usize)>>,
+    /// What to add to an address in the text to get the one in the recorded boot.
+    slide: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Line<'a> {
+    address: u64,
+    kind: u8,
+    name: &'a [u8],
+    module: Option<&'a [u8]>,
+}
+
+impl<'a> Line<'a> {
+    fn parse(line: &'a [u8]) -> Option<Self> {
+        let (address, rest) = text::hex_field(line)?;
+        let [kind, b' ' | b'\t', name @ ..] = rest else {
+            return None;
+        };
+        let bracket = name
+            .ends_with(b"]")
+            .then(|| memchr::memrchr(b'[', name))
+            .flatten();
+        let (name, module) = match bracket.map(|at| name.split_at(at)) {
+            Some((name @ [.., b' ' | b'\t'], module)) => (name, Some(module)),
+            _ => (name, None),
+        };
+        Some(Self {
+            address,
+            kind: kind.to_ascii_lowercase(),
+            name: name.trim_ascii(),
+            module,
+        })
+    }
+
+    /// ARM's mapping symbols begin with `$`, and a hidden address reads as zero.
+    fn is_symbol(&self) -> bool {
+        self.address != 0 && self.kind != b'a' && !self.name.starts_with(b"$")
+    }
+
+    fn is_code(&self) -> bool {
+        matches!(self.kind, b't' | b'w')
+    }
+}
+
+impl Kallsyms {
+    /// Reads `/proc/kallsyms` or a copy of it.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is not a regular file or is over the size limit.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        text::read(path.as_ref()).map(Self::parse)
+    }
+
+    /// Takes the contents of such a file. Lines of any other form are skipped.
+    pub fn parse(text: impl Into<Bytes>) -> Self {
+        let mut symbols = Self {
+            text: text.into(),
+            ordered: 0,
+            rest: OnceLock::new(),
+            slide: 0,
+        };
+        if symbols.text.len() > SMALL {
+            let ordered = symbols.partition(symbols.text.len(), |line| line.module.is_none());
+            let probes = (0..PROBES).map(|probe| {
+                let line = symbols.lines_from(ordered / PROBES * probe).next();
+                line.filter(|line| line.module.is_none())
+                    .map(|line| line.address)
+            });
+            if probes
+                .collect::<Option<Vec<_>>>()
+                .is_some_and(|addresses| addresses.is_sorted())
+            {
+                symbols.ordered = ordered;
+            }
+        }
+        symbols
+    }
+
+    /// Undoes KASLR: moves the kernel's symbols so that `symbol` lies at `address`. If that moves
+    /// them, they come from another boot, and the modules' symbols are no longer used.
+    ///
+    /// Returns false, and changes nothing, if there is no such symbol or its address is hidden.
+    pub fn relocate(&mut self, symbol: &str, address: u64) -> bool {
+        let mut lines = memchr::memmem::find_iter(&self.text, symbol)
+            .filter_map(|at| self.lines_from(at).next());
+        let found = lines.find(|line| line.name == symbol.as_bytes() && line.module.is_none());
+        let Some(line) = found.filter(|line| line.address != 0) else {
+            return false;
+        };
+        self.slide = address.wrapping_sub(line.address);
+        true
+    }
+
+    pub(crate) fn is_moved(&self) -> bool {
+        self.slide != 0
+    }
+
+    /// The function at a runtime address. Of several names for it the last counts, as in perf.
+    pub fn lookup(&self, address: u64) -> Option<Symbol<'_>> {
+        let address = address.wrapping_sub(self.slide);
+        let (mut line, mut next) = self.around_in_order(address);
+        if line.is_none() || next.is_none() {
+            let rest = self.rest();
+            let after = rest.partition_point(|&(start, _)| start <= address);
+            let read = |index: usize| self.lines_from(rest.get(index)?.1).next();
+            line = line
+                .into_iter()
+                .chain(read(after.wrapping_sub(1)))
+                .max_by_key(|line| line.address);
+            next = next
+                .into_iter()
+                .chain(read(after))
+                .min_by_key(|line| line.address);
+        }
+        let line =
+            line.filter(|line| line.is_code() && !(self.is_moved() && line.module.is_some()))?;
+        let is_last = next.is_none_or(|next| next.module != line.module);
+        let offset = address.checked_sub(line.address)?;
+        (!is_last || offset < 2 * PAGE - line.address % PAGE).then_some(Symbol {
+            name: line.name,
+            offset,
+            module: line.module,
+        })
+    }
+
+    /// The runtime address and name of each function, in the file's order.
+    pub fn functions(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.lines_from(0)
+            .filter(|line| {
+                line.is_symbol() && line.is_code() && !(self.is_moved() && line.module.is_some())
+            })
+            .map(|line| (line.address.wrapping_add(self.slide), line.name))
+    }
+
+    /// In the ordered part, the last symbol at or below an address and the first above it.
+    fn around_in_order(&self, address: u64) -> (Option<Line<'_>>, Option<Line<'_>>) {
+        let (before, after) = self.text[..self.ordered]
+            .split_at(self.partition(self.ordered, |line| line.address <= address));
+        let is_break = |byte: &u8| *byte == b'\n';
+        let before = before
+            .rsplit(is_break)
+            .take(MAX_SKIPPED)
+            .filter_map(Line::parse)
+            .find(Line::is_symbol);
+        let after = after
+            .split(is_break)
+            .take(MAX_SKIPPED)
+            .filter_map(Line::parse)
+            .find(Line::is_symbol);
+        (before, after)
+    }
+
+    fn rest(&self) -> &[(u64, usize)] {
+        self.rest.get_or_init(|| {
+            let entry = |(at, line)| {
+                Some((
+                    Line::parse(line).filter(Line::is_symbol)?.address,
+                    self.ordered + at,
+                ))
+            };
+            let mut entries: Vec<_> = text::lines(&self.text[self.ordered..])
+                .filter_map(entry)
+                .collect();
+            entries.sort();
+            entries
+        })
+    }
+
+    /// Among the lines before `end`, the position of the first that fails a test, by bisection.
+    fn partition(&self, end: usize, test: impl Fn(&Line<'_>) -> bool) -> usize {
+        let (mut low, mut high) = (0, end);
+        while low < high {
+            let start = self.line_start(low + (high - low) / 2);
+            let mut lines = text::lines(&self.text[start..high]).take(MAX_SKIPPED);
+            match lines
+                .find_map(|(at, line)| Some((start + at + line.len() + 1, Line::parse(line)?)))
+            {
+                Some((next, line)) if test(&line) => low = next.min(high),
+                _ => high = start,
+            }
+        }
+        low
+    }
+
+    fn line_start(&self, position: usize) -> usize {
+        memchr::memrchr(b'\n', &self.text[..position]).map_or(0, |at| at + 1)
+    }
+
+    /// From the line that holds a position onwards.
+    fn lines_from(&self, position: usize) -> impl Iterator<Item = Line<'_>> {
+        text::lines(&self.text[self.line_start(position)..])
+            .filter_map(|(_, line)| Line::parse(line))
+    }
+}
+
+impl fmt::Debug for Kallsyms {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kallsyms")
+            .field("bytes", &self.text.len())
+            .field("slide", &self.slide)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,34 @@
+//! The result of a lookup.
+
+/// The named piece of code that holds an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Symbol<'a> {
+    pub(crate) name: &'a [u8],
+    pub(crate) offset: u64,
+    pub(crate) module: Option<&'a [u8]>,
+}
+
+impl<'a> Symbol<'a> {
+    pub(crate) fn new(name: &'a [u8], offset: u64) -> Self {
+        Self {
+            name,
+            offset,
+            module: None,
+        }
+    }
+
+    /// The name as it is stored. [`demangle`](crate::demangle()) makes it readable.
+    pub fn name(&self) -> &'a [u8] {
+        self.name
+    }
+
+    /// How far into the symbol the address lies.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// For a symbol of a kernel module, the module's name in brackets, such as `[ext4]`.
+    pub fn kernel_module(&self) -> Option<&'a [u8]> {
+        self.module
+    }
+}
