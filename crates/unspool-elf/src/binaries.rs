@@ -206,11 +206,20 @@ impl Binary {
     /// The finder may be the user's, so what it gives is checked.
     fn find(&self) -> Result<ElfFile, Vec<Attempt>> {
         let file = self.0.source.finder.find(&self.latest())?;
-        self.identity().check(&file).map_err(|reason| {
-            let place = file.path().unwrap_or("the finder's file".as_ref());
-            vec![Attempt::new(place.display(), reason)]
-        })?;
+        self.identity()
+            .check(&file)
+            .map_err(|reason| vec![Attempt::of_file(&file, &reason)])?;
         Ok(file)
+    }
+
+    /// Reports that the file, though it was found, has turned out to be another.
+    pub(crate) fn refuse(&self, reason: &str) {
+        self.report(
+            self.file()
+                .map(|file| Attempt::of_file(file, reason))
+                .into_iter()
+                .collect(),
+        );
     }
 
     fn report(&self, attempts: Vec<Attempt>) {

@@ -16,6 +16,8 @@ pub(crate) enum Cause {
     Io(#[from] io::Error),
     #[error("not an ELF file")]
     NotElf,
+    #[error("not an ELF file: it is compressed with {0}, so decompress it first")]
+    Compressed(&'static str),
     #[error("damaged or cut short ({0})")]
     Damaged(#[from] object::Error),
     #[error("it has more than {limit} {what}")]
@@ -28,6 +30,19 @@ pub(crate) enum Cause {
     CutBeforeThreads,
     #[error("the core dump has no thread (no NT_PRSTATUS note)")]
     NoThreads,
+}
+
+impl Cause {
+    /// Why a file that begins with these bytes cannot be read. Core dumps are often stored packed.
+    pub fn not_elf(start: &[u8]) -> Self {
+        match start {
+            [0x1f, 0x8b, ..] => Self::Compressed("gzip"),
+            [0xfd, b'7', b'z', b'X', ..] => Self::Compressed("xz"),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => Self::Compressed("zstd"),
+            [0x04, 0x22, 0x4d, 0x18, ..] => Self::Compressed("lz4"),
+            _ => Self::NotElf,
+        }
+    }
 }
 
 fn describe(error: &io::Error) -> String {

@@ -1,5 +1,6 @@
 //! Core dumps: each thread's registers, the memory, and what was mapped where.
 
+mod loader;
 mod memory;
 mod notes;
 mod space;
@@ -9,7 +10,7 @@ use std::fmt;
 use std::path::Path;
 
 use object::elf;
-use unspool::{AddressSpace, Arch, Memory};
+use unspool::{AddressSpace, Arch, Memory, Trace, Unwinder};
 
 use memory::Dumped;
 use notes::Notes;
@@ -88,7 +89,7 @@ impl CoreDump {
         }
         if notes.files.is_empty() {
             warnings.push(
-                "the core dump does not list the mapped files (it has no NT_FILE note)".to_owned(),
+                "the core dump does not list its mapped files, so they are taken by name, with no build id to check".to_owned(),
             );
         }
         let memory = Dumped::new(file);
@@ -144,6 +145,13 @@ impl CoreDump {
     /// The binary that holds a runtime address, and the offset in its file.
     pub fn locate(&self, address: u64) -> Option<(Binary, u64)> {
         self.binaries.locate(&self.space, address)
+    }
+
+    /// Walks a thread's stack, through signal frames and alternate stacks, and loads the binaries
+    /// that it meets.
+    pub fn unwind<'a>(&'a self, unwinder: &'a mut Unwinder, thread: &Thread) -> Trace<'a> {
+        let load = |handle: &_, part| self.binaries.load(handle, part);
+        unwinder.unwind_memory(&self.space, thread.registers(), self, load)
     }
 }
 

@@ -16,8 +16,8 @@ const MAX_THREADS: usize = 1 << 18;
 const MAX_FILES: usize = 1 << 21;
 /// The note segments that are read. The kernel and gdb write one.
 const MAX_NOTE_SEGMENTS: usize = 16;
-/// The entry of the auxiliary vector that holds the address of the vdso.
-const AT_SYSINFO_EHDR: u64 = 33;
+/// The words of the auxiliary vector that are read. The kernel has about 50.
+const MAX_AUXILIARY_WORDS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Notes<'a> {
@@ -25,7 +25,7 @@ pub(super) struct Notes<'a> {
     pub name: &'a [u8],
     pub threads: Vec<Thread>,
     pub files: Vec<MappedFile<'a>>,
-    pub vdso: Option<u64>,
+    auxiliary: Vec<u64>,
 }
 
 pub(super) struct MappedFile<'a> {
@@ -58,6 +58,14 @@ impl<'a> Notes<'a> {
         Ok(notes)
     }
 
+    /// An entry of the auxiliary vector.
+    pub fn auxiliary(&self, kind: u64) -> Option<u64> {
+        self.auxiliary
+            .chunks_exact(2)
+            .find(|entry| entry[0] == kind)
+            .map(|entry| entry[1])
+    }
+
     /// A note that is too short is skipped.
     fn add(&mut self, layout: &Layout, arch: Arch, note: Note<'a>) -> Option<()> {
         match (note.owner, note.kind) {
@@ -71,16 +79,7 @@ impl<'a> Notes<'a> {
                 self.name = tail[16..32].split(|&byte| byte == 0).next()?;
             }
             (b"CORE", elf::NT_AUXV) => {
-                let mut entries = note
-                    .data
-                    .chunks_exact(2 * layout.word_size())
-                    .map(|entry| layout.words(entry));
-                self.vdso = entries.find_map(|mut words| {
-                    words
-                        .next()
-                        .filter(|&kind| kind == AT_SYSINFO_EHDR)
-                        .and(words.next())
-                });
+                self.auxiliary = layout.words(note.data).take(MAX_AUXILIARY_WORDS).collect()
             }
             (b"CORE", elf::NT_FILE) => self.files = mapped_files(layout, note.data)?,
             (b"LINUX", _) => self.threads.last_mut()?.extend(note)?,

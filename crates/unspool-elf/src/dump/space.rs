@@ -2,14 +2,20 @@
 
 use std::collections::HashMap;
 
-use unspool::{AddressSpace, Arch};
+use unspool::{AddressSpace, Arch, Module};
 
+use super::loader::Loader;
 use super::memory::Dumped;
 use super::notes::Notes;
 use crate::{Attempt, Binaries, BuildId, ElfFile, Finder, Identity};
 
 /// How much of a mapping is searched for a build id: the largest page.
 const FIRST_PAGE: usize = 64 << 10;
+/// ARM's kernel and QEMU put their signal trampolines in one read-only page with no file. As a
+/// module, its code is read. Larger ranges are a JIT's, where frame pointers serve better.
+const TRAMPOLINE_PAGE: u64 = 4096;
+/// The entry of the auxiliary vector that holds the address of the vdso.
+const AT_SYSINFO_EHDR: u64 = 33;
 
 pub(super) fn build(
     arch: Arch,
@@ -17,9 +23,8 @@ pub(super) fn build(
     memory: &Dumped,
     finder: impl Finder + 'static,
 ) -> (Binaries, AddressSpace) {
-    let vdso = notes
-        .vdso
-        .and_then(|address| ElfFile::from_bytes(memory.bytes_at(address)?).ok());
+    let vdso_address = notes.auxiliary(AT_SYSINFO_EHDR);
+    let vdso = vdso_address.and_then(|address| ElfFile::from_bytes(memory.bytes_at(address)?).ok());
     let binaries = Binaries::new(WithVdso { vdso, finder });
     let mut space = AddressSpace::new();
     for segment in memory
@@ -28,7 +33,7 @@ pub(super) fn build(
         .filter(|segment| segment.executable)
     {
         let range = segment.address..segment.address.saturating_add(segment.memory_size);
-        if notes.vdso == Some(segment.address) {
+        if vdso_address == Some(segment.address) {
             space.map(
                 range,
                 0,
@@ -37,9 +42,24 @@ pub(super) fn build(
                     .handle()
                     .clone(),
             );
+        } else if segment.memory_size <= TRAMPOLINE_PAGE
+            && !segment.writable
+            && let Some(code) = memory.bytes_at(segment.address)
+        {
+            space.map(range, 0, Module::builder(arch).code(0, code).build().into());
         } else {
             space.map_generated(range);
         }
+    }
+
+    if notes.files.is_empty() {
+        Loader {
+            arch,
+            notes,
+            memory,
+            binaries: &binaries,
+        }
+        .map_all(&mut space);
     }
 
     // Two builds can have had one path, so a header speaks only for the mappings after it.

@@ -32,7 +32,7 @@ impl ElfFile {
         // A call through one of these slots does not come back.
         let fatal = self
             .imports()
-            .filter(|import| role_of(import.strings) == Role::NoReturn);
+            .filter(|import| role_of(import.strings, Binding::Global) == Role::NoReturn);
         let word = self.layout().word_size() as u64;
         functions.extend(
             fatal.map(|import| Function::new(import.slot(), word).with_role(Role::NoReturn)),
@@ -46,7 +46,7 @@ fn function_of(symbol: Symbol<'_>) -> Option<Function> {
     if !matches!(kind, SymbolKind::Function | SymbolKind::Label) {
         return None;
     }
-    let role = role_of(symbol.strings);
+    let role = role_of(symbol.strings, symbol.binding());
     // A label may lie anywhere in a function, and linkers put some at the ends of sections.
     let is_entry = kind == SymbolKind::Function
         || role != Role::Ordinary

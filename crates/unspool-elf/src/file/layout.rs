@@ -25,6 +25,8 @@ pub(crate) struct Layout {
     pub machine: elf::Machine,
     pub kind: elf::FileType,
     pub entry: u64,
+    /// Where the program headers lie in the file.
+    pub segments_offset: u64,
     pub segments: Vec<Segment>,
     pub sections: Vec<Section>,
     /// The section that holds the names of sections.
@@ -89,7 +91,10 @@ impl Section {
 
 impl Layout {
     pub fn parse(data: &[u8]) -> Result<Self, Cause> {
-        match data.strip_prefix(&elf::ELFMAG).ok_or(Cause::NotElf)? {
+        match data
+            .strip_prefix(&elf::ELFMAG)
+            .ok_or_else(|| Cause::not_elf(data))?
+        {
             [1, ..] => Self::parse_class::<Elf32>(data),
             _ => Self::parse_class::<Elf64>(data),
         }
@@ -156,6 +161,7 @@ impl Layout {
             machine: header.e_machine(endian),
             kind,
             entry: header.e_entry(endian).into(),
+            segments_offset: header.e_phoff(endian).into(),
             segments,
             sections,
             names: header

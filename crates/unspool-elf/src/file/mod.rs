@@ -81,7 +81,7 @@ impl ElfFile {
             file.rewind()?;
         }
         if magic != elf::ELFMAG {
-            return Err(Cause::NotElf);
+            return Err(Cause::not_elf(&magic));
         }
         Self::parse(contents(file, access)?, Some(path))
     }

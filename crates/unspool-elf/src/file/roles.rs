@@ -2,15 +2,25 @@
 
 use unspool::Role;
 
-use super::symbols::name_at;
+use super::symbols::{Binding, name_at};
+
+/// How much of a name is read. Only a local symbol can be a fragment, which its name's end tells;
+/// every other role is told by the first bytes.
+const LOCAL_WINDOW: usize = 4096;
+const GLOBAL_WINDOW: usize = 40;
 
 /// The role of the function whose name `strings` begins with.
-pub(super) fn role_of(strings: &[u8]) -> Role {
-    let name = name_at(strings);
+pub(super) fn role_of(strings: &[u8], binding: Binding) -> Role {
+    let window = if binding == Binding::Local {
+        LOCAL_WINDOW
+    } else {
+        GLOBAL_WINDOW
+    };
+    let name = name_at(&strings[..strings.len().min(window)]);
     if let Some(name) = name.strip_prefix(b"runtime.") {
         return go_role(name.strip_suffix(b".abi0").unwrap_or(name));
     }
-    if is_cold_part(name) {
+    if binding == Binding::Local && is_cold_part(name) {
         return Role::Fragment;
     }
     match name {
@@ -88,4 +98,32 @@ fn is_std_throw(name: &[u8]) -> bool {
         && name
             .get(6..)
             .is_some_and(|rest| rest.starts_with(b"__throw_"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_role_needs_the_whole_name() {
+        for (name, role) in [
+            ("_start", Role::Root),
+            ("_start_c", Role::Ordinary),
+            ("runtime.mstart.abi0", Role::Root),
+            ("runtime.mstart0", Role::Ordinary),
+            ("runtime.systemstack", Role::StackSwitch),
+            ("parse.cold", Role::Fragment),
+            ("parse.part.0.cold.12", Role::Fragment),
+            ("parse.colder", Role::Ordinary),
+            ("__cxa_throw_bad_array_new_length", Role::NoReturn),
+            ("_ZSt20__throw_length_errorPKc", Role::NoReturn),
+            ("exit_handler", Role::Ordinary),
+        ] {
+            assert_eq!(
+                role_of(format!("{name}\0next").as_bytes(), Binding::Local),
+                role,
+                "{name}"
+            );
+        }
+    }
 }

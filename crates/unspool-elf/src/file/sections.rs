@@ -129,7 +129,11 @@ fn decompress(section: CompressedData<'_>) -> Option<Bytes> {
 fn unxz(stored: &[u8]) -> Option<Vec<u8>> {
     use std::io::Read;
 
-    let mut reader = lzma_rust2::XzReader::new(stored, false).take(expansion_limit(stored) + 1);
+    /// `xz -9` needs 65 MiB to decode.
+    const MAX_DECODER_KIB: u32 = 128 << 10;
+
+    let mut reader = lzma_rust2::XzReader::new_mem_limit(stored, false, MAX_DECODER_KIB)
+        .take(expansion_limit(stored) + 1);
     let mut bytes = Vec::new();
     reader.read_to_end(&mut bytes).ok()?;
     (reader.limit() > 0).then_some(bytes)

@@ -59,6 +59,15 @@ impl Attempt {
         }
     }
 
+    pub(crate) fn of_file(file: &ElfFile, reason: &str) -> Self {
+        Self::new(
+            file.path()
+                .unwrap_or("the finder's file".as_ref())
+                .display(),
+            reason,
+        )
+    }
+
     /// Where.
     pub fn place(&self) -> &str {
         &self.place

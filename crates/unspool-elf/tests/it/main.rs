@@ -1,0 +1,14 @@
+//! Tests of the public API, on synthetic files and on small programs that they compile.
+
+#![cfg(target_os = "linux")]
+
+mod damage;
+mod debug_files;
+#[cfg(feature = "debuginfod")]
+mod debuginfod;
+mod dumps;
+mod finding;
+mod image;
+mod loading;
+mod maps;
+mod program;
