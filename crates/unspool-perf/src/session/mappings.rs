@@ -13,7 +13,7 @@ use crate::wire::sideband::{FileId, Mmap, Task};
 
 const VDSO: &[u8] = b"[vdso]";
 /// An exec maps the code of the program and of its loader, and then the vdso if there is one.
-const MAX_EXEC_MAPPINGS: usize = 2;
+const MAX_EXEC_MAPPINGS: usize = 3;
 
 impl Session {
     /// Adds a process that is already running, from the text of its `/proc/PID/maps`.
@@ -116,7 +116,8 @@ impl Session {
             }
             let binary = files.get(identity.with_process(pid, range.clone()));
             process.image.map_binary(range, file_offset, binary);
-            if is_vdso || process.image.len() > MAX_EXEC_MAPPINGS {
+            process.has_vdso |= is_vdso;
+            if process.image.len() > MAX_EXEC_MAPPINGS {
                 process.before_exec = None;
             }
         });

@@ -227,10 +227,11 @@ impl Session {
         if fields.mode == Mode::User {
             process.before_exec = None;
         }
+        let has_pc = |image: &Image| image.space().lookup(registers.pc()).is_some();
         let old = process
             .before_exec
             .as_ref()
-            .filter(|old| old.space().lookup(registers.pc()).is_some());
+            .filter(|old| has_pc(old) && !(process.has_vdso && has_pc(&process.image)));
         stack.is_before_exec = old.is_some();
         if let Some(old) = old {
             return stack.walk(&mut self.unwinder, old, &self.files.binaries, record);

@@ -45,6 +45,8 @@ pub struct Process {
     pub image: Image,
     /// The image that an exec is replacing. The user registers are the old program's until it ends.
     pub before_exec: Option<Image>,
+    /// Whether the vdso has been mapped since the exec, which is the last of its steps to be reported.
+    pub has_vdso: bool,
     threads: HashSet<i32>,
     /// What this adds to `Tasks::mappings`.
     counted: usize,
@@ -158,7 +160,8 @@ impl Tasks {
         self.enter(task).0.exit = None;
         self.remove_threads(task.pid, Some(task.tid));
         self.edit(task, |process| {
-            process.before_exec = Some(std::mem::take(&mut process.image))
+            process.before_exec = Some(std::mem::take(&mut process.image));
+            process.has_vdso = false;
         });
     }
 
