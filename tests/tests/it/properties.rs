@@ -29,7 +29,7 @@ fn address_spaces_behave_as_the_naive_model() {
 #[test]
 fn every_shortcut_gives_the_plain_walk_and_the_true_chain() {
     let frames = Cell::new(0);
-    for_all_bytes(400, 1200, |bytes| {
+    for_all_bytes(600, 1200, |bytes| {
         frames.set(frames.get() + check_walks(bytes))
     });
     assert!(
