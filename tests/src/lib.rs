@@ -6,6 +6,7 @@
 
 pub mod judge;
 pub mod program;
+#[cfg(target_os = "linux")]
 pub mod qemu;
 pub mod run;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -1,0 +1,136 @@
+//! The extensions that aarch64 makes to CFI, on tables that no compiler here writes.
+
+use unspool::{AddressSpace, Arch, Bytes, End, Module, Registers, Snapshot, Unwinder};
+
+const FUNCTION: u64 = 0x1000;
+const CALLER: u64 = 0x2000;
+const STACK: u64 = 0x7000_0000;
+const VG: u16 = 46;
+
+const NEGATE_RA_STATE: u8 = 0x2d;
+const NEGATE_RA_STATE_WITH_PC: u8 = 0x2c;
+/// `DW_CFA_def_cfa_offset 16`, and x30 at the CFA less 8.
+const FRAME: [u8; 4] = [0x0e, 16, 0x80 | 30, 1];
+
+fn entry(section: &mut Vec<u8>, id: u32, body: &[u8]) {
+    section.extend((4 + body.len() as u32).to_le_bytes());
+    section.extend(id.to_le_bytes());
+    section.extend(body);
+}
+
+/// A function with these CFI instructions, and a caller that is a root.
+fn space(augmentation: &str, instructions: &[u8]) -> AddressSpace {
+    let mut section = Vec::new();
+    // Code in fours, data in eights, x30 for the return address; addresses as `udata4`; the CFA at sp.
+    let cie = [
+        &[1],
+        augmentation.as_bytes(),
+        &[0, 4, 0x78, 30, 1, 0x03, 0x0c, 31, 0],
+    ];
+    entry(&mut section, 0, &cie.concat());
+    for (start, instructions) in [(FUNCTION, instructions), (CALLER, &[0x07, 30])] {
+        let body = [
+            &(start as u32).to_le_bytes()[..],
+            &0x100_u32.to_le_bytes(),
+            &[0],
+            instructions,
+        ];
+        let back = section.len() as u32 + 4;
+        entry(&mut section, back, &body.concat());
+    }
+    let module = Module::builder(Arch::Aarch64).eh_frame(0x8000, Bytes::new(section));
+    let mut space = AddressSpace::new();
+    space.map(FUNCTION..CALLER + 0x1000, FUNCTION, module.build().into());
+    space
+}
+
+fn registers() -> Registers {
+    Registers::new(Arch::Aarch64, FUNCTION + 8, STACK)
+}
+
+/// The callers, from a stack whose last word is the return address.
+fn unwind(
+    space: &AddressSpace,
+    registers: &Registers,
+    words: usize,
+    saved: u64,
+) -> (Vec<u64>, End) {
+    let stack = [vec![0; 8 * (words - 1)], saved.to_le_bytes().to_vec()].concat();
+    let mut unwinder = Unwinder::new();
+    let trace = unwinder.unwind(space, registers, Snapshot::new(STACK, &stack));
+    (
+        trace.frames()[1..]
+            .iter()
+            .map(|frame| frame.address())
+            .collect(),
+        trace.end(),
+    )
+}
+
+fn complete() -> (Vec<u64>, End) {
+    (vec![CALLER + 4], End::Root)
+}
+
+#[test]
+fn signatures_are_stripped_under_either_key_and_with_tagged_stacks() {
+    for augmentation in ["zR", "zRB", "zRG", "zRBG"] {
+        for negate in [&[NEGATE_RA_STATE][..], &[NEGATE_RA_STATE_WITH_PC], &[]] {
+            let space = space(augmentation, &[negate, &FRAME].concat());
+            let found = unwind(&space, &registers(), 2, 0x005a << 48 | (CALLER + 4));
+            assert_eq!(found, complete(), "{augmentation} {negate:x?}");
+        }
+    }
+}
+
+#[test]
+fn a_signed_link_register_is_stripped() {
+    let mut registers = registers();
+    registers.set(30, 0xa17f << 48 | (CALLER + 4));
+    assert_eq!(
+        unwind(&space("zR", &[NEGATE_RA_STATE]), &registers, 1, 0),
+        complete()
+    );
+}
+
+#[test]
+fn the_callers_mask_covers_signatures_in_a_small_address_space() {
+    let space = space("zR", &[&[NEGATE_RA_STATE][..], &FRAME].concat());
+    let (mut registers, signed) = (registers(), 0x5a5a << 39 | (CALLER + 4));
+    assert_eq!(unwind(&space, &registers, 2, signed).0, []);
+    registers.set_pointer_auth_mask(0x007f_ff80_0000_0000);
+    assert_eq!(unwind(&space, &registers, 2, signed), complete());
+}
+
+#[test]
+fn an_sve_frame_is_as_large_as_vg_says() {
+    // The CFA is sp + 16 + 8 * VG: `breg31 16; bregx 46 0; lit8; mul; plus`.
+    let space = space(
+        "zR",
+        &[
+            0x0f,
+            8,
+            0x8f,
+            16,
+            0x92,
+            VG as u8,
+            0,
+            0x38,
+            0x1e,
+            0x22,
+            0x80 | 30,
+            1,
+        ],
+    );
+    assert_eq!(
+        unwind(&space, &registers(), 4, CALLER + 4),
+        (vec![], End::RegisterMissing)
+    );
+    for granules in [2, 4, 32] {
+        let mut registers = registers();
+        registers.set(VG, granules);
+        assert_eq!(
+            unwind(&space, &registers, 2 + granules as usize, CALLER + 4),
+            complete()
+        );
+    }
+}
