@@ -1,6 +1,9 @@
 //! One entry of a call chain.
 
 use core::fmt;
+use core::hash::{Hash, Hasher};
+
+use crate::fast::{Kind, Packed};
 
 /// An address in code, and how it relates to the instruction that was running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,25 +89,43 @@ impl fmt::Display for Method {
 }
 
 /// One function's entry in a call chain.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub struct Frame {
     pub(crate) address: u64,
     /// Zero if unknown.
     pub(crate) sp: u64,
-    pub(crate) method: Method,
-    pub(crate) exact: bool,
+    /// What led here from the callee. The next walk on this stack checks it in place of a lookup.
+    pub(crate) via: Packed,
 }
 
 impl Frame {
     /// A frame that was found by other means than a walk.
     #[inline]
     pub fn new(address: CodeAddress, method: Method) -> Self {
+        Self::at(address, 0, method)
+    }
+
+    /// A frame that no packed rule led to.
+    #[inline]
+    pub(crate) fn at(address: CodeAddress, sp: u64, method: Method) -> Self {
+        let kind = if address.is_exact() {
+            Kind::Exact
+        } else {
+            Kind::Full
+        };
         Self {
             address: address.address(),
-            sp: 0,
-            method,
-            exact: address.is_exact(),
+            sp,
+            via: Packed {
+                method,
+                ..Packed::only(kind)
+            },
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_exact(&self) -> bool {
+        self.via.kind == Kind::Exact
     }
 
     /// The runtime address: the pc, or the return address. It has no signature and no Thumb bit.
@@ -116,13 +137,13 @@ impl Frame {
     /// The runtime address to find names and lines by: the pc, or the return address minus one.
     #[inline]
     pub fn lookup_address(&self) -> u64 {
-        self.address.wrapping_sub(u64::from(!self.exact))
+        self.address.wrapping_sub(u64::from(!self.is_exact()))
     }
 
     /// The runtime address, with its kind.
     #[inline]
     pub fn code_address(&self) -> CodeAddress {
-        if self.exact {
+        if self.is_exact() {
             CodeAddress::Exact(self.address)
         } else {
             CodeAddress::Return(self.address)
@@ -132,7 +153,7 @@ impl Frame {
     /// How the frame was found.
     #[inline]
     pub fn method(&self) -> Method {
-        self.method
+        self.via.method
     }
 
     /// The stack pointer in this frame, if a walk found it. For a caller it is the callee's CFA.
@@ -144,11 +165,32 @@ impl Frame {
 
 impl fmt::Debug for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kind = if self.exact { "at" } else { "returning to" };
+        let kind = if self.is_exact() {
+            "at"
+        } else {
+            "returning to"
+        };
         write!(
             f,
             "Frame({kind} {:#x}, sp {:#x}, {})",
-            self.address, self.sp, self.method
+            self.address,
+            self.sp,
+            self.method()
         )
+    }
+}
+
+impl PartialEq for Frame {
+    fn eq(&self, other: &Self) -> bool {
+        (self.code_address(), self.sp, self.method())
+            == (other.code_address(), other.sp, other.method())
+    }
+}
+
+impl Eq for Frame {}
+
+impl Hash for Frame {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.code_address(), self.sp, self.method()).hash(state);
     }
 }

@@ -5,7 +5,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::fast::FastPath;
+use crate::fast::{FastPath, Handover};
 use crate::walk::explain::{Log, Watched};
 use crate::walk::find::Finder;
 use crate::walk::{Stop, Walk};
@@ -31,11 +31,11 @@ impl Unwinder {
 
     /// An unwinder with these options. It allocates here all that it will ever use.
     pub fn with_options(options: Options) -> Self {
-        let blank = Frame::new(CodeAddress::Exact(0), Method::Sampled);
+        let frames = vec![Frame::new(CodeAddress::Exact(0), Method::Sampled); options.max_depth];
         Self {
             finder: Finder::new(&options),
-            fast: options.shortcuts.then(FastPath::new),
-            frames: vec![blank; options.max_depth].into(),
+            fast: options.shortcuts.then(|| FastPath::new(&frames)),
+            frames: frames.into(),
         }
     }
 
@@ -77,6 +77,7 @@ impl Unwinder {
         memory: &dyn Memory,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
+        self.forget_frames();
         let Self { finder, frames, .. } = self;
         let walked = loading(
             || Walk::new(space, registers, memory, finder).plain(frames),
@@ -93,6 +94,7 @@ impl Unwinder {
         registers: &Registers,
         memory: &dyn Memory,
     ) -> (Trace<'a>, Vec<Step>) {
+        self.forget_frames();
         let memory = Watched::new(memory);
         let mut log = Log {
             arch: registers.arch(),
@@ -106,6 +108,7 @@ impl Unwinder {
         (self.trace(walked), log.steps)
     }
 
+    #[inline]
     fn walk<'a>(
         &mut self,
         space: &'a AddressSpace,
@@ -118,19 +121,39 @@ impl Unwinder {
             frames,
         } = self;
         let Some(fast) = fast else {
-            return Walk::new(space, registers, &snapshot, finder).plain(frames);
+            return self.walk_on(space, registers, snapshot, None);
         };
-        let address = registers.pc() & !registers.arch().facts().state_bits;
-        frames[0] = Frame {
-            address,
-            sp: registers.sp(),
-            method: Method::Sampled,
-            exact: true,
+        fast.begin(space, registers, frames);
+        let walked = match fast.run(finder, space, registers, snapshot, frames, 1) {
+            Ok(done) => done.into(),
+            Err(handover) => self.walk_on(space, registers, snapshot, Some(handover)),
         };
-        match fast.run(finder, space, registers, true, snapshot, frames, 1) {
-            Ok((count, end, address)) => (count, Stop::new(end, address)),
-            Err(handover) => Walk::new(space, registers, &snapshot, finder)
-                .resume(fast, snapshot, frames, handover),
+        if let Some(fast) = &mut self.fast {
+            fast.finish(walked.0);
+        }
+        walked
+    }
+
+    /// The part of a walk that needs full steps.
+    #[inline(never)]
+    fn walk_on<'a>(
+        &mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        snapshot: Snapshot<'_>,
+        handover: Option<Handover>,
+    ) -> (usize, Stop<'a>) {
+        let walk = Walk::new(space, registers, &snapshot, &mut self.finder);
+        match self.fast.as_mut().zip(handover) {
+            Some((fast, handover)) => walk.resume(fast, snapshot, &mut self.frames, handover),
+            None => walk.plain(&mut self.frames),
+        }
+    }
+
+    /// Stops the frames, which are about to be overwritten, from serving as a prediction.
+    fn forget_frames(&mut self) {
+        if let Some(fast) = &mut self.fast {
+            fast.finish(0);
         }
     }
 

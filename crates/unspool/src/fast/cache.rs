@@ -1,53 +1,48 @@
-//! Packed rules by runtime address.
+//! Packed rules by key.
 
 use alloc::boxed::Box;
 
 use super::packed::Packed;
-use super::resolve::resolve;
-use crate::walk::find::Finder;
-use crate::walk::site::Place;
-use crate::{AddressSpace, Arch, CodeAddress};
-
-const ENTRIES: usize = 16384;
+use crate::slots;
 
 #[derive(Clone, Copy)]
 struct Entry {
-    key: (u64, u64, bool),
+    /// Zero while the entry is empty.
+    key: u64,
     rule: Packed,
 }
 
-pub(super) struct Cache(Box<[Entry; ENTRIES]>);
+/// Two entries in one cache line, the newer first.
+#[derive(Clone, Copy)]
+#[repr(align(32))]
+struct Pair([Entry; 2]);
 
-impl Cache {
+/// A cache of `2 * PAIRS` rules.
+pub(super) struct Cache<const PAIRS: usize>(Box<[Pair; PAIRS]>);
+
+impl<const PAIRS: usize> Cache<PAIRS> {
     pub fn new() -> Self {
-        Self(crate::slots::filled(Entry {
-            key: (0, 0, false),
-            rule: Packed::FULL,
-        }))
+        Self(slots::filled(Pair(
+            [Entry {
+                key: 0,
+                rule: Packed::FULL,
+            }; 2],
+        )))
     }
 
     #[inline]
-    pub fn rule(
-        &mut self,
-        finder: &mut Finder,
-        space: &AddressSpace,
-        arch: Arch,
-        address: CodeAddress,
-    ) -> Packed {
-        let Ok(place) = Place::of(space, arch, address) else {
-            return Packed::DOUBTFUL;
-        };
-        let Place::Module(site) = place else {
-            return resolve(finder, arch, place).unwrap_or(Packed::DOUBTFUL);
-        };
-        let key = (site.handle.id(), site.address.address(), address.is_exact());
-        let entry = &mut self.0[crate::slots::index::<ENTRIES>(key.0 << 40 ^ key.1)];
-        if entry.key != key {
-            let Ok(rule) = resolve(finder, arch, place) else {
-                return Packed::DOUBTFUL;
-            };
-            *entry = Entry { key, rule };
+    pub fn get(&self, key: u64) -> Option<Packed> {
+        let Pair([newer, older]) = &self.0[slots::index::<PAIRS>(key)];
+        if newer.key == key {
+            Some(newer.rule)
+        } else {
+            (older.key == key).then_some(older.rule)
         }
-        entry.rule
+    }
+
+    #[inline]
+    pub fn insert(&mut self, key: u64, rule: Packed) {
+        let Pair(pair) = &mut self.0[slots::index::<PAIRS>(key)];
+        *pair = [Entry { key, rule }, pair[0]];
     }
 }

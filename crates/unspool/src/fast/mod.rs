@@ -1,16 +1,34 @@
 //! The hot loop: packed rules over a snapshot. It gives exactly what full steps would, and hands
-//! over to them whenever it cannot be sure of that.
+//! over to them wherever it cannot be sure of that.
 
 mod cache;
+mod history;
 mod packed;
 mod resolve;
+mod rules;
+mod run;
+mod stack;
+mod windows;
+
+use alloc::boxed::Box;
+
+pub(crate) use packed::{Kind, Packed};
 
 use crate::walk::find::Finder;
-use crate::{AddressSpace, CodeAddress, End, Frame, Memory, Registers, Snapshot};
-use cache::Cache;
-use packed::Kind;
+use crate::{AddressSpace, CodeAddress, End, Frame, Method, Registers, Snapshot};
+use history::History;
+use rules::{Caches, Rules};
+use windows::{Context, Spaces};
 
-/// The last frame that the fast path reached.
+/// A walk that the fast path finished.
+#[derive(Clone, Copy)]
+pub(crate) struct Done {
+    pub count: usize,
+    pub end: End,
+    pub address: u64,
+}
+
+/// The last frame that the fast path reached, whose caller a full step must find.
 #[derive(Clone, Copy)]
 pub(crate) struct Handover {
     pub count: usize,
@@ -30,104 +48,70 @@ impl Handover {
 }
 
 pub(crate) struct FastPath {
-    cache: Cache,
+    caches: Caches,
+    spaces: Spaces,
+    history: History,
 }
 
 impl FastPath {
-    pub fn new() -> Self {
+    /// A fast path for an unwinder whose buffer is like `frames`.
+    pub fn new(frames: &[Frame]) -> Self {
         Self {
-            cache: Cache::new(),
+            caches: Caches::new(),
+            spaces: Spaces::new(),
+            history: History::new(frames),
         }
     }
 
-    /// Adds to the `count` frames, the last of which has these registers.
-    #[expect(clippy::too_many_arguments)]
+    /// Starts a walk, with the sampled frame in `frames`.
+    #[inline]
+    pub fn begin(
+        &mut self,
+        space: &AddressSpace,
+        registers: &Registers,
+        frames: &mut Box<[Frame]>,
+    ) {
+        let (arch, sp) = (registers.arch(), registers.sp());
+        self.history.begin(
+            Context::new(space, arch),
+            registers.address_bits(),
+            sp,
+            frames,
+        );
+        let pc = registers.pc() & !arch.facts().state_bits;
+        frames[0] = Frame::at(CodeAddress::Exact(pc), sp, Method::Sampled);
+    }
+
+    /// Adds to the first `count` frames, the last of which has these registers.
+    #[inline]
     pub fn run(
         &mut self,
         finder: &mut Finder,
         space: &AddressSpace,
         registers: &Registers,
-        exact: bool,
         snapshot: Snapshot<'_>,
         frames: &mut [Frame],
         count: usize,
-    ) -> Result<(usize, End, u64), Handover> {
-        let (arch, facts) = (registers.arch(), registers.arch().facts());
-        let read = |address: u64| {
-            let mut bytes = [0; 8];
-            snapshot
-                .read(address, &mut bytes[..facts.word.into()])
-                .then_some(u64::from_le_bytes(bytes))
+    ) -> Result<Done, Handover> {
+        let arch = registers.arch();
+        let windows = self.spaces.get(Context::new(space, arch));
+        let rules = &mut Rules {
+            caches: &mut self.caches,
+            windows,
+            finder,
+            space,
+            arch,
         };
-        let pc = if exact {
-            registers.pc() & !facts.state_bits
-        } else {
-            registers.pc()
-        };
-        let mut at = Handover {
-            count,
-            pc,
-            sp: registers.sp(),
-            fp: registers.slot(facts.fp),
-        };
-        let mut lr = facts.lr.and_then(|lr| registers.slot(lr)).filter(|_| exact);
-        let address = if exact {
-            CodeAddress::Exact(pc)
-        } else {
-            CodeAddress::Return(pc)
-        };
-        let mut rule = self.cache.rule(finder, space, arch, address);
-        loop {
-            let base = match rule.kind {
-                Kind::Sp | Kind::Link => at.sp,
-                Kind::Fp => at.fp.ok_or(at)?,
-                Kind::Root => return Ok((at.count, End::Root, at.pc & !facts.state_bits)),
-                Kind::StackSwitch => {
-                    return Ok((at.count, End::StackSwitch, at.pc & !facts.state_bits));
-                }
-                Kind::Full | Kind::Doubtful => return Err(at),
-            };
-            let cfa = base
-                .checked_add(rule.offset.into())
-                .filter(|&cfa| registers.wrap(cfa) == cfa)
-                .ok_or(at)?;
-            let slot = |offset: i16| {
-                cfa.checked_add_signed(offset.into())
-                    .filter(|&slot| slot >= at.sp)
-                    .ok_or(at)
-            };
-            let pc = match rule.kind {
-                Kind::Link => lr.ok_or(at)?,
-                _ => read(slot(rule.slot)?).ok_or(at)?,
-            } & registers.address_bits();
-            let fp = if rule.fp_slot == 0 {
-                at.fp
-            } else {
-                read(slot(rule.fp_slot)?)
-            };
-            let next = self
-                .cache
-                .rule(finder, space, arch, CodeAddress::Return(pc));
-            if next.kind == Kind::Doubtful {
-                return Err(at);
-            }
-            let frame = Frame {
-                address: pc & !facts.state_bits,
-                sp: cfa,
-                method: rule.method,
-                exact: false,
-            };
-            *frames.get_mut(at.count).ok_or(at)? = frame;
-            (at, rule, lr) = (
-                Handover {
-                    count: at.count + 1,
-                    pc,
-                    sp: cfa,
-                    fp,
-                },
-                next,
-                None,
-            );
+        let predicted = self.history.predicted();
+        match arch.facts().word {
+            8 => run::run::<8>(rules, predicted, registers, snapshot, frames, count),
+            _ => run::run::<4>(rules, predicted, registers, snapshot, frames, count),
         }
+    }
+
+    /// Ends a walk that left `count` frames.
+    #[inline]
+    pub fn finish(&mut self, count: usize) {
+        self.history.finish(count);
     }
 }

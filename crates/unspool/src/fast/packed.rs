@@ -20,6 +20,8 @@ pub(crate) enum Kind {
     Full,
     /// The full step must judge whether this is a frame at all.
     Doubtful,
+    /// No rule. It marks a frame whose address is the running instruction.
+    Exact,
 }
 
 /// A rule that needs only sp, the frame pointer and the return address.
@@ -40,7 +42,7 @@ impl Packed {
     pub const FULL: Self = Self::only(Kind::Full);
     pub const DOUBTFUL: Self = Self::only(Kind::Doubtful);
 
-    const fn only(kind: Kind) -> Self {
+    pub const fn only(kind: Kind) -> Self {
         Self {
             offset: 0,
             slot: 0,

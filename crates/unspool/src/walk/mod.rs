@@ -8,7 +8,7 @@ pub(crate) mod screen;
 pub(crate) mod site;
 mod step;
 
-use crate::fast::{FastPath, Handover};
+use crate::fast::{Done, FastPath, Handover};
 use crate::{
     AddressSpace, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Part, Registers, Snapshot,
 };
@@ -31,6 +31,13 @@ impl Stop<'_> {
             address,
             wanted: None,
         }
+    }
+}
+
+impl From<Done> for (usize, Stop<'_>) {
+    #[inline]
+    fn from(done: Done) -> Self {
+        (done.count, Stop::new(done.end, done.address))
     }
 }
 
@@ -114,17 +121,14 @@ impl<'a, 'w> Walk<'a, 'w> {
                     Err(stop) => return (count, stop),
                 }
             }
-            let (space, registers, exact) = (self.space, &self.registers, self.exact);
-            match fast.run(
-                self.finder,
+            let Self {
                 space,
+                finder,
                 registers,
-                exact,
-                snapshot,
-                frames,
-                count,
-            ) {
-                Ok((count, end, address)) => return (count, Stop::new(end, address)),
+                ..
+            } = &mut self;
+            match fast.run(finder, space, registers, snapshot, frames, count) {
+                Ok(done) => return done.into(),
                 Err(next) => handover = next,
             }
         }
@@ -153,12 +157,7 @@ impl<'a, 'w> Walk<'a, 'w> {
 
     fn frame(&self, method: Method) -> Frame {
         let address = self.registers.pc() & !self.registers.arch().facts().state_bits;
-        Frame {
-            address,
-            sp: self.registers.sp(),
-            method,
-            exact: self.exact,
-        }
+        Frame::at(self.address().at(address), self.registers.sp(), method)
     }
 
     /// A stop at the current frame.

@@ -1,0 +1,135 @@
+//! From a runtime address to the key under which its rule is cached.
+//!
+//! A key is a handle's id and a file offset, so every process that maps a binary shares its rules,
+//! and a change of mappings invalidates none.
+
+use alloc::boxed::Box;
+
+use crate::{AddressSpace, Arch, Part, slots};
+
+/// A key has this many bits for the file offset, and the rest for the id. Code past 16 GiB in a
+/// file, or in any handle after the first billion, is not cached.
+const OFFSET_BITS: u32 = 34;
+/// How many address spaces are remembered, and how many mappings of each.
+const SPACES: usize = 64;
+const WINDOWS: usize = 15;
+
+/// One set of mappings, seen by one architecture.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Context(u64);
+
+impl Context {
+    #[inline]
+    pub fn new(space: &AddressSpace, arch: Arch) -> Self {
+        // Versions count up from zero, so the top bits are free.
+        Self(space.version() | (arch as u64 + 1) << 60)
+    }
+
+    #[inline]
+    pub fn mixed(self) -> u64 {
+        self.0 << 32
+    }
+}
+
+/// A mapping, in which `key = (address & mask) + delta`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Window {
+    start: u64,
+    length: u64,
+    mask: u64,
+    delta: u64,
+}
+
+impl Window {
+    #[inline]
+    pub fn holds(&self, address: u64) -> bool {
+        address.wrapping_sub(self.start) < self.length
+    }
+
+    /// Never zero.
+    #[inline]
+    pub fn key(&self, address: u64) -> u64 {
+        (address & self.mask).wrapping_add(self.delta)
+    }
+
+    /// The window of the mapping that holds `address`, once its module is loaded.
+    #[inline(never)]
+    fn of(space: &AddressSpace, arch: Arch, address: u64) -> Option<Self> {
+        let mapping = space.lookup(address)?;
+        let range = mapping.range();
+        // A return address in the first two bytes stands for a call in the mapping before.
+        let start = range
+            .start
+            .checked_add(2)
+            .filter(|&start| start <= address)?;
+        let (mask, delta) = match mapping.module() {
+            // All generated code has one rule.
+            None => (0, arch as u64 + 1),
+            Some(handle) => {
+                handle
+                    .get(Part::Main)?
+                    .filter(|module| module.arch() == arch)?;
+                let offset = mapping.file_offset_of(range.start);
+                let end = offset.checked_add(range.end - range.start)?;
+                if end >> OFFSET_BITS != 0 || handle.id() >> (64 - OFFSET_BITS) != 0 {
+                    return None;
+                }
+                // The low bits of an address pick its rule, so they must agree with the key's.
+                if (offset ^ range.start) & arch.facts().state_bits != 0 {
+                    return None;
+                }
+                (
+                    !0,
+                    (handle.id() << OFFSET_BITS | offset).wrapping_sub(range.start),
+                )
+            }
+        };
+        Some(Self {
+            start,
+            length: range.end - start,
+            mask,
+            delta,
+        })
+    }
+}
+
+/// The mappings that walks in one context have met.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(super) struct Windows {
+    context: Context,
+    /// How many have been added. Past the last place, new ones replace old ones in turn.
+    added: usize,
+    windows: [Window; WINDOWS],
+}
+
+impl Windows {
+    #[inline]
+    pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
+        let known = &self.windows[..self.added.min(WINDOWS)];
+        if let Some(window) = known.iter().find(|window| window.holds(address)) {
+            return Some(*window);
+        }
+        let window = Window::of(space, arch, address)?;
+        self.windows[self.added % WINDOWS] = window;
+        self.added = self.added.wrapping_add(1);
+        Some(window)
+    }
+}
+
+pub(super) struct Spaces(Box<[Windows; SPACES]>);
+
+impl Spaces {
+    pub fn new() -> Self {
+        Self(slots::filled(Windows::default()))
+    }
+
+    #[inline]
+    pub fn get(&mut self, context: Context) -> &mut Windows {
+        let windows = &mut self.0[slots::index::<SPACES>(context.0)];
+        if windows.context != context {
+            (windows.context, windows.added) = (context, 0);
+        }
+        windows
+    }
+}
