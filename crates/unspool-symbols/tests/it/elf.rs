@@ -1,0 +1,134 @@
+use std::fs;
+use std::process::Command;
+
+use tempfile::TempDir;
+use unspool_elf::ElfFile;
+use unspool_symbols::SymbolTable;
+
+use crate::text;
+
+const LIBRARY: &str = "\
+int puts(const char *), rand(void);
+static inline __attribute__((always_inline)) int inner(void) {
+    return rand() + 1;
+}
+static __attribute__((noinline)) int hidden(void) {
+    return inner() * 3;
+}
+int shown(void) { return puts(\"\") + hidden(); }
+";
+
+/// Runs a shell command in a folder that has `source` as `a.c`.
+struct Build(TempDir);
+
+impl Build {
+    fn new(source: &str, command: &str) -> Self {
+        let build = Self(tempfile::tempdir().unwrap());
+        fs::write(build.0.path().join("a.c"), source).unwrap();
+        build.run(command);
+        build
+    }
+
+    fn run(&self, command: &str) -> String {
+        let output = Command::new("sh").args(["-ec", command]).current_dir(self.0.path()).output().unwrap();
+        assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn open(&self, name: &str) -> ElfFile {
+        ElfFile::open(self.0.path().join(name)).unwrap()
+    }
+}
+
+fn address(file: &ElfFile, name: &str) -> u64 {
+    file.symbols().find(|symbol| symbol.name() == name.as_bytes()).unwrap().address()
+}
+
+#[test]
+fn among_aliases_the_choice_is_perfs() {
+    // At each address: name, binding and size. The first is the one to choose.
+    let groups: [&[(&str, &str, u8)]; 5] = [
+        &[("strong", "local", 8), ("weak_and_longer", "weak", 8)],
+        &[("__global", "globl", 8), ("local", "local", 8)],
+        &[("_one", "globl", 8), ("__two_and_longer", "globl", 8)],
+        &[("longest", "globl", 8), ("short", "globl", 8)],
+        &[("sizeless", "local", 0)],
+    ];
+    let mut source = String::from(".text\\nbase:\\n");
+    for group in groups {
+        for (name, binding, size) in group.iter().rev() {
+            source += &format!(".{binding} {name}\\n.type {name}, %function\\n.size {name}, {size}\\n{name}:\\n");
+        }
+        source += ".skip 4\\nlabel_@:\\n.skip 12\\n".replace('@', group[0].0).as_str();
+    }
+    let file = Build::new(&format!("__asm__(\"{source}\");"), "cc -shared -nostdlib a.c -o a.so").open("a.so");
+    let (table, base) = (SymbolTable::new(&file, None), address(&file, "base"));
+    for (group, start) in groups.iter().zip((base..).step_by(16)) {
+        assert_eq!(text(table.lookup(start + 1)), Some(format!("{}+1", group[0].0)));
+    }
+    assert_eq!(text(table.lookup(base + 6)).unwrap(), "strong+6", "a label does not end a function");
+    assert_eq!(text(table.lookup(base + 9)).unwrap(), "label_strong+5");
+    assert_eq!(table.lookup(base + 80), None, "no symbol reaches out of its section");
+}
+
+#[test]
+fn a_stripped_file_has_its_exports_and_with_its_debug_file_the_rest() {
+    let build = Build::new(LIBRARY, "cc -O1 -shared -fPIC a.c -o a.so; cc -O1 -shared -fPIC -s a.c -o stripped");
+    let (full, stripped) = (build.open("a.so"), build.open("stripped"));
+    let table = SymbolTable::new(&stripped, None);
+    assert_eq!(text(table.lookup(address(&full, "shown") + 1)).unwrap(), "shown+1");
+    assert_eq!(table.lookup(address(&full, "hidden")), None);
+    let table = SymbolTable::new(&stripped, Some(&full));
+    assert_eq!(text(table.lookup(address(&full, "hidden"))).unwrap(), "hidden+0");
+}
+
+#[test]
+#[cfg(feature = "source")]
+fn an_inlined_call_has_its_own_line_and_its_callers() {
+    let file = Build::new(LIBRARY, "cc -O1 -g -gz -shared -fPIC a.c -o a.so").open("a.so");
+    let table = unspool_symbols::SourceTable::new(&file).unwrap();
+    let frames = (address(&file, "hidden")..).take(32).map(|at| table.lookup(at)).find(|frames| frames.len() == 2).unwrap();
+    let found: Vec<_> = frames.iter().map(|frame| (frame.name().unwrap(), frame.line().unwrap())).collect();
+    assert_eq!(found, [(&b"inner"[..], 3), (b"hidden", 6)]);
+    assert!(frames[0].file().unwrap().ends_with("a.c"));
+}
+
+#[test]
+#[cfg(feature = "debugdata")]
+#[ignore = "needs xz and objcopy"]
+fn gnu_debugdata_names_what_stripping_removed() {
+    let build = Build::new(
+        LIBRARY,
+        "cc -O1 -shared -fPIC a.c -o a.so; objcopy --only-keep-debug a.so mini; xz mini
+         objcopy --strip-all --add-section .gnu_debugdata=mini.xz a.so stripped",
+    );
+    let table = SymbolTable::new(&build.open("stripped"), None);
+    assert_eq!(text(table.lookup(address(&build.open("a.so"), "hidden"))).unwrap(), "hidden+0");
+}
+
+#[test]
+#[ignore = "needs the cross compilers and lld"]
+fn plt_stubs_have_the_names_that_objdump_gives() {
+    for (target, flags) in [
+        ("x86_64-linux-gnu", ""),
+        ("x86_64-linux-gnu", "-fcf-protection -Wl,-z,ibtplt"),
+        ("x86_64-linux-gnu", "-fuse-ld=lld"),
+        ("i686-linux-gnu", ""),
+        ("i686-linux-gnu", "-Wl,-z,ibtplt"),
+        ("aarch64-linux-gnu", ""),
+        ("aarch64-linux-gnu", "-Wl,-z,force-bti,-z,pac-plt"),
+        ("arm-linux-gnueabihf", ""),
+        ("riscv64-linux-gnu", ""),
+    ] {
+        let build = Build::new(LIBRARY, &format!("{target}-gcc -O1 -shared -fPIC {flags} a.c -o a.so"));
+        let table = SymbolTable::new(&build.open("a.so"), None);
+        let listing = build.run(&format!("{target}-objdump -d a.so"));
+        let stubs = listing.lines().filter_map(|line| line.strip_suffix("@plt>:")?.split_once(" <"));
+        let stubs: Vec<_> = stubs.collect();
+        assert!(stubs.len() >= 2, "{target} {flags}");
+        for (start, name) in stubs {
+            let found = text(table.lookup(u64::from_str_radix(start, 16).unwrap() + 4));
+            assert_eq!(found, Some(format!("{name}@plt+4")), "{target} {flags}");
+        }
+    }
+}
