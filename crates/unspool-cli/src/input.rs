@@ -85,7 +85,7 @@ impl Walk {
 pub struct Input {
     /// The recording: a file, a folder from --threads or --kcore, or - for standard input
     #[arg(
-        short,
+        short = 'i',
         long = "input",
         value_name = "FILE",
         default_value = "perf.data"
