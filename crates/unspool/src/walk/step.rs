@@ -6,6 +6,7 @@ use super::screen::{self, Landing};
 use super::site::{Place, Wanted};
 use super::{Stop, Walk};
 use crate::arch::Stack;
+use crate::rule::Rule;
 use crate::{CodeAddress, End, Method, Part, Registers};
 
 /// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
@@ -80,14 +81,10 @@ impl<'a> Walk<'a, '_> {
         const TRAMPOLINE: u64 = 12;
         let (registers, memory) = (&self.registers, self.memory);
         let facts = registers.arch().facts();
-        let rule = facts.signal_frame?(&Stack {
-            memory,
-            sp: registers.sp(),
-            word_size: facts.word,
-        })?;
+        let rule = self.signal_rule(registers)?;
         // A handler that has no frame has the same sp, but has not yet gone where its link register points.
-        if self.exact {
-            let link = registers.slot(facts.lr?)? & registers.address_bits() & !facts.state_bits;
+        if let Some(link) = registers.slot(facts.lr?).filter(|_| self.exact) {
+            let link = link & registers.address_bits() & !facts.state_bits;
             (registers.pc().wrapping_sub(link) <= TRAMPOLINE).then_some(())?;
         }
         let place = Place::Generated;
@@ -105,6 +102,15 @@ impl<'a> Walk<'a, '_> {
         self.enter(caller, Method::Signal)
             .ok()
             .map(|()| Ok(Method::Signal))
+    }
+
+    fn signal_rule(&self, registers: &Registers) -> Option<Rule> {
+        let facts = registers.arch().facts();
+        facts.signal_frame?(&Stack {
+            memory: self.memory,
+            sp: registers.sp(),
+            word_size: facts.word,
+        })
     }
 
     /// Makes `caller` the current frame, if it can be true.
@@ -127,6 +133,14 @@ impl<'a> Walk<'a, '_> {
                     Ok(landing) => landing == Landing::Trampoline,
                     Err(wanted) => return Err(Failure::Final(self.want(wanted))),
                 },
+                // No call ends at a mapping's first byte, but a page of trampolines may begin with one.
+                Err(stop)
+                    if stop.end == End::Unmapped
+                        && self.space.lookup(caller.pc()).is_some()
+                        && self.signal_rule(&caller).is_some() =>
+                {
+                    true
+                }
                 Err(stop) if stop.end == End::Unmapped => return Err(Failure::Impossible(stop)),
                 // With no code to check it by, the rule's word stands.
                 Ok(Place::Generated) | Err(_) => false,
