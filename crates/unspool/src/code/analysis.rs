@@ -96,59 +96,87 @@ impl<'a> Query<'a> {
     /// The answer from the function's start, if one can be found that leads here.
     fn by_start(&mut self) -> Option<Analysis> {
         let program = self.program;
-        let address = self.running.address;
-        match program.image.function(address) {
-            Some(function) if function.role == Role::Fragment => return None,
-            Some(function) => {
-                return self.try_start(program.position(function.address), Start::Symbol);
-            }
-            None => {}
+        match program.image.function(self.running.address) {
+            Some(function) if function.role == Role::Fragment => None,
+            Some(function) => self.try_start(program.position(function.address), Start::Symbol),
+            None => self.by_guessed_start(),
         }
+    }
+
+    /// Tries the places where a function may start, from the nearest back to one that is proven.
+    fn by_guessed_start(&mut self) -> Option<Analysis> {
+        let (program, address) = (self.program, self.running.address);
         let floor = start::floor(program, address);
         let mode = self.running.mode & program.facts.state_bits as u32;
         let mut tried_from = u64::MAX;
+        // A function that only jumps through a pointer proves nothing itself. It is believed if
+        // the function before it has no jump that could lead there.
+        let mut thunk = None;
         for window in start::WINDOWS {
-            let from = floor.max(address.saturating_sub(window) & !3);
-            let candidates = start::candidates(
-                program,
-                self.space,
-                Position {
-                    address: from,
-                    mode,
-                },
-                from == floor,
-                address,
-            );
+            let from = Position {
+                address: floor.max(address.saturating_sub(window) & !3),
+                mode,
+            };
+            let candidates =
+                start::candidates(program, self.space, from, from.address == floor, address);
             for candidate in candidates.into_iter().flatten() {
-                if candidate.address >= tried_from {
+                let origin = candidate.position;
+                if origin.address >= tried_from {
                     continue;
                 }
-                tried_from = candidate.address;
+                let is_nearest = core::mem::replace(&mut tried_from, origin.address) == u64::MAX;
                 let is_symbol = program
-                    .role_at(candidate.address)
+                    .role_at(origin.address)
                     .is_some_and(|role| role != Role::Fragment);
-                let answer = self.try_start(
-                    candidate,
-                    if is_symbol {
-                        Start::Symbol
-                    } else {
-                        Start::Guess
-                    },
-                );
-                if answer.is_some() {
-                    return answer;
+                let start = if is_symbol {
+                    Start::Symbol
+                } else {
+                    Start::Guess
+                };
+                if let Some(answer) = self.try_start(origin, start) {
+                    return Some(answer);
+                }
+                let findings = &self.space.findings;
+                if findings.dispatches {
+                    thunk = None;
+                } else if is_nearest && candidate.is_aligned && findings.is_thunk() {
+                    thunk = findings
+                        .reached
+                        .as_ref()
+                        .and_then(|state| derive::from_start(program, state));
+                }
+                if candidate.has_prologue && !findings.contradicted && self.is_proven(origin, start)
+                {
+                    return thunk.map(Analysis::Rule);
                 }
             }
-            if from == floor {
-                break;
+            if from.address == floor {
+                return thunk
+                    .filter(|_| tried_from.saturating_sub(floor) <= start::FUNCTION_ALIGNMENT)
+                    .map(Analysis::Rule);
             }
         }
         None
     }
 
+    /// Whether the last exploration shows that a function starts at its origin.
+    fn is_proven(&self, origin: Position, start: Start) -> bool {
+        let findings = &self.space.findings;
+        let aligned = !findings.misaligned_call;
+        if start != Start::Guess {
+            return findings.balanced || aligned;
+        }
+        // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
+        let has_prologue = findings.saves
+            || (self.program.image.arch() == Arch::X86_64
+                && origin.address % start::FUNCTION_ALIGNMENT == 0);
+        findings.balanced_and_aligned
+            || (aligned && findings.aligned_call && has_prologue && !findings.unexplained)
+    }
+
     fn try_start(&mut self, origin: Position, start: Start) -> Option<Analysis> {
         let program = self.program;
-        let findings = self.space.explore(
+        self.space.explore(
             program,
             origin,
             Goal::Reach {
@@ -157,23 +185,12 @@ impl<'a> Query<'a> {
                 start,
             },
         );
+        let findings = &self.space.findings;
         let state = findings
             .reached
             .as_ref()
             .filter(|_| !findings.contradicted)?;
-        let aligned = !findings.misaligned_call;
-        let proven = match start {
-            Start::Guess => {
-                // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
-                let has_prologue = findings.saves
-                    || (program.image.arch() == Arch::X86_64
-                        && origin.address % start::FUNCTION_ALIGNMENT == 0);
-                findings.balanced_and_aligned
-                    || (aligned && findings.aligned_call && has_prologue && !findings.unexplained)
-            }
-            _ => findings.balanced || aligned,
-        };
-        if !proven && !start::is_called(program, origin) {
+        if !self.is_proven(origin, start) && !start::is_called(program, origin) {
             return None;
         }
         if !state.cloned {

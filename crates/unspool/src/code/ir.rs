@@ -86,6 +86,25 @@ pub(crate) enum Op {
     ClobberFlags,
 }
 
+impl Op {
+    /// The registers that it writes.
+    pub fn writes(self) -> u64 {
+        match self {
+            Self::Move { to, .. }
+            | Self::Constant { to, .. }
+            | Self::Address { to, .. }
+            | Self::Add { to, .. }
+            | Self::Subtract { to, .. }
+            | Self::And { to, .. }
+            | Self::ShiftLeft { to, .. }
+            | Self::Extend { to, .. }
+            | Self::Load { to, .. } => 1 << to,
+            Self::Clobber(mask) => mask,
+            Self::Store { .. } | Self::Compare { .. } | Self::ClobberFlags => 0,
+        }
+    }
+}
+
 /// When a branch is taken, in terms of the last [`Op::Compare`]. The orderings are unsigned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Condition {

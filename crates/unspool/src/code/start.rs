@@ -12,13 +12,34 @@ pub(super) const WINDOWS: [u64; 3] = [512, 4096, 32768];
 const IN_STEP: u64 = 48;
 /// What optimising compilers align functions to.
 pub(super) const FUNCTION_ALIGNMENT: u64 = 16;
-/// How many of the nearest candidates in a window are kept.
-const MAX_CANDIDATES: usize = 8;
+/// How many of the nearest candidates in a window are kept, and how many of those may lack a prologue.
+const MAX_CANDIDATES: usize = 10;
+const MAX_BARE: usize = 5;
+/// How many instructions a function may run before it touches the stack, to count as having a prologue.
+const PROLOGUE: u8 = 12;
 /// How far on either side of a candidate to look for a call to it.
 const CALL_SEARCH: usize = 512 << 10;
 
-/// Places that no instruction falls into and no branch jumps over, nearest first.
-pub(super) type Candidates = [Option<Position>; MAX_CANDIDATES];
+/// A place that no instruction falls into and no branch jumps over.
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    pub position: Position,
+    pub has_prologue: bool,
+    /// It is aligned as a function would be.
+    pub is_aligned: bool,
+}
+
+/// Nearest first.
+pub(super) type Candidates = [Option<Candidate>; MAX_CANDIDATES];
+
+/// Puts a candidate first. The many cases of a switch must not crowd out their function's start.
+fn add(found: &mut Candidates, candidate: Candidate) {
+    let mut bare =
+        (0..MAX_CANDIDATES).filter(|&index| found[index].is_some_and(|known| !known.has_prologue));
+    let dropped = bare.nth(MAX_BARE - 1).unwrap_or(MAX_CANDIDATES - 1);
+    found[..=dropped].rotate_right(1);
+    found[0] = Some(candidate);
+}
 
 /// The lowest address at which the function that holds `address` can start: the end of whatever
 /// symbols and unwind tables describe before it.
@@ -54,6 +75,7 @@ pub(super) fn candidates(
     let mut after_end = is_floor;
     let mut after_call = false;
     let mut farthest_branch = 0;
+    let mut prologue_left = 0;
     while at.address <= address && space.budget > 0 {
         space.budget -= 1;
         // Linkers fill gaps with zeros, which on x86 would swallow the next function's first byte.
@@ -86,12 +108,37 @@ pub(super) fn candidates(
             && at.address > farthest_branch
             && (is_floor || at.address - from.address >= IN_STEP)
         {
-            found.rotate_right(1);
-            found[0] = Some(Position {
+            let position = Position {
                 mode: from.mode,
                 ..at
-            });
+            };
+            add(
+                &mut found,
+                Candidate {
+                    position,
+                    has_prologue: false,
+                    is_aligned: at.address % FUNCTION_ALIGNMENT == 0,
+                },
+            );
+            prologue_left = PROLOGUE;
         }
+        let saves = |op: &Op| matches!(*op, Op::Store { from: Some(from), base, .. } if base == sp && from < 32 && program.isa.preserved >> from & 1 != 0);
+        let is_prologue = |op: &Op| {
+            if program.image.arch() == Arch::X86 {
+                saves(op)
+            } else {
+                grows(op)
+            }
+        };
+        if let Some(nearest) = found[0].as_mut().filter(|_| prologue_left > 0) {
+            nearest.has_prologue |= instruction.ops().iter().any(is_prologue);
+        }
+        let runs_on = matches!(flow, Flow::Next | Flow::Branch(..));
+        prologue_left = if runs_on {
+            prologue_left.saturating_sub(1)
+        } else {
+            0
+        };
         after_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_));
         after_end = guard.is_none()
             && match flow {

@@ -119,6 +119,23 @@ impl State {
         &self.slots[..usize::from(self.slot_count)]
     }
 
+    /// Whether the link register or a callee-saved one has been stored on the stack.
+    pub fn has_saved(&self, program: Program<'_>) -> bool {
+        let mut values = self.slots().iter().filter_map(|slot| slot.value.symbol());
+        values.any(|Symbol { base, .. }| match base {
+            Base::RETURN_ADDRESS => program.facts.lr.is_some(),
+            _ => base
+                .register()
+                .is_some_and(|register| register != program.facts.sp),
+        })
+    }
+
+    /// Whether every register that a call preserves is as it was at first.
+    pub fn is_untouched(&self, program: Program<'_>) -> bool {
+        super::registers_in(program.kept_by_calls())
+            .all(|register| self.get(register) == Base::first(register).value())
+    }
+
     pub fn holds_return_address(&self) -> bool {
         let address = Base::RETURN_ADDRESS.value();
         self.registers.contains(&address) || self.slots().iter().any(|slot| slot.value == address)

@@ -5,7 +5,7 @@ use crate::code::callee::Outcome;
 use crate::code::ir::{Flow, Instruction, Position};
 use crate::code::start::FUNCTION_ALIGNMENT;
 use crate::code::state::{State, Suspect};
-use crate::code::value::{Base, Symbol, Value};
+use crate::code::value::{Symbol, Value};
 use crate::{Arch, CodeAddress, Role};
 
 /// What a call must do, if the code after it is to make sense.
@@ -117,17 +117,7 @@ impl Explorer<'_> {
         };
         let returns = matches!(outcome, Outcome::Returns { .. });
         self.aligned_sp.get_or_insert(sp);
-        let findings = &mut self.space.findings;
-        findings.saves |= state.slots().iter().any(|slot| match slot.value {
-            Value::Symbol(Symbol {
-                base: Base::RETURN_ADDRESS,
-                ..
-            }) => program.facts.lr.is_some(),
-            Value::Symbol(Symbol { base, .. }) => base
-                .register()
-                .is_some_and(|register| register != program.facts.sp),
-            _ => false,
-        });
+        self.space.findings.saves |= state.has_saved(program);
         match self.misalignment(sp) {
             0 => {
                 self.space.findings.aligned_call = true;

@@ -4,69 +4,110 @@
 //! the address, and accept it if the code then comes to another such jump, or a return, intact.
 
 use super::{Explorer, Goal, Restart, Start};
+use crate::code::ir::{Op, Position};
 use crate::code::state::State;
 use crate::code::value::{Base, Value};
 use crate::code::{derive, registers_in};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Dispatch {
-    Seeking,
-    Assumed,
-    Confirmed,
-}
+/// The most bytes of arguments that a handler is taken to have pushed.
+const MAX_PUSHED: i32 = 256;
 
-impl Dispatch {
-    pub fn confirm(&mut self) {
-        if *self == Self::Assumed {
-            *self = Self::Confirmed;
-        }
-    }
+/// What has come of assuming the frame.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Assumption {
+    /// A path has come to another such jump, or to a return, with the frame intact.
+    pub intact: bool,
+    /// The code does what only the owner of a frame may: it calls, changes a callee-saved register
+    /// or uses the frame pointer.
+    owns_frame: bool,
+    /// A path came to such a jump with sp this much too high: arguments had been pushed.
+    pushed: Option<i32>,
 }
 
 impl Explorer<'_> {
+    /// Takes in a jump to an unknown place.
     pub(super) fn note_dispatch(&mut self, state: &State) {
         let program = self.program;
         let Some(first) = &self.space.at_dispatch else {
-            self.space.at_dispatch =
-                (state.sp(program) != Some(program.first_sp())).then(|| state.clone());
+            let has_frame = state.sp(program) != Some(program.first_sp());
+            self.space.at_dispatch = has_frame.then(|| state.clone());
+            self.space.findings.dispatches |= has_frame;
+            self.space.findings.frameless_jump |= !has_frame && state.is_untouched(program);
+            return;
+        };
+        let Some(assumption) = &mut self.assumption else {
             return;
         };
         let framed =
             derive::has_frame_record(program, first) && derive::has_frame_record(program, state);
-        if framed || first.sp(program) == state.sp(program) {
-            self.dispatch.confirm();
-        } else if self.dispatch != Dispatch::Seeking {
+        let height = state
+            .sp(program)
+            .zip(first.sp(program))
+            .and_then(|(now, then)| now.above(then));
+        if framed || height == Some(0) {
+            assumption.intact = true;
+        } else {
+            assumption.pushed = assumption.pushed.or(height);
             self.space.findings.contradicted = true;
         }
     }
 
-    /// If no path came to the address, tries it as part of a handler. Only a symbol can show that
-    /// the address and the jump are in one function.
+    /// Takes in an instruction that runs under the assumption.
+    pub(super) fn note_ownership(&mut self, state: &State, ops: &[Op]) {
+        let program = self.program;
+        let Some(assumption) = &mut self.assumption else {
+            return;
+        };
+        let preserved = u64::from(program.isa.preserved);
+        assumption.owns_frame |= ops.iter().any(|op| match *op {
+            Op::Load { base, .. } | Op::Store { base, .. } if base == program.facts.fp => {
+                derive::has_frame_record(program, state)
+            }
+            _ => op.writes() & preserved != 0,
+        });
+    }
+
+    /// If no path came to the address, tries it as part of a handler. `state` is room to work in.
     pub(super) fn enter_by_dispatch(&mut self, state: &mut State) -> Result<(), Restart> {
         let program = self.program;
-        let (
-            Goal::Reach {
-                running,
-                start: Start::Symbol,
-                ..
-            },
-            Some(first),
-            None,
-        ) = (
+        let (Goal::Reach { running, start, .. }, Some(first), None) = (
             self.goal,
             &self.space.at_dispatch,
             &self.space.findings.reached,
-        )
-        else {
+        ) else {
             return Ok(());
         };
-        let Some(function) = program.image.function(running.address) else {
-            return Ok(());
-        };
-        if program.position(function.address) != self.origin {
+        let holder = program
+            .image
+            .function(running.address)
+            .map(|function| program.position(function.address));
+        let has_symbol = holder == Some(self.origin);
+        let saves = first.has_saved(program);
+        if self.space.findings.contradicted || !(has_symbol || (start != Start::Entry && saves)) {
             return Ok(());
         }
-        state.clone_from(first);
+        self.space.findings.saves |= saves;
+        let mut outcome = self.assume_frame(state, running, 0)?;
+        if let Some(pushed @ 1..=MAX_PUSHED) = outcome.pushed {
+            outcome = self.assume_frame(state, running, pushed)?;
+        }
+        // Without a symbol, the address may be in a frameless function that merely follows this one.
+        let findings = &mut self.space.findings;
+        findings.contradicted |=
+            !(outcome.intact && (has_symbol || outcome.owns_frame || findings.aligned_call));
+        Ok(())
+    }
+
+    fn assume_frame(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        pushed: i32,
+    ) -> Result<Assumption, Restart> {
+        let program = self.program;
+        if let Some(first) = &self.space.at_dispatch {
+            state.clone_from(first);
+        }
         state.suspect = None;
         // A handler may have changed any register that the function is free to.
         state.enter_call(program);
@@ -80,12 +121,20 @@ impl Explorer<'_> {
                 state.set(register, Value::Unknown);
             }
         }
+        let sp = program.facts.sp;
+        state.set(sp, state.get(sp).plus((-pushed).into()));
+        let findings = &mut self.space.findings;
+        findings.reached = None;
+        (
+            findings.contradicted,
+            findings.aligned_call,
+            findings.misaligned_call,
+        ) = (false, false, false);
         // With the earlier blocks gone, every path runs on until it proves something.
         self.space.blocks.clear();
-        self.space.blocks.insert(running, state);
-        self.dispatch = Dispatch::Assumed;
+        self.space.blocks.insert(at, state);
+        self.assumption = Some(Assumption::default());
         self.run_blocks(state)?;
-        self.space.findings.contradicted |= self.dispatch != Dispatch::Confirmed;
-        Ok(())
+        Ok(self.assumption.unwrap_or_default())
     }
 }

@@ -126,7 +126,9 @@ impl Explorer<'_> {
             && (program.facts.lr.is_none() || height.is_none_or(|height| height == 0))
         {
             self.space.findings.balanced = true;
-            self.dispatch.confirm();
+            if let Some(assumption) = &mut self.assumption {
+                assumption.intact = true;
+            }
             self.space.findings.balanced_and_aligned |= !state.misaligned;
             return Ok(());
         }

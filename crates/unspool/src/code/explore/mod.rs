@@ -19,7 +19,7 @@ use super::value::{Base, Value};
 use crate::CodeAddress;
 use crate::rule::Rule;
 use calls::Correction;
-use dispatch::Dispatch;
+use dispatch::Assumption;
 
 /// The most instructions run in one exploration, so that it leaves budget for others.
 const MAX_STEPS: u32 = 100_000;
@@ -70,8 +70,20 @@ pub(super) struct Findings {
     pub misaligned_call: bool,
     /// The link register or a callee-saved one was stored on the stack before a call.
     pub saves: bool,
+    /// A path jumps to an unknown place with a frame on the stack.
+    pub dispatches: bool,
+    /// A path does so with sp and every callee-saved register as they were at the start.
+    pub frameless_jump: bool,
     /// A path met bytes that are no instruction, or returned with an sp that was not followed.
     pub unexplained: bool,
+}
+
+impl Findings {
+    /// Whether the code does nothing but jump through a pointer.
+    pub fn is_thunk(&self) -> bool {
+        self.frameless_jump
+            && !(self.contradicted || self.unexplained || self.aligned_call || self.misaligned_call)
+    }
 }
 
 /// The fixed space that explorations work in.
@@ -99,7 +111,8 @@ struct Explorer<'a> {
     goal: Goal,
     origin: Position,
     steps: u32,
-    dispatch: Dispatch,
+    /// Present while the address is tried as part of a handler.
+    assumption: Option<Assumption>,
     /// The first call made from an unknown depth, which tells how the stack is aligned.
     aligned_sp: Option<super::value::Symbol>,
 }
@@ -129,7 +142,7 @@ impl Space {
             origin,
             steps: MAX_STEPS,
             aligned_sp: None,
-            dispatch: Dispatch::Seeking,
+            assumption: None,
         };
         while explorer.run().is_err() {}
         &self.findings
@@ -148,7 +161,7 @@ impl Explorer<'_> {
         self.space.blocks.clear();
         self.space.padded.clear();
         self.space.at_dispatch = None;
-        self.dispatch = Dispatch::Seeking;
+        self.assumption = None;
         self.space.blocks.insert(self.origin, &state);
         self.run_blocks(&mut state)?;
         self.blame_padding()?;
@@ -197,6 +210,7 @@ impl Explorer<'_> {
             if self.seeks(CodeAddress::Exact(at.address)) {
                 self.arrive(state);
             }
+            self.note_ownership(state, instruction.ops());
             let branches = guard.is_some() || !matches!(flow, Flow::Next | Flow::Padding);
             if branches {
                 self.space.blocks.set_end(block, next.address);
@@ -345,7 +359,7 @@ impl Explorer<'_> {
             self.space.blocks.insert(to, state);
             return Ok(());
         };
-        if self.dispatch != Dispatch::Seeking
+        if self.assumption.is_some()
             && known.sp(program) != state.sp(program)
             && !derive::has_frame_record(program, state)
         {
