@@ -1,0 +1,376 @@
+/* unspool: turns a register dump and a stack snapshot into the call chain that was really there.
+ *
+ * Errors    A function that can fail returns an unspool_status, and unspool_last_error() says more.
+ * Pointers  None may be NULL unless it says so. Nothing that you pass is used after the call.
+ * Handles   Free each with its own function, which accepts NULL, in any order. Threads may share a
+ *           handle that they pass as const; any other use needs the handle to itself.
+ * Structs   Zero one that begins with `size`, and set that to its sizeof. Later versions add fields
+ *           at the end, and zero always means the default.
+ * Enums     Later versions add values.
+ */
+
+#ifndef UNSPOOL_H
+#define UNSPOOL_H
+
+/* Generated from the Rust source. To update it: UPDATE_HEADER=1 cargo test -p unspool-capi */
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// How a call went.
+typedef enum unspool_status {
+  // It did what it says.
+  UNSPOOL_OK = 0,
+  // A pointer is NULL, a number is out of range, or a struct has the wrong `size`.
+  UNSPOOL_ERROR_ARGUMENT = 1,
+  // A file could not be read.
+  UNSPOOL_ERROR_IO = 2,
+  // A file or a record is damaged, or of another kind.
+  UNSPOOL_ERROR_FORMAT = 3,
+  // This version cannot do that, or not on this machine.
+  UNSPOOL_ERROR_UNSUPPORTED = 4,
+  // A bug in the library. Do nothing with the handles of this call but free them.
+  UNSPOOL_ERROR_INTERNAL = 5,
+} unspool_status;
+
+// An architecture that can be unwound, from any host.
+typedef enum unspool_arch {
+  // x86-64.
+  UNSPOOL_ARCH_X86_64 = 1,
+  // 32-bit x86.
+  UNSPOOL_ARCH_X86 = 2,
+  // 64-bit Arm.
+  UNSPOOL_ARCH_AARCH64 = 3,
+  // 32-bit Arm and Thumb.
+  UNSPOOL_ARCH_ARM = 4,
+  // 64-bit RISC-V.
+  UNSPOOL_ARCH_RISCV64 = 5,
+} unspool_arch;
+
+// Why a walk stopped.
+typedef enum unspool_end {
+  // One that this header does not know.
+  UNSPOOL_END_OTHER = 0,
+  // The stack is complete.
+  UNSPOOL_END_ROOT = 1,
+  // The next frame lies beyond the copied bytes.
+  UNSPOOL_END_SNAPSHOT_EXHAUSTED = 2,
+  // The next frame is on another stack.
+  UNSPOOL_END_STACK_SWITCH = 3,
+  // Nothing leads to the caller for certain.
+  UNSPOOL_END_NO_UNWIND_INFO = 4,
+  // The CFI is damaged or its result impossible.
+  UNSPOOL_END_BAD_UNWIND_INFO = 5,
+  // The last frame's binary could not be used.
+  UNSPOOL_END_MODULE_MISSING = 6,
+  // The pc, or the next return address, is not in executable memory.
+  UNSPOOL_END_UNMAPPED = 7,
+  // The rule needs a register whose value is not known.
+  UNSPOOL_END_REGISTER_MISSING = 8,
+  // The next frame would not lie above the last.
+  UNSPOOL_END_NO_PROGRESS = 9,
+  // There are more frames than `max_depth`, or than the trace has room for.
+  UNSPOOL_END_DEPTH_LIMIT = 10,
+  // The sample has no user stack to walk.
+  UNSPOOL_END_NO_USER_STACK = 11,
+} unspool_end;
+
+// How a frame was found.
+typedef enum unspool_method {
+  // One that this header does not know.
+  UNSPOOL_METHOD_OTHER = 0,
+  // It is the pc of the registers.
+  UNSPOOL_METHOD_SAMPLED = 1,
+  // From its callee's unwind tables. Exact.
+  UNSPOOL_METHOD_CFI = 2,
+  // From the registers that the kernel saved for a signal. Exact.
+  UNSPOOL_METHOD_SIGNAL = 3,
+  // From its callee's machine code. Exact.
+  UNSPOOL_METHOD_CODE = 4,
+  // From its callee's frame pointer. A frame that keeps none may have been skipped.
+  UNSPOOL_METHOD_FRAME_POINTER = 5,
+  // From a chain that the kernel recorded.
+  UNSPOOL_METHOD_RECORDED = 6,
+  // From another sample of the same thread.
+  UNSPOOL_METHOD_STITCHED = 7,
+} unspool_method;
+
+// One binary's unwind data and code, with no load address. Make one for each binary and map it in
+// every address space: what a walk learns about it then serves them all.
+typedef struct unspool_module unspool_module;
+
+// Follows processes and their mappings through perf's records, finds their binaries, and unwinds
+// their samples.
+typedef struct unspool_session unspool_session;
+
+// The executable memory of one process.
+typedef struct unspool_space unspool_space;
+
+// The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
+typedef struct unspool_unwinder unspool_unwinder;
+
+// Settings. Wherever they are taken, NULL gives the defaults.
+typedef struct unspool_options {
+  // `sizeof(unspool_options)`.
+  size_t size;
+  // The most frames that a walk gives.
+  size_t max_depth;
+  // For a session whose records come from another machine, that machine's `unspool_arch`.
+  uint32_t arch;
+  // Never follow a frame pointer, so that every frame is exact.
+  bool no_frame_pointers;
+  // Never work out a rule from the machine code.
+  bool no_code_analysis;
+  // Copy files into memory. A mapped file that is truncated while in use raises SIGBUS.
+  bool copy_files;
+  // perf's build-id cache, in place of `~/.debug`.
+  const char *buildid_dir;
+  // A copy of the recorded machine's root.
+  const char *symfs;
+  // A folder of binaries, which are found by build id, else by name.
+  const char *binaries;
+  // A folder of separate debug files.
+  const char *debug_dir;
+} unspool_options;
+
+// Some bytes of a module.
+typedef struct unspool_section {
+  // The address that the linker gave the first byte.
+  uint64_t address;
+  // The bytes.
+  const void *data;
+  // How many. Zero if the module has no such section.
+  size_t length;
+} unspool_section;
+
+// The parts of a module that has no file. Each is optional.
+typedef struct unspool_sections {
+  // `sizeof(unspool_sections)`.
+  size_t size;
+  // An `unspool_arch`.
+  uint32_t arch;
+  // Where a process starts, for a program or a dynamic loader.
+  uint64_t entry_point;
+  // The machine code.
+  struct unspool_section code;
+  // `.eh_frame`.
+  struct unspool_section eh_frame;
+  // `.eh_frame_hdr`.
+  struct unspool_section eh_frame_hdr;
+  // `.debug_frame`, decompressed. Its address is not used.
+  struct unspool_section debug_frame;
+  // `.ARM.exidx`.
+  struct unspool_section arm_exidx;
+  // `.ARM.extab`.
+  struct unspool_section arm_extab;
+} unspool_sections;
+
+// A call chain, from the sampled frame outwards. You give the arrays that you want, each with room
+// for `capacity` frames, and leave the others NULL. A walk sets the last three fields.
+typedef struct unspool_trace {
+  // `sizeof(unspool_trace)`.
+  size_t size;
+  // How many frames each array has room for.
+  size_t capacity;
+  // Each frame's pc or return address.
+  uint64_t *addresses;
+  // The addresses to find names and lines by: a pc as it is, a return address minus one.
+  uint64_t *lookup_addresses;
+  // Each frame's stack pointer, or zero if it is unknown.
+  uint64_t *stack_pointers;
+  // Each frame's `unspool_method`.
+  uint8_t *methods;
+  // How many frames were stored.
+  size_t count;
+  // An `unspool_end`.
+  uint32_t end;
+  // The address that `end` concerns.
+  uint64_t end_address;
+} unspool_trace;
+
+// A sample, which is valid during the callback that is given it.
+typedef struct unspool_sample {
+  // The library's `sizeof(unspool_sample)`, which tells what fields it has.
+  size_t size;
+  // For `unspool_sample_locate`.
+  const void *internal;
+  // The process.
+  int32_t pid;
+  // The thread.
+  int32_t tid;
+  // The CPU, or -1 if it was not recorded.
+  int32_t cpu;
+  // Whether records were lost before it, so that its mappings may be stale.
+  bool after_loss;
+  // The time in nanoseconds, or zero if it was not recorded.
+  uint64_t time;
+  // How many events it stands for.
+  uint64_t period;
+  // Its event, counted from zero in the order in which they were added.
+  size_t event;
+  // The thread's name. It does not end in a NUL.
+  const char *comm;
+  // The length of the name.
+  size_t comm_length;
+  // How many of its frames, from the first, are the kernel's.
+  size_t kernel_frames;
+  // Your trace, filled with its frames.
+  const struct unspool_trace *trace;
+} unspool_sample;
+
+// Takes one sample. It must not use the session, throw, or leave by `longjmp`.
+typedef void (*unspool_sample_callback)(const struct unspool_sample *sample, void *context);
+
+// What is mapped at an address. The pointers are valid as long as the sample.
+typedef struct unspool_location {
+  // `sizeof(unspool_location)`.
+  size_t size;
+  // The binary's path, or a name such as `[kernel.kallsyms]`. It does not end in a NUL.
+  const char *path;
+  // The length of the path.
+  size_t path_length;
+  // The offset of the address in that file.
+  uint64_t file_offset;
+  // The binary's build id.
+  const uint8_t *build_id;
+  // The length of the build id, or zero if it is unknown.
+  size_t build_id_length;
+} unspool_location;
+
+// A thread's registers at one instant. It may be copied, and needs no freeing.
+typedef struct unspool_registers {
+  uint64_t opaque[80];
+} unspool_registers;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The message of this thread's last failed call. It is valid until the next one fails.
+const char *unspool_last_error(void);
+
+// Loads an ELF file, with its separate debug file if one is found.
+enum unspool_status unspool_module_open(const char *path,
+                                        const struct unspool_options *options,
+                                        struct unspool_module **out);
+
+// Makes a module of a copy of these sections. To map it, give the address of its first mapped
+// byte as the file offset.
+enum unspool_status unspool_module_new(const struct unspool_sections *sections,
+                                       struct unspool_module **out);
+
+// Frees a module. The address spaces that map it keep it for as long as they need it.
+void unspool_module_free(struct unspool_module *module);
+
+// Makes a session for records from the running kernel, unless `options->arch` names another machine.
+enum unspool_status unspool_session_new(const struct unspool_options *options,
+                                        struct unspool_session **out);
+
+// Adds an event by its `struct perf_event_attr`. With more than one event, give the ids that
+// `PERF_EVENT_IOC_ID` returns for each of its descriptors.
+enum unspool_status unspool_session_add_event(struct unspool_session *session,
+                                              const void *attr,
+                                              size_t attr_size,
+                                              const uint64_t *ids,
+                                              size_t id_count);
+
+// Adds a process that was already running, by the text of its `/proc/PID/maps`.
+enum unspool_status unspool_session_add_process(struct unspool_session *session,
+                                                int32_t pid,
+                                                const char *maps,
+                                                size_t maps_length);
+
+// Takes one record, header included, in time order. For each sample that it completes, fills
+// `trace` and calls `callback`. After the last record, pass a NULL one, which releases the samples
+// that still wait for a deferred callchain. The session stays usable after a damaged record.
+enum unspool_status unspool_session_feed(struct unspool_session *session,
+                                         const void *record,
+                                         size_t record_size,
+                                         struct unspool_trace *trace,
+                                         unspool_sample_callback callback,
+                                         void *context);
+
+// Tells what the sample's process had mapped at an address, so that you can name it.
+enum unspool_status unspool_sample_locate(const struct unspool_sample *sample,
+                                          uint64_t address,
+                                          struct unspool_location *location);
+
+// Stores in `text` the binaries that could not be used since the last call, with each place tried
+// and why it was refused. The text may be empty, and is valid until the next call on the session.
+enum unspool_status unspool_session_problems(struct unspool_session *session, const char **text);
+
+// Frees a session.
+void unspool_session_free(struct unspool_session *session);
+
+// Fills in registers. For each bit N that is set in `known`, `values[N]` is the register whose
+// DWARF number is N; the array reaches to the highest such bit. Give all that you have, and at
+// least the frame pointer and any link register. On aarch64, `pointer_auth_mask` names the bits of
+// a return address that hold its signature; zero is a safe default. Safe in a signal handler.
+enum unspool_status unspool_registers_init(struct unspool_registers *out,
+                                           uint32_t arch,
+                                           uint64_t pc,
+                                           uint64_t sp,
+                                           const uint64_t *values,
+                                           uint64_t known,
+                                           uint64_t pointer_auth_mask);
+
+// Fills in registers from a `ucontext_t` of this process, such as the third argument of an
+// `SA_SIGINFO` handler, and stores their stack pointer in `sp`. Safe in a signal handler.
+enum unspool_status unspool_registers_of_context(struct unspool_registers *out,
+                                                 const void *context,
+                                                 uint64_t *sp);
+
+// Makes a cheap copy of `parent`, as a fork does, or an empty address space if that is NULL.
+enum unspool_status unspool_space_new(const struct unspool_space *parent,
+                                      struct unspool_space **out);
+
+// Makes the address space of a running process, which may be this one, and loads its modules. A
+// walk ends with `UNSPOOL_END_MODULE_MISSING` in one that cannot be read.
+enum unspool_status unspool_space_of_process(uint32_t pid,
+                                             const struct unspool_options *options,
+                                             struct unspool_space **out);
+
+// Maps a module's code, from `file_offset` on, from `start` up to `end`, in place of what was
+// there. A NULL module stands for generated code, which only frame pointers lead through.
+enum unspool_status unspool_space_map(struct unspool_space *space,
+                                      uint64_t start,
+                                      uint64_t end,
+                                      uint64_t file_offset,
+                                      const struct unspool_module *module);
+
+// Forgets what was mapped from `start` up to `end`. Call it too for memory that is mapped as data.
+enum unspool_status unspool_space_unmap(struct unspool_space *space, uint64_t start, uint64_t end);
+
+// Frees an address space.
+void unspool_space_free(struct unspool_space *space);
+
+// The name of an `unspool_end`, such as "snapshot_exhausted".
+const char *unspool_end_name(uint32_t end);
+
+// The name of an `unspool_method`, such as "frame_pointer".
+const char *unspool_method_name(uint32_t method);
+
+// Makes an unwinder.
+enum unspool_status unspool_unwinder_new(const struct unspool_options *options,
+                                         struct unspool_unwinder **out);
+
+// Frees an unwinder.
+void unspool_unwinder_free(struct unspool_unwinder *unwinder);
+
+// Walks the stack whose `stack_size` bytes were copied from `stack_address`, usually the stack
+// pointer. It fails only on a wrong argument: a walk that stops early says why in `trace->end`.
+// It takes no lock and allocates nothing, so it is safe in a signal handler.
+enum unspool_status unspool_unwind(struct unspool_unwinder *unwinder,
+                                   const struct unspool_space *space,
+                                   const struct unspool_registers *registers,
+                                   uint64_t stack_address,
+                                   const void *stack,
+                                   size_t stack_size,
+                                   struct unspool_trace *trace);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* UNSPOOL_H */

@@ -1,0 +1,249 @@
+//! Records from a perf ring buffer in, stacks out.
+
+use std::ffi::{CString, c_char, c_void};
+
+use unspool::Arch;
+use unspool_elf::Binaries;
+use unspool_perf::{Region, Sample, Session};
+
+use crate::boundary::{array, bytes, create, destroy, guard, required, sized};
+use crate::options::settings;
+use crate::registers::arch_of;
+use crate::{unspool_options, unspool_status, unspool_trace};
+
+/// Follows processes and their mappings through perf's records, finds their binaries, and unwinds
+/// their samples.
+pub struct unspool_session {
+    session: Session,
+    problems: CString,
+}
+
+/// A sample, which is valid during the callback that is given it.
+#[derive(Debug)]
+#[repr(C)]
+#[non_exhaustive]
+pub struct unspool_sample {
+    /// The library's `sizeof(unspool_sample)`, which tells what fields it has.
+    pub size: usize,
+    /// For `unspool_sample_locate`.
+    pub internal: *const c_void,
+    /// The process.
+    pub pid: i32,
+    /// The thread.
+    pub tid: i32,
+    /// The CPU, or -1 if it was not recorded.
+    pub cpu: i32,
+    /// Whether records were lost before it, so that its mappings may be stale.
+    pub after_loss: bool,
+    /// The time in nanoseconds, or zero if it was not recorded.
+    pub time: u64,
+    /// How many events it stands for.
+    pub period: u64,
+    /// Its event, counted from zero in the order in which they were added.
+    pub event: usize,
+    /// The thread's name. It does not end in a NUL.
+    pub comm: *const c_char,
+    /// The length of the name.
+    pub comm_length: usize,
+    /// How many of its frames, from the first, are the kernel's.
+    pub kernel_frames: usize,
+    /// Your trace, filled with its frames.
+    pub trace: *const unspool_trace,
+}
+
+/// What is mapped at an address. The pointers are valid as long as the sample.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct unspool_location {
+    /// `sizeof(unspool_location)`.
+    pub size: usize,
+    /// The binary's path, or a name such as `[kernel.kallsyms]`. It does not end in a NUL.
+    pub path: *const c_char,
+    /// The length of the path.
+    pub path_length: usize,
+    /// The offset of the address in that file.
+    pub file_offset: u64,
+    /// The binary's build id.
+    pub build_id: *const u8,
+    /// The length of the build id, or zero if it is unknown.
+    pub build_id_length: usize,
+}
+
+/// Takes one sample. It must not use the session, throw, or leave by `longjmp`.
+pub type unspool_sample_callback =
+    Option<unsafe extern "C" fn(sample: *const unspool_sample, context: *mut c_void)>;
+
+/// Makes a session for records from the running kernel, unless `options->arch` names another machine.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_new(
+    options: *const unspool_options,
+    out: *mut *mut unspool_session,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        create(out, || {
+            let (walk, search) = settings(options)?;
+            let mut session = Session::new(Binaries::new(search)).with_options(walk);
+            if let Some(arch) = options.as_ref().map(|options| options.arch).filter(|&arch| arch != 0) {
+                session = session.with_arch(arch_of(arch)?);
+            } else if let Some(arch) = Arch::from_name(std::env::consts::ARCH) {
+                let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+                session = session.with_arch(arch).with_kernel_release(release.trim_end());
+            }
+            Ok(unspool_session {
+                session,
+                problems: CString::default(),
+            })
+        })
+    }
+}
+
+/// Adds an event by its `struct perf_event_attr`. With more than one event, give the ids that
+/// `PERF_EVENT_IOC_ID` returns for each of its descriptors.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_add_event(
+    session: *mut unspool_session,
+    attr: *const c_void,
+    attr_size: usize,
+    ids: *const u64,
+    id_count: usize,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let session = &mut required(session.as_mut(), "session")?.session;
+        session.add_event(
+            bytes(attr, attr_size, "attr")?,
+            array(ids, id_count, "ids")?,
+        )?;
+        Ok(())
+    })
+}
+
+/// Adds a process that was already running, by the text of its `/proc/PID/maps`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_add_process(
+    session: *mut unspool_session,
+    pid: i32,
+    maps: *const c_char,
+    maps_length: usize,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let session = &mut required(session.as_mut(), "session")?.session;
+        session.add_process(pid, bytes(maps.cast(), maps_length, "maps")?);
+        Ok(())
+    })
+}
+
+/// Takes one record, header included, in time order. For each sample that it completes, fills
+/// `trace` and calls `callback`. After the last record, pass a NULL one, which releases the samples
+/// that still wait for a deferred callchain. The session stays usable after a damaged record.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_feed(
+    session: *mut unspool_session,
+    record: *const c_void,
+    record_size: usize,
+    trace: *mut unspool_trace,
+    callback: unspool_sample_callback,
+    context: *mut c_void,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        sized(trace, "trace")?;
+        let session = &mut required(session.as_mut(), "session")?.session;
+        let callback = required(callback, "callback")?;
+        let each = |sample: &Sample<'_>| {
+            (*trace).fill(sample.frames(), sample.end(), sample.end_address());
+            callback(&describe(sample, &*trace), context);
+        };
+        if record.is_null() {
+            session.finish(each);
+        } else {
+            session.feed(bytes(record, record_size, "record")?, each)?;
+        }
+        Ok(())
+    })
+}
+
+fn describe(sample: &Sample<'_>, trace: &unspool_trace) -> unspool_sample {
+    unspool_sample {
+        size: size_of::<unspool_sample>(),
+        internal: std::ptr::from_ref(sample).cast(),
+        pid: sample.pid(),
+        tid: sample.tid(),
+        cpu: sample.cpu().map_or(-1, u32::cast_signed),
+        after_loss: sample.after_loss(),
+        time: sample.time().unwrap_or(0),
+        period: sample.period(),
+        event: sample.event().index(),
+        comm: sample.comm().as_ptr().cast(),
+        comm_length: sample.comm().len(),
+        kernel_frames: sample.kernel_frames().len().min(trace.count),
+        trace,
+    }
+}
+
+/// Tells what the sample's process had mapped at an address, so that you can name it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_sample_locate(
+    sample: *const unspool_sample,
+    address: u64,
+    location: *mut unspool_location,
+) -> unspool_status {
+    // SAFETY: the header's rules. `internal` is the sample that `describe` was given.
+    guard(|| unsafe {
+        let size = sized(location, "location")?.size;
+        let sample = &*required(sample.as_ref(), "sample")?
+            .internal
+            .cast::<Sample<'_>>();
+        let found = sample.locate(address);
+        let build_id = match found.region() {
+            Region::Binary(binary) => binary
+                .identity()
+                .build_id()
+                .or_else(|| binary.file()?.build_id()),
+            _ => None,
+        };
+        let build_id = build_id.map_or(&[][..], |id| id.as_bytes());
+        location.write(unspool_location {
+            size,
+            path: found.dso().as_ptr().cast(),
+            path_length: found.dso().len(),
+            file_offset: found.offset(),
+            build_id: build_id.as_ptr(),
+            build_id_length: build_id.len(),
+        });
+        Ok(())
+    })
+}
+
+/// Stores in `text` the binaries that could not be used since the last call, with each place tried
+/// and why it was refused. The text may be empty, and is valid until the next call on the session.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_problems(
+    session: *mut unspool_session,
+    text: *mut *const c_char,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let (this, text) = (
+            required(session.as_mut(), "session")?,
+            required(std::ptr::NonNull::new(text), "text")?,
+        );
+        let problems = this.session.binaries().take_problems();
+        let lines: Vec<_> = problems
+            .iter()
+            .map(|problem| format!("{problem}\n"))
+            .collect();
+        this.problems = CString::new(lines.concat()).unwrap_or_default();
+        text.write(this.problems.as_ptr());
+        Ok(())
+    })
+}
+
+/// Frees a session.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_free(session: *mut unspool_session) {
+    // SAFETY: the header's rules.
+    unsafe { destroy(session) }
+}

@@ -1,0 +1,64 @@
+//! The walk.
+
+use std::ffi::c_void;
+
+use unspool::{Snapshot, Unwinder};
+
+use crate::boundary::{bytes, create, destroy, guard, required, sized};
+use crate::options::settings;
+use crate::registers::stored;
+use crate::{unspool_options, unspool_registers, unspool_space, unspool_status, unspool_trace};
+
+/// The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
+#[derive(Debug)]
+pub struct unspool_unwinder(Unwinder);
+
+/// Makes an unwinder.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_unwinder_new(
+    options: *const unspool_options,
+    out: *mut *mut unspool_unwinder,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        create(out, || {
+            Ok(unspool_unwinder(Unwinder::with_options(
+                settings(options)?.0,
+            )))
+        })
+    }
+}
+
+/// Frees an unwinder.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_unwinder_free(unwinder: *mut unspool_unwinder) {
+    // SAFETY: the header's rules.
+    unsafe { destroy(unwinder) }
+}
+
+/// Walks the stack whose `stack_size` bytes were copied from `stack_address`, usually the stack
+/// pointer. It fails only on a wrong argument: a walk that stops early says why in `trace->end`.
+/// It takes no lock and allocates nothing, so it is safe in a signal handler.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_unwind(
+    unwinder: *mut unspool_unwinder,
+    space: *const unspool_space,
+    registers: *const unspool_registers,
+    stack_address: u64,
+    stack: *const c_void,
+    stack_size: usize,
+    trace: *mut unspool_trace,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        sized(trace, "trace")?;
+        let (unwinder, space) = (
+            required(unwinder.as_mut(), "unwinder")?,
+            required(space.as_ref(), "space")?,
+        );
+        let snapshot = Snapshot::new(stack_address, bytes(stack, stack_size, "stack")?);
+        let found = unwinder.0.unwind(&space.0, stored(registers)?, snapshot);
+        (*trace).fill(found.frames(), found.end(), found.end_address());
+        Ok(())
+    })
+}

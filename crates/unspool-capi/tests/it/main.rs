@@ -1,0 +1,95 @@
+//! The header, and C programs that link the library.
+
+#![cfg(target_os = "linux")]
+
+use std::process::Command;
+use std::{env, fs};
+
+const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+
+/// Runs a script in an empty folder, and returns what it prints. `$BUILT` holds the libraries.
+fn run(script: &str) -> String {
+    let folder = tempfile::TempDir::new().unwrap();
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-ec", script])
+        .current_dir(&folder)
+        .env("CRATE", CRATE)
+        .env("WARN", "-Wall -Wextra -Werror");
+    let output = shell
+        .env("BUILT", env::current_exe().unwrap().parent().unwrap())
+        .output()
+        .unwrap();
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.success(),
+        "{script}\n{printed}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    printed
+}
+
+fn assert_is_the_examples_stack(printed: &str) {
+    let frames: Vec<_> = printed
+        .lines()
+        .filter_map(|line| Some(line.trim().split_once(' ')?.1))
+        .collect();
+    assert!(
+        frames
+            .windows(3)
+            .any(|frames| frames == ["inner (cfi)", "outer (cfi)", "main (cfi)"]),
+        "{printed}"
+    );
+    assert!(printed.ends_with("end: root\n"), "{printed}");
+}
+
+#[test]
+fn the_header_is_current() {
+    let config = cbindgen::Config::from_file(format!("{CRATE}/cbindgen.toml")).unwrap();
+    let builder = cbindgen::Builder::new()
+        .with_config(config)
+        .with_src(format!("{CRATE}/src/lib.rs"));
+    let mut generated = Vec::new();
+    builder.generate().unwrap().write(&mut generated);
+    let path = format!("{CRATE}/include/unspool.h");
+    if env::var_os("UPDATE_HEADER").is_some() {
+        fs::write(&path, &generated).unwrap();
+    }
+    assert!(
+        fs::read(path).unwrap() == generated,
+        "run this test with UPDATE_HEADER=1"
+    );
+}
+
+#[test]
+fn c_programs_use_the_shared_library() {
+    let run = |source| {
+        let link = r#"-L"$BUILT" -Wl,-rpath,"$BUILT" -lunspool_capi -pthread -ldl"#;
+        run(&format!(
+            r#"cc -O2 $WARN -rdynamic -I"$CRATE/include" "$CRATE/{source}" {link}; ./a.out"#
+        ))
+    };
+    assert_is_the_examples_stack(&run("examples/backtrace.c"));
+    assert_eq!(run("tests/programs/api.c"), "done\n");
+}
+
+#[test]
+#[ignore = "needs pkg-config, a C++ compiler and AddressSanitizer"]
+fn the_installed_static_library_runs_under_address_sanitizer() {
+    let printed = run(r#"
+        sh "$CRATE/install.sh" prefix "$BUILT"
+        export PKG_CONFIG_PATH=prefix/lib/pkgconfig
+        pkg-config --modversion unspool
+        c++ $WARN -pedantic -fsyntax-only -x c++ prefix/include/unspool.h
+        cc $WARN -pedantic -std=c99 -fsyntax-only -x c prefix/include/unspool.h
+        rm prefix/lib/libunspool_capi.so
+        for source in tests/programs/api.c examples/backtrace.c; do
+            cc -O1 -fsanitize=address -rdynamic "$CRATE/$source" $(pkg-config --static --cflags --libs unspool)
+            ./a.out
+        done"#);
+    assert!(
+        printed.starts_with(concat!(env!("CARGO_PKG_VERSION"), "\ndone\n")),
+        "{printed}"
+    );
+    assert_is_the_examples_stack(&printed);
+}
