@@ -17,6 +17,8 @@ const SNAPSHOT: u64 = 60_000;
 const MARGIN: u64 = 64;
 /// How many samples before a non-local exit have a debatable true stack.
 const DEBATABLE: usize = 24;
+/// A jump this short stays inside `longjmp`.
+const LOCAL_BRANCH: u64 = 128;
 /// A program that runs for longer is taken to hang.
 const MAX_STEPS: usize = 3_000_000;
 
@@ -184,7 +186,7 @@ impl<'a> Stepper<'a> {
             self.push(next, sp, Entered::Call);
         } else if self.plan.target == Target::Riscv64 && self.cpu.get(5) == next {
             self.push(next, sp, Entered::Millicode);
-        } else if self.has_left_its_frame() {
+        } else if self.has_left_its_frame() && pc.abs_diff(next) > LOCAL_BRANCH {
             let since = self.callers.last().map_or(0, |caller| caller.since);
             let since = since.max(self.events.len().saturating_sub(DEBATABLE));
             let debatable = self.events.split_off(since).into_iter();

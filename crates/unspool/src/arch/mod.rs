@@ -5,6 +5,7 @@ mod arm;
 pub(crate) mod bits;
 mod riscv64;
 mod signal;
+pub(crate) mod thread;
 mod x86;
 mod x86_64;
 pub(crate) mod x86_calls;

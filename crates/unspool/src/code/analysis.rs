@@ -1,8 +1,8 @@
 //! Weighs what explorations find, and answers only when the evidence is enough.
 
 use super::explore::{Goal, Space, Start};
-use super::ir::{Instruction, Position};
-use super::value::Value;
+use super::ir::{Flow, Instruction, Op, Position};
+use super::value::{Base, Value};
 use super::{Analysis, Program, derive, start};
 use crate::rule::{Cfa, Rule};
 use crate::{Arch, CodeAddress, Role};
@@ -78,7 +78,28 @@ impl<'a> Query<'a> {
         };
         let findings = self.space.explore(self.program, entry, goal);
         // Older linkers give a library the start of its text, an ordinary function, as its entry point.
-        findings.reached.is_some() && !findings.balanced
+        (findings.reached.is_some() && !findings.balanced) || self.is_in_loader_entry(entry)
+    }
+
+    /// A dynamic loader's entry code runs straight through its calls, with its link register unsaved,
+    /// to a jump to the program.
+    fn is_in_loader_entry(&self, mut at: Position) -> bool {
+        let Some(lr) = self.program.facts.lr else {
+            return false;
+        };
+        let (start, mut instruction, mut called) = (at.address, Instruction::new(), false);
+        while at.address - start < ENTRY_REACH && self.program.decode(at, &mut instruction) {
+            let saves = |op: &Op| matches!(op, Op::Store { from, .. } if *from == Some(lr));
+            match instruction.flow {
+                _ if instruction.ops().iter().any(saves) => break,
+                Flow::Call(_) => called = true,
+                Flow::Next | Flow::Padding | Flow::Branch(..) => {}
+                Flow::JumpTo(_) => return called && self.running.address <= at.address,
+                _ => break,
+            }
+            at = instruction.next;
+        }
+        false
     }
 
     /// The rule that the returns agree on.
@@ -199,10 +220,16 @@ impl<'a> Query<'a> {
         // After a clone, only the parent's path returns. The ABI has a new thread clear its frame pointer.
         let fp = state.get(program.facts.fp);
         let rule = derive::from_start(program, state);
+        // ARM and RISC-V have no such rule. There `clone` is a leaf, unlike a function that forks.
+        let is_bare_wrapper = program.facts.lr.is_some()
+            && !state
+                .slots()
+                .iter()
+                .any(|slot| slot.value == Base::RETURN_ADDRESS.value());
         let is_parent = self.by_returning(true).is_some();
         Some(match rule {
             Some(rule) if is_parent => Analysis::Rule(rule),
-            _ if !is_parent && fp == Value::Constant(0) => Analysis::Root,
+            _ if !is_parent && (fp == Value::Constant(0) || is_bare_wrapper) => Analysis::Root,
             _ => Analysis::Unknown,
         })
     }

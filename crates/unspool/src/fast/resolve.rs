@@ -3,6 +3,7 @@
 use core::ops::ControlFlow;
 
 use super::packed::Packed;
+use crate::arch::thread;
 use crate::rule::Outline;
 use crate::walk::doubt;
 use crate::walk::find::{self, Entry, Finder, Finding, Strategy};
@@ -20,6 +21,12 @@ pub(super) fn resolve<'a>(
     if let Place::Module(site) = &place {
         if !site.address.is_exact() && screen::landing(finder, site)? != Landing::AfterCall {
             return Ok(Packed::DOUBTFUL);
+        }
+        if facts.lr.is_some()
+            && site.address.is_exact()
+            && thread::follows_clone(site.main_image(), site.plain())
+        {
+            return Ok(Packed::FULL);
         }
         if let Entry::Fde(found) = find::entry(site)?
             && (!site.address.is_exact()

@@ -7,6 +7,7 @@ use core::ops::ControlFlow;
 
 use super::site::Site;
 use crate::Arch;
+use crate::arch::bits::word_before;
 use crate::cfi::{Decoder, Found};
 use crate::rule::{Cfa, Outline, Recover, Rule};
 
@@ -115,4 +116,18 @@ pub(crate) fn mend_resolver(rule: &Rule) -> Rule {
 pub(crate) fn overrules(code: &Rule, cfi: &Rule) -> bool {
     let is_saved = |recover| matches!(recover, Recover::AtCfa(_));
     code.cfa != cfi.cfa || (is_saved(code.return_address) && !is_saved(cfi.return_address))
+}
+
+/// Whether the site is in the `nop; b main` with which glibc's static `_start` ends on aarch64. That is
+/// called like any function, yet lies inside the root's FDE.
+#[inline]
+pub(crate) fn wraps_main(site: &Site<'_>, found: &Found<'_>) -> bool {
+    let (image, range) = (site.main_image(), &found.fde.range);
+    let from_end =
+        |count: usize| word_before(image.code_before(range.end), 4 * count).map(|word| word >> 26);
+    image.arch() == Arch::Aarch64
+        && image.entry_point() == Some(range.start)
+        && site.address.is_exact()
+        && range.end - site.plain() <= 8
+        && (from_end(2), from_end(0)) == (Some(0b100101), Some(0b000101))
 }

@@ -5,7 +5,7 @@ use super::find::{Finding, Strategy};
 use super::screen::{self, Landing};
 use super::site::{Place, Wanted};
 use super::{Stop, Walk};
-use crate::arch::Stack;
+use crate::arch::{Stack, thread};
 use crate::rule::Rule;
 use crate::{CodeAddress, End, Method, Part, Registers};
 
@@ -38,6 +38,13 @@ impl<'a> Walk<'a, '_> {
             return result;
         }
         let place = place?;
+        if let Place::Module(site) = &place
+            && self.exact
+            && thread::follows_clone(site.main_image(), site.plain())
+            && thread::is_child(&self.registers)
+        {
+            return Err(self.stop(End::Root));
+        }
         let mut reason = None;
         for strategy in Strategy::ORDER {
             let here = self.stop(End::BadUnwindInfo);

@@ -2,14 +2,14 @@
 //! whether the code is ARM or Thumb, nor whether an IT block is under way.
 
 use super::{Mode, advance, is_wide};
-use crate::arch::bits::{half, half_before, word, word_before};
+use crate::arch::bits::{half_before, word, word_before};
 use crate::module::Image;
 
 /// How many words on each side of the pc are weighed.
-const WINDOW: usize = 8;
-const SURROUNDINGS: usize = 32;
+const WINDOW: usize = 32;
 /// The weight of evidence that settles the state.
-const SETTLED: i32 = 8;
+const SETTLED: i32 = 4;
+const BX_PC: u32 = 0x4778;
 
 /// Calls back with each mode that the processor may be in at `pc`.
 pub(super) fn modes_at(image: Image<'_>, pc: u64, found: &mut dyn FnMut(u32)) {
@@ -34,36 +34,35 @@ fn is_thumb(image: Image<'_>, pc: u64) -> Option<bool> {
     if !pc.is_multiple_of(4) {
         return Some(true);
     }
-    // A Thumb function that begins `bx pc` goes on in ARM state.
-    let function = image.function(pc).map(|function| function.address);
-    if let Some(start) = function.filter(|&start| half(image.code(start & !1)) != Some(0x4778)) {
-        return Some(start & 1 == 1);
-    }
     let (before, after) = (image.code_before(pc), image.code(pc));
-    let mut ahead = 0;
-    for word in (0..WINDOW).map_while(|index| word(after.get(4 * index..)?)) {
-        ahead += weight(word);
-        if ends_arm(word) || ends_thumb(word) {
-            break;
-        }
+    // A veneer that begins `bx pc` goes on in ARM state.
+    if (0..3).any(|index| half_before(before, 4 * index + 2) == Some(BX_PC))
+        && weight(word(after)?) > 0
+    {
+        return Some(false);
     }
-    // The code before is the same function's unless it ends in a way out, so it counts for less.
-    let words = (0..WINDOW).map_while(|index| word_before(before, 4 * index));
-    let behind: i32 = words
-        .take_while(|&word| !ends_arm(word) && !ends_thumb(word))
-        .map(weight)
-        .sum();
-    let near = ahead + behind.clamp(-SETTLED, SETTLED);
-    // Functions in one state come in runs, so the wider surroundings settle what the near ones leave open.
-    let around = (0..SURROUNDINGS).flat_map(|index| {
-        [
-            after.get(4 * index..).and_then(word),
-            word_before(before, 4 * index),
-        ]
-    });
-    let far: i32 = around.flatten().map(weight).sum();
-    let total = near + (far / 4).clamp(-SETTLED - 2, SETTLED + 2);
+    if let Some(function) = image.function(pc) {
+        return Some(function.address & 1 == 1);
+    }
+    // The weight of the words on each side, of which no more passes on than a change of state costs.
+    let pass = |word: u32, sum: i32| {
+        let cost = if may_end_function(word) { 8 } else { 30 };
+        sum.clamp(-cost, cost)
+    };
+    let ahead = (0..WINDOW)
+        .rev()
+        .filter_map(|index| word(after.get(4 * index..)?));
+    let ahead = ahead.fold(0, |sum, word| weight(word) + pass(word, sum));
+    let behind = (0..WINDOW)
+        .rev()
+        .filter_map(|index| word_before(before, 4 * index));
+    let total = ahead + behind.fold(0, |sum, word| pass(word, weight(word) + sum));
     (total.abs() >= SETTLED).then_some(total < 0)
+}
+
+/// A way out, a branch, or what looks like a literal.
+fn may_end_function(word: u32) -> bool {
+    ends_arm(word) || ends_thumb(word) || matches!(word >> 24, 0 | 0xea | 0xff)
 }
 
 /// `bx lr`, a `pop` into pc, or a PLT entry's jump.
@@ -76,27 +75,30 @@ fn ends_arm(word: u32) -> bool {
 /// `bx lr`, `bx pc` or a `pop` into pc in either half, where that is no usual ARM instruction.
 fn ends_thumb(word: u32) -> bool {
     let ends = |half: u32| matches!(half, 0x4770 | 0xbd00..=0xbdff);
-    word & 0xffff == 0x4778 || ends(word >> 16) || (ends(word & 0xffff) && word >> 28 != 0xe)
+    word & 0xffff == BX_PC || ends(word >> 16) || (ends(word & 0xffff) && word >> 28 != 0xe)
 }
 
-/// How much a word speaks for ARM state, or if negative for Thumb. Most ARM instructions have the
-/// condition "always", 0xe, on top. Few Thumb halfwords begin so.
+/// How much a word speaks for ARM state, or if negative for Thumb: roughly the base-2 logarithm of the
+/// odds in compiled code. Most ARM instructions have the condition "always", 0xe, on top.
 fn weight(word: u32) -> i32 {
     match word >> 24 {
         // Thumb's `pop.w` begins as ARM's `pop` does.
-        0xe8 => 2,
-        _ if ends_arm(word) => 2 * SETTLED,
-        _ if ends_thumb(word) => -2 * SETTLED,
-        // Data processing, loads and stores. In Thumb, only a short branch.
-        0xe0..=0xe5 | 0xe7 => 4,
-        0xe6 | 0xe9..=0xef => 2,
+        0xe8 => 1,
+        _ if ends_arm(word) || word & 0x0fff_ffff == 0x012f_ff1e => 20,
+        _ if ends_thumb(word) => -12,
+        // Data processing, loads and stores. In Thumb these would be branches of unusual length.
+        0xe1..=0xe3 => 9,
+        0xe5 => 7,
+        0xe0 | 0xe4 | 0xea | 0xed => 3,
+        0 | 0xe6..=0xef => 0,
         // NEON, preloads and barriers.
-        0xf2..=0xf5 => 0,
+        0xf2..=0xf5 => -1,
         // Conditions that compilers seldom use, and the undefined part of the unconditional space.
-        0x40..=0x4f | 0x60..=0x7f | 0xf0.. => -4,
-        // Conditional data processing, loads, stores and branches.
-        top if matches!(top & 15, 0..=3 | 5 | 0xa) => 0,
-        _ => -3,
+        0x40..=0x4f | 0x60..=0x7f | 0xf0.. => -8,
+        // Under other conditions: branches, then data processing, loads and stores.
+        top if top & 15 == 0xa => 1,
+        top if matches!(top & 15, 0..=3 | 5) => -1,
+        _ => -6,
     }
 }
 
@@ -104,7 +106,7 @@ fn weight(word: u32) -> i32 {
 pub(super) fn begins_instruction(code: &[u8], back: usize) -> bool {
     // A halfword that cannot begin a wide instruction ends one instruction or another. After it wide
     // ones pair up, so an odd number of them makes this a second half.
-    let earlier = (1..=SURROUNDINGS).map_while(|count| half_before(code, back + 2 * count));
+    let earlier = (1..=WINDOW).map_while(|count| half_before(code, back + 2 * count));
     earlier.take_while(|&half| is_wide(half)).count() % 2 == 0
 }
 
