@@ -6,5 +6,6 @@ pub mod agreement;
 pub mod contenders;
 mod layout;
 pub mod record;
+pub mod stitching;
 pub mod timing;
 pub mod workload;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
-use std::path::Path;
+use std::ops::AddAssign;
 
 use unspool::{
     AddressSpace, Arch, Bytes, End, ModuleHandle, Options, Part, Registers, Snapshot, Unwinder,
@@ -118,17 +118,23 @@ impl Replay {
         &self.files[&handle.id()].0
     }
 
-    /// Loads a part of a binary. The only debug file that it uses is `PROGRAM.debug`, so that no result depends on
+    /// The file behind a handle, and its debug file. That can only be `PROGRAM.debug`, so that no result depends on
     /// the debug packages of the machine.
-    pub fn load(&self, handle: &ModuleHandle, part: Part) {
+    pub fn files(&self, handle: &ModuleHandle) -> (Option<&ElfFile>, Option<ElfFile>) {
         let (backing, file) = &self.files[&handle.id()];
-        let module = file.as_ref().and_then(|file| match (part, backing) {
-            (Part::Main, _) => file.module(),
-            (_, Backing::File(path)) => {
-                let debug = ElfFile::open(Path::new(&format!("{}.debug", path.display()))).ok();
-                file.debug_module(debug.as_ref())
-            }
-            _ => file.debug_module(None),
+        let debug_file = match backing {
+            Backing::File(path) => ElfFile::open(format!("{}.debug", path.display())).ok(),
+            _ => None,
+        };
+        (file.as_ref(), debug_file)
+    }
+
+    /// Loads a part of a binary.
+    pub fn load(&self, handle: &ModuleHandle, part: Part) {
+        let (file, debug_file) = self.files(handle);
+        let module = file.and_then(|file| match part {
+            Part::Main => file.module(),
+            _ => file.debug_module(debug_file.as_ref()),
         });
         handle.fill(part, module);
     }
@@ -210,6 +216,18 @@ impl Score {
     #[track_caller]
     pub fn assert_exact(&self, allowed_short: usize) {
         assert!(self.passes(allowed_short), "{self}\n{}", self.examples);
+    }
+}
+
+impl AddAssign for Score {
+    fn add_assign(&mut self, other: Self) {
+        self.exact += other.exact;
+        self.cut += other.cut;
+        self.short += other.short;
+        self.wrong += other.wrong;
+        self.unrooted += other.unrooted;
+        self.false_roots += other.false_roots;
+        self.examples += &other.examples;
     }
 }
 

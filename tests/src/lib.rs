@@ -5,6 +5,8 @@
 //! registers and the stack from sp up, and compares the answer with the truth.
 
 pub mod judge;
+#[cfg(target_os = "linux")]
+pub mod peers;
 pub mod program;
 #[cfg(target_os = "linux")]
 pub mod qemu;

@@ -9,6 +9,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+/// The share of short stacks allowed where a variant's samples cannot hold the whole answer.
+const PARTIAL_PERCENT: usize = 15;
+
 /// One build of one program.
 #[derive(Clone, Debug)]
 pub struct Program {
@@ -49,6 +52,32 @@ impl Program {
             excused,
         });
         Ok(variants.collect())
+    }
+
+    /// Every variant that can be stepped on this machine's own architecture.
+    pub fn all() -> Result<Vec<Self>> {
+        let mut programs = Vec::new();
+        for entry in fs::read_dir(folder())? {
+            let path = entry?.path();
+            if !fs::read_to_string(&path)?.contains("// no-step: ") {
+                programs.extend(Self::variants(
+                    &path.file_stem().unwrap_or_default().to_string_lossy(),
+                )?);
+            }
+        }
+        // With no start-up code, a program has an entry point only on the emulated architectures.
+        programs.retain(|program| !program.command.contains("-nostdlib"));
+        programs.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(programs)
+    }
+
+    /// How many of `samples` stacks may be short.
+    pub fn allowed_short(&self, samples: usize) -> usize {
+        if self.partial {
+            samples * PARTIAL_PERCENT / 100
+        } else {
+            self.excused
+        }
     }
 
     /// The variant with this name, such as `vfork.1`. Replace its `command` to cross-compile it.

@@ -5,9 +5,6 @@ use std::process::Command;
 use unspool_tests::stepper::Stepper;
 use unspool_tests::{Program, Run, judge};
 
-/// The share of short stacks allowed where a variant's samples cannot hold the whole answer.
-const PARTIAL_SHARE: usize = 15;
-
 /// Builds and steps a program. Its files last as long as the folder.
 pub fn step(program: &Program, stepper: Stepper) -> (Run, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
@@ -25,11 +22,7 @@ fn assert_exact(names: &str, stepper: Stepper) {
         for program in programs {
             let score = judge(&step(&program, stepper).0);
             println!("{:22} {score}", program.name);
-            score.assert_exact(if program.partial {
-                score.total() * PARTIAL_SHARE / 100
-            } else {
-                program.excused
-            });
+            score.assert_exact(program.allowed_short(score.total()));
         }
     }
 }
@@ -65,6 +58,8 @@ exact! {
     vfork_keeps_its_return_address_in_a_register: "vfork";
     a_lost_file_gives_no_wrong_frame: "memfd_lib vanished_file";
     large_frames_unwind: "stack_hole";
+    every_shape_of_frame_unwinds: "frame_shapes.1";
+    a_thread_ends_at_its_own_root: "thread_start";
 
     #[ignore = "needs binutils and clang"]
     debug_frame_may_be_compressed_or_64_bit: "debug_frame.4 debug_frame.5 debug_frame.6";
@@ -75,7 +70,9 @@ exact! {
     #[ignore = "needs llvm-objcopy"]
     no_section_headers_are_needed: "no_section_headers";
     #[ignore = "needs clang"]
-    clangs_frames_unwind: "drap_realign.2 epilogue_pop.2";
+    clangs_frames_unwind: "drap_realign.2 epilogue_pop.2 frame_shapes.2";
+    #[ignore = "needs g++"]
+    a_throw_unwinds_until_it_lands: "exceptions";
     #[ignore = "needs lld, mold and gold"]
     every_linkers_layout_gives_the_right_bias: "linker_layout";
     #[ignore = "needs lld and mold"]
@@ -124,4 +121,27 @@ fn the_judge_notices_wrong_and_short_stacks() {
         (1, 1, 1),
         "{score}"
     );
+}
+
+#[test]
+fn a_fiber_ends_at_its_entry() {
+    let (run, _folder) = step(&Program::named("coroutine.1").unwrap(), Stepper::default());
+    // The stepper does not follow the switch, so the fiber's callers lie on top of those of `swapcontext`.
+    let main_stack = run.samples().next().unwrap().sp - (1 << 20);
+    let (mut unwinder, mut outside, mut checked) = (unspool::Unwinder::new(), None, 0);
+    unspool_tests::Replay::each_sample(&run, |replay, sample| {
+        let in_program = replay.describe(sample, sample.pc).starts_with("coroutine");
+        if in_program && sample.sp < main_stack && checked < 20 {
+            let inside = sample.callers.len() - *outside.get_or_insert(sample.callers.len());
+            let outcome = replay.unwind(&mut unwinder, sample);
+            let found: Vec<u64> = outcome.frames[1..]
+                .iter()
+                .map(|frame| frame.address())
+                .collect();
+            assert_eq!(found[..found.len() - 1], sample.callers[..inside]);
+            assert_eq!(outcome.end, unspool::End::Root);
+            checked += 1;
+        }
+    });
+    assert_eq!(checked, 20);
 }
