@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -34,7 +35,7 @@ pub struct Lookup {
     debug_dir: Vec<PathBuf>,
     /// Copy binaries into memory, so that truncating one during the run does no harm
     #[arg(long)]
-    copy_binaries: bool,
+    copy_files: bool,
 }
 
 impl Lookup {
@@ -52,7 +53,7 @@ impl Lookup {
     }
 
     pub fn search(&self) -> Search {
-        let search = Search::from_env().copy_files(self.copy_binaries);
+        let search = Search::from_env().copy_files(self.copy_files);
         let search = self.binaries.iter().fold(search, Search::binaries);
         let search = self.buildid_dir.iter().fold(search, Search::buildid_dir);
         let search = self.symfs.iter().fold(search, Search::symfs);
@@ -153,6 +154,7 @@ impl Input {
                 !io::stdin().is_terminal(),
                 "standard input is a terminal, not a recording"
             );
+            outlast_first_interrupt()?;
             Recording::from_reader(io::stdin(), &self.name(), session)?
         } else {
             Recording::open(&self.path, session)?
@@ -173,6 +175,17 @@ impl Input {
             warn(format_args!("{}: {warning}", self.name()));
         }
     }
+}
+
+/// Ctrl-C is how `perf record -o - | unspool` is stopped, and it reaches both. perf then closes the
+/// pipe, and we finish with what it recorded. A second Ctrl-C ends us too.
+fn outlast_first_interrupt() -> io::Result<()> {
+    let interrupted = Arc::default();
+    signal_hook::flag::register_conditional_default(
+        signal_hook::consts::SIGINT,
+        Arc::clone(&interrupted),
+    )?;
+    signal_hook::flag::register(signal_hook::consts::SIGINT, interrupted).map(drop)
 }
 
 /// Hands over each sample. The outer error is that of `each`. The inner one is the recording's, and

@@ -1,21 +1,30 @@
 //! The `unspool` command: arguments and output formats over the libraries.
 
+mod check;
+mod core;
+mod explain;
+mod file;
+mod inject;
 mod input;
 mod names;
 mod output;
 mod progress;
+mod report;
 mod script;
 mod stacks;
 mod text;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 const EXAMPLES: &str = "\
 Examples:
   perf record --call-graph dwarf ./app     Record, with a snapshot of the stack in each sample
   unspool script                           Print each sample's stack, as perf script does
+  unspool check                            Can this profile be trusted, and what should change?
+  unspool flame -o flame.svg               Draw a flame graph
+  unspool core core.4242                   Print every thread of a core dump
 
 Exit status: 0 on success, 1 on failure, 2 on wrong usage.";
 
@@ -30,11 +39,40 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Script(script::Script),
+    Check(check::Check),
+    Fold(report::fold::Fold),
+    #[cfg(feature = "flame")]
+    Flame(report::flame::Flame),
+    #[cfg(feature = "pprof")]
+    Pprof(report::pprof::Pprof),
+    Inject(inject::Inject),
+    Core(core::Core),
+    /// Print a completion script for a shell
+    #[command(
+        after_help = "Examples:\n  unspool completions bash > ~/.local/share/bash-completion/completions/unspool"
+    )]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Script(script) => script.run(),
+        Command::Check(check) => check.run(),
+        Command::Fold(fold) => fold.run(),
+        #[cfg(feature = "flame")]
+        Command::Flame(flame) => flame.run(),
+        #[cfg(feature = "pprof")]
+        Command::Pprof(pprof) => pprof.run(),
+        Command::Inject(inject) => inject.run(),
+        Command::Core(core) => core.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "unspool", &mut script);
+            output::print(&script)
+        }
     };
     match result {
         Err(error) if !output::is_closed_pipe(&error) => {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use foldhash::HashMap;
+use unspool::{Frame, Method};
 use unspool_elf::Binary;
 use unspool_perf::{Kernel, Location, Region};
 use unspool_symbols::{
@@ -55,10 +56,31 @@ pub struct Site {
     pub function: Function,
 }
 
+impl Site {
+    /// A place in a mapping, with no names yet.
+    pub fn new(dso: &[u8], dso_offset: u64) -> Self {
+        Self {
+            dso: printable(dso).into_owned(),
+            dso_offset,
+            ..Self::default()
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Function {
     pub name: Option<String>,
     pub source: Option<(String, u32)>,
+}
+
+/// perf prints the kernel's own chain as it is, and an unwound caller one byte into its call.
+#[inline]
+pub fn printed_address(frame: &Frame) -> u64 {
+    if frame.method() == Method::Recorded {
+        frame.address()
+    } else {
+        frame.lookup_address()
+    }
 }
 
 pub struct Namer {
@@ -91,13 +113,28 @@ impl Namer {
         }
     }
 
-    /// Names a lookup address of a sample.
-    pub fn site(&mut self, address: u64, location: &Location<'_>, kernel: &Kernel) -> Site {
-        let mut site = Site {
-            dso: printable(location.dso()).into_owned(),
-            dso_offset: location.offset(),
-            ..Site::default()
+    /// Names a frame, with offsets that lead to its [`printed_address`].
+    #[inline(never)]
+    pub fn frame(&mut self, frame: &Frame, location: &Location<'_>, kernel: &Kernel) -> Site {
+        let shift = printed_address(frame).wrapping_sub(frame.lookup_address());
+        // The kernel does not say which of its addresses were interrupted, and so are exact.
+        let is_kernel = matches!(location.region(), Region::Kernel | Region::KernelModule);
+        let (address, rest) = if is_kernel {
+            (printed_address(frame), 0)
+        } else {
+            (frame.lookup_address(), shift)
         };
+        let site = self.site(address, location, kernel);
+        Site {
+            offset: site.offset.wrapping_add(rest),
+            dso_offset: site.dso_offset.wrapping_add(shift),
+            ..site
+        }
+    }
+
+    /// Names an address of a sample.
+    pub fn site(&mut self, address: u64, location: &Location<'_>, kernel: &Kernel) -> Site {
+        let mut site = Site::new(location.dso(), location.offset());
         let options = self.options;
         let symbol = match location.region() {
             Region::Binary(binary) => return self.in_binary(binary, site),

@@ -6,11 +6,11 @@ use anyhow::Result;
 use clap::Args;
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use unspool::{End, Frame};
-use unspool_perf::{Location, Recording, Region, Sample};
+use unspool::{CodeAddress, End, Frame, Method};
+use unspool_perf::{Calls, Location, Recording, Region, Sample};
 
 use crate::input::Input;
-use crate::names::{Detail, NameOptions, Namer, Site};
+use crate::names::{Detail, NameOptions, Namer, Site, printed_address};
 use crate::output::warn;
 
 #[derive(Args)]
@@ -19,6 +19,9 @@ pub struct StackOptions {
     pub input: Input,
     #[command(flatten)]
     names: NameOptions,
+    /// Add the function that a direct call entered and a tail call left, marked [tail_call]
+    #[arg(long, help_heading = "Names")]
+    tail_calls: bool,
     #[command(flatten)]
     pub select: Select,
 }
@@ -65,13 +68,15 @@ impl Select {
 impl StackOptions {
     pub fn open<T>(&self, detail: Detail) -> Result<(Recording, Stacks<T>)> {
         let recording = self.input.open(self.input.session())?;
+        let mut namer = Namer::new(
+            self.names,
+            detail,
+            &self.input.lookup,
+            recording.kallsyms_path(),
+        );
         let stacks = Stacks {
-            namer: Namer::new(
-                self.names,
-                detail,
-                &self.input.lookup,
-                recording.kallsyms_path(),
-            ),
+            calls: self.tail_calls.then(|| calls_of(&recording, &mut namer)),
+            namer,
             sites: HashMap::default(),
             max_stack: self.input.walk.max_stack.unwrap_or(usize::MAX),
         };
@@ -104,6 +109,18 @@ impl StackOptions {
     }
 }
 
+/// A checker of calls, in the kernel too if the recording has its code.
+pub fn calls_of(recording: &Recording, namer: &mut Namer) -> Calls {
+    let (mut calls, kernel) = (Calls::new(), recording.session().kernel());
+    if let Some((kcore, symbols)) = kernel
+        .kcore()
+        .and_then(|kcore| Some((kcore, namer.kallsyms(kernel)?)))
+    {
+        calls.set_kernel(kcore, symbols.functions());
+    }
+    calls
+}
+
 /// One frame as it is shown.
 #[derive(Clone, Copy)]
 pub struct Shown {
@@ -117,13 +134,14 @@ pub trait Format {
     /// What it keeps for each distinct address.
     type Site: Copy;
 
-    fn add_site(&mut self, site: &Site, location: &Location<'_>) -> Self::Site;
+    fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> Self::Site;
     fn add_frame(&mut self, shown: Shown, site: Self::Site);
 }
 
 /// Names each distinct address once, however many samples and processes have it.
 pub struct Stacks<T> {
     namer: Namer,
+    calls: Option<Calls>,
     sites: HashMap<(u64, u64), T>,
     max_stack: usize,
 }
@@ -132,7 +150,22 @@ impl<T: Copy> Stacks<T> {
     /// Gives a sample's frames to `format`, from the sampled one outwards.
     #[inline]
     pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) {
-        for (frame, location) in sample.locations().take(self.max_stack) {
+        for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
+            if let Some(start) = self
+                .calls
+                .as_mut()
+                .and_then(|calls| calls.check(sample, depth)?.tail_caller())
+            {
+                let frame = Frame::new(CodeAddress::Exact(start), Method::Code);
+                let site = self.site(sample, &frame, &sample.locate(start), format);
+                format.add_frame(
+                    Shown {
+                        frame,
+                        is_tail_caller: true,
+                    },
+                    site,
+                );
+            }
             let site = self.site(sample, &frame, &location, format);
             format.add_frame(
                 Shown {
@@ -174,10 +207,9 @@ impl<T: Copy> Stacks<T> {
             return site;
         }
         let site = format.add_site(
-            &self
-                .namer
-                .site(frame.lookup_address(), location, sample.kernel()),
-            location,
+            self.namer.frame(frame, location, sample.kernel()),
+            sample,
+            frame,
         );
         self.sites.insert(key, site);
         site
@@ -188,14 +220,24 @@ impl<T: Copy> Stacks<T> {
 /// address in a mapping of the same name.
 #[inline]
 fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
+    const SHIFTED: u64 = 1 << 61;
     const KERNEL: u64 = 1 << 62;
     const BY_NAME: u64 = 1 << 63;
-    match location.region() {
+    let (mapping, place) = match location.region() {
         Region::Binary(binary) => (binary.id(), location.offset()),
         Region::Kernel => (KERNEL, frame.lookup_address()),
         _ => (
             BY_NAME | FixedState::default().hash_one((location.dso(), location.offset())),
             frame.lookup_address(),
         ),
-    }
+    };
+    (
+        mapping
+            ^ if printed_address(frame) == frame.lookup_address() {
+                0
+            } else {
+                SHIFTED
+            },
+        place,
+    )
 }

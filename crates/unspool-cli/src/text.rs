@@ -29,3 +29,8 @@ pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
+
+/// A sample's time, to the nanosecond.
+pub fn seconds(time: u64) -> String {
+    format!("{}.{:09}", time / 1_000_000_000, time % 1_000_000_000)
+}

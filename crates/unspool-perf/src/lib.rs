@@ -34,6 +34,8 @@
 //! - `zstd` (default): recordings made with `perf record -z`.
 //! - `code-analysis` (default): the default features of [`unspool`].
 
+#[cfg(feature = "code-analysis")]
+mod audit;
 mod error;
 mod event;
 mod event_name;
@@ -47,6 +49,8 @@ mod state;
 mod warning;
 mod wire;
 
+#[cfg(feature = "code-analysis")]
+pub use audit::{Audit, Calls, CodePlace, Mismatch, SnapshotSize};
 pub use error::Error;
 pub use event::Event;
 #[cfg(feature = "file")]

@@ -47,7 +47,14 @@ fn cpp(mangled: &str) -> Option<String> {
             &DemangleOptions::new().no_params().no_return_type(),
         )
         .ok()?;
-    Some(plain.0)
+    // cpp_demangle puts a comma before an empty parameter pack, and libiberty does not.
+    let mut plain = plain.0;
+    for (comma, without) in [(", , ", ", "), (", >", ">"), (", )", ")")] {
+        while plain.contains(comma) {
+            plain = plain.replace(comma, without);
+        }
+    }
+    Some(plain)
 }
 
 struct Bounded(String);

@@ -1,10 +1,10 @@
 //! The lines of a stack, after perf's `sample__fprintf_callchain`.
 
-use unspool::Method;
-use unspool_perf::Location;
+use unspool::{Frame, Method};
+use unspool_perf::Sample;
 
 use super::fields::{Field, Fields};
-use crate::names::{Function, Site};
+use crate::names::{Function, Site, printed_address};
 use crate::stacks::{Format, Shown};
 use crate::text::file_name;
 
@@ -106,8 +106,8 @@ impl FrameLines {
 impl Format for FrameLines {
     type Site = Text;
 
-    fn add_site(&mut self, site: &Site, _: &Location<'_>) -> Text {
-        self.text(site)
+    fn add_site(&mut self, site: Site, _: &Sample<'_>, _: &Frame) -> Text {
+        self.text(&site)
     }
 
     #[inline]
@@ -116,11 +116,8 @@ impl Format for FrameLines {
         let text = &self.sites[site.start as usize..site.end as usize];
         let address = |out: &mut Vec<u8>| {
             out.push(indent);
-            // perf prints the kernel's own chain as it is, and an unwound caller one byte into its call.
-            match shown.frame.method() {
-                _ if !fields.has(Field::Ip) => {}
-                Method::Recorded => out.extend_from_slice(&padded_hex(shown.frame.address())),
-                _ => out.extend_from_slice(&padded_hex(shown.frame.lookup_address())),
+            if fields.has(Field::Ip) {
+                out.extend_from_slice(&padded_hex(printed_address(&shown.frame)));
             }
         };
         let marks = |out: &mut Vec<u8>| {

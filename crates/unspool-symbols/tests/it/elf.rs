@@ -30,8 +30,16 @@ impl Build {
     }
 
     fn run(&self, command: &str) -> String {
-        let output = Command::new("sh").args(["-ec", command]).current_dir(self.0.path()).output().unwrap();
-        assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+        let output = Command::new("sh")
+            .args(["-ec", command])
+            .current_dir(self.0.path())
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "{command}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8(output.stdout).unwrap()
     }
 
@@ -41,7 +49,10 @@ impl Build {
 }
 
 fn address(file: &ElfFile, name: &str) -> u64 {
-    file.symbols().find(|symbol| symbol.name() == name.as_bytes()).unwrap().address()
+    file.symbols()
+        .find(|symbol| symbol.name() == name.as_bytes())
+        .unwrap()
+        .address()
 }
 
 #[test]
@@ -57,29 +68,57 @@ fn among_aliases_the_choice_is_perfs() {
     let mut source = String::from(".text\\nbase:\\n");
     for group in groups {
         for (name, binding, size) in group.iter().rev() {
-            source += &format!(".{binding} {name}\\n.type {name}, %function\\n.size {name}, {size}\\n{name}:\\n");
+            source += &format!(
+                ".{binding} {name}\\n.type {name}, %function\\n.size {name}, {size}\\n{name}:\\n"
+            );
         }
-        source += ".skip 4\\nlabel_@:\\n.skip 12\\n".replace('@', group[0].0).as_str();
+        source += ".skip 4\\nlabel_@:\\n.skip 12\\n"
+            .replace('@', group[0].0)
+            .as_str();
     }
-    let file = Build::new(&format!("__asm__(\"{source}\");"), "cc -shared -nostdlib a.c -o a.so").open("a.so");
+    let file = Build::new(
+        &format!("__asm__(\"{source}\");"),
+        "cc -shared -nostdlib a.c -o a.so",
+    )
+    .open("a.so");
     let (table, base) = (SymbolTable::new(&file, None), address(&file, "base"));
     for (group, start) in groups.iter().zip((base..).step_by(16)) {
-        assert_eq!(text(table.lookup(start + 1)), Some(format!("{}+1", group[0].0)));
+        assert_eq!(
+            text(table.lookup(start + 1)),
+            Some(format!("{}+1", group[0].0))
+        );
     }
-    assert_eq!(text(table.lookup(base + 6)).unwrap(), "strong+6", "a label does not end a function");
+    assert_eq!(
+        text(table.lookup(base + 6)).unwrap(),
+        "strong+6",
+        "a label does not end a function"
+    );
     assert_eq!(text(table.lookup(base + 9)).unwrap(), "label_strong+5");
-    assert_eq!(table.lookup(base + 80), None, "no symbol reaches out of its section");
+    assert_eq!(
+        table.lookup(base + 80),
+        None,
+        "no symbol reaches out of its section"
+    );
 }
 
 #[test]
 fn a_stripped_file_has_its_exports_and_with_its_debug_file_the_rest() {
-    let build = Build::new(LIBRARY, "cc -O1 -shared -fPIC a.c -o a.so; cc -O1 -shared -fPIC -s a.c -o stripped");
+    let build = Build::new(
+        LIBRARY,
+        "cc -O1 -shared -fPIC a.c -o a.so; cc -O1 -shared -fPIC -s a.c -o stripped",
+    );
     let (full, stripped) = (build.open("a.so"), build.open("stripped"));
     let table = SymbolTable::new(&stripped, None);
-    assert_eq!(text(table.lookup(address(&full, "shown") + 1)).unwrap(), "shown+1");
+    assert_eq!(
+        text(table.lookup(address(&full, "shown") + 1)).unwrap(),
+        "shown+1"
+    );
     assert_eq!(table.lookup(address(&full, "hidden")), None);
     let table = SymbolTable::new(&stripped, Some(&full));
-    assert_eq!(text(table.lookup(address(&full, "hidden"))).unwrap(), "hidden+0");
+    assert_eq!(
+        text(table.lookup(address(&full, "hidden"))).unwrap(),
+        "hidden+0"
+    );
 }
 
 #[test]
@@ -87,8 +126,15 @@ fn a_stripped_file_has_its_exports_and_with_its_debug_file_the_rest() {
 fn an_inlined_call_has_its_own_line_and_its_callers() {
     let file = Build::new(LIBRARY, "cc -O1 -g -gz -shared -fPIC a.c -o a.so").open("a.so");
     let table = unspool_symbols::SourceTable::new(&file).unwrap();
-    let frames = (address(&file, "hidden")..).take(32).map(|at| table.lookup(at)).find(|frames| frames.len() == 2).unwrap();
-    let found: Vec<_> = frames.iter().map(|frame| (frame.name().unwrap(), frame.line().unwrap())).collect();
+    let frames = (address(&file, "hidden")..)
+        .take(32)
+        .map(|at| table.lookup(at))
+        .find(|frames| frames.len() == 2)
+        .unwrap();
+    let found: Vec<_> = frames
+        .iter()
+        .map(|frame| (frame.name().unwrap(), frame.line().unwrap()))
+        .collect();
     assert_eq!(found, [(&b"inner"[..], 3), (b"hidden", 6)]);
     assert!(frames[0].file().unwrap().ends_with("a.c"));
 }
@@ -103,7 +149,10 @@ fn gnu_debugdata_names_what_stripping_removed() {
          objcopy --strip-all --add-section .gnu_debugdata=mini.xz a.so stripped",
     );
     let table = SymbolTable::new(&build.open("stripped"), None);
-    assert_eq!(text(table.lookup(address(&build.open("a.so"), "hidden"))).unwrap(), "hidden+0");
+    assert_eq!(
+        text(table.lookup(address(&build.open("a.so"), "hidden"))).unwrap(),
+        "hidden+0"
+    );
 }
 
 #[test]
@@ -120,10 +169,15 @@ fn plt_stubs_have_the_names_that_objdump_gives() {
         ("arm-linux-gnueabihf", ""),
         ("riscv64-linux-gnu", ""),
     ] {
-        let build = Build::new(LIBRARY, &format!("{target}-gcc -O1 -shared -fPIC {flags} a.c -o a.so"));
+        let build = Build::new(
+            LIBRARY,
+            &format!("{target}-gcc -O1 -shared -fPIC {flags} a.c -o a.so"),
+        );
         let table = SymbolTable::new(&build.open("a.so"), None);
         let listing = build.run(&format!("{target}-objdump -d a.so"));
-        let stubs = listing.lines().filter_map(|line| line.strip_suffix("@plt>:")?.split_once(" <"));
+        let stubs = listing
+            .lines()
+            .filter_map(|line| line.strip_suffix("@plt>:")?.split_once(" <"));
         let stubs: Vec<_> = stubs.collect();
         assert!(stubs.len() >= 2, "{target} {flags}");
         for (start, name) in stubs {

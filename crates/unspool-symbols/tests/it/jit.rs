@@ -10,7 +10,10 @@ fn every_spelling_of_a_map_gives_the_same_names() {
         "\u{feff}0x1000 0X10 JS:*größe 計算 a.js:1\r\n\r\nnot a line\r\n  0x1010\t8  b",
     ] {
         let map = JitMap::parse(map.into());
-        assert_eq!(text(map.lookup(0x100f)).unwrap(), "JS:*größe 計算 a.js:1+15");
+        assert_eq!(
+            text(map.lookup(0x100f)).unwrap(),
+            "JS:*größe 計算 a.js:1+15"
+        );
         assert_eq!(text(map.lookup(0x1010)).unwrap(), "b+0");
         assert_eq!((map.lookup(0xfff), map.lookup(0x1018)), (None, None));
     }
@@ -20,7 +23,10 @@ fn every_spelling_of_a_map_gives_the_same_names() {
 fn a_file_over_the_limit_is_refused_unread() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len((512 << 20) + 1).unwrap();
-    assert_eq!(JitMap::open(file.path()).unwrap_err().to_string(), "larger than 512 MiB");
+    assert_eq!(
+        JitMap::open(file.path()).unwrap_err().to_string(),
+        "larger than 512 MiB"
+    );
 }
 
 proptest! {

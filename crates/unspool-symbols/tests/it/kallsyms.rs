@@ -26,12 +26,21 @@ fn parse(text: &str) -> Kallsyms {
 
 #[test]
 fn every_spelling_gives_perfs_names() {
-    let odd = format!("\u{feff}{}", SMALL.replace("ffffffff", "0xffffffff").replace('\n', "\r\n\r\n").replace('\t', " "));
+    let odd = format!(
+        "\u{feff}{}",
+        SMALL
+            .replace("ffffffff", "0xffffffff")
+            .replace('\n', "\r\n\r\n")
+            .replace('\t', " ")
+    );
     for symbols in [parse(SMALL), parse(&odd), parse(SMALL.trim_end())] {
         assert_eq!(text(symbols.lookup(TEXT + 0x41)).unwrap(), "startup_64+65");
         assert_eq!(text(symbols.lookup(TEXT + 0x80)).unwrap(), "schedule+0");
         assert_eq!(text(symbols.lookup(MODULES + 8)).unwrap(), "first+8");
-        assert_eq!(symbols.lookup(MODULES).unwrap().kernel_module().unwrap(), b"[ext4]");
+        assert_eq!(
+            symbols.lookup(MODULES).unwrap().kernel_module().unwrap(),
+            b"[ext4]"
+        );
         for unnamed in [8, TEXT - 1, TEXT + 0x108, TEXT + 0x2000, MODULES + 0x2000] {
             assert_eq!(symbols.lookup(unnamed), None, "{unnamed:x}");
         }
@@ -43,8 +52,14 @@ fn symbols_of_another_boot_move_and_lose_their_modules() {
     let mut symbols = parse(SMALL);
     assert!(!symbols.relocate("text", TEXT));
     assert!(symbols.relocate("_text", TEXT + 0x20_0000));
-    assert_eq!(text(symbols.lookup(TEXT + 0x20_0084)).unwrap(), "schedule+4");
-    assert_eq!((symbols.lookup(MODULES), symbols.lookup(MODULES + 0x20_0000)), (None, None));
+    assert_eq!(
+        text(symbols.lookup(TEXT + 0x20_0084)).unwrap(),
+        "schedule+4"
+    );
+    assert_eq!(
+        (symbols.lookup(MODULES), symbols.lookup(MODULES + 0x20_0000)),
+        (None, None)
+    );
     assert!(!parse("0000000000000000 T _text\n").relocate("_text", TEXT));
 }
 
@@ -57,12 +72,21 @@ fn a_foreign_kernel_is_named_from_the_cache_or_not_at_all() {
         .with_release("0.1-foreign")
         .with_reference_symbol("_text", TEXT + 0x1000);
     let attempts = kernel.find(&search).unwrap_err();
-    assert_eq!(attempts.iter().map(|attempt| attempt.place()).collect::<Vec<_>>(), ["the build-id cache", "/proc/kallsyms"]);
+    assert_eq!(
+        attempts
+            .iter()
+            .map(|attempt| attempt.place())
+            .collect::<Vec<_>>(),
+        ["the build-id cache", "/proc/kallsyms"]
+    );
 
     let entry = cache.path().join(".build-id/ab").join("ab".repeat(19));
     fs::create_dir_all(&entry).unwrap();
     fs::write(entry.join("kallsyms"), SMALL).unwrap();
-    assert_eq!(text(kernel.find(&search).unwrap().lookup(TEXT + 0x1080)).unwrap(), "schedule+0");
+    assert_eq!(
+        text(kernel.find(&search).unwrap().lookup(TEXT + 0x1080)).unwrap(),
+        "schedule+0"
+    );
 }
 
 proptest! {

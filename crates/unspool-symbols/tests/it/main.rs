@@ -16,5 +16,11 @@ fn seeded() -> proptest::test_runner::Config {
 }
 
 fn text(symbol: Option<unspool_symbols::Symbol<'_>>) -> Option<String> {
-    symbol.map(|symbol| format!("{}+{}", String::from_utf8_lossy(symbol.name()), symbol.offset()))
+    symbol.map(|symbol| {
+        format!(
+            "{}+{}",
+            String::from_utf8_lossy(symbol.name()),
+            symbol.offset()
+        )
+    })
 }

@@ -9,9 +9,16 @@ fn names_read_as_perf_prints_them() {
         ("_ZN3foo3barEi", "foo::bar"),
         ("_ZNK3foo3barEv.isra.0.cold", "foo::bar"),
         ("_Z3maxIiET_S0_S0_", "max<int>"),
+        ("_ZN1AI1BIiJEEJEE3runEv", "A<B<int>>::run"),
         ("_Znwm@plt", "operator new@plt"),
-        ("_ZN4core3ptr23drop_in_place$LT$u8$GT$17h0123456789abcdefE.llvm.42", "core::ptr::drop_in_place<u8>"),
-        ("_RNvCs15kBYyAo9fc_7mycrate7example.cold", "mycrate::example"),
+        (
+            "_ZN4core3ptr23drop_in_place$LT$u8$GT$17h0123456789abcdefE.llvm.42",
+            "core::ptr::drop_in_place<u8>",
+        ),
+        (
+            "_RNvCs15kBYyAo9fc_7mycrate7example.cold",
+            "mycrate::example",
+        ),
     ] {
         assert_eq!(demangle(stored.as_bytes()), printed);
     }
@@ -22,9 +29,20 @@ fn names_read_as_perf_prints_them() {
 fn a_name_that_expands_without_bound_stays_mangled() {
     // Each argument is a pair of the one before it.
     let doubled = |levels| {
-        let pairs = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars().skip(1).take(levels);
-        format!("_Z1fI1pIiiE{}Evv", pairs.map(|n| format!("S0_IS{n}_S{n}_E")).collect::<String>())
+        let pairs = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+            .chars()
+            .skip(1)
+            .take(levels);
+        format!(
+            "_Z1fI1pIiiE{}Evv",
+            pairs
+                .map(|n| format!("S0_IS{n}_S{n}_E"))
+                .collect::<String>()
+        )
     };
-    assert_eq!(demangle(doubled(1).as_bytes()), "f<p<int, int>, p<p<int, int>, p<int, int> > >");
+    assert_eq!(
+        demangle(doubled(1).as_bytes()),
+        "f<p<int, int>, p<p<int, int>, p<int, int> > >"
+    );
     assert_eq!(demangle(doubled(30).as_bytes()), doubled(30));
 }

@@ -1,0 +1,376 @@
+//! `unspool check`.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Map, Value, json};
+use unspool::{End, Verdict};
+use unspool_perf::{Audit, Calls, CodePlace, Recording, SnapshotSize};
+
+use crate::explain;
+use crate::input::{Input, read_samples};
+use crate::names::{Detail, NameOptions, Namer};
+use crate::output::print;
+use crate::progress::Progress;
+use crate::stacks::{Select, calls_of};
+use crate::text::{file_name, printable, seconds};
+
+/// What `perf record --call-graph dwarf,N` accepts at most.
+const LARGEST_SNAPSHOT: u64 = 65_528;
+const SHARES: [u8; 2] = [95, 99];
+/// To keep to one screen, the text has this many binaries for each end, and functions for each binary.
+const CULPRITS: usize = 2;
+const MISMATCHES: usize = 10;
+const NAME_WIDTH: usize = 72;
+
+const EXAMPLES: &str = "\
+Examples:
+  unspool check
+  unspool check --json | jq .ends
+  unspool check --sample 933.844063        One walk, by the time that `unspool script` prints";
+
+/// Say whether a profile can be trusted, and what to change
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Check {
+    /// Print JSON, with every culprit and every mismatch
+    #[arg(long)]
+    json: bool,
+    /// List every culprit and every mismatch, not only the most frequent
+    #[arg(long)]
+    all: bool,
+    /// Show the walk of the sample taken at this time, step by step
+    #[arg(long, value_name = "TIME", conflicts_with_all = ["json", "all"], value_parser = explain::parse_time)]
+    sample: Option<std::ops::Range<u64>>,
+    #[command(flatten)]
+    input: Input,
+    #[command(flatten)]
+    select: Select,
+}
+
+impl Check {
+    pub fn run(&self) -> Result<()> {
+        let mut recording = self.input.open(self.input.session())?;
+        let mut namer = Namer::new(
+            NameOptions::default(),
+            Detail::Symbols,
+            &self.input.lookup,
+            recording.kallsyms_path(),
+        );
+        let mut calls = calls_of(&recording, &mut namer);
+        if let Some(time) = &self.sample {
+            return explain::run(
+                &self.input,
+                &self.select,
+                time,
+                &mut recording,
+                &mut namer,
+                &mut calls,
+            );
+        }
+        let (audit, outcome) = self.audit(&mut recording, &mut namer, &mut calls)?;
+        let text = if self.json {
+            format!("{:#}\n", json(&audit, &recording))
+        } else {
+            self.text(&audit, &recording)?
+        };
+        print(text.as_bytes())?;
+        if self.json {
+            self.input.report_warnings(&recording);
+        }
+        outcome
+    }
+
+    fn audit(
+        &self,
+        recording: &mut Recording,
+        namer: &mut Namer,
+        calls: &mut Calls,
+    ) -> Result<(Audit, Result<()>)> {
+        let mut audit = Audit::new();
+        let outcome = read_samples(recording, Progress::new(false), |sample| {
+            if self.select.takes(sample) {
+                audit.add(sample, calls, |address, location| {
+                    namer.site(address, location, sample.kernel()).function.name
+                });
+            }
+            Ok(())
+        })?;
+        Ok((audit, outcome))
+    }
+
+    fn text(&self, audit: &Audit, recording: &Recording) -> Result<String> {
+        let mut out = String::new();
+        let samples = audit.samples();
+        let complete = share(
+            audit.ends(End::Root),
+            samples - audit.ends(End::NoUserStack),
+        );
+        write!(
+            out,
+            "{}: {samples} samples",
+            printable(self.input.name().as_bytes())
+        )?;
+        if samples > audit.ends(End::NoUserStack) {
+            write!(
+                out,
+                "; {} of the user stacks are complete",
+                complete.trim_start()
+            )?;
+        }
+        writeln!(out)?;
+        if samples > 0 {
+            self.write_ends(&mut out, audit)?;
+            write_sizes(&mut out, audit, recording)?;
+            self.write_calls(&mut out, audit)?;
+        }
+        let stats = recording.session().stats();
+        let problems = recording.session().binaries().problems();
+        writeln!(out, "\nThe recording")?;
+        writeln!(out, "  {} missing binaries", problems.len())?;
+        for problem in problems {
+            writeln!(out, "    {}", printable(problem.to_string().as_bytes()))?;
+        }
+        writeln!(
+            out,
+            "  {} lost records",
+            stats.lost_records.max(stats.lost_samples)
+        )?;
+        writeln!(out, "  {} replaced mappings", stats.replaced_mappings)?;
+        for warning in recording.warnings() {
+            writeln!(out, "  {}", printable(warning.to_string().as_bytes()))?;
+        }
+        Ok(out)
+    }
+
+    fn write_ends(&self, out: &mut String, audit: &Audit) -> Result<()> {
+        let listed = if self.all { usize::MAX } else { CULPRITS };
+        let mut ends: Vec<_> = End::ALL
+            .iter()
+            .map(|&end| (end, audit.ends(end)))
+            .filter(|&(_, count)| count > 0)
+            .collect();
+        ends.sort_by_key(|&(end, count)| (end != End::Root, std::cmp::Reverse(count)));
+        writeln!(out, "\nHow the stacks ended")?;
+        for (end, count) in ends {
+            writeln!(
+                out,
+                "  {:<19}{count:>9} {}  {}",
+                end.name(),
+                share(count, audit.samples()),
+                advice(end)
+            )?;
+            let functions = audit.functions_to_blame(end);
+            for (binary, count) in audit.binaries_to_blame(end).iter().take(listed) {
+                writeln!(out, "{count:>30}  in {}", printable(binary.dso()))?;
+                let named = functions
+                    .iter()
+                    .filter(|(place, _)| place.dso() == binary.dso());
+                for (name, count) in named
+                    .filter_map(|(place, count)| Some((place.function()?, count)))
+                    .take(listed)
+                {
+                    writeln!(out, "{count:>30}    {}", self.shorten(name))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn write_calls(&self, out: &mut String, audit: &Audit) -> Result<()> {
+        let total: u64 = Verdict::ALL
+            .iter()
+            .map(|&verdict| audit.calls(verdict))
+            .sum();
+        writeln!(out, "\nCalls, checked against the machine code")?;
+        for &verdict in Verdict::ALL {
+            writeln!(
+                out,
+                "  {:<19}{:>9} {}",
+                verdict.name(),
+                audit.calls(verdict),
+                share(audit.calls(verdict), total)
+            )?;
+        }
+        let mismatches = audit.mismatches();
+        let listed = if self.all {
+            mismatches.len()
+        } else {
+            mismatches.len().min(MISMATCHES)
+        };
+        for mismatch in &mismatches[..listed] {
+            let found = match mismatch.target() {
+                Some(target) => format!("calls {}", self.describe(target)),
+                None => "follows no call".to_owned(),
+            };
+            writeln!(
+                out,
+                "{:>30}  {} {found},",
+                mismatch.count(),
+                self.describe(mismatch.site())
+            )?;
+            let sample = mismatch
+                .time()
+                .map(|time| format!(" (--sample {})", seconds(time)))
+                .unwrap_or_default();
+            writeln!(
+                out,
+                "{:>30}    but its callee is {}{sample}",
+                "",
+                self.describe(mismatch.callee())
+            )?;
+        }
+        if listed < mismatches.len() {
+            writeln!(
+                out,
+                "{:>30}  and {} more call sites (--all)",
+                "",
+                mismatches.len() - listed
+            )?;
+        }
+        Ok(())
+    }
+
+    fn describe(&self, place: &CodePlace) -> String {
+        let offset = place
+            .offset()
+            .map(|offset| format!("+{offset:#x}"))
+            .unwrap_or_default();
+        let name = self.shorten(place.function().unwrap_or("[unknown]"));
+        format!("{name} ({}{offset})", file_name(&printable(place.dso())))
+    }
+
+    fn shorten(&self, name: &str) -> String {
+        match name.char_indices().nth(NAME_WIDTH) {
+            Some((cut, _)) if !self.all => format!("{}...", &name[..cut]),
+            _ => name.to_owned(),
+        }
+    }
+}
+
+fn write_sizes(out: &mut String, audit: &Audit, recording: &Recording) -> Result<()> {
+    let sizes = recording
+        .session()
+        .events()
+        .iter()
+        .filter_map(|event| event.snapshot_size());
+    let Some(recorded) = sizes.max() else {
+        return Ok(writeln!(
+            out,
+            "\nNo snapshots: record with `perf record --call-graph dwarf`"
+        )?);
+    };
+    writeln!(out, "\nSnapshot size (recorded with {recorded})")?;
+    for percent in SHARES {
+        let Some(size) = audit.snapshot_size(f64::from(percent) / 100.0) else {
+            return Ok(writeln!(
+                out,
+                "  unknown: no stack reached its root or the end of its snapshot"
+            )?);
+        };
+        let (bytes, flag) = (size.bytes(), flag(size));
+        let at_least = if size.is_lower_bound() {
+            "at least "
+        } else {
+            ""
+        };
+        let advice = match () {
+            _ if bytes > LARGEST_SNAPSHOT => {
+                format!(", more than perf takes: {flag}, and --stitch")
+            }
+            _ if size.is_lower_bound() => format!(" (only a lower bound): try {flag}"),
+            _ => format!(": {flag}"),
+        };
+        writeln!(
+            out,
+            "  {percent}% of the stacks need {at_least}{bytes} bytes{advice}"
+        )?;
+    }
+    Ok(())
+}
+
+/// Where the size is not known, the largest snapshot is the one that will tell.
+fn flag(size: SnapshotSize) -> String {
+    let bytes = if size.is_lower_bound() {
+        LARGEST_SNAPSHOT
+    } else {
+        size.bytes().min(LARGEST_SNAPSHOT)
+    };
+    format!("perf record --call-graph dwarf,{bytes}")
+}
+
+fn advice(end: End) -> &'static str {
+    match end {
+        End::Root => "complete",
+        End::SnapshotExhausted => "deeper than the snapshot",
+        End::StackSwitch => "the callers are on another stack",
+        End::NoUnwindInfo => "needs CFI, or frame pointers in JIT code",
+        End::BadUnwindInfo => "the CFI is damaged or false",
+        End::ModuleMissing => "try --binaries, --symfs or --buildid-dir",
+        End::Unmapped => "an exec under way, or a lost mapping",
+        End::RegisterMissing => "a register was not recorded",
+        End::NoProgress => "the stack does not rise",
+        End::DepthLimit => "raise --max-stack",
+        End::NoUserStack => "a kernel thread, or no snapshot was taken",
+        _ => "",
+    }
+}
+
+fn share(part: u64, whole: u64) -> String {
+    format!("{:6.2}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+fn json(audit: &Audit, recording: &Recording) -> Value {
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    let place = |place: &CodePlace| {
+        let offset = place.offset().map(|offset| format!("{offset:#x}"));
+        json!({"binary": String::from_utf8_lossy(place.dso()), "offset": offset, "function": place.function()})
+    };
+    let ends: Map<_, _> = End::ALL
+        .iter()
+        .map(|&end| (end.name().into(), audit.ends(end).into()))
+        .collect();
+    let calls: Map<_, _> = Verdict::ALL
+        .iter()
+        .map(|&verdict| (verdict.name().into(), audit.calls(verdict).into()))
+        .collect();
+    let blame = End::ALL.iter().flat_map(|&end| {
+        audit.functions_to_blame(end).into_iter().map(move |(at, samples)| {
+            json!({"end": end.name(), "binary": String::from_utf8_lossy(at.dso()), "function": at.function(), "samples": samples})
+        })
+    });
+    let sizes = SHARES.map(|percent| {
+        let size = audit.snapshot_size(f64::from(percent) / 100.0);
+        let size = size.map(|size| json!({"bytes": size.bytes(), "lower_bound": size.is_lower_bound(), "flag": flag(size)}));
+        (format!("p{percent}"), Value::from(size))
+    });
+    let mismatches = audit.mismatches().into_iter().map(|mismatch| {
+        json!({
+            "site": place(mismatch.site()),
+            "target": mismatch.target().map(place),
+            "callee": place(mismatch.callee()),
+            "count": mismatch.count(),
+            "time": mismatch.time().map(seconds),
+        })
+    });
+    let problems = recording.session().binaries().problems();
+    let missing = problems.iter().map(|problem| {
+        let tried: Value = problem.attempts().iter().map(|at| json!({"place": at.place(), "reason": at.reason()})).collect();
+        let identity = problem.identity();
+        json!({"binary": text(identity.path()), "build_id": identity.build_id().map(ToString::to_string), "tried": tried})
+    });
+    let stats = recording.session().stats();
+    json!({
+        "samples": audit.samples(),
+        "ends": ends,
+        "calls": calls,
+        "blame": blame.collect::<Value>(),
+        "snapshot_size": Map::from_iter(sizes),
+        "mismatches": mismatches.collect::<Value>(),
+        "missing_binaries": missing.collect::<Value>(),
+        "lost_records": stats.lost_records.max(stats.lost_samples),
+        "replaced_mappings": stats.replaced_mappings,
+        "warnings": recording.warnings().iter().map(ToString::to_string).collect::<Value>(),
+    })
+}

@@ -1,0 +1,294 @@
+//! `unspool pprof`.
+
+mod proto;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use prost::Message;
+use unspool::{Frame, Method};
+use unspool_perf::{Region, Sample};
+
+use super::{Interner, Tally};
+use crate::file::{Contents, Output};
+use crate::input::read_samples;
+use crate::names::{Detail, Site};
+use crate::progress::Progress;
+use crate::stacks::{Format, Shown, StackOptions};
+use crate::text::printable;
+
+const EXAMPLES: &str = "\
+Examples:
+  unspool pprof -o profile.pb.gz && go tool pprof -top profile.pb.gz
+  unspool pprof --inline -o profile.pb.gz  With inlined calls and source lines";
+
+/// Write a profile for pprof, with mappings and build ids
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Pprof {
+    /// The profile, or - for standard output
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: PathBuf,
+    #[command(flatten)]
+    stacks: StackOptions,
+}
+
+impl Pprof {
+    pub fn run(&self) -> Result<()> {
+        let output = Output::create(&self.output, &self.stacks.input, Contents::Binary)?;
+        let (mut recording, mut stacks) = self.stacks.open(Detail::Symbols)?;
+        let mut builder = Builder::default();
+        builder.string("");
+        let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
+            if self.stacks.select.takes(sample) {
+                builder.begin(sample, stacks.end(sample).name());
+                stacks.visit(sample, &mut builder);
+                builder.tally.count(sample.period());
+            }
+            Ok(())
+        })?;
+        self.stacks.report_warnings(
+            &recording,
+            builder.tally.totals.is_empty() && outcome.is_ok(),
+        );
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+        gzip.write_all(&builder.finish().encode_to_vec())?;
+        output.finish_with(&gzip.finish()?)?;
+        outcome
+    }
+}
+
+/// Messages have no ids until the end, so that equal ones are kept once.
+#[derive(Default)]
+struct Builder {
+    strings: Interner<String>,
+    events: Interner<proto::ValueType>,
+    mappings: Interner<proto::Mapping>,
+    functions: Interner<proto::Function>,
+    locations: Vec<proto::Location>,
+    /// By location and mark, the copy that has the mark in its name.
+    marked: foldhash::HashMap<(u32, &'static str), u32>,
+    /// The outermost function of each location, by name and file.
+    outermost: Vec<(String, i64)>,
+    /// Each key is the event, comm, pid, tid and end, and then the locations.
+    tally: Tally,
+    times: Option<(u64, u64)>,
+}
+
+impl Builder {
+    fn string(&mut self, text: &str) -> i64 {
+        match self.strings.numbers.get(text) {
+            Some(&number) => number.into(),
+            None => self.strings.number(text.to_owned()).into(),
+        }
+    }
+
+    fn begin(&mut self, sample: &Sample<'_>, end: &str) {
+        let name = sample.event().name();
+        let is_clock = name.starts_with("cpu-clock") || name.starts_with("task-clock");
+        let kind = self.string(&printable(name.as_bytes()));
+        let event = proto::ValueType {
+            kind,
+            unit: self.string(if is_clock { "nanoseconds" } else { "count" }),
+        };
+        let (comm, end) = (self.string(&printable(sample.comm())), self.string(end));
+        self.tally.key.extend([
+            self.events.number(event),
+            comm as u32,
+            sample.pid() as u32,
+            sample.tid() as u32,
+            end as u32,
+        ]);
+        if let Some(time) = sample.time() {
+            let (first, last) = self.times.get_or_insert((time, time));
+            (*first, *last) = (time.min(*first), time.max(*last));
+        }
+    }
+
+    fn function(&mut self, name: &str, filename: i64) -> u64 {
+        let name = self.string(name);
+        u64::from(self.functions.number(proto::Function {
+            id: 0,
+            name,
+            filename,
+        })) + 1
+    }
+
+    fn mapping(&mut self, dso: &str, sample: &Sample<'_>, address: u64) -> u64 {
+        let location = sample.locate(address);
+        let build_id = match location.region() {
+            Region::Binary(binary) => binary
+                .file()
+                .and_then(|file| file.build_id())
+                .or(binary.identity().build_id()),
+            Region::Kernel => sample.kernel().build_id(),
+            Region::Unknown => return 0,
+            _ => None,
+        };
+        let (range, file_offset) = match (location.region(), sample.address_space().lookup(address))
+        {
+            (Region::Binary(_), Some(mapping)) => (
+                mapping.range(),
+                mapping.file_offset_of(mapping.range().start),
+            ),
+            (Region::Generated { .. }, Some(mapping)) => (mapping.range(), 0),
+            (Region::Kernel, _) => {
+                let start = sample
+                    .kernel()
+                    .reference_symbol()
+                    .map(|(_, start)| start)
+                    .filter(|&start| start <= address);
+                (start.unwrap_or(0)..u64::MAX, start.unwrap_or(0))
+            }
+            _ => (address.wrapping_sub(location.offset())..u64::MAX, 0),
+        };
+        let mapping = proto::Mapping {
+            id: 0,
+            memory_start: range.start,
+            memory_limit: range.end,
+            file_offset,
+            filename: self.string(dso),
+            build_id: self.string(&build_id.map(ToString::to_string).unwrap_or_default()),
+            has_functions: !matches!(location.region(), Region::Binary(binary) if binary.file().is_none()),
+        };
+        u64::from(self.mappings.number(mapping)) + 1
+    }
+
+    fn finish(mut self) -> proto::Profile {
+        let [samples, count, comm, pid, tid, end] =
+            ["samples", "count", "comm", "pid", "tid", "end"].map(|text| self.string(text));
+        let events = self.events.into_values();
+        let mut totals: Vec<_> = self.tally.totals.into_iter().collect();
+        totals.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        let sample = totals.into_iter().map(|(key, total)| {
+            let mut value = vec![0; 1 + events.len()];
+            value[0] = total.samples as i64;
+            value[1 + key[0] as usize] = i64::try_from(total.period).unwrap_or(i64::MAX);
+            let text = |label, at: usize| proto::Label {
+                key: label,
+                text: key[at].into(),
+                number: 0,
+            };
+            let number = |label, at: usize| proto::Label {
+                key: label,
+                text: 0,
+                number: (key[at] as i32).into(),
+            };
+            proto::Sample {
+                location_id: key[5..]
+                    .iter()
+                    .map(|&location| u64::from(location) + 1)
+                    .collect(),
+                value,
+                label: vec![text(comm, 1), number(pid, 2), number(tid, 3), text(end, 4)],
+            }
+        });
+        let strings = self.strings.into_values();
+        let mut mapping: Vec<_> = self
+            .mappings
+            .into_values()
+            .into_iter()
+            .zip(1..)
+            .map(|(mapping, id)| proto::Mapping { id, ..mapping })
+            .collect();
+        // pprof takes the first mapping for the program.
+        mapping.sort_by_key(|mapping| {
+            let path = &strings[mapping.filename as usize];
+            path.starts_with('[') || path.contains(".so") || path.ends_with(".map")
+        });
+        proto::Profile {
+            sample: sample.collect(),
+            default_sample_type: events.first().map_or(samples, |event| event.kind),
+            sample_type: [proto::ValueType {
+                kind: samples,
+                unit: count,
+            }]
+            .into_iter()
+            .chain(events)
+            .collect(),
+            mapping,
+            location: self
+                .locations
+                .into_iter()
+                .zip(1..)
+                .map(|(location, id)| proto::Location { id, ..location })
+                .collect(),
+            function: self
+                .functions
+                .into_values()
+                .into_iter()
+                .zip(1..)
+                .map(|(function, id)| proto::Function { id, ..function })
+                .collect(),
+            string_table: strings,
+            duration_nanos: self
+                .times
+                .map_or(0, |(first, last)| i64::try_from(last - first).unwrap_or(0)),
+        }
+    }
+}
+
+impl Format for Builder {
+    type Site = u32;
+
+    fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> u32 {
+        let mut line = Vec::new();
+        let mut outermost = (String::new(), 0);
+        for function in site.inlined.into_iter().chain([site.function]) {
+            let (file, number) = function.source.unwrap_or_default();
+            outermost = (function.name.unwrap_or_default(), self.string(&file));
+            if !outermost.0.is_empty() {
+                line.push(proto::Line {
+                    function_id: self.function(&outermost.0, outermost.1),
+                    line: number.into(),
+                });
+            }
+        }
+        let address = frame.lookup_address();
+        let mapping_id = self.mapping(&site.dso, sample, address);
+        self.locations.push(proto::Location {
+            id: 0,
+            mapping_id,
+            address,
+            line,
+        });
+        self.outermost.push(outermost);
+        self.locations.len() as u32 - 1
+    }
+
+    fn add_frame(&mut self, shown: Shown, site: u32) {
+        let mark = match shown.frame.method() {
+            _ if shown.is_tail_caller => "tail_call",
+            Method::Stitched => "stitched",
+            _ => return self.tally.key.push(site),
+        };
+        if !self.marked.contains_key(&(site, mark)) {
+            let (mut location, (name, file)) = (
+                self.locations[site as usize].clone(),
+                self.outermost[site as usize].clone(),
+            );
+            let line = if name.is_empty() {
+                0
+            } else {
+                location.line.pop().map_or(0, |line| line.line)
+            };
+            let name = format!(
+                "{} [{mark}]",
+                if name.is_empty() { "[unknown]" } else { &name }
+            );
+            location.line.push(proto::Line {
+                function_id: self.function(&name, file),
+                line,
+            });
+            self.marked
+                .insert((site, mark), self.locations.len() as u32);
+            self.locations.push(location);
+            self.outermost.push((name, file));
+        }
+        self.tally.key.push(self.marked[&(site, mark)]);
+    }
+}
