@@ -20,5 +20,5 @@ pub(super) static FACTS: Facts = Facts {
     }),
     follows_call: x86_calls::follows_call,
     signal_trampoline: x86_signal::trampoline_32,
-    signal_frame: None,
+    signal_frame: Some(x86_signal::frame_32),
 };

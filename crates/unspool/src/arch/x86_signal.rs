@@ -1,8 +1,9 @@
 //! The code that an x86 signal handler returns to, for C libraries that give it no CFI.
 
-use crate::CodeAddress;
+use super::Stack;
 use crate::module::Image;
 use crate::rule::{Cfa, Recover, Rule};
+use crate::{Arch, CodeAddress};
 
 /// Where the kernel's `struct sigcontext` has each register, by DWARF number, and then the pc.
 const CONTEXT_64: [i32; 17] = [
@@ -42,7 +43,28 @@ fn recognise(
     let context = trampolines
         .iter()
         .find_map(|trampoline| context_at(image, address, trampoline))?;
-    let sp = image.arch().facts().sp;
+    rule(image.arch(), context, layout)
+}
+
+/// Knows a 32-bit signal frame by the segment registers in it. The trampoline is in a vdso that
+/// a 64-bit profiler seldom has.
+pub(super) fn frame_32(stack: &Stack<'_>) -> Option<Rule> {
+    /// The code and data selectors of a user process under a 64-bit kernel and a 32-bit one.
+    const SELECTORS: [(u64, u64); 2] = [(0x23, 0x2b), (0x73, 0x7b)];
+    let holds_context = |context: &u64| {
+        let selector = |offset| stack.word(context + offset).map(|word| word & 0xffff);
+        let (code, data) = (selector(60), [8, 12, 72].map(selector));
+        SELECTORS
+            .iter()
+            .any(|&(cs, ds)| code == Some(cs) && data == [Some(ds); 3])
+    };
+    let signal = stack.word(0).filter(|signal| (1..=64).contains(signal));
+    let context = signal.and([4, 160].into_iter().find(holds_context))?;
+    rule(Arch::X86, context as i32, &CONTEXT_32)
+}
+
+fn rule(arch: Arch, context: i32, layout: &[i32]) -> Option<Rule> {
+    let sp = arch.facts().sp;
     let saved = |offset| Recover::AtRegister {
         register: sp,
         offset: context + offset,

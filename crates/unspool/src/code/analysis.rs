@@ -81,15 +81,19 @@ impl<'a> Query<'a> {
         (findings.reached.is_some() && !findings.balanced) || self.is_in_loader_entry(entry)
     }
 
-    /// A dynamic loader's entry code runs straight through its calls, with its link register unsaved,
+    /// A dynamic loader's entry code runs straight through its calls, saving nothing for a caller,
     /// to a jump to the program.
     fn is_in_loader_entry(&self, mut at: Position) -> bool {
-        let Some(lr) = self.program.facts.lr else {
-            return false;
-        };
+        let lr = self.program.facts.lr;
         let (start, mut instruction, mut called) = (at.address, Instruction::new(), false);
         while at.address - start < ENTRY_REACH && self.program.decode(at, &mut instruction) {
-            let saves = |op: &Op| matches!(op, Op::Store { from, .. } if *from == Some(lr));
+            let saves = |op: &Op| match *op {
+                Op::Store {
+                    from: Some(from), ..
+                } if lr.is_none() => u64::from(self.program.isa.preserved) >> from & 1 != 0,
+                Op::Store { from, .. } => lr.is_some() && from == lr,
+                _ => false,
+            };
             match instruction.flow {
                 _ if instruction.ops().iter().any(saves) => break,
                 Flow::Call(_) => called = true,

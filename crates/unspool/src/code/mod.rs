@@ -37,7 +37,7 @@ use crate::module::Image;
 use crate::rule::Rule;
 use analysis::{BUDGET, Query};
 pub use check::{Call, CallChecker, Verdict};
-use ir::{Position, Reg};
+use ir::{Flow, Instruction, Position, Reg};
 use program::Program;
 
 /// What the code says of the frame at an address.
@@ -91,6 +91,37 @@ pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddr
         }
     });
     agreed.unwrap_or(Analysis::Unknown)
+}
+
+/// Whether the call before a return address surely did not lead to generated code: it is a direct
+/// call to a function that jumps nowhere but within itself.
+pub(crate) fn call_stays_in_module(image: Image<'_>, return_address: u64) -> bool {
+    /// Larger functions are not read.
+    const MAX_SIZE: u64 = 16 << 10;
+    let check = || {
+        let (program, mut instruction) = (Program::new(image)?, Instruction::new());
+        program.call_before(program.position(return_address), &mut instruction)?;
+        let Flow::Call(mut at) = instruction.flow else {
+            return None;
+        };
+        let bounds = program
+            .bounds(at.address)
+            .filter(|bounds| bounds.start == at.address && bounds.end - bounds.start <= MAX_SIZE)?;
+        while at.address < bounds.end {
+            match program
+                .decode(at, &mut instruction)
+                .then_some(instruction.flow)?
+            {
+                Flow::JumpTo(_) | Flow::TailCall => return None,
+                Flow::Jump(to) | Flow::Branch(_, to) if !bounds.contains(&to.address) => {
+                    return None;
+                }
+                _ => at = instruction.next,
+            }
+        }
+        Some(())
+    };
+    check().is_some()
 }
 
 /// The registers whose bits are set.

@@ -1,5 +1,7 @@
 //! A module's code, with the facts needed to read it.
 
+use core::ops::Range;
+
 use super::ir::{Flow, Instruction, Isa, Position};
 use super::value::{Base, Symbol};
 use crate::arch::Facts;
@@ -64,6 +66,27 @@ impl<'a> Program<'a> {
             }
         });
         found
+    }
+
+    /// The function or the part of one that holds an address, by its symbol or else its FDE.
+    pub fn bounds(self, address: u64) -> Option<Range<u64>> {
+        let symbol = self
+            .image
+            .function(address)
+            .filter(|function| function.size > 0)
+            .map(|function| {
+                let start = self.position(function.address).address;
+                start..start.saturating_add(function.size)
+            });
+        symbol.or_else(|| {
+            Some(
+                self.image
+                    .tables()
+                    .find_map(|table| table.find(address))?
+                    .fde
+                    .range,
+            )
+        })
     }
 
     /// The role of the function that starts exactly here.

@@ -50,6 +50,13 @@ impl Rules<'_> {
         cached.unwrap_or_else(|| self.first_visit(address, Some(key)))
     }
 
+    /// Whether a frame pointer that leads to this return address must have skipped a frame.
+    #[inline(never)]
+    pub fn is_closed_call(&mut self, address: u64) -> bool {
+        let place = Place::of(self.space, self.arch, CodeAddress::Return(address));
+        matches!(place, Ok(Place::Module(site)) if self.finder.closed_calls.contains(&site))
+    }
+
     #[cold]
     #[inline(never)]
     fn first_visit(&mut self, address: CodeAddress, key: Option<u64>) -> Packed {

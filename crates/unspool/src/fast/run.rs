@@ -164,6 +164,9 @@ pub(super) fn run<const WORD: usize>(
                 None => return done(End::SnapshotExhausted, slot(cfa, rule.slot)),
             },
         } & address_bits;
+        if rule.method == Method::FramePointer && !window.holds(pc) && rules.is_closed_call(pc) {
+            return Err(at.handover());
+        }
         let Some(frame) = frames.get_mut(at.count) else {
             return Err(at.handover());
         };

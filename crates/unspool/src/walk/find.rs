@@ -64,6 +64,7 @@ struct Kept {
 /// Runs the strategies, and keeps their latest answers.
 pub(crate) struct Finder {
     pub decoder: Decoder,
+    pub closed_calls: super::screen::ClosedCalls,
     #[cfg(feature = "code-analysis")]
     scratch: Option<crate::code::Scratch>,
     frame_pointers: bool,
@@ -75,6 +76,7 @@ impl Finder {
     pub fn new(options: &Options) -> Self {
         Self {
             decoder: Decoder::new(),
+            closed_calls: super::screen::ClosedCalls::new(),
             #[cfg(feature = "code-analysis")]
             scratch: options.code_analysis.then(crate::code::Scratch::new),
             frame_pointers: options.frame_pointers,

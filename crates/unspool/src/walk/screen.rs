@@ -41,3 +41,31 @@ pub(crate) fn landing<'a>(finder: &mut Finder, site: &Site<'a>) -> Result<Landin
 pub(crate) fn follows_call(site: &Site<'_>) -> bool {
     (site.main.arch().facts().follows_call)(site.main_image(), site.address.address())
 }
+
+/// Remembers which calls cannot have entered generated code.
+///
+/// Generated code that keeps no frame pointer leaves its caller's in place, and that leads to a true
+/// return address of a frame further up. Such an address mostly gives itself away by its call.
+pub(crate) struct ClosedCalls([(u64, u64, bool); Self::KEPT]);
+
+impl ClosedCalls {
+    const KEPT: usize = 128;
+
+    pub fn new() -> Self {
+        Self([(0, 0, false); Self::KEPT])
+    }
+
+    pub fn contains(&mut self, site: &Site<'_>) -> bool {
+        let (id, address) = (site.handle.id(), site.address.address());
+        let kept = &mut self.0[crate::slots::index::<{ Self::KEPT }>(address ^ id << 40)];
+        #[cfg(feature = "code-analysis")]
+        if (kept.0, kept.1) != (id, address) {
+            *kept = (
+                id,
+                address,
+                crate::code::call_stays_in_module(site.main_image(), address),
+            );
+        }
+        kept.2
+    }
+}

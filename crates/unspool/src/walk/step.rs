@@ -90,7 +90,11 @@ impl<'a> Walk<'a, '_> {
         let facts = registers.arch().facts();
         let rule = self.signal_rule(registers)?;
         // A handler that has no frame has the same sp, but has not yet gone where its link register points.
-        if let Some(link) = registers.slot(facts.lr?).filter(|_| self.exact) {
+        if let Some(link) = facts
+            .lr
+            .and_then(|lr| registers.slot(lr))
+            .filter(|_| self.exact)
+        {
             let link = link & registers.address_bits() & !facts.state_bits;
             (registers.pc().wrapping_sub(link) <= TRAMPOLINE).then_some(())?;
         }
@@ -133,6 +137,12 @@ impl<'a> Walk<'a, '_> {
                 return Err(Failure::Impossible(self.stop(End::NoProgress)));
             }
             match Place::of(self.space, arch, CodeAddress::Return(caller.pc())) {
+                Ok(Place::Module(site))
+                    if method == Method::FramePointer
+                        && self.finder.closed_calls.contains(&site) =>
+                {
+                    return Err(Failure::Impossible(self.stop(End::NoUnwindInfo)));
+                }
                 Ok(Place::Module(site)) => match screen::landing(self.finder, &site) {
                     Ok(Landing::Impossible) => {
                         return Err(Failure::Impossible(self.stop(End::BadUnwindInfo)));

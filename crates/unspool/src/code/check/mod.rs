@@ -270,6 +270,17 @@ impl CallChecker {
             return call;
         };
         call.target = runtime(target);
+        let inside = to
+            .filter(|to| to.module == from.module)
+            .map(|to| to.address.lookup_address());
+        // Most calls need no more. One FDE covers all of a PLT, but a stub that is running is a callee too.
+        if inside
+            .zip(from.program.bounds(target.address))
+            .is_some_and(|(address, bounds)| bounds.contains(&address))
+        {
+            call.verdict = Verdict::Direct;
+            return call;
+        }
         if self.targets.len() >= MAX_TARGETS {
             self.targets.clear();
         }
@@ -278,9 +289,6 @@ impl CallChecker {
             .targets
             .entry(key)
             .or_insert_with(|| Reach::from(from.program, &mut self.scratch, target));
-        let inside = to
-            .filter(|to| to.module == from.module)
-            .map(|to| to.address.lookup_address());
         let found = inside.and_then(|address| reach.find(address));
         call.left = found == Some(Entry::TailCall);
         call.verdict = match found {

@@ -93,7 +93,7 @@ impl Search<'_> {
             return self.reach.pieces.push((start.address..end, entry));
         }
         self.reach.open |= is_retpoline(program, start);
-        let bounds = bounds(program, start.address);
+        let bounds = program.bounds(start.address);
         if let Some(bounds) = bounds
             .clone()
             .filter(|bounds| self.seen.insert(!bounds.start))
@@ -161,7 +161,7 @@ impl Search<'_> {
             if !goes_on || self.seen.contains(&at.address) {
                 break;
             }
-            if self::bounds(program, at.address) != bounds {
+            if program.bounds(at.address) != bounds {
                 self.add(at, entry.max(Entry::Jump));
                 break;
             }
@@ -202,9 +202,9 @@ impl Search<'_> {
 
     fn kind_of_jump(&self, from: Position, to: Position, always: bool) -> Entry {
         let program = self.program;
-        let there = bounds(program, to.address);
+        let there = program.bounds(to.address);
         match program.role_at(to.address) {
-            _ if there.is_some() && there == bounds(program, from.address) => Entry::Call,
+            _ if there.is_some() && there == program.bounds(from.address) => Entry::Call,
             Some(Role::Fragment) => Entry::Jump,
             Some(_) => Entry::TailCall,
             None if stub_end(program, to).is_some() => Entry::TailCall,
@@ -223,28 +223,6 @@ impl Search<'_> {
     }
 }
 
-/// The function or the part of one that holds an address, by its symbol or else its FDE.
-fn bounds(program: Program<'_>, address: u64) -> Option<Range<u64>> {
-    let symbol = program
-        .image
-        .function(address)
-        .filter(|function| function.size > 0)
-        .map(|function| {
-            let start = program.position(function.address).address;
-            start..start.saturating_add(function.size)
-        });
-    symbol.or_else(|| {
-        Some(
-            program
-                .image
-                .tables()
-                .find_map(|table| table.find(address))?
-                .fde
-                .range,
-        )
-    })
-}
-
 /// Whether the function that runs at `address` surely has something on the stack.
 fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
     let empty = Cfa::Register {
@@ -256,7 +234,7 @@ fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool 
 
 /// Whether an address may lie in a cold part: nothing shows that what holds it can be called.
 pub(super) fn is_fragment(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
-    match (program.image.function(address), bounds(program, address)) {
+    match (program.image.function(address), program.bounds(address)) {
         (Some(function), _) => function.role == Role::Fragment,
         (None, Some(bounds)) => {
             has_frame(program, scratch, bounds.start)

@@ -2,6 +2,7 @@
 
 use super::{Explorer, Goal, Restart, Space, Start};
 use crate::code::callee::Outcome;
+use crate::code::derive;
 use crate::code::ir::{Flow, Instruction, Position};
 use crate::code::start::FUNCTION_ALIGNMENT;
 use crate::code::state::{State, Suspect};
@@ -127,6 +128,14 @@ impl Explorer<'_> {
                 });
             }
             _ if returns => {}
+            // A function that sets up a frame pointer has shown its start, whatever its convention.
+            _ if matches!(
+                self.goal,
+                Goal::Reach {
+                    start: Start::Symbol,
+                    ..
+                }
+            ) && derive::has_frame_record(program, state) => {}
             error => {
                 if !matches!(
                     self.goal,

@@ -4,13 +4,17 @@
 //! the address, and accept it if the code then comes to another such jump, or a return, intact.
 
 use super::{Explorer, Goal, Restart, Start};
-use crate::code::ir::{Op, Position};
+use crate::Arch;
+use crate::code::ir::{Flow, Op, Position};
 use crate::code::state::State;
 use crate::code::value::{Base, Value};
 use crate::code::{derive, registers_in};
 
 /// The most bytes of arguments that a handler is taken to have pushed.
 const MAX_PUSHED: i32 = 256;
+
+/// The farthest that a jump is taken to stay in its function.
+const MAX_SPAN: u64 = 16 << 10;
 
 /// What has come of assuming the frame.
 #[derive(Clone, Copy, Default)]
@@ -52,6 +56,18 @@ impl Explorer<'_> {
         }
     }
 
+    /// Takes in a direct jump. Cold parts lie far away, and are left out.
+    pub(super) fn note_span(&mut self, state: &State, at: Position, flow: Flow) {
+        if let (Goal::Reach { running, .. }, Flow::Jump(to) | Flow::Branch(_, to)) =
+            (self.goal, flow)
+        {
+            self.space.findings.spans |= (self.origin.address..running.address)
+                .contains(&at.address)
+                && (running.address..at.address.saturating_add(MAX_SPAN)).contains(&to.address)
+                && state.sp(self.program) != Some(self.program.first_sp());
+        }
+    }
+
     /// Takes in an instruction that runs under the assumption.
     pub(super) fn note_ownership(&mut self, state: &State, ops: &[Op]) {
         let program = self.program;
@@ -81,9 +97,9 @@ impl Explorer<'_> {
             .image
             .function(running.address)
             .map(|function| program.position(function.address));
-        let has_symbol = holder == Some(self.origin);
+        let is_inside = holder == Some(self.origin) || self.space.findings.spans;
         let saves = first.has_saved(program);
-        if self.space.findings.contradicted || !(has_symbol || (start != Start::Entry && saves)) {
+        if self.space.findings.contradicted || start == Start::Entry || !(is_inside || saves) {
             return Ok(());
         }
         self.space.findings.saves |= saves;
@@ -91,10 +107,14 @@ impl Explorer<'_> {
         if let Some(pushed @ 1..=MAX_PUSHED) = outcome.pushed {
             outcome = self.assume_frame(state, running, pushed)?;
         }
-        // Without a symbol, the address may be in a frameless function that merely follows this one.
+        // Unless it is known to be inside, the address may be in a frameless function that merely
+        // follows this one. If it is, an aligned call will do for code that never comes back.
         let findings = &mut self.space.findings;
-        findings.contradicted |=
-            !(outcome.intact && (has_symbol || outcome.owns_frame || findings.aligned_call));
+        let calls = findings.aligned_call && !findings.misaligned_call;
+        findings.contradicted |= !match is_inside {
+            true => outcome.intact || (calls && program.image.arch() != Arch::X86),
+            false => outcome.intact && (outcome.owns_frame || calls),
+        };
         Ok(())
     }
 

@@ -24,7 +24,7 @@ use dispatch::Assumption;
 /// The most instructions run in one exploration, so that it leaves budget for others.
 const MAX_STEPS: u32 = 100_000;
 /// How many more are run once a search for a return has found one, to hear of any that disagree.
-const STEPS_AFTER_RETURN: u32 = 600;
+const STEPS_AFTER_RETURN: u32 = 150;
 const MAX_CORRECTIONS: usize = 32;
 const MAX_VARIABLE: usize = 4;
 
@@ -72,6 +72,9 @@ pub(super) struct Findings {
     pub saves: bool,
     /// A path jumps to an unknown place with a frame on the stack.
     pub dispatches: bool,
+    /// A path with a frame jumps over the address, which is therefore in the same function.
+    spans: bool,
+
     /// A path does so with sp and every callee-saved register as they were at the start.
     pub frameless_jump: bool,
     /// A path met bytes that are no instruction, or returned with an sp that was not followed.
@@ -211,6 +214,7 @@ impl Explorer<'_> {
                 self.arrive(state);
             }
             self.note_ownership(state, instruction.ops());
+            self.note_span(state, at, flow);
             let branches = guard.is_some() || !matches!(flow, Flow::Next | Flow::Padding);
             if branches {
                 self.space.blocks.set_end(block, next.address);
@@ -335,6 +339,9 @@ impl Explorer<'_> {
     fn switch(&mut self, state: &State, switch: Switch) -> Result<(), Restart> {
         let program = self.program;
         let mut last = None;
+        if !switch.complete && matches!(self.goal, Goal::Reach { .. }) {
+            self.note_dispatch(state);
+        }
         self.space.budget = self.space.budget.saturating_sub(switch.cases.into());
         for target in (0..switch.cases).map_while(|index| switch.case(program, index)) {
             // Compilers point the cases that cannot happen at the end of the function.

@@ -418,6 +418,14 @@ impl Lowering<'_> {
             self.out.push(Op::Clobber(1 << T0));
             return (T0, 0);
         }
+        if let (None, Some((from, scale)), 0) = (base, index, offset) {
+            self.out.push(Op::ShiftLeft {
+                to: T0,
+                from,
+                by: scale.trailing_zeros() as u8,
+            });
+            return (T0, 0);
+        }
         let (base, offset) = match base {
             Some(base) => (base, offset),
             None => {
