@@ -10,11 +10,11 @@ use unspool_bench::timing::{self, Mode};
 use unspool_bench::workload::Workload;
 
 const USAGE: &str = "\
-cargo bench -p unspool-bench [--features c-peers] --bench peers -- [OPTIONS] [FILE...]
+cargo bench -p unspool-bench [--features c-peers,c-api] --bench peers -- [OPTIONS] [FILE...]
 
   FILE...          perf recordings of x86-64 programs; by default a small committed one
   --record DIR     record the standard workloads into DIR, and use them
-  --columns A,B    from unspool, framehop, libunwind, libdw, floor and plain
+  --columns A,B    from unspool, framehop, libunwind, libdw, floor, c-api and plain
   --modes A,B      from cold, warm and hot
   --rounds N       keep the best of N rounds (default 9)
   --no-check       do not compare the stacks
@@ -178,6 +178,7 @@ fn summarise(plan: &Plan, results: &[Times]) {
     let column = |name| plan.columns.iter().position(|column| column == name);
     for (title, slow, fast) in [
         ("above the floor", "unspool", "floor"),
+        ("C API over Rust", "c-api", "unspool"),
         ("vs plain", "plain", "unspool"),
         ("vs libdw", "libdw", "unspool"),
         ("vs libunwind", "libunwind", "unspool"),
@@ -186,12 +187,13 @@ fn summarise(plan: &Plan, results: &[Times]) {
         let (Some(slow), Some(fast)) = (column(slow), column(fast)) else {
             continue;
         };
+        let digits = if plan.columns[slow] == "c-api" { 2 } else { 1 };
         let cell = |&mode: &Mode| {
             let logs = results
                 .iter()
                 .map(|times| (times[slow][mode as usize] / times[fast][mode as usize]).ln());
             format!(
-                "{} {:.1}x",
+                "{} {:.digits$}x",
                 mode.name(),
                 (logs.sum::<f64>() / results.len() as f64).exp()
             )

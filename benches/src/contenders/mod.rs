@@ -2,6 +2,8 @@
 
 #[cfg(feature = "c-peers")]
 mod c;
+#[cfg(feature = "c-api")]
+mod c_api;
 mod floor;
 mod framehop;
 mod ours;
@@ -16,6 +18,8 @@ pub use ours::Ours;
 /// Every contender in this build.
 pub const NAMES: &[&str] = &[
     "unspool",
+    #[cfg(feature = "c-api")]
+    "c-api",
     "framehop",
     #[cfg(feature = "c-peers")]
     "libunwind",
@@ -58,6 +62,8 @@ pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contend
             workload,
             unspool::Options::new().shortcuts(false),
         )),
+        #[cfg(feature = "c-api")]
+        "c-api" => Box::new(c_api::CApi::new(workload)),
         "framehop" => Box::new(framehop::Framehop::new(workload)),
         #[cfg(feature = "c-peers")]
         "libunwind" => Box::new(c::Peer::new(workload, c::LIBUNWIND)?),
@@ -65,7 +71,7 @@ pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contend
         "libdw" => Box::new(c::Peer::new(workload, c::LIBDW)?),
         "floor" => Box::new(floor::Floor::new(workload)),
         _ => bail!(
-            "no column is called {name}: this build has {NAMES:?}, and `--features c-peers` adds the C peers"
+            "no column is called {name}: this build has {NAMES:?}, and `--features c-peers,c-api` adds the rest"
         ),
     };
     contender.forget();

@@ -14,7 +14,7 @@ pub struct Ours<'a> {
     workload: &'a Workload,
     options: Options,
     unwinder: Option<Unwinder>,
-    spaces: Vec<AddressSpace>,
+    pub(super) spaces: Vec<AddressSpace>,
     /// The index of the binary behind each handle's id.
     binaries: HashMap<u64, usize>,
     /// The binary, the part and the nanoseconds of each load so far.
@@ -35,15 +35,6 @@ impl<'a> Ours<'a> {
         ours.forget();
         ours.start();
         ours
-    }
-
-    /// Another unwinder that shares this one's modules.
-    pub fn sibling(&self) -> Self {
-        Self {
-            spaces: self.spaces.clone(),
-            binaries: self.binaries.clone(),
-            ..Self::new(self.workload, self.options.clone())
-        }
     }
 
     /// The address space of a sample.

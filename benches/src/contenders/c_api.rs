@@ -1,0 +1,86 @@
+//! unspool through its C interface. Its modules are loaded beforehand, so only warm and hot compare with Rust's.
+
+use std::ptr;
+
+use unspool::Options;
+use unspool_capi::{
+    unspool_registers, unspool_space, unspool_trace, unspool_unwind, unspool_unwinder,
+    unspool_unwinder_free, unspool_unwinder_new,
+};
+
+use super::{Contender, MAX_DEPTH, Ours};
+use crate::workload::{Sample, Workload};
+
+pub struct CApi<'a> {
+    workload: &'a Workload,
+    spaces: Vec<unspool_space>,
+    registers: Vec<unspool_registers>,
+    unwinder: *mut unspool_unwinder,
+    addresses: Vec<u64>,
+}
+
+impl<'a> CApi<'a> {
+    pub fn new(workload: &'a Workload) -> Self {
+        let mut ours = Ours::new(workload, Options::new());
+        ours.pass(&workload.samples);
+        Self {
+            workload,
+            spaces: ours.spaces.iter().cloned().map(Into::into).collect(),
+            registers: workload
+                .samples
+                .iter()
+                .map(|sample| (&sample.registers).into())
+                .collect(),
+            unwinder: ptr::null_mut(),
+            addresses: vec![0; MAX_DEPTH],
+        }
+    }
+}
+
+impl Contender for CApi<'_> {
+    fn forget(&mut self) {
+        // SAFETY: it is null or came from `unspool_unwinder_new`, and is not kept.
+        unsafe { unspool_unwinder_free(std::mem::replace(&mut self.unwinder, ptr::null_mut())) };
+    }
+
+    fn start(&mut self) {
+        // SAFETY: null stands for the default options.
+        unsafe { unspool_unwinder_new(ptr::null(), &mut self.unwinder) };
+    }
+
+    #[inline]
+    fn unwind(&mut self, sample: &Sample) -> usize {
+        let mut trace = unspool_trace::default();
+        (trace.size, trace.capacity, trace.addresses) =
+            (size_of_val(&trace), MAX_DEPTH, self.addresses.as_mut_ptr());
+        let (space, registers) = (&self.spaces[sample.space], &self.registers[sample.index]);
+        let (sp, stack) = (
+            sample.registers.sp(),
+            self.workload.snapshot(sample).bytes(),
+        );
+        // SAFETY: every pointer is to a live value of the size given.
+        unsafe {
+            unspool_unwind(
+                self.unwinder,
+                space,
+                registers,
+                sp,
+                stack.as_ptr().cast(),
+                stack.len(),
+                &mut trace,
+            )
+        };
+        trace.count
+    }
+
+    fn addresses(&mut self, sample: &Sample) -> Vec<u64> {
+        let count = self.unwind(sample);
+        self.addresses[..count].to_vec()
+    }
+}
+
+impl Drop for CApi<'_> {
+    fn drop(&mut self) {
+        self.forget();
+    }
+}
