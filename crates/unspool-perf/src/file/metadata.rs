@@ -22,8 +22,6 @@ const BUILD_ID_SIZE: usize = 20;
 const UPDATE_NAME: u64 = 2;
 /// What a pipe's metadata may take in memory. The formats of all tracepoints come to a few MB.
 const MAX_METADATA_BYTES: usize = 64 << 20;
-/// `perf inject --jit` lists one file for each function.
-const MAX_BUILD_IDS: usize = 1 << 20;
 /// Bounds the names of events, the architecture and the release, which samples repeat.
 const MAX_TEXT: usize = 1024;
 
@@ -175,15 +173,7 @@ fn read_build_ids(mut table: &[u8], session: &mut Session) -> Option<()> {
             Mode::Kernel if path.starts_with(KERNEL_DSO) || is_vmlinux => {
                 session.kernel.build_id = Some(id)
             }
-            _ if session.files.build_ids.len() >= MAX_BUILD_IDS => return None,
-            _ => {
-                let known = session
-                    .files
-                    .build_ids
-                    .entry(path.into())
-                    .or_insert_with(|| Some(id.clone()));
-                known.take_if(|known| *known != id);
-            }
+            _ => session.files.list(path, id)?,
         }
     }
     Some(())

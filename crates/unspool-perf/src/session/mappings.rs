@@ -87,13 +87,14 @@ impl Session {
         let is_vdso = identity.path() == VDSO;
         let is_low = range.end <= LOW_END;
         // The table has a name of its own for a 32-bit vdso, though every mapping says `[vdso]`.
-        let listed = (is_vdso && is_low)
-            .then(|| self.files.build_id(b"[vdso32]"))
-            .flatten();
-        if let (None, Some(id)) = (
-            identity.build_id(),
-            listed.or_else(|| self.files.build_id(identity.path())),
-        ) {
+        let listed = match self.files.listed(b"[vdso32]") {
+            _ if identity.build_id().is_some() => None,
+            [id] if is_vdso && is_low => Some(id.clone()),
+            _ => self
+                .files
+                .build_id_of(&identity, file_offset.wrapping_add(range.end - range.start)),
+        };
+        if let Some(id) = listed {
             identity = identity.with_build_id(id);
         }
         if is_vdso {

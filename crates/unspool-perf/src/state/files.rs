@@ -1,7 +1,7 @@
 //! The binaries that a session's processes map.
 
 use foldhash::{HashMap, HashSet};
-use unspool_elf::{Binaries, Binary, BuildId, Identity};
+use unspool_elf::{Binaries, Binary, BuildId, ElfFile, Identity};
 
 /// Up to this many binaries stay open while nothing maps them, as they are likely to run again.
 pub const MAX_IDLE_BINARIES: usize = 4096;
@@ -9,8 +9,8 @@ pub const MAX_IDLE_BINARIES: usize = 4096;
 #[derive(Debug)]
 pub struct Files {
     pub binaries: Binaries,
-    /// The recording's table, by path. `None` where it lists two builds under one path.
-    pub build_ids: HashMap<Box<[u8]>, Option<BuildId>>,
+    /// The recording's table, by path.
+    build_ids: HashMap<Box<[u8]>, Vec<BuildId>>,
     /// The binaries that this session asked for. Others may share the set.
     ours: HashSet<u64>,
     in_use: usize,
@@ -32,8 +32,42 @@ impl Files {
         binary
     }
 
-    pub fn build_id(&self, path: &[u8]) -> Option<BuildId> {
-        self.build_ids.get(path)?.clone()
+    /// Adds an entry of the recording's table. `None` if the table is full.
+    #[cfg(feature = "file")]
+    pub fn list(&mut self, path: &[u8], id: BuildId) -> Option<()> {
+        /// `perf inject --jit` lists one file for each function.
+        const MAX_BUILD_IDS: usize = 1 << 20;
+        const MAX_BUILDS_OF_A_PATH: usize = 64;
+
+        if self.build_ids.len() >= MAX_BUILD_IDS {
+            return None;
+        }
+        let ids = self.build_ids.entry(path.into()).or_default();
+        if !ids.contains(&id) && ids.len() < MAX_BUILDS_OF_A_PATH {
+            ids.push(id);
+        }
+        Some(())
+    }
+
+    pub fn listed(&self, path: &[u8]) -> &[BuildId] {
+        self.build_ids.get(path).map_or(&[], Vec::as_slice)
+    }
+
+    /// The table's id for a mapping of code that ends at this offset in its file.
+    ///
+    /// Containers can have several builds under one path. The table does not say which process had
+    /// which, but the size of the code often does.
+    pub fn build_id_of(&mut self, identity: &Identity, end_offset: u64) -> Option<BuildId> {
+        let mut ids = self.listed(identity.path()).to_vec();
+        if ids.len() > 1 {
+            ids.retain(|id| {
+                let binary = self.get(identity.clone().with_build_id(id.clone()));
+                binary
+                    .file()
+                    .is_none_or(|file| has_segment_ending_near(file, end_offset))
+            });
+        }
+        ids.pop().filter(|_| ids.is_empty())
     }
 
     /// Waits for the count to double, so that sweeping costs a constant for each binary.
@@ -49,4 +83,13 @@ impl Files {
         self.in_use = mapped.len();
         self.ours = mapped;
     }
+}
+
+/// A mapping ends with the page in which its segment does.
+fn has_segment_ending_near(file: &ElfFile, end_offset: u64) -> bool {
+    const PAGE: u64 = 4096;
+    let last_page = end_offset
+        .checked_sub(PAGE)
+        .and_then(|offset| file.address_of(offset));
+    last_page.is_some_and(|address| file.bytes_at(address).len() as u64 <= PAGE)
 }

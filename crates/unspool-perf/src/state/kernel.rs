@@ -120,7 +120,7 @@ impl Kernel {
             return Ok(());
         }
         let name = match mmap.path {
-            [b'/', ..] if files.build_id(mmap.path).is_none() => module_name(mmap.path),
+            [b'/', ..] if files.listed(mmap.path).is_empty() => module_name(mmap.path),
             [b'/' | b'[', ..] => mmap.path.into(),
             _ => return Ok(()),
         };

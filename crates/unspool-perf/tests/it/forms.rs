@@ -272,6 +272,22 @@ fn build_ids_come_from_the_mapping_or_else_from_the_table() {
 }
 
 #[test]
+fn of_two_builds_under_one_path_the_size_of_the_code_picks_one() {
+    let e = Attr::dwarf();
+    let table = [1, 2]
+        .map(|words| build_id(USER_MODE, &[words; 20], "/lib/shared"))
+        .concat();
+    for (length, path) in [(0x2000, "/bin/1"), (0x3000, "/bin/2")] {
+        let records = vec![
+            e.mmap(P, 1, [BASE, length, 0], true, "/lib/shared"),
+            e.work(P, 2, path),
+        ];
+        let outcome = read(&Container::new(&e, records).feature(2, table.clone()).file());
+        assert!(outcome.samples[0].is_in("/lib/shared", BASE), "{outcome:?}");
+    }
+}
+
+#[test]
 fn progress_rises_to_the_size_of_the_records() {
     let e = Attr::dwarf();
     let records: Vec<_> = (1..=100).map(|time| e.work(P, time, "/bin/1")).collect();

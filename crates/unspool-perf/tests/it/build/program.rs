@@ -10,13 +10,18 @@ pub const AFTER_CALL: u64 = CODE + 5;
 const WORK: u64 = CODE + 0x10;
 pub const IN_WORK: u64 = WORK + 8;
 
-/// Finds `/bin/N`, whose frame has N words, and `/bin/N-anything`.
+/// Finds `/bin/N`, whose frame has N words, and `/bin/N-anything`. The build id of twenty Ns
+/// finds a build of it whose segment ends in its Nth page after the first.
 pub struct Programs;
 
 impl Finder for Programs {
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
-        let words = frame_words(&String::from_utf8_lossy(identity.path()));
-        Ok(ElfFile::from_bytes(program(words.ok_or_else(Vec::new)?)).unwrap())
+        let file = match identity.build_id().map(|id| id.as_bytes()) {
+            Some(&[words @ 1..15, ..]) => Some(program(words, u64::from(words) * 0x1000)),
+            _ => frame_words(&String::from_utf8_lossy(identity.path()))
+                .map(|words| program(words, CODE)),
+        };
+        Ok(ElfFile::from_bytes(file.ok_or_else(Vec::new)?).unwrap())
     }
 }
 
@@ -29,7 +34,7 @@ pub fn frame_words(path: &str) -> Option<u8> {
         .filter(|&words| words < 15)
 }
 
-fn program(frame_words: u8) -> Vec<u8> {
+fn program(frame_words: u8, last_page: u64) -> Vec<u8> {
     let size = 8 * frame_words;
     let mut code = vec![0xe8, 0x0b, 0, 0, 0, 0xf4]; // call work; hlt
     code.resize(0x10, 0xcc);
@@ -58,7 +63,7 @@ fn program(frame_words: u8) -> Vec<u8> {
 
     let names = b"\0.text\0.eh_frame\0.shstrtab\0\0\0\0\0\0";
     let eh_frame_at = CODE + code.len() as u64;
-    let names_at = eh_frame_at + eh_frame.len() as u64;
+    let names_at = last_page + 0x100;
     let mut file = Out::default()
         .raw(b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0")
         .u16(3)
@@ -69,7 +74,7 @@ fn program(frame_words: u8) -> Vec<u8> {
         .u32(0)
         .u16(64)
         .u16(56)
-        .u16(1)
+        .u16(2)
         .u16(64)
         .u16(4)
         .u16(3);
@@ -77,8 +82,17 @@ fn program(frame_words: u8) -> Vec<u8> {
         .u32(1)
         .u32(5)
         .words(&[0, 0, 0, names_at, names_at, 0x1000]);
+    file = file.u32(4).u32(4).words(&[176, 176, 176, 36, 36, 4]);
+    file = file
+        .u32(4)
+        .u32(20)
+        .u32(3)
+        .raw(b"GNU\0")
+        .raw(&[frame_words; 20]);
     file.bytes.resize(CODE as usize, 0);
-    file = file.raw(&code).raw(&eh_frame).raw(names).raw(&[0; 64]);
+    file = file.raw(&code).raw(&eh_frame);
+    file.bytes.resize(names_at as usize, 0);
+    file = file.raw(names).raw(&[0; 64]);
     for (name, kind, flags, at, size) in [
         (1, 1, 6, CODE, code.len()),
         (7, 1, 2, eh_frame_at, eh_frame.len()),
