@@ -30,7 +30,9 @@ pub(super) fn from_start(program: Program<'_>, state: &State) -> Option<Rule> {
         })?,
     };
     let locate = |value: Value, home: Option<Reg>| {
-        if home.is_some_and(|home| state.get(home) == value) {
+        // Any call on a path that was not seen overwrites the link register, and leaves its slot alone.
+        let is_saved_link = home == program.facts.lr && slots().any(|slot| slot.value == value);
+        if !is_saved_link && home.is_some_and(|home| state.get(home) == value) {
             return home.map(|register| Recover::Register {
                 register,
                 offset: 0,

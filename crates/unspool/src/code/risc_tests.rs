@@ -104,7 +104,7 @@ fn instructions_under_one_condition_run_together() {
 fn a_literal_after_a_call_is_not_run() {
     // push {r3, lr}; ldr r0, [pc, #4]; bl elsewhere; then a literal that reads as `add sp, #8; pop {r4, pc}`
     let function = module(Arch::Arm, "b508 4801 f7f0 fffe b002 bd10");
-    assert_eq!(frame(&function, 2), Some((8, None)));
+    assert_eq!(frame(&function, 2), Some((8, Some(-4))));
 }
 
 #[test]

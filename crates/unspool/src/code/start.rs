@@ -53,7 +53,10 @@ pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
     let before =
         functions[..functions.partition_point(|function| start(function) <= address)].last();
     let symbol = before.map(|function| start(function).saturating_add(function.size));
-    let tables = image.tables().map(|table| table.gap(address).start);
+    let tables = image.tables().map(|table| match table.find(address) {
+        Some(found) => found.fde.range.start,
+        None => table.gap(address).start,
+    });
     tables
         .chain(symbol)
         .chain(crate::exidx::bounds(image, address).map(|entry| entry.start))

@@ -254,6 +254,8 @@ impl Lowering<'_> {
             }
             LR => Flow::Return { to: LR, pops: 0 },
             PC => Flow::Jump(Position::at(self.pc() & !3)),
+            // The lazy resolver, which starts with lr on the stack, ends `pop {.., lr}; bx ip`.
+            IP if self.previous(1) & 0xffff_c000 == 0xe8bd_4000 => Flow::TailCall,
             _ => Flow::JumpTo(target),
         };
         Some(())

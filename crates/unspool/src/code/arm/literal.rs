@@ -28,6 +28,12 @@ pub(super) fn is_literal(image: Image<'_>, address: u64, thumb: bool) -> bool {
     for (index, &first) in halves.iter().rev().enumerate() {
         let (start, first) = (2 * index + 2, u32::from(u16::from_le_bytes(first)));
         let load = match first {
+            // With a top byte of all zeros or ones after it, this is an earlier pool's address or offset.
+            0x4800..=0x4fff
+                if start % 4 == 0 && matches!(code[code.len() + 3 - start], 0 | 0xff) =>
+            {
+                continue;
+            }
             0x4800..=0x4fff => Some((4 * (first & 0xff), 4)),
             0xf8df | 0xed9f | 0xeddf if start >= 4 => half_before(code, start - 4)
                 .and_then(|second| wide_load(first << 16 | second, true)),

@@ -57,6 +57,16 @@ fn is_thumb(image: Image<'_>, pc: u64) -> Option<bool> {
         .rev()
         .filter_map(|index| word_before(before, 4 * index));
     let total = ahead + behind.fold(0, |sum, word| pass(word, weight(word) + sum));
+    // Start-up code has symbols with no size.
+    let functions = image.functions();
+    let nearest =
+        functions[..functions.partition_point(|function| function.address & !1 <= pc)].last();
+    let total =
+        match nearest.filter(|function| function.size == 0 && pc - (function.address & !1) < 64) {
+            Some(function) if function.address & 1 == 1 => total - 2 * SETTLED,
+            Some(_) => total + 2 * SETTLED,
+            None => total,
+        };
     (total.abs() >= SETTLED).then_some(total < 0)
 }
 
@@ -83,13 +93,28 @@ fn ends_thumb(word: u32) -> bool {
 fn weight(word: u32) -> i32 {
     match word >> 24 {
         // Thumb's `pop.w` begins as ARM's `pop` does.
-        0xe8 => 1,
+        0xe8 => {
+            if ends_arm(word) {
+                8
+            } else {
+                1
+            }
+        }
         _ if ends_arm(word) || word & 0x0fff_ffff == 0x012f_ff1e => 20,
         _ if ends_thumb(word) => -12,
         // Data processing, loads and stores. In Thumb these would be branches of unusual length.
         0xe1..=0xe3 => 9,
         0xe5 => 7,
         0xe0 | 0xe4 | 0xea | 0xed => 3,
+        0xeb if matches!(word >> 16, 0xeb00 | 0xebff) => 2,
+        // The first half of a wide Thumb instruction. In ARM, a conditional write to pc.
+        ..0x90
+            if word & 0xf000 == 0xf000
+                && word >> 16 != 0
+                && !matches!(word >> 24 & 15, 0xa | 0xb) =>
+        {
+            -8
+        }
         0 | 0xe6..=0xef => 0,
         // NEON, preloads and barriers.
         0xf2..=0xf5 => -1,
