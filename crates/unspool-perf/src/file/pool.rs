@@ -12,7 +12,7 @@ use crate::error::Cause;
 
 /// Several times the largest record, as one that is cut by the end of a chunk moves to the next.
 const CHUNK: usize = 512 << 10;
-const MAX_MEMORY_BYTES: usize = 64 << 20;
+const MAX_MEMORY_BYTES: usize = 48 << 20;
 /// Past this the older half of the queue goes on, in order or not.
 const MAX_SPILLED_BYTES: u64 = 4 << 30;
 

@@ -3,16 +3,18 @@
 mod deferred;
 mod mappings;
 mod stack;
+mod walker;
 
 use std::collections::VecDeque;
 use std::fmt;
 
 use foldhash::HashMap;
-use unspool::{Arch, Options, Unwinder};
+use unspool::{Arch, Options};
 use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
 pub(crate) use self::stack::Stack;
+use self::walker::Walker;
 use crate::error::Cause;
 use crate::event::Events;
 use crate::machine::Machine;
@@ -37,7 +39,7 @@ pub struct Session {
     pub(crate) machine: Option<Machine>,
     pub(crate) stats: Stats,
     tasks: Tasks,
-    unwinder: Unwinder,
+    walker: Walker,
     /// The last value of each counter that is not inherited, by id.
     counters: HashMap<u64, u64>,
     deferred: Deferred,
@@ -62,7 +64,7 @@ impl Session {
             machine: None,
             stats: Stats::default(),
             tasks: Tasks::default(),
-            unwinder: Unwinder::new(),
+            walker: Walker::new(Options::new(), false),
             counters: HashMap::default(),
             deferred: Deferred::default(),
             stack: Stack::new(),
@@ -78,7 +80,15 @@ impl Session {
     /// Walks with these options.
     #[must_use]
     pub fn with_options(mut self, options: Options) -> Self {
-        self.unwinder = Unwinder::with_options(options);
+        self.walker = Walker::new(options, self.walker.stitcher.is_some());
+        self
+    }
+
+    /// Whether to complete a stack that is deeper than its snapshot from earlier samples of its
+    /// thread, as a [`Stitcher`](unspool::Stitcher) does. It is off by default.
+    #[must_use]
+    pub fn with_stitching(mut self, stitch: bool) -> Self {
+        self.walker = Walker::new(self.walker.options, stitch);
         self
     }
 
@@ -270,6 +280,7 @@ impl Session {
                 is_exec,
             } => {
                 if is_exec {
+                    self.walker.forget(task.tid);
                     self.tasks.exec(task);
                 }
                 self.tasks.rename(task, name);
@@ -278,9 +289,13 @@ impl Session {
                 task,
                 parent,
                 is_made_up,
-            } => self.tasks.fork(task, parent, !is_made_up),
+            } => {
+                self.walker.forget(task.tid);
+                self.tasks.fork(task, parent, !is_made_up);
+            }
             Sideband::Exit(task) => {
                 self.deferred.release(task.tid, None);
+                self.walker.forget(task.tid);
                 self.tasks.exit(task);
             }
             Sideband::Lost(count) => {

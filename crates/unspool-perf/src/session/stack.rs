@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use unspool::{CodeAddress, End, Frame, Method, Registers, Snapshot, Unwinder};
-use unspool_elf::Binaries;
+use unspool::{CodeAddress, End, Frame, Method, Registers, Trace};
 
 use super::Session;
 use crate::Warning;
@@ -103,24 +102,7 @@ impl Stack {
         }
     }
 
-    fn walk(&mut self, unwinder: &mut Unwinder, image: &Image, binaries: &Binaries, record: &[u8]) {
-        let Some(registers) = &self.registers else {
-            return;
-        };
-        let snapshot = Snapshot::new(registers.sp(), &record[self.snapshot.clone()]);
-        let trace = unwinder.unwind_loading(image.space(), registers, snapshot, |handle, part| {
-            // Another session may have dropped the binary from a set that we share.
-            let mapped = || {
-                image
-                    .binaries(0..u64::MAX)
-                    .find(|binary| binary.id() == handle.id())
-                    .cloned()
-            };
-            match binaries.by_handle(handle).or_else(mapped) {
-                Some(binary) => binary.load(part),
-                None => handle.fill(part, None),
-            }
-        });
+    fn set_user_frames(&mut self, trace: Trace<'_>) {
         self.frames.truncate(self.kernel_depth);
         self.frames.extend_from_slice(trace.frames());
         (self.end, self.end_address) = (trace.end(), trace.end_address());
@@ -177,7 +159,7 @@ impl Session {
                 task,
             );
         } else {
-            self.tasks.enter(task);
+            self.tasks.enter(task).1.image.note_sample();
         }
         if self.stack.frames.is_empty() {
             self.stack.push_sampled(fields.ip, fields.mode);
@@ -188,6 +170,7 @@ impl Session {
     fn add_user_frames(&mut self, record: &[u8], values: Values<'_>, task: Task) {
         let (fields, stack) = (values.fields, &mut self.stack);
         let (_, process) = self.tasks.enter(task);
+        process.image.note_sample();
         if self.machine.is_none() {
             self.machine = machine_of(&process.image, values);
         }
@@ -233,17 +216,19 @@ impl Session {
             .as_ref()
             .filter(|old| has_pc(old) && !(process.has_vdso && has_pc(&process.image)));
         stack.is_before_exec = old.is_some();
-        if let Some(old) = old {
-            return stack.walk(&mut self.unwinder, old, &self.files.binaries, record);
-        }
-        process.image.set_arch(registers.arch(), &mut self.files);
-        stack.snapshot = fields.stack.clone();
-        stack.walk(
-            &mut self.unwinder,
-            &process.image,
-            &self.files.binaries,
-            record,
-        );
+        let image = match old {
+            Some(old) => old,
+            None => {
+                process.image.set_arch(registers.arch(), &mut self.files);
+                stack.snapshot = fields.stack.clone();
+                &process.image
+            }
+        };
+        let bytes = &record[stack.snapshot.clone()];
+        let trace = self
+            .walker
+            .walk(task.tid, image, &self.files.binaries, registers, bytes);
+        stack.set_user_frames(trace);
     }
 }
 

@@ -113,6 +113,11 @@ impl Image {
     }
 
     #[inline]
+    pub fn note_sample(&mut self) {
+        self.contents.note_use();
+    }
+
+    #[inline]
     pub fn locator(&self) -> Locator<'_> {
         Locator {
             contents: &self.contents,

@@ -300,3 +300,28 @@ fn progress_rises_to_the_size_of_the_records() {
     assert!(steps.is_sorted() && steps[49].abs_diff(size / 2) <= 1);
     assert_eq!(recording.progress(), (size, Some(size)));
 }
+
+#[test]
+fn a_kcore_directory_gives_the_code_and_the_symbols_of_the_kernel() {
+    let (e, directory) = (Attr::dwarf(), tempfile::tempdir().unwrap());
+    let path = |name| directory.path().join(name);
+    let mut kcore = program(1, CODE);
+    let first_segment_address = 64 + 16;
+    kcore[first_segment_address..][..8].copy_from_slice(&KERNEL_TEXT.to_le_bytes());
+    fs::create_dir(path("kcore_dir")).unwrap();
+    fs::write(path("kcore_dir/kcore"), kcore).unwrap();
+    fs::write(path("kcore_dir/kallsyms"), "").unwrap();
+    fs::write(path("data"), Container::new(&e, two_rounds(&e)).file()).unwrap();
+
+    let mut recording = Recording::open(&directory, bare_session()).unwrap();
+    assert_eq!(
+        recording.kallsyms_path(),
+        Some(&*path("kcore_dir/kallsyms"))
+    );
+    let sample = recording.next_sample().unwrap().unwrap();
+    assert_eq!(
+        sample.code(KERNEL_TEXT + CODE)[..6],
+        sample.code(BASE + CODE)[..6]
+    );
+    assert!(sample.code(KERNEL_TEXT - 1).is_empty());
+}

@@ -319,3 +319,35 @@ fn a_session_survives_another_dropping_their_shared_binaries() {
     binaries.retain(|_| false);
     assert!(feed(&mut session, &[event.work(P, 2, "/bin/1")])[0].is_in("/bin/1", BASE));
 }
+
+#[test]
+fn a_cut_stack_is_stitched_from_its_own_thread_and_not_from_an_earlier_one() {
+    let e = Attr::dwarf();
+    let cut = |task| {
+        e.sample(&Spec {
+            stack: vec![0],
+            ..Spec::in_program(task, 3, "/bin/1", BASE)
+        })
+    };
+    let (thread, whole) = ((10, 11), e.work((10, 11), 2, "/bin/1"));
+    let records = [
+        e.load(P, 1, "/bin/1"),
+        whole.clone(),
+        whole,
+        cut(thread),
+        cut(P),
+        e.fork(thread, P, 4),
+        cut(thread),
+    ];
+    for stitches in [true, false] {
+        let seen = feed(
+            &mut session(Arch::X86_64, &e).with_stitching(stitches),
+            &records,
+        );
+        let whole: Vec<_> = seen
+            .iter()
+            .map(|sample| sample.is_in("/bin/1", BASE))
+            .collect();
+        assert_eq!(whole, [true, true, stitches, false, false]);
+    }
+}

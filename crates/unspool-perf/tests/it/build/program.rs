@@ -34,7 +34,7 @@ pub fn frame_words(path: &str) -> Option<u8> {
         .filter(|&words| words < 15)
 }
 
-fn program(frame_words: u8, last_page: u64) -> Vec<u8> {
+pub fn program(frame_words: u8, last_page: u64) -> Vec<u8> {
     let size = 8 * frame_words;
     let mut code = vec![0xe8, 0x0b, 0, 0, 0, 0xf4]; // call work; hlt
     code.resize(0x10, 0xcc);
