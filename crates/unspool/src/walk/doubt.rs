@@ -93,23 +93,25 @@ fn follows_add_to_sp(site: &Site<'_>, start: u64) -> bool {
     })
 }
 
-/// The resolver's true rule, from the one that its CFI gives.
+/// The rule at an aarch64 function's first instruction.
+pub(crate) fn frameless() -> Rule {
+    let (sp, lr) = (31, 30);
+    let mut rule = Rule::new(Cfa::Register { register: sp, offset: 0 }, Recover::Register { register: lr, offset: 0 });
+    rule.registers[usize::from(lr)] = Recover::Undefined;
+    rule
+}
+
+/// The resolver's true rule, from the one that its CFI gives. It saves no register that a call preserves.
 pub(crate) fn mend_resolver(rule: &Rule) -> Rule {
-    let Cfa::Register { register, offset } = rule.cfa else {
-        return rule.clone();
-    };
-    let lr = Recover::Register {
-        register: 30,
-        offset: 0,
-    };
-    let cfa = Cfa::Register {
-        register,
-        offset: offset.saturating_add(PUSHED_BY_PLT),
-    };
-    // It saves none of the registers that a call preserves.
-    let mut mended = Rule::new(cfa, if offset < 0 { lr } else { Recover::AtCfa(-8) });
-    mended.registers[30] = Recover::Undefined;
-    mended
+    match rule.cfa {
+        Cfa::Register { register, offset: offset @ 0.. } => Rule {
+            cfa: Cfa::Register { register, offset: offset.saturating_add(PUSHED_BY_PLT) },
+            return_address: Recover::AtCfa(-8),
+            ..frameless()
+        },
+        // It has popped the pair.
+        _ => frameless(),
+    }
 }
 
 /// Whether the rule from the code shows that the one from the CFI does not hold.

@@ -26,6 +26,12 @@ impl Explorer<'_> {
         instruction: &Instruction,
     ) -> Result<bool, Restart> {
         let program = self.program;
+        // At a call, `.ARM.exidx` tells as much as a return would.
+        if let Goal::Return { .. } = self.goal
+            && let Some(rule) = crate::exidx::rule(program.image, at.address)
+        {
+            return self.returns_by(state, at, &rule).map(|()| false);
+        }
         let outcome = self.outcome(state, at, instruction);
         let is_goal = self.seeks(CodeAddress::Return(instruction.next.address));
         if let Outcome::ReadsPc(register) = outcome {

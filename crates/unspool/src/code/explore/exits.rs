@@ -7,7 +7,7 @@ use crate::code::ir::Position;
 use crate::code::state::State;
 use crate::code::value::{Base, Symbol, Value};
 use crate::code::{derive, registers_in};
-use crate::rule::{Cfa, Rule};
+use crate::rule::{Cfa, Recover, Rule};
 
 impl Explorer<'_> {
     /// Whether a jump from a function's start leaves for another function, which need not be read.
@@ -52,6 +52,25 @@ impl Explorer<'_> {
         state
             .sp(self.program)
             .map_or(Ok(()), |cfa| self.leave(state, at, target, cfa))
+    }
+
+    /// Takes down the frame as a rule for this instruction says to.
+    pub(super) fn returns_by(&mut self, state: &mut State, at: Position, rule: &Rule) -> Result<(), Restart> {
+        let (program, before) = (self.program, state.clone());
+        let Cfa::Register { register: base, offset } = rule.cfa else {
+            return Ok(());
+        };
+        let saved = |recover| match recover {
+            Recover::AtCfa(slot) => Some(before.load(program, (base, offset.wrapping_add(slot)), program.facts.word, false)),
+            _ => None,
+        };
+        for register in registers_in(program.isa.preserved.into()) {
+            if let Some(value) = saved(rule.registers[usize::from(register)]) {
+                state.set(register, value);
+            }
+        }
+        state.set(program.facts.sp, before.get(base).plus(offset.into()));
+        saved(rule.return_address).map_or(Ok(()), |target| self.returns(state, at, target))
     }
 
     /// A jump to an unknown place is a switch as often as a tail call. It shows itself to be a tail
