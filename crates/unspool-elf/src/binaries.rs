@@ -114,6 +114,19 @@ impl Binaries {
         std::mem::take(&mut lock(&self.source.problems))
     }
 
+    /// Takes the pages of large mapped files out of this process's resident memory. They stay in
+    /// the kernel's cache and come back when they are read, so nothing else changes.
+    pub fn release_pages(&self) {
+        for binary in lock(&self.known).by_handle.values() {
+            let files = [&binary.0.file, &binary.0.debug_file];
+            files
+                .into_iter()
+                .filter_map(OnceLock::get)
+                .flatten()
+                .for_each(ElfFile::release_pages);
+        }
+    }
+
     /// Forgets the binaries that `keep` rejects, such as those that no process maps any more.
     /// Their files are closed when the last clone of the binary and of its handle is gone.
     pub fn retain(&self, mut keep: impl FnMut(&Binary) -> bool) {

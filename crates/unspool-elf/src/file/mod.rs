@@ -22,7 +22,7 @@ use layout::{Layout, clip};
 pub use symbols::{Binding, Symbol, SymbolKind};
 
 use crate::error::Cause;
-use crate::open::{Access, contents};
+use crate::open::{Access, Mapped, contents};
 use crate::{BuildId, Error, open_regular};
 
 /// A longer build id counts as none. SHA-1 gives 20 bytes, and SHA-256 gives 32.
@@ -42,6 +42,7 @@ pub struct ElfFile(Arc<Parsed>);
 
 struct Parsed {
     data: Bytes,
+    mapped: Option<Mapped>,
     path: Option<PathBuf>,
     layout: Layout,
     build_id: Option<BuildId>,
@@ -64,7 +65,7 @@ impl ElfFile {
 
     /// Reads an image that is already in memory.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, Error> {
-        Self::parse(bytes.into(), None).map_err(|cause| Error::new(None, cause))
+        Self::parse(bytes.into(), None, None).map_err(|cause| Error::new(None, cause))
     }
 
     pub(crate) fn load(path: &Path, access: Access) -> Result<Self, Error> {
@@ -83,15 +84,17 @@ impl ElfFile {
         if magic != elf::ELFMAG {
             return Err(Cause::not_elf(&magic));
         }
-        Self::parse(contents(file, access)?, Some(path))
+        let (data, mapped) = contents(file, access)?;
+        Self::parse(data, mapped, Some(path))
     }
 
-    fn parse(data: Bytes, path: Option<&Path>) -> Result<Self, Cause> {
+    fn parse(data: Bytes, mapped: Option<Mapped>, path: Option<&Path>) -> Result<Self, Cause> {
         let layout = Layout::parse(&data)?;
         Ok(Self(Arc::new(Parsed {
             build_id: find_build_id(&layout, &data),
             path: path.map(Path::to_owned),
             data,
+            mapped,
             layout,
             mini_debug_file: OnceLock::new(),
         })))
@@ -185,6 +188,10 @@ impl ElfFile {
                 segment.file_size - within,
             ))
         })
+    }
+
+    pub(crate) fn release_pages(&self) {
+        self.0.mapped.iter().for_each(Mapped::release_pages);
     }
 
     pub(crate) fn layout(&self) -> &Layout {

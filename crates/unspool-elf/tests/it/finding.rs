@@ -254,6 +254,35 @@ fn a_copied_file_survives_its_truncation() {
 }
 
 #[test]
+fn released_pages_leave_resident_memory_and_come_back_unchanged() {
+    let folder = TempDir::new().unwrap();
+    let path = Image::library(1)
+        .section(".big", 1, 0, vec![7; 4 << 20])
+        .write(folder.path().join("a.so"));
+    let binaries = Binaries::new(search());
+    let bytes = binaries
+        .get(at(&path))
+        .file()
+        .unwrap()
+        .section(".big")
+        .unwrap();
+    let is_resident = || {
+        let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+        let mut lines = maps.split_once(path.to_str().unwrap()).unwrap().1.lines();
+        lines
+            .find_map(|line| line.strip_prefix("Rss:"))
+            .unwrap()
+            .trim()
+            != "0 kB"
+    };
+    for _ in 0..2 {
+        assert!(bytes.iter().all(|&byte| byte == 7) && is_resident());
+        binaries.release_pages();
+        assert!(!is_resident());
+    }
+}
+
+#[test]
 fn a_live_process_gives_its_deleted_binary() {
     let folder = build("chain", "cc -O2 $SRC -o chain");
     let path = folder.path().join("chain");
