@@ -9,3 +9,10 @@ pub mod record;
 pub mod stitching;
 pub mod timing;
 pub mod workload;
+
+/// The manual's Rust code must compile. It is checked here, where framehop is at hand.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../docs/finding-binaries.md")]
+#[doc = include_str!("../../docs/migrating.md")]
+mod manual {}

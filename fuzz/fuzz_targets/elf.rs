@@ -7,15 +7,22 @@ use unspool::{AddressSpace, Options, Registers, Snapshot, Unwinder};
 use unspool_elf::ElfFile;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(file) = ElfFile::from_bytes(bytes.to_vec()) else { return };
+    let Ok(file) = ElfFile::from_bytes(bytes.to_vec()) else {
+        return;
+    };
     for symbol in file.symbols().take(64) {
         assert_eq!(file.symbol(symbol.index()).unwrap().name(), symbol.name());
     }
     for symbol in file.dynamic_symbols().take(64) {
-        assert_eq!(file.dynamic_symbol(symbol.index()).unwrap().name(), symbol.name());
+        assert_eq!(
+            file.dynamic_symbol(symbol.index()).unwrap().name(),
+            symbol.name()
+        );
     }
     assert!(file.imports().all(|import| !import.name().contains(&0)));
-    let (Some(arch), Some(module)) = (file.arch(), file.module()) else { return };
+    let (Some(arch), Some(module)) = (file.arch(), file.module()) else {
+        return;
+    };
 
     const BASE: u64 = 0x40_0000;
     let size = bytes.len() as u64;
@@ -23,14 +30,26 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     space.map(BASE..BASE + size, 0, file.handle(None));
     // Every word of the stack could be a return address.
     let offsets = (0..32).map(|index| index * 0x9e37 % size);
-    let stack: Vec<_> = offsets.clone().flat_map(|at| (BASE + at).to_le_bytes().into_iter().take(arch.word_size())).collect();
-    let (mut fast, mut plain) = (Unwinder::new(), Unwinder::with_options(Options::new().shortcuts(false)));
+    let stack: Vec<_> = offsets
+        .clone()
+        .flat_map(|at| (BASE + at).to_le_bytes().into_iter().take(arch.word_size()))
+        .collect();
+    let (mut fast, mut plain) = (
+        Unwinder::new(),
+        Unwinder::with_options(Options::new().shortcuts(false)),
+    );
     for offset in offsets.take(12) {
         if let Some(address) = file.address_of(offset) {
             assert_eq!(module.address_of(offset), Some(address));
         }
-        let (registers, snapshot) = (Registers::new(arch, BASE + offset, 0x7000), Snapshot::new(0x7000, &stack));
-        let (fast, plain) = (fast.unwind(&space, &registers, snapshot), plain.unwind(&space, &registers, snapshot));
+        let (registers, snapshot) = (
+            Registers::new(arch, BASE + offset, 0x7000),
+            Snapshot::new(0x7000, &stack),
+        );
+        let (fast, plain) = (
+            fast.unwind(&space, &registers, snapshot),
+            plain.unwind(&space, &registers, snapshot),
+        );
         assert_eq!((fast.frames(), fast.end()), (plain.frames(), plain.end()));
     }
 });

@@ -184,9 +184,7 @@ mod tests {
     fn a_panic_becomes_a_status() {
         assert_eq!(guard(|| panic!("a bug")), UNSPOOL_ERROR_INTERNAL);
         // SAFETY: the message is a C string, and no call fails while it is read.
-        assert_eq!(
-            unsafe { CStr::from_ptr(unspool_last_error()) },
-            c"the library panicked"
-        );
+        let message = unsafe { CStr::from_ptr(unspool_last_error()) };
+        assert_eq!(message, c"the library panicked");
     }
 }

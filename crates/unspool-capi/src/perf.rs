@@ -84,11 +84,18 @@ pub unsafe extern "C" fn unspool_session_new(
         create(out, || {
             let (walk, search) = settings(options)?;
             let mut session = Session::new(Binaries::new(search)).with_options(walk);
-            if let Some(arch) = options.as_ref().map(|options| options.arch).filter(|&arch| arch != 0) {
+            if let Some(arch) = options
+                .as_ref()
+                .map(|options| options.arch)
+                .filter(|&arch| arch != 0)
+            {
                 session = session.with_arch(arch_of(arch)?);
             } else if let Some(arch) = Arch::from_name(std::env::consts::ARCH) {
-                let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-                session = session.with_arch(arch).with_kernel_release(release.trim_end());
+                let release =
+                    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+                session = session
+                    .with_arch(arch)
+                    .with_kernel_release(release.trim_end());
             }
             Ok(unspool_session {
                 session,

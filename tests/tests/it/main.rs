@@ -7,6 +7,8 @@ mod emulated;
 mod peers;
 mod properties;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod signal_safety;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod readelf;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod stepped;

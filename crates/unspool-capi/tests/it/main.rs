@@ -93,3 +93,13 @@ fn the_installed_static_library_runs_under_address_sanitizer() {
     );
     assert_is_the_examples_stack(&printed);
 }
+
+#[test]
+#[ignore = "needs libunwind-dev"]
+fn the_manuals_c_code_compiles() {
+    let printed = run(r#"
+        awk '/^```c$/ { file = ++count ".c"; next } /^```/ { file = "" } file { print > file }' "$CRATE/../../docs/migrating.md"
+        cc $WARN -c -I"$CRATE/include" *.c
+        echo *.o"#);
+    assert_eq!(printed, "1.o 2.o\n");
+}
