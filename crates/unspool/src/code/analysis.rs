@@ -1,9 +1,10 @@
 //! Weighs what explorations find, and answers only when the evidence is enough.
 
 use super::explore::{Goal, Space, Start};
-use super::ir::{Flow, Instruction, Op, Position};
+use super::ir::{Condition, Flow, Instruction, Op, Position};
 use super::value::{Base, Value};
 use super::{Analysis, Program, derive, start};
+use crate::arch::thread;
 use crate::rule::{Cfa, Rule};
 use crate::{Arch, CodeAddress, Role};
 
@@ -11,6 +12,9 @@ use crate::{Arch, CodeAddress, Role};
 pub(super) const BUDGET: u32 = 400_000;
 /// How far from the entry point the code that runs before the first call can lie.
 const ENTRY_REACH: u64 = 512;
+
+/// How far past `clone` a new thread's entry code can lie.
+const THREAD_REACH: u64 = 48;
 
 /// The search for one address's rule.
 pub(super) struct Query<'a> {
@@ -56,7 +60,38 @@ impl<'a> Query<'a> {
                     .or_else(|| self.by_returning(true))
                     .map(Analysis::Rule)
             })
+            .or_else(|| self.is_in_thread_entry().map(|()| Analysis::Root))
             .unwrap_or(Analysis::Unknown)
+    }
+
+    /// The code that a `clone` just before branches to when it gives zero, as far as its `exit`.
+    /// ARM's lies outside the function's symbol, so no start leads there.
+    fn is_in_thread_entry(&self) -> Option<()> {
+        let (program, here) = (self.program, self.running.address);
+        let mut before = here.saturating_sub(THREAD_REACH)..here;
+        let address = before.find(|&address| thread::follows_clone(program.image, address))?;
+        let mut at = Position {
+            address,
+            mode: self.running.mode & program.facts.state_bits as u32,
+        };
+        let (mut instruction, mut child) = (Instruction::new(), None);
+        while at.address < address.saturating_add(THREAD_REACH)
+            && program.decode(at, &mut instruction)
+        {
+            at = match (instruction.flow, child) {
+                (Flow::Branch(Condition::Equal, target), None) if target > at => {
+                    *child.insert(target)
+                }
+                (Flow::SystemCall(_), Some(child)) => {
+                    return (child.address..=at.address).contains(&here).then_some(());
+                }
+                (Flow::Next | Flow::Branch(..), None) | (Flow::Next | Flow::CallTo(_), Some(_)) => {
+                    instruction.next
+                }
+                _ => break,
+            };
+        }
+        None
     }
 
     fn is_in_entry_code(&mut self) -> bool {

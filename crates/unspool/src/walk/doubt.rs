@@ -96,7 +96,16 @@ fn follows_add_to_sp(site: &Site<'_>, start: u64) -> bool {
 /// The rule at an aarch64 function's first instruction.
 pub(crate) fn frameless() -> Rule {
     let (sp, lr) = (31, 30);
-    let mut rule = Rule::new(Cfa::Register { register: sp, offset: 0 }, Recover::Register { register: lr, offset: 0 });
+    let mut rule = Rule::new(
+        Cfa::Register {
+            register: sp,
+            offset: 0,
+        },
+        Recover::Register {
+            register: lr,
+            offset: 0,
+        },
+    );
     rule.registers[usize::from(lr)] = Recover::Undefined;
     rule
 }
@@ -104,8 +113,14 @@ pub(crate) fn frameless() -> Rule {
 /// The resolver's true rule, from the one that its CFI gives. It saves no register that a call preserves.
 pub(crate) fn mend_resolver(rule: &Rule) -> Rule {
     match rule.cfa {
-        Cfa::Register { register, offset: offset @ 0.. } => Rule {
-            cfa: Cfa::Register { register, offset: offset.saturating_add(PUSHED_BY_PLT) },
+        Cfa::Register {
+            register,
+            offset: offset @ 0..,
+        } => Rule {
+            cfa: Cfa::Register {
+                register,
+                offset: offset.saturating_add(PUSHED_BY_PLT),
+            },
             return_address: Recover::AtCfa(-8),
             ..frameless()
         },

@@ -196,7 +196,9 @@ pub(crate) fn entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
         ) {
             (Some(Role::Root), _) => Entry::Other(Finding::End(End::Root)),
             (Some(Role::StackSwitch), _) => Entry::Other(Finding::End(End::StackSwitch)),
-            (_, Some(found)) if doubt::wraps_main(site, &found) => Entry::Other(Finding::Rule(doubt::frameless())),
+            (_, Some(found)) if doubt::wraps_main(site, &found) => {
+                Entry::Other(Finding::Rule(doubt::frameless()))
+            }
             (_, Some(found)) if starts_at_entry(image, &found) => {
                 Entry::Other(Finding::End(End::Root))
             }

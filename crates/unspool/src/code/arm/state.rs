@@ -105,7 +105,8 @@ fn weight(word: u32) -> i32 {
         // Data processing, loads and stores. In Thumb these would be branches of unusual length.
         0xe1..=0xe3 => 9,
         0xe5 => 7,
-        0xe0 | 0xe4 | 0xea | 0xed => 3,
+        0xe0 | 0xe4 | 0xea => 3,
+        0xe9 if word >> 12 == 0xe92d4 => 4,
         0xeb if matches!(word >> 16, 0xeb00 | 0xebff) => 2,
         // The first half of a wide Thumb instruction. In ARM, a conditional write to pc.
         ..0x90
@@ -121,7 +122,7 @@ fn weight(word: u32) -> i32 {
         // Conditions that compilers seldom use, and the undefined part of the unconditional space.
         0x40..=0x4f | 0x60..=0x7f | 0xf0.. => -8,
         // Under other conditions: branches, then data processing, loads and stores.
-        top if top & 15 == 0xa => 1,
+        top if top & 15 == 0xa && matches!(word >> 16 & 0xff, 0 | 0xff) => 1,
         top if matches!(top & 15, 0..=3 | 5) => -1,
         _ => -6,
     }

@@ -55,13 +55,27 @@ impl Explorer<'_> {
     }
 
     /// Takes down the frame as a rule for this instruction says to.
-    pub(super) fn returns_by(&mut self, state: &mut State, at: Position, rule: &Rule) -> Result<(), Restart> {
+    pub(super) fn returns_by(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        rule: &Rule,
+    ) -> Result<(), Restart> {
         let (program, before) = (self.program, state.clone());
-        let Cfa::Register { register: base, offset } = rule.cfa else {
+        let Cfa::Register {
+            register: base,
+            offset,
+        } = rule.cfa
+        else {
             return Ok(());
         };
         let saved = |recover| match recover {
-            Recover::AtCfa(slot) => Some(before.load(program, (base, offset.wrapping_add(slot)), program.facts.word, false)),
+            Recover::AtCfa(slot) => Some(before.load(
+                program,
+                (base, offset.wrapping_add(slot)),
+                program.facts.word,
+                false,
+            )),
             _ => None,
         };
         for register in registers_in(program.isa.preserved.into()) {

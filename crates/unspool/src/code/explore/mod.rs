@@ -385,6 +385,12 @@ impl Explorer<'_> {
             let (splits, earlier) = (block.splits, known.suspect);
             if let (Some(gap), false) = (gap, framed) {
                 self.blame_unseen_pop(gap, state.suspect, earlier)?;
+                // No function comes back to its start with a frame. The one after it may jump there.
+                if let (Goal::Reach { .. }, Some(suspect), true) =
+                    (self.goal, state.suspect, to == self.origin)
+                {
+                    return self.correct(suspect.call, Correction::Never);
+                }
                 if let Some(call) = called {
                     // Unless the block has been run with this path's state, it is enough to stop here.
                     return if splits {
