@@ -21,7 +21,7 @@ pub struct Kernel {
     pub(crate) release: Option<String>,
     pub(crate) kcore: Option<ElfFile>,
     reference: Option<(String, u64)>,
-    /// `None` if it was not recorded or its addresses were hidden.
+    /// It starts at 0 if its addresses were hidden.
     text: Option<Range<u64>>,
     modules: Ranges<Named>,
     symbols: Ranges<Named>,
@@ -91,7 +91,7 @@ impl Kernel {
             };
         }
         // Start-up code lies after the recorded text, and perf counts it with the kernel.
-        let is_image = self.text.as_ref().is_none_or(|text| address >= text.start);
+        let is_image = self.text.as_ref().is_some_and(|text| address >= text.start);
         Location {
             region: Region::Kernel,
             dso: if is_image {
@@ -106,7 +106,7 @@ impl Kernel {
     /// After perf's `machine__process_kernel_mmap_event`.
     pub(crate) fn map(&mut self, mmap: &Mmap<'_>, files: &Files) -> Result<(), Cause> {
         if let Some(symbol) = mmap.path.strip_prefix(KERNEL_DSO) {
-            self.text = Some(mmap.range.clone()).filter(|text| !text.is_empty());
+            self.text = Some(mmap.range.clone());
             let is_known = mmap.file_offset != 0 && !symbol.is_empty();
             self.reference = is_known.then(|| {
                 (

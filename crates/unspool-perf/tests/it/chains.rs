@@ -60,7 +60,7 @@ fn a_frame_pointer_chain_is_passed_through() {
     );
     assert_eq!(
         seen[0].dsos,
-        ["[kernel.kallsyms]", "[kernel.kallsyms]", "/bin/1", "/bin/1"]
+        ["[unknown]", "[unknown]", "/bin/1", "/bin/1"]
     );
 }
 
