@@ -24,6 +24,8 @@
 //! }
 //! # Ok(())
 //! # }
+//! # #[cfg(feature = "file")]
+//! # print_stacks("../../demo/perf.data").unwrap();
 //! ```
 //!
 //! The example `live` is a whole profiler on the first layer.

@@ -26,6 +26,8 @@ use crate::{Error, Sample, Session, Warning};
 
 /// The records read from one file of a directory before the one furthest behind is chosen again.
 const BATCH: usize = 64;
+/// After this many bytes of records, the pages of large binaries that their stacks touched go.
+const RELEASE_INTERVAL: usize = 8 << 20;
 
 /// What `perf record` wrote: a file, a directory or a pipe, read in time order.
 ///
@@ -49,6 +51,7 @@ pub struct Recording {
     kallsyms: Option<PathBuf>,
     size: Option<u64>,
     bytes_of_ended_sources: u64,
+    bytes_since_release: usize,
 }
 
 impl Recording {
@@ -117,6 +120,11 @@ impl Recording {
         self.current = self.order.pop();
         if let Some(place) = self.current {
             self.store.load(place)?;
+            self.bytes_since_release += usize::from(place.size);
+        }
+        if self.bytes_since_release > RELEASE_INTERVAL {
+            self.bytes_since_release = 0;
+            self.session.binaries().release_pages();
         }
         if let Some(next) = self.order.peek() {
             self.store.prefetch(next);

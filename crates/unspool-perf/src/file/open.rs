@@ -68,6 +68,7 @@ impl Recording {
             kallsyms: None,
             size: None,
             bytes_of_ended_sources: 0,
+            bytes_since_release: 0,
         }
     }
 

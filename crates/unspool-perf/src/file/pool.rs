@@ -12,7 +12,9 @@ use crate::error::Cause;
 
 /// Several times the largest record, as one that is cut by the end of a chunk moves to the next.
 const CHUNK: usize = 512 << 10;
-const MAX_MEMORY_BYTES: usize = 48 << 20;
+const MAX_MEMORY_BYTES: usize = 32 << 20;
+/// Where no temporary file can be written, memory is used up to this.
+const MAX_MEMORY_BYTES_WITHOUT_DISK: usize = 512 << 20;
 /// Past this the older half of the queue goes on, in order or not.
 const MAX_SPILLED_BYTES: u64 = 4 << 30;
 
@@ -116,6 +118,13 @@ impl Pool {
         if self.chunks[chunk as usize].users == 0 || self.in_memory * CHUNK <= MAX_MEMORY_BYTES {
             return Ok(());
         }
+        match self.spill(chunk) {
+            Err(_) if self.in_memory * CHUNK <= MAX_MEMORY_BYTES_WITHOUT_DISK => Ok(()),
+            result => result,
+        }
+    }
+
+    fn spill(&mut self, chunk: u32) -> io::Result<()> {
         let spill = match &mut self.spill {
             Some(spill) => spill,
             none => none.insert(tempfile::tempfile()?),
@@ -149,6 +158,7 @@ impl Buffer {
         &pool.memory(self.chunk)[self.start..self.end]
     }
 
+    #[cfg(feature = "zstd")]
     pub fn is_empty(&self) -> bool {
         self.start == self.end
     }

@@ -9,12 +9,13 @@ use std::sync::Arc;
 pub struct Ranges<T> {
     tree: Arc<BTreeMap<u64, Entry<T>>>,
     /// The same by rising start, which is faster to search. A change drops it.
-    flat: Option<Arc<[(u64, Entry<T>)]>>,
+    flat: Option<Arc<Flat<T>>>,
     uses_since_change: usize,
 }
 
 /// The end of a range, and its value.
 type Entry<T> = (u64, Arc<T>);
+type Flat<T> = [(u64, Entry<T>)];
 
 impl<T> Ranges<T> {
     pub fn len(&self) -> usize {

@@ -7,6 +7,7 @@ use super::{Cursor, Header, Mode};
 
 /// The markers in a callchain.
 pub mod context {
+    #[cfg(feature = "file")]
     pub const KERNEL: u64 = -128i64 as u64;
     pub const USER: u64 = -512i64 as u64;
     /// A cookie follows, and the user frames come in a later record.

@@ -58,10 +58,7 @@ fn a_frame_pointer_chain_is_passed_through() {
         seen[0].addresses,
         [KERNEL_FRAMES, [BASE + 8, BASE + 0x20]].concat()
     );
-    assert_eq!(
-        seen[0].dsos,
-        ["[unknown]", "[unknown]", "/bin/1", "/bin/1"]
-    );
+    assert_eq!(seen[0].dsos, ["[unknown]", "[unknown]", "/bin/1", "/bin/1"]);
 }
 
 #[test]

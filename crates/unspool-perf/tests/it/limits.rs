@@ -59,7 +59,7 @@ fn a_round_too_large_for_memory_waits_on_disk_and_stays_in_order() {
     for time in 2..1602 {
         let sample = Seen::of(&recording.next_sample().unwrap().unwrap());
         assert!(sample.time == time && sample.is_in("/bin/1", BASE));
-        assert!(heap::held() - before < 60 * MB);
+        assert!(heap::held() - before < 45 * MB);
     }
 }
 

@@ -8,8 +8,7 @@ use unspool::{End, Method};
 use unspool_elf::{Binaries, Search};
 use unspool_perf::{Recording, Session, Warning};
 
-#[allow(dead_code)]
-#[path = "../../examples/live.rs"]
+#[path = "../../examples/live/profiler.rs"]
 mod live;
 
 /// A folder with the program in it, which is also the home of perf's cache.

@@ -1,10 +1,9 @@
-//! A profiler that needs no perf tool and writes nothing to disk. `live COMMAND [ARGUMENT]...`
-//! runs the command, then prints the user stacks of it and its children, folded.
+//! Opens the events, drains their ring buffers into a session, and folds its samples.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, error::Error, fs, io, mem, process::Command, ptr, slice, thread, time::Duration};
+use std::{error::Error, fs, io, mem, process::Command, ptr, slice, thread, time::Duration};
 
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::{bindings::*, perf_event_open};
@@ -18,16 +17,6 @@ const REGISTERS: u64 = match () {
     _ if cfg!(target_arch = "riscv64") => 0xffff_ffff,
     _ => 0xffff,
 };
-
-fn main() -> Result<(), Box<dyn Error>> {
-    let program = env::args_os()
-        .nth(1)
-        .ok_or("usage: live COMMAND [ARGUMENT]...")?;
-    for (stack, count) in profile(Command::new(program).args(env::args_os().skip(2)))? {
-        println!("{stack} {count}");
-    }
-    Ok(())
-}
 
 /// Runs a command, and counts its samples by stack.
 pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn Error>> {
@@ -59,10 +48,8 @@ pub fn profile(command: &mut Command) -> Result<BTreeMap<String, u64>, Box<dyn E
     let mut session =
         Session::new(Binaries::new(Search::new())).with_kernel_release(release.trim());
     // SAFETY: the structure is plain integers with no padding.
-    session.add_event(
-        unsafe { slice::from_raw_parts(ptr::from_ref(&attr).cast(), size_of_val(&attr)) },
-        &[],
-    )?;
+    let bytes = unsafe { slice::from_raw_parts(ptr::from_ref(&attr).cast(), size_of_val(&attr)) };
+    session.add_event(bytes, &[])?;
     // SAFETY: `sysconf` has no preconditions.
     let [cpus, page] =
         [libc::_SC_NPROCESSORS_CONF, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
