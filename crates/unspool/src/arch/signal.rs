@@ -13,7 +13,7 @@ pub(crate) struct Stack<'a> {
 }
 
 impl Stack<'_> {
-    pub(super) fn word(&self, offset: u64) -> Option<u64> {
+    pub fn word(&self, offset: u64) -> Option<u64> {
         let mut bytes = [0; 8];
         let read = self.memory.read(
             self.sp.wrapping_add(offset),

@@ -35,7 +35,8 @@ pub(crate) fn follows_clone(image: Image<'_>, pc: u64) -> bool {
             ],
             b"\x69\x46",
         ),
-        Arch::X86_64 | Arch::X86 => return false,
+        Arch::X86_64 => return follows_clone_x86_64(image, pc),
+        Arch::X86 => return false,
     };
     let code = image.code_before(pc);
     let ends = (0..=SHARED_BYTES)
@@ -48,8 +49,37 @@ pub(crate) fn follows_clone(image: Image<'_>, pc: u64) -> bool {
     })
 }
 
+/// C libraries give these instructions no FDE. They test the result, and the child then clears rbp
+/// and takes hold of its stack.
+fn follows_clone_x86_64(image: Image<'_>, pc: u64) -> bool {
+    let is_call = |back: u64| match image.code(pc.wrapping_sub(back + 2)) {
+        [0x0f, 0x05, 0x85, 0xc0, 0x75, _, 0x31, 0xed, 0x5f, ..] => back <= 6,
+        [
+            0x0f,
+            0x05,
+            0x48,
+            0x85,
+            0xc0,
+            0x7c,
+            _,
+            0x74,
+            1,
+            0xc3,
+            0x31,
+            0xed,
+            ..,
+        ] => back <= 5,
+        _ => false,
+    };
+    let has_fde = || image.tables().any(|table| table.find(pc).is_some());
+    (0..=6).any(is_call) && !has_fde()
+}
+
 /// Whether the registers after such a call are a child's, on a stack of its own.
 pub(crate) fn is_child(registers: &Registers) -> bool {
+    if registers.arch() == Arch::X86_64 {
+        return registers.slot(0) == Some(0);
+    }
     let result = if registers.arch() == Arch::Riscv64 {
         10
     } else {

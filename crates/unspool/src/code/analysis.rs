@@ -121,11 +121,12 @@ impl<'a> Query<'a> {
     fn is_in_loader_entry(&self, mut at: Position) -> bool {
         let lr = self.program.facts.lr;
         let (start, mut instruction, mut called) = (at.address, Instruction::new(), false);
+        let mut untouched = u64::from(self.program.isa.preserved);
         while at.address - start < ENTRY_REACH && self.program.decode(at, &mut instruction) {
             let saves = |op: &Op| match *op {
                 Op::Store {
                     from: Some(from), ..
-                } if lr.is_none() => u64::from(self.program.isa.preserved) >> from & 1 != 0,
+                } if lr.is_none() => untouched >> from & 1 != 0,
                 Op::Store { from, .. } => lr.is_some() && from == lr,
                 _ => false,
             };
@@ -136,6 +137,10 @@ impl<'a> Query<'a> {
                 Flow::JumpTo(_) => return called && self.running.address <= at.address,
                 _ => break,
             }
+            untouched = instruction
+                .ops()
+                .iter()
+                .fold(untouched, |mask, op| mask & !op.writes());
             at = instruction.next;
         }
         false
@@ -224,7 +229,8 @@ impl<'a> Query<'a> {
         let findings = &self.space.findings;
         let aligned = !findings.misaligned_call;
         if start != Start::Guess {
-            return findings.balanced || aligned;
+            // A JIT compiler may leave it to a helper to build the frame.
+            return findings.balanced || (aligned && !self.program.image.is_generated());
         }
         // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
         let has_prologue = findings.saves

@@ -79,6 +79,7 @@ pub(super) fn candidates(
     let mut after_call = false;
     let mut farthest_branch = 0;
     let mut prologue_left = 0;
+    let mut last_constant = None;
     while at.address <= address && space.budget > 0 {
         space.budget -= 1;
         // Linkers fill gaps with zeros, which on x86 would swallow the next function's first byte.
@@ -151,6 +152,8 @@ pub(super) fn candidates(
                     false
                 }
                 Flow::Jump(_) | Flow::JumpTo(_) | Flow::TailCall | Flow::Return { .. } => true,
+                Flow::SystemCall(_) => last_constant
+                    .is_some_and(|number| program.isa.final_system_calls.contains(&number)),
                 Flow::Call(callee) if next.address > farthest_branch => {
                     callee.address == next.address
                         || space.callees.outcome(program, callee, &mut space.budget)
@@ -158,6 +161,13 @@ pub(super) fn candidates(
                 }
                 _ => false,
             };
+        last_constant = instruction.ops().iter().find_map(|op| {
+            if let Op::Constant { value, .. } = *op {
+                Some(value)
+            } else {
+                None
+            }
+        });
         at = next;
     }
     found

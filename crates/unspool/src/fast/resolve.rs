@@ -22,10 +22,9 @@ pub(super) fn resolve<'a>(
         if !site.address.is_exact() && screen::landing(finder, site)? != Landing::AfterCall {
             return Ok(Packed::DOUBTFUL);
         }
-        if facts.lr.is_some()
-            && site.address.is_exact()
-            && thread::follows_clone(site.main_image(), site.plain())
-        {
+        let may_be_child =
+            || site.address.is_exact() && thread::follows_clone(site.main_image(), site.plain());
+        if facts.lr.is_some() && may_be_child() {
             return Ok(Packed::FULL);
         }
         if let Entry::Fde(found) = find::entry(site)?
@@ -41,6 +40,9 @@ pub(super) fn resolve<'a>(
                         false => ControlFlow::Continue(()),
                     });
             return Ok(packed.unwrap_or(Packed::FULL));
+        }
+        if may_be_child() {
+            return Ok(Packed::FULL);
         }
     }
     // Code with no file may be a signal trampoline, which only the stack can tell.

@@ -5,6 +5,7 @@ use super::rules::Rules;
 use super::stack::Stack;
 use super::windows::Window;
 use super::{Done, Handover};
+use crate::walk::step::MAX_PLAIN_FRAME;
 use crate::{CodeAddress, End, Frame, Method, Registers, Snapshot};
 
 /// Stands for the address of a frame pointer that no frame has saved yet.
@@ -39,7 +40,9 @@ impl<const WORD: usize> Cursor<'_, WORD> {
     #[inline(always)]
     fn cfa_by_fp(&self, rule: Packed) -> Option<u64> {
         let cfa = self.fp().filter(|&fp| is_clear_of_wrap(fp))? + u64::from(rule.offset);
-        (slot(cfa, rule.slot.min(rule.fp_slot)) >= self.sp).then_some(cfa)
+        let is_plain =
+            rule.method != Method::FramePointer || cfa.wrapping_sub(self.sp) <= MAX_PLAIN_FRAME;
+        (slot(cfa, rule.slot.min(rule.fp_slot)) >= self.sp && is_plain).then_some(cfa)
     }
 
     #[inline(always)]

@@ -93,6 +93,14 @@ impl<'a> Image<'a> {
         (address - (function.address & address_bits) < function.size.max(1)).then_some(function)
     }
 
+    /// Whether all the code is one function, as in the module that stands for a piece of JIT code.
+    pub fn is_generated(self) -> bool {
+        let ([function], [code]) = (self.functions(), &self.main.code[..]) else {
+            return false;
+        };
+        function.address == code.address && function.size >= code.bytes.len() as u64
+    }
+
     /// The CFI sections, in the order in which they are searched.
     #[inline]
     pub fn tables(self) -> impl Iterator<Item = &'a Table> {

@@ -3,6 +3,7 @@
 //! An answer depends only on the module and the address, so it is cached, and the fast path packs it.
 
 use alloc::boxed::Box;
+use core::ops::Range;
 
 use super::doubt::{self, Doubt};
 use super::site::{Place, Site, Wanted};
@@ -109,6 +110,9 @@ impl Finder {
             let finding = match strategy {
                 Strategy::Tables => self.by_tables(&site)?,
                 Strategy::Code => self.by_code(&site)?,
+                Strategy::FramePointer if site.whole_image()?.is_generated() => {
+                    self.by_frame_pointer(arch)
+                }
                 Strategy::FramePointer => Finding::Nothing,
             };
             self.kept[index] = Kept { key, finding };
@@ -199,10 +203,17 @@ pub(crate) fn entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
             (_, Some(found)) if doubt::wraps_main(site, &found) => {
                 Entry::Other(Finding::Rule(doubt::frameless()))
             }
-            (_, Some(found)) if starts_at_entry(image, &found) => {
+            (_, Some(found))
+                if starts_at_entry(image, &found) || ends_fiber(image, &found.fde.range) =>
+            {
                 Entry::Other(Finding::End(End::Root))
             }
             (_, Some(found)) => Entry::Fde(found),
+            (_, None)
+                if ends_fiber(image, &(site.plain()..site.plain())) && site.address.is_exact() =>
+            {
+                Entry::Other(Finding::End(End::Root))
+            }
             // `.ARM.exidx` describes a function's body, so it holds only at calls.
             (_, None) if !site.address.is_exact() => {
                 let rule = crate::exidx::rule(image, site.lookup());
@@ -232,4 +243,20 @@ fn starts_at_entry(image: Image<'_>, found: &Found<'_>) -> bool {
     image
         .entry_point()
         .is_some_and(|entry| entry & address_bits == found.fde.range.start)
+}
+
+/// Whether this is the code that `makecontext` has a fiber return to. On x86 its CFI does not say
+/// so, but it begins as no function can: by taking sp from the register in which that left it.
+#[inline]
+fn ends_fiber(image: Image<'_>, range: &Range<u64>) -> bool {
+    const MAX_SIZE: u64 = 96;
+    let first: &[u8] = match image.arch() {
+        _ if range.end - range.start > MAX_SIZE => return false,
+        Arch::X86_64 => &[0x48, 0x89, 0xdc], // mov %rbx, %rsp
+        Arch::X86 => &[0x8d, 0x24, 0x9c],    // lea (%esp,%ebx,4), %esp
+        _ => return false,
+    };
+    match image.code(range.start) {
+        [0xf3, 0x0f, 0x1e, _, code @ ..] | code => code.starts_with(first),
+    }
 }

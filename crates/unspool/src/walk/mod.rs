@@ -6,7 +6,7 @@ pub(crate) mod explain;
 pub(crate) mod find;
 pub(crate) mod screen;
 pub(crate) mod site;
-mod step;
+pub(crate) mod step;
 
 use crate::fast::{Done, FastPath, Handover};
 use crate::{
