@@ -10,6 +10,16 @@ fn names_read_as_perf_prints_them() {
         ("_ZNK3foo3barEv.isra.0.cold", "foo::bar"),
         ("_Z3maxIiET_S0_S0_", "max<int>"),
         ("_ZN1AI1BIiJEEJEE3runEv", "A<B<int>>::run"),
+        (
+            "_ZN1AILj2EPFviEM1BKFvvERA3_KcED2Ev",
+            "A<2u, void (*)(int), void (B::*)() const, char const (&) [3]>::~A",
+        ),
+        (
+            "_ZZN1A1fIiEEvOT_ENKUlcE0_clEc",
+            "A::f<int>(int&&)::{lambda(char)#2}::operator()",
+        ),
+        ("_ZThn8_N1A1fESs", "non-virtual thunk to A::f(std::string)"),
+        ("_Z1fIXplLi1ELi2EEEvv", "f<(1)+(2)>"),
         ("_Znwm@plt", "operator new@plt"),
         (
             "_ZN4core3ptr23drop_in_place$LT$u8$GT$17h0123456789abcdefE.llvm.42",
@@ -45,4 +55,31 @@ fn a_name_that_expands_without_bound_stays_mangled() {
         "f<p<int, int>, p<p<int, int>, p<int, int> > >"
     );
     assert_eq!(demangle(doubled(30).as_bytes()), doubled(30));
+}
+
+#[test]
+fn a_name_that_nests_without_bound_stays_mangled() {
+    let name = format!("_Z1fI{}iEvv", "P".repeat(100_000));
+    assert_eq!(demangle(name.as_bytes()), name);
+}
+
+#[test]
+#[ignore = "needs g++ and c++filt"]
+fn the_functions_of_libstdcxx_read_as_in_libiberty() {
+    let run = |command: &str| {
+        let output = std::process::Command::new("sh")
+            .args(["-c", command])
+            .output()
+            .unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let list = "nm -D --without-symbol-versions $(g++ -print-file-name=libstdc++.so) | awk '$2 ~ /[TW]/ { print $3 }'";
+    let (stored, printed) = (
+        run(list),
+        run(&format!("{list} | c++filt --no-params --no-verbose")),
+    );
+    assert!(printed.lines().count() > 3000);
+    for (stored, printed) in stored.lines().zip(printed.lines()) {
+        assert_eq!(demangle(stored.as_bytes()), printed, "{stored}");
+    }
 }

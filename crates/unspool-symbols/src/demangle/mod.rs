@@ -1,5 +1,7 @@
 //! Readable names.
 
+mod itanium;
+
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
@@ -39,7 +41,12 @@ fn rust(mangled: &str) -> Option<String> {
 }
 
 fn cpp(mangled: &str) -> Option<String> {
-    let symbol = cpp_demangle::Symbol::new(mangled.split('.').next()?).ok()?;
+    let mangled = mangled.split('.').next()?;
+    itanium::demangle(mangled).or_else(|| cpp_with_expressions(mangled))
+}
+
+fn cpp_with_expressions(mangled: &str) -> Option<String> {
+    let symbol = cpp_demangle::Symbol::new(mangled).ok()?;
     let mut plain = Bounded::for_name(mangled);
     symbol
         .structured_demangle(
