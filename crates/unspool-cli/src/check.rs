@@ -11,7 +11,7 @@ use unspool_perf::{Audit, Calls, CodePlace, Recording, SnapshotSize};
 use crate::explain;
 use crate::input::{Input, read_samples};
 use crate::names::{Detail, NameOptions, Namer};
-use crate::output::print;
+use crate::output::{print, report_problems};
 use crate::progress::Progress;
 use crate::stacks::{Select, calls_of};
 use crate::text::{file_name, printable, seconds};
@@ -76,9 +76,7 @@ impl Check {
             self.text(&audit, &recording)?
         };
         print(text.as_bytes())?;
-        if self.json {
-            self.input.report_warnings(&recording);
-        }
+        if self.json { self.input.report_warnings(&recording); } else { report_problems(recording.session().binaries()); }
         outcome
     }
 
@@ -129,9 +127,9 @@ impl Check {
         let problems = recording.session().binaries().problems();
         writeln!(out, "\nThe recording")?;
         writeln!(out, "  {} missing binaries", problems.len())?;
-        for problem in problems {
-            writeln!(out, "    {}", printable(problem.to_string().as_bytes()))?;
-        }
+        for identity in problems.iter().map(|problem| problem.identity()) {
+let id = identity.build_id().map_or("no build id".to_owned(), |id| format!("build id {id}"));
+writeln!(out, "    {} ({id})", printable(identity.path()))?; }
         writeln!(
             out,
             "  {} lost records",

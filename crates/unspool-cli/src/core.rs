@@ -10,7 +10,7 @@ use unspool_elf::CoreDump;
 
 use crate::input::{Lookup, Walk};
 use crate::names::{NameOptions, Namer, Site};
-use crate::output::{print, warn};
+use crate::output::{print, report_problems, warn};
 use crate::script::detail;
 use crate::script::fields::Choice;
 use crate::script::frames::FrameLines;
@@ -87,7 +87,7 @@ impl Core {
             lines.out.push(b'\n');
             print(&lines.out)?;
         }
-        core.binaries().problems().iter().for_each(warn);
+        report_problems(core.binaries());
         for warning in core.warnings() {
             warn(format_args!("{}: {warning}", self.file.display()));
         }

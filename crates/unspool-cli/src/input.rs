@@ -11,7 +11,7 @@ use unspool::{Arch, Options};
 use unspool_elf::{Binaries, Search};
 use unspool_perf::{Recording, Sample, Session};
 
-use crate::output::warn;
+use crate::output::{report_problems, warn};
 use crate::progress::Progress;
 
 /// The most that `--max-stack` can raise the depth limit to. It sizes the unwinder's buffers.
@@ -165,12 +165,7 @@ impl Input {
 
     /// Says what made the stacks incomplete: first the binaries, then the recording itself.
     pub fn report_warnings(&self, recording: &Recording) {
-        recording
-            .session()
-            .binaries()
-            .problems()
-            .iter()
-            .for_each(warn);
+        report_problems(recording.session().binaries());
         for warning in recording.warnings() {
             warn(format_args!("{}: {warning}", self.name()));
         }

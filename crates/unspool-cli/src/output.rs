@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+use unspool_elf::Binaries;
 
 use crate::text::printable;
 
@@ -11,6 +12,13 @@ use crate::text::printable;
 pub fn warn(message: impl Display) {
     let line = format!("unspool: {}\n", printable(message.to_string().as_bytes()));
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Says which binaries could not be used, each with a line for every place that was tried.
+pub fn report_problems(binaries: &Binaries) {
+    for problem in binaries.problems() {
+        let _ = writeln!(io::stderr(), "unspool: {problem}");
+    }
 }
 
 pub fn print(bytes: &[u8]) -> Result<()> {
