@@ -10,8 +10,12 @@ fuzz_target!(|data: &[u8]| {
     let lines = || data.split(|&byte| byte == b'\n');
     let spaced = lines().collect::<Vec<_>>().join(&b"\r\n\r\n"[..]);
     let number = |word| u64::from_str_radix(str::from_utf8(word).ok()?, 16).ok();
-    let numbers = data.split(|byte| !byte.is_ascii_hexdigit()).filter_map(number);
-    let addresses = numbers.take(32).flat_map(|at| [at.wrapping_sub(1), at, at.wrapping_add(1)]);
+    let numbers = data
+        .split(|byte| !byte.is_ascii_hexdigit())
+        .filter_map(number);
+    let addresses = numbers
+        .take(32)
+        .flat_map(|at| [at.wrapping_sub(1), at, at.wrapping_add(1)]);
 
     let maps = [data, &spaced].map(|text| JitMap::parse(text.to_vec()));
     let kernels = [data, &spaced].map(|text| Kallsyms::parse(text.to_vec()));

@@ -76,7 +76,11 @@ impl Check {
             self.text(&audit, &recording)?
         };
         print(text.as_bytes())?;
-        if self.json { self.input.report_warnings(&recording); } else { report_problems(recording.session().binaries()); }
+        if self.json {
+            self.input.report_warnings(&recording);
+        } else {
+            report_problems(recording.session().binaries());
+        }
         outcome
     }
 
@@ -128,8 +132,11 @@ impl Check {
         writeln!(out, "\nThe recording")?;
         writeln!(out, "  {} missing binaries", problems.len())?;
         for identity in problems.iter().map(|problem| problem.identity()) {
-let id = identity.build_id().map_or("no build id".to_owned(), |id| format!("build id {id}"));
-writeln!(out, "    {} ({id})", printable(identity.path()))?; }
+            let id = identity
+                .build_id()
+                .map_or("no build id".to_owned(), |id| format!("build id {id}"));
+            writeln!(out, "    {} ({id})", printable(identity.path()))?;
+        }
         writeln!(
             out,
             "  {} lost records",

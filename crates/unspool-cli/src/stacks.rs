@@ -22,6 +22,9 @@ pub struct StackOptions {
     /// Add the function that a direct call entered and a tail call left, marked [tail_call]
     #[arg(long, help_heading = "Names")]
     tail_calls: bool,
+    /// Complete a cut stack from other samples of its thread, with frames marked [stitched]
+    #[arg(long, help_heading = "Unwinding")]
+    stitch: bool,
     #[command(flatten)]
     pub select: Select,
 }
@@ -67,7 +70,9 @@ impl Select {
 
 impl StackOptions {
     pub fn open<T>(&self, detail: Detail) -> Result<(Recording, Stacks<T>)> {
-        let recording = self.input.open(self.input.session())?;
+        let recording = self
+            .input
+            .open(self.input.session().with_stitching(self.stitch))?;
         let mut namer = Namer::new(
             self.names,
             detail,

@@ -11,13 +11,26 @@ fn the_summary_counts_ends_and_calls_and_gives_a_size() {
     let folder = Folder::new();
     let report = report(&folder);
     assert_eq!(report["samples"], SAMPLES);
-    assert_eq!([&report["ends"]["root"], &report["ends"]["snapshot_exhausted"]], [SAMPLES - CUT, CUT]);
-    assert_eq!(report["ends"].as_object().unwrap().len(), unspool::End::ALL.len());
+    assert_eq!(
+        [
+            &report["ends"]["root"],
+            &report["ends"]["snapshot_exhausted"]
+        ],
+        [SAMPLES - CUT, CUT]
+    );
+    assert_eq!(
+        report["ends"].as_object().unwrap().len(),
+        unspool::End::ALL.len()
+    );
     let calls = json!({"direct": 1203, "indirect": 0, "plt": 0, "tail": 46, "signal": 0, "unknown": 0, "mismatch": 0});
     assert_eq!(report["calls"], calls);
     assert_eq!(report["blame"][0]["function"], "search");
     assert_eq!(report["snapshot_size"]["p99"]["lower_bound"], false);
-    assert!(folder.unspool("check").contains("99% of the stacks need 2048 bytes: perf record --call-graph dwarf,2048"));
+    assert!(
+        folder
+            .unspool("check")
+            .contains("99% of the stacks need 2048 bytes: perf record --call-graph dwarf,2048")
+    );
 }
 
 #[test]
@@ -25,12 +38,23 @@ fn a_planted_frame_is_listed_with_its_call_site() {
     // In each stack, `shuffle` now returns to where `run` called `sort`.
     let folder = Folder::new();
     let planted = folder.unspool("script -F sym").matches("shuffle").count();
-    folder.replace("perf.data", &0x40_03ed_u64.to_le_bytes(), &0x40_03fa_u64.to_le_bytes());
+    folder.replace(
+        "perf.data",
+        &0x40_03ed_u64.to_le_bytes(),
+        &0x40_03fa_u64.to_le_bytes(),
+    );
     let report = report(&folder);
     assert_eq!(report["calls"]["mismatch"], planted);
     let mismatch = &report["mismatches"][0];
-    assert_eq!(["site", "target", "callee"].map(|place| &mismatch[place]["function"]), ["run", "sort", "shuffle"]);
-    assert!(folder.unspool("check").contains("run (demo+0x3f5) calls sort"));
+    assert_eq!(
+        ["site", "target", "callee"].map(|place| &mismatch[place]["function"]),
+        ["run", "sort", "shuffle"]
+    );
+    assert!(
+        folder
+            .unspool("check")
+            .contains("run (demo+0x3f5) calls sort")
+    );
 }
 
 #[test]
@@ -44,9 +68,18 @@ fn a_missing_binary_is_listed_and_blamed() {
 fn one_walk_shows_its_modules_rules_and_slots() {
     let folder = Folder::new();
     let walk = folder.unspool("check --sample 4660.440406");
-    for part in ["/tmp/demo/demo, offset 0x1f4", "cfi: cfa=rsp+8 ra=[cfa-8]", "[0x7ffe0bc11e78] = 0x4003ed", "end: root"] {
+    for part in [
+        "/tmp/demo/demo, offset 0x1f4",
+        "cfi: cfa=rsp+8 ra=[cfa-8]",
+        "[0x7ffe0bc11e78] = 0x4003ed",
+        "end: root",
+    ] {
         assert!(walk.contains(part), "{part} in {walk}");
     }
     assert_eq!(folder.unspool("check --sample 4660.440406319"), walk);
-    assert!(folder.fails("unspool check --binaries bin --sample 4660.44").contains("nearest is at 4660.440406319"));
+    assert!(
+        folder
+            .fails("unspool check --binaries bin --sample 4660.44")
+            .contains("nearest is at 4660.440406319")
+    );
 }

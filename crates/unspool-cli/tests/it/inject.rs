@@ -7,8 +7,15 @@ fn an_injected_file_or_stream_has_the_same_stacks() {
     folder.unspool("inject -o small.data");
     assert_eq!(folder.unspool("script -i small.data"), stacks);
     assert!(folder.read("small.data").len() * 5 < folder.read("perf.data").len());
-    assert_eq!(folder.ok("unspool inject --binaries bin -o - | unspool script --binaries bin -i -"), stacks);
-    assert!(folder.unspool("check --json -i small.data").contains("\"mismatch\": 0"));
+    assert_eq!(
+        folder.ok("unspool inject --binaries bin -o - | unspool script --binaries bin -i -"),
+        stacks
+    );
+    assert!(
+        folder
+            .unspool("check --json -i small.data")
+            .contains("\"mismatch\": 0")
+    );
 }
 
 #[test]
@@ -16,8 +23,19 @@ fn the_input_is_never_overwritten() {
     let folder = Folder::new();
     let before = folder.read("perf.data");
     folder.ok("ln -s perf.data soft && ln perf.data hard");
-    for command in ["inject -o ./perf.data", "inject -o soft", "inject -o hard", "inject -i - -o perf.data <perf.data", "fold -o soft"] {
-        assert!(folder.fails(&format!("unspool {command}")).contains("it is the input"), "{command}");
+    for command in [
+        "inject -o ./perf.data",
+        "inject -o soft",
+        "inject -o hard",
+        "inject -i - -o perf.data <perf.data",
+        "fold -o soft",
+    ] {
+        assert!(
+            folder
+                .fails(&format!("unspool {command}"))
+                .contains("it is the input"),
+            "{command}"
+        );
     }
     assert_eq!(folder.read("perf.data"), before);
 }
@@ -28,9 +46,15 @@ fn a_failed_write_leaves_the_old_file_and_no_other() {
     folder.ok("mkdir out && echo old >out/file");
     for command in ["inject", "fold"] {
         // A limit on the size of files fails a write as a full disk does.
-        let error = folder.fails(&format!("trap '' XFSZ; ulimit -f 1; unspool {command} --binaries bin -o out/file"));
+        let error = folder.fails(&format!(
+            "trap '' XFSZ; ulimit -f 1; unspool {command} --binaries bin -o out/file"
+        ));
         assert!(error.contains("out/file"), "{error}");
         assert_eq!(folder.ok("ls -A out; cat out/file"), "file\nold\n");
     }
-    assert!(folder.fails("unspool inject -o absent/file").contains("absent/file"));
+    assert!(
+        folder
+            .fails("unspool inject -o absent/file")
+            .contains("absent/file")
+    );
 }

@@ -51,7 +51,9 @@ impl Folder {
         let mut bytes = self.read(name);
         let places: Vec<_> = memchr::memmem::find_iter(&bytes, old).collect();
         assert!(!places.is_empty());
-        places.into_iter().for_each(|at| bytes[at..at + old.len()].copy_from_slice(new));
+        places
+            .into_iter()
+            .for_each(|at| bytes[at..at + old.len()].copy_from_slice(new));
         fs::write(self.path(name), bytes).unwrap();
     }
 
@@ -62,11 +64,18 @@ impl Folder {
             .current_dir(self.0.path())
             .env_clear()
             .env("HOME", self.0.path())
-            .env("PATH", format!("{}:{}", built.display(), std::env::var("PATH").unwrap()))
+            .env(
+                "PATH",
+                format!("{}:{}", built.display(), std::env::var("PATH").unwrap()),
+            )
             .output()
             .unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Ran { code: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+        Ran {
+            code: output.status.code(),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
     }
 
     /// The output of a command that must succeed.
@@ -89,7 +98,12 @@ impl Folder {
     #[track_caller]
     fn fails(&self, command: &str) -> String {
         let ran = self.shell(command);
-        assert_eq!((ran.code, ran.err.lines().count()), (Some(1), 1), "{command}: {}", ran.err);
+        assert_eq!(
+            (ran.code, ran.err.lines().count()),
+            (Some(1), 1),
+            "{command}: {}",
+            ran.err
+        );
         ran.err
     }
 }

@@ -40,8 +40,16 @@ fn built() -> Folder {
 
 /// Each sample without its frames' addresses, which perf prints as file offsets before 6.4.
 fn samples(text: &str) -> Vec<Vec<&str>> {
-    let line = |line| if str::starts_with(line, '\t') { &line[17..] } else { line };
-    text.split_terminator("\n\n").map(|sample| sample.lines().map(line).collect()).collect()
+    let line = |line| {
+        if str::starts_with(line, '\t') {
+            &line[17..]
+        } else {
+            line
+        }
+    };
+    text.split_terminator("\n\n")
+        .map(|sample| sample.lines().map(line).collect())
+        .collect()
 }
 
 #[test]
@@ -56,11 +64,15 @@ fn complete_stacks_read_as_in_perf() {
         assert_eq!(theirs.len(), ours.len());
         // perf 6.1 names a PLT stub after whatever precedes it.
         let in_loop = |(theirs, ours): &(&Vec<&str>, &Vec<&str>)| {
-            theirs.iter().any(|line| line.contains("Loop")) && theirs.last().unwrap().contains("_start") && !ours[1].contains("@plt")
+            theirs.iter().any(|line| line.contains("Loop"))
+                && theirs.last().unwrap().contains("_start")
+                && !ours[1].contains("@plt")
         };
         let compared: Vec<_> = theirs.iter().zip(&ours).filter(in_loop).collect();
         assert!(compared.len() > 10);
-        compared.into_iter().for_each(|(theirs, ours)| assert_eq!(ours, theirs));
+        compared
+            .into_iter()
+            .for_each(|(theirs, ours)| assert_eq!(ours, theirs));
     }
 }
 
@@ -79,7 +91,11 @@ fn a_recording_with_no_chains_has_perfs_one_line_form() {
 fn generated_code_is_named_from_its_map() {
     let folder = built();
     folder.ok("perf record -e cpu-clock:u --call-graph dwarf -o a.data ./app jit");
-    assert!(folder.ok("unspool script -i a.data --binaries bin -F sym").contains("\n\t JIT:count down\n"));
+    assert!(
+        folder
+            .ok("unspool script -i a.data --binaries bin -F sym")
+            .contains("\n\t JIT:count down\n")
+    );
 }
 
 #[test]
@@ -91,7 +107,11 @@ fn perf_shows_our_stacks_from_a_recording_injected_in_a_pipe() {
     let theirs = folder.ok("perf script --no-inline -i b.data -F time,ip,dso");
     let ours = folder.ok("unspool script -i a.data -F time,ip,dso");
     assert_eq!(samples(&theirs), samples(&ours));
-    assert!(folder.ok("perf script -i b.data").contains("work::Loop<30000000u>::run"));
+    assert!(
+        folder
+            .ok("perf script -i b.data")
+            .contains("work::Loop<30000000u>::run")
+    );
 }
 
 #[test]
@@ -100,5 +120,9 @@ fn a_core_dump_gives_named_stacks() {
     let folder = built();
     folder.ok("gdb -q -batch -ex run -ex 'gcore core' --args ./app trap");
     let text = folder.ok("unspool core core -F sym");
-    assert!(text.contains("end: root\n\t work::Loop<30000000u>::run\n\t main\n") && text.ends_with("\t _start\n\n"), "{text}");
+    assert!(
+        text.contains("end: root\n\t work::Loop<30000000u>::run\n\t main\n")
+            && text.ends_with("\t _start\n\n"),
+        "{text}"
+    );
 }
