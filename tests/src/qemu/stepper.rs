@@ -17,7 +17,7 @@ const SNAPSHOT: u64 = 60_000;
 const MARGIN: u64 = 64;
 /// How many samples before a non-local exit have a debatable true stack.
 const DEBATABLE: usize = 24;
-/// A jump this short stays inside `longjmp`.
+/// A jump this short is taken to stay inside its function.
 const LOCAL_BRANCH: u64 = 128;
 /// A program that runs for longer is taken to hang.
 const MAX_STEPS: usize = 3_000_000;
@@ -177,7 +177,10 @@ impl<'a> Stepper<'a> {
     fn follow(&mut self, before: &Cpu, next: u64) {
         let (pc, sp) = (self.cpu.pc(), self.cpu.sp());
         let returned = self.callers.last().is_some_and(|caller| {
-            caller.address == pc && (caller.sp == sp || caller.entered == Entered::Millicode)
+            // Code that LLVM has outlined may move its caller's sp, as millicode does.
+            let outlined = before.link() == pc && pc.abs_diff(next) > LOCAL_BRANCH;
+            caller.address == pc
+                && (caller.sp == sp || outlined || caller.entered == Entered::Millicode)
         });
         if returned && (pc != next || before.link() == pc) {
             self.callers.pop();

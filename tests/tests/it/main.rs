@@ -7,9 +7,9 @@ mod emulated;
 mod peers;
 mod properties;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
-mod signal_safety;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod readelf;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod signal_safety;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod stepped;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

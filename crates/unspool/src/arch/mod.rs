@@ -16,7 +16,7 @@ use core::fmt;
 use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::Rule;
-pub(crate) use signal::Stack;
+pub(crate) use signal::{Stack, follows_trampoline};
 
 /// The instruction set of a thread or a module. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,6 +1,6 @@
 //! Signal frames on the architectures whose trampolines have no CFI, or CFI with no rules in it.
 
-use super::bits::word;
+use super::bits::{half, half_before, word};
 use crate::module::Image;
 use crate::rule::{Cfa, Recover, Rule};
 use crate::{CodeAddress, Memory};
@@ -41,22 +41,36 @@ pub(super) fn in_trampoline(
     match address {
         CodeAddress::Return(address) => starts_at(address & !image.arch().facts().state_bits),
         CodeAddress::Exact(pc) => {
-            // A sample taken inside the system call has a pc just past it, where other code may start.
-            let past =
-                || starts_at(pc.wrapping_sub(code.len() as u64)) && !starts_function(image, pc);
+            // A sample taken inside the system call has a pc just past it.
+            let past = || starts_at(pc.wrapping_sub(code.len() as u64)) && is_fill(image, pc);
             starts_at(pc) || starts_at(pc.wrapping_sub(split)) || past()
         }
     }
 }
 
-fn starts_function(image: Image<'_>, address: u64) -> bool {
-    let state_bits = image.arch().facts().state_bits;
-    let symbol = image
-        .function(address)
-        .map(|function| function.address & !state_bits);
-    let entry = crate::exidx::bounds(image, address).map(|bounds| bounds.start);
-    let is_fill = word(image.code(address)).is_none_or(|word| word == 0);
-    !is_fill && (symbol == Some(address) || entry == Some(address))
+/// Whether there is no code at `address`, or only zeros or a `nop` of one architecture or another.
+fn is_fill(image: Image<'_>, address: u64) -> bool {
+    let code = image.code(address);
+    matches!(half(code), None | Some(0 | 0xbf00)) || word(code) == Some(0xd503_201f)
+}
+
+/// Whether `pc` is just past a trampoline. Only the stack can tell whether it is still in the system call,
+/// or at the start of the next function.
+#[inline]
+pub(crate) fn follows_trampoline(image: Image<'_>, pc: u64) -> bool {
+    let is_trampoline = |length| {
+        (image.arch().facts().signal_trampoline)(
+            image,
+            CodeAddress::Return(pc.wrapping_sub(length)),
+        )
+    };
+    // The last halfword of `svc` in aarch64, Thumb and ARM, and of `ecall`.
+    matches!(
+        half_before(image.code_before(pc), 0),
+        Some(0xd400 | 0xdf00 | 0xef00 | 0)
+    ) && [4, 6, 8]
+        .into_iter()
+        .any(|length| is_trampoline(length).is_some())
 }
 
 /// The rule for a frame that holds `count` registers in the order of their DWARF numbers from

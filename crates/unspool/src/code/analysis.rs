@@ -43,6 +43,11 @@ impl<'a> Query<'a> {
         if self.is_in_entry_code() {
             return Analysis::Root;
         }
+        if self.program.image.arch() == Arch::Riscv64
+            && super::riscv64::is_in_millicode(self.program.image, self.running)
+        {
+            return Analysis::Unknown;
+        }
         // A return that no call precedes needs no other evidence, and is the quickest to find.
         let mut unconfirmed = None;
         if let Some(rule) = self.by_returning(false) {

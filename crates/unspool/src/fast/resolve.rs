@@ -3,7 +3,7 @@
 use core::ops::ControlFlow;
 
 use super::packed::Packed;
-use crate::arch::thread;
+use crate::arch::{follows_trampoline, thread};
 use crate::rule::Outline;
 use crate::walk::doubt;
 use crate::walk::find::{self, Entry, Finder, Finding, Strategy};
@@ -22,9 +22,11 @@ pub(super) fn resolve<'a>(
         if !site.address.is_exact() && screen::landing(finder, site)? != Landing::AfterCall {
             return Ok(Packed::DOUBTFUL);
         }
-        let may_be_child =
-            || site.address.is_exact() && thread::follows_clone(site.main_image(), site.plain());
-        if facts.lr.is_some() && may_be_child() {
+        let needs_registers = || {
+            let (image, pc) = (site.main_image(), site.plain());
+            thread::follows_clone(image, pc) || follows_trampoline(image, pc)
+        };
+        if facts.lr.is_some() && site.address.is_exact() && needs_registers() {
             return Ok(Packed::FULL);
         }
         if let Entry::Fde(found) = find::entry(site)?

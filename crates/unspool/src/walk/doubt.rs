@@ -7,7 +7,7 @@ use core::ops::ControlFlow;
 
 use super::site::Site;
 use crate::Arch;
-use crate::arch::bits::word_before;
+use crate::arch::bits::{word, word_before};
 use crate::cfi::{Decoder, Found};
 use crate::rule::{Cfa, Outline, Recover, Rule};
 
@@ -68,7 +68,12 @@ fn survey(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) -> Option<D
     let for_calls_only = !has_epilogue && (largest > 0 || arch != Arch::Aarch64);
     // Where GCC takes down a large ARM frame in several steps, it describes only the last.
     let lags = arch == Arch::Arm && start < address && follows_add_to_sp(site, start);
-    (for_calls_only || lags).then_some(Doubt::Stale)
+    // A RISC-V function that begins `jal t0` or `auipc t0` leaves by a jump to the code that restores its
+    // registers. GCC describes that jump as if it had been there already.
+    let first =
+        word(site.main_image().code(found.fde.range.start)).filter(|_| arch == Arch::Riscv64);
+    let millicode = first.is_some_and(|word| matches!(word & 0xfff, 0x2ef | 0x297));
+    (for_calls_only || lags || millicode).then_some(Doubt::Stale)
 }
 
 /// Whether what may be an `add sp, sp, #n` lies between `start` and the site, and not far back.
@@ -127,6 +132,22 @@ pub(crate) fn mend_resolver(rule: &Rule) -> Rule {
         // It has popped the pair.
         _ => frameless(),
     }
+}
+
+/// Whether the rule looks for the return address in the link register after what may be a call. LLVM
+/// does not save it on ARM in a function that never returns.
+pub(crate) fn has_lost_link(site: &Site<'_>, found: &Found<'_>, rule: &Rule) -> bool {
+    const REACH: usize = 2048;
+    let (image, facts) = (site.main_image(), site.main.arch().facts());
+    let mut ends = (found.fde.range.start + 2..=site.plain())
+        .rev()
+        .step_by(2)
+        .take(REACH);
+    matches!(rule.return_address, Recover::Register { register, .. } if Some(register) == facts.lr)
+        && !image.code(site.plain()).is_empty()
+        && ends.any(|end| {
+            (facts.follows_call)(image, end) || (facts.follows_call)(image, end | facts.state_bits)
+        })
 }
 
 /// Whether the rule from the code shows that the one from the CFI does not hold.

@@ -133,6 +133,9 @@ impl Finder {
                             Finding::Rule(code) if doubt::overrules(code, &rule) => {
                                 Finding::Nothing
                             }
+                            Finding::Nothing if doubt::has_lost_link(site, &found, &rule) => {
+                                Finding::Damaged
+                            }
                             _ => Finding::Rule(rule),
                         }
                     }

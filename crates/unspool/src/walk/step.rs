@@ -5,7 +5,7 @@ use super::find::{Finding, Strategy};
 use super::screen::{self, Landing};
 use super::site::{Place, Wanted};
 use super::{Stop, Walk};
-use crate::arch::{Stack, thread};
+use crate::arch::{Stack, follows_trampoline, thread};
 use crate::rule::Rule;
 use crate::{CodeAddress, End, Method, Part, Registers};
 
@@ -31,16 +31,16 @@ impl<'a> Walk<'a, '_> {
     pub(super) fn step(&mut self) -> Result<Method, Stop<'a>> {
         let arch = self.registers.arch();
         let place = Place::of(self.space, arch, self.address());
-        if matches!(
-            place,
-            Ok(Place::Generated)
-                | Err(Stop {
-                    end: End::ModuleMissing,
-                    wanted: None,
-                    ..
-                })
-        ) && let Some(result) = self.by_signal_frame()
-        {
+        let may_be_trampoline = match &place {
+            Ok(Place::Module(site)) => {
+                self.exact
+                    && arch.facts().lr.is_some()
+                    && follows_trampoline(site.main_image(), site.plain())
+            }
+            Ok(Place::Generated) => true,
+            Err(stop) => stop.end == End::ModuleMissing && stop.wanted.is_none(),
+        };
+        if may_be_trampoline && let Some(result) = self.by_signal_frame() {
             return result;
         }
         let place = place?;

@@ -218,21 +218,11 @@ fn apply_condition(out: &mut Instruction, code: u8, address: u64, skipped: Mode)
 
 /// The registers that an instruction writes, and whether it sets the flags.
 fn writes(instruction: &Instruction) -> (u64, bool) {
-    instruction
-        .ops()
-        .iter()
-        .fold((0, false), |(written, flags), op| match *op {
-            Op::Move { to, .. }
-            | Op::Constant { to, .. }
-            | Op::Address { to, .. }
-            | Op::Add { to, .. }
-            | Op::Subtract { to, .. }
-            | Op::And { to, .. }
-            | Op::ShiftLeft { to, .. }
-            | Op::Extend { to, .. }
-            | Op::Load { to, .. } => (written | 1 << to, flags),
-            Op::Clobber(registers) => (written | registers, flags),
-            Op::Compare { .. } | Op::ClobberFlags => (written, true),
-            Op::Store { .. } => (written, flags),
-        })
+    let ops = instruction.ops();
+    let written = ops.iter().fold(0, |written, op| written | op.writes());
+    (
+        written,
+        ops.iter()
+            .any(|op| matches!(op, Op::Compare { .. } | Op::ClobberFlags)),
+    )
 }

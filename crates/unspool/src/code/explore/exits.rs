@@ -2,12 +2,12 @@
 
 use super::calls::Correction;
 use super::{Explorer, Goal, Restart, STEPS_AFTER_RETURN};
-use crate::Role;
 use crate::code::ir::Position;
 use crate::code::state::State;
 use crate::code::value::{Base, Symbol, Value};
-use crate::code::{derive, registers_in};
+use crate::code::{derive, registers_in, riscv64};
 use crate::rule::{Cfa, Recover, Rule};
+use crate::{Arch, Role};
 
 impl Explorer<'_> {
     /// Whether a jump from a function's start leaves for another function, which need not be read.
@@ -17,7 +17,10 @@ impl Explorer<'_> {
             return false;
         };
         let holder = |address| program.image.function(address);
+        let is_millicode = program.image.arch() == Arch::Riscv64
+            && matches!(state.get(riscv64::ALTERNATE_LINK), Value::Address(_));
         state.sp(program) == Some(program.first_sp())
+            && !is_millicode
             && program
                 .role_at(target.address)
                 .is_some_and(|role| role != Role::Fragment)

@@ -23,6 +23,8 @@ pub(crate) static ISA: Isa = Isa {
 
 const RA: Reg = 1;
 const SP: Reg = 2;
+/// t0, in which a function links to the millicode that saves its registers.
+pub(super) const ALTERNATE_LINK: Reg = 5;
 const A0: Reg = 10;
 const A7: Reg = 17;
 /// t1 and t3, which the psABI's PLT entries link in and jump through.
@@ -235,6 +237,36 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
         _ => return false,
     }
     true
+}
+
+/// Whether the code runs straight on to `jr t0`, and so is millicode, which builds its caller's frame. No rule
+/// can describe a caller whose registers are only half saved.
+pub(super) fn is_in_millicode(image: Image<'_>, mut at: Position) -> bool {
+    /// More instructions than it takes to save every register.
+    const LONGEST: usize = 32;
+    let mut instruction = Instruction::new();
+    for _ in 0..LONGEST {
+        instruction.clear();
+        let links = |op: &Op| op.writes() >> ALTERNATE_LINK & 1 == 1;
+        if !decode(image, at, &mut instruction) || instruction.ops().iter().any(links) {
+            break;
+        }
+        at = match instruction.flow {
+            Flow::Next => instruction.next,
+            Flow::Jump(target) => target,
+            Flow::JumpTo(_) => {
+                return matches!(
+                    instruction.ops(),
+                    [Op::Move {
+                        from: ALTERNATE_LINK,
+                        ..
+                    }]
+                );
+            }
+            _ => break,
+        };
+    }
+    false
 }
 
 fn shift_and_add(fields: Fields, [to, mut from, right]: [Reg; 3], out: &mut Instruction) {
