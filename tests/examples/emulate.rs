@@ -1,6 +1,7 @@
 //! Steps the whole matrix of programs under QEMU and scores the unwinder on it.
 //!
-//! `cargo run -p unspool-tests --example emulate -- [WORD...]` takes the builds whose names hold every word.
+//! `cargo run -p unspool-tests --example emulate -- [WORD...]` takes the builds whose names hold every word,
+//! and no word that begins with `^`.
 //! `cargo run -p unspool-tests --example emulate -- --keep` writes `runs/` anew.
 
 #[cfg(target_os = "linux")]
@@ -20,7 +21,10 @@ fn main() -> anyhow::Result<()> {
         let (mut total, mut builds) = (Score::default(), 0);
         for plan in matrix(target) {
             let name = plan.to_string();
-            if words.iter().all(|word| name.contains(word)) {
+            if words.iter().all(|word| {
+                word.strip_prefix('^')
+                    .map_or(name.contains(word), |word| !name.contains(word))
+            }) {
                 let score = judge(&plan.run(&cache)?);
                 print!("{name}: {score}\n{}", score.examples);
                 total.exact += score.exact;

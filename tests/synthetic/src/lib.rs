@@ -16,6 +16,6 @@ mod walks;
 pub use dice::Dice;
 pub use library::{Library, Variety};
 pub use mappings::check_mappings;
-pub use tables::{check_tables, table_seed};
+pub use tables::{check_arm_tables, check_tables, table_seed};
 pub use thread::{Process, State};
 pub use walks::{Outcome, check_walks, walk};

@@ -1,6 +1,6 @@
 //! Raw bytes as CFI.
 
-use unspool::{AddressSpace, Bytes, Module, Options, Unwinder};
+use unspool::{AddressSpace, Arch, Bytes, Module, Options, Unwinder};
 
 use crate::abi::{ARCHES, Abi};
 use crate::dice::Dice;
@@ -41,8 +41,31 @@ pub fn check_tables(bytes: &[u8]) {
             .eh_frame(FRAMES, frames)
             .eh_frame_hdr(HEADER, Bytes::new(header.to_vec())),
     };
+    check_module(builder.build());
+}
+
+/// Like [`check_tables`], for `.ARM.exidx` and `.ARM.extab`. With its first byte odd, the input is also the code.
+pub fn check_arm_tables(bytes: &[u8]) {
+    let [has_code, index_size, sections @ ..] = bytes else {
+        return;
+    };
+    let (index, table) = sections.split_at(sections.len().min(usize::from(*index_size)));
+    let code = if has_code % 2 == 1 { table } else { &[] };
+    // The index follows the code and the table follows the index, so that small offsets lead somewhere.
+    let builder = Module::builder(Arch::Arm)
+        .code(TEXT, Bytes::new(code.to_vec()))
+        .arm_exidx(TEXT + CODE_BYTES, Bytes::new(index.to_vec()))
+        .arm_extab(
+            TEXT + CODE_BYTES + index.len() as u64,
+            Bytes::new(table.to_vec()),
+        );
+    check_module(builder.build());
+}
+
+fn check_module(module: Module) {
+    let abi = Abi::of(module.arch());
     let mut space = AddressSpace::new();
-    space.map(TEXT..TEXT + CODE_BYTES, TEXT, builder.build().into());
+    space.map(TEXT..TEXT + CODE_BYTES, TEXT, module.into());
 
     // Return addresses and stack addresses in turn, so that most rules lead somewhere.
     let value = |index: u64| match index % 3 {

@@ -18,6 +18,8 @@ pub(crate) enum Doubt {
     Stale,
     /// glibc's lazy resolver on aarch64, which leaves out the pair that the first PLT entry pushed.
     Resolver,
+    /// RISC-V's millicode, which builds its caller's frame. libgcc's CFI for it gives no true sp.
+    Millicode,
 }
 
 /// The size of that pair, whose second word is the return address.
@@ -33,6 +35,9 @@ pub(crate) fn find(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) ->
 fn survey(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) -> Option<Doubt> {
     let (arch, address) = (site.main.arch(), site.lookup());
     let sp = arch.facts().sp;
+    if arch == Arch::Riscv64 && found.cie.return_column == 5 && site.address.is_exact() {
+        return Some(Doubt::Millicode);
+    }
     // A CFA in another register counts as the largest frame.
     let size = |outline: &Outline| match outline.cfa {
         Cfa::Register { register, offset } if register == sp => offset,
@@ -143,7 +148,8 @@ pub(crate) fn has_lost_link(site: &Site<'_>, found: &Found<'_>, rule: &Rule) -> 
         .rev()
         .step_by(2)
         .take(REACH);
-    matches!(rule.return_address, Recover::Register { register, .. } if Some(register) == facts.lr)
+    image.arch() == Arch::Arm
+        && matches!(rule.return_address, Recover::Register { register, .. } if Some(register) == facts.lr)
         && !image.code(site.plain()).is_empty()
         && ends.any(|end| {
             (facts.follows_call)(image, end) || (facts.follows_call)(image, end | facts.state_bits)

@@ -128,6 +128,7 @@ impl Finder {
                 Some(rule) => match doubt::find(&mut self.decoder, site, &found) {
                     None => Finding::Rule(rule),
                     Some(Doubt::Resolver) => Finding::Rule(doubt::mend_resolver(&rule)),
+                    Some(Doubt::Millicode) => Finding::Nothing,
                     Some(Doubt::Stale) => {
                         match self.find(site.main.arch(), Place::Module(*site), Strategy::Code)? {
                             Finding::Rule(code) if doubt::overrules(code, &rule) => {
