@@ -27,6 +27,8 @@ impl Piece {
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub segments: Vec<Piece>,
+    /// The executable segments.
+    pub code: Vec<Piece>,
     pub text: Option<Piece>,
     pub got: Option<Piece>,
     pub eh_frame: Option<Piece>,
@@ -47,10 +49,13 @@ impl Layout {
         let debug_frame = file
             .section_by_name(".debug_frame")
             .and_then(|section| section.uncompressed_data().ok());
+        let piece = |segment: object::Segment| Piece::new(segment.address(), segment.file_range());
         Self {
-            segments: file
+            segments: file.segments().map(piece).collect(),
+            code: file
                 .segments()
-                .map(|segment| Piece::new(segment.address(), segment.file_range()))
+                .filter(|segment| segment.permissions().executable())
+                .map(piece)
                 .collect(),
             text: section(".text"),
             got: section(".got"),
@@ -62,17 +67,12 @@ impl Layout {
 
     /// Runtime address minus module address, for a mapping of code that starts at `file_offset`.
     pub fn bias(&self, start: u64, file_offset: u64) -> Option<u64> {
-        let holds = |piece: &&Piece| piece.file_range.contains(&(file_offset as usize));
-        let holds_text = |piece: &&Piece| {
-            self.text
-                .as_ref()
-                .is_some_and(|text| piece.addresses().contains(&text.address))
+        // A mapping starts at a page, and a binary that BOLT has rewritten has two executable segments.
+        let holds = |piece: &&Piece| {
+            (piece.file_range.start & !0xfff..piece.file_range.end)
+                .contains(&(file_offset as usize))
         };
-        let segment = self
-            .segments
-            .iter()
-            .find(holds_text)
-            .or_else(|| self.segments.iter().find(holds))?;
+        let segment = self.code.iter().rfind(holds)?;
         let delta = segment
             .address
             .wrapping_sub(segment.file_range.start as u64);

@@ -35,15 +35,16 @@ impl<'a> CApi<'a> {
             addresses: vec![0; MAX_DEPTH],
         }
     }
+
+    fn free(&mut self) {
+        // SAFETY: it is null or came from `unspool_unwinder_new`, and is not kept.
+        unsafe { unspool_unwinder_free(std::mem::replace(&mut self.unwinder, ptr::null_mut())) };
+    }
 }
 
 impl Contender for CApi<'_> {
     fn forget(&mut self) {
-        // SAFETY: it is null or came from `unspool_unwinder_new`, and is not kept.
-        unsafe { unspool_unwinder_free(std::mem::replace(&mut self.unwinder, ptr::null_mut())) };
-    }
-
-    fn start(&mut self) {
+        self.free();
         // SAFETY: null stands for the default options.
         unsafe { unspool_unwinder_new(ptr::null(), &mut self.unwinder) };
     }
@@ -81,6 +82,6 @@ impl Contender for CApi<'_> {
 
 impl Drop for CApi<'_> {
     fn drop(&mut self) {
-        self.forget();
+        self.free();
     }
 }

@@ -65,9 +65,7 @@ fn module<'a>(workload: &'a Workload, mapping: &Mapping) -> Option<Module<&'a [u
 }
 
 impl Contender for Framehop<'_> {
-    fn forget(&mut self) {}
-
-    fn start(&mut self) {
+    fn forget(&mut self) {
         self.cache = CacheX86_64::new();
     }
 

@@ -33,11 +33,8 @@ const MAX_DEPTH: usize = 1024;
 
 /// An unwinder with the binaries of one workload. It keeps its caches from one sample to the next.
 pub trait Contender {
-    /// Drops all that it has learnt, and opens its files again. This is not timed.
+    /// Drops all that it has learnt, opens its files again and makes empty caches. This is not timed.
     fn forget(&mut self);
-
-    /// Makes its caches. This counts as part of a cold pass.
-    fn start(&mut self) {}
 
     /// Unwinds one sample, stores every address, and returns their number.
     fn unwind(&mut self, sample: &Sample) -> usize;
@@ -75,6 +72,5 @@ pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contend
         ),
     };
     contender.forget();
-    contender.start();
     Ok(contender)
 }

@@ -13,7 +13,7 @@ use crate::workload::{Sample, Workload};
 pub struct Ours<'a> {
     workload: &'a Workload,
     options: Options,
-    unwinder: Option<Unwinder>,
+    unwinder: Unwinder,
     pub(super) spaces: Vec<AddressSpace>,
     /// The index of the binary behind each handle's id.
     binaries: HashMap<u64, usize>,
@@ -26,14 +26,13 @@ impl<'a> Ours<'a> {
     pub fn new(workload: &'a Workload, options: Options) -> Self {
         let mut ours = Self {
             workload,
+            unwinder: Unwinder::with_options(options.clone()),
             options,
-            unwinder: None,
             spaces: Vec::new(),
             binaries: HashMap::new(),
             loads: Vec::new(),
         };
         ours.forget();
-        ours.start();
         ours
     }
 
@@ -45,7 +44,7 @@ impl<'a> Ours<'a> {
     /// Unwinds a sample, loading what the walk asks for, and shows the trace to `inspect`.
     #[inline]
     pub fn trace<T>(&mut self, sample: &Sample, inspect: impl FnOnce(Trace) -> T) -> T {
-        let unwinder = self.unwinder.as_mut().expect("started");
+        let unwinder = &mut self.unwinder;
         let (space, snapshot) = (&self.spaces[sample.space], self.workload.snapshot(sample));
         inspect(
             unwinder.unwind_loading(space, &sample.registers, snapshot, |handle, part| {
@@ -83,11 +82,7 @@ impl Contender for Ours<'_> {
             self.spaces.push(space);
         }
         self.loads.clear();
-        self.unwinder = None;
-    }
-
-    fn start(&mut self) {
-        self.unwinder = Some(Unwinder::with_options(self.options.clone()));
+        self.unwinder = Unwinder::with_options(self.options.clone());
     }
 
     #[inline]

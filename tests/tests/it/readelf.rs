@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::process::Command;
 
-use unspool::{AddressSpace, Arch, ModuleHandle, Options, Registers, Snapshot, Unwinder};
+use unspool::{AddressSpace, Arch, End, ModuleHandle, Options, Registers, Snapshot, Unwinder};
 use unspool_elf::ElfFile;
 
 const SP: u64 = 0x7000_0000;
@@ -108,8 +108,14 @@ fn assert_same_rows(library: &str) {
             for pc in [start, end - 1].into_iter().filter(|_| start < end) {
                 let mut registers = Registers::new(Arch::X86_64, pc, SP);
                 (0..16).for_each(|number| registers.set(number, SP));
-                let (_, steps) = unwinder.explain(&space, &registers, &Snapshot::new(SP, &stack));
+                let (trace, steps) =
+                    unwinder.explain(&space, &registers, &Snapshot::new(SP, &stack));
                 let found = steps.first().map(|step| our_rules(step.rule(), &expected));
+                // An undefined return address ends the walk before any rule is applied.
+                let found = found.or_else(|| {
+                    (trace.end() == End::Root && expected["ra"] == "undefined")
+                        .then(|| expected.clone())
+                });
                 assert_eq!(found.as_ref(), Some(&expected), "{library} at {pc:#x}");
             }
             rows += usize::from(start < end);
