@@ -51,7 +51,7 @@ impl<'a> Entry<'a> {
 pub(crate) struct Cie {
     pub(super) code_alignment: u64,
     pub(super) data_alignment: i64,
-    pub(super) return_column: u16,
+    pub return_column: u16,
     pub(super) pointer_encoding: u8,
     pub(super) word: u8,
     has_augmentation_data: bool,

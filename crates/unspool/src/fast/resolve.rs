@@ -43,7 +43,7 @@ pub(super) fn resolve<'a>(
                     });
             return Ok(packed.unwrap_or(Packed::FULL));
         }
-        if may_be_child() {
+        if site.address.is_exact() && thread::follows_clone(site.main_image(), site.plain()) {
             return Ok(Packed::FULL);
         }
     }
