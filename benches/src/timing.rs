@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::contenders::Contender;
-use crate::workload::Sample;
+use crate::workload::{Sample, Workload};
 
 /// The samples in one hot loop.
 pub const HOT_SAMPLES: usize = 64;
@@ -51,15 +51,15 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
 }
 
 /// Nanoseconds per frame in each mode, from one run of each. A mode that is not asked for gives infinity.
-pub fn round(contender: &mut dyn Contender, samples: &[Sample], modes: &[Mode]) -> [f64; 3] {
+pub fn round(contender: &mut dyn Contender, workload: &Workload, modes: &[Mode]) -> [f64; 3] {
     let per_frame = |(frames, nanoseconds): (usize, f64)| nanoseconds / frames as f64;
     contender.forget();
-    let cold = per_frame(timed(|| contender.pass(samples)));
+    let cold = per_frame(timed(|| contender.stream(workload)));
     Mode::ALL.map(|mode| match mode {
         _ if !modes.contains(&mode) => f64::INFINITY,
         Mode::Cold => cold,
-        Mode::Warm => per_frame(timed(|| contender.pass(samples))),
-        Mode::Hot => per_frame(hot(contender, samples)),
+        Mode::Warm => per_frame(timed(|| contender.stream(workload))),
+        Mode::Hot => per_frame(hot(contender, &workload.samples)),
     })
 }
 

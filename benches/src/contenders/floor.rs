@@ -64,6 +64,11 @@ impl Contender for Floor<'_> {
         slots.len() + 1
     }
 
+    /// It knows its slots, so fetching anything else would only slow it.
+    fn stream(&mut self, workload: &Workload) -> usize {
+        self.pass(&workload.samples)
+    }
+
     fn addresses(&mut self, sample: &Sample) -> Vec<u64> {
         let count = self.unwind(sample);
         self.addresses[..count].to_vec()

@@ -49,6 +49,19 @@ pub trait Contender {
             .map(|sample| black_box(self.unwind(sample)))
             .sum()
     }
+
+    /// Unwinds the whole recording as a profiler with a queue of samples does: while one is
+    /// unwound, the top of the next is fetched from memory.
+    fn stream(&mut self, workload: &Workload) -> usize {
+        let mut following = workload.samples.iter().skip(1);
+        let unwind = |sample| {
+            if let Some(next) = following.next() {
+                workload.snapshot(next).prefetch();
+            }
+            black_box(self.unwind(sample))
+        };
+        workload.samples.iter().map(unwind).sum()
+    }
 }
 
 /// The contender with one of the [`NAMES`], ready to unwind.

@@ -4,31 +4,39 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
 use core::ops::{Deref, Range};
+use core::panic::{RefUnwindSafe, UnwindSafe};
+use core::ptr::NonNull;
 
 /// A cheaply cloned view of bytes that something else owns, such as a mapped file.
 #[derive(Clone)]
 pub struct Bytes {
-    owner: Arc<dyn AsRef<[u8]> + Send + Sync>,
-    range: Range<usize>,
+    /// Borrowed from the owner once, since a first visit to an address looks at a dozen sections.
+    view: NonNull<[u8]>,
+    owner: Arc<dyn Send + Sync>,
 }
+
+// SAFETY: the view is a shared slice of bytes, and its owner is `Send + Sync`.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+impl UnwindSafe for Bytes {}
+impl RefUnwindSafe for Bytes {}
 
 impl Bytes {
     /// All the bytes of `owner`, which lives as long as any view of it.
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let range = 0..owner.as_ref().len();
+        let owner = Arc::new(owner);
         Self {
-            owner: Arc::new(owner),
-            range,
+            view: (*owner).as_ref().into(),
+            owner,
         }
     }
 
     /// A part of these bytes, without a copy. `None` if the range lies outside them.
     pub fn slice(&self, range: Range<usize>) -> Option<Self> {
-        self.get(range.clone())?;
-        let start = self.range.start;
         Some(Self {
+            view: self.get(range)?.into(),
             owner: self.owner.clone(),
-            range: start + range.start..start + range.end,
         })
     }
 }
@@ -38,10 +46,9 @@ impl Deref for Bytes {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        (*self.owner)
-            .as_ref()
-            .get(self.range.clone())
-            .unwrap_or_default()
+        // SAFETY: the owner never moves, is only ever shared, and outlives `self`, so the borrow
+        // that `new` took is still good.
+        unsafe { self.view.as_ref() }
     }
 }
 
@@ -65,6 +72,6 @@ impl From<&'static [u8]> for Bytes {
 
 impl fmt::Debug for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Bytes({})", self.range.len())
+        write!(f, "Bytes({})", self.len())
     }
 }

@@ -116,16 +116,13 @@ impl Frame {
         Self {
             address: address.address(),
             sp,
-            via: Packed {
-                method,
-                ..Packed::only(kind)
-            },
+            via: Packed::only(kind, method),
         }
     }
 
     #[inline]
     pub(crate) fn is_exact(&self) -> bool {
-        self.via.kind == Kind::Exact
+        self.via.is(Kind::Exact)
     }
 
     /// The runtime address: the pc, or the return address. It has no signature and no Thumb bit.
@@ -153,7 +150,7 @@ impl Frame {
     /// How the frame was found.
     #[inline]
     pub fn method(&self) -> Method {
-        self.via.method
+        self.via.method()
     }
 
     /// The stack pointer in this frame, if a walk found it. For a caller it is the callee's CFA.

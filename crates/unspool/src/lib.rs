@@ -16,6 +16,7 @@ mod id;
 mod memory;
 mod module;
 mod options;
+mod prefetch;
 mod registers;
 mod rule;
 mod slots;

@@ -10,7 +10,7 @@ use crate::walk::explain::{Log, Watched};
 use crate::walk::find::Finder;
 use crate::walk::{Stop, Walk};
 use crate::{
-    AddressSpace, CodeAddress, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
+    AddressSpace, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
     Snapshot, Step, Trace,
 };
 
@@ -124,14 +124,13 @@ impl Unwinder {
             return self.walk_on(space, registers, snapshot, None);
         };
         fast.begin(space, registers, frames);
-        let walked = match fast.run(finder, space, registers, snapshot, frames, 1) {
-            Ok(done) => done.into(),
+        match fast.run(finder, space, registers, snapshot, frames, 1) {
+            Ok(done) => {
+                fast.finish(done.count, done.end == End::Root);
+                done.into()
+            }
             Err(handover) => self.walk_on(space, registers, snapshot, Some(handover)),
-        };
-        if let Some(fast) = &mut self.fast {
-            fast.finish(walked.0);
         }
-        walked
     }
 
     /// The part of a walk that needs full steps.
@@ -145,7 +144,11 @@ impl Unwinder {
     ) -> (usize, Stop<'a>) {
         let walk = Walk::new(space, registers, &snapshot, &mut self.finder);
         match self.fast.as_mut().zip(handover) {
-            Some((fast, handover)) => walk.resume(fast, snapshot, &mut self.frames, handover),
+            Some((fast, handover)) => {
+                let walked = walk.resume(fast, snapshot, &mut self.frames, handover);
+                fast.finish(walked.0, false);
+                walked
+            }
             None => walk.plain(&mut self.frames),
         }
     }
@@ -153,7 +156,7 @@ impl Unwinder {
     /// Stops the frames, which are about to be overwritten, from serving as a prediction.
     fn forget_frames(&mut self) {
         if let Some(fast) = &mut self.fast {
-            fast.finish(0);
+            fast.finish(0, false);
         }
     }
 

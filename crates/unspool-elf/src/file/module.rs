@@ -2,12 +2,14 @@
 
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 use object::elf;
-use unspool::{Bytes, Module, ModuleHandle, Part};
+use unspool::{Bytes, Module, ModuleBuilder, ModuleHandle, Part};
 
 use super::ElfFile;
 
 /// Bytes of the file, and the module address of the first.
 type Placed = (u64, Bytes);
+
+const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
 
 impl ElfFile {
     /// What every walk through the file needs: [`Part::Main`]. No section is copied, and none is
@@ -48,6 +50,10 @@ impl ElfFile {
                 module = module.arm_extab(address, bytes);
             }
         }
+        let stubs = STUB_SECTIONS
+            .iter()
+            .filter_map(|name| self.section_range(name));
+        module = stubs.fold(module, ModuleBuilder::stubs);
         if let Some(address) = self.entry_point() {
             module = module.entry_point(address);
         }

@@ -31,10 +31,7 @@ impl Decoder {
             number if number == return_column => Some(SLOTS),
             number => slot_of(arch, number).map(usize::from),
         };
-        Machine::new(found, &mut self.full, column_of).run(|range, row| {
-            if address >= range.end {
-                return ControlFlow::Continue(());
-            }
+        Machine::new(found, &mut self.full, column_of).run(address, |_, row| {
             let mut rule = Rule::new(row.cfa(), return_address(found, row));
             rule.registers = core::array::from_fn(|slot| row.settled_column(slot));
             if let Some(link) = slot_of(arch, return_column) {
@@ -45,11 +42,28 @@ impl Decoder {
         })
     }
 
-    /// Shows `visit` the outline of each row with its module addresses, until it breaks.
+    /// The outline of the row at a module address, with the row's addresses.
     #[inline]
+    pub fn outline(&mut self, found: &Found<'_>, address: u64) -> Option<(Range<u64>, Outline)> {
+        self.outlines_from(found, address, |range, outline| {
+            ControlFlow::Break((range, outline))
+        })
+    }
+
+    /// Shows `visit` the outline of each row with its module addresses, until it breaks.
     pub fn outlines<T>(
         &mut self,
         found: &Found<'_>,
+        visit: impl FnMut(Range<u64>, Outline) -> ControlFlow<T>,
+    ) -> Option<T> {
+        self.outlines_from(found, 0, visit)
+    }
+
+    #[inline]
+    fn outlines_from<T>(
+        &mut self,
+        found: &Found<'_>,
+        from: u64,
         mut visit: impl FnMut(Range<u64>, Outline) -> ControlFlow<T>,
     ) -> Option<T> {
         let facts = found.table.arch.facts();
@@ -59,7 +73,7 @@ impl Decoder {
             return None;
         }
         let column_of = |number| [fp, sp, return_column].iter().position(|&n| n == number);
-        Machine::new(found, &mut self.outline, column_of).run(|range, row| {
+        Machine::new(found, &mut self.outline, column_of).run(from, |range, row| {
             let outline = Outline {
                 cfa: row.cfa(),
                 return_address: return_address(found, row),

@@ -68,14 +68,17 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
         }
     }
 
-    /// Shows `visit` each row with its module addresses, until it breaks. `None` means that the
+    /// Shows `visit` each row that ends after `from`, with its module addresses, until it breaks. `None` means that the
     /// program ended first, or is damaged from there on.
     #[inline]
     pub fn run<T>(
         &mut self,
+        from: u64,
         mut visit: impl FnMut(Range<u64>, &Self) -> ControlFlow<T>,
     ) -> Option<T> {
-        let Found { table, cie, fde } = self.found;
+        let Found {
+            table, cie, fde, ..
+        } = self.found;
         let section = &*table.section.bytes;
         for program in [&cie.program, &fde.program] {
             self.initial = self.row.columns;
@@ -84,7 +87,9 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
                 let next = self.execute(opcode, &mut cursor)?;
                 if next > self.location {
                     let range = self.location..next.min(fde.range.end);
-                    if let ControlFlow::Break(value) = visit(range, self) {
+                    if next > from
+                        && let ControlFlow::Break(value) = visit(range, self)
+                    {
                         return Some(value);
                     }
                     if next >= fde.range.end {

@@ -35,6 +35,8 @@ pub(crate) struct Found<'a> {
     pub table: &'a Table,
     pub cie: Cie,
     pub fde: Fde,
+    /// Module addresses at which a search of the table tries this FDE first.
+    pub sole: Range<u64>,
 }
 
 impl Table {
@@ -57,9 +59,24 @@ impl Table {
     #[inline]
     pub fn find(&self, address: u64) -> Option<Found<'_>> {
         let after = self.count_up_to(address);
-        let candidates = (after.saturating_sub(MAX_HIDING_FDES)..after).rev();
-        let mut found = candidates.filter_map(|position| self.read(self.entry(position)?.1));
-        found.find(|found| found.fde.range.contains(&address))
+        for position in (after.saturating_sub(MAX_HIDING_FDES)..after).rev() {
+            let (start, offset) = self.entry(position)?;
+            if let Some(mut found) = self.read(offset)
+                && found.fde.range.contains(&address)
+            {
+                found.sole = start..self.entry(position + 1).map_or(u64::MAX, |(next, _)| next);
+                return Some(found);
+            }
+        }
+        None
+    }
+
+    /// The number of FDEs.
+    pub fn len(&self) -> usize {
+        match &self.index {
+            Index::Header { pairs, .. } => pairs.len() / 8,
+            Index::Built(index) => index.len(),
+        }
     }
 
     /// The addresses around `address`, which no FDE covers, between the nearest FDEs.
@@ -125,7 +142,7 @@ impl Table {
 
     /// Whether the linker's table describes this section, judged by a few of its entries.
     fn header_is_sound(&self) -> bool {
-        let count = self.count_up_to(u64::MAX >> 1);
+        let count = self.len();
         let mut previous = 0;
         [0, count / 2, count.saturating_sub(1)]
             .into_iter()
@@ -167,7 +184,7 @@ impl Table {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, offset: usize) -> Option<Found<'_>> {
         let section = &*self.section.bytes;
         let entry = Entry::read(section, offset, self.dialect)?;
@@ -177,6 +194,7 @@ impl Table {
             table: self,
             cie,
             fde,
+            sole: 0..0,
         })
     }
 

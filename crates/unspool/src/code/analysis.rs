@@ -43,22 +43,13 @@ impl<'a> Query<'a> {
         if self.is_in_entry_code() {
             return Analysis::Root;
         }
-        if self.program.image.arch() == Arch::Riscv64
-            && super::riscv64::is_in_millicode(self.program.image, self.running)
-        {
+        if self.is_in_millicode() {
             return Analysis::Unknown;
         }
-        // A return that no call precedes needs no other evidence, and is the quickest to find.
-        let mut unconfirmed = None;
-        if let Some(rule) = self.by_returning(false) {
-            let sp = self.program.facts.sp;
-            if !self.space.findings.doubtful
-                && matches!(rule.cfa, Cfa::Register { register, .. } if register == sp)
-            {
-                return Analysis::Rule(rule);
-            }
-            unconfirmed = Some(rule);
-        }
+        let unconfirmed = match self.by_plain_return() {
+            Ok(rule) => return Analysis::Rule(rule),
+            Err(unconfirmed) => unconfirmed,
+        };
         self.by_start()
             .or_else(|| {
                 unconfirmed
@@ -97,6 +88,34 @@ impl<'a> Query<'a> {
             };
         }
         None
+    }
+
+    /// The answer, if it needs no symbols.
+    pub fn glance(&mut self) -> Analysis {
+        if self.is_in_entry_code() || self.is_in_millicode() {
+            return Analysis::Unknown;
+        }
+        self.by_plain_return()
+            .map_or(Analysis::Unknown, Analysis::Rule)
+    }
+
+    /// A return that no call precedes needs no other evidence, and is the quickest to find.
+    /// The error holds a rule that does need more.
+    #[expect(clippy::result_large_err, reason = "a walk may not allocate")]
+    fn by_plain_return(&mut self) -> Result<Rule, Option<Rule>> {
+        let rule = self.by_returning(false).ok_or(None)?;
+        let sp = self.program.facts.sp;
+        let from_sp = matches!(rule.cfa, Cfa::Register { register, .. } if register == sp);
+        if from_sp && !self.space.findings.doubtful {
+            Ok(rule)
+        } else {
+            Err(Some(rule))
+        }
+    }
+
+    fn is_in_millicode(&self) -> bool {
+        let image = self.program.image;
+        image.arch() == Arch::Riscv64 && super::riscv64::is_in_millicode(image, self.running)
     }
 
     fn is_in_entry_code(&mut self) -> bool {

@@ -61,6 +61,27 @@ impl Scratch {
 
 /// Works out the rule at a module address. A return address keeps its state bits.
 pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> Analysis {
+    ask(scratch, image, address, |query| query.answer())
+}
+
+/// The rule at a module address, if the code runs from there plainly to a return.
+pub(crate) fn glance(
+    scratch: &mut Scratch,
+    image: Image<'_>,
+    address: CodeAddress,
+) -> Option<Rule> {
+    match ask(scratch, image, address, |query| query.glance()) {
+        Analysis::Rule(rule) => Some(rule),
+        _ => None,
+    }
+}
+
+fn ask(
+    scratch: &mut Scratch,
+    image: Image<'_>,
+    address: CodeAddress,
+    question: fn(&mut Query<'_>) -> Analysis,
+) -> Analysis {
     let Some(program) = Program::new(image) else {
         return Analysis::Unknown;
     };
@@ -71,19 +92,18 @@ pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddr
         CodeAddress::Exact(pc) => program.position(pc).address,
         CodeAddress::Return(address) => {
             return Query::in_call(program, space, address)
-                .map_or(Analysis::Unknown, |mut query| query.answer());
+                .map_or(Analysis::Unknown, |mut query| question(&mut query));
         }
     };
     let mut agreed = None;
     (program.isa.modes_at)(image, pc, &mut |mode| {
         let running = Position { address: pc, mode };
-        let answer = Query {
+        let answer = question(&mut Query {
             program,
             space,
             address: CodeAddress::Exact(pc),
             running,
-        }
-        .answer();
+        });
         match &agreed {
             None => agreed = Some(answer),
             Some(earlier) if *earlier == answer => {}

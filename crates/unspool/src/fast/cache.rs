@@ -33,11 +33,9 @@ impl<const PAIRS: usize> Cache<PAIRS> {
     #[inline]
     pub fn get(&self, key: u64) -> Option<Packed> {
         let Pair([newer, older]) = &self.0[slots::index::<PAIRS>(key)];
-        if newer.key == key {
-            Some(newer.rule)
-        } else {
-            (older.key == key).then_some(older.rule)
-        }
+        // Which of the two it is cannot be predicted.
+        let entry = core::hint::select_unpredictable(newer.key == key, newer, older);
+        (entry.key == key).then_some(entry.rule)
     }
 
     #[inline]

@@ -23,12 +23,22 @@ struct Label {
     /// The bits of a return address that were kept.
     address_bits: u64,
     count: usize,
+    /// Whether the last frame is a root.
+    complete: bool,
 }
 
 #[derive(Clone)]
 struct Stack {
     label: Label,
     frames: Box<[Frame]>,
+}
+
+/// An earlier trace.
+#[derive(Clone, Copy)]
+pub(super) struct Prediction<'a> {
+    pub frames: &'a [Frame],
+    /// Whether a packed rule says that the last frame is a root.
+    pub complete: bool,
 }
 
 /// The buffers change places with the unwinder's own, so no trace is copied to be remembered.
@@ -71,22 +81,26 @@ impl History {
             context,
             address_bits,
             count: 0,
+            complete: false,
         };
         let stack = (sp >> STACK_BITS).wrapping_add(context.mixed());
         self.current = slots::index::<STACKS>(stack) & (self.stacks.len() - 1);
     }
 
     #[inline]
-    pub fn finish(&mut self, count: usize) {
-        self.label.count = count;
+    pub fn finish(&mut self, count: usize, complete: bool) {
+        (self.label.count, self.label.complete) = (count, complete);
     }
 
     /// The last trace on the current stack, if the same mappings were in force.
     #[inline]
-    pub fn predicted(&self) -> &[Frame] {
+    pub fn predicted(&self) -> Prediction<'_> {
         let Stack { label, frames } = &self.stacks[self.current];
         let same =
             label.context == self.label.context && label.address_bits == self.label.address_bits;
-        &frames[..if same { label.count } else { 0 }]
+        Prediction {
+            frames: &frames[..if same { label.count } else { 0 }],
+            complete: label.complete,
+        }
     }
 }

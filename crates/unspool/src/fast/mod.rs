@@ -5,6 +5,7 @@ mod cache;
 mod history;
 mod packed;
 mod resolve;
+mod rows;
 mod rules;
 mod run;
 mod stack;
@@ -109,9 +110,9 @@ impl FastPath {
         }
     }
 
-    /// Ends a walk that left `count` frames.
+    /// Ends a walk that left `count` frames, and that the fast path took to a root if `complete`.
     #[inline]
-    pub fn finish(&mut self, count: usize) {
-        self.history.finish(count);
+    pub fn finish(&mut self, count: usize, complete: bool) {
+        self.history.finish(count, complete);
     }
 }

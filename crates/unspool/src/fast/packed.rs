@@ -12,6 +12,8 @@ pub(crate) enum Kind {
     Sp,
     /// `cfa = fp + offset`, `pc = *(cfa + slot)`
     Fp,
+    /// `cfa = *(sp + offset) + word`, `pc = *(cfa + slot)`, as in assembly that realigns its stack.
+    Indirect,
     /// `cfa = sp + offset`, `pc = lr`
     Link,
     Root,
@@ -25,37 +27,75 @@ pub(crate) enum Kind {
 }
 
 /// A rule that needs only sp, the frame pointer and the return address.
+///
+/// It is one integer and not a struct, so that it moves in one register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C, align(8))]
-pub(crate) struct Packed {
-    pub offset: u16,
-    /// Where the return address is, from the CFA.
-    pub slot: i16,
-    /// Where the caller's frame pointer is, from the CFA. Zero if it has not changed.
-    pub fp_slot: i16,
-    pub kind: Kind,
-    /// The label of the caller's frame.
-    pub method: Method,
-}
+pub(crate) struct Packed(u64);
 
 impl Packed {
-    pub const FULL: Self = Self::only(Kind::Full);
-    pub const DOUBTFUL: Self = Self::only(Kind::Doubtful);
+    pub const FULL: Self = Self::only(Kind::Full, Method::Cfi);
+    pub const DOUBTFUL: Self = Self::only(Kind::Doubtful, Method::Cfi);
 
-    pub const fn only(kind: Kind) -> Self {
-        Self {
-            offset: 0,
-            slot: 0,
-            fp_slot: 0,
-            kind,
-            method: Method::Cfi,
-        }
+    #[inline]
+    pub const fn only(kind: Kind, method: Method) -> Self {
+        Self(kind as u64 | (method as u64) << 8)
     }
 
+    #[inline(always)]
+    pub fn is(self, kind: Kind) -> bool {
+        self.0 as u8 == kind as u8
+    }
+
+    /// Whether it gives a caller.
+    #[inline(always)]
+    pub fn steps(self) -> bool {
+        self.0 as u8 <= Kind::Link as u8
+    }
+
+    /// The label of the caller's frame.
+    #[inline(always)]
+    pub fn method(self) -> Method {
+        use Method::*;
+        const ALL: [Method; 8] = [
+            Sampled,
+            Cfi,
+            Signal,
+            Code,
+            FramePointer,
+            Recorded,
+            Stitched,
+            Cfi,
+        ];
+        ALL[(self.0 >> 8) as usize % ALL.len()]
+    }
+
+    #[inline(always)]
+    pub fn is_by(self, method: Method) -> bool {
+        (self.0 >> 8) as u8 == method as u8
+    }
+
+    #[inline(always)]
+    pub fn cfa(self, base: u64) -> u64 {
+        base.wrapping_add(self.0 >> 48)
+    }
+
+    /// Where the return address is.
+    #[inline(always)]
+    pub fn slot(self, cfa: u64) -> u64 {
+        cfa.wrapping_add_signed(((self.0 as i32) >> 16).into())
+    }
+
+    /// Where the caller's frame pointer is, or the CFA itself if it has not changed.
+    #[inline(always)]
+    pub fn fp_slot(self, cfa: u64) -> u64 {
+        cfa.wrapping_add_signed(((self.0 >> 32) as i16).into())
+    }
+
+    #[inline]
     pub fn ending(end: End) -> Self {
         match end {
-            End::Root => Self::only(Kind::Root),
-            End::StackSwitch => Self::only(Kind::StackSwitch),
+            End::Root => Self::only(Kind::Root, Method::Cfi),
+            End::StackSwitch => Self::only(Kind::StackSwitch, Method::Cfi),
             _ => Self::FULL,
         }
     }
@@ -63,17 +103,31 @@ impl Packed {
     #[inline]
     pub fn new(facts: &Facts, outline: Outline, method: Method) -> Self {
         if outline.return_address == Recover::Undefined {
-            return Self::only(Kind::Root);
+            return Self::only(Kind::Root, Method::Cfi);
         }
         Self::fitted(facts, outline, method).unwrap_or(Self::FULL)
     }
 
     #[inline]
     fn fitted(facts: &Facts, outline: Outline, method: Method) -> Option<Self> {
-        let (Cfa::Register { register, offset }, Recover::Same) = (outline.cfa, outline.sp) else {
-            return None;
+        let (kind, offset) = match (outline.cfa, outline.sp) {
+            (Cfa::Register { register, offset }, Recover::Same) if register == facts.sp => {
+                (Kind::Sp, offset)
+            }
+            (Cfa::Register { register, offset }, Recover::Same) if register == facts.fp => {
+                (Kind::Fp, offset)
+            }
+            (
+                Cfa::Deref {
+                    register,
+                    offset,
+                    add,
+                },
+                Recover::Same,
+            ) if register == facts.sp && add == facts.word.into() => (Kind::Indirect, offset),
+            _ => return None,
         };
-        let from_sp = register == facts.sp;
+        let from_sp = kind == Kind::Sp;
         // Inside the frame: below the CFA and, as far as can be told yet, not below sp.
         let inside = |slot: i32| {
             i16::try_from(slot)
@@ -81,8 +135,7 @@ impl Packed {
                 .filter(|_| slot < 0 && (!from_sp || -slot <= offset))
         };
         let (kind, slot) = match outline.return_address {
-            Recover::AtCfa(slot) if from_sp => (Kind::Sp, inside(slot)?),
-            Recover::AtCfa(slot) if register == facts.fp => (Kind::Fp, inside(slot)?),
+            Recover::AtCfa(slot) => (kind, inside(slot)?),
             Recover::Register {
                 register,
                 offset: 0,
@@ -94,12 +147,9 @@ impl Packed {
             Recover::AtCfa(slot) => inside(slot)?,
             _ => return None,
         };
-        Some(Self {
-            offset: offset.try_into().ok()?,
-            slot,
-            fp_slot,
-            kind,
-            method,
-        })
+        let fields = [slot as u16, fp_slot as u16, offset.try_into().ok()?].map(u64::from);
+        Some(Self(
+            Self::only(kind, method).0 | fields[0] << 16 | fields[1] << 32 | fields[2] << 48,
+        ))
     }
 }

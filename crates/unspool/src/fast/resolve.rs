@@ -1,52 +1,74 @@
 //! The first visit to an address: from the module's tables or code to a packed rule.
 
-use core::ops::ControlFlow;
-
 use super::packed::Packed;
+use super::rows::Rows;
 use crate::arch::{follows_trampoline, thread};
 use crate::rule::Outline;
 use crate::walk::doubt;
 use crate::walk::find::{self, Entry, Finder, Finding, Strategy};
 use crate::walk::screen::{self, Landing};
-use crate::walk::site::{Place, Wanted};
+use crate::walk::site::{Place, Site, Wanted};
 use crate::{Arch, Method};
 
 /// Packs what the plain walk would try first at a place.
+#[inline]
 pub(super) fn resolve<'a>(
+    finder: &mut Finder,
+    rows: &mut Rows,
+    arch: Arch,
+    place: Place<'a>,
+) -> Result<Packed, Wanted<'a>> {
+    let Place::Module(site) = &place else {
+        return by_strategies(finder, arch, place);
+    };
+    let (image, address) = (site.main_image(), site.plain());
+    // The code is read after the tables, so that the two wait for memory together.
+    if let Some(byte) = image.code_before(address).last() {
+        crate::prefetch::line(byte);
+    }
+    let rule = rows
+        .get(site.handle.id(), site.lookup())
+        .or_else(|| by_fde(finder, rows, site));
+    if !site.address.is_exact() {
+        if screen::landing(finder, site)? != Landing::AfterCall {
+            return Ok(Packed::DOUBTFUL);
+        }
+    } else if thread::follows_clone(image, address)
+        || arch.facts().lr.is_some() && follows_trampoline(image, address)
+    {
+        // Only the registers tell what these are.
+        return Ok(Packed::FULL);
+    }
+    rule.map_or_else(|| by_strategies(finder, arch, place), Ok)
+}
+
+/// Decodes three columns of the site's FDE, if that is all that the plain walk would go by.
+#[inline]
+fn by_fde(finder: &mut Finder, rows: &mut Rows, site: &Site<'_>) -> Option<Packed> {
+    let Ok(Entry::Fde(found)) = find::entry(site) else {
+        return None;
+    };
+    if site.address.is_exact() && doubt::find(&mut finder.decoder, site, &found).is_some() {
+        return None;
+    }
+    let (image, address) = (site.main_image(), site.lookup());
+    let (row, outline) = finder.decoder.outline(&found, address)?;
+    let rule = Packed::new(image.arch().facts(), outline, Method::Cfi);
+    // Doubts, roles and other tables could each give a neighbour another answer.
+    if image.arch() == Arch::X86_64 && image.functions().is_empty() && image.is_first(found.table) {
+        let addresses = row.start.max(found.sole.start)..row.end.min(found.sole.end);
+        rows.insert(site.handle.id(), address, addresses, rule);
+    }
+    Some(rule)
+}
+
+#[cold]
+fn by_strategies<'a>(
     finder: &mut Finder,
     arch: Arch,
     place: Place<'a>,
 ) -> Result<Packed, Wanted<'a>> {
     let facts = arch.facts();
-    if let Place::Module(site) = &place {
-        if !site.address.is_exact() && screen::landing(finder, site)? != Landing::AfterCall {
-            return Ok(Packed::DOUBTFUL);
-        }
-        let needs_registers = || {
-            let (image, pc) = (site.main_image(), site.plain());
-            thread::follows_clone(image, pc) || follows_trampoline(image, pc)
-        };
-        if facts.lr.is_some() && site.address.is_exact() && needs_registers() {
-            return Ok(Packed::FULL);
-        }
-        if let Entry::Fde(found) = find::entry(site)?
-            && (!site.address.is_exact()
-                || doubt::find(&mut finder.decoder, site, &found).is_none())
-        {
-            let address = site.lookup();
-            let packed =
-                finder
-                    .decoder
-                    .outlines(&found, |range, outline| match address < range.end {
-                        true => ControlFlow::Break(Packed::new(facts, outline, Method::Cfi)),
-                        false => ControlFlow::Continue(()),
-                    });
-            return Ok(packed.unwrap_or(Packed::FULL));
-        }
-        if site.address.is_exact() && thread::follows_clone(site.main_image(), site.plain()) {
-            return Ok(Packed::FULL);
-        }
-    }
     // Code with no file may be a signal trampoline, which only the stack can tell.
     if matches!(place, Place::Generated) && facts.signal_frame.is_some() {
         return Ok(Packed::FULL);

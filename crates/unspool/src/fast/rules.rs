@@ -3,6 +3,7 @@
 use super::cache::Cache;
 use super::packed::Packed;
 use super::resolve::resolve;
+use super::rows::Rows;
 use super::windows::{Window, Windows};
 use crate::walk::find::Finder;
 use crate::walk::site::Place;
@@ -12,6 +13,7 @@ use crate::{AddressSpace, Arch, CodeAddress};
 pub(super) struct Caches {
     calls: Cache<16384>,
     leaves: Cache<8192>,
+    rows: Rows,
 }
 
 impl Caches {
@@ -19,6 +21,7 @@ impl Caches {
         Self {
             calls: Cache::new(),
             leaves: Cache::new(),
+            rows: Rows::new(),
         }
     }
 }
@@ -61,7 +64,9 @@ impl Rules<'_> {
     #[inline(never)]
     fn first_visit(&mut self, address: CodeAddress, key: Option<u64>) -> Packed {
         let place = Place::of(self.space, self.arch, address).ok();
-        let Some(rule) = place.and_then(|place| resolve(self.finder, self.arch, place).ok()) else {
+        let Some(rule) = place
+            .and_then(|place| resolve(self.finder, &mut self.caches.rows, self.arch, place).ok())
+        else {
             return Packed::DOUBTFUL;
         };
         match (key, address) {

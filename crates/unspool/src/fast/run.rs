@@ -1,5 +1,8 @@
 //! The loop itself.
 
+use core::hint::select_unpredictable;
+
+use super::history::Prediction;
 use super::packed::{Kind, Packed};
 use super::rules::Rules;
 use super::stack::Stack;
@@ -16,79 +19,67 @@ const MARGIN: u64 = 1 << 17;
 /// Where a walk stands.
 #[derive(Clone, Copy)]
 struct Cursor<'a, const WORD: usize> {
+    registers: &'a Registers,
     stack: Stack<'a, WORD>,
+    address_bits: u64,
     count: usize,
-    /// With its state bits.
-    pc: u64,
     sp: u64,
     /// Where the frame pointer was last saved. Most frames never need it, so it is not loaded.
     fp_at: u64,
-    first_fp: Option<u64>,
 }
 
 impl<const WORD: usize> Cursor<'_, WORD> {
     #[inline(always)]
     fn fp(&self) -> Option<u64> {
-        if self.fp_at == IN_REGISTER {
-            self.first_fp
-        } else {
-            self.stack.word(self.fp_at)
+        match self.fp_at {
+            IN_REGISTER => self.registers.slot(self.registers.arch().facts().fp),
+            slot => self.stack.word(slot),
         }
     }
 
-    /// The CFA of a frame whose rule is of kind `Fp`, if its slots lie above sp.
+    /// The CFA of a frame that a saved pointer leads to, if its slots lie above sp.
     #[inline(always)]
-    fn cfa_by_fp(&self, rule: Packed) -> Option<u64> {
-        let cfa = self.fp().filter(|&fp| is_clear_of_wrap(fp))? + u64::from(rule.offset);
-        let is_plain =
-            rule.method != Method::FramePointer || cfa.wrapping_sub(self.sp) <= MAX_PLAIN_FRAME;
-        (slot(cfa, rule.slot.min(rule.fp_slot)) >= self.sp && is_plain).then_some(cfa)
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, pc: u64, cfa: u64, rule: Packed) {
-        self.fp_at = if rule.fp_slot == 0 {
-            self.fp_at
+    fn cfa_by_pointer(&self, rule: Packed) -> Option<u64> {
+        let cfa = if rule.is(Kind::Fp) {
+            let cfa = rule.cfa(self.fp()?);
+            let is_large = cfa.wrapping_sub(self.sp) > MAX_PLAIN_FRAME;
+            (!(rule.is_by(Method::FramePointer) & is_large)).then_some(cfa)?
+        } else if rule.is(Kind::Indirect) {
+            self.stack
+                .word(rule.cfa(self.sp))?
+                .wrapping_add(WORD as u64)
         } else {
-            slot(cfa, rule.fp_slot)
+            return None;
         };
-        (self.pc, self.sp, self.count) = (pc, cfa, self.count + 1);
+        (is_clear_of_wrap(cfa) && rule.slot(cfa) >= self.sp && rule.fp_slot(cfa) >= self.sp)
+            .then_some(cfa)
     }
 
     #[inline(always)]
-    fn handover(&self) -> Handover {
-        Handover {
-            count: self.count,
-            pc: self.pc,
-            sp: self.sp,
-            fp: self.fp(),
-        }
+    fn advance(&mut self, cfa: u64, rule: Packed) {
+        let fp_slot = rule.fp_slot(cfa);
+        self.fp_at = select_unpredictable(fp_slot == cfa, self.fp_at, fp_slot);
+        (self.sp, self.count) = (cfa, self.count + 1);
     }
 
     /// Takes over the frames that followed this one in an earlier trace, for as long as every slot
-    /// that they depend on is unchanged.
+    /// that they depend on is unchanged. Gives how many.
     #[inline(always)]
-    fn confirm(&mut self, predicted: &[Frame], address_bits: u64, frames: &mut [Frame]) -> usize {
+    fn confirm(&mut self, predicted: &[Frame], frames: &mut [Frame]) -> usize {
         let before = self.count;
         for (expected, frame) in predicted.iter().zip(&mut frames[before..]) {
             let (rule, cfa) = (expected.via, expected.sp);
-            if rule.kind != Kind::Sp && (rule.kind != Kind::Fp || self.cfa_by_fp(rule) != Some(cfa))
-            {
+            if !rule.is(Kind::Sp) && self.cfa_by_pointer(rule) != Some(cfa) {
                 break;
             }
-            match self.stack.word(slot(cfa, rule.slot)) {
-                Some(pc) if pc & address_bits == expected.address => *frame = *expected,
+            match self.stack.word(rule.slot(cfa)) {
+                Some(pc) if pc & self.address_bits == expected.address => *frame = *expected,
                 _ => break,
             }
-            self.advance(expected.address, cfa, rule);
+            self.advance(cfa, rule);
         }
         self.count - before
     }
-}
-
-#[inline(always)]
-fn slot(cfa: u64, offset: i16) -> u64 {
-    cfa.wrapping_add_signed(offset.into())
 }
 
 #[inline(always)]
@@ -97,84 +88,108 @@ fn is_clear_of_wrap(address: u64) -> bool {
 }
 
 /// Adds to the first `count` frames, the last of which has these registers.
+#[inline(always)]
 pub(super) fn run<const WORD: usize>(
     rules: &mut Rules<'_>,
-    mut predicted: &[Frame],
+    prediction: Prediction<'_>,
     registers: &Registers,
     snapshot: Snapshot<'_>,
     frames: &mut [Frame],
     count: usize,
 ) -> Result<Done, Handover> {
-    let facts = registers.arch().facts();
-    let address_bits = registers.address_bits();
-    let state_bits = if WORD == 4 { facts.state_bits } else { 0 };
+    let state_bits = if WORD == 4 {
+        registers.arch().facts().state_bits
+    } else {
+        0
+    };
+    // Frames do not keep the state bits, which a prediction would have to check.
+    let mut predicted = if state_bits == 0 {
+        prediction.frames
+    } else {
+        &[]
+    };
     let last = frames[count - 1];
     let mut at = Cursor::<WORD> {
+        registers,
         stack: Stack::new(snapshot),
+        address_bits: registers.address_bits(),
         count,
-        pc: if last.is_exact() {
-            last.address
-        } else {
-            registers.pc()
-        },
         sp: last.sp,
         fp_at: IN_REGISTER,
-        first_fp: registers.slot(facts.fp),
     };
+    // The current frame's address, with its state bits.
+    let mut pc = if last.is_exact() {
+        last.address
+    } else {
+        registers.pc()
+    };
+
+    if count == 1 {
+        // These loads would otherwise each wait for the one before.
+        at.stack.prefetch_top();
+        for frame in predicted {
+            at.stack.prefetch(frame.sp.wrapping_sub(WORD as u64));
+        }
+    }
+    let mut window = Window::default();
     let end = snapshot
         .address()
         .saturating_add(snapshot.bytes().len() as u64);
-    if !is_clear_of_wrap(at.sp) || !is_clear_of_wrap(end) {
-        return Err(at.handover());
-    }
-    if state_bits != 0 {
-        // Frames do not keep the state bits, which a prediction would have to check.
-        predicted = &[];
-    }
-
-    let mut window = Window::default();
     let mut rule = match last.is_exact() {
-        true => rules.at(CodeAddress::Exact(at.pc), &mut window),
-        false => rules.at(CodeAddress::Return(at.pc), &mut window),
+        _ if !is_clear_of_wrap(at.sp) || !is_clear_of_wrap(end) => Packed::FULL,
+        true => rules.at(CodeAddress::Exact(pc), &mut window),
+        false => rules.at(CodeAddress::Return(pc), &mut window),
+    };
+    let done = |count, end, address| {
+        Ok(Done {
+            count,
+            end,
+            address,
+        })
     };
     loop {
-        let done = |end, address| {
-            Ok(Done {
-                count: at.count,
-                end,
-                address,
-            })
-        };
-        let cfa = match rule.kind {
-            Kind::Sp => at.sp + u64::from(rule.offset),
-            Kind::Fp => at.cfa_by_fp(rule).ok_or_else(|| at.handover())?,
-            Kind::Link if at.count == count && last.is_exact() => at.sp + u64::from(rule.offset),
-            Kind::Root => return done(End::Root, at.pc & !state_bits),
-            Kind::StackSwitch => return done(End::StackSwitch, at.pc & !state_bits),
-            _ => return Err(at.handover()),
-        };
-        if WORD == 4 && cfa > u32::MAX.into() {
-            return Err(at.handover());
-        }
-        let pc = match rule.kind {
-            Kind::Link => facts
+        let (cfa, saved);
+        if rule.is(Kind::Sp) {
+            cfa = rule.cfa(at.sp);
+            saved = at.stack.word(rule.slot(cfa));
+        } else if let Some(found) = at.cfa_by_pointer(rule) {
+            (cfa, saved) = (found, at.stack.word(rule.slot(found)));
+            let mut is_sound = |caller: u64| window.holds(caller) || !rules.is_closed_call(caller);
+            if rule.is_by(Method::FramePointer)
+                && !saved
+                    .map(|pc| pc & at.address_bits)
+                    .is_some_and(&mut is_sound)
+            {
+                break;
+            }
+        } else if rule.is(Kind::Link) && at.count == count && last.is_exact() {
+            cfa = rule.cfa(at.sp);
+            saved = registers
+                .arch()
+                .facts()
                 .lr
-                .and_then(|lr| registers.slot(lr))
-                .ok_or_else(|| at.handover())?,
-            _ => match at.stack.word(slot(cfa, rule.slot)) {
-                Some(pc) => pc,
-                None if rule.method == Method::FramePointer => return Err(at.handover()),
-                None => return done(End::SnapshotExhausted, slot(cfa, rule.slot)),
-            },
-        } & address_bits;
-        if rule.method == Method::FramePointer && !window.holds(pc) && rules.is_closed_call(pc) {
-            return Err(at.handover());
+                .and_then(|lr| registers.slot(lr));
+            if saved.is_none() {
+                break;
+            }
+        } else if rule.is(Kind::Root) {
+            return done(at.count, End::Root, pc & !state_bits);
+        } else if rule.is(Kind::StackSwitch) {
+            return done(at.count, End::StackSwitch, pc & !state_bits);
+        } else {
+            break;
         }
+        if WORD == 4 && cfa > u32::MAX.into() {
+            break;
+        }
+        let Some(caller) = saved.map(|pc| pc & at.address_bits) else {
+            return done(at.count, End::SnapshotExhausted, rule.slot(cfa));
+        };
         let Some(frame) = frames.get_mut(at.count) else {
-            return Err(at.handover());
+            break;
         };
         *frame = Frame {
-            address: pc & !state_bits,
+            address: caller & !state_bits,
             sp: cfa,
             via: rule,
         };
@@ -185,21 +200,31 @@ pub(super) fn run<const WORD: usize>(
             predicted = rest;
         }
         if let [first, rest @ ..] = predicted
-            && (first.sp, first.address) == (cfa, pc)
-            && matches!(first.via.kind, Kind::Sp | Kind::Fp | Kind::Link)
+            && (first.sp ^ cfa) | (first.address ^ caller) == 0
+            && first.via.steps()
         {
             // An earlier walk accepted this address, so it needs no second look.
-            at.advance(pc, cfa, rule);
-            predicted = &rest[at.confirm(rest, address_bits, frames)..];
-            rule = rules.at(CodeAddress::Return(at.pc), &mut window);
+            at.advance(cfa, rule);
+            predicted = &rest[at.confirm(rest, frames)..];
+            pc = frames[at.count - 1].address;
+            if predicted.is_empty() && prediction.complete {
+                return done(at.count, End::Root, pc);
+            }
+            rule = rules.at(CodeAddress::Return(pc), &mut window);
             continue;
         }
 
-        let next = rules.at(CodeAddress::Return(pc), &mut window);
-        if next.kind == Kind::Doubtful {
-            return Err(at.handover());
+        let next = rules.at(CodeAddress::Return(caller), &mut window);
+        if next.is(Kind::Doubtful) {
+            break;
         }
-        at.advance(pc, cfa, rule);
-        rule = next;
+        at.advance(cfa, rule);
+        (pc, rule) = (caller, next);
     }
+    Err(Handover {
+        count: at.count,
+        pc,
+        sp: at.sp,
+        fp: at.fp(),
+    })
 }

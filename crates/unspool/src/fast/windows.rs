@@ -104,7 +104,7 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
         let known = &self.windows[..self.added.min(WINDOWS)];
         if let Some(window) = known.iter().find(|window| window.holds(address)) {

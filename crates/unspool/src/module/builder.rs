@@ -2,6 +2,7 @@
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use super::{Contents, Function, Module, Section, Segment};
 use crate::cfi::Table;
@@ -28,6 +29,7 @@ impl ModuleBuilder {
             segments: Vec::new(),
             code: Vec::new(),
             data: Vec::new(),
+            stubs: Vec::new(),
             eh_frame: None,
             debug_frame: None,
             arm_exidx: None,
@@ -64,6 +66,13 @@ impl ModuleBuilder {
     /// Adds read-only data, in which code analysis reads the tables of `switch` statements.
     pub fn data(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
         self.contents.data.push(Section::new(address, bytes));
+        self
+    }
+
+    /// Marks code that the linker made, such as `.plt`. No debug file describes it, so a sample
+    /// there does not ask for [`Part::Debug`](crate::Part::Debug).
+    pub fn stubs(mut self, addresses: Range<u64>) -> Self {
+        self.contents.stubs.push(addresses);
         self
     }
 

@@ -75,6 +75,11 @@ impl<'a> Image<'a> {
             .1
     }
 
+    /// Whether the linker made the code at `address`.
+    pub fn is_stub(self, address: u64) -> bool {
+        self.main.stubs.iter().any(|stubs| stubs.contains(&address))
+    }
+
     /// The known functions, by rising address.
     #[inline]
     pub fn functions(self) -> &'a [Function] {
@@ -112,6 +117,31 @@ impl<'a> Image<'a> {
         ]
         .into_iter()
         .flatten()
+    }
+
+    /// Whether `table` is the main part's `.eh_frame`, which no other table overrides.
+    #[inline]
+    pub fn is_first(self, table: &Table) -> bool {
+        self.main
+            .eh_frame
+            .as_ref()
+            .is_some_and(|first| core::ptr::eq(first, table))
+    }
+
+    /// Whether `address`, which no FDE covers, lies in a small hole of a large `.eh_frame`. The
+    /// compiler wrote tables for such a binary, so the hole is a start-up stub or assembly.
+    pub fn is_in_hole(self, address: u64) -> bool {
+        const LARGE_TABLE: usize = 256;
+        const SMALL_HOLE: u64 = 1024;
+        self.main.eh_frame.as_ref().is_some_and(|table| {
+            let gap = table.gap(address);
+            let before = (address - gap.start).min(self.code_before(address).len() as u64);
+            let after = gap
+                .end
+                .saturating_sub(address)
+                .min(self.code(address).len() as u64);
+            table.len() >= LARGE_TABLE && before + after <= SMALL_HOLE
+        })
     }
 
     pub fn arm_exidx(self) -> Option<&'a Section> {

@@ -8,6 +8,7 @@ mod image;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
+use core::ops::Range;
 
 pub use builder::ModuleBuilder;
 pub use function::{Function, Role};
@@ -32,6 +33,7 @@ struct Contents {
     segments: Vec<Segment>,
     code: Vec<Section>,
     data: Vec<Section>,
+    stubs: Vec<Range<u64>>,
     eh_frame: Option<Table>,
     debug_frame: Option<Table>,
     arm_exidx: Option<Section>,

@@ -50,6 +50,8 @@ pub(crate) enum Finding {
 #[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
 pub(crate) enum Entry<'a> {
     Fde(Found<'a>),
+    /// A hole in the main part's tables. The debug part has not been consulted.
+    Hole,
     Other(Finding),
 }
 
@@ -121,7 +123,13 @@ impl Finder {
     }
 
     fn by_tables<'a>(&mut self, site: &Site<'a>) -> Result<Finding, Wanted<'a>> {
-        Ok(match entry(site)? {
+        let entry = match entry(site)? {
+            Entry::Hole if self.at_a_glance(site).is_some() => Entry::Hole,
+            Entry::Hole => whole_entry(site)?,
+            entry => entry,
+        };
+        Ok(match entry {
+            Entry::Hole => Finding::Nothing,
             Entry::Other(finding) => finding,
             Entry::Fde(found) => match self.decoder.rule(&found, site.lookup()) {
                 Some(rule) if rule.return_address == Recover::Undefined => Finding::End(End::Root),
@@ -149,6 +157,11 @@ impl Finder {
     #[cfg(feature = "code-analysis")]
     fn by_code<'a>(&mut self, site: &Site<'a>) -> Result<Finding, Wanted<'a>> {
         use crate::code::{Analysis, analyze};
+        if let Ok(Entry::Hole) = entry(site)
+            && let Some(rule) = self.at_a_glance(site)
+        {
+            return Ok(Finding::Rule(rule));
+        }
         let Some(scratch) = &mut self.scratch else {
             return Ok(Finding::Nothing);
         };
@@ -157,6 +170,18 @@ impl Finder {
             Analysis::Root => Finding::End(End::Root),
             Analysis::Unknown => Finding::Nothing,
         })
+    }
+
+    /// The rule, if the code runs plainly to a return. One sample in `frame_dummy` then does not
+    /// cost a large binary's whole symbol table.
+    #[cfg(feature = "code-analysis")]
+    fn at_a_glance(&mut self, site: &Site<'_>) -> Option<Rule> {
+        crate::code::glance(self.scratch.as_mut()?, site.main_image(), site.address)
+    }
+
+    #[cfg(not(feature = "code-analysis"))]
+    fn at_a_glance(&mut self, _: &Site<'_>) -> Option<Rule> {
+        None
     }
 
     #[cfg(not(feature = "code-analysis"))]
@@ -185,55 +210,67 @@ impl Finder {
 /// Searches the tables. The debug part is asked for only where the main part has no FDE.
 #[inline]
 pub(crate) fn entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
-    let mut image = site.main_image();
-    let mut found = fde(image, site.lookup());
+    let image = site.main_image();
+    let found = fde(image, site.lookup());
     // Kernels give their trampolines no CFI, or CFI that leaves out the saved registers.
     if found.as_ref().is_none_or(|found| found.cie.signal)
         && let Some(rule) = (image.arch().facts().signal_trampoline)(image, site.address)
     {
         return Ok(Entry::Other(Finding::Rule(rule)));
     }
-    if found.is_none() {
-        image = site.whole_image()?;
-        found = fde(image, site.lookup());
+    match found {
+        Some(_) => Ok(judged(site, image, found)),
+        None if image.is_in_hole(site.lookup()) => Ok(Entry::Hole),
+        None => whole_entry(site),
     }
-    Ok(
-        match (
-            image.function(site.lookup()).map(|function| function.role),
-            found,
-        ) {
-            (Some(Role::Root), _) => Entry::Other(Finding::End(End::Root)),
-            (Some(Role::StackSwitch), _) => Entry::Other(Finding::End(End::StackSwitch)),
-            (_, Some(found)) if doubt::wraps_main(site, &found) => {
-                Entry::Other(Finding::Rule(doubt::frameless()))
-            }
-            (_, Some(found))
-                if starts_at_entry(image, &found) || ends_fiber(image, &found.fde.range) =>
-            {
-                Entry::Other(Finding::End(End::Root))
-            }
-            (_, Some(found)) => Entry::Fde(found),
-            (_, None)
-                if ends_fiber(image, &(site.plain()..site.plain())) && site.address.is_exact() =>
-            {
-                Entry::Other(Finding::End(End::Root))
-            }
-            // `.ARM.exidx` describes a function's body, so it holds only at calls.
-            (_, None) if !site.address.is_exact() => {
-                let rule = crate::exidx::rule(image, site.lookup());
-                Entry::Other(rule.map_or(Finding::Nothing, Finding::Rule))
-            }
-            (_, None) => Entry::Other(Finding::Nothing),
-        },
-    )
+}
+
+/// Searches the tables of both parts.
+fn whole_entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
+    let image = site.whole_image()?;
+    Ok(judged(site, image, fde(image, site.lookup())))
+}
+
+/// Weighs an FDE, or the lack of one, against what else is known of the function.
+#[inline(always)]
+fn judged<'a>(site: &Site<'a>, image: Image<'a>, found: Option<Found<'a>>) -> Entry<'a> {
+    match (
+        image.function(site.lookup()).map(|function| function.role),
+        found,
+    ) {
+        (Some(Role::Root), _) => Entry::Other(Finding::End(End::Root)),
+        (Some(Role::StackSwitch), _) => Entry::Other(Finding::End(End::StackSwitch)),
+        (_, Some(found)) if doubt::wraps_main(site, &found) => {
+            Entry::Other(Finding::Rule(doubt::frameless()))
+        }
+        (_, Some(found))
+            if starts_at_entry(image, &found) || ends_fiber(image, &found.fde.range) =>
+        {
+            Entry::Other(Finding::End(End::Root))
+        }
+        (_, Some(found)) => Entry::Fde(found),
+        (_, None)
+            if ends_fiber(image, &(site.plain()..site.plain())) && site.address.is_exact() =>
+        {
+            Entry::Other(Finding::End(End::Root))
+        }
+        // `.ARM.exidx` describes a function's body, so it holds only at calls.
+        (_, None) if !site.address.is_exact() => {
+            let rule = crate::exidx::rule(image, site.lookup());
+            Entry::Other(rule.map_or(Finding::Nothing, Finding::Rule))
+        }
+        (_, None) => Entry::Other(Finding::Nothing),
+    }
 }
 
 /// The table that a site's rule, and so its expressions, came from.
 pub(crate) fn table<'a>(site: &Site<'a>) -> Option<&'a Table> {
-    match entry(site) {
-        Ok(Entry::Fde(found)) => Some(found.table),
-        _ => None,
-    }
+    let found = fde(site.main_image(), site.lookup());
+    Some(
+        found
+            .or_else(|| fde(site.whole_image().ok()?, site.lookup()))?
+            .table,
+    )
 }
 
 #[inline]

@@ -29,7 +29,7 @@ pub(crate) fn landing<'a>(finder: &mut Finder, site: &Site<'a>) -> Result<Landin
         address: CodeAddress::Exact(site.plain()),
         ..*site
     };
-    for (site, landing) in [(start, Landing::Trampoline), (*site, Landing::AfterCall)] {
+    for (site, landing) in [(*site, Landing::AfterCall), (start, Landing::Trampoline)] {
         if let Finding::End(End::Root) = finder.find(arch, Place::Module(site), Strategy::Tables)? {
             return Ok(landing);
         }

@@ -76,9 +76,12 @@ impl<'a> Site<'a> {
         Image::new(self.main, None)
     }
 
-    /// All that there is of the binary.
+    /// All that the binary can say of this address.
     #[inline]
     pub fn whole_image(&self) -> Result<Image<'a>, Wanted<'a>> {
+        if self.address.is_exact() && self.main_image().is_stub(self.plain()) {
+            return Ok(self.main_image());
+        }
         Ok(Image::new(
             self.main,
             self.handle.get(Part::Debug).ok_or(Wanted(self.handle))?,

@@ -1,0 +1,26 @@
+//! A hint to the processor's cache.
+
+/// Starts loading the first `N` cache lines of `bytes`, however short they are.
+#[inline(always)]
+pub(crate) fn lines<const N: usize>(bytes: &[u8]) {
+    for index in 0..N {
+        line(bytes.as_ptr().wrapping_add(64 * index));
+    }
+}
+
+/// Starts loading the cache line at `pointer`, which need not be valid.
+#[inline(always)]
+pub(crate) fn line(pointer: *const u8) {
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
+    // SAFETY: a prefetch neither faults nor changes memory, whatever the address.
+    unsafe {
+        use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(pointer.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        core::arch::asm!("prfm pldl1keep, [{}]", in(reg) pointer, options(nostack, readonly, preserves_flags));
+    }
+    let _ = pointer;
+}
