@@ -26,6 +26,7 @@ enum Sink {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contents {
     Text,
+    #[cfg(any(feature = "flame", feature = "pprof"))]
     Binary,
     /// Like perf's own, it is for its owner alone.
     Recording,

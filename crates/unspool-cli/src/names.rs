@@ -18,6 +18,7 @@ use crate::text::printable;
 
 /// Tables of each kind that are kept at one time. Past it they are dropped, and read again as needed.
 const MAX_TABLES: usize = 4096;
+const MAX_DEMANGLED_NAMES: usize = 1 << 15;
 
 #[derive(Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Names")]
@@ -92,6 +93,8 @@ pub struct Namer {
     symbols: HashMap<u64, Option<SymbolTable>>,
     sources: HashMap<u64, Option<SourceTable>>,
     jit: HashMap<u32, Option<JitMap>>,
+    /// By binary and module address, the names that took demangling.
+    demangled: HashMap<(u64, u64), String>,
 }
 
 impl Namer {
@@ -110,6 +113,7 @@ impl Namer {
             symbols: HashMap::default(),
             sources: HashMap::default(),
             jit: HashMap::default(),
+            demangled: HashMap::default(),
         }
     }
 
@@ -181,10 +185,19 @@ impl Namer {
         let symbols = table(&mut self.symbols, binary.id(), || {
             SymbolTable::of_binary(binary)
         });
-        options.set_symbol(
-            &mut site,
-            symbols.and_then(|symbols| symbols.lookup(address)),
-        );
+        match symbols.and_then(|symbols| symbols.lookup(address)) {
+            Some(symbol) if matches!(symbol.name(), [b'_', b'Z' | b'R', ..]) => {
+                if self.demangled.len() >= MAX_DEMANGLED_NAMES {
+                    self.demangled.clear();
+                }
+                let name = self
+                    .demangled
+                    .entry((binary.id(), address - symbol.offset()))
+                    .or_insert_with(|| options.text(symbol.name()));
+                (site.function.name, site.offset) = (Some(name.clone()), symbol.offset());
+            }
+            symbol => options.set_symbol(&mut site, symbol),
+        }
         if self.detail < Detail::Lines && !options.inline {
             return site;
         }

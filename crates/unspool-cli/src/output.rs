@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+#[cfg(unix)]
+use std::os::unix::fs::FileTypeExt;
 
 use anyhow::{Context, Result};
 use unspool_elf::Binaries;
@@ -35,4 +37,21 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
         .downcast_ref::<io::Error>()
         .or_else(|| error.downcast_ref::<unspool_perf::Error>()?.io_error());
     cause.is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Whether standard output is a pipe.
+pub fn is_pipe() -> bool {
+    #[cfg(unix)]
+    return std::fs::metadata("/dev/stdout").is_ok_and(|output| output.file_type().is_fifo());
+    #[cfg(not(unix))]
+    return false;
+}
+
+/// Whether standard output is a terminal, `/dev/null` or the like.
+pub fn is_device() -> bool {
+    #[cfg(unix)]
+    return std::fs::metadata("/dev/stdout")
+        .is_ok_and(|output| output.file_type().is_char_device());
+    #[cfg(not(unix))]
+    return false;
 }

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::output;
+
 const DELAY: Duration = Duration::from_secs(1);
 
 /// A bar on standard error, if that is a terminal, once a run has taken a second. Dropping it
@@ -18,7 +20,8 @@ impl Progress {
     /// `prints` says that standard output is written during the run. On a terminal that output
     /// shows the progress itself, and in a pipe a pager or `grep` may be using the terminal.
     pub fn new(prints: bool) -> Self {
-        let is_free = io::stderr().is_terminal() && !(prints && shares_terminal());
+        let is_free = io::stderr().is_terminal()
+            && !(prints && (io::stdout().is_terminal() || output::is_pipe()));
         Self {
             start: is_free.then(Instant::now),
             bar: None,
@@ -45,15 +48,4 @@ impl Progress {
         });
         bar.set_position(done);
     }
-}
-
-fn shares_terminal() -> bool {
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::FileTypeExt;
-        if std::fs::metadata("/dev/stdout").is_ok_and(|output| output.file_type().is_fifo()) {
-            return true;
-        }
-    }
-    io::stdout().is_terminal()
 }

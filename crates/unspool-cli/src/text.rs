@@ -4,14 +4,14 @@ use std::borrow::Cow;
 
 /// Bytes as one line that a terminal prints and does not obey: control characters are escaped.
 pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
-    let text = String::from_utf8_lossy(bytes);
+    // This has no branch for each byte, and nearly every name passes it.
+    let is_plain = bytes
+        .iter()
+        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed);
     // XML forbids the last two.
     let is_control = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
-    if bytes
-        .iter()
-        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'))
-        || !text.contains(is_control)
-    {
+    if is_plain || !text.contains(is_control) {
         return text;
     }
     let mut escaped = String::new();

@@ -1,7 +1,9 @@
 //! The kernel's symbols, in the form of `/proc/kallsyms`.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fmt, io};
 
 use unspool::Bytes;
@@ -12,6 +14,8 @@ use crate::{Symbol, text};
 const PROBES: usize = 64;
 /// A file this small is parsed whole, which costs less than a millisecond.
 const SMALL: usize = 128 << 10;
+/// A search in place first finds the block of this many bytes that holds the address.
+const BLOCK: usize = 512;
 /// A search in place reads this many lines, at most, to find the next symbol.
 const MAX_SKIPPED: usize = 64;
 /// How far the last symbol of the kernel or of a module reaches, as in perf's `symbols__fixup_end`.
@@ -33,6 +37,8 @@ pub struct Kallsyms {
     text: Bytes,
     /// The length of the part that is in order.
     ordered: usize,
+    /// For each block of that part, the address of its first line, or 0 until a search has read it.
+    blocks: Box<[AtomicU64]>,
     /// The address and position of each line after that part.
     rest: OnceLock<Vec<(u64, usize)>>,
     /// What to add to an address in the text to get the one in the recorded boot.
@@ -80,13 +86,14 @@ impl<'a> Line<'a> {
 }
 
 impl Kallsyms {
-    /// Reads `/proc/kallsyms` or a copy of it.
+    /// Reads `/proc/kallsyms`, or maps a copy of it. Truncating that copy while it is in use ends the
+    /// process with `SIGBUS`; [`parse`](Self::parse) takes bytes that the caller has read.
     ///
     /// # Errors
     ///
     /// If it cannot be read, is not a regular file or is over the size limit.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        text::read(path.as_ref()).map(Self::parse)
+        text::map(path.as_ref()).map(Self::parse)
     }
 
     /// Takes the contents of such a file. Lines of any other form are skipped.
@@ -94,11 +101,12 @@ impl Kallsyms {
         let mut symbols = Self {
             text: text.into(),
             ordered: 0,
+            blocks: Box::default(),
             rest: OnceLock::new(),
             slide: 0,
         };
         if symbols.text.len() > SMALL {
-            let ordered = symbols.partition(symbols.text.len(), |line| line.module.is_none());
+            let ordered = symbols.partition(0..symbols.text.len(), |line| line.module.is_none());
             let probes = (0..PROBES).map(|probe| {
                 let line = symbols.lines_from(ordered / PROBES * probe).next();
                 line.filter(|line| line.module.is_none())
@@ -109,6 +117,9 @@ impl Kallsyms {
                 .is_some_and(|addresses| addresses.is_sorted())
             {
                 symbols.ordered = ordered;
+                symbols.blocks = (0..ordered.div_ceil(BLOCK))
+                    .map(|_| AtomicU64::new(0))
+                    .collect();
             }
         }
         symbols
@@ -173,19 +184,48 @@ impl Kallsyms {
     /// In the ordered part, the last symbol at or below an address and the first above it.
     fn around_in_order(&self, address: u64) -> (Option<Line<'_>>, Option<Line<'_>>) {
         let (before, after) = self.text[..self.ordered]
-            .split_at(self.partition(self.ordered, |line| line.address <= address));
-        let is_break = |byte: &u8| *byte == b'\n';
-        let before = before
-            .rsplit(is_break)
+            .split_at(self.partition(self.block_of(address), |line| line.address <= address));
+        let mut end = before.len();
+        let before = memchr::memrchr_iter(b'\n', before)
+            .map(|at| at + 1)
+            .chain([0])
+            .map(|start| &before[start..std::mem::replace(&mut end, start)])
             .take(MAX_SKIPPED)
             .filter_map(Line::parse)
             .find(Line::is_symbol);
-        let after = after
-            .split(is_break)
+        let after = text::lines(after)
+            .map(|(_, line)| line)
             .take(MAX_SKIPPED)
             .filter_map(Line::parse)
             .find(Line::is_symbol);
         (before, after)
+    }
+
+    /// Whole lines, such that none before them is above an address and all after them are.
+    fn block_of(&self, address: u64) -> Range<usize> {
+        let (mut low, mut high) = (0, self.blocks.len());
+        while high - low > 1 {
+            let middle = low + (high - low) / 2;
+            let mut first = self.blocks[middle].load(Relaxed);
+            if first == 0 {
+                first = self
+                    .lines_from(middle * BLOCK)
+                    .next()
+                    .map_or(u64::MAX, |line| line.address);
+                self.blocks[middle].store(first, Relaxed);
+            }
+            *if first <= address {
+                &mut low
+            } else {
+                &mut high
+            } = middle;
+        }
+        let end = if high == self.blocks.len() {
+            self.ordered
+        } else {
+            self.line_start(high * BLOCK)
+        };
+        self.line_start(low * BLOCK)..end
     }
 
     fn rest(&self) -> &[(u64, usize)] {
@@ -204,11 +244,11 @@ impl Kallsyms {
         })
     }
 
-    /// Among the lines before `end`, the position of the first that fails a test, by bisection.
-    fn partition(&self, end: usize, test: impl Fn(&Line<'_>) -> bool) -> usize {
-        let (mut low, mut high) = (0, end);
+    /// Among some lines, the position of the first that fails a test, by bisection.
+    fn partition(&self, lines: Range<usize>, test: impl Fn(&Line<'_>) -> bool) -> usize {
+        let (mut low, mut high) = (lines.start, lines.end);
         while low < high {
-            let start = self.line_start(low + (high - low) / 2);
+            let start = self.line_start(low + (high - low) / 2).max(low);
             let mut lines = text::lines(&self.text[start..high]).take(MAX_SKIPPED);
             match lines
                 .find_map(|(at, line)| Some((start + at + line.len() + 1, Line::parse(line)?)))

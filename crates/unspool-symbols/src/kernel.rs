@@ -67,6 +67,13 @@ impl KernelSearch {
         {
             return Ok(symbols);
         }
+        if self.reference.is_none() {
+            attempts.push(Attempt::new(
+                "the recording",
+                "it does not say where the kernel lay (see kernel.kptr_restrict)",
+            ));
+            return Err(attempts);
+        }
         let running_id = running_build_id();
         let differs = self.differs_from_running(running_id.as_ref());
         // The kernel takes 40 ms to print its symbols, so the cache serves the running one too.
@@ -116,9 +123,6 @@ impl KernelSearch {
     }
 
     fn differs_from_running(&self, running_id: Option<&BuildId>) -> Option<&'static str> {
-        if self.reference.is_none() {
-            return Some("the recording does not say where the kernel lay");
-        }
         if let (Some(recorded), Some(running)) = (&self.build_id, running_id) {
             return (!recorded.matches(running)).then_some("another build id");
         }

@@ -20,18 +20,10 @@ const MAX_NESTED: usize = 16;
 /// and its PLT. No name is read until it is looked up.
 pub struct SymbolTable {
     file: ElfFile,
-    /// The file with the fullest `.symtab`.
-    full: ElfFile,
-    /// By address, and at one address as perf reads them: `.symtab` in its order, then `.dynsym`.
-    entries: Vec<Entry>,
+    symtab: Index,
+    /// Nearly always it repeats `.symtab`, so it is indexed only if that has no answer.
+    dynsym: OnceLock<Index>,
     plt: OnceLock<Plt>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Entry {
-    address: u64,
-    is_dynamic: bool,
-    index: u32,
 }
 
 impl SymbolTable {
@@ -44,41 +36,10 @@ impl SymbolTable {
             .find(has_symbols)
             .or_else(|| file.mini_debug_file());
         let full = full.unwrap_or(file);
-        let thumb_bit = u64::from(file.arch() == Some(Arch::Arm));
-        let text_end = file.section_range(".text").map(|text| text.end);
-        let entry = |symbol: unspool_elf::Symbol<'_>, is_dynamic| {
-            let address = match symbol.kind() {
-                SymbolKind::Function => symbol.address() & !thumb_bit,
-                // `$x` and its like mark the kind of instruction; `.L` is the assembler's own.
-                SymbolKind::Label
-                    if !matches!(symbol.name(), [] | [b'$', ..] | [b'.', b'L', ..]) =>
-                {
-                    symbol.address()
-                }
-                SymbolKind::Object if text_end.is_some() && symbol.section_end() == text_end => {
-                    symbol.address()
-                }
-                _ => return None,
-            };
-            Some(Entry {
-                address,
-                is_dynamic,
-                index: symbol.index(),
-            })
-        };
-        let mut entries: Vec<_> = full
-            .symbols()
-            .filter_map(|symbol| entry(symbol, false))
-            .collect();
-        entries.extend(
-            file.dynamic_symbols()
-                .filter_map(|symbol| entry(symbol, true)),
-        );
-        entries.sort_unstable();
         Self {
             file: file.clone(),
-            full: full.clone(),
-            entries,
+            symtab: Index::new(full, full.symbols(), ElfFile::symbol),
+            dynsym: OnceLock::new(),
             plt: OnceLock::new(),
         }
     }
@@ -101,88 +62,177 @@ impl SymbolTable {
     }
 
     fn defined(&self, address: u64) -> Option<Symbol<'_>> {
-        let below = &self.entries[..self
-            .entries
-            .partition_point(|entry| entry.address <= address)];
-        let below = &below[below.len().saturating_sub(MAX_ALIASES)..];
-        let mut groups = below
-            .chunk_by(|a, b| a.address == b.address)
-            .rev()
-            .take(MAX_NESTED)
-            .peekable();
-        let nearest = *groups.peek()?;
-        let holds = |entry: &Entry| {
-            self.read(entry)
-                .is_some_and(|symbol| address - entry.address < symbol.size())
-        };
-        // A symbol of unknown size reaches to the next one, but not out of its section.
-        let may_hold = |entry: &Entry| {
-            self.read(entry)
-                .is_some_and(|symbol| symbol.size() == 0 && symbol.section_end() > Some(address))
-        };
-        let group = groups.find(|group| group.iter().any(holds));
-        let group = group.or_else(|| nearest.iter().all(may_hold).then_some(nearest))?;
-        Some(Symbol::new(
-            self.best_name(group)?,
-            address - group[0].address,
-        ))
-    }
-
-    /// perf's `choose_best_symbol`. It runs after `symbols__fixup_end`, which has given a size to
-    /// the last symbol at each address, and after demangling.
-    fn best_name(&self, aliases: &[Entry]) -> Option<&[u8]> {
-        let ranked = aliases
-            .chunk_by(|a, b| a.is_dynamic == b.is_dynamic)
-            .flat_map(|table| {
-                table.iter().filter_map(move |entry| {
-                    let symbol = self.read(entry)?;
-                    let has_size = symbol.size() != 0 || Some(entry) == table.last();
-                    let (is_weak, is_global) = (
-                        symbol.binding() == Binding::Weak,
-                        symbol.binding() == Binding::Global,
-                    );
-                    Some((
-                        (
-                            has_size,
-                            symbol.kind() != SymbolKind::Label,
-                            !is_weak,
-                            is_global,
-                        ),
-                        symbol,
-                    ))
-                })
-            });
-        let best = ranked.clone().map(|(rank, _)| rank).max()?;
-        let mut names = ranked
-            .filter(|(rank, _)| *rank == best)
-            .map(|(_, symbol)| symbol.name());
-        let first = names.next()?;
-        let mut others = names.filter(|&name| name != first).peekable();
-        if others.peek().is_none() {
-            return Some(first);
+        if let Some(aliases) = self.symtab.holding(address) {
+            return self.symtab.best(aliases, address);
         }
-        [first].into_iter().chain(others).min_by_key(|name| {
-            let name = demangle(name);
-            (
-                name.bytes().take_while(|&byte| byte == b'_').count(),
-                Reverse(name.len()),
+        let dynsym = self.dynsym.get_or_init(|| {
+            Index::new(
+                &self.file,
+                self.file.dynamic_symbols(),
+                ElfFile::dynamic_symbol,
             )
-        })
-    }
-
-    fn read(&self, entry: &Entry) -> Option<unspool_elf::Symbol<'_>> {
-        if entry.is_dynamic {
-            self.file.dynamic_symbol(entry.index)
-        } else {
-            self.full.symbol(entry.index)
+        });
+        if let Some(aliases) = dynsym.holding(address) {
+            return dynsym.best(aliases, address);
         }
+        // A symbol of unknown size reaches to the next one, but not out of its section.
+        let nearest = [dynsym, &self.symtab]
+            .into_iter()
+            .filter_map(|index| Some((index, index.below(address).next()?)));
+        let (index, aliases) = nearest.max_by_key(|(_, aliases)| aliases[0].address)?;
+        let may_hold = |entry: &Entry| {
+            entry.size == 0
+                && index.symbol(entry).and_then(|symbol| symbol.section_end()) > Some(address)
+        };
+        index.best(
+            Some(aliases).filter(|aliases| aliases.iter().all(may_hold))?,
+            address,
+        )
     }
 }
 
 impl fmt::Debug for SymbolTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SymbolTable")
-            .field("symbols", &self.entries.len())
+            .field("symbols", &self.symtab.entries.len())
             .finish_non_exhaustive()
     }
+}
+
+type Reader = for<'a> fn(&'a ElfFile, u32) -> Option<unspool_elf::Symbol<'a>>;
+
+/// The code symbols of one table.
+struct Index {
+    file: ElfFile,
+    read: Reader,
+    /// By address, and at one address in the table's order.
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    address: u64,
+    size: u32,
+    index: u32,
+}
+
+impl Index {
+    fn new<'a>(
+        file: &ElfFile,
+        symbols: impl Iterator<Item = unspool_elf::Symbol<'a>>,
+        read: Reader,
+    ) -> Self {
+        let thumb_bit = u64::from(file.arch() == Some(Arch::Arm));
+        let text_end = file.section_range(".text").map(|text| text.end);
+        let mut entries = Vec::new();
+        symbols.for_each(|symbol| {
+            let address = match symbol.kind() {
+                SymbolKind::Function => symbol.address() & !thumb_bit,
+                // `$x` and its like mark the kind of instruction; `.L` is the assembler's own.
+                SymbolKind::Label
+                    if !matches!(symbol.name(), [] | [b'$', ..] | [b'.', b'L', ..]) =>
+                {
+                    symbol.address()
+                }
+                SymbolKind::Object if text_end.is_some() && symbol.section_end() == text_end => {
+                    symbol.address()
+                }
+                _ => return,
+            };
+            entries.push(Entry {
+                address,
+                size: symbol.size().try_into().unwrap_or(u32::MAX),
+                index: symbol.index(),
+            });
+        });
+        Self {
+            file: file.clone(),
+            read,
+            entries: sorted(&entries),
+        }
+    }
+
+    fn symbol(&self, entry: &Entry) -> Option<unspool_elf::Symbol<'_>> {
+        (self.read)(&self.file, entry.index)
+    }
+
+    /// The symbols at each address up to this one, the nearest first.
+    fn below(&self, address: u64) -> impl Iterator<Item = &[Entry]> {
+        let end = self
+            .entries
+            .partition_point(|entry| entry.address <= address);
+        self.entries[end.saturating_sub(MAX_ALIASES)..end]
+            .chunk_by(|a, b| a.address == b.address)
+            .rev()
+    }
+
+    fn holding(&self, address: u64) -> Option<&[Entry]> {
+        let holds = |entry: &Entry| address - entry.address < entry.size.into();
+        self.below(address)
+            .take(MAX_NESTED)
+            .find(|aliases| aliases.iter().any(holds))
+    }
+
+    /// perf's `choose_best_symbol`. It runs after `symbols__fixup_end`, which has given a size to
+    /// the last symbol at each address, and after demangling.
+    fn best(&self, aliases: &[Entry], address: u64) -> Option<Symbol<'_>> {
+        let last = aliases.last()?;
+        let ranked = aliases.iter().filter_map(|entry| {
+            let symbol = self.symbol(entry)?;
+            let has_size = entry.size != 0 || entry.index == last.index;
+            let (is_weak, is_global) = (
+                symbol.binding() == Binding::Weak,
+                symbol.binding() == Binding::Global,
+            );
+            Some((
+                (
+                    has_size,
+                    symbol.kind() != SymbolKind::Label,
+                    !is_weak,
+                    is_global,
+                ),
+                symbol,
+            ))
+        });
+        let name = if aliases.len() == 1 {
+            self.symbol(last)?.name()
+        } else {
+            let best = ranked.clone().map(|(rank, _)| rank).max()?;
+            let names = ranked
+                .filter(|(rank, _)| *rank == best)
+                .map(|(_, symbol)| symbol.name());
+            names.min_by_key(|name| {
+                let name = demangle(name);
+                (
+                    name.bytes().take_while(|&byte| byte == b'_').count(),
+                    Reverse(name.len()),
+                )
+            })?
+        };
+        Some(Symbol::new(name, address - last.address))
+    }
+}
+
+/// Functions lie evenly enough that dealing them into buckets by address leaves little to sort.
+fn sorted(entries: &[Entry]) -> Vec<Entry> {
+    let (low, high) = entries.iter().fold((u64::MAX, 0), |(low, high), entry| {
+        (entry.address.min(low), entry.address.max(high))
+    });
+    let span = high.saturating_sub(low);
+    let shift = (span / (entries.len() as u64 / 4 + 2)).max(1).ilog2();
+    let bucket = |entry: &Entry| ((entry.address - low) >> shift) as usize;
+    let mut places = vec![0u32; (span >> shift) as usize + 2];
+    entries
+        .iter()
+        .for_each(|entry| places[bucket(entry) + 1] += 1);
+    (1..places.len()).for_each(|at| places[at] += places[at - 1]);
+    let mut sorted = vec![Entry::default(); entries.len()];
+    for entry in entries {
+        sorted[places[bucket(entry)] as usize] = *entry;
+        places[bucket(entry)] += 1;
+    }
+    for bucket in sorted.chunk_by_mut(|a, b| bucket(a) == bucket(b)) {
+        bucket.sort_by_key(|entry| entry.address);
+    }
+    sorted
 }

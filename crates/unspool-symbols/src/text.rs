@@ -1,12 +1,15 @@
 //! What the text formats share.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+
+use unspool::Bytes;
 
 /// The size of a symbol file in text. A JVM that has run for weeks writes some hundreds of MiB.
 const MAX_TEXT: u64 = 512 << 20;
 
-pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
+fn open(path: &Path) -> io::Result<(File, u64)> {
     let file = unspool_elf::open_regular(path)?;
     let size = file.metadata()?.len();
     if size > MAX_TEXT {
@@ -15,6 +18,21 @@ pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
             format!("larger than {} MiB", MAX_TEXT >> 20),
         ));
     }
+    Ok((file, size))
+}
+
+/// For a file that is written once and of which little is read. One under `/proc` has no size.
+pub(crate) fn map(path: &Path) -> io::Result<Bytes> {
+    match open(path)? {
+        (_, 0) => read(path).map(Bytes::from),
+        // SAFETY: the bytes are only read, with checked bounds. Another process can still change or
+        // truncate the file, which `Kallsyms::open` documents.
+        (file, _) => unsafe { memmap2::Mmap::map(&file) }.map(Bytes::new),
+    }
+}
+
+pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let (file, size) = open(path)?;
     let mut text = Vec::with_capacity(size as usize);
     file.take(MAX_TEXT).read_to_end(&mut text)?;
     Ok(text)
@@ -44,11 +62,12 @@ pub(crate) fn hex_field(line: &[u8]) -> Option<(u64, &[u8])> {
         .strip_prefix("\u{feff}".as_bytes())
         .unwrap_or(line)
         .trim_ascii();
-    let (field, rest) = line.split_at(line.iter().position(u8::is_ascii_whitespace)?);
-    let digits = field
+    let line = line
         .strip_prefix(b"0x")
-        .or_else(|| field.strip_prefix(b"0X"))
-        .unwrap_or(field);
+        .or_else(|| line.strip_prefix(b"0X"))
+        .unwrap_or(line);
+    let (digits, rest) = line.split_at(memchr::memchr2(b' ', b'\t', line)?);
+
     Some((
         u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?,
         rest.trim_ascii_start(),

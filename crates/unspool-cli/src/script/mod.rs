@@ -2,6 +2,7 @@
 
 pub mod fields;
 pub mod frames;
+mod printer;
 
 use anyhow::Result;
 use clap::Args;
@@ -10,15 +11,14 @@ use unspool_perf::Sample;
 
 use self::fields::{Choice, Field, Fields};
 use self::frames::FrameLines;
+use self::printer::Printer;
 use crate::input::read_samples;
 use crate::names::Detail;
-use crate::output::{print, warn};
+use crate::output::warn;
 use crate::progress::Progress;
 use crate::stacks::StackOptions;
 use crate::text::printable;
 
-/// Output is written in pieces of this size, which is a pipe's capacity and stays in the CPU's cache.
-const PIECE: usize = 64 << 10;
 /// The addresses, and the bytes of their text, that are kept. Past either, naming starts afresh.
 const MAX_SITES: usize = 400_000;
 const MAX_SITE_BYTES: usize = 48 << 20;
@@ -71,6 +71,7 @@ impl Script {
             nanoseconds: self.ns,
         };
         let mut lines = FrameLines::new(choice.for_frames());
+        let mut printer = Printer::default();
         let (mut is_empty, mut lacks_cpu, mut lacks_time) = (true, false, false);
 
         let outcome = read_samples(&mut recording, Progress::new(true), |sample| {
@@ -91,17 +92,14 @@ impl Script {
             if is_chain || lines.out.last() != Some(&b'\n') {
                 lines.out.push(b'\n');
             }
-            if lines.out.len() >= PIECE {
-                print(&lines.out)?;
-                lines.out.clear();
-            }
+            printer.offer(&mut lines.out)?;
             if stacks.site_count() > MAX_SITES || lines.site_bytes() > MAX_SITE_BYTES {
                 stacks.forget_sites();
                 lines.forget_sites();
             }
             Ok(())
         })?;
-        print(&lines.out)?;
+        printer.finish(&lines.out)?;
         if lacks_cpu && choice.names(Field::Cpu) {
             warn("some samples have no cpu to print; record with --sample-cpu");
         }

@@ -205,3 +205,36 @@ fn stitching_completes_cut_stacks_with_marked_frames() {
         assert!(sample.matches("search").count() <= 7, "{sample}");
     }
 }
+
+#[test]
+fn a_long_text_is_whole_and_in_order_though_a_second_thread_writes_it() {
+    // A stream of the demo's records, with its samples many times over.
+    let folder = Folder::new();
+    folder.ok("unspool inject --binaries bin -o - >stream");
+    let stream = folder.read("stream");
+    let (mut rest, mut samples) = (&stream[16..], Vec::new());
+    while !rest.is_empty() {
+        let record;
+        (record, rest) = rest.split_at(u16::from_le_bytes([rest[6], rest[7]]).into());
+        samples.extend((record[0] == 9).then_some(record));
+    }
+    const COPIES: usize = 100;
+    let last = samples.last().unwrap();
+    let copies = (0..SAMPLES * COPIES).flat_map(|n| {
+        // The time follows the header, the address and the two ids.
+        let mut sample = samples[n % SAMPLES].to_vec();
+        sample[24..32].copy_from_slice(&last[24..32]);
+        sample
+    });
+    std::fs::write(
+        folder.path("long"),
+        stream.iter().copied().chain(copies).collect::<Vec<_>>(),
+    )
+    .unwrap();
+    let text = folder.unspool("script -i long -F -time");
+    assert!(text.len() > 6 << 20);
+    assert!(text == folder.unspool("script -F -time").repeat(COPIES + 1));
+    let ran = folder
+        .shell("(unspool script -i long --binaries bin; echo $? >&2) | head -c 5000000 >/dev/null");
+    assert_eq!(ran.err, "0\n");
+}

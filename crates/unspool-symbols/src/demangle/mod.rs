@@ -13,7 +13,8 @@ const MAX_DEMANGLED: usize = 64 << 10;
 /// A Rust or C++ name as perf prints it: with no hash, parameters, return type or clone suffix.
 /// Any other name comes back as it is.
 pub fn demangle(name: &[u8]) -> Cow<'_, str> {
-    let text = String::from_utf8_lossy(name);
+    // `from_utf8` is several times as fast.
+    let text = str::from_utf8(name).map_or_else(|_| String::from_utf8_lossy(name), Cow::Borrowed);
     if !name.starts_with(b"_Z") && !name.starts_with(b"_R") {
         return text;
     }
@@ -29,7 +30,7 @@ fn rust(mangled: &str) -> Option<String> {
     // The older scheme is a subset of C++'s, told apart by its last part: `h` and 16 hex digits.
     let mangled = match mangled.starts_with("_R") {
         true => mangled.split('.').next()?,
-        false => mangled.rmatch_indices("17h").find_map(|(at, _)| {
+        false => memchr::memmem::find_iter(mangled.as_bytes(), "17h").find_map(|at| {
             let (hash, after) = mangled.as_bytes()[at + 3..].split_at_checked(16)?;
             (hash.iter().all(u8::is_ascii_hexdigit) && after.starts_with(b"E"))
                 .then(|| &mangled[..at + 20])
