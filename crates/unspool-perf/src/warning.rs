@@ -42,6 +42,8 @@ pub enum Warning {
     UnsupportedArch(String),
     /// Neither the recording nor its binaries tell the architecture.
     UnknownArch,
+    /// The file at this path was replaced while it was recorded, and only its last build is known.
+    Replaced(String),
     /// This many threads were forgotten while they may have been alive, to bound memory.
     ThreadsForgotten(u64),
 }
@@ -72,6 +74,11 @@ impl fmt::Display for Warning {
             ),
             Self::UnknownArch => f.write_str(
                 "neither the recording nor its binaries tell the architecture; give it (--arch) to unwind user stacks",
+            ),
+            Self::Replaced(path) => write!(
+                f,
+                "{} was replaced during the recording, so its earlier stacks may be wrong; record with --buildid-mmap",
+                path.escape_debug()
             ),
             Self::ThreadsForgotten(count) => write!(
                 f,

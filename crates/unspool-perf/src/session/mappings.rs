@@ -65,7 +65,11 @@ impl Session {
                 minor,
                 number,
                 generation,
-            } => identity().with_inode(major, minor, number, generation),
+            } => {
+                self.files
+                    .note_file(mmap.path, ((major, minor), number, generation));
+                identity().with_inode(major, minor, number, generation)
+            }
         };
         self.map_code(mmap.task, mmap.range.clone(), mmap.file_offset, identity);
         Ok(())

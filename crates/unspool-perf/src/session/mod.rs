@@ -196,6 +196,7 @@ impl Session {
                 .map(|why| Warning::Skipped(self.stats.skipped_records, why)),
             counted(self.stats.late_records, Warning::Late),
             self.arch_warning.clone(),
+            self.files.replaced.clone().map(Warning::Replaced),
             counted(self.tasks.forgotten, Warning::ThreadsForgotten),
         ];
         warnings.into_iter().flatten().collect()

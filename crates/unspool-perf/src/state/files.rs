@@ -6,11 +6,17 @@ use unspool_elf::{Binaries, Binary, BuildId, ElfFile, Identity};
 /// Up to this many binaries stay open while nothing maps them, as they are likely to run again.
 pub const MAX_IDLE_BINARIES: usize = 4096;
 
+type FileOnDisk = ((u32, u32), u64, u64);
+
 #[derive(Debug)]
 pub struct Files {
     pub binaries: Binaries,
     /// The recording's table, by path.
     build_ids: HashMap<Box<[u8]>, Vec<BuildId>>,
+    /// The first file that was mapped under each listed path: its device, inode and generation.
+    first_files: HashMap<Box<[u8]>, FileOnDisk>,
+    /// The first listed path under which a second file turned up.
+    pub replaced: Option<String>,
     /// The binaries that this session asked for. Others may share the set.
     ours: HashSet<u64>,
     in_use: usize,
@@ -21,6 +27,8 @@ impl Files {
         Self {
             binaries,
             build_ids: HashMap::default(),
+            first_files: HashMap::default(),
+            replaced: None,
             ours: HashSet::default(),
             in_use: 0,
         }
@@ -51,6 +59,20 @@ impl Files {
 
     pub fn listed(&self, path: &[u8]) -> &[BuildId] {
         self.build_ids.get(path).map_or(&[], Vec::as_slice)
+    }
+
+    /// perf makes its table when the recording ends, so the id is that of a path's last file.
+    pub fn note_file(&mut self, path: &[u8], file: FileOnDisk) {
+        if self.replaced.is_some() || self.listed(path).len() != 1 {
+            return;
+        }
+        let ((device, inode, generation), first) =
+            (file, *self.first_files.entry(path.into()).or_insert(file));
+        // The mappings that perf makes up have no generation.
+        let is_reused = generation != first.2 && generation != 0 && first.2 != 0;
+        if device == first.0 && (inode != first.1 || is_reused) {
+            self.replaced = Some(String::from_utf8_lossy(path).into_owned());
+        }
     }
 
     /// The table's id for a mapping of code that ends at this offset in its file.

@@ -325,3 +325,33 @@ fn a_kcore_directory_gives_the_code_and_the_symbols_of_the_kernel() {
     );
     assert!(sample.code(KERNEL_TEXT - 1).is_empty());
 }
+
+#[test]
+fn a_listed_file_that_is_replaced_during_the_recording_gets_a_warning() {
+    let e = Attr::dwarf();
+    let mmap = |file: [u64; 3]| {
+        let body = e
+            .out()
+            .u32(10)
+            .u32(10)
+            .words(&[BASE, 0x2000, 0])
+            .words(&file)
+            .u32(5)
+            .u32(2)
+            .text("/app");
+        e.sideband(10, USER_MODE, body, P, 1)
+    };
+    // The device, the inode and its generation.
+    for (second, is_replaced) in [
+        ([8, 5, 1], false),
+        ([8, 5, 0], false),
+        ([9, 6, 2], false),
+        ([8, 6, 1], true),
+        ([8, 5, 2], true),
+    ] {
+        let container = Container::new(&e, vec![mmap([8, 5, 1]), mmap(second)])
+            .feature(2, build_id(USER_MODE, &[1; 20], "/app"));
+        let expected = is_replaced.then(|| Warning::Replaced("/app".to_owned()));
+        assert_eq!(read(&container.file()).warnings, expected.as_slice());
+    }
+}
