@@ -43,7 +43,14 @@ impl Session {
             Mode::Foreign => return Ok(()),
             Mode::User => {}
         }
-        let replaces = self.tasks.process(mmap.task.pid).is_some_and(|process| {
+        let process = self.tasks.process(mmap.task.pid);
+        // Most mappings are of data, and cover no code.
+        if !mmap.executable
+            && process.is_some_and(|process| !process.image.overlaps(mmap.range.clone()))
+        {
+            return Ok(());
+        }
+        let replaces = process.is_some_and(|process| {
             process
                 .image
                 .binaries(mmap.range.clone())

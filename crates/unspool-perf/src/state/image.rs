@@ -79,6 +79,10 @@ impl Image {
         self.contents.remove(range);
     }
 
+    pub fn overlaps(&self, range: Range<u64>) -> bool {
+        self.contents.within(range).next().is_some()
+    }
+
     /// The binaries mapped in a range, once for each mapping.
     pub fn binaries(&self, range: Range<u64>) -> impl Iterator<Item = &Binary> {
         self.contents

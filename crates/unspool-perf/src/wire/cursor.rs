@@ -1,5 +1,6 @@
 //! Reading fields that need not be aligned, in the recording's byte order.
 
+use std::ffi::CStr;
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,5 +99,5 @@ impl<'a> Cursor<'a> {
 }
 
 pub fn until_nul(bytes: &[u8]) -> &[u8] {
-    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+    CStr::from_bytes_until_nul(bytes).map_or(bytes, CStr::to_bytes)
 }
