@@ -1,8 +1,9 @@
 //! Whole-system tests.
 
-mod aarch64;
+mod aarch64_cfi;
 #[cfg(target_os = "linux")]
 mod emulated;
+mod frame_records;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod peers;
 mod properties;

@@ -20,6 +20,7 @@ pub(super) static FACTS: Facts = Facts {
         "x27", "x28", "x29", "x30", "sp", "vg",
     ],
     frame_record: Some(FrameRecord {
+        register: 29,
         cfa: 16,
         return_address: -8,
         fp: -16,

@@ -1,7 +1,7 @@
 //! 32-bit ARM, as "DWARF for the Arm Architecture" numbers it.
 
 use super::bits::{half_before, word_before};
-use super::{Facts, Stack, signal};
+use super::{Facts, FrameRecord, Stack, signal};
 use crate::CodeAddress;
 use crate::module::Image;
 use crate::rule::Rule;
@@ -18,7 +18,13 @@ pub(super) static FACTS: Facts = Facts {
         "r0", "r1", "r2", "r3", "r4", "r5", "r6", "r7", "r8", "r9", "r10", "r11", "r12", "sp",
         "lr", "pc",
     ],
-    frame_record: None,
+    // The AAPCS record, in r11. Compiled Thumb code uses r7 instead, and has no fixed layout.
+    frame_record: Some(FrameRecord {
+        register: 11,
+        cfa: 8,
+        return_address: -4,
+        fp: -8,
+    }),
     follows_call,
     signal_trampoline,
     signal_frame: Some(signal_frame),

@@ -115,6 +115,8 @@ pub(crate) struct Facts {
 /// The layout of a frame that keeps a frame pointer.
 #[derive(Clone, Copy)]
 pub(crate) struct FrameRecord {
+    /// The frame pointer. Only on ARM is it not the register that packed rules track.
+    pub register: u8,
     /// The CFA, from the frame pointer.
     pub cfa: i32,
     /// The return address's slot, from the CFA.

@@ -20,6 +20,7 @@ pub(super) static FACTS: Facts = Facts {
         "t5", "t6",
     ],
     frame_record: Some(FrameRecord {
+        register: 8,
         cfa: 0,
         return_address: -8,
         fp: -16,

@@ -14,6 +14,7 @@ pub(super) static FACTS: Facts = Facts {
         "eax", "ecx", "edx", "ebx", "esp", "ebp", "esi", "edi", "eip",
     ],
     frame_record: Some(FrameRecord {
+        register: 5,
         cfa: 8,
         return_address: -4,
         fp: -8,

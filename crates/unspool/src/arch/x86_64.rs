@@ -15,6 +15,7 @@ pub(super) static FACTS: Facts = Facts {
         "r13", "r14", "r15", "rip",
     ],
     frame_record: Some(FrameRecord {
+        register: 6,
         cfa: 16,
         return_address: -8,
         fp: -16,

@@ -195,14 +195,14 @@ impl Finder {
             return Finding::Nothing;
         };
         let cfa = Cfa::Register {
-            register: facts.fp,
+            register: record.register,
             offset: record.cfa,
         };
         let mut rule = Rule::new(cfa, Recover::AtCfa(record.return_address));
         // Nothing says where the other registers were saved.
         rule.registers.fill(Recover::Undefined);
         rule.registers[usize::from(facts.sp)] = Recover::Same;
-        rule.registers[usize::from(facts.fp)] = Recover::AtCfa(record.fp);
+        rule.registers[usize::from(record.register)] = Recover::AtCfa(record.fp);
         Finding::Rule(rule)
     }
 }

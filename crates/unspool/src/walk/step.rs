@@ -184,7 +184,9 @@ impl<'a> Walk<'a, '_> {
     fn passes_over_frames(&self, cfa: u64) -> bool {
         let (sp, facts) = (self.registers.sp(), self.registers.arch().facts());
         let (Some(fp), true) = (
-            self.registers.slot(facts.fp),
+            facts
+                .frame_record
+                .and_then(|record| self.registers.slot(record.register)),
             cfa.wrapping_sub(sp) > MAX_PLAIN_FRAME,
         ) else {
             return false;
