@@ -121,16 +121,15 @@ impl Namer {
     #[inline(never)]
     pub fn frame(&mut self, frame: &Frame, location: &Location<'_>, kernel: &Kernel) -> Site {
         let shift = printed_address(frame).wrapping_sub(frame.lookup_address());
-        // The kernel does not say which of its addresses were interrupted, and so are exact.
-        let is_kernel = matches!(location.region(), Region::Kernel | Region::KernelModule);
-        let (address, rest) = if is_kernel {
-            (printed_address(frame), 0)
-        } else {
-            (frame.lookup_address(), shift)
-        };
-        let site = self.site(address, location, kernel);
+        // perf names a recorded chain's addresses as they are, and the kernel does not say which of them
+        // are exact. Inlined calls and lines must still come from the call instruction.
+        let has_source = self.options.inline || self.detail == Detail::Lines;
+        if !has_source || !matches!(location.region(), Region::Binary(_)) {
+            return self.shifted(printed_address(frame), shift, location, kernel);
+        }
+        let site = self.site(frame.lookup_address(), location, kernel);
         Site {
-            offset: site.offset.wrapping_add(rest),
+            offset: site.offset.wrapping_add(shift),
             dso_offset: site.dso_offset.wrapping_add(shift),
             ..site
         }
@@ -138,7 +137,18 @@ impl Namer {
 
     /// Names an address of a sample.
     pub fn site(&mut self, address: u64, location: &Location<'_>, kernel: &Kernel) -> Site {
-        let mut site = Site::new(location.dso(), location.offset());
+        self.shifted(address, 0, location, kernel)
+    }
+
+    /// Names an address that lies `shift` bytes after its location.
+    fn shifted(
+        &mut self,
+        address: u64,
+        shift: u64,
+        location: &Location<'_>,
+        kernel: &Kernel,
+    ) -> Site {
+        let mut site = Site::new(location.dso(), location.offset().wrapping_add(shift));
         let options = self.options;
         let symbol = match location.region() {
             Region::Binary(binary) => return self.in_binary(binary, site),

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
+use unspool::Bytes;
+
 use crate::{Symbol, text};
 
 /// The names in a `perf-PID.map`: lines of `START SIZE name`, the numbers in hexadecimal.
@@ -15,7 +17,7 @@ use crate::{Symbol, text};
 /// assert_eq!(map.lookup(0x7f10).unwrap().name(), b"LazyCompile:*fib app.js:3");
 /// ```
 pub struct JitMap {
-    text: Vec<u8>,
+    text: Bytes,
     /// From each address up to the next, the position of the line that names it.
     lines: BTreeMap<u64, Option<usize>>,
 }
@@ -45,7 +47,8 @@ impl JitMap {
     }
 
     /// Takes the contents of a map file. Lines of any other form are skipped.
-    pub fn parse(text: Vec<u8>) -> Self {
+    pub fn parse(text: impl Into<Bytes>) -> Self {
+        let text = text.into();
         let mut lines = BTreeMap::new();
         for (at, line) in text::lines(&text) {
             let Some((start, size, _)) = fields(line) else {

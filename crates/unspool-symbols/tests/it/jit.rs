@@ -9,7 +9,7 @@ fn every_spelling_of_a_map_gives_the_same_names() {
         "1000 10 JS:*größe 計算 a.js:1\n1010 8 b\n",
         "\u{feff}0x1000 0X10 JS:*größe 計算 a.js:1\r\n\r\nnot a line\r\n  0x1010\t8  b",
     ] {
-        let map = JitMap::parse(map.into());
+        let map = JitMap::parse(map.as_bytes().to_vec());
         assert_eq!(
             text(map.lookup(0x100f)).unwrap(),
             "JS:*größe 計算 a.js:1+15"
@@ -34,7 +34,7 @@ proptest! {
     #[test]
     fn the_last_line_for_an_address_names_it(lines in prop::collection::vec((0..100u64, 0..30u64), 0..30)) {
         let file = lines.iter().enumerate().map(|(n, (start, size))| format!("{start:x} {size:x} f{n}\n"));
-        let map = JitMap::parse(file.collect::<String>().into());
+        let map = JitMap::parse(file.collect::<String>().into_bytes());
         for address in 0..140 {
             let last = lines.iter().rposition(|&(start, size)| (start..start + size).contains(&address));
             prop_assert_eq!(text(map.lookup(address)), last.map(|n| format!("f{n}+{}", address - lines[n].0)));
