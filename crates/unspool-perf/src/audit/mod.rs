@@ -39,7 +39,7 @@ const MAX_LISTED: usize = 16_384;
 pub struct Audit {
     ends: BTreeMap<End, u64>,
     verdicts: BTreeMap<Verdict, u64>,
-    culprits: BTreeMap<(End, Box<[u8]>, Option<String>), u64>,
+    culprits: BTreeMap<(End, CodePlace), u64>,
     mismatches: BTreeMap<(CodePlace, CodePlace), Mismatch>,
     sizes: Sizes,
 }
@@ -134,8 +134,13 @@ impl Audit {
             .last()
             .filter(|_| !matches!(sample.end(), End::Root | End::NoUserStack))
         {
-            let CodePlace { dso, function, .. } = place(last.lookup_address());
-            let key = (sample.end(), dso, function);
+            let key = (
+                sample.end(),
+                CodePlace {
+                    offset: None,
+                    ..place(last.lookup_address())
+                },
+            );
             if self.culprits.len() < MAX_LISTED || self.culprits.contains_key(&key) {
                 *self.culprits.entry(key).or_default() += 1;
             }
@@ -194,11 +199,10 @@ impl Audit {
 
     fn blame(&self, end: End, by_function: bool) -> Vec<(CodePlace, u64)> {
         let mut counts = BTreeMap::new();
-        for ((_, dso, function), count) in self.culprits.iter().filter(|(key, _)| key.0 == end) {
+        for ((_, place), count) in self.culprits.iter().filter(|(key, _)| key.0 == end) {
             let place = CodePlace {
-                dso: dso.clone(),
-                offset: None,
-                function: function.clone().filter(|_| by_function),
+                function: place.function.clone().filter(|_| by_function),
+                ..place.clone()
             };
             *counts.entry(place).or_default() += count;
         }
