@@ -12,6 +12,7 @@ pub mod workload;
 
 /// The manual's Rust code must compile. It is checked here, where framehop is at hand.
 #[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/finding-binaries.md")]
 #[doc = include_str!("../../docs/migrating.md")]

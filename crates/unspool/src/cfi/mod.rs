@@ -10,6 +10,8 @@ mod entry;
 mod expression;
 mod program;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use decode::Decoder;
 pub(crate) use expression::Operand;
