@@ -48,6 +48,8 @@ exact! {
     popped_registers_are_back_in_place: "epilogue_pop.1";
     a_forked_child_has_its_parents_mappings: "fork_no_exec";
     generated_code_needs_a_frame_pointer: "jit_frame";
+    a_frame_pointer_left_in_place_is_not_followed: "jit_inherited_fp";
+    stale_cfi_gives_way_to_the_code: "stale_cfi";
     lazy_binding_recovers_rbx: "lazy_binding.1";
     longjmp_has_a_rule_for_sp: "longjmp";
     a_return_address_may_be_in_the_next_function: "noreturn_tail";

@@ -5,7 +5,7 @@ extern crate std;
 use std::collections::BTreeMap;
 use std::string::String;
 use std::vec::Vec;
-use std::{env, format, fs, println};
+use std::{env, format, fs, println, vec};
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, EhFrame, RegisterRule, UnwindContext, UnwindSection,
@@ -196,13 +196,25 @@ fn compare(path: &str, stripped: bool, every: usize) -> BTreeMap<Verdict, usize>
     counts
 }
 
-/// `ORACLE_FILE` names another binary, and `ORACLE_EVERY` how few of its functions to take.
+/// `ORACLE_FILE` names another binary, and `ORACLE_EVERY` takes one of its functions in so many.
 #[test]
-#[ignore = "needs the system's libraries"]
+#[ignore = "needs Debian's zlib and OpenSSL"]
 fn agrees_with_the_cfi_that_it_does_not_see() {
-    let path = env::var("ORACLE_FILE").unwrap_or("/usr/lib/x86_64-linux-gnu/libz.so.1".into());
+    let chosen = env::var("ORACLE_FILE").ok();
     let every = env::var("ORACLE_EVERY").map_or(1, |every| every.parse().unwrap());
-    let stripped = env::var("ORACLE_SYMBOLS").is_err();
-    let counts = compare(&path, stripped, every);
-    assert_eq!(counts.get(&Verdict::Disagrees), None);
+    let binaries = match &chosen {
+        Some(path) => vec![(&**path, every)],
+        None => vec![
+            ("/usr/lib/x86_64-linux-gnu/libz.so.1", 3),
+            ("/usr/lib/x86_64-linux-gnu/libcrypto.so.3", 149),
+        ],
+    };
+    for (path, every) in binaries {
+        for stripped in [true, false] {
+            let counts = compare(path, stripped, every);
+            let unknown = counts.get(&Verdict::Unknown).unwrap_or(&0);
+            assert_eq!(counts.get(&Verdict::Disagrees), None);
+            assert!(unknown * 50 < counts[&Verdict::Agrees]);
+        }
+    }
 }

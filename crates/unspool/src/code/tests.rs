@@ -179,14 +179,14 @@ fn a_call_that_never_returns_does_not_run_into_another_path() {
 #[test]
 fn a_function_does_not_take_on_the_frame_of_the_one_before() {
     let code = x86_64(&[PUSH_BX, JumpIfZero("fail"), POP_BX, RET, Label("fail"), CALL_AX, Align, Label("thunk"), JUMP_AX]);
-    assert_eq!(code.at("thunk"), Analysis::Unknown);
+    assert_cfa(code.at("thunk"), RSP, 8);
 }
 
 #[test]
 fn a_computed_jump_is_no_tail_call_while_there_is_a_frame() {
-    let lines = [function("f"), PUSH_BX, JUMP_AX, Label("handler"), CLEAR_BX, JUMP_AX];
+    let lines = [function("f"), PUSH_BX, JUMP_AX, Label("handler"), CLEAR_BX, JUMP_AX, function("g"), RET];
     assert_cfa(x86_64(&lines).at("handler"), RSP, 16);
-    assert_eq!(x86_64(&lines[1..]).at("handler"), Analysis::Unknown);
+    assert_eq!(x86_64(&lines[3..6]).at("handler"), Analysis::Unknown);
 }
 
 #[test]
@@ -291,4 +291,42 @@ fn calls_are_checked_without_symbols() {
     assert_eq!(code.check("after f", "inside").verdict(), Verdict::Direct);
     assert_eq!(code.check("after f", "bystander").verdict(), Verdict::Mismatch);
     assert_eq!(code.check("after stub", "bystander").verdict(), Verdict::Plt);
+}
+
+#[test]
+fn any_bytes_give_the_same_answer_with_a_used_scratch() {
+    let mut seed = 0x9e37_79b9_7f4a_7c15_u64;
+    let mut random = move || {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        seed >> 33
+    };
+    // Random bytes alone seldom touch the stack.
+    let x86: [&[u8]; 12] = [
+        &[0x53], &[0x5b], &[0xc3], &[0xc9], &[0xff, 0xd0], &[0xff, 0xe0], &[0x74], &[0xeb],
+        &[0x48, 0x81, 0xec], &[0x48, 0x89, 0xe5], &[0x48, 0x8b, 0xa4, 0x24], &[0xe8, 9, 0, 0, 0],
+    ];
+    let mut used = Scratch::new();
+    let mut rules = 0;
+    for round in 0..400 {
+        let arch = [Arch::X86_64, Arch::X86, Arch::Aarch64, Arch::Arm, Arch::Riscv64][round % 5];
+        let base = [0, BASE, u64::MAX - 255][round % 3];
+        let mut bytes = Vec::new();
+        while bytes.len() < 256 {
+            match x86.get(random() as usize % 24).filter(|_| round % 5 < 2) {
+                Some(instruction) => bytes.extend(*instruction),
+                None => bytes.push(random() as u8),
+            }
+        }
+        bytes.truncate(256);
+        let function = (round % 2 == 0).then(|| Function::new(base + random() % 64, random() % 512));
+        let module = Module::builder(arch).code(base, Bytes::new(bytes)).functions(function).entry_point(base + 200).build();
+        let image = Image::new(&module, None);
+        for kind in [CodeAddress::Exact, CodeAddress::Return].into_iter().cycle().take(12) {
+            let address = kind(base + random() % 256);
+            let answer = analyze(&mut used, image, address);
+            assert_eq!(answer, analyze(&mut Scratch::new(), image, address));
+            rules += usize::from(matches!(answer, Analysis::Rule(_)));
+        }
+    }
+    assert!(rules > 100);
 }

@@ -4,10 +4,11 @@ use super::packed::Packed;
 use super::rows::Rows;
 use crate::arch::{follows_trampoline, thread};
 use crate::rule::Outline;
-use crate::walk::doubt;
+
 use crate::walk::find::{self, Entry, Finder, Finding, Strategy};
 use crate::walk::screen::{self, Landing};
 use crate::walk::site::{Place, Site, Wanted};
+use crate::walk::{doubt, doubt_x86};
 use crate::{Arch, Method};
 
 /// Packs what the plain walk would try first at a place.
@@ -28,6 +29,7 @@ pub(super) fn resolve<'a>(
     }
     let rule = rows
         .get(site.handle.id(), site.lookup())
+        .filter(|_| !doubt_x86::is_in_epilogue(site))
         .or_else(|| by_fde(finder, rows, site));
     if !site.address.is_exact() {
         if screen::landing(finder, site)? != Landing::AfterCall {
@@ -48,11 +50,18 @@ fn by_fde(finder: &mut Finder, rows: &mut Rows, site: &Site<'_>) -> Option<Packe
     let Ok(Entry::Fde(found)) = find::entry(site) else {
         return None;
     };
-    if site.address.is_exact() && doubt::find(&mut finder.decoder, site, &found).is_some() {
+    let has_link = site.main.arch().facts().lr.is_some();
+    if has_link
+        && site.address.is_exact()
+        && doubt::find(&mut finder.decoder, site, &found).is_some()
+    {
         return None;
     }
     let (image, address) = (site.main_image(), site.lookup());
     let (row, outline) = finder.decoder.outline(&found, address)?;
+    if doubt_x86::is_stale(site, &found, &row, outline.cfa) {
+        return None;
+    }
     let rule = Packed::new(image.arch().facts(), outline, Method::Cfi);
     // Doubts, roles and other tables could each give a neighbour another answer.
     if image.arch() == Arch::X86_64 && image.functions().is_empty() && image.is_first(found.table) {

@@ -28,8 +28,14 @@ const PUSHED_BY_PLT: i32 = 16;
 /// Looks through an FDE for reasons to doubt it.
 #[inline]
 pub(crate) fn find(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) -> Option<Doubt> {
-    site.main.arch().facts().lr?;
-    survey(decoder, site, found)
+    if site.main.arch().facts().lr.is_some() {
+        return survey(decoder, site, found);
+    }
+    let is_stale = decoder.outlines(found, |row, outline| match site.lookup() < row.end {
+        true => ControlFlow::Break(super::doubt_x86::is_stale(site, found, &row, outline.cfa)),
+        false => ControlFlow::Continue(()),
+    });
+    is_stale?.then_some(Doubt::Stale)
 }
 
 fn survey(decoder: &mut Decoder, site: &Site<'_>, found: &Found<'_>) -> Option<Doubt> {

@@ -2,6 +2,7 @@
 
 mod apply;
 pub(crate) mod doubt;
+pub(crate) mod doubt_x86;
 pub(crate) mod explain;
 pub(crate) mod find;
 pub(crate) mod screen;
