@@ -2,6 +2,8 @@
 
 mod aarch64_cfi;
 #[cfg(target_os = "linux")]
+mod dumps;
+#[cfg(target_os = "linux")]
 mod emulated;
 mod frame_records;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -14,8 +14,13 @@ impl ElfFile {
         let tables = [Some(self), debug_file, self.mini_debug_file()]
             .into_iter()
             .flatten();
-        let symbols = tables.flat_map(Self::symbols).chain(self.dynamic_symbols());
-        let mut functions: Vec<_> = symbols.filter_map(function_of).collect();
+        let mut functions = Vec::new();
+        // `for_each` runs a flattened iterator as plain loops.
+        let mut add = |symbol| functions.extend(function_of(symbol));
+        tables.flat_map(Self::symbols).for_each(&mut add);
+        if !self.has_all_symbols() {
+            self.dynamic_symbols().for_each(add);
+        }
 
         let sections = ENTERED_SECTIONS
             .iter()
@@ -41,6 +46,7 @@ impl ElfFile {
     }
 }
 
+#[inline]
 fn function_of(symbol: Symbol<'_>) -> Option<Function> {
     let kind = symbol.kind();
     if !matches!(kind, SymbolKind::Function | SymbolKind::Label) {

@@ -65,10 +65,12 @@ pub(crate) struct Note<'a> {
 }
 
 impl Section {
+    #[inline]
     pub fn is_code(&self) -> bool {
         self.flags.contains(elf::SHF_EXECINSTR)
     }
 
+    #[inline]
     pub fn range(&self) -> Range<u64> {
         self.address..self.address.saturating_add(self.size)
     }

@@ -194,6 +194,7 @@ impl ElfFile {
         self.0.mapped.iter().for_each(Mapped::release_pages);
     }
 
+    #[inline]
     pub(crate) fn layout(&self) -> &Layout {
         &self.0.layout
     }

@@ -11,6 +11,10 @@ const GLOBAL_WINDOW: usize = 40;
 
 /// The role of the function whose name `strings` begins with.
 pub(super) fn role_of(strings: &[u8], binding: Binding) -> Role {
+    // Most of a large binary's names are mangled C++ or Rust, which has no role but in a fragment.
+    if binding != Binding::Local && matches!(strings, [b'_', b'Z', b'N', ..] | [b'_', b'R', ..]) {
+        return Role::Ordinary;
+    }
     let window = if binding == Binding::Local {
         LOCAL_WINDOW
     } else {

@@ -1,6 +1,5 @@
 //! Symbol tables.
 
-use std::ffi::CStr;
 use std::fmt;
 
 use object::read::elf::{FileHeader, Sym};
@@ -53,26 +52,31 @@ pub enum Binding {
 
 impl<'a> Symbol<'a> {
     /// The name, still mangled.
+    #[inline]
     pub fn name(&self) -> &'a [u8] {
         name_at(self.strings)
     }
 
     /// Its index in its table.
+    #[inline]
     pub fn index(&self) -> u32 {
         self.index
     }
 
     /// The module address. On ARM, bit 0 of a function's address says that it is Thumb code.
+    #[inline]
     pub fn address(&self) -> u64 {
         self.value
     }
 
     /// The size in bytes, or 0 if it is unknown.
+    #[inline]
     pub fn size(&self) -> u64 {
         self.size
     }
 
     /// What the symbol names.
+    #[inline]
     pub fn kind(&self) -> SymbolKind {
         match self.info.st_type() {
             elf::STT_FUNC | elf::STT_GNU_IFUNC => SymbolKind::Function,
@@ -83,6 +87,7 @@ impl<'a> Symbol<'a> {
     }
 
     /// Where the symbol is visible.
+    #[inline]
     pub fn binding(&self) -> Binding {
         match self.info.st_bind() {
             elf::STB_LOCAL => Binding::Local,
@@ -92,10 +97,12 @@ impl<'a> Symbol<'a> {
     }
 
     /// The address at which its section ends, which bounds a symbol of unknown size.
+    #[inline]
     pub fn section_end(&self) -> Option<u64> {
         self.section.map(|section| section.range().end)
     }
 
+    #[inline]
     fn is_defined(&self) -> bool {
         self.section_index != elf::SHN_UNDEF && self.section_index != elf::SHN_ABS
     }
@@ -113,9 +120,10 @@ impl fmt::Debug for Symbol<'_> {
 }
 
 /// The string that `strings` begins with.
+#[inline]
 pub(super) fn name_at(strings: &[u8]) -> &[u8] {
     let strings = &strings[..strings.len().min(MAX_NAME)];
-    CStr::from_bytes_until_nul(strings).map_or(strings, CStr::to_bytes)
+    memchr::memchr(0, strings).map_or(strings, |end| &strings[..end])
 }
 
 /// Symbol entries and the strings that they refer to.
@@ -127,6 +135,7 @@ pub(super) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
+    #[inline]
     pub fn get(self, index: usize) -> Option<Symbol<'a>> {
         if self.file.layout().is_64 {
             self.read::<Elf64>(index)
@@ -135,6 +144,7 @@ impl<'a> Table<'a> {
         }
     }
 
+    #[inline]
     fn read<Elf: FileHeader<Endian = Endianness>>(self, index: usize) -> Option<Symbol<'a>> {
         let layout = self.file.layout();
         let entry = self
@@ -184,6 +194,12 @@ impl ElfFile {
     /// The symbol at this [index](Symbol::index) of the dynamic symbol table.
     pub fn dynamic_symbol(&self, index: u32) -> Option<Symbol<'_>> {
         self.dynamic_table()?.get(index as usize)
+    }
+
+    /// Whether `.symtab` is larger than `.dynsym`, and so has not been stripped down from a copy of it.
+    pub(super) fn has_all_symbols(&self) -> bool {
+        let size = |table: Option<Table<'_>>| table.map_or(0, |table| table.entries.len());
+        size(self.table(elf::SHT_SYMTAB)) > size(self.dynamic_table())
     }
 
     fn dynamic_table(&self) -> Option<Table<'_>> {
