@@ -125,7 +125,7 @@ fn measure(plan: &Plan, name: &str, workload: &Workload) -> Result<Times> {
         for ((column, best), spent) in columns.iter_mut().zip(&mut best).zip(&mut spent) {
             if *spent < TIME_PER_CONTENDER {
                 let start = timing::cpu_time();
-                let times = timing::round(column.as_mut(), &workload, &plan.modes);
+                let times = timing::round(column.as_mut(), workload, &plan.modes);
                 *best = std::array::from_fn(|mode| best[mode].min(times[mode]));
                 *spent += timing::cpu_time() - start;
             }

@@ -38,7 +38,7 @@ pub fn walk(unwinder: &mut Unwinder, space: &AddressSpace, state: &State) -> Out
     for _ in 0..100 {
         let trace = unwinder.unwind(space, &state.registers(), state.snapshot());
         match trace.wanted() {
-            Some((handle, part)) => _ = handle.fill(part, None),
+            Some((handle, part)) => handle.fill(part, None),
             None => return trace.into(),
         }
     }

@@ -59,8 +59,8 @@ fn measure(work: &mut dyn FnMut()) -> (usize, usize) {
     );
     black_box(work)();
     let mut untouched = 0;
-    // SAFETY: this is the thread's own stack, which stays mapped once it has been written to.
     while untouched < PAINTED_WORDS
+        // SAFETY: this is the thread's own stack, which stays mapped once it has been written to.
         && unsafe { bottom.wrapping_add(untouched).read_volatile() } == PAINT
     {
         untouched += 1;
