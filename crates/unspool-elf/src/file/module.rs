@@ -2,14 +2,22 @@
 
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 use object::elf;
-use unspool::{Bytes, Module, ModuleBuilder, ModuleHandle, Part};
+use unspool::{Arch, Bytes, Module, ModuleBuilder, ModuleHandle, Part};
 
 use super::ElfFile;
 
 /// Bytes of the file, and the module address of the first.
 type Placed = (u64, Bytes);
 
-const STUB_SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
+/// The sections of linker-made code that can be read without symbols.
+fn stub_sections(arch: Arch) -> &'static [&'static str] {
+    match arch {
+        Arch::X86_64 => &[".plt", ".plt.sec", ".plt.got", ".iplt", ".init", ".fini"],
+        // Only symbols tell ARM code from Thumb.
+        Arch::Arm => &[],
+        _ => &[".plt", ".plt.sec", ".plt.got", ".iplt"],
+    }
+}
 
 impl ElfFile {
     /// What every walk through the file needs: [`Part::Main`]. No section is copied, and none is
@@ -50,7 +58,7 @@ impl ElfFile {
                 module = module.arm_extab(address, bytes);
             }
         }
-        let stubs = STUB_SECTIONS
+        let stubs = stub_sections(self.arch()?)
             .iter()
             .filter_map(|name| self.section_range(name));
         module = stubs.fold(module, ModuleBuilder::stubs);

@@ -92,6 +92,12 @@ impl<'a> Query<'a> {
 
     /// The answer, if it needs no symbols.
     pub fn glance(&mut self) -> Analysis {
+        if self
+            .entry_nearby()
+            .is_some_and(|entry| self.is_in_loader_entry(entry))
+        {
+            return Analysis::Root;
+        }
         if self.is_in_entry_code() || self.is_in_millicode() {
             return Analysis::Unknown;
         }
@@ -119,16 +125,11 @@ impl<'a> Query<'a> {
     }
 
     fn is_in_entry_code(&mut self) -> bool {
-        let Some(entry) = self
-            .program
-            .image
-            .entry_point()
-            .map(|entry| self.program.position(entry))
-        else {
+        let Some(entry) = self.entry_nearby() else {
             return false;
         };
-        if self.running.address.wrapping_sub(entry.address) > ENTRY_REACH {
-            return false;
+        if self.is_in_loader_entry(entry) {
+            return true;
         }
         let goal = Goal::Reach {
             address: self.address,
@@ -137,7 +138,12 @@ impl<'a> Query<'a> {
         };
         let findings = self.space.explore(self.program, entry, goal);
         // Older linkers give a library the start of its text, an ordinary function, as its entry point.
-        (findings.reached.is_some() && !findings.balanced) || self.is_in_loader_entry(entry)
+        findings.reached.is_some() && !findings.balanced
+    }
+
+    fn entry_nearby(&self) -> Option<Position> {
+        let entry = self.program.position(self.program.image.entry_point()?);
+        (self.running.address.wrapping_sub(entry.address) <= ENTRY_REACH).then_some(entry)
     }
 
     /// A dynamic loader's entry code runs straight through its calls, saving nothing for a caller,

@@ -64,16 +64,9 @@ pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddr
     ask(scratch, image, address, |query| query.answer())
 }
 
-/// The rule at a module address, if the code runs from there plainly to a return.
-pub(crate) fn glance(
-    scratch: &mut Scratch,
-    image: Image<'_>,
-    address: CodeAddress,
-) -> Option<Rule> {
-    match ask(scratch, image, address, |query| query.glance()) {
-        Analysis::Rule(rule) => Some(rule),
-        _ => None,
-    }
+/// As [`analyze`], but answers only where symbols could not change the answer.
+pub(crate) fn glance(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> Analysis {
+    ask(scratch, image, address, |query| query.glance())
 }
 
 fn ask(

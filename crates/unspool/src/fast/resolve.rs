@@ -23,8 +23,10 @@ pub(super) fn resolve<'a>(
         return by_strategies(finder, arch, place);
     };
     let (image, address) = (site.main_image(), site.plain());
-    // The code is read after the tables, so that the two wait for memory together.
-    if let Some(byte) = image.code_before(address).last() {
+    // The call is read after the tables, so that the two wait for memory together.
+    if !site.address.is_exact()
+        && let Some(byte) = image.code_before(address).last()
+    {
         crate::prefetch::line(byte);
     }
     let rule = rows
@@ -35,10 +37,11 @@ pub(super) fn resolve<'a>(
         if screen::landing(finder, site)? != Landing::AfterCall {
             return Ok(Packed::DOUBTFUL);
         }
-    } else if thread::follows_clone(image, address)
-        || arch.facts().lr.is_some() && follows_trampoline(image, address)
+    } else if (rule.is_none() || arch.facts().lr.is_some())
+        && (thread::follows_clone(image, address)
+            || arch.facts().lr.is_some() && follows_trampoline(image, address))
     {
-        // Only the registers tell what these are.
+        // Only the registers tell what these are. On x86 they have no FDE.
         return Ok(Packed::FULL);
     }
     rule.map_or_else(|| by_strategies(finder, arch, place), Ok)

@@ -37,22 +37,29 @@ impl<const WORD: usize> Cursor<'_, WORD> {
         }
     }
 
-    /// The CFA of a frame that a saved pointer leads to, if its slots lie above sp.
+    /// The CFA of a frame that a saved pointer leads to.
     #[inline(always)]
-    fn cfa_by_pointer(&self, rule: Packed) -> Option<u64> {
-        let cfa = if rule.is(Kind::Fp) {
-            let cfa = rule.cfa(self.fp()?);
-            let is_large = cfa.wrapping_sub(self.sp) > MAX_PLAIN_FRAME;
-            (!(rule.is_by(Method::FramePointer) & is_large)).then_some(cfa)?
+    fn pointed_cfa(&self, rule: Packed) -> Option<u64> {
+        if rule.is(Kind::Fp) {
+            Some(rule.cfa(self.fp()?))
         } else if rule.is(Kind::Indirect) {
-            self.stack
-                .word(rule.cfa(self.sp))?
-                .wrapping_add(WORD as u64)
+            Some(
+                self.stack
+                    .word(rule.cfa(self.sp))?
+                    .wrapping_add(WORD as u64),
+            )
         } else {
-            return None;
-        };
-        (is_clear_of_wrap(cfa) && rule.slot(cfa) >= self.sp && rule.fp_slot(cfa) >= self.sp)
-            .then_some(cfa)
+            None
+        }
+    }
+
+    /// Whether a full step would take a pointed CFA without a second look.
+    #[inline(always)]
+    fn is_plain(&self, rule: Packed, cfa: u64) -> bool {
+        let is_large = cfa.wrapping_sub(self.sp) > MAX_PLAIN_FRAME;
+        is_clear_of_wrap(cfa)
+            & (rule.slot(cfa).min(rule.fp_slot(cfa)) >= self.sp)
+            & !(rule.is_by(Method::FramePointer) & is_large)
     }
 
     #[inline(always)]
@@ -62,23 +69,40 @@ impl<const WORD: usize> Cursor<'_, WORD> {
         (self.sp, self.count) = (cfa, self.count + 1);
     }
 
-    /// Takes over the frames that followed this one in an earlier trace, for as long as every slot
-    /// that they depend on is unchanged. Gives how many.
+    /// Moves past frames that are known to be true.
     #[inline(always)]
-    fn confirm(&mut self, predicted: &[Frame], frames: &mut [Frame]) -> usize {
-        let before = self.count;
-        for (expected, frame) in predicted.iter().zip(&mut frames[before..]) {
+    fn pass(&mut self, frames: &[Frame]) {
+        let Some(last) = frames.last() else { return };
+        (self.sp, self.count) = (last.sp, self.count + frames.len());
+        if let Some(saver) = frames
+            .iter()
+            .rfind(|frame| frame.via.fp_slot(frame.sp) != frame.sp)
+        {
+            self.fp_at = saver.via.fp_slot(saver.sp);
+        }
+    }
+
+    /// Copies the frames that followed this one in an earlier trace, for as long as every slot that
+    /// they depend on is unchanged. Gives how many, and those of them that are yet to be passed.
+    #[inline(always)]
+    fn confirm<'p>(&mut self, predicted: &'p [Frame], room: &mut [Frame]) -> (usize, &'p [Frame]) {
+        let (mut passed, mut confirmed) = (0, 0);
+        for (expected, frame) in predicted.iter().zip(room) {
             let (rule, cfa) = (expected.via, expected.sp);
-            if !rule.is(Kind::Sp) && self.cfa_by_pointer(rule) != Some(cfa) {
-                break;
+            if !rule.is(Kind::Sp) {
+                self.pass(&predicted[passed..confirmed]);
+                passed = confirmed;
+                if self.pointed_cfa(rule) != Some(cfa) {
+                    break;
+                }
             }
             match self.stack.word(rule.slot(cfa)) {
                 Some(pc) if pc & self.address_bits == expected.address => *frame = *expected,
                 _ => break,
             }
-            self.advance(cfa, rule);
+            confirmed += 1;
         }
-        self.count - before
+        (confirmed, &predicted[passed..confirmed])
     }
 }
 
@@ -152,7 +176,7 @@ pub(super) fn run<const WORD: usize>(
         if rule.is(Kind::Sp) {
             cfa = rule.cfa(at.sp);
             saved = at.stack.word(rule.slot(cfa));
-        } else if let Some(found) = at.cfa_by_pointer(rule) {
+        } else if let Some(found) = at.pointed_cfa(rule).filter(|&cfa| at.is_plain(rule, cfa)) {
             (cfa, saved) = (found, at.stack.word(rule.slot(found)));
             let mut is_sound = |caller: u64| window.holds(caller) || !rules.is_closed_call(caller);
             if rule.is_by(Method::FramePointer)
@@ -205,11 +229,14 @@ pub(super) fn run<const WORD: usize>(
         {
             // An earlier walk accepted this address, so it needs no second look.
             at.advance(cfa, rule);
-            predicted = &rest[at.confirm(rest, frames)..];
-            pc = frames[at.count - 1].address;
+            let (confirmed, unpassed) = at.confirm(rest, &mut frames[at.count..]);
+            predicted = &rest[confirmed..];
+            let count = at.count + unpassed.len();
+            pc = frames[count - 1].address;
             if predicted.is_empty() && prediction.complete {
-                return done(at.count, End::Root, pc);
+                return done(count, End::Root, pc);
             }
+            at.pass(unpassed);
             rule = rules.at(CodeAddress::Return(pc), &mut window);
             continue;
         }

@@ -131,7 +131,7 @@ impl<'a> Image<'a> {
     /// Whether `address`, which no FDE covers, lies in a small hole of a large `.eh_frame`. The
     /// compiler wrote tables for such a binary, so the hole is a start-up stub or assembly.
     pub fn is_in_hole(self, address: u64) -> bool {
-        const LARGE_TABLE: usize = 256;
+        const LARGE_TABLE: usize = 200;
         const SMALL_HOLE: u64 = 1024;
         self.main.eh_frame.as_ref().is_some_and(|table| {
             let gap = table.gap(address);

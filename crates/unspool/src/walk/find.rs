@@ -46,6 +46,17 @@ pub(crate) enum Finding {
     Nothing,
 }
 
+#[cfg(feature = "code-analysis")]
+impl crate::code::Analysis {
+    fn finding(self) -> Option<Finding> {
+        match self {
+            Self::Rule(rule) => Some(Finding::Rule(rule)),
+            Self::Root => Some(Finding::End(End::Root)),
+            Self::Unknown => None,
+        }
+    }
+}
+
 /// What the tables hold for a site, before any decoding.
 #[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
 pub(crate) enum Entry<'a> {
@@ -154,39 +165,30 @@ impl Finder {
         })
     }
 
-    #[cfg(feature = "code-analysis")]
     fn by_code<'a>(&mut self, site: &Site<'a>) -> Result<Finding, Wanted<'a>> {
-        use crate::code::{Analysis, analyze};
         if let Ok(Entry::Hole) = entry(site)
-            && let Some(rule) = self.at_a_glance(site)
+            && let Some(finding) = self.at_a_glance(site)
         {
-            return Ok(Finding::Rule(rule));
+            return Ok(finding);
         }
-        let Some(scratch) = &mut self.scratch else {
-            return Ok(Finding::Nothing);
-        };
-        Ok(match analyze(scratch, site.whole_image()?, site.address) {
-            Analysis::Rule(rule) => Finding::Rule(rule),
-            Analysis::Root => Finding::End(End::Root),
-            Analysis::Unknown => Finding::Nothing,
-        })
-    }
-
-    /// The rule, if the code runs plainly to a return. One sample in `frame_dummy` then does not
-    /// cost a large binary's whole symbol table.
-    #[cfg(feature = "code-analysis")]
-    fn at_a_glance(&mut self, site: &Site<'_>) -> Option<Rule> {
-        crate::code::glance(self.scratch.as_mut()?, site.main_image(), site.address)
-    }
-
-    #[cfg(not(feature = "code-analysis"))]
-    fn at_a_glance(&mut self, _: &Site<'_>) -> Option<Rule> {
-        None
-    }
-
-    #[cfg(not(feature = "code-analysis"))]
-    fn by_code<'a>(&mut self, _: &Site<'a>) -> Result<Finding, Wanted<'a>> {
+        #[cfg(feature = "code-analysis")]
+        if let Some(scratch) = &mut self.scratch {
+            let analysis = crate::code::analyze(scratch, site.whole_image()?, site.address);
+            return Ok(analysis.finding().unwrap_or(Finding::Nothing));
+        }
         Ok(Finding::Nothing)
+    }
+
+    /// What the code says without symbols. One sample in `frame_dummy` then does not cost a large
+    /// binary's whole symbol table.
+    #[cfg(feature = "code-analysis")]
+    fn at_a_glance(&mut self, site: &Site<'_>) -> Option<Finding> {
+        crate::code::glance(self.scratch.as_mut()?, site.main_image(), site.address).finding()
+    }
+
+    #[cfg(not(feature = "code-analysis"))]
+    fn at_a_glance(&mut self, _: &Site<'_>) -> Option<Finding> {
+        None
     }
 
     fn by_frame_pointer(&self, arch: Arch) -> Finding {

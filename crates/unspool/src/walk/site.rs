@@ -79,7 +79,7 @@ impl<'a> Site<'a> {
     /// All that the binary can say of this address.
     #[inline]
     pub fn whole_image(&self) -> Result<Image<'a>, Wanted<'a>> {
-        if self.address.is_exact() && self.main_image().is_stub(self.plain()) {
+        if self.main_image().is_stub(self.lookup()) {
             return Ok(self.main_image());
         }
         Ok(Image::new(
