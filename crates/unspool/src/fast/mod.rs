@@ -2,6 +2,7 @@
 //! over to them wherever it cannot be sure of that.
 
 mod cache;
+mod confirm;
 mod history;
 mod packed;
 mod resolve;

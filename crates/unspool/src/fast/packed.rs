@@ -85,6 +85,11 @@ impl Packed {
         cfa.wrapping_add_signed(((self.0 as i32) >> 16).into())
     }
 
+    #[inline(always)]
+    pub fn saves_fp(self) -> bool {
+        (self.0 >> 32) as u16 != 0
+    }
+
     /// Where the caller's frame pointer is, or the CFA itself if it has not changed.
     #[inline(always)]
     pub fn fp_slot(self, cfa: u64) -> u64 {

@@ -2,6 +2,7 @@
 
 use core::hint::select_unpredictable;
 
+use super::confirm::confirm;
 use super::history::Prediction;
 use super::packed::{Kind, Packed};
 use super::rules::Rules;
@@ -21,7 +22,6 @@ const MARGIN: u64 = 1 << 17;
 struct Cursor<'a, const WORD: usize> {
     registers: &'a Registers,
     stack: Stack<'a, WORD>,
-    address_bits: u64,
     count: usize,
     sp: u64,
     /// Where the frame pointer was last saved. Most frames never need it, so it is not loaded.
@@ -37,22 +37,6 @@ impl<const WORD: usize> Cursor<'_, WORD> {
         }
     }
 
-    /// The CFA of a frame that a saved pointer leads to.
-    #[inline(always)]
-    fn pointed_cfa(&self, rule: Packed) -> Option<u64> {
-        if rule.is(Kind::Fp) {
-            Some(rule.cfa(self.fp()?))
-        } else if rule.is(Kind::Indirect) {
-            Some(
-                self.stack
-                    .word(rule.cfa(self.sp))?
-                    .wrapping_add(WORD as u64),
-            )
-        } else {
-            None
-        }
-    }
-
     /// Whether a full step would take a pointed CFA without a second look.
     #[inline(always)]
     fn is_plain(&self, rule: Packed, cfa: u64) -> bool {
@@ -64,8 +48,7 @@ impl<const WORD: usize> Cursor<'_, WORD> {
 
     #[inline(always)]
     fn advance(&mut self, cfa: u64, rule: Packed) {
-        let fp_slot = rule.fp_slot(cfa);
-        self.fp_at = select_unpredictable(fp_slot == cfa, self.fp_at, fp_slot);
+        self.fp_at = select_unpredictable(rule.saves_fp(), rule.fp_slot(cfa), self.fp_at);
         (self.sp, self.count) = (cfa, self.count + 1);
     }
 
@@ -74,35 +57,9 @@ impl<const WORD: usize> Cursor<'_, WORD> {
     fn pass(&mut self, frames: &[Frame]) {
         let Some(last) = frames.last() else { return };
         (self.sp, self.count) = (last.sp, self.count + frames.len());
-        if let Some(saver) = frames
-            .iter()
-            .rfind(|frame| frame.via.fp_slot(frame.sp) != frame.sp)
-        {
+        if let Some(saver) = frames.iter().rfind(|frame| frame.via.saves_fp()) {
             self.fp_at = saver.via.fp_slot(saver.sp);
         }
-    }
-
-    /// Copies the frames that followed this one in an earlier trace, for as long as every slot that
-    /// they depend on is unchanged. Gives how many, and those of them that are yet to be passed.
-    #[inline(always)]
-    fn confirm<'p>(&mut self, predicted: &'p [Frame], room: &mut [Frame]) -> (usize, &'p [Frame]) {
-        let (mut passed, mut confirmed) = (0, 0);
-        for (expected, frame) in predicted.iter().zip(room) {
-            let (rule, cfa) = (expected.via, expected.sp);
-            if !rule.is(Kind::Sp) {
-                self.pass(&predicted[passed..confirmed]);
-                passed = confirmed;
-                if self.pointed_cfa(rule) != Some(cfa) {
-                    break;
-                }
-            }
-            match self.stack.word(rule.slot(cfa)) {
-                Some(pc) if pc & self.address_bits == expected.address => *frame = *expected,
-                _ => break,
-            }
-            confirmed += 1;
-        }
-        (confirmed, &predicted[passed..confirmed])
     }
 }
 
@@ -135,8 +92,7 @@ pub(super) fn run<const WORD: usize>(
     let last = frames[count - 1];
     let mut at = Cursor::<WORD> {
         registers,
-        stack: Stack::new(snapshot),
-        address_bits: registers.address_bits(),
+        stack: Stack::new(snapshot, registers.address_bits()),
         count,
         sp: last.sp,
         fp_at: IN_REGISTER,
@@ -172,30 +128,28 @@ pub(super) fn run<const WORD: usize>(
         })
     };
     loop {
-        let (cfa, saved);
+        let (cfa, caller);
         if rule.is(Kind::Sp) {
             cfa = rule.cfa(at.sp);
-            saved = at.stack.word(rule.slot(cfa));
-        } else if let Some(found) = at.pointed_cfa(rule).filter(|&cfa| at.is_plain(rule, cfa)) {
-            (cfa, saved) = (found, at.stack.word(rule.slot(found)));
-            let mut is_sound = |caller: u64| window.holds(caller) || !rules.is_closed_call(caller);
-            if rule.is_by(Method::FramePointer)
-                && !saved
-                    .map(|pc| pc & at.address_bits)
-                    .is_some_and(&mut is_sound)
+            caller = at.stack.return_address(rule.slot(cfa));
+        } else if let Some(pointed) = at.stack.pointed_cfa(rule, at.sp, || at.fp()) {
+            (cfa, caller) = (pointed, at.stack.return_address(rule.slot(pointed)));
+            let is_sound = |caller| window.holds(caller) || !rules.is_closed_call(caller);
+            if !at.is_plain(rule, cfa)
+                || rule.is_by(Method::FramePointer) && !caller.is_some_and(is_sound)
             {
                 break;
             }
         } else if rule.is(Kind::Link) && at.count == count && last.is_exact() {
-            cfa = rule.cfa(at.sp);
-            saved = registers
+            let Some(link) = registers
                 .arch()
                 .facts()
                 .lr
-                .and_then(|lr| registers.slot(lr));
-            if saved.is_none() {
+                .and_then(|lr| registers.slot(lr))
+            else {
                 break;
-            }
+            };
+            (cfa, caller) = (rule.cfa(at.sp), Some(link & registers.address_bits()));
         } else if rule.is(Kind::Root) {
             return done(at.count, End::Root, pc & !state_bits);
         } else if rule.is(Kind::StackSwitch) {
@@ -206,7 +160,7 @@ pub(super) fn run<const WORD: usize>(
         if WORD == 4 && cfa > u32::MAX.into() {
             break;
         }
-        let Some(caller) = saved.map(|pc| pc & at.address_bits) else {
+        let Some(caller) = caller else {
             return done(at.count, End::SnapshotExhausted, rule.slot(cfa));
         };
         let Some(frame) = frames.get_mut(at.count) else {
@@ -229,14 +183,14 @@ pub(super) fn run<const WORD: usize>(
         {
             // An earlier walk accepted this address, so it needs no second look.
             at.advance(cfa, rule);
-            let (confirmed, unpassed) = at.confirm(rest, &mut frames[at.count..]);
-            predicted = &rest[confirmed..];
-            let count = at.count + unpassed.len();
-            pc = frames[count - 1].address;
+            let count = confirm(&{ at.stack }, rest, &mut frames[at.count..], cfa, at.fp());
+            let confirmed;
+            (confirmed, predicted) = rest.split_at(count);
+            pc = confirmed.last().unwrap_or(first).address;
             if predicted.is_empty() && prediction.complete {
-                return done(count, End::Root, pc);
+                return done(at.count + count, End::Root, pc);
             }
-            at.pass(unpassed);
+            at.pass(confirmed);
             rule = rules.at(CodeAddress::Return(pc), &mut window);
             continue;
         }

@@ -1,5 +1,6 @@
 //! Words from a snapshot, by address.
 
+use super::packed::{Kind, Packed};
 use crate::Snapshot;
 
 /// A snapshot of a stack whose words have `WORD` bytes.
@@ -9,16 +10,19 @@ pub(super) struct Stack<'a, const WORD: usize> {
     bytes: &'a [u8],
     /// How many offsets a whole word can be read at.
     offsets: u64,
+    /// The bits of a return address that are not its signature.
+    address_bits: u64,
 }
 
 impl<'a, const WORD: usize> Stack<'a, WORD> {
     #[inline]
-    pub fn new(snapshot: Snapshot<'a>) -> Self {
+    pub fn new(snapshot: Snapshot<'a>, address_bits: u64) -> Self {
         const { assert!(WORD == 4 || WORD == 8) };
         let bytes = snapshot.bytes();
         Self {
             address: snapshot.address(),
             bytes,
+            address_bits,
             offsets: bytes.len().saturating_sub(WORD - 1) as u64,
         }
     }
@@ -37,6 +41,28 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
                 .as_ptr()
                 .wrapping_add(address.wrapping_sub(self.address) as usize),
         );
+    }
+
+    /// The CFA under a rule that follows a saved pointer, in a frame with this `sp` and `fp`.
+    #[inline(always)]
+    pub fn pointed_cfa(
+        &self,
+        rule: Packed,
+        sp: u64,
+        fp: impl FnOnce() -> Option<u64>,
+    ) -> Option<u64> {
+        if rule.is(Kind::Fp) {
+            Some(rule.cfa(fp()?))
+        } else if rule.is(Kind::Indirect) {
+            Some(self.word(rule.cfa(sp))?.wrapping_add(WORD as u64))
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    pub fn return_address(&self, slot: u64) -> Option<u64> {
+        Some(self.word(slot)? & self.address_bits)
     }
 
     #[inline(always)]
