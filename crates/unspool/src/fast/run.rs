@@ -2,7 +2,7 @@
 
 use core::hint::select_unpredictable;
 
-use super::confirm::confirm;
+use super::confirm::{confirm, last_fp_slot};
 use super::history::Prediction;
 use super::packed::{Kind, Packed};
 use super::rules::Rules;
@@ -57,9 +57,7 @@ impl<const WORD: usize> Cursor<'_, WORD> {
     fn pass(&mut self, frames: &[Frame]) {
         let Some(last) = frames.last() else { return };
         (self.sp, self.count) = (last.sp, self.count + frames.len());
-        if let Some(saver) = frames.iter().rfind(|frame| frame.via.saves_fp()) {
-            self.fp_at = saver.via.fp_slot(saver.sp);
-        }
+        self.fp_at = last_fp_slot(frames).unwrap_or(self.fp_at);
     }
 }
 
@@ -183,9 +181,10 @@ pub(super) fn run<const WORD: usize>(
         {
             // An earlier walk accepted this address, so it needs no second look.
             at.advance(cfa, rule);
-            let count = confirm(&{ at.stack }, rest, &mut frames[at.count..], cfa, at.fp());
+            let count = confirm(&{ at.stack }, rest, cfa, at.fp()).min(frames.len() - at.count);
             let confirmed;
             (confirmed, predicted) = rest.split_at(count);
+            frames[at.count..][..count].copy_from_slice(confirmed);
             pc = confirmed.last().unwrap_or(first).address;
             if predicted.is_empty() && prediction.complete {
                 return done(at.count + count, End::Root, pc);
