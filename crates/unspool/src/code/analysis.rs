@@ -260,7 +260,9 @@ impl<'a> Query<'a> {
         let aligned = !findings.misaligned_call;
         if start != Start::Guess {
             // A JIT compiler may leave it to a helper to build the frame.
-            return findings.balanced || (aligned && !self.program.image.is_generated());
+            return findings.balanced
+                || findings.anchored
+                || (aligned && !self.program.image.is_generated());
         }
         // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
         let has_prologue = findings.saves

@@ -130,6 +130,17 @@ impl State {
         })
     }
 
+    /// Forgets the callee-saved registers that have been saved, but for a frame pointer in use.
+    pub fn forget_saved(&mut self, program: Program<'_>) {
+        let kept = super::derive::has_frame_record(program, self).then_some(program.facts.fp);
+        for register in super::registers_in(program.isa.preserved.into()) {
+            let first = Base::first(register).value();
+            if Some(register) != kept && self.slots().iter().any(|slot| slot.value == first) {
+                self.set(register, Value::Unknown);
+            }
+        }
+    }
+
     /// Whether every register that a call preserves is as it was at first.
     pub fn is_untouched(&self, program: Program<'_>) -> bool {
         super::registers_in(program.kept_by_calls())

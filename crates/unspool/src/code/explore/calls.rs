@@ -51,6 +51,9 @@ impl Explorer<'_> {
         if is_goal {
             self.arrive(state);
         }
+        if self.space.findings.anchored {
+            return Ok(false);
+        }
         let pops = match (outcome, self.goal) {
             (Outcome::ReadsPc(_), _) => return Ok(true),
             (_, Goal::Return { past_calls: false }) => return Ok(false),
@@ -85,6 +88,10 @@ impl Explorer<'_> {
                 };
             }
             None => {}
+        }
+        // Only 32-bit code needs more of a callee then: it may be a thunk that reads the pc.
+        if program.facts.word == 8 && self.is_anchored(state) {
+            return Outcome::Unknown;
         }
         let callee = match instruction.flow {
             Flow::Call(callee) => callee,

@@ -5,10 +5,9 @@
 
 use super::{Explorer, Goal, Restart, Start};
 use crate::Arch;
+use crate::code::derive;
 use crate::code::ir::{Flow, Op, Position};
 use crate::code::state::State;
-use crate::code::value::{Base, Value};
-use crate::code::{derive, registers_in};
 
 /// The most bytes of arguments that a handler is taken to have pushed.
 const MAX_PUSHED: i32 = 256;
@@ -131,16 +130,7 @@ impl Explorer<'_> {
         state.suspect = None;
         // A handler may have changed any register that the function is free to.
         state.enter_call(program);
-        let keeps_fp = derive::has_frame_record(program, state);
-        for register in registers_in(program.isa.preserved.into()) {
-            let is_saved = state
-                .slots()
-                .iter()
-                .any(|slot| slot.value == Base::first(register).value());
-            if is_saved && !(keeps_fp && register == program.facts.fp) {
-                state.set(register, Value::Unknown);
-            }
-        }
+        state.forget_saved(program);
         let sp = program.facts.sp;
         state.set(sp, state.get(sp).plus((-pushed).into()));
         let findings = &mut self.space.findings;

@@ -1,7 +1,7 @@
 //! The ways in which a path leaves its function, and what each says of the frame.
 
 use super::calls::Correction;
-use super::{Explorer, Goal, Restart, STEPS_AFTER_RETURN};
+use super::{Explorer, Goal, Restart, STEPS_AFTER_ANSWER};
 use crate::code::ir::Position;
 use crate::code::state::State;
 use crate::code::value::{Base, Symbol, Value};
@@ -211,7 +211,7 @@ impl Explorer<'_> {
             (Some((_, Some(first))), Some(rule)) => findings.contradicted |= disagree(first, rule),
             (_, Some(_)) => {
                 findings.returned = Some((at.address, rule));
-                self.steps = self.steps.min(STEPS_AFTER_RETURN);
+                self.steps = self.steps.min(STEPS_AFTER_ANSWER);
             }
             (_, None) => {}
         }

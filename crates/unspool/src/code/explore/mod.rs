@@ -7,6 +7,7 @@
 mod calls;
 mod dispatch;
 mod exits;
+mod goal;
 
 use super::Program;
 use super::blocks::{Blocks, List};
@@ -23,8 +24,10 @@ use dispatch::Assumption;
 
 /// The most instructions run in one exploration, so that it leaves budget for others.
 const MAX_STEPS: u32 = 100_000;
-/// How many more are run once a search for a return has found one, to hear of any that disagree.
-const STEPS_AFTER_RETURN: u32 = 150;
+/// The most in a first, quick search for a return, where a symbol offers another way.
+const QUICK_STEPS: u32 = 300;
+/// How many more are run once there is a plain answer, to hear of paths that disagree.
+const STEPS_AFTER_ANSWER: u32 = 150;
 const MAX_CORRECTIONS: usize = 32;
 const MAX_VARIABLE: usize = 4;
 
@@ -66,6 +69,8 @@ pub(super) struct Findings {
     pub balanced: bool,
     /// Some path does so after calls that were all made with the stack aligned.
     pub balanced_and_aligned: bool,
+    /// The address lies where a symbol's function has its frame pointer set up.
+    pub anchored: bool,
     pub aligned_call: bool,
     pub misaligned_call: bool,
     /// The link register or a callee-saved one was stored on the stack before a call.
@@ -138,12 +143,14 @@ impl Space {
     pub fn explore(&mut self, program: Program<'_>, origin: Position, goal: Goal) -> &Findings {
         self.corrections.clear();
         self.variable.clear();
+        let is_quick = goal == Goal::Return { past_calls: false }
+            && program.image.function(origin.address).is_some();
         let mut explorer = Explorer {
             program,
             space: self,
             goal,
             origin,
-            steps: MAX_STEPS,
+            steps: if is_quick { QUICK_STEPS } else { MAX_STEPS },
             aligned_sp: None,
             assumption: None,
         };
@@ -167,6 +174,9 @@ impl Explorer<'_> {
         self.assumption = None;
         self.space.blocks.insert(self.origin, &state);
         self.run_blocks(&mut state)?;
+        if self.space.findings.anchored {
+            return Ok(());
+        }
         self.blame_padding()?;
         self.enter_by_dispatch(&mut state)
     }
@@ -212,6 +222,9 @@ impl Explorer<'_> {
             } = instruction;
             if self.seeks(CodeAddress::Exact(at.address)) {
                 self.arrive(state);
+            }
+            if self.space.findings.anchored {
+                return Ok(());
             }
             self.note_ownership(state, instruction.ops());
             self.note_span(state, at, flow);
@@ -292,25 +305,6 @@ impl Explorer<'_> {
             Flow::Stop => {}
         }
         Ok(false)
-    }
-
-    fn seeks(&self, here: CodeAddress) -> bool {
-        matches!(self.goal, Goal::Reach { address, .. } if address == here)
-    }
-
-    fn arrive(&mut self, state: &State) {
-        let sp = self.program.facts.sp;
-        match &mut self.space.findings.reached {
-            Some(known) => {
-                known.merge(self.program, state);
-                if known.get(sp) != state.get(sp) {
-                    // A later visit has seen more paths, so its sp is the one to keep if it is opaque.
-                    let opaque = state.sp(self.program).filter(|sp| sp.base.is_opaque());
-                    known.set(sp, opaque.map_or(Base::merged_at(0).value(), Value::Symbol));
-                }
-            }
-            nothing => *nothing = Some(state.clone()),
-        }
     }
 
     fn branch(
