@@ -21,24 +21,24 @@ pub(super) struct Bases {
 }
 
 impl<'a> Cursor<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn new(bytes: &'a [u8], position: usize) -> Self {
         Self { bytes, position }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn rest(&self) -> &'a [u8] {
         self.bytes.get(self.position..).unwrap_or_default()
     }
 
     /// The position past the last byte that may be read.
-    #[inline]
+    #[inline(always)]
     pub fn end(&self) -> usize {
         self.bytes.len()
     }
 
     /// Moves past `length` bytes, and gives a cursor over only those.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, length: u64) -> Option<Self> {
         let end = self.position.checked_add(length.try_into().ok()?)?;
         let taken = Self::new(self.bytes.get(..end)?, self.position);
@@ -47,42 +47,42 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves past a block that begins with its length.
-    #[inline]
+    #[inline(always)]
     pub fn block(&mut self) -> Option<Self> {
         let length = self.uleb()?;
         self.take(length)
     }
 
-    #[inline]
+    #[inline(always)]
     fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
         let array = *self.bytes.get(self.position..)?.first_chunk()?;
         self.position += N;
         Some(array)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn u8(&mut self) -> Option<u8> {
         let byte = *self.bytes.get(self.position)?;
         self.position += 1;
         Some(byte)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn u16(&mut self) -> Option<u16> {
         self.array().map(u16::from_le_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn u32(&mut self) -> Option<u32> {
         self.array().map(u32::from_le_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn u64(&mut self) -> Option<u64> {
         self.array().map(u64::from_le_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn uleb(&mut self) -> Option<u64> {
         match self.u8()? {
             byte @ ..0x80 => Some(byte.into()),
@@ -90,7 +90,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn sleb(&mut self) -> Option<i64> {
         match self.u8()? {
             byte @ ..0x80 => Some(((byte << 1) as i8 >> 1).into()),
@@ -98,8 +98,9 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Reads a number whose first byte has just been passed.
-    #[inline]
+    /// Reads a number whose first byte has just been passed. The cursor is not lent to gimli, so
+    /// that it can stay in registers.
+    #[inline(always)]
     fn reread<T>(&mut self, read: impl Fn(&mut super::Slice<'a>) -> gimli::Result<T>) -> Option<T> {
         let mut slice = super::Slice::new(&self.bytes[self.position - 1..], gimli::LittleEndian);
         let value = read(&mut slice).ok()?;
@@ -108,7 +109,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// A number in one of the `DW_EH_PE` formats (LSB Core, "DWARF Exception Header Encoding").
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self, encoding: u8, word: u8) -> Option<u64> {
         Some(match (encoding & 0x0f, word) {
             (0x0b, _) => self.u32()? as i32 as u64,
@@ -123,7 +124,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// A module address that is absolute or relative to its own place.
-    #[inline]
+    #[inline(always)]
     pub fn pointer(&mut self, encoding: u8, bases: Bases) -> Option<u64> {
         let base = match encoding & 0xf0 {
             0x00 => 0,

@@ -84,6 +84,10 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
             self.initial = self.row.columns;
             let mut cursor = Cursor::new(section.get(..program.end)?, program.start);
             while let Some(opcode) = cursor.u8() {
+                // Padding is common, and not worth the dispatch.
+                if opcode == gimli::DW_CFA_nop.0 {
+                    continue;
+                }
                 let next = self.execute(opcode, &mut cursor)?;
                 if next > self.location {
                     let range = self.location..next.min(fde.range.end);
@@ -233,7 +237,6 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
                 self.row = self.remembered[self.depth];
             }
 
-            DW_CFA_nop => {}
             DW_CFA_GNU_args_size => _ = cursor.uleb()?,
             // Signatures are stripped whatever the CFI says, since the vdso signs and has none.
             DW_CFA_AARCH64_negate_ra_state | NEGATE_RA_STATE_WITH_PC

@@ -19,6 +19,8 @@ pub(crate) struct Table {
     pub(super) section: Section,
     dialect: Dialect,
     index: Index,
+    /// The CIE that most FDEs are likely to share, with its offset.
+    usual_cie: Option<(usize, Cie)>,
 }
 
 /// The FDEs, by rising start address.
@@ -45,7 +47,7 @@ impl Table {
         if let Some(index) = header.and_then(|header| header_index(arch, &header)) {
             table.index = index;
             if table.header_is_sound() {
-                return table;
+                return table.with_usual_cie();
             }
         }
         table.indexed()
@@ -95,6 +97,7 @@ impl Table {
             section,
             dialect,
             index: Index::Built(Vec::new()),
+            usual_cie: None,
         }
     }
 
@@ -132,6 +135,15 @@ impl Table {
         index.sort_unstable();
         index.shrink_to_fit();
         self.index = Index::Built(index);
+        self.with_usual_cie()
+    }
+
+    fn with_usual_cie(mut self) -> Self {
+        let section = &*self.section.bytes;
+        self.usual_cie = self.entry(self.len() / 2).and_then(|(_, fde)| {
+            let offset = Entry::read(section, fde, self.dialect)?.cie?;
+            Some((offset, self.cie(section, offset)?))
+        });
         self
     }
 
@@ -200,7 +212,10 @@ impl Table {
 
     #[inline]
     fn cie(&self, section: &[u8], offset: usize) -> Option<Cie> {
-        Cie::read(section, offset, self.dialect, self.arch.facts().word)
+        match &self.usual_cie {
+            Some((usual, cie)) if *usual == offset => Some(cie.clone()),
+            _ => Cie::read(section, offset, self.dialect, self.arch.facts().word),
+        }
     }
 }
 
