@@ -6,8 +6,10 @@ use std::hint::black_box;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use object::{Object, ObjectSegment, ObjectSymbol};
-use unspool::{AddressSpace, Arch, ModuleHandle, Options, Registers, Snapshot, Unwinder};
+use object::{Object, ObjectSection};
+use unspool::{
+    AddressSpace, Arch, Frame, ModuleHandle, Options, Part, Registers, Snapshot, Unwinder,
+};
 use unspool_bench::timing::timed;
 use unspool_elf::ElfFile;
 use unspool_synthetic::{Dice, Library, Process, State, Variety};
@@ -163,52 +165,64 @@ fn threads() {
     );
 }
 
-/// Opens a library and unwinds 32 frames through it, from nothing.
+const FIRST_STACK_FRAMES: usize = 32;
+const SP: u64 = 0x7ffd_0000_0000;
+
+/// Opens a library and unwinds a stack through it, from nothing. Gives each frame's stack pointer.
+fn walk_new_library(path: &Path, pc: u64, stack: &[u8]) -> Result<Vec<u64>> {
+    let (file, mut space) = (ElfFile::open(path)?, AddressSpace::new());
+    space.map(0..file.data().len() as u64, 0, ModuleHandle::new());
+    let load = |handle: &ModuleHandle, part| match part {
+        Part::Main => handle.fill(part, file.module()),
+        _ => handle.fill(part, file.debug_module(None)),
+    };
+    let (mut unwinder, registers) = (Unwinder::new(), Registers::new(Arch::X86_64, pc, SP));
+    let trace = unwinder.unwind_loading(&space, &registers, Snapshot::new(SP, stack), load);
+    Ok(trace
+        .frames()
+        .iter()
+        .filter_map(Frame::stack_pointer)
+        .collect())
+}
+
+/// Times a stack of call sites from all over a library's `.text`.
 fn first_stack(path: &Path) -> Result<()> {
     let bytes = std::fs::read(path)?;
-    let file = object::File::parse(&*bytes)?;
-    let functions = file
-        .dynamic_symbols()
-        .filter(|it| it.kind() == object::SymbolKind::Text && it.size() > 64);
-    let entries: Vec<u64> = functions.map(|symbol| symbol.address()).collect();
-    ensure!(entries.len() >= 32, "the library exports too few functions");
-    let text = file
-        .segments()
-        .find(|it| (it.address()..it.address() + it.size()).contains(&entries[0]));
-    let text = text.context("no segment holds the code")?;
-    // Just after a function's first byte the return address is on top of the stack, so these make a valid chain.
-    let chain: Vec<u64> = entries
-        .iter()
-        .step_by(entries.len() / 32)
-        .take(32)
-        .copied()
-        .collect();
-    let stack: Vec<u8> = chain[1..]
-        .iter()
-        .flat_map(|entry| (entry + 1).to_le_bytes())
-        .collect();
-
-    let round = || -> Result<usize> {
-        let (mut space, sp) = (AddressSpace::new(), 0x7ffd_0000_0000);
-        let module = ElfFile::open(path)?
-            .module()
-            .context("not a supported architecture")?;
-        space.map(
-            text.address()..text.address() + text.size(),
-            text.file_range().0,
-            module.into(),
-        );
-        let registers = Registers::new(Arch::X86_64, chain[0], sp);
-        Ok(Unwinder::new()
-            .unwind(&space, &registers, Snapshot::new(sp, &stack))
-            .frames()
-            .len())
+    let text = object::File::parse(&*bytes)?
+        .section_by_name(".text")
+        .and_then(|text| text.file_range());
+    let (start, size) = text.context("the library has no .text")?;
+    // `mov %rbx, %rdi; call`, which is seldom anything else.
+    let after_call = |from: u64| {
+        let found = bytes[from as usize..]
+            .windows(4)
+            .position(|code| code == [0x48, 0x89, 0xdf, 0xe8]);
+        found.map(|offset| from + offset as u64 + 8)
     };
-    let (frames, time) = timed(round);
+    let mut sites =
+        (0..100).filter_map(|index| after_call(start + size / 100 * (index * 37 % 100)));
+
+    // A frame's size is found by walking it with the next return address in every slot.
+    let (mut pcs, mut stack) = (Vec::new(), Vec::new());
+    while pcs.len() < FIRST_STACK_FRAMES {
+        let site = sites
+            .next()
+            .context("too few call sites unwind by sp alone")?;
+        let trial = [stack.clone(), site.to_le_bytes().repeat(512)].concat();
+        let found = walk_new_library(path, *pcs.first().unwrap_or(&site), &trial)?;
+        if found.len() > pcs.len() + 1 {
+            stack = trial[..(found[pcs.len()] - SP) as usize].to_vec();
+            pcs.push(site);
+        }
+    }
+    let (frames, time) = timed(|| walk_new_library(path, pcs[0], &stack));
+    ensure!(
+        frames?.len() == FIRST_STACK_FRAMES,
+        "the stack did not unwind"
+    );
     let (name, megabytes) = (path.display(), bytes.len() >> 20);
     println!(
-        "first stack from {name} ({megabytes} MB): {} frames in {:.2} ms, with opening",
-        frames?,
+        "first stack from {name} ({megabytes} MB): {FIRST_STACK_FRAMES} frames in {:.2} ms, with opening and page faults",
         time / 1e6
     );
     Ok(())
