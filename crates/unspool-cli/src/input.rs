@@ -64,7 +64,7 @@ impl Lookup {
 #[derive(Args)]
 #[command(next_help_heading = "Unwinding")]
 pub struct Walk {
-    /// Keep at most this many frames of each stack [default: 1024 user frames]
+    /// Keep at most this many frames of each stack [default: 4096 user frames]
     #[arg(long, value_name = "N")]
     pub max_stack: Option<usize>,
     /// Stop where only a frame pointer leads on
