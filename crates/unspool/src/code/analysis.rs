@@ -267,7 +267,7 @@ impl<'a> Query<'a> {
         // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
         let has_prologue = findings.saves
             || (self.program.image.arch() == Arch::X86_64
-                && origin.address % start::FUNCTION_ALIGNMENT == 0);
+                && origin.address.is_multiple_of(start::FUNCTION_ALIGNMENT));
         findings.balanced_and_aligned
             || (aligned && findings.aligned_call && has_prologue && !findings.unexplained)
     }

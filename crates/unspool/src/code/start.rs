@@ -121,7 +121,7 @@ pub(super) fn candidates(
                 Candidate {
                     position,
                     has_prologue: false,
-                    is_aligned: at.address % FUNCTION_ALIGNMENT == 0,
+                    is_aligned: at.address.is_multiple_of(FUNCTION_ALIGNMENT),
                 },
             );
             prologue_left = PROLOGUE;

@@ -70,7 +70,9 @@ impl Switch {
             address: address & !state_bits,
             mode: self.from.mode & state_bits as u32,
         };
-        let aligned = position.address % u64::from(program.isa.alignment) == 0;
+        let aligned = position
+            .address
+            .is_multiple_of(program.isa.alignment.into());
         (aligned && !program.image.code(position.address).is_empty()).then_some(position)
     }
 }

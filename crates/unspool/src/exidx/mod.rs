@@ -56,6 +56,7 @@ fn entry(index: &Section, address: u64) -> Option<Entry> {
 
 /// The addresses of the entry that holds `address`. Both ends lie between functions, but linkers
 /// merge equal entries, so there may be several functions inside.
+#[cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
 pub(crate) fn bounds(image: Image<'_>, address: u64) -> Option<Range<u64>> {
     Some(entry(image.arm_exidx()?, address)?.covers)
 }

@@ -66,6 +66,7 @@ impl<'a> Image<'a> {
     }
 
     /// The read-only bytes, data or code, from `address` to the end of their segment.
+    #[cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
     pub fn data(self, address: u64) -> &'a [u8] {
         let sections = self.main.data.iter().chain(&self.main.code);
         let mut parts = sections.filter_map(|section| section.split_at(address));

@@ -27,6 +27,7 @@ pub struct Module(Arc<Contents>);
 
 #[derive(Debug)]
 struct Contents {
+    #[cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
     id: u64,
     arch: Arch,
     /// The executable ones first.

@@ -58,7 +58,6 @@ impl crate::code::Analysis {
 }
 
 /// What the tables hold for a site, before any decoding.
-#[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
 pub(crate) enum Entry<'a> {
     Fde(Found<'a>),
     /// A hole in the main part's tables. The debug part has not been consulted.

@@ -227,7 +227,7 @@ impl Explorer<'_> {
             }
         );
         if is_guess
-            && after.address % FUNCTION_ALIGNMENT == 0
+            && after.address.is_multiple_of(FUNCTION_ALIGNMENT)
             && !self.space.padded.iter().any(|(known, _)| known == call)
         {
             self.space.padded.push((call, after));
