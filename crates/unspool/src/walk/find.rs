@@ -172,7 +172,15 @@ impl Finder {
         }
         #[cfg(feature = "code-analysis")]
         if let Some(scratch) = &mut self.scratch {
-            let analysis = crate::code::analyze(scratch, site.whole_image()?, site.address);
+            // On x86-64 an FDE tells as much of a function as its symbol would.
+            let main = site.main_image();
+            let is_bounded = main.arch() == Arch::X86_64 && fde(main, site.lookup()).is_some();
+            let image = if is_bounded {
+                main
+            } else {
+                site.whole_image()?
+            };
+            let analysis = crate::code::analyze(scratch, image, site.address);
             return Ok(analysis.finding().unwrap_or(Finding::Nothing));
         }
         Ok(Finding::Nothing)
