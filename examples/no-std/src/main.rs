@@ -71,7 +71,8 @@ extern "C" fn main() -> i32 {
     0
 }
 
-const HEAP_SIZE: usize = 4 << 20;
+/// Room for an unwinder, with some to spare, as nothing is freed.
+const HEAP_SIZE: usize = 8 << 20;
 
 /// An allocator that never frees.
 struct Bump {
