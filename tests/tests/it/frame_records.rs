@@ -1,6 +1,6 @@
-//! Frame pointers in generated code, in the layout of each link-register architecture's ABI.
+//! Frame pointers in generated code, in the layout of each architecture's ABI.
 
-use unspool::{AddressSpace, Arch, Method, Registers, Snapshot, Unwinder};
+use unspool::{AddressSpace, Arch, End, Method, Registers, Snapshot, Unwinder};
 
 const CODE: u64 = 0x1_0000;
 const STACK: u64 = 0x7000_0000;
@@ -33,4 +33,41 @@ fn a_chain_of_records_is_followed() {
         let expected = [CODE + 0x100, CODE + 0x200].map(|address| (address, Method::FramePointer));
         assert_eq!(callers.collect::<Vec<_>>(), expected, "{arch}");
     }
+}
+
+/// The walk from generated code that has this on its stack, under a HotSpot interpreter frame.
+fn under_interpreter(
+    callee: impl Fn(u64) -> [u64; 2],
+    last_sp: impl Fn(u64) -> u64,
+) -> (Vec<u64>, End) {
+    let fp = STACK + 8 * 12;
+    let mut words = [0; 14];
+    words[..2].copy_from_slice(&callee(fp));
+    (words[10], words[13]) = (last_sp(fp), CODE + 0x200);
+    let stack = words.map(u64::to_le_bytes).concat();
+    let mut registers = Registers::new(Arch::X86_64, CODE + 0x10, STACK);
+    registers.set(6, fp);
+    let mut space = AddressSpace::new();
+    space.map_generated(CODE..CODE + 0x1000);
+    let mut unwinder = Unwinder::new();
+    let trace = unwinder.unwind(&space, &registers, Snapshot::new(STACK, &stack));
+    (
+        trace.frames().iter().map(|frame| frame.address()).collect(),
+        trace.end(),
+    )
+}
+
+#[test]
+fn an_interpreters_frame_pointer_is_not_taken_for_its_compiled_callees() {
+    let (compiled, in_prologue) = (|fp| [fp, CODE + 0x100], |_| [7, CODE + 0x100]);
+    let (absolute, relative) = (|fp| fp - 80, |_| -10i64 as u64);
+    let short = (vec![CODE + 0x10], End::NoUnwindInfo);
+    assert_eq!(under_interpreter(compiled, absolute), short);
+    assert_eq!(under_interpreter(compiled, relative), short);
+    assert_eq!(under_interpreter(in_prologue, absolute), short);
+    // With no call under way, the same words are left over from an earlier one.
+    assert_eq!(
+        under_interpreter(compiled, |_| 0).0,
+        [CODE + 0x10, CODE + 0x200]
+    );
 }

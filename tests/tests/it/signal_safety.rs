@@ -17,6 +17,7 @@ const STACK_NEEDED: usize = 32 << 10;
 
 thread_local! {
     static CALLS: Cell<usize> = const { Cell::new(0) };
+    static BYTES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Counts each thread's calls to the allocator. Growing and zeroing go through these two.
@@ -29,6 +30,7 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         CALLS.set(CALLS.get() + 1);
+        BYTES.set(BYTES.get() + layout.size());
         // SAFETY: as above.
         unsafe { System.alloc(layout) }
     }
@@ -225,4 +227,12 @@ fn the_measure_notices_allocations_and_stack() {
         calls == 2 && (40_000..45_000).contains(&stack),
         "{calls} calls, {stack} bytes"
     );
+}
+
+#[test]
+fn a_default_unwinder_takes_under_four_megabytes() {
+    let before = BYTES.get();
+    black_box(Unwinder::new());
+    let taken = BYTES.get() - before;
+    assert!((1 << 20..4_000_000).contains(&taken), "{taken} bytes");
 }

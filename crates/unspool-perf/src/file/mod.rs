@@ -26,8 +26,10 @@ use crate::{Error, Sample, Session, Warning};
 
 /// The records read from one file of a directory before the one furthest behind is chosen again.
 const BATCH: usize = 64;
-/// After this many bytes of records, the pages of large binaries that their stacks touched go.
+/// After this many bytes of records, the pages of large binaries that their stacks touched may go.
 const RELEASE_INTERVAL: usize = 8 << 20;
+/// They stay while the process has less than this resident, since faulting them in again is slow.
+const RESIDENT_KIB: u64 = 112 << 10;
 
 /// What `perf record` wrote: a file, a directory or a pipe, read in time order.
 ///
@@ -124,7 +126,9 @@ impl Recording {
         }
         if self.bytes_since_release > RELEASE_INTERVAL {
             self.bytes_since_release = 0;
-            self.session.binaries().release_pages();
+            if resident_kib().is_none_or(|resident| resident > RESIDENT_KIB) {
+                self.session.binaries().release_pages();
+            }
         }
         if let Some(next) = self.order.peek() {
             self.store.prefetch(next);
@@ -229,4 +233,16 @@ impl fmt::Debug for Recording {
             .field("name", &self.name)
             .finish_non_exhaustive()
     }
+}
+
+/// The size of this process in memory, where Linux tells it.
+fn resident_kib() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    status
+        .split_once("VmRSS:")?
+        .1
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
 }

@@ -11,8 +11,8 @@ use super::windows::Context;
 use crate::{Frame, slots};
 
 /// How many stacks are remembered, and the most memory that their frames may take.
-const STACKS: usize = 16;
-const BUDGET: usize = 3 << 19;
+const STACKS: usize = 8;
+const BUDGET: usize = 3 << 18;
 /// Stack pointers that agree above this bit are taken for one thread's.
 const STACK_BITS: u32 = 20;
 

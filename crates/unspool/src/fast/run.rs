@@ -9,7 +9,6 @@ use super::rules::Rules;
 use super::stack::Stack;
 use super::windows::Window;
 use super::{Done, Handover};
-use crate::walk::step::MAX_PLAIN_FRAME;
 use crate::{CodeAddress, End, Frame, Method, Registers, Snapshot};
 
 /// Stands for the address of a frame pointer that no frame has saved yet.
@@ -37,13 +36,10 @@ impl<const WORD: usize> Cursor<'_, WORD> {
         }
     }
 
-    /// Whether a full step would take a pointed CFA without a second look.
+    /// Whether the slots under a pointed CFA lie above sp.
     #[inline(always)]
-    fn is_plain(&self, rule: Packed, cfa: u64) -> bool {
-        let is_large = cfa.wrapping_sub(self.sp) > MAX_PLAIN_FRAME;
-        is_clear_of_wrap(cfa)
-            & (rule.slot(cfa).min(rule.fp_slot(cfa)) >= self.sp)
-            & !(rule.is_by(Method::FramePointer) & is_large)
+    fn is_above(&self, rule: Packed, cfa: u64) -> bool {
+        is_clear_of_wrap(cfa) & (rule.slot(cfa).min(rule.fp_slot(cfa)) >= self.sp)
     }
 
     #[inline(always)]
@@ -133,7 +129,7 @@ pub(super) fn run<const WORD: usize>(
         } else if let Some(pointed) = at.stack.pointed_cfa(rule, at.sp, || at.fp()) {
             (cfa, caller) = (pointed, at.stack.return_address(rule.slot(pointed)));
             let is_sound = |caller| window.holds(caller) || !rules.is_closed_call(caller);
-            if !at.is_plain(rule, cfa)
+            if !at.is_above(rule, cfa)
                 || rule.is_by(Method::FramePointer) && !caller.is_some_and(is_sound)
             {
                 break;

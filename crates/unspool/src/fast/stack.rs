@@ -1,7 +1,8 @@
 //! Words from a snapshot, by address.
 
 use super::packed::{Kind, Packed};
-use crate::Snapshot;
+use crate::walk::skip;
+use crate::{Method, Snapshot};
 
 /// A snapshot of a stack whose words have `WORD` bytes.
 #[derive(Clone, Copy)]
@@ -44,6 +45,7 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
     }
 
     /// The CFA under a rule that follows a saved pointer, in a frame with this `sp` and `fp`.
+    /// `None` too where a full step must judge a frame pointer.
     #[inline(always)]
     pub fn pointed_cfa(
         &self,
@@ -52,7 +54,10 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
         fp: impl FnOnce() -> Option<u64>,
     ) -> Option<u64> {
         if rule.is(Kind::Fp) {
-            Some(rule.cfa(fp()?))
+            let fp = fp()?;
+            let is_plain =
+                || skip::is_plain(sp, fp, rule.cfa(fp), WORD as u64, |slot| self.word(slot));
+            (!rule.is_by(Method::FramePointer) || is_plain()).then_some(rule.cfa(fp))
         } else if rule.is(Kind::Indirect) {
             Some(self.word(rule.cfa(sp))?.wrapping_add(WORD as u64))
         } else {

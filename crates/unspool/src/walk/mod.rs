@@ -7,7 +7,8 @@ pub(crate) mod explain;
 pub(crate) mod find;
 pub(crate) mod screen;
 pub(crate) mod site;
-pub(crate) mod step;
+pub(crate) mod skip;
+mod step;
 
 use crate::fast::{Done, FastPath, Handover};
 use crate::{

@@ -12,12 +12,6 @@ use crate::{CodeAddress, End, Method, Part, Registers};
 /// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
 const MAX_SIGNAL_FRAME: u64 = 1 << 16;
 
-/// A frame found by its frame pointer is searched for others if it is larger than this. Smaller ones
-/// too often hold what earlier calls left behind.
-pub(crate) const MAX_PLAIN_FRAME: u64 = 192;
-/// How many bytes of it are searched.
-const MAX_FRAME_SEARCH: u64 = 4096;
-
 /// Why a rule gave no caller.
 enum Failure<'a> {
     /// Nothing can go further.
@@ -177,37 +171,6 @@ impl<'a> Walk<'a, '_> {
         }
         (self.registers, self.exact) = (caller, exact);
         Ok(())
-    }
-
-    /// Whether the frame pointer seems to belong to a function further up, as it does under compiled
-    /// Java code that keeps none. The frames in between then hold it, next to a return address.
-    fn passes_over_frames(&self, cfa: u64) -> bool {
-        let (sp, facts) = (self.registers.sp(), self.registers.arch().facts());
-        let (Some(fp), true) = (
-            facts
-                .frame_record
-                .and_then(|record| self.registers.slot(record.register)),
-            cfa.wrapping_sub(sp) > MAX_PLAIN_FRAME,
-        ) else {
-            return false;
-        };
-        let (stack, word) = (
-            Stack {
-                memory: self.memory,
-                sp,
-                word_size: facts.word,
-            },
-            u64::from(facts.word),
-        );
-        let is_generated = |address| {
-            self.space
-                .lookup(address)
-                .is_some_and(|mapping| mapping.module().is_none())
-        };
-        let searched = (cfa - sp - 3 * word).min(MAX_FRAME_SEARCH);
-        (0..searched)
-            .step_by(facts.word.into())
-            .any(|at| stack.word(at) == Some(fp) && stack.word(at + word).is_some_and(is_generated))
     }
 
     fn failure(&self, fault: Fault) -> Failure<'a> {
