@@ -40,15 +40,7 @@ impl<'a> Image<'a> {
     /// The code from `address` to the end of its segment. Empty where there is none.
     #[inline]
     pub fn code(self, address: u64) -> &'a [u8] {
-        let mut parts = self
-            .main
-            .code
-            .iter()
-            .filter_map(|code| code.split_at(address));
-        parts
-            .find(|(_, from)| !from.is_empty())
-            .unwrap_or_default()
-            .1
+        bytes_from(&self.main.code, address)
     }
 
     /// The code from the start of its segment up to `address`. Empty where there is none.
@@ -68,12 +60,7 @@ impl<'a> Image<'a> {
     /// The read-only bytes, data or code, from `address` to the end of their segment.
     #[cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
     pub fn data(self, address: u64) -> &'a [u8] {
-        let sections = self.main.data.iter().chain(&self.main.code);
-        let mut parts = sections.filter_map(|section| section.split_at(address));
-        parts
-            .find(|(_, from)| !from.is_empty())
-            .unwrap_or_default()
-            .1
+        bytes_from(self.main.data.iter().chain(&self.main.code), address)
     }
 
     /// Whether the linker made the code at `address`.
@@ -152,4 +139,15 @@ impl<'a> Image<'a> {
     pub fn arm_extab(self) -> Option<&'a Section> {
         self.main.arm_extab.as_ref()
     }
+}
+
+#[inline]
+fn bytes_from<'a>(sections: impl IntoIterator<Item = &'a Section>, address: u64) -> &'a [u8] {
+    let mut parts = sections
+        .into_iter()
+        .filter_map(|section| section.split_at(address));
+    parts
+        .find(|(_, from)| !from.is_empty())
+        .unwrap_or_default()
+        .1
 }
