@@ -34,7 +34,7 @@ impl<'a> Snapshot<'a> {
     /// queue of samples gains by calling this for the next one before it unwinds the current.
     #[inline]
     pub fn prefetch(&self) {
-        crate::prefetch::lines::<24>(self.bytes);
+        crate::prefetch::lines::<24>(self.bytes.as_ptr());
     }
 
     /// The copied bytes.

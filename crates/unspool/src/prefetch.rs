@@ -1,10 +1,10 @@
 //! A hint to the processor's cache.
 
-/// Starts loading the first `N` cache lines of `bytes`, however short they are.
+/// Starts loading `N` cache lines from `pointer` on.
 #[inline(always)]
-pub(crate) fn lines<const N: usize>(bytes: &[u8]) {
+pub(crate) fn lines<const N: usize>(pointer: *const u8) {
     for index in 0..N {
-        line(bytes.as_ptr().wrapping_add(64 * index));
+        line(pointer.wrapping_add(64 * index));
     }
 }
 

@@ -20,7 +20,9 @@ pub(super) fn confirm<const WORD: usize>(
         if !rule.is(Kind::Sp) {
             let before = &predicted[..index];
             let fp = || last_fp_slot(before).map_or(fp, |slot| stack.word(slot));
-            if stack.pointed_cfa(rule, before.last().map_or(sp, |last| last.sp), fp) != Some(cfa) {
+            if stack.pointed_cfa(rule, before.last().map_or(sp, |last| last.sp), false, fp)
+                != Some(cfa)
+            {
                 return index;
             }
         }

@@ -16,6 +16,9 @@ const IN_REGISTER: u64 = 0;
 /// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
 const MARGIN: u64 = 1 << 17;
 
+/// How far above a frame that was not predicted the stack is fetched.
+const LOOKAHEAD: u64 = 512;
+
 /// Where a walk stands.
 #[derive(Clone, Copy)]
 struct Cursor<'a, const WORD: usize> {
@@ -98,13 +101,8 @@ pub(super) fn run<const WORD: usize>(
         registers.pc()
     };
 
-    if count == 1 {
-        // These loads would otherwise each wait for the one before.
-        at.stack.prefetch_top();
-        for frame in predicted {
-            at.stack.prefetch(frame.sp.wrapping_sub(WORD as u64));
-        }
-    }
+    // These loads would otherwise each wait for the one before.
+    at.stack.prefetch::<12>(at.sp);
     let mut window = Window::default();
     let end = snapshot
         .address()
@@ -122,11 +120,12 @@ pub(super) fn run<const WORD: usize>(
         })
     };
     loop {
+        let is_exact = at.count == count && last.is_exact();
         let (cfa, caller);
         if rule.is(Kind::Sp) {
             cfa = rule.cfa(at.sp);
             caller = at.stack.return_address(rule.slot(cfa));
-        } else if let Some(pointed) = at.stack.pointed_cfa(rule, at.sp, || at.fp()) {
+        } else if let Some(pointed) = at.stack.pointed_cfa(rule, at.sp, is_exact, || at.fp()) {
             (cfa, caller) = (pointed, at.stack.return_address(rule.slot(pointed)));
             let is_sound = |caller| window.holds(caller) || !rules.is_closed_call(caller);
             if !at.is_above(rule, cfa)
@@ -134,7 +133,7 @@ pub(super) fn run<const WORD: usize>(
             {
                 break;
             }
-        } else if rule.is(Kind::Link) && at.count == count && last.is_exact() {
+        } else if rule.is(Kind::Link) && is_exact {
             let Some(link) = registers
                 .arch()
                 .facts()
@@ -190,6 +189,7 @@ pub(super) fn run<const WORD: usize>(
             continue;
         }
 
+        at.stack.prefetch::<6>(cfa.wrapping_add(LOOKAHEAD));
         let next = rules.at(CodeAddress::Return(caller), &mut window);
         if next.is(Kind::Doubtful) {
             break;

@@ -28,20 +28,11 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
         }
     }
 
-    /// Starts loading the innermost frames.
+    /// Starts loading `LINES` cache lines from `address`. Any address is harmless.
     #[inline(always)]
-    pub fn prefetch_top(&self) {
-        crate::prefetch::lines::<12>(self.bytes);
-    }
-
-    /// Starts loading a word that may soon be read. Any address is harmless.
-    #[inline(always)]
-    pub fn prefetch(&self, address: u64) {
-        crate::prefetch::line(
-            self.bytes
-                .as_ptr()
-                .wrapping_add(address.wrapping_sub(self.address) as usize),
-        );
+    pub fn prefetch<const LINES: usize>(&self, address: u64) {
+        let offset = address.wrapping_sub(self.address) as usize;
+        crate::prefetch::lines::<LINES>(self.bytes.as_ptr().wrapping_add(offset));
     }
 
     /// The CFA under a rule that follows a saved pointer, in a frame with this `sp` and `fp`.
@@ -51,13 +42,23 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
         &self,
         rule: Packed,
         sp: u64,
+        is_exact: bool,
         fp: impl FnOnce() -> Option<u64>,
     ) -> Option<u64> {
         if rule.is(Kind::Fp) {
             let fp = fp()?;
-            let is_plain =
-                || skip::is_plain(sp, fp, rule.cfa(fp), WORD as u64, |slot| self.word(slot));
-            (!rule.is_by(Method::FramePointer) || is_plain()).then_some(rule.cfa(fp))
+            let cfa = rule.cfa(fp);
+            let span = skip::Span {
+                sp,
+                fp,
+                cfa,
+                is_exact,
+                word: WORD as u64,
+            };
+            // Any address may be generated code, for all that is known here.
+            let is_doubtful =
+                rule.is_by(Method::FramePointer) && span.holds_frames(|at| self.word(at), |_| true);
+            (!is_doubtful).then_some(cfa)
         } else if rule.is(Kind::Indirect) {
             Some(self.word(rule.cfa(sp))?.wrapping_add(WORD as u64))
         } else {

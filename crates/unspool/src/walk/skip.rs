@@ -12,39 +12,72 @@ const MAX_PLAIN_FRAME: u64 = 192;
 /// How many bytes are searched.
 const MAX_SEARCH: u64 = 4096;
 
-/// Whether the frame from `sp` to `cfa`, whose record is at `fp`, needs no search.
-#[inline(always)]
-pub(crate) fn is_plain(
-    sp: u64,
-    fp: u64,
-    cfa: u64,
-    word: u64,
-    read: impl FnOnce(u64) -> Option<u64>,
-) -> bool {
-    cfa.wrapping_sub(sp) <= MAX_PLAIN_FRAME && below_call(sp, fp, word, read) == 0
+/// The stack that a frame pointer claims for the current frame.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    pub sp: u64,
+    pub fp: u64,
+    pub cfa: u64,
+    /// Whether the frame's pc is the running instruction.
+    pub is_exact: bool,
+    /// Bytes in an address.
+    pub word: u64,
 }
 
-/// How many bytes lie between `sp` and where the frame at `fp` says that it made a call.
-///
-/// During a call, HotSpot's interpreter keeps its sp two words under the frame pointer
-/// (`interpreter_frame_last_sp_offset`): as an address, or in newer versions in words from there.
-#[inline(always)]
-fn below_call(sp: u64, fp: u64, word: u64, read: impl FnOnce(u64) -> Option<u64>) -> u64 {
-    /// The words that every interpreter frame has under its frame pointer.
-    const FIXED_WORDS: u64 = 8;
-    let size = fp.saturating_sub(sp).saturating_sub(FIXED_WORDS * word);
-    if size == 0 {
-        return 0;
+impl Span {
+    /// Whether other frames seem to lie in it.
+    #[inline(always)]
+    pub fn holds_frames(
+        self,
+        read: impl Fn(u64) -> Option<u64>,
+        is_generated: impl Fn(u64) -> bool,
+    ) -> bool {
+        let Self {
+            sp,
+            fp,
+            cfa,
+            is_exact,
+            word,
+        } = self;
+        let (size, below_call) = (cfa.wrapping_sub(sp), self.below_call(&read));
+        let searched = if size > MAX_PLAIN_FRAME {
+            size - 3 * word
+        } else {
+            below_call
+        };
+        let returns_to_generated = |slot| read(slot).is_some_and(&is_generated);
+        (0..searched.min(MAX_SEARCH) / word).any(|index| {
+            let slot = sp.wrapping_add(index * word);
+            // A frame in between holds the frame pointer, next to a return address. Under an
+            // interpreter's call, the sampled one may not have saved it yet.
+            read(slot) == Some(fp) && returns_to_generated(slot.wrapping_add(word))
+                || is_exact && index * word < below_call && returns_to_generated(slot)
+        })
     }
-    let noted = read(fp - 2 * word).unwrap_or(0);
-    let is_relative = (-4096..0).contains(&(noted as i64));
-    let at = if is_relative {
-        fp.wrapping_add(noted.wrapping_mul(word))
-    } else {
-        noted
-    };
-    let below = at.wrapping_sub(sp);
-    if below <= size { below } else { 0 }
+
+    /// How many bytes lie between sp and where the frame pointer's owner says that it made a call.
+    ///
+    /// During a call, HotSpot's interpreter keeps its sp two words under the frame pointer
+    /// (`interpreter_frame_last_sp_offset`): as an address, or in newer versions in words from there.
+    #[inline(always)]
+    fn below_call(self, read: impl Fn(u64) -> Option<u64>) -> u64 {
+        /// The words that every interpreter frame has under its frame pointer.
+        const FIXED_WORDS: u64 = 8;
+        let Self { sp, fp, word, .. } = self;
+        let size = fp.saturating_sub(sp).saturating_sub(FIXED_WORDS * word);
+        if size == 0 {
+            return 0;
+        }
+        let noted = read(fp - 2 * word).unwrap_or(0);
+        let is_relative = (-4096..0).contains(&(noted as i64));
+        let at = if is_relative {
+            fp.wrapping_add(noted.wrapping_mul(word))
+        } else {
+            noted
+        };
+        let below = at.wrapping_sub(sp);
+        if below <= size { below } else { 0 }
+    }
 }
 
 impl Walk<'_, '_> {
@@ -57,31 +90,25 @@ impl Walk<'_, '_> {
         else {
             return false;
         };
-        let (stack, word) = (
-            Stack {
-                memory: self.memory,
-                sp,
-                word_size: facts.word,
-            },
-            u64::from(facts.word),
-        );
-        let read = |address: u64| stack.word(address.wrapping_sub(sp));
-        if is_plain(sp, fp, cfa, word, read) {
-            return false;
-        }
-        let returns_to_generated = |at| {
-            let mapping = stack
-                .word(at)
-                .and_then(|address| self.space.lookup(address));
-            mapping.is_some_and(|mapping| mapping.module().is_none())
+        let stack = Stack {
+            memory: self.memory,
+            sp,
+            word_size: facts.word,
         };
-        let offsets = |size: u64| (0..size.min(MAX_SEARCH)).step_by(facts.word.into());
-        // A frame in between holds the frame pointer, next to a return address. Under an
-        // interpreter's call, the sampled one may not have saved it yet.
-        let is_record = |at| stack.word(at) == Some(fp) && returns_to_generated(at + word);
-        let is_callee = |at| is_record(at) || self.exact && returns_to_generated(at);
-        let size = cfa.wrapping_sub(sp);
-        offsets(below_call(sp, fp, word, read)).any(is_callee)
-            || size > MAX_PLAIN_FRAME && offsets(size - 3 * word).any(is_record)
+        Span {
+            sp,
+            fp,
+            cfa,
+            is_exact: self.exact,
+            word: facts.word.into(),
+        }
+        .holds_frames(
+            |address| stack.word(address.wrapping_sub(sp)),
+            |address| {
+                self.space
+                    .lookup(address)
+                    .is_some_and(|mapping| mapping.module().is_none())
+            },
+        )
     }
 }
