@@ -164,8 +164,10 @@ fn measure(plan: &Plan, name: &str, workload: &Workload) -> Result<Times> {
             if matches!(name.as_str(), "framehop" | "libunwind" | "libdw") {
                 let agreement = Agreement::of(workload, column.as_mut());
                 println!("  {name}: {agreement}");
+                // libunwind's remote API takes only `.eh_frame`, and guesses where there is none.
+                let guesses = name == "libunwind" && workload.needs_debug_frame();
                 ensure!(
-                    agreement.holds(),
+                    guesses || agreement.holds(),
                     "our stacks and {name}'s differ where both follow CFI"
                 );
             }

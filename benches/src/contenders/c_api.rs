@@ -51,6 +51,12 @@ impl Contender for CApi<'_> {
 
     #[inline]
     fn unwind(&mut self, sample: &Sample) -> usize {
+        // Rust's registers lie in the samples, which the loop has read ahead. These lie apart.
+        if let Some(next) = self.registers.get(sample.index + 1) {
+            // SAFETY: the storage is 80 initialised words.
+            let words = unsafe { &*ptr::from_ref(next).cast::<[u64; 16]>() };
+            std::hint::black_box([words[0], words[8], words[15]]);
+        }
         let mut trace = unspool_trace::default();
         (trace.size, trace.capacity, trace.addresses) =
             (size_of_val(&trace), MAX_DEPTH, self.addresses.as_mut_ptr());
