@@ -237,7 +237,13 @@ impl Binary {
 
     fn report(&self, attempts: Vec<Attempt>) {
         let mut problems = lock(&self.0.source.problems);
-        if problems.len() < MAX_PROBLEMS {
+        // One file can be met under several identities.
+        let is_told = |told: &Problem| {
+            let (theirs, ours) = (&told.identity, self.identity());
+            (theirs.path(), theirs.build_id(), &told.attempts)
+                == (ours.path(), ours.build_id(), &attempts)
+        };
+        if problems.len() < MAX_PROBLEMS && !problems.iter().any(is_told) {
             problems.push(Problem {
                 identity: self.identity().clone(),
                 attempts,

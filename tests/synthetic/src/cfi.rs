@@ -116,7 +116,7 @@ impl Section {
     }
 
     /// The state at a function's first instruction, which the CIE describes.
-    fn entry_row(&self) -> Row {
+    pub fn entry_row(&self) -> Row {
         let places = match self.abi.has_link_register {
             true => Vec::new(),
             false => vec![(self.abi.return_column, Place::Slot(1))],
@@ -183,6 +183,12 @@ impl Section {
     fn change(&self, out: &mut Writer, style: u64, from: &Row, to: &Row) {
         let (abi, word) = (&self.abi, self.abi.word);
         let sp_plus = 0x70 + abi.sp as u8;
+        // What is popped was pushed. A slot that the frame never reached is in the red zone.
+        for &(_, place) in &to.places {
+            if let Place::Popped(slot) = place {
+                out.bytes(&[0x0c]).unsigned(abi.sp).unsigned(slot * word);
+            }
+        }
         match (self.cfa_as_offset(from), self.cfa_as_offset(to)) {
             (Some((old, _)), Some((new, words))) if old == new && style == 0 => {
                 out.bytes(&[0x0e]).unsigned(words * word)

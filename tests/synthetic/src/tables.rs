@@ -3,12 +3,15 @@
 use unspool::{AddressSpace, Arch, Bytes, Module, Options, Unwinder};
 
 use crate::abi::{ARCHES, Abi};
+use crate::cfi::{Format, Section};
 use crate::dice::Dice;
 use crate::library::{FRAMES, HEADER, Library, TEXT, Variety};
 use crate::thread::State;
 use crate::walks::walk;
 
 const CODE_BYTES: u64 = 0x100;
+/// A function with no frame, in a module of its own.
+const LEAF: u64 = TEXT + 0x10000;
 const STACK: u64 = 0x7000_0000;
 const STACK_WORDS: u64 = 128;
 
@@ -66,6 +69,12 @@ fn check_module(module: Module) {
     let abi = Abi::of(module.arch());
     let mut space = AddressSpace::new();
     space.map(TEXT..TEXT + CODE_BYTES, TEXT, module.into());
+    let mut section = Section::new(abi, Format::DebugFrame, 0);
+    section.function(&mut Dice::new(&[]), LEAF, &[section.entry_row()]);
+    let leaf = Module::builder(abi.arch)
+        .debug_frame(section.finish())
+        .build();
+    space.map(LEAF..LEAF + CODE_BYTES, LEAF, leaf.into());
 
     // Return addresses and stack addresses in turn, so that most rules lead somewhere.
     let value = |index: u64| match index % 3 {
@@ -95,8 +104,14 @@ fn check_module(module: Module) {
     let options = Options::new().max_depth(16);
     let mut fast = Unwinder::with_options(options.clone());
     let mut plain = Unwinder::with_options(options.shortcuts(false));
-    for pc in (TEXT..TEXT + CODE_BYTES).step_by(16) {
+    // Each address is sampled and then returned to, since `.ARM.exidx` serves only callers.
+    let addresses = (TEXT..TEXT + CODE_BYTES).step_by(16);
+    for (pc, link) in addresses.flat_map(|address| [(address, address), (LEAF, address + 4)]) {
         (state.pc, short.pc) = (pc, pc);
+        if abi.has_link_register {
+            state.values.push((abi.return_column, link));
+            short.values.push((abi.return_column, link));
+        }
         let whole = walk(&mut fast, &space, &state);
         assert_eq!(
             whole,

@@ -38,3 +38,9 @@ fn every_shortcut_gives_the_plain_walk_and_the_true_chain() {
         frames.get()
     );
 }
+
+#[test]
+fn a_popped_register_is_left_in_place_under_a_signal() {
+    let input = include_bytes!("../../../fuzz/seeds/walk/popped-under-a-signal");
+    assert!(check_walks(input) > 0);
+}
