@@ -1,6 +1,6 @@
 //! Raw bytes as CFI.
 
-use unspool::{AddressSpace, Arch, Bytes, Module, Options, Unwinder};
+use unspool::{AddressSpace, Arch, Bytes, Module, Options, Registers, Unwinder};
 
 use crate::abi::{ARCHES, Abi};
 use crate::cfi::{Format, Section};
@@ -87,8 +87,10 @@ fn check_module(module: Module) {
             .into_iter()
             .take(abi.word as usize)
     });
+    // Some of these numbers are those of the pc and sp.
+    let taken = Registers::new(abi.arch, 0, STACK);
     let values = (0..32)
-        .filter(|&number| number != abi.sp)
+        .filter(|&number| taken.get(number).is_none())
         .map(|number| (number, value(u64::from(number))));
     let mut state = State {
         arch: abi.arch,
@@ -118,6 +120,7 @@ fn check_module(module: Module) {
             walk(&mut plain, &space, &state),
             "the fast walk (left) and the plain one differ"
         );
+        assert_eq!(whole.frames[0].address(), pc);
         let cut = walk(&mut fast, &space, &short);
         assert!(
             whole.frames.starts_with(&cut.frames),
