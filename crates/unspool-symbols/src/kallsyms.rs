@@ -19,6 +19,8 @@ const BLOCK: usize = 512;
 /// A search in place reads this many lines, at most, to find the next symbol.
 const MAX_SKIPPED: usize = 64;
 /// How far the last symbol of the kernel or of a module reaches, as in perf's `symbols__fixup_end`.
+/// How many mentions of the reference symbol are read. Its own line is among the first.
+const MAX_MENTIONS: usize = 4096;
 const PAGE: u64 = 4096;
 
 /// The kernel's symbols.
@@ -108,7 +110,7 @@ impl Kallsyms {
         if symbols.text.len() > SMALL {
             let ordered = symbols.partition(0..symbols.text.len(), |line| line.module.is_none());
             let probes = (0..PROBES).map(|probe| {
-                let line = symbols.lines_from(ordered / PROBES * probe).next();
+                let line = symbols.line_at(ordered / PROBES * probe);
                 line.filter(|line| line.module.is_none())
                     .map(|line| line.address)
             });
@@ -131,7 +133,8 @@ impl Kallsyms {
     /// Returns false, and changes nothing, if there is no such symbol or its address is hidden.
     pub fn relocate(&mut self, symbol: &str, address: u64) -> bool {
         let mut lines = memchr::memmem::find_iter(&self.text, symbol)
-            .filter_map(|at| self.lines_from(at).next());
+            .take(MAX_MENTIONS)
+            .filter_map(|at| self.line_at(at));
         let found = lines.find(|line| line.name == symbol.as_bytes() && line.module.is_none());
         let Some(line) = found.filter(|line| line.address != 0) else {
             return false;
@@ -151,7 +154,7 @@ impl Kallsyms {
         if line.is_none() || next.is_none() {
             let rest = self.rest();
             let after = rest.partition_point(|&(start, _)| start <= address);
-            let read = |index: usize| self.lines_from(rest.get(index)?.1).next();
+            let read = |index: usize| self.line_at(rest.get(index)?.1);
             line = line
                 .into_iter()
                 .chain(read(after.wrapping_sub(1)))
@@ -174,7 +177,8 @@ impl Kallsyms {
 
     /// The runtime address and name of each function, in the file's order.
     pub fn functions(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        self.lines_from(0)
+        text::lines(&self.text)
+            .filter_map(|(_, line)| Line::parse(line))
             .filter(|line| {
                 line.is_symbol() && line.is_code() && !(self.is_moved() && line.module.is_some())
             })
@@ -209,8 +213,7 @@ impl Kallsyms {
             let mut first = self.blocks[middle].load(Relaxed);
             if first == 0 {
                 first = self
-                    .lines_from(middle * BLOCK)
-                    .next()
+                    .line_at(middle * BLOCK)
                     .map_or(u64::MAX, |line| line.address);
                 self.blocks[middle].store(first, Relaxed);
             }
@@ -264,10 +267,10 @@ impl Kallsyms {
         memchr::memrchr(b'\n', &self.text[..position]).map_or(0, |at| at + 1)
     }
 
-    /// From the line that holds a position onwards.
-    fn lines_from(&self, position: usize) -> impl Iterator<Item = Line<'_>> {
-        text::lines(&self.text[self.line_start(position)..])
-            .filter_map(|(_, line)| Line::parse(line))
+    /// The line that holds `position`, or the next that can be read if one is near.
+    fn line_at(&self, position: usize) -> Option<Line<'_>> {
+        let mut lines = text::lines(&self.text[self.line_start(position)..]).take(MAX_SKIPPED);
+        lines.find_map(|(_, line)| Line::parse(line))
     }
 }
 

@@ -113,3 +113,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_reference_symbol_is_sought_among_its_first_4096_mentions() {
+    let after =
+        |damaged| parse(&("ffff=fff T _text\n".repeat(damaged) + SMALL)).relocate("_text", TEXT);
+    assert!(after(4000));
+    assert!(!after(100_000));
+}
