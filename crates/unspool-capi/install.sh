@@ -18,5 +18,17 @@ version=$(cargo pkgid --manifest-path "$manifest" | sed 's/.*[#@]//')
 install -d "$prefix/include" "$prefix/lib/pkgconfig"
 install -m 644 "$crate/include/unspool.h" "$prefix/include"
 install -m 644 "$built/libunspool_capi.a" "$prefix/lib"
-install -m 755 "$built/libunspool_capi.so" "$prefix/lib"
+
+# Cargo's shared library has no soname, so that it can be used where it was built. This one is
+# linked from the archive. Its number changes only if the ABI breaks.
+soname=libunspool_capi.so.1
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+echo 'UNSPOOL_1 { global: unspool_*; local: *; };' >"$work/exports"
+"${CC:-cc}" -shared -o "$work/$soname" -Wl,-soname,"$soname" -Wl,--version-script,"$work/exports" \
+    -Wl,--gc-sections,--strip-debug,-z,defs,-z,noexecstack \
+    -Wl,--whole-archive "$built/libunspool_capi.a" -Wl,--no-whole-archive -lpthread -lm -ldl
+install -m 755 "$work/$soname" "$prefix/lib"
+ln -sf "$soname" "$prefix/lib/libunspool_capi.so"
+
 sed "s/@VERSION@/$version/" "$crate/unspool.pc.in" >"$prefix/lib/pkgconfig/unspool.pc"

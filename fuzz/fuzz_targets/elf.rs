@@ -39,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Unwinder::with_options(Options::new().shortcuts(false)),
     );
     for offset in offsets.take(12) {
-        if let Some(address) = file.address_of(offset) {
+        if let Some(address) = file.module_address_of(offset) {
             assert_eq!(module.address_of(offset), Some(address));
         }
         let (registers, snapshot) = (

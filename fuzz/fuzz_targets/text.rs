@@ -7,6 +7,8 @@ use unspool_elf::parse_maps;
 use unspool_symbols::{JitMap, Kallsyms, demangle};
 
 fuzz_target!(|data: &[u8]| {
+    // A text with no LF has CR line ends, and the copies below would turn it into one that has not.
+    let data = &[b"-\n-\n", data].concat()[..];
     let lines = || data.split(|&byte| byte == b'\n');
     let spaced = lines().collect::<Vec<_>>().join(&b"\r\n\r\n"[..]);
     let number = |word| u64::from_str_radix(str::from_utf8(word).ok()?, 16).ok();
@@ -23,7 +25,7 @@ fuzz_target!(|data: &[u8]| {
     let copies = (140 << 10) / data.len().max(1) + 1;
     let large = lines().map(|line| [line, b"\n"].concat().repeat(copies));
     let mut large = Kallsyms::parse(large.collect::<Vec<_>>().concat());
-    large.relocate("_text", 0x1000);
+    let _ = large.relocate("_text", 0x1000);
 
     for address in addresses {
         assert_eq!(maps[0].lookup(address), maps[1].lookup(address));

@@ -6,7 +6,10 @@
  *           handle that they pass as const; any other use needs the handle to itself.
  * Structs   Zero one that begins with `size`, and set that to its sizeof. Later versions add fields
  *           at the end, and zero always means the default.
- * Enums     Later versions add values.
+ * Enums     Later versions add values, so give each switch a default. Any status but UNSPOOL_OK
+ *           is a failure.
+ * Addresses Each is a runtime address, unless it is called a module address (the linker's) or a
+ *           file offset.
  */
 
 #ifndef UNSPOOL_H
@@ -32,6 +35,8 @@ typedef enum unspool_status {
   UNSPOOL_ERROR_UNSUPPORTED = 4,
   // A bug in the library. Do nothing with the handles of this call but free them.
   UNSPOOL_ERROR_INTERNAL = 5,
+  // Never returned. It keeps the type 32 bits wide, with room for later errors.
+  UNSPOOL_ERROR_RESERVED = 2147483647,
 } unspool_status;
 
 // An architecture that can be unwound, from any host.
@@ -137,7 +142,7 @@ typedef struct unspool_options {
 // Some bytes of a module.
 typedef struct unspool_section {
   // The address that the linker gave the first byte.
-  uint64_t address;
+  uint64_t module_address;
   // The bytes.
   const void *data;
   // How many. Zero if the module has no such section.
@@ -150,7 +155,7 @@ typedef struct unspool_sections {
   size_t size;
   // An `unspool_arch`.
   uint32_t arch;
-  // Where a process starts, for a program or a dynamic loader.
+  // The module address at which a process starts, for a program or a dynamic loader.
   uint64_t entry_point;
   // The machine code.
   struct unspool_section code;
@@ -230,7 +235,7 @@ typedef struct unspool_location {
   const char *path;
   // The length of the path.
   size_t path_length;
-  // The offset of the address in that file.
+  // The offset in that file, kernel module or kernel symbol. Elsewhere, the runtime address.
   uint64_t file_offset;
   // The binary's build id.
   const uint8_t *build_id;
@@ -255,8 +260,8 @@ enum unspool_status unspool_module_open(const char *path,
                                         const struct unspool_options *options,
                                         struct unspool_module **out);
 
-// Makes a module of a copy of these sections. To map it, give the address of its first mapped
-// byte as the file offset.
+// Makes a module of a copy of these sections. To map it, give the module address of its first
+// mapped byte as the file offset.
 enum unspool_status unspool_module_new(const struct unspool_sections *sections,
                                        struct unspool_module **out);
 
@@ -281,9 +286,23 @@ enum unspool_status unspool_session_add_process(struct unspool_session *session,
                                                 const char *maps,
                                                 size_t maps_length);
 
+// Names a thread that was already running, by its `/proc/PID/task/TID/comm`. A process is freed
+// when the last thread that the session knows of exits, so add them all.
+enum unspool_status unspool_session_add_thread(struct unspool_session *session,
+                                               int32_t pid,
+                                               int32_t tid,
+                                               const char *comm,
+                                               size_t comm_length);
+
+// Stores the time of a record, by which those of several ring buffers are put in order. It is
+// zero for a record that has none, which should be fed at once.
+enum unspool_status unspool_session_time_of(const struct unspool_session *session,
+                                            const void *record,
+                                            size_t record_size,
+                                            uint64_t *time);
+
 // Takes one record, header included, in time order. For each sample that it completes, fills
-// `trace` and calls `callback`. After the last record, pass a NULL one, which releases the samples
-// that still wait for a deferred callchain. The session stays usable after a damaged record.
+// `trace` and calls `callback`. The session stays usable after a damaged record.
 enum unspool_status unspool_session_feed(struct unspool_session *session,
                                          const void *record,
                                          size_t record_size,
@@ -291,7 +310,13 @@ enum unspool_status unspool_session_feed(struct unspool_session *session,
                                          unspool_sample_callback callback,
                                          void *context);
 
-// Tells what the sample's process had mapped at an address, so that you can name it.
+// After the last record, gives the samples that still wait for a deferred callchain.
+enum unspool_status unspool_session_finish(struct unspool_session *session,
+                                           struct unspool_trace *trace,
+                                           unspool_sample_callback callback,
+                                           void *context);
+
+// Tells what the sample's process had mapped at a runtime address, so that you can name it.
 enum unspool_status unspool_sample_locate(const struct unspool_sample *sample,
                                           uint64_t address,
                                           struct unspool_location *location);
@@ -331,8 +356,9 @@ enum unspool_status unspool_space_of_process(uint32_t pid,
                                              const struct unspool_options *options,
                                              struct unspool_space **out);
 
-// Maps a module's code, from `file_offset` on, from `start` up to `end`, in place of what was
-// there. A NULL module stands for generated code, which only frame pointers lead through.
+// Maps a module's code, from `file_offset` on, at the runtime addresses from `start` up to `end`,
+// in place of what was there. A NULL module stands for generated code, which only frame pointers
+// lead through.
 enum unspool_status unspool_space_map(struct unspool_space *space,
                                       uint64_t start,
                                       uint64_t end,

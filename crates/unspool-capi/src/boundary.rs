@@ -24,6 +24,8 @@ pub enum unspool_status {
     UNSPOOL_ERROR_UNSUPPORTED = 4,
     /// A bug in the library. Do nothing with the handles of this call but free them.
     UNSPOOL_ERROR_INTERNAL = 5,
+    /// Never returned. It keeps the type 32 bits wide, with room for later errors.
+    UNSPOOL_ERROR_RESERVED = 0x7fff_ffff,
 }
 
 use unspool_status::*;
@@ -148,13 +150,20 @@ pub(crate) unsafe fn path(pointer: *const c_char) -> Option<PathBuf> {
     return Some(text.to_string_lossy().into_owned().into());
 }
 
+/// How much larger a later header's struct can be. A larger `size` was never set.
+const MAX_GROWTH: usize = 4096;
+
 /// Copies a struct that begins with its size. One from a later header is accepted if the fields
-/// that this version does not know are zero.
+/// that this version does not know are zero. A version that adds a field must still accept the
+/// struct without it.
 #[inline]
 pub(crate) unsafe fn sized<T: Copy>(pointer: *const T, name: &str) -> Outcome<T> {
     // SAFETY: the caller gives such a struct, or NULL.
     let size = *required(unsafe { pointer.cast::<usize>().as_ref() }, name)?;
-    let Some(excess) = size.checked_sub(size_of::<T>()) else {
+    let Some(excess) = size
+        .checked_sub(size_of::<T>())
+        .filter(|&excess| excess <= MAX_GROWTH)
+    else {
         return Err(failure(
             UNSPOOL_ERROR_ARGUMENT,
             format_args!("`{name}->size` is not its sizeof"),

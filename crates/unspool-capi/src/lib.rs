@@ -2,7 +2,8 @@
 //!
 //! `install.sh PREFIX` installs the header, both libraries and `unspool.pc`, and
 //! `examples/backtrace.c` is a whole program. The header's first lines give the rules for pointers,
-//! handles and structs that every function here relies on. The same calls, from Rust:
+//! handles and structs that every function here relies on. Only the C interface is promised: in
+//! Rust, a struct that gains a field breaks its users. The same calls, from Rust:
 //!
 //! ```
 //! use std::ptr::{null, null_mut};

@@ -20,7 +20,7 @@ pub struct unspool_module(pub(crate) ModuleHandle);
 #[repr(C)]
 pub struct unspool_section {
     /// The address that the linker gave the first byte.
-    pub address: u64,
+    pub module_address: u64,
     /// The bytes.
     pub data: *const c_void,
     /// How many. Zero if the module has no such section.
@@ -35,7 +35,7 @@ pub struct unspool_sections {
     pub size: usize,
     /// An `unspool_arch`.
     pub arch: u32,
-    /// Where a process starts, for a program or a dynamic loader.
+    /// The module address at which a process starts, for a program or a dynamic loader.
     pub entry_point: u64,
     /// The machine code.
     pub code: unspool_section,
@@ -85,8 +85,8 @@ pub unsafe extern "C" fn unspool_module_open(
     }
 }
 
-/// Makes a module of a copy of these sections. To map it, give the address of its first mapped
-/// byte as the file offset.
+/// Makes a module of a copy of these sections. To map it, give the module address of its first
+/// mapped byte as the file offset.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_module_new(
     sections: *const unspool_sections,
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn unspool_module_new(
             for (section, add) in parts.into_iter().filter(|(section, _)| section.length > 0) {
                 module = add(
                     module,
-                    section.address,
+                    section.module_address,
                     bytes(section.data, section.length, "data")?.to_vec(),
                 );
             }

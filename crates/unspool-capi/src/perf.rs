@@ -6,13 +6,14 @@ use unspool::Arch;
 use unspool_elf::Binaries;
 use unspool_perf::{Region, Sample, Session};
 
-use crate::boundary::{array, bytes, create, destroy, guard, required, sized};
+use crate::boundary::{Outcome, array, bytes, create, destroy, guard, required, sized};
 use crate::options::settings;
 use crate::registers::arch_of;
 use crate::{unspool_options, unspool_status, unspool_trace};
 
 /// Follows processes and their mappings through perf's records, finds their binaries, and unwinds
 /// their samples.
+#[derive(Debug)]
 pub struct unspool_session {
     session: Session,
     problems: CString,
@@ -61,7 +62,7 @@ pub struct unspool_location {
     pub path: *const c_char,
     /// The length of the path.
     pub path_length: usize,
-    /// The offset of the address in that file.
+    /// The offset in that file, kernel module or kernel symbol. Elsewhere, the runtime address.
     pub file_offset: u64,
     /// The binary's build id.
     pub build_id: *const u8,
@@ -142,9 +143,44 @@ pub unsafe extern "C" fn unspool_session_add_process(
     })
 }
 
+/// Names a thread that was already running, by its `/proc/PID/task/TID/comm`. A process is freed
+/// when the last thread that the session knows of exits, so add them all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_add_thread(
+    session: *mut unspool_session,
+    pid: i32,
+    tid: i32,
+    comm: *const c_char,
+    comm_length: usize,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let session = &mut required(session.as_mut(), "session")?.session;
+        session.add_thread(pid, tid, bytes(comm.cast(), comm_length, "comm")?);
+        Ok(())
+    })
+}
+
+/// Stores the time of a record, by which those of several ring buffers are put in order. It is
+/// zero for a record that has none, which should be fed at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_time_of(
+    session: *const unspool_session,
+    record: *const c_void,
+    record_size: usize,
+    time: *mut u64,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let session = &required(session.as_ref(), "session")?.session;
+        let found = session.time_of(bytes(record, record_size, "record")?);
+        required(std::ptr::NonNull::new(time), "time")?.write(found.unwrap_or(0));
+        Ok(())
+    })
+}
+
 /// Takes one record, header included, in time order. For each sample that it completes, fills
-/// `trace` and calls `callback`. After the last record, pass a NULL one, which releases the samples
-/// that still wait for a deferred callchain. The session stays usable after a damaged record.
+/// `trace` and calls `callback`. The session stays usable after a damaged record.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_session_feed(
     session: *mut unspool_session,
@@ -156,19 +192,42 @@ pub unsafe extern "C" fn unspool_session_feed(
 ) -> unspool_status {
     // SAFETY: the header's rules.
     guard(|| unsafe {
-        sized(trace, "trace")?;
+        let each = deliver(trace, callback, context)?;
         let session = &mut required(session.as_mut(), "session")?.session;
-        let callback = required(callback, "callback")?;
-        let each = |sample: &Sample<'_>| {
-            (*trace).fill(sample.frames(), sample.end(), sample.end_address());
-            callback(&describe(sample, &*trace), context);
-        };
-        if record.is_null() {
-            session.finish(each);
-        } else {
-            session.feed(bytes(record, record_size, "record")?, each)?;
-        }
+        Ok(session.feed(bytes(record, record_size, "record")?, each)?)
+    })
+}
+
+/// After the last record, gives the samples that still wait for a deferred callchain.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_session_finish(
+    session: *mut unspool_session,
+    trace: *mut unspool_trace,
+    callback: unspool_sample_callback,
+    context: *mut c_void,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let each = deliver(trace, callback, context)?;
+        required(session.as_mut(), "session")?.session.finish(each);
         Ok(())
+    })
+}
+
+/// What hands each sample to the caller, whose `trace` must outlive it.
+#[inline]
+unsafe fn deliver(
+    trace: *mut unspool_trace,
+    callback: unspool_sample_callback,
+    context: *mut c_void,
+) -> Outcome<impl FnMut(&Sample<'_>)> {
+    // SAFETY: the header's rules.
+    unsafe { sized(trace, "trace") }?;
+    let callback = required(callback, "callback")?;
+    // SAFETY: as above.
+    Ok(move |sample: &Sample<'_>| unsafe {
+        (*trace).fill(sample.frames(), sample.end(), sample.end_address());
+        callback(&describe(sample, &*trace), context);
     })
 }
 
@@ -190,7 +249,7 @@ fn describe(sample: &Sample<'_>, trace: &unspool_trace) -> unspool_sample {
     }
 }
 
-/// Tells what the sample's process had mapped at an address, so that you can name it.
+/// Tells what the sample's process had mapped at a runtime address, so that you can name it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_sample_locate(
     sample: *const unspool_sample,
@@ -216,7 +275,7 @@ pub unsafe extern "C" fn unspool_sample_locate(
             size,
             path: found.dso().as_ptr().cast(),
             path_length: found.dso().len(),
-            file_offset: found.offset(),
+            file_offset: found.dso_offset(),
             build_id: build_id.as_ptr(),
             build_id_length: build_id.len(),
         });

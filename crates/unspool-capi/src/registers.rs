@@ -65,6 +65,7 @@ impl Default for unspool_registers {
     }
 }
 
+#[doc(hidden)]
 impl From<&Registers> for unspool_registers {
     fn from(registers: &Registers) -> Self {
         let mut storage = Self::default();

@@ -9,7 +9,8 @@ use crate::{unspool_module, unspool_options, unspool_status};
 #[derive(Debug)]
 pub struct unspool_space(pub(crate) AddressSpace);
 
-/// For a program in both languages, which makes its address spaces in Rust.
+// For the benchmark, which makes its address spaces in Rust.
+#[doc(hidden)]
 impl From<AddressSpace> for unspool_space {
     fn from(space: AddressSpace) -> Self {
         Self(space)
@@ -55,8 +56,9 @@ pub unsafe extern "C" fn unspool_space_of_process(
     }
 }
 
-/// Maps a module's code, from `file_offset` on, from `start` up to `end`, in place of what was
-/// there. A NULL module stands for generated code, which only frame pointers lead through.
+/// Maps a module's code, from `file_offset` on, at the runtime addresses from `start` up to `end`,
+/// in place of what was there. A NULL module stands for generated code, which only frame pointers
+/// lead through.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_space_map(
     space: *mut unspool_space,

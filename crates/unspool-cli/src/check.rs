@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Map, Value, json};
 use unspool::{End, Verdict};
-use unspool_perf::{Audit, Calls, CodePlace, Recording, SnapshotSize};
+use unspool_perf::{Audit, CodePlace, Recording, SampleChecker, SnapshotSize};
 
 use crate::explain;
 use crate::input::{Input, read_samples};
@@ -88,7 +88,7 @@ impl Check {
         &self,
         recording: &mut Recording,
         namer: &mut Namer,
-        calls: &mut Calls,
+        calls: &mut SampleChecker,
     ) -> Result<(Audit, Result<()>)> {
         let mut audit = Audit::new();
         let outcome = read_samples(recording, Progress::new(false), |sample| {
@@ -137,12 +137,8 @@ impl Check {
                 .map_or("no build id".to_owned(), |id| format!("build id {id}"));
             writeln!(out, "    {} ({id})", printable(identity.path()))?;
         }
-        writeln!(
-            out,
-            "  {} lost records",
-            stats.lost_records.max(stats.lost_samples)
-        )?;
-        writeln!(out, "  {} replaced mappings", stats.replaced_mappings)?;
+        writeln!(out, "  {} lost records", stats.lost_records())?;
+        writeln!(out, "  {} replaced mappings", stats.replaced_mappings())?;
         for warning in recording.warnings() {
             writeln!(out, "  {}", printable(warning.to_string().as_bytes()))?;
         }
@@ -239,7 +235,7 @@ impl Check {
 
     fn describe(&self, place: &CodePlace) -> String {
         let offset = place
-            .offset()
+            .dso_offset()
             .map(|offset| format!("+{offset:#x}"))
             .unwrap_or_default();
         let name = self.shorten(place.function().unwrap_or("[unknown]"));
@@ -329,7 +325,7 @@ fn share(part: u64, whole: u64) -> String {
 fn json(audit: &Audit, recording: &Recording) -> Value {
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     let place = |place: &CodePlace| {
-        let offset = place.offset().map(|offset| format!("{offset:#x}"));
+        let offset = place.dso_offset().map(|offset| format!("{offset:#x}"));
         json!({"binary": String::from_utf8_lossy(place.dso()), "offset": offset, "function": place.function()})
     };
     let ends: Map<_, _> = End::ALL
@@ -374,8 +370,8 @@ fn json(audit: &Audit, recording: &Recording) -> Value {
         "snapshot_size": Map::from_iter(sizes),
         "mismatches": mismatches.collect::<Value>(),
         "missing_binaries": missing.collect::<Value>(),
-        "lost_records": stats.lost_records.max(stats.lost_samples),
-        "replaced_mappings": stats.replaced_mappings,
+        "lost_records": stats.lost_records(),
+        "replaced_mappings": stats.replaced_mappings(),
         "warnings": recording.warnings().iter().map(ToString::to_string).collect::<Value>(),
     })
 }

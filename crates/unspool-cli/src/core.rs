@@ -63,9 +63,9 @@ impl Core {
             writeln!(
                 lines.out,
                 "{} {}/{}{signal} end: {}",
-                printable(core.name()),
+                printable(core.comm()),
                 core.pid(),
-                thread.id(),
+                thread.tid(),
                 trace.end()
             )?;
             for &frame in trace.frames() {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use unspool::{Step, Unwinder};
-use unspool_perf::{Calls, Recording, Sample};
+use unspool_perf::{Recording, Sample, SampleChecker};
 
 use crate::input::{Input, read_samples};
 use crate::names::{Namer, printed_address};
@@ -36,7 +36,7 @@ pub fn run(
     time: &Range<u64>,
     recording: &mut Recording,
     namer: &mut Namer,
-    calls: &mut Calls,
+    calls: &mut SampleChecker,
 ) -> Result<()> {
     let mut unwinder = Unwinder::with_options(input.walk.options());
     let (mut found, mut nearest) = (false, None::<u64>);
@@ -72,7 +72,7 @@ fn describe(
     sample: &Sample<'_>,
     unwinder: &mut Unwinder,
     namer: &mut Namer,
-    calls: &mut Calls,
+    calls: &mut SampleChecker,
 ) -> Result<String> {
     let mut out = String::new();
     let (comm, event) = (

@@ -148,12 +148,12 @@ impl Namer {
         location: &Location<'_>,
         kernel: &Kernel,
     ) -> Site {
-        let mut site = Site::new(location.dso(), location.offset().wrapping_add(shift));
+        let mut site = Site::new(location.dso(), location.dso_offset().wrapping_add(shift));
         let options = self.options;
         let symbol = match location.region() {
             Region::Binary(binary) => return self.in_binary(binary, site),
             _ if self.detail == Detail::Nothing => None,
-            Region::Generated { pid } => self.jit_map(pid).and_then(|map| map.lookup(address)),
+            Region::Generated { pid, .. } => self.jit_map(pid).and_then(|map| map.lookup(address)),
             Region::Kernel | Region::KernelModule => {
                 let symbol = self
                     .kallsyms(kernel)
@@ -169,7 +169,7 @@ impl Namer {
                     matches!(location.region(), Region::Kernel) || is_in_module(symbol, &site.dso)
                 })
             }
-            Region::KernelSymbol { name, start } => {
+            Region::KernelSymbol { name, start, .. } => {
                 (site.function.name, site.offset) =
                     (Some(options.text(name)), address.wrapping_sub(start));
                 None
@@ -188,7 +188,7 @@ impl Namer {
         }
         let Some(address) = binary
             .file()
-            .and_then(|file| file.address_of(site.dso_offset))
+            .and_then(|file| file.module_address_of(site.dso_offset))
         else {
             return site;
         };

@@ -7,7 +7,7 @@ use clap::Args;
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use unspool::{CodeAddress, End, Frame, Method};
-use unspool_perf::{Calls, Location, Recording, Region, Sample};
+use unspool_perf::{Location, Recording, Region, Sample, SampleChecker};
 
 use crate::input::Input;
 use crate::names::{Detail, NameOptions, Namer, Site, printed_address};
@@ -96,7 +96,7 @@ impl StackOptions {
             .iter()
             .map(|event| event.name())
             .collect();
-        match recording.session().stats().samples {
+        match recording.session().stats().samples() {
             0 => format!("{}: the recording has no samples", self.input.name()),
             _ => format!(
                 "{}: no sample fits the selection (the events are {})",
@@ -115,8 +115,8 @@ impl StackOptions {
 }
 
 /// A checker of calls, in the kernel too if the recording has its code.
-pub fn calls_of(recording: &Recording, namer: &mut Namer) -> Calls {
-    let (mut calls, kernel) = (Calls::new(), recording.session().kernel());
+pub fn calls_of(recording: &Recording, namer: &mut Namer) -> SampleChecker {
+    let (mut calls, kernel) = (SampleChecker::new(), recording.session().kernel());
     if let Some((kcore, symbols)) = kernel
         .kcore()
         .and_then(|kcore| Some((kcore, namer.kallsyms(kernel)?)))
@@ -146,7 +146,7 @@ pub trait Format {
 /// Names each distinct address once, however many samples and processes have it.
 pub struct Stacks<T> {
     namer: Namer,
-    calls: Option<Calls>,
+    calls: Option<SampleChecker>,
     sites: HashMap<(u64, u64), T>,
     max_stack: usize,
 }
@@ -229,10 +229,10 @@ fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
     const KERNEL: u64 = 1 << 62;
     const BY_NAME: u64 = 1 << 63;
     let (mapping, place) = match location.region() {
-        Region::Binary(binary) => (binary.id(), location.offset()),
+        Region::Binary(binary) => (binary.id(), location.dso_offset()),
         Region::Kernel => (KERNEL, frame.lookup_address()),
         _ => (
-            BY_NAME | FixedState::default().hash_one((location.dso(), location.offset())),
+            BY_NAME | FixedState::default().hash_one((location.dso(), location.dso_offset())),
             frame.lookup_address(),
         ),
     };

@@ -97,14 +97,14 @@ mod profiler {
         // The `unspool-symbols` crate does this faster and better.
         let name = |address: u64| {
             let (binary, offset) = binaries.locate(&sampler.space, address)?;
-            let (file, address) = (binary.file()?, binary.file()?.address_of(offset)?);
+            let (file, address) = (binary.file()?, binary.file()?.module_address_of(offset)?);
             let mut symbols = binary
                 .debug_file()
                 .unwrap_or(file)
                 .symbols()
                 .chain(file.dynamic_symbols());
-            let symbol =
-                symbols.find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size())?;
+            let symbol = symbols
+                .find(|symbol| address.wrapping_sub(symbol.module_address()) < symbol.size())?;
             Some(format!(
                 "{:#}",
                 rustc_demangle::demangle(str::from_utf8(symbol.name()).ok()?)

@@ -21,6 +21,14 @@
 //! # }
 //! ```
 //!
+//! # Addresses
+//!
+//! | Name | Counted from | Leads to the next by |
+//! |---|---|---|
+//! | runtime address | the start of a process's memory | [`Binaries::locate`] |
+//! | file offset | the start of the file | [`ElfFile::module_address_of`] |
+//! | module address | where the linker put it, as symbols are | |
+//!
 //! # Features
 //!
 //! - `debugdata` (default): the compressed symbols of `.gnu_debugdata`.
@@ -41,12 +49,20 @@ mod saved;
 
 pub use binaries::{Binaries, Binary, Problem};
 pub use build_id::BuildId;
-pub use dump::{CoreDump, Thread};
+pub use dump::{CoreDump, DumpWarning, Thread};
 pub use error::Error;
-pub use file::{Binding, ElfFile, Import, Symbol, SymbolKind};
+pub use file::{Binding, ElfFile, ElfSymbol, SymbolKind};
 pub use find::{Attempt, Finder, Search};
 pub use identity::Identity;
 #[cfg(target_os = "linux")]
 pub use live::{ThreadStack, interrupted_registers};
 pub use maps::{MapsEntry, parse_maps};
-pub use open::open_regular;
+
+// Hidden items, here and on the types above, serve the other unspool crates, which ask for this
+// exact version. They are no part of the API.
+#[doc(hidden)]
+pub use {
+    file::Import,
+    maps::line_end,
+    open::{map_or_read, open_regular},
+};

@@ -17,19 +17,20 @@ impl Binaries {
         let maps = fs::read(&path).map_err(|error| Error::new(Some(path.as_ref()), error))?;
         let release = kernel_release();
         let mut space = AddressSpace::new();
-        for entry in parse_maps(&maps).filter(|entry| entry.executable) {
-            if entry.identity.is_file() {
+        for entry in parse_maps(&maps).filter(|entry| entry.is_executable()) {
+            if entry.identity().is_file() {
                 let identity = entry
-                    .identity
-                    .with_process(pid, entry.range.clone())
+                    .identity()
+                    .clone()
+                    .with_process(pid, entry.range())
                     .with_kernel_release(&release);
                 space.map(
-                    entry.range,
-                    entry.offset,
+                    entry.range(),
+                    entry.file_offset(),
                     self.get(identity).handle().clone(),
                 );
             } else {
-                space.map_generated(entry.range);
+                space.map_generated(entry.range());
             }
         }
         Ok(space)

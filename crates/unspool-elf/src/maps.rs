@@ -6,27 +6,57 @@ use crate::Identity;
 
 /// One line of `/proc/PID/maps`.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct MapsEntry {
+    range: Range<u64>,
+    file_offset: u64,
+    is_executable: bool,
+    identity: Identity,
+}
+
+impl MapsEntry {
     /// The runtime addresses.
-    pub range: Range<u64>,
+    pub fn range(&self) -> Range<u64> {
+        self.range.clone()
+    }
+
     /// The offset in the file of the first byte.
-    pub offset: u64,
+    pub fn file_offset(&self) -> u64 {
+        self.file_offset
+    }
+
     /// Whether code can run there.
-    pub executable: bool,
+    pub fn is_executable(&self) -> bool {
+        self.is_executable
+    }
+
     /// The path and the inode. See [`Identity::is_file`].
-    pub identity: Identity,
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
 }
 
 /// Reads the text of `/proc/PID/maps`, and skips the lines that describe no mapping.
 pub fn parse_maps(text: &[u8]) -> impl Iterator<Item = MapsEntry> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    text.split(|&byte| byte == b'\n').filter_map(parse_line)
+    let end = line_end(text);
+    text.split(move |&byte| byte == end).filter_map(parse_line)
+}
+
+/// The byte that ends the lines of a text: CR if there is no LF, or only one at the very end.
+/// Otherwise a CR can be part of a name.
+pub fn line_end(text: &[u8]) -> u8 {
+    match memchr::memchr(b'\n', text.trim_ascii()) {
+        None if text.trim_ascii().contains(&b'\r') => b'\r',
+        _ => b'\n',
+    }
 }
 
 /// `start-end permissions offset major:minor inode path`, as `show_map_vma` writes it.
 fn parse_line(line: &[u8]) -> Option<MapsEntry> {
-    let mut rest = line.strip_suffix(b"\r").unwrap_or(line).trim_ascii_start();
+    let mut rest = line.trim_ascii_start();
+    while let [most @ .., b'\r' | b'\n'] = rest {
+        rest = most;
+    }
     let mut field = || {
         let end = rest
             .iter()
@@ -37,16 +67,16 @@ fn parse_line(line: &[u8]) -> Option<MapsEntry> {
         str::from_utf8(field).ok()
     };
     let range = parse_range(field()?)?;
-    let executable = field()?.contains('x');
-    let offset = hex(field()?)?;
+    let is_executable = field()?.contains('x');
+    let file_offset = hex(field()?)?;
     let (major, minor) = field()?.split_once(':')?;
     let (major, minor) = (hex(major)?.try_into().ok()?, hex(minor)?.try_into().ok()?);
     let inode = field()?.parse().ok()?;
     let identity = Identity::new(rest).with_inode(major, minor, inode, 0);
     Some(MapsEntry {
         range,
-        offset,
-        executable,
+        file_offset,
+        is_executable,
         identity,
     })
 }

@@ -87,6 +87,11 @@ pub(crate) fn contents(file: &File, access: Access) -> io::Result<(Bytes, Option
     Ok((bytes.into(), None))
 }
 
+/// The contents of a regular file, mapped unless it is small.
+pub fn map_or_read(file: &File) -> io::Result<Bytes> {
+    contents(file, Access::Map).map(|(bytes, _)| bytes)
+}
+
 /// Resolves `path` as a process whose root is `root` would: neither `..` nor a symbolic link
 /// leads out of it.
 pub(crate) fn resolve_within(root: &Path, path: &Path) -> io::Result<PathBuf> {

@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     while let Some(sample) = recording.next_sample()? {
         *ends.entry(sample.end()).or_insert(0u64) += 1;
     }
-    println!("{} samples", recording.session().stats().samples);
+    println!("{} samples", recording.session().stats().samples());
     for (end, count) in ends {
         println!("{count:>10} {end}");
     }

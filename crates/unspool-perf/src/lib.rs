@@ -5,27 +5,29 @@
 //! frames. A [`Recording`] does that for a `perf.data` file, directory or pipe.
 //!
 //! ```
-//! # #[cfg(feature = "file")]
-//! # fn print_stacks(path: &str) -> Result<(), unspool_perf::Error> {
+//! # #[cfg(feature = "file")] {
+//! # std::env::set_current_dir("../../demo").unwrap();
 //! use unspool_elf::{Binaries, Search};
 //! use unspool_perf::{Recording, Session};
 //!
 //! let session = Session::new(Binaries::new(Search::new()));
-//! let mut recording = Recording::open(path, session)?;
+//! let mut recording = Recording::open("perf.data", session)?;
 //! while let Some(sample) = recording.next_sample()? {
 //!     for (frame, location) in sample.locations() {
 //!         let dso = String::from_utf8_lossy(location.dso());
-//!         println!("{:#x} {dso}+{:#x}", frame.lookup_address(), location.offset());
+//!         println!("{:#x} {dso}+{:#x}", frame.lookup_address(), location.dso_offset());
 //!     }
 //!     println!("({})", sample.end());
 //! }
-//! for warning in recording.warnings() {
-//!     eprintln!("{path}: {warning}");
+//! for problem in recording.session().binaries().problems() {
+//!     eprintln!("{problem}");
 //! }
-//! # Ok(())
+//! for warning in recording.warnings() {
+//!     eprintln!("{warning}");
+//! }
+//! # assert!(recording.session().stats().samples() > 0);
 //! # }
-//! # #[cfg(feature = "file")]
-//! # print_stacks("../../demo/perf.data").unwrap();
+//! # Ok::<(), unspool_perf::Error>(())
 //! ```
 //!
 //! The example `live` is a whole profiler on the first layer.
@@ -34,7 +36,7 @@
 //!
 //! - `file` (default): [`Recording`], which reads and writes `perf.data`.
 //! - `zstd` (default): recordings made with `perf record -z`.
-//! - `code-analysis` (default): the default features of [`unspool`].
+//! - `code-analysis` (default): unwinding by the machine code where there is no CFI, and `Audit`.
 
 #[cfg(feature = "code-analysis")]
 mod audit;
@@ -52,7 +54,7 @@ mod warning;
 mod wire;
 
 #[cfg(feature = "code-analysis")]
-pub use audit::{Audit, Calls, CodePlace, Mismatch, SnapshotSize};
+pub use audit::{Audit, CodePlace, Mismatch, SampleChecker, SnapshotSize};
 pub use error::Error;
 pub use event::Event;
 #[cfg(feature = "file")]

@@ -2,7 +2,7 @@
 
 use unspool_elf::Binary;
 
-/// What is mapped at an address, and where in it the address is.
+/// What is mapped at a runtime address, and where in it the address is.
 #[derive(Clone, Copy, Debug)]
 pub struct Location<'a> {
     pub(crate) region: Region<'a>,
@@ -14,9 +14,10 @@ pub struct Location<'a> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Region<'a> {
-    /// A file, or the vdso. [`Location::offset`] is the offset in it.
+    /// A file, or the vdso. [`Location::file_offset`] is the offset in it.
     Binary(&'a Binary),
     /// Executable memory with no file, such as a JIT compiler's output.
+    #[non_exhaustive]
     Generated {
         /// The process that mapped it, whose `perf-PID.map` may name it.
         pid: u32,
@@ -26,10 +27,11 @@ pub enum Region<'a> {
     /// A module of the kernel.
     KernelModule,
     /// Code that the kernel made and named as it ran, such as a BPF program.
+    #[non_exhaustive]
     KernelSymbol {
         /// Its name.
         name: &'a [u8],
-        /// Its first address.
+        /// Its first runtime address.
         start: u64,
     },
     /// Nothing that is known to be executable.
@@ -59,10 +61,25 @@ impl<'a> Location<'a> {
         self.dso
     }
 
-    /// The offset in the binary's file, the kernel module or the kernel symbol. Elsewhere it is the
-    /// address itself.
+    /// What perf prints after that name: the offset in the binary's file, the kernel module or the
+    /// kernel symbol. Elsewhere it is the runtime address itself.
     #[inline]
-    pub fn offset(&self) -> u64 {
+    pub fn dso_offset(&self) -> u64 {
         self.offset
+    }
+
+    /// In a binary, the offset in its file.
+    #[inline]
+    pub fn file_offset(&self) -> Option<u64> {
+        matches!(self.region, Region::Binary(_)).then_some(self.offset)
+    }
+
+    /// In a binary, the address that the linker gave, by which symbols and lines are looked up.
+    /// This opens the file, and is `None` if that cannot be had.
+    pub fn module_address(&self) -> Option<u64> {
+        match self.region {
+            Region::Binary(binary) => binary.file()?.module_address_of(self.offset),
+            _ => None,
+        }
     }
 }

@@ -71,10 +71,10 @@ impl<'a> Sample<'a> {
         self.after_loss
     }
 
-    /// The address that the event was charged to, or 0 if it was not recorded.
+    /// The runtime address that the event was charged to, if it was recorded.
     #[inline]
-    pub fn ip(&self) -> u64 {
-        self.stack.fields.ip.unwrap_or(0)
+    pub fn ip(&self) -> Option<u64> {
+        self.stack.fields.ip
     }
 
     /// The whole stack from the sampled frame outwards: the kernel's frames, then the user's.
@@ -127,7 +127,7 @@ impl<'a> Sample<'a> {
             })
     }
 
-    /// What lay at an address of the process or the kernel when the sample was taken.
+    /// What lay at a runtime address of the process or the kernel when the sample was taken.
     pub fn locate(&self, address: u64) -> Location<'a> {
         let location = self.image.locator().locate(address);
         let is_frame = || {
@@ -143,7 +143,7 @@ impl<'a> Sample<'a> {
         }
     }
 
-    /// The code from an address of the process or the kernel onwards, out of its binary or out of
+    /// The code from a runtime address of the process or the kernel onwards, out of its binary or out of
     /// kcore. It is empty where neither has it.
     pub fn code(&self, address: u64) -> &'a [u8] {
         self.image

@@ -4,20 +4,41 @@ use std::fmt;
 
 /// Counts over the records so far.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Stats {
+    pub(crate) samples: u64,
+    pub(crate) lost_records: u64,
+    /// perf repeats `lost_records` here, so the two must not be added.
+    pub(crate) lost_samples: u64,
+    pub(crate) replaced_mappings: u64,
+    pub(crate) late_records: u64,
+    pub(crate) skipped_records: u64,
+}
+
+impl Stats {
     /// Sample records. One of a `:S` group counts once, however many members it has.
-    pub samples: u64,
-    /// Records of any type that the kernel dropped because a ring buffer was full.
-    pub lost_records: u64,
-    /// Samples reported lost. perf repeats `lost_records` here, so do not add the two.
-    pub lost_samples: u64,
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    /// Records of any type that the kernel dropped, as when a ring buffer was full.
+    pub fn lost_records(&self) -> u64 {
+        self.lost_records.max(self.lost_samples)
+    }
+
     /// Times that a file was mapped over the code of another, as after `dlclose`.
-    pub replaced_mappings: u64,
+    pub fn replaced_mappings(&self) -> u64 {
+        self.replaced_mappings
+    }
+
     /// Records that came after later ones had been handled.
-    pub late_records: u64,
-    /// Records that were left out because they are damaged or belong to no known event.
-    pub skipped_records: u64,
+    pub fn late_records(&self) -> u64 {
+        self.late_records
+    }
+
+    /// Records that were left out because they are damaged, over a limit or of no known event.
+    pub fn skipped_records(&self) -> u64 {
+        self.skipped_records
+    }
 }
 
 /// Something that makes the samples incomplete or less certain. It prints as one line.
@@ -30,22 +51,48 @@ pub enum Warning {
     MetadataLost,
     /// perf was killed before it finished the file. Every whole sample in it is given.
     Unfinished,
-    /// The kernel dropped this many records, which may have held mappings.
-    Lost(u64),
-    /// This many records were left out, the first for the reason given.
-    Skipped(u64, String),
-    /// This many records were handled out of time order.
-    Late(u64),
+    /// The kernel dropped records, which may have held mappings.
+    #[non_exhaustive]
+    Lost {
+        /// How many.
+        count: u64,
+    },
+    /// Records were left out.
+    #[non_exhaustive]
+    Skipped {
+        /// How many.
+        count: u64,
+        /// What was wrong with the first.
+        reason: String,
+    },
+    /// Records were handled out of time order.
+    #[non_exhaustive]
+    Late {
+        /// How many.
+        count: u64,
+    },
     /// The recording holds an instruction trace, which is not decoded.
     TraceNotDecoded,
-    /// User stacks of the named architecture cannot be unwound.
-    UnsupportedArch(String),
+    /// User stacks of an architecture cannot be unwound.
+    #[non_exhaustive]
+    UnsupportedArch {
+        /// Its name.
+        name: String,
+    },
     /// Neither the recording nor its binaries tell the architecture.
     UnknownArch,
-    /// The file at this path was replaced while it was recorded, and only its last build is known.
-    Replaced(String),
-    /// This many threads were forgotten while they may have been alive, to bound memory.
-    ThreadsForgotten(u64),
+    /// A file was replaced while it was recorded, and only its last build is known.
+    #[non_exhaustive]
+    Replaced {
+        /// Its path.
+        path: String,
+    },
+    /// Threads were forgotten while they may have been alive, to bound memory.
+    #[non_exhaustive]
+    ThreadsForgotten {
+        /// How many.
+        count: u64,
+    },
 }
 
 impl fmt::Display for Warning {
@@ -58,16 +105,16 @@ impl fmt::Display for Warning {
             Self::Unfinished => f.write_str(
                 "the recording is unfinished (was perf killed?); its last samples, event names and build ids are missing",
             ),
-            Self::Lost(count) => write!(
+            Self::Lost { count } => write!(
                 f,
                 "the kernel lost {count} records, so later stacks may lack mappings; record with a larger -m"
             ),
-            Self::Skipped(count, why) => write!(f, "skipped {count} records; the first was {why}"),
-            Self::Late(count) => write!(f, "{count} records came too late to be put in time order"),
+            Self::Skipped { count, reason } => write!(f, "skipped {count} records; the first was {reason}"),
+            Self::Late { count } => write!(f, "{count} records came too late to be put in time order"),
             Self::TraceNotDecoded => f.write_str(
                 "the instruction trace (such as Intel PT or CoreSight) is not decoded; only ordinary samples are read",
             ),
-            Self::UnsupportedArch(name) => write!(
+            Self::UnsupportedArch { name } => write!(
                 f,
                 "cannot unwind {}: its samples have only their kernel frames and their sampled frame",
                 name.escape_debug()
@@ -75,12 +122,12 @@ impl fmt::Display for Warning {
             Self::UnknownArch => f.write_str(
                 "neither the recording nor its binaries tell the architecture; give it (--arch) to unwind user stacks",
             ),
-            Self::Replaced(path) => write!(
+            Self::Replaced { path } => write!(
                 f,
                 "{} was replaced during the recording, so its earlier stacks may be wrong; record with --buildid-mmap",
                 path.escape_debug()
             ),
-            Self::ThreadsForgotten(count) => write!(
+            Self::ThreadsForgotten { count } => write!(
                 f,
                 "over the limit on threads or mappings: forgot the {count} threads that had been idle longest"
             ),

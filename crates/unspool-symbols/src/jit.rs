@@ -8,6 +8,9 @@ use unspool::Bytes;
 
 use crate::{Symbol, text};
 
+/// The size of the file. A JVM that has run for weeks writes some hundreds of MiB.
+const MAX_TEXT: u64 = 512 << 20;
+
 /// The names in a `perf-PID.map`: lines of `START SIZE name`, the numbers in hexadecimal.
 ///
 /// The file has no times. Where a compiler has reused an address, the last line for it counts.
@@ -23,13 +26,13 @@ pub struct JitMap {
 }
 
 impl JitMap {
-    /// Reads a map file.
+    /// Reads a map file into memory.
     ///
     /// # Errors
     ///
-    /// If it cannot be read, is not a regular file or is over the size limit.
+    /// If it cannot be read, is not a regular file, is UTF-16 or is over the size limit.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        text::read(path.as_ref()).map(Self::parse)
+        text::load(path.as_ref(), MAX_TEXT, false).map(Self::parse)
     }
 
     /// Where a running process would have its map. In a container that is under another root, and
@@ -48,7 +51,7 @@ impl JitMap {
 
     /// Takes the contents of a map file. Lines of any other form are skipped.
     pub fn parse(text: impl Into<Bytes>) -> Self {
-        let text = text.into();
+        let text = text::with_line_feeds(text.into());
         let mut lines = BTreeMap::new();
         for (at, line) in text::lines(&text) {
             let Some((start, size, _)) = fields(line) else {

@@ -18,9 +18,11 @@ const SMALL: usize = 128 << 10;
 const BLOCK: usize = 512;
 /// A search in place reads this many lines, at most, to find the next symbol.
 const MAX_SKIPPED: usize = 64;
-/// How far the last symbol of the kernel or of a module reaches, as in perf's `symbols__fixup_end`.
 /// How many mentions of the reference symbol are read. Its own line is among the first.
 const MAX_MENTIONS: usize = 4096;
+/// The size of the file. A kernel with all its modules has about 20 MiB.
+const MAX_TEXT: u64 = 64 << 20;
+/// How far the last symbol of the kernel or of a module reaches, as in perf's `symbols__fixup_end`.
 const PAGE: u64 = 4096;
 
 /// The kernel's symbols.
@@ -88,20 +90,23 @@ impl<'a> Line<'a> {
 }
 
 impl Kallsyms {
-    /// Reads `/proc/kallsyms`, or maps a copy of it. Truncating that copy while it is in use ends the
-    /// process with `SIGBUS`; [`parse`](Self::parse) takes bytes that the caller has read.
+    /// Reads `/proc/kallsyms`, or a copy of it, into memory.
     ///
     /// # Errors
     ///
-    /// If it cannot be read, is not a regular file or is over the size limit.
+    /// If it cannot be read, is not a regular file, is UTF-16 or is over the size limit.
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        text::map(path.as_ref()).map(Self::parse)
+        Self::load(path.as_ref(), false)
+    }
+
+    pub(crate) fn load(path: &Path, may_map: bool) -> io::Result<Self> {
+        text::load(path, MAX_TEXT, may_map).map(Self::parse)
     }
 
     /// Takes the contents of such a file. Lines of any other form are skipped.
     pub fn parse(text: impl Into<Bytes>) -> Self {
         let mut symbols = Self {
-            text: text.into(),
+            text: text::with_line_feeds(text.into()),
             ordered: 0,
             blocks: Box::default(),
             rest: OnceLock::new(),
@@ -131,6 +136,7 @@ impl Kallsyms {
     /// them, they come from another boot, and the modules' symbols are no longer used.
     ///
     /// Returns false, and changes nothing, if there is no such symbol or its address is hidden.
+    #[must_use]
     pub fn relocate(&mut self, symbol: &str, address: u64) -> bool {
         let mut lines = memchr::memmem::find_iter(&self.text, symbol)
             .take(MAX_MENTIONS)

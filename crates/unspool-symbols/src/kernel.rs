@@ -54,6 +54,7 @@ impl KernelSearch {
 
     /// Tries the given path, the build-id cache of `search` and the running kernel. Symbols from
     /// the recorded boot come first. Those from another boot are taken only with the same build id.
+    /// A saved copy is mapped, unless `search` [copies files](Search::copy_files).
     ///
     /// # Errors
     ///
@@ -63,7 +64,7 @@ impl KernelSearch {
         if let Some(symbols) = self
             .path
             .as_ref()
-            .and_then(|path| self.read(path, &mut attempts))
+            .and_then(|path| self.read(path, search, &mut attempts))
         {
             return Ok(symbols);
         }
@@ -96,7 +97,7 @@ impl KernelSearch {
             .into_iter()
             .chain(differs.is_none().then_some(Path::new(RUNNING)))
         {
-            match self.read(path, &mut attempts) {
+            match self.read(path, search, &mut attempts) {
                 Some(symbols) if !symbols.is_moved() => return Ok(symbols),
                 Some(symbols) if self.build_id.is_some() => other_boot = Some(symbols),
                 Some(_) => attempts.push(Attempt::new(path.display(), "from another boot")),
@@ -107,8 +108,8 @@ impl KernelSearch {
         other_boot.ok_or(attempts)
     }
 
-    fn read(&self, path: &Path, attempts: &mut Vec<Attempt>) -> Option<Kallsyms> {
-        let relocated = Kallsyms::open(path)
+    fn read(&self, path: &Path, search: &Search, attempts: &mut Vec<Attempt>) -> Option<Kallsyms> {
+        let relocated = Kallsyms::load(path, !search.copies_files())
             .map_err(|error| error.to_string())
             .and_then(|mut symbols| match &self.reference {
                 Some((name, address)) if !symbols.relocate(name, *address) => Err(format!(

@@ -10,7 +10,7 @@
 //! use unspool_symbols::{SymbolTable, demangle};
 //!
 //! let file = ElfFile::open("/proc/self/exe").unwrap();
-//! let main = file.symbols().find(|symbol| symbol.name() == b"main").unwrap().address();
+//! let main = file.symbols().find(|symbol| symbol.name() == b"main").unwrap().module_address();
 //!
 //! let table = SymbolTable::new(&file, None);
 //! let symbol = table.lookup(main + 4).unwrap();

@@ -22,7 +22,7 @@ self_cell::self_cell! {
 }
 
 /// The inlined calls and source lines of an ELF file. Each unit of its DWARF is parsed when an
-/// address first falls in it.
+/// address first falls in it, so threads cannot share a table.
 pub struct SourceTable(Parsed);
 
 /// One function at an address: the one whose code it is, or one that was inlined there.
@@ -77,9 +77,9 @@ impl SourceTable {
 
     /// The functions at a module address, from the innermost inlined one to the one that holds the
     /// code. Empty if the DWARF does not cover the address.
-    pub fn lookup(&self, address: u64) -> Vec<SourceFrame> {
+    pub fn lookup(&self, module_address: u64) -> Vec<SourceFrame> {
         self.0.with_dependent(|_, context| {
-            let Ok(mut frames) = context.find_frames(address).skip_all_loads() else {
+            let Ok(mut frames) = context.find_frames(module_address).skip_all_loads() else {
                 return Vec::new();
             };
             let frames = std::iter::from_fn(|| frames.next().ok().flatten()).take(MAX_INLINED);
@@ -129,8 +129,9 @@ fn shared_file(file: &ElfFile) -> Option<ElfFile> {
     let link = file.section(".gnu_debugaltlink")?;
     let (path, id) = link.split_at(memchr::memchr(0, &link)?);
     let folder = file.path().and_then(|path| path.canonicalize().ok())?;
-    let shared =
-        ElfFile::open(folder.parent()?.join(Path::new(str::from_utf8(path).ok()?))).ok()?;
+    let shared = file
+        .open_alike(&folder.parent()?.join(Path::new(str::from_utf8(path).ok()?)))
+        .ok()?;
     shared
         .build_id()?
         .matches(&BuildId::new(&id[1..]))

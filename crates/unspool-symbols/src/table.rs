@@ -50,14 +50,14 @@ impl SymbolTable {
         Some(Self::new(file, binary.debug_file()))
     }
 
-    /// The function at a module address, which [`ElfFile::address_of`] gives for a file offset.
+    /// The function at a module address, which [`ElfFile::module_address_of`] gives for a file offset.
     /// Among several names for it, the choice is perf's. A PLT stub is `name@plt`.
-    pub fn lookup(&self, address: u64) -> Option<Symbol<'_>> {
-        self.defined(address).or_else(|| {
+    pub fn lookup(&self, module_address: u64) -> Option<Symbol<'_>> {
+        self.defined(module_address).or_else(|| {
             let resolver_name = |resolver| self.defined(resolver).map(|symbol| symbol.name());
             self.plt
                 .get_or_init(|| Plt::new(&self.file, resolver_name))
-                .lookup(address)
+                .lookup(module_address)
         })
     }
 
@@ -99,7 +99,7 @@ impl fmt::Debug for SymbolTable {
     }
 }
 
-type Reader = for<'a> fn(&'a ElfFile, u32) -> Option<unspool_elf::Symbol<'a>>;
+type Reader = for<'a> fn(&'a ElfFile, u32) -> Option<unspool_elf::ElfSymbol<'a>>;
 
 /// The code symbols of one table.
 struct Index {
@@ -119,7 +119,7 @@ struct Entry {
 impl Index {
     fn new<'a>(
         file: &ElfFile,
-        symbols: impl Iterator<Item = unspool_elf::Symbol<'a>>,
+        symbols: impl Iterator<Item = unspool_elf::ElfSymbol<'a>>,
         read: Reader,
     ) -> Self {
         let thumb_bit = u64::from(file.arch() == Some(Arch::Arm));
@@ -127,15 +127,15 @@ impl Index {
         let mut entries = Vec::new();
         symbols.for_each(|symbol| {
             let address = match symbol.kind() {
-                SymbolKind::Function => symbol.address() & !thumb_bit,
+                SymbolKind::Function => symbol.module_address() & !thumb_bit,
                 // `$x` and its like mark the kind of instruction; `.L` is the assembler's own.
                 SymbolKind::Label
                     if !matches!(symbol.name(), [] | [b'$', ..] | [b'.', b'L', ..]) =>
                 {
-                    symbol.address()
+                    symbol.module_address()
                 }
                 SymbolKind::Object if text_end.is_some() && symbol.section_end() == text_end => {
-                    symbol.address()
+                    symbol.module_address()
                 }
                 _ => return,
             };
@@ -152,7 +152,7 @@ impl Index {
         }
     }
 
-    fn symbol(&self, entry: &Entry) -> Option<unspool_elf::Symbol<'_>> {
+    fn symbol(&self, entry: &Entry) -> Option<unspool_elf::ElfSymbol<'_>> {
         (self.read)(&self.file, entry.index)
     }
 

@@ -1,41 +1,45 @@
 //! What the text formats share.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use unspool::Bytes;
 
-/// The size of a symbol file in text. A JVM that has run for weeks writes some hundreds of MiB.
-const MAX_TEXT: u64 = 512 << 20;
-
-fn open(path: &Path) -> io::Result<(File, u64)> {
+/// The contents of a file of at most `limit` bytes. Mapping suits one of which little is read.
+pub(crate) fn load(path: &Path, limit: u64, may_map: bool) -> io::Result<Bytes> {
     let file = unspool_elf::open_regular(path)?;
     let size = file.metadata()?.len();
-    if size > MAX_TEXT {
+    if size > limit {
         return Err(io::Error::new(
             io::ErrorKind::FileTooLarge,
-            format!("larger than {} MiB", MAX_TEXT >> 20),
+            format!("larger than {} MiB", limit >> 20),
         ));
     }
-    Ok((file, size))
-}
-
-/// For a file that is written once and of which little is read. One under `/proc` has no size.
-pub(crate) fn map(path: &Path) -> io::Result<Bytes> {
-    match open(path)? {
-        (_, 0) => read(path).map(Bytes::from),
-        // SAFETY: the bytes are only read, with checked bounds. Another process can still change or
-        // truncate the file, which `Kallsyms::open` documents.
-        (file, _) => unsafe { memmap2::Mmap::map(&file) }.map(Bytes::new),
+    // A file under `/proc` has no size.
+    let text = if may_map && size > 0 {
+        unspool_elf::map_or_read(&file)?
+    } else {
+        let mut text = Vec::new();
+        text.try_reserve_exact(size as usize)?;
+        file.take(limit).read_to_end(&mut text)?;
+        text.into()
+    };
+    if matches!(*text, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "it is UTF-16; save it as UTF-8",
+        ));
     }
+    Ok(text)
 }
 
-pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let (file, size) = open(path)?;
-    let mut text = Vec::with_capacity(size as usize);
-    file.take(MAX_TEXT).read_to_end(&mut text)?;
-    Ok(text)
+/// The same text, with LF in place of CR if that is what ends its lines.
+pub(crate) fn with_line_feeds(text: Bytes) -> Bytes {
+    if unspool_elf::line_end(&text) == b'\n' {
+        return text;
+    }
+    let swap = |&byte| if byte == b'\r' { b'\n' } else { byte };
+    text.iter().map(swap).collect::<Vec<_>>().into()
 }
 
 /// The line that `text` begins with, without its `\n`.

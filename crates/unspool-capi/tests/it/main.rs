@@ -75,20 +75,23 @@ fn c_programs_use_the_shared_library() {
 
 #[test]
 #[ignore = "needs pkg-config, a C++ compiler and AddressSanitizer"]
-fn the_installed_static_library_runs_under_address_sanitizer() {
+fn the_installed_libraries_run_and_the_static_one_under_address_sanitizer() {
     let printed = run(r#"
         sh "$CRATE/install.sh" prefix "$BUILT"
         export PKG_CONFIG_PATH=prefix/lib/pkgconfig
         pkg-config --modversion unspool
         c++ $WARN -pedantic -fsyntax-only -x c++ prefix/include/unspool.h
         cc $WARN -pedantic -std=c99 -fsyntax-only -x c prefix/include/unspool.h
-        rm prefix/lib/libunspool_capi.so
+        cc "$CRATE/tests/programs/api.c" $(pkg-config --cflags --libs unspool)
+        readelf -d a.out | grep -q 'NEEDED.*libunspool_capi.so.1'
+        LD_LIBRARY_PATH=prefix/lib ./a.out
+        rm prefix/lib/libunspool_capi.so*
         for source in tests/programs/api.c examples/backtrace.c; do
             cc -O1 -fsanitize=address -rdynamic "$CRATE/$source" $(pkg-config --static --cflags --libs unspool)
             ./a.out
         done"#);
     assert!(
-        printed.starts_with(concat!(env!("CARGO_PKG_VERSION"), "\ndone\n")),
+        printed.starts_with(concat!(env!("CARGO_PKG_VERSION"), "\ndone\ndone\n")),
         "{printed}"
     );
     assert_is_the_examples_stack(&printed);

@@ -82,6 +82,8 @@ static void structs_can_grow(void) {
     unspool_unwinder_free(unwinder);
     options.later = 1;
     FAILS(unspool_unwinder_new(&options.known, &unwinder), UNSPOOL_ERROR_UNSUPPORTED, "later version");
+    options.known.size = SIZE_MAX;
+    FAILS(unspool_unwinder_new(&options.known, &unwinder), UNSPOOL_ERROR_ARGUMENT, "sizeof");
     options.known.size = 0;
     FAILS(unspool_unwinder_new(&options.known, &unwinder), UNSPOOL_ERROR_ARGUMENT, "sizeof");
 }
@@ -89,6 +91,7 @@ static void structs_can_grow(void) {
 static void on_sample(const unspool_sample *sample, void *seen) {
     unspool_location location = {.size = sizeof location};
     assert(sample->pid == 1 << 30 && sample->time == 99 && sample->cpu == -1 && sample->kernel_frames == 0);
+    assert(sample->comm_length == 6 && !memcmp(sample->comm, "worker", 6));
     assert(sample->trace->count == 1 && sample->trace->end == UNSPOOL_END_MODULE_MISSING);
     OK(unspool_sample_locate(sample, sample->trace->addresses[0], &location));
     assert(location.path_length == 12 && !memcmp(location.path, "/nonexistent", 12) && location.file_offset == 0x3004);
@@ -102,6 +105,7 @@ static void records_give_samples(void) {
         .sample_type = PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER,
         .sample_regs_user = 0x1ffffffff,
         .sample_stack_user = 8,
+        .sample_id_all = 1,
     };
     struct {
         struct perf_event_header header;
@@ -117,9 +121,13 @@ static void records_give_samples(void) {
     OK(unspool_session_new(NULL, &session));
     OK(unspool_session_add_event(session, &attr, sizeof attr, NULL, 0));
     OK(unspool_session_add_process(session, 1 << 30, maps, strlen(maps)));
+    OK(unspool_session_add_thread(session, 1 << 30, 1 << 30, "worker\n", 7));
     assert(unspool_session_feed(session, &record, 20, &trace, on_sample, &seen) == UNSPOOL_ERROR_FORMAT);
     OK(unspool_session_feed(session, &record, sizeof record, &trace, on_sample, &seen));
-    OK(unspool_session_feed(session, NULL, 0, &trace, on_sample, &seen));
+    OK(unspool_session_finish(session, &trace, on_sample, &seen));
+    uint64_t time;
+    OK(unspool_session_time_of(session, &record, sizeof record, &time));
+    assert(time == 99);
     OK(unspool_session_problems(session, &problems));
     assert(seen == 1 && strstr(problems, "cannot use /nonexistent"));
     unspool_session_free(session);

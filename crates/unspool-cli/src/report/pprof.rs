@@ -144,7 +144,7 @@ impl Builder {
                     .filter(|&start| start <= address);
                 (start.unwrap_or(0)..u64::MAX, start.unwrap_or(0))
             }
-            _ => (address.wrapping_sub(location.offset())..u64::MAX, 0),
+            _ => (address.wrapping_sub(location.dso_offset())..u64::MAX, 0),
         };
         let mapping = proto::Mapping {
             id: 0,

@@ -36,7 +36,7 @@ impl Loader<'_> {
             .wrapping_sub(file.layout().entry);
         // With no build id to compare, what the dump says of a file's layout must at least fit.
         let headers = self.notes.auxiliary(AT_PHDR)?.wrapping_sub(bias);
-        if file.address_of(file.layout().segments_offset) != Some(headers) {
+        if file.module_address_of(file.layout().segments_offset) != Some(headers) {
             program.refuse("its entry point is not that of the dumped program");
             return None;
         }

@@ -29,7 +29,7 @@ use crate::{Binaries, Binary, ElfFile, Error, Finder};
 /// let mut unwinder = Unwinder::new();
 /// for thread in core.threads() {
 ///     let trace = core.unwind(&mut unwinder, thread);
-///     println!("{}: {:?} ({})", thread.id(), trace.frames(), trace.end());
+///     println!("{}: {:?} ({})", thread.tid(), trace.frames(), trace.end());
 /// }
 /// # Ok::<(), unspool_elf::Error>(())
 /// ```
@@ -41,7 +41,34 @@ pub struct CoreDump {
     memory: Dumped,
     space: AddressSpace,
     binaries: Binaries,
-    warnings: Vec<String>,
+    warnings: Vec<DumpWarning>,
+}
+
+/// Something that makes a core dump's stacks incomplete or less certain. It prints as one line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DumpWarning {
+    /// The file ends early.
+    #[non_exhaustive]
+    Cut {
+        /// The bytes that it has.
+        present: u64,
+        /// The bytes that its headers describe.
+        whole: u64,
+    },
+    /// It has no `NT_FILE` note, so its binaries are taken from the dynamic loader's list.
+    FilesNotListed,
+}
+
+impl fmt::Display for DumpWarning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cut { present, whole } => write!(f, "the core dump is cut short: it has {present} of {whole} bytes"),
+            Self::FilesNotListed => f.write_str(
+                "the core dump does not list its mapped files, so they are taken by name, with no build id to check",
+            ),
+        }
+    }
 }
 
 impl CoreDump {
@@ -83,18 +110,14 @@ impl CoreDump {
 
         let mut warnings = Vec::new();
         if present < whole {
-            warnings.push(format!(
-                "the core dump is cut short: it has {present} of {whole} bytes"
-            ));
+            warnings.push(DumpWarning::Cut { present, whole });
         }
         if notes.files.is_empty() {
-            warnings.push(
-                "the core dump does not list its mapped files, so they are taken by name, with no build id to check".to_owned(),
-            );
+            warnings.push(DumpWarning::FilesNotListed);
         }
         let memory = Dumped::new(file);
         let (binaries, space) = space::build(arch, &notes, &memory, finder);
-        let pid = notes.pid.unwrap_or(first.id());
+        let pid = notes.pid.unwrap_or(first.tid());
         Ok(Self {
             arch,
             pid,
@@ -117,8 +140,8 @@ impl CoreDump {
         self.pid
     }
 
-    /// The name of the process, as `comm` gives it.
-    pub fn name(&self) -> &[u8] {
+    /// The name of the process.
+    pub fn comm(&self) -> &[u8] {
         &self.name
     }
 
@@ -127,8 +150,8 @@ impl CoreDump {
         &self.threads
     }
 
-    /// What the dump lacks, as sentences for the user.
-    pub fn warnings(&self) -> &[String] {
+    /// What the dump lacks.
+    pub fn warnings(&self) -> &[DumpWarning] {
         &self.warnings
     }
 

@@ -20,7 +20,7 @@ pub struct Thread {
 
 impl Thread {
     /// The thread's id.
-    pub fn id(&self) -> u32 {
+    pub fn tid(&self) -> u32 {
         self.id
     }
 

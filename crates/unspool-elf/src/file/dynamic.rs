@@ -71,6 +71,7 @@ struct Relocation {
 
 impl ElfFile {
     /// The slots through which the file calls functions, or reaches variables, by name.
+    #[doc(hidden)]
     pub fn imports(&self) -> impl Iterator<Item = Import<'_>> {
         let dynamic = self.dynamic();
         let symbols = dynamic.symbols();

@@ -3,7 +3,7 @@
 use unspool::{Function, Role};
 
 use super::roles::role_of;
-use super::{Binding, ElfFile, Symbol, SymbolKind};
+use super::{Binding, ElfFile, ElfSymbol, SymbolKind};
 
 /// The sections whose first byte is entered by a call, or by a jump that stands for one. `.plt` is
 /// not among them: its first stub is entered with more than a return address on the stack.
@@ -47,7 +47,7 @@ impl ElfFile {
 }
 
 #[inline]
-fn function_of(symbol: Symbol<'_>) -> Option<Function> {
+fn function_of(symbol: ElfSymbol<'_>) -> Option<Function> {
     let kind = symbol.kind();
     if !matches!(kind, SymbolKind::Function | SymbolKind::Label) {
         return None;
@@ -57,5 +57,5 @@ fn function_of(symbol: Symbol<'_>) -> Option<Function> {
     let is_entry = kind == SymbolKind::Function
         || role != Role::Ordinary
         || symbol.size() > 0 && symbol.binding() != Binding::Local;
-    is_entry.then(|| Function::new(symbol.address(), symbol.size()).with_role(role))
+    is_entry.then(|| Function::new(symbol.module_address(), symbol.size()).with_role(role))
 }

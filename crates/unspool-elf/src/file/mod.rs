@@ -19,7 +19,7 @@ use unspool::{Arch, Bytes};
 
 pub use dynamic::Import;
 use layout::{Layout, clip};
-pub use symbols::{Binding, Symbol, SymbolKind};
+pub use symbols::{Binding, ElfSymbol, SymbolKind};
 
 use crate::error::Cause;
 use crate::open::{Access, Mapped, contents};
@@ -43,6 +43,7 @@ pub struct ElfFile(Arc<Parsed>);
 struct Parsed {
     data: Bytes,
     mapped: Option<Mapped>,
+    access: Access,
     path: Option<PathBuf>,
     layout: Layout,
     build_id: Option<BuildId>,
@@ -65,7 +66,14 @@ impl ElfFile {
 
     /// Reads an image that is already in memory.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, Error> {
-        Self::parse(bytes.into(), None, None).map_err(|cause| Error::new(None, cause))
+        Self::parse((bytes.into(), None), None, Access::Copy)
+            .map_err(|cause| Error::new(None, cause))
+    }
+
+    /// Maps or copies another file, as was asked for this one.
+    #[doc(hidden)]
+    pub fn open_alike(&self, path: &Path) -> Result<Self, Error> {
+        Self::load(path, self.0.access)
     }
 
     pub(crate) fn load(path: &Path, access: Access) -> Result<Self, Error> {
@@ -84,17 +92,21 @@ impl ElfFile {
         if magic != elf::ELFMAG {
             return Err(Cause::not_elf(&magic));
         }
-        let (data, mapped) = contents(file, access)?;
-        Self::parse(data, mapped, Some(path))
+        Self::parse(contents(file, access)?, Some(path), access)
     }
 
-    fn parse(data: Bytes, mapped: Option<Mapped>, path: Option<&Path>) -> Result<Self, Cause> {
+    fn parse(
+        (data, mapped): (Bytes, Option<Mapped>),
+        path: Option<&Path>,
+        access: Access,
+    ) -> Result<Self, Cause> {
         let layout = Layout::parse(&data)?;
         Ok(Self(Arc::new(Parsed {
             build_id: find_build_id(&layout, &data),
             path: path.map(Path::to_owned),
             data,
             mapped,
+            access,
             layout,
             mini_debug_file: OnceLock::new(),
         })))
@@ -156,12 +168,13 @@ impl ElfFile {
     }
 
     /// Whether the most significant byte of a word comes first.
+    #[doc(hidden)]
     pub fn is_big_endian(&self) -> bool {
         self.layout().endian == Endianness::Big
     }
 
-    /// The address at which this byte of the file is loaded.
-    pub fn address_of(&self, file_offset: u64) -> Option<u64> {
+    /// The module address at which this byte of the file is loaded.
+    pub fn module_address_of(&self, file_offset: u64) -> Option<u64> {
         let holders = self.layout().segments_of(elf::PT_LOAD).filter(|segment| {
             file_offset
                 .checked_sub(segment.offset)
@@ -171,9 +184,9 @@ impl ElfFile {
         Some(segment.address.wrapping_add(file_offset - segment.offset))
     }
 
-    /// The bytes from `address` to the end of its segment. Empty where the file has none.
-    pub fn bytes_at(&self, address: u64) -> &[u8] {
-        self.extent_at(address)
+    /// The bytes from a module address to the end of its segment. Empty where the file has none.
+    pub fn bytes_at(&self, module_address: u64) -> &[u8] {
+        self.extent_at(module_address)
             .map_or(&[], |(offset, size)| self.span(offset, size))
     }
 

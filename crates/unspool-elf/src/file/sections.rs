@@ -45,13 +45,14 @@ impl ElfFile {
         decompress(read(self.layout().endian, &stored)?)
     }
 
-    /// The addresses of a section.
+    /// The module addresses of a section.
     pub fn section_range(&self, name: &str) -> Option<Range<u64>> {
         self.section_header(name).map(Section::range)
     }
 
     /// The file inside `.gnu_debugdata`, which holds the symbols that stripping removed. Always
     /// `None` without the `debugdata` feature.
+    #[doc(hidden)]
     pub fn mini_debug_file(&self) -> Option<&Self> {
         let unpack = || Self::from_bytes(unxz(&self.section(".gnu_debugdata")?)?).ok();
         self.0.mini_debug_file.get_or_init(unpack).as_ref()

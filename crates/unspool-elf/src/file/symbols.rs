@@ -1,4 +1,4 @@
-//! Symbol tables.
+//! ElfSymbol tables.
 
 use std::fmt;
 
@@ -13,7 +13,7 @@ const MAX_NAME: usize = 256 << 10;
 
 /// A symbol that a file defines.
 #[derive(Clone, Copy)]
-pub struct Symbol<'a> {
+pub struct ElfSymbol<'a> {
     /// From the name to the end of the string table, so that no name is read until it is wanted.
     pub(super) strings: &'a [u8],
     value: u64,
@@ -50,7 +50,7 @@ pub enum Binding {
     Weak,
 }
 
-impl<'a> Symbol<'a> {
+impl<'a> ElfSymbol<'a> {
     /// The name, still mangled.
     #[inline]
     pub fn name(&self) -> &'a [u8] {
@@ -59,13 +59,14 @@ impl<'a> Symbol<'a> {
 
     /// Its index in its table.
     #[inline]
+    #[doc(hidden)]
     pub fn index(&self) -> u32 {
         self.index
     }
 
     /// The module address. On ARM, bit 0 of a function's address says that it is Thumb code.
     #[inline]
-    pub fn address(&self) -> u64 {
+    pub fn module_address(&self) -> u64 {
         self.value
     }
 
@@ -96,8 +97,9 @@ impl<'a> Symbol<'a> {
         }
     }
 
-    /// The address at which its section ends, which bounds a symbol of unknown size.
+    /// The module address at which its section ends, which bounds a symbol of unknown size.
     #[inline]
+    #[doc(hidden)]
     pub fn section_end(&self) -> Option<u64> {
         self.section.map(|section| section.range().end)
     }
@@ -108,11 +110,11 @@ impl<'a> Symbol<'a> {
     }
 }
 
-impl fmt::Debug for Symbol<'_> {
+impl fmt::Debug for ElfSymbol<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "Symbol({:?} at {:#x})",
+            "ElfSymbol({:?} at {:#x})",
             String::from_utf8_lossy(self.name()),
             self.value
         )
@@ -126,7 +128,7 @@ pub(super) fn name_at(strings: &[u8]) -> &[u8] {
     memchr::memchr(0, strings).map_or(strings, |end| &strings[..end])
 }
 
-/// Symbol entries and the strings that they refer to.
+/// ElfSymbol entries and the strings that they refer to.
 #[derive(Clone, Copy)]
 pub(super) struct Table<'a> {
     pub file: &'a ElfFile,
@@ -136,7 +138,7 @@ pub(super) struct Table<'a> {
 
 impl<'a> Table<'a> {
     #[inline]
-    pub fn get(self, index: usize) -> Option<Symbol<'a>> {
+    pub fn get(self, index: usize) -> Option<ElfSymbol<'a>> {
         if self.file.layout().is_64 {
             self.read::<Elf64>(index)
         } else {
@@ -145,14 +147,14 @@ impl<'a> Table<'a> {
     }
 
     #[inline]
-    fn read<Elf: FileHeader<Endian = Endianness>>(self, index: usize) -> Option<Symbol<'a>> {
+    fn read<Elf: FileHeader<Endian = Endianness>>(self, index: usize) -> Option<ElfSymbol<'a>> {
         let layout = self.file.layout();
         let entry = self
             .entries
             .get(index.checked_mul(size_of::<Elf::Sym>())?..)?;
         let (entry, _) = pod::from_bytes::<Elf::Sym>(entry).ok()?;
         let section_index = entry.st_shndx(layout.endian);
-        Some(Symbol {
+        Some(ElfSymbol {
             strings: self
                 .strings
                 .get(entry.st_name(layout.endian) as usize..)
@@ -166,33 +168,35 @@ impl<'a> Table<'a> {
         })
     }
 
-    fn defined(self) -> impl Iterator<Item = Symbol<'a>> {
+    fn defined(self) -> impl Iterator<Item = ElfSymbol<'a>> {
         (1..)
             .map_while(move |index| self.get(index))
-            .filter(Symbol::is_defined)
+            .filter(ElfSymbol::is_defined)
     }
 }
 
 impl ElfFile {
     /// The symbols that `.symtab` defines, in its order.
-    pub fn symbols(&self) -> impl Iterator<Item = Symbol<'_>> {
+    pub fn symbols(&self) -> impl Iterator<Item = ElfSymbol<'_>> {
         self.table(elf::SHT_SYMTAB)
             .into_iter()
             .flat_map(Table::defined)
     }
 
     /// The symbols that the dynamic symbol table defines, with or without section headers.
-    pub fn dynamic_symbols(&self) -> impl Iterator<Item = Symbol<'_>> {
+    pub fn dynamic_symbols(&self) -> impl Iterator<Item = ElfSymbol<'_>> {
         self.dynamic_table().into_iter().flat_map(Table::defined)
     }
 
-    /// The symbol at this [index](Symbol::index) of `.symtab`.
-    pub fn symbol(&self, index: u32) -> Option<Symbol<'_>> {
+    /// The symbol at this [index](ElfSymbol::index) of `.symtab`.
+    #[doc(hidden)]
+    pub fn symbol(&self, index: u32) -> Option<ElfSymbol<'_>> {
         self.table(elf::SHT_SYMTAB)?.get(index as usize)
     }
 
-    /// The symbol at this [index](Symbol::index) of the dynamic symbol table.
-    pub fn dynamic_symbol(&self, index: u32) -> Option<Symbol<'_>> {
+    /// The symbol at this [index](ElfSymbol::index) of the dynamic symbol table.
+    #[doc(hidden)]
+    pub fn dynamic_symbol(&self, index: u32) -> Option<ElfSymbol<'_>> {
         self.dynamic_table()?.get(index as usize)
     }
 

@@ -21,6 +21,9 @@ const DEFAULT_MAX_TIME: Duration = Duration::from_secs(30 * 60);
 /// The size of one download. A browser's debug file reaches 5 GiB.
 const DEFAULT_MAX_SIZE: u64 = 8 << 30;
 
+/// A longer time, added to the present one, could overflow.
+const FOR_EVER: Duration = Duration::from_secs(u32::MAX as u64);
+
 /// Says why a file does not serve.
 type Check<'a> = &'a dyn Fn(&ElfFile) -> Result<(), String>;
 
@@ -53,19 +56,21 @@ impl Search {
         self
     }
 
-    /// Sets how long a server may stay silent, how long a download may take, and its size in bytes.
-    pub fn debuginfod_limits(
-        mut self,
-        timeout: Duration,
-        max_time: Duration,
-        max_size: u64,
-    ) -> Self {
-        self.debuginfod = Debuginfod {
-            timeout,
-            max_time,
-            max_size,
-            ..self.debuginfod
-        };
+    /// Sets how long a server may stay silent before it is given up. The default is 20 seconds.
+    pub fn debuginfod_timeout(mut self, timeout: Duration) -> Self {
+        self.debuginfod.timeout = timeout.min(FOR_EVER);
+        self
+    }
+
+    /// Sets how long one download may take. The default is 30 minutes.
+    pub fn debuginfod_max_time(mut self, time: Duration) -> Self {
+        self.debuginfod.max_time = time.min(FOR_EVER);
+        self
+    }
+
+    /// Sets the size of one download. The default is 8 GiB.
+    pub fn debuginfod_max_size(mut self, bytes: u64) -> Self {
+        self.debuginfod.max_size = bytes;
         self
     }
 }
@@ -100,8 +105,7 @@ impl Debuginfod {
                 .ok()
                 .filter(|&value: &u64| value > 0)
         };
-        let seconds =
-            |name| number(name).map(|seconds| Duration::from_secs(seconds.min(u32::MAX.into())));
+        let seconds = |name| number(name).map(|seconds| Duration::from_secs(seconds).min(FOR_EVER));
         let mut client = Self {
             servers: Vec::new(),
             cache: variable("DEBUGINFOD_CACHE_PATH").or(Self::default().cache),

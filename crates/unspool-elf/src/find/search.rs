@@ -87,8 +87,15 @@ impl Search {
     }
 
     /// The file that the build-id cache holds for a build under `name`, such as `kallsyms`.
+    #[doc(hidden)]
     pub fn cached(&self, id: &BuildId, name: &str) -> Option<PathBuf> {
         Some(self.cache_entry(id, name)?).filter(|path| path.is_file())
+    }
+
+    /// What [`copy_files`](Self::copy_files) was given.
+    #[doc(hidden)]
+    pub fn copies_files(&self) -> bool {
+        self.access == Access::Copy
     }
 
     /// Where the cache has or would have it. An entry links to a folder of files, or in the layout

@@ -24,11 +24,11 @@ pub(super) fn own(hunt: &mut Hunt<'_>) -> Option<ElfFile> {
 fn read() -> Result<(ElfFile, String), String> {
     let maps = std::fs::read("/proc/self/maps").map_err(|error| error.to_string())?;
     let entry = crate::parse_maps(&maps)
-        .find(|entry| entry.identity.is_vdso())
+        .find(|entry| entry.identity().is_vdso())
         .ok_or("there is none")?;
     let (start, size) = (
-        entry.range.start as usize,
-        (entry.range.end - entry.range.start) as usize,
+        entry.range().start as usize,
+        (entry.range().end - entry.range().start) as usize,
     );
     // SAFETY: the kernel says that it has mapped the vdso here. It is readable, and stays mapped.
     let bytes =

@@ -79,8 +79,10 @@ fn a_bad_answer_is_refused_and_leaves_nothing_behind() {
         (endless, "larger than the limit of 4096"),
     ] {
         let cache = TempDir::new().unwrap();
-        let search =
-            client(&serve_once(answer, true), cache.path()).debuginfod_limits(LONG, LONG, 4096);
+        let search = client(&serve_once(answer, true), cache.path())
+            .debuginfod_timeout(Duration::MAX)
+            .debuginfod_max_time(LONG)
+            .debuginfod_max_size(4096);
         assert_refused(&search, at("/gone").with_build_id(id(1)), reason);
         assert_eq!(fs::read_dir(&cache).unwrap().count(), 0, "{reason}");
     }
@@ -91,7 +93,7 @@ fn a_server_that_never_answers_or_stalls_is_waited_for_once() {
     for answer in [Vec::new(), ok(100, b"\x7fELF")] {
         let cache = TempDir::new().unwrap();
         let search = client(&serve_once(answer, false), cache.path());
-        let search = search.debuginfod_limits(Duration::from_millis(200), LONG, 4096);
+        let search = search.debuginfod_timeout(Duration::from_millis(200));
         assert_refused(
             &search,
             at("/gone").with_build_id(id(1)),
@@ -105,7 +107,7 @@ fn a_server_that_never_answers_or_stalls_is_waited_for_once() {
 fn a_download_is_limited_in_time() {
     let cache = TempDir::new().unwrap();
     let search = client(&serve_once(ok(100, b"\x7fELF"), false), cache.path());
-    let search = search.debuginfod_limits(LONG, Duration::from_millis(500), 4096);
+    let search = search.debuginfod_max_time(Duration::from_millis(500));
     assert_refused(&search, at("/gone").with_build_id(id(1)), "timeout");
 }
 

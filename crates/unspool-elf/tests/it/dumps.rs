@@ -55,7 +55,7 @@ fn registers_are_read_in_each_architectures_order() {
         let threads: Vec<_> = core
             .threads()
             .iter()
-            .map(|thread| (thread.id(), thread.signal()))
+            .map(|thread| (thread.tid(), thread.signal()))
             .collect();
         assert_eq!(
             (core.arch(), core.pid(), threads),
@@ -106,7 +106,7 @@ fn a_cut_dump_gives_what_it_holds() {
     assert_eq!(bytes, [1, 2, 3, 4]);
     assert!(!core.read(0x1001, &mut bytes) && !core.read(0xfff, &mut bytes));
     assert_eq!(
-        core.warnings()[0],
+        core.warnings()[0].to_string(),
         format!(
             "the core dump is cut short: it has {} of {end} bytes",
             end - 2
@@ -227,7 +227,7 @@ fn every_thread_has_the_stack_that_gdb_shows() {
 
     let core = CoreDump::open(folder.path().join("dump"), search()).unwrap();
     assert_eq!(
-        (core.name(), core.threads().len(), expected.len()),
+        (core.comm(), core.threads().len(), expected.len()),
         (b"crash".as_slice(), 2, 2)
     );
     let mut unwinder = Unwinder::new();
@@ -247,7 +247,7 @@ fn every_thread_has_the_stack_that_gdb_shows() {
                 .frames()
                 .iter()
                 .any(|frame| frame.method() == Method::Signal),
-            thread.id() == core.pid()
+            thread.tid() == core.pid()
         );
     }
 }
@@ -274,10 +274,10 @@ fn qemus_dumps_unwind_by_the_loaders_list() {
             let file = binary
                 .file()
                 .filter(|_| binary.identity().path().ends_with(b"crash"))?;
-            let address = file.address_of(offset)?;
-            let symbol = file
-                .symbols()
-                .find(|symbol| address.wrapping_sub(symbol.address() & !1) < symbol.size())?;
+            let address = file.module_address_of(offset)?;
+            let symbol = file.symbols().find(|symbol| {
+                address.wrapping_sub(symbol.module_address() & !1) < symbol.size()
+            })?;
             String::from_utf8(symbol.name().to_vec())
                 .ok()
                 .filter(|name| name != "_start")

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use unspool::Arch;
-use unspool_elf::{Binding, ElfFile, Symbol, SymbolKind};
+use unspool_elf::{Binding, ElfFile, ElfSymbol, SymbolKind};
 
 use crate::image::{ALLOC_EXECUTE, Image, NOBITS, PROGBITS, PT_LOAD, READ_EXECUTE};
 use crate::program::{Caught, build, search};
@@ -120,7 +120,13 @@ fn dynamic_symbols_and_imports_need_no_section_headers() {
                 .dynamic_symbols()
                 .filter(|symbol| symbol.kind() == SymbolKind::Function);
             functions
-                .map(|symbol| (symbol.name().to_vec(), symbol.address(), symbol.size()))
+                .map(|symbol| {
+                    (
+                        symbol.name().to_vec(),
+                        symbol.module_address(),
+                        symbol.size(),
+                    )
+                })
                 .collect()
         };
         assert!(functions(&whole).iter().any(|(name, ..)| name == b"middle"));
@@ -161,7 +167,7 @@ fn every_architecture_gives_its_symbols_and_imports() {
             .find(|symbol| symbol.name() == b"middle")
             .unwrap();
         assert_eq!(
-            (middle.address(), middle.binding()),
+            (middle.module_address(), middle.binding()),
             (listed(" middle", 1), Binding::Global)
         );
         let import = file
@@ -182,7 +188,7 @@ fn gnu_debugdata_gives_the_stripped_symbols() {
     let pack = "objcopy --only-keep-debug chain mini; xz mini; objcopy -S --add-section .gnu_debugdata=mini.xz chain";
     let folder = build("chain", &format!("cc -O2 $SRC -o chain; {pack}"));
     let file = ElfFile::open(folder.path().join("chain")).unwrap();
-    let is_middle = |symbol: Symbol<'_>| symbol.name() == b"middle";
+    let is_middle = |symbol: ElfSymbol<'_>| symbol.name() == b"middle";
     assert!(!file.symbols().any(is_middle));
     assert!(file.mini_debug_file().unwrap().symbols().any(is_middle));
 }
@@ -213,8 +219,8 @@ fn sections_stand_in_for_missing_program_headers() {
 fn file_offsets_and_addresses_go_through_the_segment() {
     let image = Image::new(Arch::Arm).segment(PT_LOAD, READ_EXECUTE, 0x1_0000, 0x1000, [1, 2, 3]);
     let (file, offset) = (image.file(), 52 + 32);
-    assert_eq!(file.address_of(offset + 2), Some(0x1_0002));
-    assert_eq!(file.address_of(offset + 3), None);
+    assert_eq!(file.module_address_of(offset + 2), Some(0x1_0002));
+    assert_eq!(file.module_address_of(offset + 3), None);
     assert_eq!(file.bytes_at(0x1_0001), [2, 3]);
     assert!(file.bytes_at(0x1_0003).is_empty());
 }

@@ -12,3 +12,4 @@ mod image;
 mod loading;
 mod maps;
 mod program;
+mod threads;

@@ -14,12 +14,12 @@ ffffffffff600000-ffffffffff601000 --xp 00000000 00:00 0                  [vsysca
 
 fn read(text: &str) -> Vec<(u64, u64, bool, bool, String)> {
     let entries = parse_maps(text.as_bytes()).map(|entry| {
-        let path = String::from_utf8(entry.identity.path().to_vec()).unwrap();
+        let path = String::from_utf8(entry.identity().path().to_vec()).unwrap();
         (
-            entry.range.start,
-            entry.offset,
-            entry.executable,
-            entry.identity.is_file(),
+            entry.range().start,
+            entry.file_offset(),
+            entry.is_executable(),
+            entry.identity().is_file(),
             path,
         )
     });
@@ -50,6 +50,8 @@ fn files_are_told_from_anonymous_memory() {
 fn text_that_has_been_through_an_editor_reads_the_same() {
     for text in [
         MAPS.replace('\n', "\r\n"),
+        MAPS.replace('\n', "\r"),
+        MAPS.replace('\n', "\r") + "\n",
         MAPS.replace('\n', "\n\nRss:   4 kB\n"),
         MAPS.replace("55d0", "0x55d0"),
         format!("\u{feff}{}", MAPS.trim_end()),

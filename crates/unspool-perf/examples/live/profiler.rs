@@ -137,9 +137,9 @@ fn name(location: Location<'_>) -> Option<&[u8]> {
         return None;
     };
     let file = binary.file()?;
-    let address = file.address_of(location.offset())?;
+    let address = location.module_address()?;
     let mut symbols = file.symbols().chain(file.dynamic_symbols());
     symbols
-        .find(|symbol| address.wrapping_sub(symbol.address()) < symbol.size())
+        .find(|symbol| address.wrapping_sub(symbol.module_address()) < symbol.size())
         .map(|symbol| symbol.name())
 }

@@ -27,7 +27,7 @@ const INTERRUPT_ENTRIES: [&[u8]; 7] = [
 
 /// Checks the calls in samples with a [`CallChecker`], loading what it needs and remembering what it said.
 #[derive(Default)]
-pub struct Calls {
+pub struct SampleChecker {
     checker: CallChecker,
     remembered: HashMap<[Place; 2], Call>,
     kernel: Option<(ModuleHandle, AddressSpace)>,
@@ -55,7 +55,7 @@ impl Place {
     }
 }
 
-impl Calls {
+impl SampleChecker {
     /// A checker of user frames.
     pub fn new() -> Self {
         Self::default()
@@ -144,9 +144,9 @@ impl Calls {
     }
 }
 
-impl fmt::Debug for Calls {
+impl fmt::Debug for SampleChecker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Calls")
+        f.debug_struct("SampleChecker")
             .field("remembered", &self.remembered.len())
             .finish_non_exhaustive()
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use unspool::{End, Verdict};
 
-pub use self::calls::Calls;
+pub use self::calls::SampleChecker;
 use self::size::Sizes;
 pub use self::size::SnapshotSize;
 use crate::{Location, Sample};
@@ -23,10 +23,10 @@ const MAX_LISTED: usize = 16_384;
 /// # #[cfg(feature = "file")] {
 /// use unspool::{End, Verdict};
 /// use unspool_elf::{Binaries, Search};
-/// use unspool_perf::{Audit, Calls, Recording, Session};
+/// use unspool_perf::{Audit, SampleChecker, Recording, Session};
 ///
 /// let mut recording = Recording::open("perf.data", Session::new(Binaries::new(Search::new())))?;
-/// let (mut audit, mut calls) = (Audit::new(), Calls::new());
+/// let (mut audit, mut calls) = (Audit::new(), SampleChecker::new());
 /// while let Some(sample) = recording.next_sample()? {
 ///     audit.add(&sample, &mut calls, |_address, _location| None);
 /// }
@@ -58,8 +58,8 @@ impl CodePlace {
         &self.dso
     }
 
-    /// As [`Location::offset`], or `None` where the place is a whole function.
-    pub fn offset(&self) -> Option<u64> {
+    /// As [`Location::dso_offset`], or `None` where the place is a whole function.
+    pub fn dso_offset(&self) -> Option<u64> {
         self.offset
     }
 
@@ -116,14 +116,14 @@ impl Audit {
     pub fn add(
         &mut self,
         sample: &Sample<'_>,
-        calls: &mut Calls,
+        calls: &mut SampleChecker,
         mut name: impl FnMut(u64, &Location<'_>) -> Option<String>,
     ) {
         let mut place = |address| {
             let location = sample.locate(address);
             CodePlace {
                 dso: location.dso().into(),
-                offset: Some(location.offset()),
+                offset: Some(location.dso_offset()),
                 function: name(address, &location),
             }
         };

@@ -24,8 +24,13 @@ impl Session {
         self.tasks.edit(task, |process| {
             (process.image, process.before_exec) = Default::default()
         });
-        for entry in parse_maps(maps).filter(|entry| entry.executable) {
-            self.map_code(task, entry.range, entry.offset, entry.identity);
+        for entry in parse_maps(maps).filter(|entry| entry.is_executable()) {
+            self.map_code(
+                task,
+                entry.range(),
+                entry.file_offset(),
+                entry.identity().clone(),
+            );
         }
     }
 

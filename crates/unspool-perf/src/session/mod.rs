@@ -152,7 +152,7 @@ impl Session {
         }
     }
 
-    /// The code from an address of a process or the kernel onwards, as of the last record. It is
+    /// The code from a runtime address of a process or the kernel onwards, as of the last record. It is
     /// empty where neither a binary nor kcore has it.
     pub fn code(&self, pid: i32, address: u64) -> &[u8] {
         let code = self
@@ -184,20 +184,21 @@ impl Session {
 
     /// What makes the samples so far incomplete or less certain.
     pub fn warnings(&self) -> Vec<Warning> {
-        let counted =
-            |count: u64, warning: fn(u64) -> Warning| (count != 0).then(|| warning(count));
+        let stats = &self.stats;
+        let some = |count: u64| (count != 0).then_some(count);
         let warnings = [
-            counted(
-                self.stats.lost_records.max(self.stats.lost_samples),
-                Warning::Lost,
-            ),
-            self.first_skipped
-                .clone()
-                .map(|why| Warning::Skipped(self.stats.skipped_records, why)),
-            counted(self.stats.late_records, Warning::Late),
+            some(stats.lost_records()).map(|count| Warning::Lost { count }),
+            self.first_skipped.clone().map(|reason| Warning::Skipped {
+                count: stats.skipped_records,
+                reason,
+            }),
+            some(stats.late_records).map(|count| Warning::Late { count }),
             self.arch_warning.clone(),
-            self.files.replaced.clone().map(Warning::Replaced),
-            counted(self.tasks.forgotten, Warning::ThreadsForgotten),
+            self.files
+                .replaced
+                .clone()
+                .map(|path| Warning::Replaced { path }),
+            some(self.tasks.forgotten).map(|count| Warning::ThreadsForgotten { count }),
         ];
         warnings.into_iter().flatten().collect()
     }

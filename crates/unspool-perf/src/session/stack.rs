@@ -198,9 +198,13 @@ impl Session {
                 self.arch_warning = Some(match &self.machine {
                     None => Warning::UnknownArch,
                     Some(machine) if machine.arch(fields.abi).is_some() => {
-                        Warning::UnsupportedArch("big-endian code".to_owned())
+                        Warning::UnsupportedArch {
+                            name: "big-endian code".to_owned(),
+                        }
                     }
-                    Some(machine) => Warning::UnsupportedArch(machine.unsupported_name(fields.abi)),
+                    Some(machine) => Warning::UnsupportedArch {
+                        name: machine.unsupported_name(fields.abi),
+                    },
                 });
             }
             return;

@@ -112,6 +112,6 @@ fn has_segment_ending_near(file: &ElfFile, end_offset: u64) -> bool {
     const PAGE: u64 = 4096;
     let last_page = end_offset
         .checked_sub(PAGE)
-        .and_then(|offset| file.address_of(offset));
+        .and_then(|offset| file.module_address_of(offset));
     last_page.is_some_and(|address| file.bytes_at(address).len() as u64 <= PAGE)
 }

@@ -89,7 +89,10 @@ fn a_damaged_record_costs_only_itself() {
     let stubs = [9, 10, 7, 3].map(|kind| e.out().u32(1).record(kind, 0));
     let outcome = read(&Container::new(&e, [stubs.into(), two_rounds(&e)].concat()).file());
     assert_two_rounds(&outcome);
-    assert!(matches!(outcome.warnings[..], [Warning::Skipped(4, _)]));
+    assert!(matches!(
+        outcome.warnings[..],
+        [Warning::Skipped { count: 4, .. }]
+    ));
 }
 
 #[test]

@@ -135,10 +135,11 @@ fn a_late_record_is_counted_and_kept() {
         e.work(P, 4, "/bin/1"),
     ];
     let outcome = read(&Container::new(&e, records).file());
-    assert_eq!(
-        (outcome.times(), outcome.warnings),
-        (vec![5, 4], vec![Warning::Late(1)])
-    );
+    assert_eq!(outcome.times(), [5, 4]);
+    assert!(matches!(
+        outcome.warnings[..],
+        [Warning::Late { count: 1, .. }]
+    ));
 }
 
 #[test]
@@ -189,9 +190,8 @@ fn a_big_endian_machine_gives_its_kernel_frames_and_its_sampled_frame() {
             [KERNEL_TEXT + 0x10, KERNEL_TEXT + 0x20, BASE + 0x40]
         );
         assert_eq!(outcome.samples[0].dsos[2], "/bin/power");
-        assert_eq!(
-            outcome.warnings,
-            [Warning::UnsupportedArch("ppc64".to_owned())]
+        assert!(
+            matches!(&outcome.warnings[..], [Warning::UnsupportedArch { name, .. }] if name == "ppc64")
         );
     }
 }
@@ -351,7 +351,9 @@ fn a_listed_file_that_is_replaced_during_the_recording_gets_a_warning() {
     ] {
         let container = Container::new(&e, vec![mmap([8, 5, 1]), mmap(second)])
             .feature(2, build_id(USER_MODE, &[1; 20], "/app"));
-        let expected = is_replaced.then(|| Warning::Replaced("/app".to_owned()));
-        assert_eq!(read(&container.file()).warnings, expected.as_slice());
+        match &read(&container.file()).warnings[..] {
+            [Warning::Replaced { path, .. }] => assert!(is_replaced && path == "/app"),
+            others => assert!(!is_replaced && others.is_empty()),
+        }
     }
 }

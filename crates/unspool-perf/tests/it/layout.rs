@@ -67,7 +67,7 @@ fn each_event_is_read_by_its_own_layout() {
             .is_err()
     );
     assert!(
-        matches!(&session.warnings()[..], [Warning::Skipped(1, why)] if why.contains("no known event"))
+        matches!(&session.warnings()[..], [Warning::Skipped { count: 1, reason: why, .. }] if why.contains("no known event"))
     );
 }
 
@@ -105,7 +105,7 @@ fn a_group_gives_one_sample_for_each_member_that_moved() {
                 })
                 .unwrap();
         }
-        assert_eq!((&seen[..], session.stats().samples), (expected, 3));
+        assert_eq!((&seen[..], session.stats().samples()), (expected, 3));
     }
 }
 
@@ -285,9 +285,8 @@ fn registers_of_an_unknown_form_leave_the_sampled_frame_and_a_warning() {
         })],
     );
     assert_eq!(seen[0].addresses, [BASE + IN_WORK]);
-    assert_eq!(
-        session.warnings(),
-        [Warning::UnsupportedArch("register ABI 6".to_owned())]
+    assert!(
+        matches!(&session.warnings()[..], [Warning::UnsupportedArch { name, .. }] if name == "register ABI 6")
     );
 }
 

@@ -79,10 +79,11 @@ fn without_round_markers_the_queue_is_bounded_and_nothing_is_dropped() {
     });
     let mut recording = generated(&e, blocks.chain([e.work(P, 5, "/bin/1")]));
     while recording.next_sample().unwrap().is_some() {}
-    assert_eq!(
-        (recording.session().stats().samples, recording.warnings()),
-        (1_100_001, vec![Warning::Late(1)])
-    );
+    assert_eq!(recording.session().stats().samples(), 1_100_001);
+    assert!(matches!(
+        recording.warnings()[..],
+        [Warning::Late { count: 1, .. }]
+    ));
 }
 
 #[test]
@@ -147,7 +148,10 @@ fn threads_whose_exits_were_lost_are_forgotten_and_busy_ones_are_not() {
         restamp(&mut sample, if pid % 1000 == 0 { 10 } else { pid }, 2);
         session.feed(&sample, |_| {}).unwrap();
     }
-    assert_eq!(session.warnings(), [Warning::ThreadsForgotten(65_536)]);
+    assert!(matches!(
+        session.warnings()[..],
+        [Warning::ThreadsForgotten { count: 65_536, .. }]
+    ));
     assert!(feed(&mut session, &[e.work(P, 3, "/bin/1")])[0].is_in("/bin/1", BASE));
 }
 
@@ -161,7 +165,7 @@ fn forks_cannot_multiply_mappings_without_bound() {
     feed(&mut session, &mappings.chain(forks).collect::<Vec<_>>());
     assert!(matches!(
         session.warnings()[..],
-        [Warning::ThreadsForgotten(_)]
+        [Warning::ThreadsForgotten { .. }]
     ));
 }
 
@@ -260,7 +264,7 @@ fn soak(processes: i32, samples_each: u64) -> [isize; 5] {
         let peak = &mut peaks[(index * 5 / processes) as usize];
         *peak = heap::held().max(*peak);
     }
-    assert_eq!(session.stats().samples, processes as u64 * samples_each);
+    assert_eq!(session.stats().samples(), processes as u64 * samples_each);
     peaks
 }
 

@@ -12,3 +12,4 @@ mod limits;
 mod processes;
 #[cfg(target_os = "linux")]
 mod real;
+mod threads;

@@ -182,7 +182,7 @@ fn another_library_at_the_same_address_replaces_the_first() {
         ]
     });
     assert_programs(&seen, &[("first", "/bin/1"), ("first", "/bin/2")]);
-    assert_eq!(session.stats().replaced_mappings, 1);
+    assert_eq!(session.stats().replaced_mappings(), 1);
 }
 
 #[test]
@@ -194,7 +194,7 @@ fn the_right_part_of_a_split_mapping_keeps_its_file_offsets() {
         ]
     });
     assert_programs(&seen, &[("first", "/bin/1")]);
-    assert_eq!(session.stats().replaced_mappings, 0);
+    assert_eq!(session.stats().replaced_mappings(), 0);
     assert_eq!(session.code(10, BASE + CODE)[..5], [0xe8, 0x0b, 0, 0, 0]);
     assert_eq!(session.code(10, BASE + 0x3fc).len(), 4);
     assert!(session.code(10, BASE + 0x400).is_empty());
@@ -227,9 +227,9 @@ fn generated_code_is_named_after_the_process_that_mapped_it() {
         let mut found = None;
         session
             .feed(&Attr::dwarf().work((20, 20), 4, "/bin/1"), |sample| {
-                let location = sample.locate(sample.ip());
+                let location = sample.locate(sample.ip().unwrap());
                 found = Some((
-                    matches!(location.region(), Region::Generated { pid: 10 }),
+                    matches!(location.region(), Region::Generated { pid: 10, .. }),
                     location.dso().to_vec(),
                 ));
             })
@@ -250,7 +250,10 @@ fn samples_after_a_loss_are_flagged_and_the_loss_is_counted_once() {
         ]
     });
     assert_eq!([seen[0].after_loss, seen[1].after_loss], [false, true]);
-    assert_eq!(session.warnings(), [Warning::Lost(298)]);
+    assert!(matches!(
+        session.warnings()[..],
+        [Warning::Lost { count: 298, .. }]
+    ));
 }
 
 #[test]

@@ -87,7 +87,11 @@ impl Summary {
                 time / 1_000_000_000,
                 time % 1_000_000_000
             ));
-            if sample.locate(sample.ip()).dso().ends_with(b"/busy") {
+            if sample
+                .locate(sample.ip().unwrap())
+                .dso()
+                .ends_with(b"/busy")
+            {
                 summary.in_program += 1;
                 summary.complete += usize::from(sample.end() == End::Root);
             }

@@ -52,7 +52,7 @@ fn address(file: &ElfFile, name: &str) -> u64 {
     file.symbols()
         .find(|symbol| symbol.name() == name.as_bytes())
         .unwrap()
-        .address()
+        .module_address()
 }
 
 #[test]

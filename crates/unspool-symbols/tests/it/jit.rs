@@ -7,6 +7,7 @@ use crate::{seeded, text};
 fn every_spelling_of_a_map_gives_the_same_names() {
     for map in [
         "1000 10 JS:*größe 計算 a.js:1\n1010 8 b\n",
+        "1000 10 JS:*größe 計算 a.js:1\r1010 8 b\r",
         "\u{feff}0x1000 0X10 JS:*größe 計算 a.js:1\r\n\r\nnot a line\r\n  0x1010\t8  b",
     ] {
         let map = JitMap::parse(map.as_bytes().to_vec());

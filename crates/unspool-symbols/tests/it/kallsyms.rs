@@ -33,7 +33,12 @@ fn every_spelling_gives_perfs_names() {
             .replace('\n', "\r\n\r\n")
             .replace('\t', " ")
     );
-    for symbols in [parse(SMALL), parse(&odd), parse(SMALL.trim_end())] {
+    for symbols in [
+        parse(SMALL),
+        parse(&odd),
+        parse(&SMALL.replace('\n', "\r")),
+        parse(SMALL.trim_end()),
+    ] {
         assert_eq!(text(symbols.lookup(TEXT + 0x41)).unwrap(), "startup_64+65");
         assert_eq!(text(symbols.lookup(TEXT + 0x80)).unwrap(), "schedule+0");
         assert_eq!(text(symbols.lookup(MODULES + 8)).unwrap(), "first+8");

@@ -5,6 +5,7 @@ mod elf;
 mod jit;
 mod kallsyms;
 mod names;
+mod threads;
 
 fn seeded() -> proptest::test_runner::Config {
     proptest::test_runner::Config {
