@@ -83,6 +83,7 @@ impl Output {
         }
     }
 
+    #[cfg(feature = "flame")]
     pub fn finish_with(self, bytes: &[u8]) -> Result<()> {
         self.writer()
             .write_all(bytes)

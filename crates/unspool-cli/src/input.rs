@@ -202,3 +202,17 @@ pub fn read_samples(
     }
     Ok(Ok(()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn max_stack_raises_the_depth_only_so_far() {
+        let walk = Walk {
+            max_stack: Some(usize::MAX),
+            no_frame_pointers: false,
+        };
+        assert_eq!(walk.options(), Options::new().max_depth(65_536));
+    }
+}

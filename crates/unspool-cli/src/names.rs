@@ -18,7 +18,8 @@ use crate::text::printable;
 
 /// Tables of each kind that are kept at one time. Past it they are dropped, and read again as needed.
 const MAX_TABLES: usize = 4096;
-const MAX_DEMANGLED_NAMES: usize = 1 << 15;
+/// The bytes of demangled names that are kept, each counting as 64 more than its length.
+const MAX_DEMANGLED_BYTES: usize = 8 << 20;
 
 #[derive(Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Names")]
@@ -95,6 +96,7 @@ pub struct Namer {
     jit: HashMap<u32, Option<JitMap>>,
     /// By binary and module address, the names that took demangling.
     demangled: HashMap<(u64, u64), String>,
+    demangled_bytes: usize,
 }
 
 impl Namer {
@@ -114,6 +116,7 @@ impl Namer {
             sources: HashMap::default(),
             jit: HashMap::default(),
             demangled: HashMap::default(),
+            demangled_bytes: 0,
         }
     }
 
@@ -197,13 +200,18 @@ impl Namer {
         });
         match symbols.and_then(|symbols| symbols.lookup(address)) {
             Some(symbol) if matches!(symbol.name(), [b'_', b'Z' | b'R', ..]) => {
-                if self.demangled.len() >= MAX_DEMANGLED_NAMES {
+                if self.demangled_bytes >= MAX_DEMANGLED_BYTES {
                     self.demangled.clear();
+                    self.demangled_bytes = 0;
                 }
                 let name = self
                     .demangled
                     .entry((binary.id(), address - symbol.offset()))
-                    .or_insert_with(|| options.text(symbol.name()));
+                    .or_insert_with(|| {
+                        let name = options.text(symbol.name());
+                        self.demangled_bytes += 64 + name.len();
+                        name
+                    });
                 (site.function.name, site.offset) = (Some(name.clone()), symbol.offset());
             }
             symbol => options.set_symbol(&mut site, symbol),
@@ -352,4 +360,18 @@ fn table<K: std::hash::Hash + Eq, T>(
         tables.clear();
     }
     tables.entry(key).or_insert_with(load).as_ref()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tables_past_the_limit_are_dropped_and_read_again() {
+        let mut tables = HashMap::default();
+        (0..4096).for_each(|key| assert!(table(&mut tables, key, || Some("first")).is_some()));
+        assert_eq!(table(&mut tables, 0, || Some("second")), Some(&"first"));
+        table(&mut tables, 4096, || None);
+        assert_eq!(table(&mut tables, 0, || Some("second")), Some(&"second"));
+    }
 }

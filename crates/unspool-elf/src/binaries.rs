@@ -1,13 +1,13 @@
 //! The binaries that a profiler has met, each opened once and only when it is needed.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use unspool::{AddressSpace, Mapping, ModuleHandle, Part};
 
 use crate::identity::Key;
-use crate::{Attempt, ElfFile, Finder, Identity};
+use crate::{Attempt, ElfFile, Finder, Identity, Problem};
 
 /// The problems that are kept until [`Binaries::take_problems`] is called.
 const MAX_PROBLEMS: usize = 10_000;
@@ -117,14 +117,24 @@ impl Binaries {
     /// Takes the pages of large mapped files out of this process's resident memory. They stay in
     /// the kernel's cache and come back when they are read, so nothing else changes.
     pub fn release_pages(&self) {
-        for binary in lock(&self.known).by_handle.values() {
-            let files = [&binary.0.file, &binary.0.debug_file];
-            files
-                .into_iter()
-                .filter_map(OnceLock::get)
-                .flatten()
-                .for_each(ElfFile::release_pages);
-        }
+        self.for_each_open_file(ElfFile::release_pages);
+    }
+
+    /// A sentence for each section of an open file that could not be decompressed.
+    #[doc(hidden)]
+    pub fn unread_sections(&self) -> BTreeSet<String> {
+        let mut all = BTreeSet::new();
+        self.for_each_open_file(|file| all.extend(file.unread_sections()));
+        all
+    }
+
+    fn for_each_open_file(&self, visit: impl FnMut(&ElfFile)) {
+        let known = lock(&self.known);
+        let files = known
+            .by_handle
+            .values()
+            .flat_map(|binary| [&binary.0.file, &binary.0.debug_file]);
+        files.filter_map(OnceLock::get).flatten().for_each(visit);
     }
 
     /// Forgets the binaries that `keep` rejects, such as those that no process maps any more.
@@ -260,45 +270,4 @@ impl fmt::Debug for Binary {
             String::from_utf8_lossy(self.identity().path())
         )
     }
-}
-
-/// A binary that could not be used. It prints as one line, then one for each place tried.
-#[derive(Clone, Debug)]
-pub struct Problem {
-    identity: Identity,
-    attempts: Vec<Attempt>,
-}
-
-impl Problem {
-    /// Which binary.
-    pub fn identity(&self) -> &Identity {
-        &self.identity
-    }
-
-    /// Each place that was tried, and why it was refused.
-    pub fn attempts(&self) -> &[Attempt] {
-        &self.attempts
-    }
-}
-
-impl fmt::Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "cannot use {}",
-            printable(&String::from_utf8_lossy(self.identity.path()))
-        )?;
-        match self.identity.build_id() {
-            Some(id) => write!(f, " (build id {id})")?,
-            None => write!(f, " (no build id recorded)")?,
-        }
-        self.attempts
-            .iter()
-            .try_for_each(|attempt| write!(f, "\n  {}", printable(&attempt.to_string())))
-    }
-}
-
-/// A recorded path must not break a line or steer a terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "?")
 }

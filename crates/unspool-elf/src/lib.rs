@@ -45,9 +45,10 @@ mod identity;
 mod live;
 mod maps;
 mod open;
+mod problem;
 mod saved;
 
-pub use binaries::{Binaries, Binary, Problem};
+pub use binaries::{Binaries, Binary};
 pub use build_id::BuildId;
 pub use dump::{CoreDump, DumpWarning, Thread};
 pub use error::Error;
@@ -57,6 +58,7 @@ pub use identity::Identity;
 #[cfg(target_os = "linux")]
 pub use live::{ThreadStack, interrupted_registers};
 pub use maps::{MapsEntry, parse_maps};
+pub use problem::Problem;
 
 // Hidden items, here and on the types above, serve the other unspool crates, which ask for this
 // exact version. They are no part of the API.

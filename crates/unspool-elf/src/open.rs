@@ -15,6 +15,8 @@ const SMALL_FILE: u64 = 64 << 10;
 /// A smaller file's pages are not worth the faults that bring them back.
 #[cfg(unix)]
 const RELEASED_FILE: usize = 4 << 20;
+/// The size of a file that is copied. A browser's debug file reaches 5 GiB.
+const MAX_COPIED: u64 = 8 << 30;
 /// The symbolic links that one path may lead through, as the kernel's `MAXSYMLINKS`.
 const MAX_SYMLINKS: usize = 40;
 
@@ -80,6 +82,13 @@ pub(crate) fn contents(file: &File, access: Access) -> io::Result<(Bytes, Option
         // or truncate the file; `ElfFile::open` documents that, and `Access::Copy` avoids it.
         let mapped = Mapped(Arc::new(unsafe { Mmap::map(file) }?));
         return Ok((Bytes::new(mapped.clone()), Some(mapped)));
+    }
+    if size > MAX_COPIED {
+        let message = format!(
+            "larger than the {} GiB that may be copied",
+            MAX_COPIED >> 30
+        );
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
     }
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(usize::try_from(size).unwrap_or(usize::MAX))?;

@@ -23,51 +23,40 @@ pub(crate) struct Order {
 }
 
 impl Order {
-    /// That of `struct user_regs_struct`, which a core dump holds.
-    pub fn of_dump(arch: Arch) -> Option<Self> {
-        let (pc, sp, first, numbers): (_, _, _, &[u16]) = match arch {
-            Arch::X86_64 => (
-                16,
-                19,
-                0,
-                &[15, 14, 13, 12, 6, 3, 11, 10, 9, 8, 0, 2, 1, 4, 5],
-            ),
-            Arch::X86 => (12, 15, 0, &[3, 1, 2, 6, 7, 5, 0]),
-            Arch::Aarch64 => (32, 31, 0, &IN_ORDER),
-            Arch::Arm => (15, 13, 0, &IN_ORDER[..15]),
-            Arch::Riscv64 => (0, 2, 0, &IN_ORDER),
-            _ => return None,
-        };
-        Some(Self {
+    fn new(arch: Arch, [pc, sp, first]: [usize; 3], numbers: &'static [u16]) -> Self {
+        Self {
             arch,
             pc,
             sp,
             first,
             numbers,
+        }
+    }
+
+    /// That of `struct user_regs_struct`, which a core dump holds.
+    pub fn of_dump(arch: Arch) -> Option<Self> {
+        const X86_64: &[u16] = &[15, 14, 13, 12, 6, 3, 11, 10, 9, 8, 0, 2, 1, 4, 5];
+        Some(match arch {
+            Arch::X86_64 => Self::new(arch, [16, 19, 0], X86_64),
+            Arch::X86 => Self::new(arch, [12, 15, 0], &[3, 1, 2, 6, 7, 5, 0]),
+            Arch::Aarch64 => Self::new(arch, [32, 31, 0], &IN_ORDER),
+            Arch::Arm => Self::new(arch, [15, 13, 0], &IN_ORDER[..15]),
+            Arch::Riscv64 => Self::new(arch, [0, 2, 0], &IN_ORDER),
+            _ => return None,
         })
     }
 
     /// That of `struct sigcontext`, which a signal handler is given.
     #[cfg(target_os = "linux")]
     pub fn of_signal(arch: Arch) -> Option<Self> {
-        let (pc, sp, first, numbers): (_, _, _, &[u16]) = match arch {
-            Arch::X86_64 => (
-                16,
-                15,
-                0,
-                &[8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2],
-            ),
-            Arch::X86 => (14, 7, 4, &[7, 6, 5, 4, 3, 2, 1, 0]),
-            Arch::Aarch64 => (33, 32, 1, &IN_ORDER[..31]),
-            Arch::Arm => (18, 16, 3, &IN_ORDER[..15]),
-            _ => return Self::of_dump(arch),
-        };
-        Some(Self {
-            arch,
-            pc,
-            sp,
-            first,
-            numbers,
+        const X86_64: &[u16] = &[8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2];
+        Some(match arch {
+            Arch::X86_64 => Self::new(arch, [16, 15, 0], X86_64),
+            Arch::X86 => Self::new(arch, [14, 7, 4], &[7, 6, 5, 4, 3, 2, 1, 0]),
+            Arch::Aarch64 => Self::new(arch, [33, 32, 1], &IN_ORDER[..31]),
+            Arch::Arm => Self::new(arch, [18, 16, 3], &IN_ORDER[..15]),
+            Arch::Riscv64 => Self::of_dump(arch)?,
+            _ => return None,
         })
     }
 

@@ -129,7 +129,7 @@ impl fmt::Display for Warning {
             ),
             Self::ThreadsForgotten { count } => write!(
                 f,
-                "over the limit on threads or mappings: forgot the {count} threads that had been idle longest"
+                "over the limit on threads, mappings or binaries: forgot the {count} threads that had been idle longest"
             ),
         }
     }

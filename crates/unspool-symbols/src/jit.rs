@@ -10,6 +10,8 @@ use crate::{Symbol, text};
 
 /// The size of the file. A JVM that has run for weeks writes some hundreds of MiB.
 const MAX_TEXT: u64 = 512 << 20;
+/// The starts and ends of code that are kept. The largest code caches hold some 100,000 functions.
+const MAX_BOUNDS: usize = 4 << 20;
 
 /// The names in a `perf-PID.map`: lines of `START SIZE name`, the numbers in hexadecimal.
 ///
@@ -51,7 +53,10 @@ impl JitMap {
 
     /// Takes the contents of a map file. Lines of any other form are skipped.
     pub fn parse(text: impl Into<Bytes>) -> Self {
-        let text = text::with_line_feeds(text.into());
+        Self::index(text::with_line_feeds(text.into()), MAX_BOUNDS)
+    }
+
+    fn index(text: Bytes, max_bounds: usize) -> Self {
         let mut lines = BTreeMap::new();
         for (at, line) in text::lines(&text) {
             let Some((start, size, _)) = fields(line) else {
@@ -63,6 +68,10 @@ impl JitMap {
                 lines.remove(&covered);
             }
             lines.extend([(start, Some(at)), (end, after)]);
+            // Leaving out later lines would give old names to reused addresses. This gives none.
+            while lines.len() > max_bounds {
+                lines.pop_first();
+            }
         }
         Self { text, lines }
     }
@@ -97,4 +106,17 @@ fn fields(line: &[u8]) -> Option<(u64, u64, &[u8])> {
     let (start, rest) = text::hex_field(line)?;
     let (size, name) = text::hex_field(rest)?;
     Some((start, size, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_the_limit_the_lowest_code_loses_its_names() {
+        let map = JitMap::index(b"30 8 old\n20 8 b\n10 8 a\n30 8 new\n".to_vec().into(), 4);
+        let names =
+            [0x10, 0x20, 0x30].map(|address| map.lookup(address).map(|symbol| symbol.name()));
+        assert_eq!(names, [None, Some(&b"b"[..]), Some(b"new")]);
+    }
 }

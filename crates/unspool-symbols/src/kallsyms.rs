@@ -175,9 +175,8 @@ impl Kallsyms {
         let is_last = next.is_none_or(|next| next.module != line.module);
         let offset = address.checked_sub(line.address)?;
         (!is_last || offset < 2 * PAGE - line.address % PAGE).then_some(Symbol {
-            name: line.name,
-            offset,
             module: line.module,
+            ..Symbol::new(line.name, offset)
         })
     }
 

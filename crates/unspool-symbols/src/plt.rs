@@ -193,3 +193,14 @@ fn riscv64(code: &[u8], address: u64) -> Option<(Target, usize)> {
     (auipc & 0xfff == 0xe17 && ld & 0xf_ffff == 0xe_3e03)
         .then(|| (Target::Slot(address.wrapping_add_signed(distance)), 8))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_so_many_stubs_are_read() {
+        let code = [0xff, 0x25, 0, 0, 0, 0, 0x66, 0x90].repeat((1 << 20) + 9);
+        assert_eq!(find_stubs(Some(Arch::X86_64), &code, 0, 0).len(), 1 << 20);
+    }
+}

@@ -1,5 +1,8 @@
 //! The result of a lookup.
 
+/// A longer name is cut, as it is in an ELF file.
+const MAX_NAME: usize = 256 << 10;
+
 /// The named piece of code that holds an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Symbol<'a> {
@@ -11,7 +14,7 @@ pub struct Symbol<'a> {
 impl<'a> Symbol<'a> {
     pub(crate) fn new(name: &'a [u8], offset: u64) -> Self {
         Self {
-            name,
+            name: &name[..name.len().min(MAX_NAME)],
             offset,
             module: None,
         }

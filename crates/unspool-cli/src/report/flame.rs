@@ -8,6 +8,7 @@ use inferno::flamegraph::color::{Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 use unspool::End;
 
+use super::Budget;
 use super::fold::Folded;
 use crate::file::{Contents, Output};
 use crate::stacks::StackOptions;
@@ -18,6 +19,9 @@ const CUT: Color = Color {
     g: 185,
     b: 210,
 };
+
+/// What inferno takes for each frame, drawn or not.
+const FRAME_BYTES: usize = 128;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,14 +39,18 @@ pub struct Flame {
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
     #[command(flatten)]
+    budget: Budget,
+    #[command(flatten)]
     stacks: StackOptions,
 }
 
 impl Flame {
     pub fn run(&self) -> Result<()> {
         let output = Output::create(&self.output, &self.stacks.input, Contents::Binary)?;
-        let folded = Folded::read(&self.stacks, true)?;
-        if folded.text.is_empty() {
+        let folded = Folded::read(&self.stacks, true, self.budget)?;
+        let total = folded.lines.total();
+        let text = folded.lines.into_text(self.budget, FRAME_BYTES)?;
+        if text.is_empty() {
             folded.outcome?;
             bail!(
                 "{}, so there is nothing to draw",
@@ -65,9 +73,7 @@ impl Flame {
         options.deterministic = true;
         options.text_truncate_direction = TextTruncateDirection::Right;
         options.palette_map = Some(&mut palette);
-        let total = folded.text.lines().try_fold(0u64, |sum, line| {
-            sum.checked_add(line.rsplit(' ').next()?.parse().ok()?)
-        });
+
         total.with_context(|| {
             format!(
                 "{}: damaged: its periods add up to more than 64 bits",
@@ -75,7 +81,7 @@ impl Flame {
             )
         })?;
         let mut svg = Vec::new();
-        flamegraph::from_lines(&mut options, folded.text.lines(), &mut svg)
+        flamegraph::from_lines(&mut options, text.lines(), &mut svg)
             .context("cannot draw the flame graph")?;
         output.finish_with(&svg)?;
         folded.outcome

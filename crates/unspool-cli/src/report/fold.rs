@@ -1,14 +1,16 @@
 //! `unspool fold`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::io::BufWriter;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use unspool::{End, Frame, Method};
 use unspool_perf::Sample;
 
-use super::{Interner, Tally};
+use super::lines::Lines;
+use super::{Budget, Interner, Tally};
 use crate::file::{Contents, Output};
 use crate::input::read_samples;
 use crate::names::{Detail, Function, Site};
@@ -22,8 +24,8 @@ Examples:
   unspool fold > stacks.folded
   unspool fold --comm rustc --inline --stitch";
 
-/// What follows a frame's name, by the low bits of its number in a key.
-const MARKS: [&str; 4] = ["", " [stitched]", " [tail_call]", ""];
+/// What an address, or a label besides its text, takes in a table that is growing.
+const SITE_BYTES: usize = 96;
 
 /// Print one line for each distinct stack, with the sum of its periods
 #[derive(Args)]
@@ -36,24 +38,31 @@ pub struct Fold {
     #[arg(long)]
     ends: bool,
     #[command(flatten)]
+    budget: Budget,
+    #[command(flatten)]
     stacks: StackOptions,
 }
 
 impl Fold {
     pub fn run(&self) -> Result<()> {
         let output = Output::create(&self.output, &self.stacks.input, Contents::Text)?;
-        let folded = Folded::read(&self.stacks, self.ends)?;
+        let folded = Folded::read(&self.stacks, self.ends, self.budget)?;
         if let Some(why) = &folded.why_empty {
             warn(why);
         }
-        output.finish_with(folded.text.as_bytes())?;
+        let writer = BufWriter::with_capacity(64 << 10, output.writer());
+        folded
+            .lines
+            .write(writer)
+            .with_context(|| format!("cannot write {}", output.name()))?;
+        output.finish()?;
         folded.outcome
     }
 }
 
 /// A recording as folded stacks.
-pub struct Folded {
-    pub text: String,
+pub(super) struct Folded {
+    pub lines: Lines,
     #[cfg_attr(not(feature = "flame"), allow(dead_code))]
     pub event: String,
     pub why_empty: Option<String>,
@@ -69,7 +78,7 @@ struct Folder {
 }
 
 impl Folded {
-    pub fn read(options: &StackOptions, shows_ends: bool) -> Result<Self> {
+    pub fn read(options: &StackOptions, shows_ends: bool, budget: Budget) -> Result<Self> {
         let (mut recording, mut stacks) = options.open(Detail::Symbols)?;
         let mut folder = Folder::default();
         let (mut event, mut left_out) = (None::<String>, BTreeSet::new());
@@ -92,7 +101,7 @@ impl Folded {
             }
             folder.push(frame_text(&printable(sample.comm())));
             folder.tally.count(sample.period());
-            Ok(())
+            budget.check(folder.tally.bytes)
         })?;
         options.input.report_warnings(&recording);
         let why_empty = (event.is_none() && outcome.is_ok()).then(|| options.why_empty(&recording));
@@ -104,7 +113,7 @@ impl Folded {
             ));
         }
         Ok(Self {
-            text: folder.into_text(),
+            lines: Lines::new(folder.labels.into_values(), folder.tally),
             event,
             why_empty,
             outcome,
@@ -114,24 +123,15 @@ impl Folded {
 
 impl Folder {
     fn push(&mut self, label: String) {
-        self.tally.key.push(self.labels.number(label) << 2);
+        let number = self.number(label);
+        self.tally.key.push(number << 2);
     }
 
-    fn into_text(self) -> String {
-        let labels = self.labels.into_values();
-        let mut lines = BTreeMap::<_, u64>::new();
-        for (key, total) in self.tally.totals {
-            let frames = key
-                .iter()
-                .rev()
-                .flat_map(|&frame| [";", &labels[frame as usize >> 2], MARKS[frame as usize & 3]]);
-            let period = lines.entry(frames.skip(1).collect::<String>()).or_default();
-            *period = period.saturating_add(total.period);
-        }
-        lines
-            .into_iter()
-            .map(|(stack, period)| format!("{stack} {period}\n"))
-            .collect()
+    fn number(&mut self, label: String) -> u32 {
+        let (known, bytes) = (self.labels.numbers.len(), SITE_BYTES + label.capacity());
+        let number = self.labels.number(label);
+        self.tally.bytes += bytes * (self.labels.numbers.len() - known);
+        number
     }
 }
 
@@ -149,7 +149,8 @@ impl Format for Folder {
             .chain(site.inlined.iter().rev())
             .map(label)
             .collect();
-        self.labels.number(frames.join(";"))
+        self.tally.bytes += SITE_BYTES;
+        self.number(frames.join(";"))
     }
 
     fn add_frame(&mut self, shown: Shown, label: u32) {

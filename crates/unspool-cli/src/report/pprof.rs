@@ -2,10 +2,10 @@
 
 mod proto;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -13,13 +13,16 @@ use prost::Message;
 use unspool::{Frame, Method};
 use unspool_perf::{Region, Sample};
 
-use super::{Interner, Tally};
+use super::{Budget, Interner, Tally};
 use crate::file::{Contents, Output};
 use crate::input::read_samples;
 use crate::names::{Detail, Site};
 use crate::progress::Progress;
 use crate::stacks::{Format, Shown, StackOptions};
 use crate::text::printable;
+
+/// About what a location, a line or a string takes, in its table and as a message.
+const ENTRY_BYTES: usize = 256;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,6 +36,8 @@ pub struct Pprof {
     /// The profile, or - for standard output
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: PathBuf,
+    #[command(flatten)]
+    budget: Budget,
     #[command(flatten)]
     stacks: StackOptions,
 }
@@ -49,15 +54,16 @@ impl Pprof {
                 stacks.visit(sample, &mut builder);
                 builder.tally.count(sample.period());
             }
-            Ok(())
+            self.budget.check(builder.tally.bytes)
         })?;
         self.stacks.report_warnings(
             &recording,
             builder.tally.totals.is_empty() && outcome.is_ok(),
         );
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-        gzip.write_all(&builder.finish().encode_to_vec())?;
-        output.finish_with(&gzip.finish()?)?;
+        let mut gzip = GzEncoder::new(output.writer(), Compression::fast());
+        let written = builder.write(&mut gzip).and(gzip.finish().map(drop));
+        written.with_context(|| format!("cannot write {}", output.name()))?;
+        output.finish()?;
         outcome
     }
 }
@@ -83,7 +89,10 @@ impl Builder {
     fn string(&mut self, text: &str) -> i64 {
         match self.strings.numbers.get(text) {
             Some(&number) => number.into(),
-            None => self.strings.number(text.to_owned()).into(),
+            None => {
+                self.tally.bytes += ENTRY_BYTES + 2 * text.len();
+                self.strings.number(text.to_owned()).into()
+            }
         }
     }
 
@@ -158,13 +167,14 @@ impl Builder {
         u64::from(self.mappings.number(mapping)) + 1
     }
 
-    fn finish(mut self) -> proto::Profile {
+    /// Messages that follow each other are merged, so the samples are written some at a time.
+    fn write(mut self, out: &mut impl Write) -> io::Result<()> {
         let [samples, count, comm, pid, tid, end] =
             ["samples", "count", "comm", "pid", "tid", "end"].map(|text| self.string(text));
         let events = self.events.into_values();
         let mut totals: Vec<_> = self.tally.totals.into_iter().collect();
         totals.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        let sample = totals.into_iter().map(|(key, total)| {
+        let mut sample = totals.into_iter().map(|(key, total)| {
             let mut value = vec![0; 1 + events.len()];
             value[0] = total.samples as i64;
             value[1 + key[0] as usize] = i64::try_from(total.period).unwrap_or(i64::MAX);
@@ -187,6 +197,19 @@ impl Builder {
                 label: vec![text(comm, 1), number(pid, 2), number(tid, 3), text(end, 4)],
             }
         });
+        loop {
+            let sample: Vec<_> = sample.by_ref().take(64).collect();
+            if sample.is_empty() {
+                break;
+            }
+            out.write_all(
+                &proto::Profile {
+                    sample,
+                    ..Default::default()
+                }
+                .encode_to_vec(),
+            )?;
+        }
         let strings = self.strings.into_values();
         let mut mapping: Vec<_> = self
             .mappings
@@ -200,8 +223,8 @@ impl Builder {
             let path = &strings[mapping.filename as usize];
             path.starts_with('[') || path.contains(".so") || path.ends_with(".map")
         });
-        proto::Profile {
-            sample: sample.collect(),
+        let rest = proto::Profile {
+            sample: Vec::new(),
             default_sample_type: events.first().map_or(samples, |event| event.kind),
             sample_type: [proto::ValueType {
                 kind: samples,
@@ -228,7 +251,8 @@ impl Builder {
             duration_nanos: self
                 .times
                 .map_or(0, |(first, last)| i64::try_from(last - first).unwrap_or(0)),
-        }
+        };
+        out.write_all(&rest.encode_to_vec())
     }
 }
 
@@ -248,6 +272,7 @@ impl Format for Builder {
                 });
             }
         }
+        self.tally.bytes += ENTRY_BYTES * (1 + line.len()) + outermost.0.len();
         let address = frame.lookup_address();
         let mapping_id = self.mapping(&site.dso, sample, address);
         self.locations.push(proto::Location {
@@ -284,6 +309,7 @@ impl Format for Builder {
                 function_id: self.function(&name, file),
                 line,
             });
+            self.tally.bytes += ENTRY_BYTES * location.line.len() + name.len();
             self.marked
                 .insert((site, mark), self.locations.len() as u32);
             self.locations.push(location);

@@ -4,9 +4,17 @@
 mod check;
 mod damage;
 mod inject;
+mod limits;
 mod peers;
 mod reports;
 mod script;
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../../unspool-perf/tests/it/build/mod.rs"]
+mod build;
+#[allow(dead_code)]
+#[path = "../../../unspool-elf/tests/it/image.rs"]
+mod image;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -8,6 +8,7 @@ use unspool::{AddressSpace, Arch};
 
 use super::memory::Dumped;
 use super::notes::Notes;
+use super::space::MAX_MAPPINGS;
 use crate::file::layout::Segment;
 use crate::{Binaries, Binary, ElfFile, Identity};
 
@@ -94,10 +95,12 @@ fn dynamic_segment(file: &ElfFile) -> Option<&Segment> {
 }
 
 fn map(space: &mut AddressSpace, binary: &Binary, file: &ElfFile, bias: u64) {
+    let room = MAX_MAPPINGS.saturating_sub(space.mappings().len());
     for segment in file
         .layout()
         .segments_of(elf::PT_LOAD)
         .filter(|segment| segment.executable)
+        .take(room)
     {
         let start = segment.address.wrapping_add(bias);
         space.map(

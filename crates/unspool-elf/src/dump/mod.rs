@@ -116,7 +116,7 @@ impl CoreDump {
             warnings.push(DumpWarning::FilesNotListed);
         }
         let memory = Dumped::new(file);
-        let (binaries, space) = space::build(arch, &notes, &memory, finder);
+        let (binaries, space) = space::build(arch, &notes, &memory, finder)?;
         let pid = notes.pid.unwrap_or(first.tid());
         Ok(Self {
             arch,

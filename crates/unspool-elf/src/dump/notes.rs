@@ -13,7 +13,7 @@ use crate::file::layout::{Layout, Note};
 /// The threads of one dump. The largest servers run some tens of thousands.
 const MAX_THREADS: usize = 1 << 18;
 /// The mapped files of one dump. Linux allows 65,530 mappings by default, and some systems 2^20.
-const MAX_FILES: usize = 1 << 21;
+const MAX_FILES: usize = 1 << 20;
 /// The note segments that are read. The kernel and gdb write one.
 const MAX_NOTE_SEGMENTS: usize = 16;
 /// The words of the auxiliary vector that are read. The kernel has about 50.

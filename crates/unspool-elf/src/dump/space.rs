@@ -7,6 +7,7 @@ use unspool::{AddressSpace, Arch, Module};
 use super::loader::Loader;
 use super::memory::Dumped;
 use super::notes::Notes;
+use crate::error::Cause;
 use crate::{Attempt, Binaries, BuildId, ElfFile, Finder, Identity};
 
 /// How much of a mapping is searched for a build id: the largest page.
@@ -14,6 +15,10 @@ const FIRST_PAGE: usize = 64 << 10;
 /// ARM's kernel and QEMU put their signal trampolines in one read-only page with no file. As a
 /// module, its code is read. Larger ranges are a JIT's, where frame pointers serve better.
 const TRAMPOLINE_PAGE: u64 = 4096;
+/// Such pages that become modules. The rest count as generated code.
+const MAX_TRAMPOLINES: usize = 1024;
+/// The mappings that hold code, or in a dump of gdb's may do.
+pub(super) const MAX_MAPPINGS: usize = 1 << 18;
 /// The entry of the auxiliary vector that holds the address of the vdso.
 const AT_SYSINFO_EHDR: u64 = 33;
 
@@ -22,16 +27,24 @@ pub(super) fn build(
     notes: &Notes<'_>,
     memory: &Dumped,
     finder: impl Finder + 'static,
-) -> (Binaries, AddressSpace) {
+) -> Result<(Binaries, AddressSpace), Cause> {
     let vdso_address = notes.auxiliary(AT_SYSINFO_EHDR);
     let vdso = vdso_address.and_then(|address| ElfFile::from_bytes(memory.bytes_at(address)?).ok());
     let binaries = Binaries::new(WithVdso { vdso, finder });
-    let mut space = AddressSpace::new();
+    let (mut space, mut trampolines) = (AddressSpace::new(), 0);
+    let mut room = 0..MAX_MAPPINGS;
+    let mut count_mapping = || {
+        room.next().ok_or(Cause::TooMany {
+            what: "mappings of code",
+            limit: MAX_MAPPINGS,
+        })
+    };
     for segment in memory
         .segments()
         .iter()
         .filter(|segment| segment.executable)
     {
+        count_mapping()?;
         let range = segment.address..segment.address.saturating_add(segment.memory_size);
         if vdso_address == Some(segment.address) {
             space.map(
@@ -44,8 +57,10 @@ pub(super) fn build(
             );
         } else if segment.memory_size <= TRAMPOLINE_PAGE
             && !segment.writable
+            && trampolines < MAX_TRAMPOLINES
             && let Some(code) = memory.bytes_at(segment.address)
         {
+            trampolines += 1;
             space.map(range, 0, Module::builder(arch).code(0, code).build().into());
         } else {
             space.map_generated(range);
@@ -76,6 +91,7 @@ pub(super) fn build(
             .is_none_or(|segment| segment.executable);
         let mut identity = Identity::new(file.path).with_arch(arch);
         if executable && identity.is_file() {
+            count_mapping()?;
             if let Some(id) = build_ids.get(file.path) {
                 identity = identity.with_build_id(id.clone());
             }
@@ -86,7 +102,7 @@ pub(super) fn build(
             );
         }
     }
-    (binaries, space)
+    Ok((binaries, space))
 }
 
 /// By default a dump has the first page of each mapped ELF file, for this very purpose.

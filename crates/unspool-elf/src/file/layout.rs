@@ -11,9 +11,9 @@ use crate::error::Cause;
 /// The program headers of a binary. Linkers write about a dozen, and Linux loads at most 1,170.
 const MAX_SEGMENTS: usize = 4096;
 /// The program headers of a core dump, which has one for each mapping of the process.
-const MAX_CORE_SEGMENTS: usize = 1 << 22;
-/// Past this many section headers, a file is read as if it had none.
-const MAX_SECTIONS: usize = 1 << 20;
+const MAX_CORE_SEGMENTS: usize = 1 << 20;
+/// Past this many section headers, a file is read as if it had none. A linked file has some dozens.
+const MAX_SECTIONS: usize = 1 << 16;
 
 pub(crate) type Elf32 = FileHeader32<Endianness>;
 pub(crate) type Elf64 = FileHeader64<Endianness>;

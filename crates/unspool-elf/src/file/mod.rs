@@ -8,11 +8,12 @@ mod roles;
 mod sections;
 mod symbols;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use object::{Endianness, elf};
 use unspool::{Arch, Bytes};
@@ -48,6 +49,8 @@ struct Parsed {
     layout: Layout,
     build_id: Option<BuildId>,
     mini_debug_file: OnceLock<Option<ElfFile>>,
+    /// The sections that could not be decompressed, and why.
+    unread: Mutex<BTreeMap<String, &'static str>>,
 }
 
 impl ElfFile {
@@ -109,6 +112,7 @@ impl ElfFile {
             access,
             layout,
             mini_debug_file: OnceLock::new(),
+            unread: Mutex::default(),
         })))
     }
 

@@ -1,7 +1,7 @@
 //! Sections by name, decompressed where they need it.
 
 use std::ffi::CStr;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use object::read::elf::{CompressionHeader, FileHeader};
 use object::{CompressedData, CompressionFormat, Endian, Endianness, elf, pod};
@@ -9,20 +9,28 @@ use unspool::Bytes;
 
 use super::ElfFile;
 use super::layout::{Elf32, Elf64, Section};
+use crate::binaries::lock;
 
 /// The size of one decompressed section. A browser's `.debug_info` reaches 3 GiB.
 const MAX_DECOMPRESSED: u64 = 4 << 30;
 /// How many times its stored size a section may expand to. Debug information expands up to about
 /// twenty times; a small file that expands much further is made to exhaust memory.
-const MAX_EXPANSION: u64 = 200;
-/// Any section may expand to this size.
-const FREE_EXPANSION: u64 = 16 << 20;
+const MAX_EXPANSION: u64 = 32;
+/// Sections as regular as `.debug_abbrev` expand further, but are small: any section may expand
+/// 200 times, within this range.
+const SMALL_EXPANSION: (u64, RangeInclusive<u64>) = (200, 16 << 20..=64 << 20);
 
-fn expansion_limit(stored: &[u8]) -> u64 {
-    (stored.len() as u64)
-        .saturating_mul(MAX_EXPANSION)
-        .clamp(FREE_EXPANSION, MAX_DECOMPRESSED)
+fn expansion_limit(stored: usize) -> u64 {
+    let times = |factor| (stored as u64).saturating_mul(factor);
+    let (factor, sizes) = SMALL_EXPANSION;
+    let small = times(factor).clamp(*sizes.start(), *sizes.end());
+    times(MAX_EXPANSION).clamp(small, MAX_DECOMPRESSED)
 }
+
+/// Why a section was not read.
+type Refusal = &'static str;
+const TOO_LARGE: Refusal = "it expands beyond the limit";
+const UNREADABLE: Refusal = "it is damaged, or too large for memory";
 
 impl ElfFile {
     /// The contents of a section, decompressed if it is stored with zlib or zstd or as `.zdebug_*`.
@@ -31,7 +39,7 @@ impl ElfFile {
         let Some(section) = self.section_header(name) else {
             let section =
                 self.section_header(&format!(".zdebug_{}", name.strip_prefix(".debug_")?))?;
-            return decompress(gnu_compressed(&self.stored(section)?)?);
+            return self.noted(name, decompress(gnu_compressed(&self.stored(section)?)));
         };
         let stored = self.stored(section)?;
         if !section.flags.contains(elf::SHF_COMPRESSED) {
@@ -42,7 +50,23 @@ impl ElfFile {
         } else {
             compressed::<Elf32>
         };
-        decompress(read(self.layout().endian, &stored)?)
+        self.noted(name, decompress(read(self.layout().endian, &stored)))
+    }
+
+    fn noted(&self, name: &str, contents: Result<Bytes, Refusal>) -> Option<Bytes> {
+        contents
+            .map_err(|why| lock(&self.0.unread).insert(name.to_owned(), why))
+            .ok()
+    }
+
+    /// A sentence for each section that was wanted and could not be decompressed.
+    pub(crate) fn unread_sections(&self) -> Vec<String> {
+        let path = self.path().unwrap_or("a binary".as_ref()).display();
+        let unread = lock(&self.0.unread);
+        unread
+            .iter()
+            .map(|(name, why)| format!("{path}: cannot decompress {name}: {why}"))
+            .collect()
     }
 
     /// The module addresses of a section.
@@ -54,7 +78,8 @@ impl ElfFile {
     /// `None` without the `debugdata` feature.
     #[doc(hidden)]
     pub fn mini_debug_file(&self) -> Option<&Self> {
-        let unpack = || Self::from_bytes(unxz(&self.section(".gnu_debugdata")?)?).ok();
+        const NAME: &str = ".gnu_debugdata";
+        let unpack = || Self::from_bytes(self.noted(NAME, unxz(&self.section(NAME)?))?).ok();
         self.0.mini_debug_file.get_or_init(unpack).as_ref()
     }
 
@@ -119,28 +144,43 @@ fn gnu_compressed(stored: &[u8]) -> Option<CompressedData<'_>> {
     })
 }
 
-fn decompress(section: CompressedData<'_>) -> Option<Bytes> {
-    if section.uncompressed_size > expansion_limit(section.data) {
-        return None;
+fn decompress(section: Option<CompressedData<'_>>) -> Result<Bytes, Refusal> {
+    let section = section.ok_or(UNREADABLE)?;
+    if section.uncompressed_size > expansion_limit(section.data.len()) {
+        return Err(TOO_LARGE);
     }
-    Some(section.decompress().ok()?.into_owned().into())
+    Ok(section
+        .decompress()
+        .or(Err(UNREADABLE))?
+        .into_owned()
+        .into())
 }
 
 #[cfg(feature = "debugdata")]
-fn unxz(stored: &[u8]) -> Option<Vec<u8>> {
+fn unxz(stored: &[u8]) -> Result<Bytes, Refusal> {
     use std::io::Read;
 
     /// `xz -9` needs 65 MiB to decode.
     const MAX_DECODER_KIB: u32 = 128 << 10;
 
     let mut reader = lzma_rust2::XzReader::new_mem_limit(stored, false, MAX_DECODER_KIB)
-        .take(expansion_limit(stored) + 1);
+        .take(expansion_limit(stored.len()) + 1);
     let mut bytes = Vec::new();
-    reader.read_to_end(&mut bytes).ok()?;
-    (reader.limit() > 0).then_some(bytes)
+    reader.read_to_end(&mut bytes).or(Err(UNREADABLE))?;
+    (reader.limit() > 0).then(|| bytes.into()).ok_or(TOO_LARGE)
 }
 
 #[cfg(not(feature = "debugdata"))]
-fn unxz(_stored: &[u8]) -> Option<Vec<u8>> {
-    None
+fn unxz(_stored: &[u8]) -> Result<Bytes, Refusal> {
+    Err("the feature `debugdata` is off")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_larger_section_may_expand_fewer_times_and_none_past_4_gib() {
+        let limits =
+            [1, 128, 1024, 4096, 1 << 20].map(|kib| super::expansion_limit(kib << 10) >> 20);
+        assert_eq!(limits, [16, 25, 64, 128, 4096]);
+    }
 }

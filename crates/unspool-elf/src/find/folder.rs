@@ -18,6 +18,7 @@ const MAX_ENTRIES: usize = 1_000_000;
 #[derive(Debug)]
 pub(super) struct Folder {
     root: PathBuf,
+    max_entries: usize,
     names: OnceLock<HashMap<OsString, Vec<PathBuf>>>,
     /// By the first bytes of the build id, which padding and cutting leave alone.
     builds: OnceLock<HashMap<u64, Vec<(BuildId, PathBuf)>>>,
@@ -32,6 +33,7 @@ impl Folder {
     pub fn new(root: PathBuf) -> Self {
         Self {
             root,
+            max_entries: MAX_ENTRIES,
             names: OnceLock::new(),
             builds: OnceLock::new(),
         }
@@ -132,7 +134,7 @@ impl Folder {
             let mut names = HashMap::<_, Vec<_>>::new();
             let entries = WalkDir::new(&self.root)
                 .into_iter()
-                .take(MAX_ENTRIES)
+                .take(self.max_entries)
                 .flatten();
             for entry in entries.filter(|entry| !entry.file_type().is_dir()) {
                 names
@@ -142,5 +144,24 @@ impl Folder {
             }
             names
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_so_many_entries_are_listed() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["a", "b", "c", "d"] {
+            std::fs::write(root.path().join(name), "").unwrap();
+        }
+        // The root is an entry too.
+        let folder = Folder {
+            max_entries: 3,
+            ..Folder::new(root.path().into())
+        };
+        assert_eq!(folder.names().len(), 2);
     }
 }

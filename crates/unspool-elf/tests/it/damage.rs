@@ -5,7 +5,7 @@ use std::fs;
 use unspool::Arch;
 use unspool_elf::ElfFile;
 
-use crate::image::{COMPRESSED, Image, PROGBITS, PT_LOAD};
+use crate::image::{COMPRESSED, Image, PROGBITS, PT_LOAD, PT_NOTE, note};
 use crate::program::build;
 
 fn read_everything(bytes: Vec<u8>) -> bool {
@@ -164,4 +164,74 @@ fn problems_that_nobody_takes_do_not_pile_up() {
         );
     }
     assert_eq!(binaries.take_problems().len(), 10_000);
+}
+
+#[test]
+fn a_section_that_was_not_decompressed_is_told_of() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let path = crate::image::write(folder.path().join("a.so"), &zstd_section(129).data()[..]);
+    let binaries = unspool_elf::Binaries::new(crate::program::search());
+    binaries
+        .get(unspool_elf::Identity::new(path.to_str().unwrap()))
+        .load(unspool::Part::Debug);
+    let told = format!(
+        "{}: cannot decompress .debug_frame: it expands beyond the limit",
+        path.display()
+    );
+    assert_eq!(Vec::from_iter(binaries.unread_sections()), [told]);
+}
+
+#[test]
+fn section_headers_are_limited() {
+    let has_text = |count: usize| {
+        let mut bytes = Image::library(1).bytes();
+        // With `e_shnum` zero, the count is the size of section 0.
+        let first = bytes.len() - 3 * 64;
+        bytes[60] = 0;
+        bytes[first + 32..][..8].copy_from_slice(&(count as u64).to_le_bytes());
+        bytes.resize(first + count * 64, 0);
+        ElfFile::from_bytes(bytes)
+            .unwrap()
+            .section(".text")
+            .is_some()
+    };
+    assert!(has_text(65_536) && !has_text(65_537));
+}
+
+#[test]
+fn the_build_id_is_sought_in_64_places_and_their_first_64_kib() {
+    let after_places = |count| {
+        let image = (0..count).fold(Image::new(Arch::X86), |image, _| {
+            image.segment(PT_NOTE, 4, 0, 0, [])
+        });
+        image.build_id(&[1; 20]).file().build_id().is_some()
+    };
+    assert!(after_places(63) && !after_places(64));
+    let after_bytes = |count| {
+        let notes = [note("X", 1, &vec![0; count]), note("GNU", 3, &[1; 20])];
+        Image::new(Arch::X86)
+            .segment(PT_NOTE, 4, 0, 0, notes.concat())
+            .file()
+            .build_id()
+            .is_some()
+    };
+    assert!(after_bytes(65_000) && !after_bytes(65_536));
+}
+
+#[test]
+fn a_huge_file_is_not_copied() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let path = Image::library(1).write(folder.path().join("a.so"));
+    fs::File::options()
+        .write(true)
+        .open(&path)
+        .unwrap()
+        .set_len((8 << 30) + 1)
+        .unwrap();
+    assert!(
+        ElfFile::read(&path)
+            .unwrap_err()
+            .to_string()
+            .ends_with("8 GiB that may be copied")
+    );
 }

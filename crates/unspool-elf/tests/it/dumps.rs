@@ -10,16 +10,16 @@ use crate::image::{Image, PT_LOAD, PT_NOTE, READ_EXECUTE, READ_WRITE, note};
 use crate::program::{build, search};
 
 const NT_PRSTATUS: u32 = 1;
-const NT_FILE: u32 = 0x4649_4c45;
+pub const NT_FILE: u32 = 0x4649_4c45;
 
-fn dump(arch: Arch, notes: &[Vec<u8>]) -> Image {
+pub fn dump(arch: Arch, notes: &[Vec<u8>]) -> Image {
     let mut image = Image::new(arch).segment(PT_NOTE, 0, 0, 0, notes.concat());
     image.kind = 4;
     image
 }
 
 /// A thread that signal 11 stopped, each of whose register words holds 0x1000 + 0x100 * its index.
-fn thread(arch: Arch, id: u8) -> Vec<u8> {
+pub fn thread(arch: Arch, id: u8) -> Vec<u8> {
     let (id_at, size) = if arch.word_size() == 8 {
         (32, 112)
     } else {
@@ -37,7 +37,7 @@ fn thread(arch: Arch, id: u8) -> Vec<u8> {
     note("CORE", NT_PRSTATUS, &status)
 }
 
-fn open(bytes: Vec<u8>) -> Result<CoreDump, Error> {
+pub fn open(bytes: Vec<u8>) -> Result<CoreDump, Error> {
     CoreDump::new(ElfFile::from_bytes(bytes)?, search())
 }
 
@@ -137,13 +137,6 @@ fn what_is_not_a_usable_dump_says_why() {
             "{reason}"
         );
     }
-}
-
-#[test]
-fn the_number_of_threads_is_limited() {
-    let error =
-        open(dump(Arch::X86, &[thread(Arch::X86, 1).repeat((1 << 18) + 1)]).bytes()).unwrap_err();
-    assert_eq!(error.to_string(), "it has more than 262144 threads");
 }
 
 #[test]

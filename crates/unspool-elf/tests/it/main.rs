@@ -6,6 +6,7 @@ mod damage;
 mod debug_files;
 #[cfg(feature = "debuginfod")]
 mod debuginfod;
+mod dump_limits;
 mod dumps;
 mod finding;
 mod image;

@@ -15,6 +15,8 @@ use crate::{Location, Sample};
 
 /// The distinct culprits, and the distinct mismatches, that are listed. Later ones are only counted.
 const MAX_LISTED: usize = 16_384;
+/// The bytes of their paths and names, together.
+const MAX_LISTED_BYTES: usize = 64 << 20;
 
 /// A summary of samples: how their stacks ended and where, what size of snapshot they need, and what
 /// the machine code says of their calls.
@@ -41,6 +43,7 @@ pub struct Audit {
     verdicts: BTreeMap<Verdict, u64>,
     culprits: BTreeMap<(End, CodePlace), u64>,
     mismatches: BTreeMap<(CodePlace, CodePlace), Mismatch>,
+    listed_bytes: usize,
     sizes: Sizes,
 }
 
@@ -53,6 +56,10 @@ pub struct CodePlace {
 }
 
 impl CodePlace {
+    fn bytes(&self) -> usize {
+        self.dso.len() + self.function.as_ref().map_or(0, String::len)
+    }
+
     /// The name of its mapping, as [`Location::dso`] gives it.
     pub fn dso(&self) -> &[u8] {
         &self.dso
@@ -141,8 +148,11 @@ impl Audit {
                     ..place(last.lookup_address())
                 },
             );
-            if self.culprits.len() < MAX_LISTED || self.culprits.contains_key(&key) {
-                *self.culprits.entry(key).or_default() += 1;
+            if let Some(count) = self.culprits.get_mut(&key) {
+                *count += 1;
+            } else if self.has_room(self.culprits.len()) {
+                self.listed_bytes += key.1.bytes();
+                self.culprits.insert(key, 1);
             }
         }
         for (index, pair) in sample.frames().windows(2).enumerate() {
@@ -159,17 +169,29 @@ impl Audit {
                 ..place(pair[0].lookup_address())
             };
             let key = (site.clone(), callee.clone());
-            if self.mismatches.len() < MAX_LISTED || self.mismatches.contains_key(&key) {
-                let first = || Mismatch {
-                    site,
-                    target: call.target().map(&mut place),
-                    callee,
-                    count: 0,
-                    time: sample.time(),
-                };
-                self.mismatches.entry(key).or_insert_with(first).count += 1;
+            if let Some(mismatch) = self.mismatches.get_mut(&key) {
+                mismatch.count += 1;
+            } else if self.has_room(self.mismatches.len()) {
+                let target = call.target().map(&mut place);
+                self.listed_bytes += 2 * (site.bytes() + callee.bytes())
+                    + target.as_ref().map_or(0, CodePlace::bytes);
+                let (count, time) = (1, sample.time());
+                self.mismatches.insert(
+                    key,
+                    Mismatch {
+                        site,
+                        target,
+                        callee,
+                        count,
+                        time,
+                    },
+                );
             }
         }
+    }
+
+    fn has_room(&self, listed: usize) -> bool {
+        listed < MAX_LISTED && self.listed_bytes < MAX_LISTED_BYTES
     }
 
     /// The samples so far.

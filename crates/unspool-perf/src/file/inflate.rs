@@ -1,8 +1,8 @@
 //! `perf record -z`: one zstd stream, cut into pieces with no regard for the records in it.
 
-use zstd::stream::raw::{Decoder, Operation};
+use zstd::zstd_safe::{DCtx, InBuffer, OutBuffer};
 
-use super::pool::{Buffer, Pool};
+use super::pool::{Buffer, CHUNK, Pool};
 use super::source::whole_record;
 use super::store::Place;
 use crate::error::Cause;
@@ -10,9 +10,14 @@ use crate::wire::{Cursor, Endian, Header, kind};
 
 /// What one piece, of 64 KiB at most, may grow to. Stacks shrink by a few hundred times at best.
 const MAX_INFLATED_BYTES: usize = 512 << 20;
+/// What the decompressors may take together. `--threads` needs one for each file, of 1.5 MiB at
+/// perf's default level and 129 MiB at its highest.
+const MAX_INFLATER_BYTES: usize = 768 << 20;
 
 pub struct Inflater {
-    decoder: Decoder<'static>,
+    decoder: DCtx<'static>,
+    /// What the decoder has added to the pool's count.
+    counted: usize,
     piece: Vec<u8>,
     consumed: usize,
     produced: usize,
@@ -23,8 +28,10 @@ pub struct Inflater {
 
 impl Inflater {
     pub fn new(pool: &mut Pool) -> Result<Self, Cause> {
+        count(pool, CHUNK)?;
         Ok(Self {
-            decoder: Decoder::new()?,
+            decoder: DCtx::try_create().ok_or(Cause::Io(std::io::ErrorKind::OutOfMemory.into()))?,
+            counted: 0,
             piece: Vec::new(),
             consumed: 0,
             produced: 0,
@@ -71,17 +78,21 @@ impl Inflater {
                 return Ok(None);
             }
             self.produced += self.output.fill(pool, |room| {
-                let status = self
-                    .decoder
-                    .run_on_buffers(&self.piece[self.consumed..], room);
-                let status = status.map_err(|_| {
-                    Cause::DamagedAt(position, "the compressed records cannot be decompressed")
-                })?;
-                self.consumed += status.bytes_read;
+                let mut input = InBuffer::around(&self.piece[self.consumed..]);
+                let mut output = OutBuffer::around(room);
+                self.decoder
+                    .decompress_stream(&mut output, &mut input)
+                    .map_err(|_| {
+                        Cause::DamagedAt(position, "the compressed records cannot be decompressed")
+                    })?;
+                self.consumed += input.pos();
                 self.is_drained =
-                    self.consumed == self.piece.len() && status.bytes_written < room.len();
-                Ok(status.bytes_written)
+                    self.consumed == self.piece.len() && output.pos() < output.capacity();
+                Ok(output.pos())
             })?;
+            let growth = self.decoder.sizeof().saturating_sub(self.counted);
+            self.counted += growth;
+            count(pool, growth)?;
             if self.produced > MAX_INFLATED_BYTES {
                 return Err(Cause::Limit(
                     MAX_INFLATED_BYTES,
@@ -94,4 +105,15 @@ impl Inflater {
     pub fn is_in_record(&self) -> bool {
         !self.output.is_empty()
     }
+}
+
+fn count(pool: &mut Pool, bytes: usize) -> Result<(), Cause> {
+    pool.inflater_bytes = pool.inflater_bytes.saturating_add(bytes);
+    if pool.inflater_bytes > MAX_INFLATER_BYTES {
+        return Err(Cause::Limit(
+            MAX_INFLATER_BYTES,
+            "bytes for decompressing its files at once; record with fewer --threads or a lower -z",
+        ));
+    }
+    Ok(())
 }

@@ -11,6 +11,8 @@ mod order;
 mod pool;
 mod source;
 mod store;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::fmt;

@@ -11,15 +11,39 @@ use super::store::Place;
 use crate::error::Cause;
 
 /// Several times the largest record, as one that is cut by the end of a chunk moves to the next.
-const CHUNK: usize = 512 << 10;
+pub const CHUNK: usize = 512 << 10;
 const MAX_MEMORY_BYTES: usize = 32 << 20;
 /// Where no temporary file can be written, memory is used up to this.
 const MAX_MEMORY_BYTES_WITHOUT_DISK: usize = 512 << 20;
 /// Past this the older half of the queue goes on, in order or not.
 const MAX_SPILLED_BYTES: u64 = 4 << 30;
 
+/// The limits above, and how the temporary file is made.
+#[derive(Debug)]
+pub struct Room {
+    pub memory: usize,
+    pub memory_without_disk: usize,
+    pub spilled: u64,
+    pub temporary: fn() -> io::Result<File>,
+}
+
+impl Default for Room {
+    fn default() -> Self {
+        Self {
+            memory: MAX_MEMORY_BYTES,
+            memory_without_disk: MAX_MEMORY_BYTES_WITHOUT_DISK,
+            spilled: MAX_SPILLED_BYTES,
+            temporary: tempfile::tempfile,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Pool {
+    pub room: Room,
+    /// What the decompressors of all sources have taken.
+    #[cfg(feature = "zstd")]
+    pub inflater_bytes: usize,
     chunks: Vec<Chunk>,
     unused: Vec<u32>,
     spare_memory: Vec<Box<[u8]>>,
@@ -83,7 +107,7 @@ impl Pool {
 
     pub fn is_full(&self) -> bool {
         (self.chunks.len() - self.unused.len() - self.in_memory) as u64 * CHUNK as u64
-            >= MAX_SPILLED_BYTES
+            >= self.room.spilled
     }
 
     fn free_memory(&mut self, chunk: u32) {
@@ -115,11 +139,11 @@ impl Pool {
     /// Nothing more will be written to the chunk.
     fn close(&mut self, chunk: u32) -> io::Result<()> {
         self.release(chunk);
-        if self.chunks[chunk as usize].users == 0 || self.in_memory * CHUNK <= MAX_MEMORY_BYTES {
+        if self.chunks[chunk as usize].users == 0 || self.in_memory * CHUNK <= self.room.memory {
             return Ok(());
         }
         match self.spill(chunk) {
-            Err(_) if self.in_memory * CHUNK <= MAX_MEMORY_BYTES_WITHOUT_DISK => Ok(()),
+            Err(_) if self.in_memory * CHUNK <= self.room.memory_without_disk => Ok(()),
             result => result,
         }
     }
@@ -127,7 +151,7 @@ impl Pool {
     fn spill(&mut self, chunk: u32) -> io::Result<()> {
         let spill = match &mut self.spill {
             Some(spill) => spill,
-            none => none.insert(tempfile::tempfile()?),
+            none => none.insert((self.room.temporary)()?),
         };
         spill.seek(SeekFrom::Start(u64::from(chunk) * CHUNK as u64))?;
         spill.write_all(&self.chunks[chunk as usize].memory)?;

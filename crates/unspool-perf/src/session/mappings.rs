@@ -139,11 +139,24 @@ impl Session {
             }
         });
         if self.files.needs_sweep() {
+            self.sweep();
+        }
+    }
+
+    /// Lets go of the binaries that nothing maps, and if too many are left, of the idlest processes.
+    #[cold]
+    fn sweep(&mut self) {
+        let was_full = self.files.is_full();
+        loop {
             self.files.sweep(
                 self.tasks
                     .images()
                     .flat_map(|image| image.binaries(0..u64::MAX)),
             );
+            if !was_full || self.files.has_room() {
+                return;
+            }
+            self.tasks.forget_some_mappings();
         }
     }
 }

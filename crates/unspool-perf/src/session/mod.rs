@@ -336,29 +336,23 @@ impl Session {
             None => self.entries.push_back((event.index(), fields.period)),
             // A counter's period is how far it moved (perf's `deliver_sample_value`).
             Some(counters) => {
-                let last_values = match event.attr.flag(flag::INHERIT) {
-                    true => {
-                        &mut self
-                            .tasks
-                            .enter(Task {
-                                pid: fields.pid,
-                                tid: fields.tid,
-                            })
-                            .0
-                            .counters
+                let apply = |last_values: &mut HashMap<u64, u64>| {
+                    for (id, value) in counters {
+                        let Some(member) = self.events.index_of(id) else {
+                            continue;
+                        };
+                        let last = last_values
+                            .insert(id, value)
+                            .filter(|&last| last <= value)
+                            .unwrap_or(0);
+                        self.entries
+                            .extend((value != last).then_some((member, value - last)));
                     }
-                    false => &mut self.counters,
                 };
-                for (id, value) in counters {
-                    let Some(member) = self.events.index_of(id) else {
-                        continue;
-                    };
-                    let last = last_values
-                        .insert(id, value)
-                        .filter(|&last| last <= value)
-                        .unwrap_or(0);
-                    self.entries
-                        .extend((value != last).then_some((member, value - last)));
+                let (pid, tid) = (fields.pid, fields.tid);
+                match event.attr.flag(flag::INHERIT) {
+                    true => self.tasks.count(Task { pid, tid }, apply),
+                    false => apply(&mut self.counters),
                 }
             }
         }

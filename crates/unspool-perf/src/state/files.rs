@@ -6,6 +6,10 @@ use unspool_elf::{Binaries, Binary, BuildId, ElfFile, Identity};
 /// Up to this many binaries stay open while nothing maps them, as they are likely to run again.
 pub const MAX_IDLE_BINARIES: usize = 4096;
 
+/// What is known of the binaries, as [`weight`] counts it: about 200,000 with ordinary paths.
+/// `perf inject --jit` makes one for each function.
+const MAX_WEIGHT: usize = 256 << 20;
+
 type FileOnDisk = ((u32, u32), u64, u64);
 
 #[derive(Debug)]
@@ -20,6 +24,10 @@ pub struct Files {
     /// The binaries that this session asked for. Others may share the set.
     ours: HashSet<u64>,
     in_use: usize,
+    weight: usize,
+    /// The entries of the table, and the bytes of their paths.
+    #[cfg(feature = "file")]
+    listed: (usize, usize),
 }
 
 impl Files {
@@ -31,12 +39,17 @@ impl Files {
             replaced: None,
             ours: HashSet::default(),
             in_use: 0,
+            weight: 0,
+            #[cfg(feature = "file")]
+            listed: (0, 0),
         }
     }
 
     pub fn get(&mut self, identity: Identity) -> Binary {
         let binary = self.binaries.get(identity);
-        self.ours.insert(binary.id());
+        if self.ours.insert(binary.id()) {
+            self.weight += weight(&binary);
+        }
         binary
     }
 
@@ -45,12 +58,17 @@ impl Files {
     pub fn list(&mut self, path: &[u8], id: BuildId) -> Option<()> {
         /// `perf inject --jit` lists one file for each function.
         const MAX_BUILD_IDS: usize = 1 << 20;
+        const MAX_PATH_BYTES: usize = 64 << 20;
         const MAX_BUILDS_OF_A_PATH: usize = 64;
 
-        if self.build_ids.len() >= MAX_BUILD_IDS {
+        self.listed = (self.listed.0 + 1, self.listed.1 + path.len());
+        if self.listed.0 > MAX_BUILD_IDS || self.listed.1 > MAX_PATH_BYTES {
             return None;
         }
-        let ids = self.build_ids.entry(path.into()).or_default();
+        let ids = self
+            .build_ids
+            .entry(path.into())
+            .or_insert_with(|| Vec::with_capacity(1));
         if !ids.contains(&id) && ids.len() < MAX_BUILDS_OF_A_PATH {
             ids.push(id);
         }
@@ -94,17 +112,36 @@ impl Files {
 
     /// Waits for the count to double, so that sweeping costs a constant for each binary.
     pub fn needs_sweep(&self) -> bool {
-        self.ours.len() > 2 * self.in_use + MAX_IDLE_BINARIES
+        self.ours.len() > 2 * self.in_use + MAX_IDLE_BINARIES || self.is_full()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.weight > MAX_WEIGHT
+    }
+
+    /// Whether it will be long before it is full again.
+    pub fn has_room(&self) -> bool {
+        self.weight <= MAX_WEIGHT / 4 * 3
     }
 
     /// Lets go of the binaries that are not among those mapped.
-    pub fn sweep<'a>(&mut self, mapped: impl Iterator<Item = &'a Binary>) {
-        let mapped: HashSet<u64> = mapped.map(Binary::id).collect();
+    pub fn sweep<'a>(&mut self, in_use: impl Iterator<Item = &'a Binary>) {
+        let mut mapped = HashSet::default();
+        self.weight = in_use
+            .filter(|binary| mapped.insert(binary.id()))
+            .map(weight)
+            .sum();
         self.binaries
             .retain(|binary| mapped.contains(&binary.id()) || !self.ours.contains(&binary.id()));
         self.in_use = mapped.len();
         self.ours = mapped;
     }
+}
+
+/// About the bytes that a binary takes before it is opened. Its identity is kept up to three times.
+fn weight(binary: &Binary) -> usize {
+    let identity = binary.identity();
+    1024 + 3 * (identity.path().len() + identity.kernel_release().map_or(0, str::len))
 }
 
 /// A mapping ends with the page in which its segment does.

@@ -14,6 +14,9 @@ pub const LOW_END: u64 = 1 << 32;
 /// A process that keeps changing between 32-bit and 64-bit code is left as it is after this.
 const MAX_ARCH_CHANGES: u8 = 8;
 
+/// The kernel's names for its own pages, such as `[uprobes]`, are short.
+const MAX_SPECIAL_NAME: usize = 64;
+
 /// The address space that the walk needs, and beside it what each mapping is of.
 #[derive(Clone, Debug, Default)]
 pub struct Image {
@@ -65,7 +68,7 @@ impl Image {
                 .iter()
                 .any(|name| path.starts_with(name));
         let name = if is_special {
-            path.into()
+            path[..path.len().min(MAX_SPECIAL_NAME)].into()
         } else {
             format!("/tmp/perf-{pid}.map").into_bytes().into()
         };

@@ -13,6 +13,8 @@ use crate::{Location, Region};
 pub(crate) const KERNEL_DSO: &[u8] = b"[kernel.kallsyms]";
 /// Modules and BPF programs at one time. A busy machine has some thousands.
 const MAX_KERNEL_RANGES: usize = 65_536;
+/// The kernel's `KSYM_NAME_LEN`. The path of a module is shorter too.
+const MAX_NAME: usize = 512;
 
 /// What the records tell of the kernel: enough to choose its symbols and to undo KASLR.
 #[derive(Debug, Default)]
@@ -124,7 +126,7 @@ impl Kernel {
             [b'/' | b'[', ..] => mmap.path.into(),
             _ => return Ok(()),
         };
-        insert(&mut self.modules, mmap.range.clone(), name)
+        insert(&mut self.modules, mmap.range.clone(), &name)
     }
 
     pub(crate) fn set_symbol(
@@ -133,21 +135,27 @@ impl Kernel {
         name: Option<&[u8]>,
     ) -> Result<(), Cause> {
         match name {
-            Some(name) => return insert(&mut self.symbols, range, name.into()),
-            None => self.symbols.remove(range),
+            Some(name) => return insert(&mut self.symbols, range, name),
+            // A symbol goes whole. Cutting holes in one would make more of them.
+            None => {
+                let symbols: Vec<_> = self.symbols.within(range).map(|(range, _)| range).collect();
+                symbols
+                    .into_iter()
+                    .for_each(|range| self.symbols.remove(range));
+            }
         }
         Ok(())
     }
 }
 
-fn insert(ranges: &mut Ranges<Named>, range: Range<u64>, name: Box<[u8]>) -> Result<(), Cause> {
+fn insert(ranges: &mut Ranges<Named>, range: Range<u64>, name: &[u8]) -> Result<(), Cause> {
     if ranges.len() >= MAX_KERNEL_RANGES {
         return Err(Cause::Limit(MAX_KERNEL_RANGES, "kernel modules or symbols"));
     }
     ranges.insert(
         range.clone(),
         Named {
-            name,
+            name: name[..name.len().min(MAX_NAME)].into(),
             start: range.start,
         },
     );

@@ -11,9 +11,10 @@ use crate::wire::sideband::Task;
 /// The threads that are kept after their exit. A CPU-wide event samples a task for a moment
 /// longer, and a set-uid exec reports an exit for a task that lives on.
 const MAX_EXITED: usize = 1024;
-/// Exits can be lost, so past either of these the threads that were idle longest are forgotten.
+/// Exits can be lost, so past any of these the threads that were idle longest are forgotten.
 const MAX_THREADS: usize = 262_144;
-const MAX_MAPPINGS: usize = 2 << 20;
+const MAX_MAPPINGS: usize = 1 << 20;
+const MAX_COUNTERS: usize = 1 << 20;
 /// The kernel's names have 15 bytes, and those of its workers 63.
 const MAX_COMM: usize = 64;
 
@@ -26,6 +27,8 @@ pub struct Tasks {
     tick: u64,
     /// Over all processes. A mapping that a fork shares counts for each.
     mappings: usize,
+    /// Over all threads.
+    counters: usize,
     pub forgotten: u64,
 }
 
@@ -37,7 +40,7 @@ pub struct Thread {
     last_seen: u64,
     exit: Option<u64>,
     /// The last value of each inherited counter, by id. Each thread counts on its own.
-    pub counters: HashMap<u64, u64>,
+    counters: HashMap<u64, u64>,
 }
 
 #[derive(Debug, Default)]
@@ -91,7 +94,9 @@ impl Tasks {
     #[inline]
     pub fn enter(&mut self, task: Task) -> (&mut Thread, &mut Process) {
         if self.threads.len() >= MAX_THREADS || self.mappings > MAX_MAPPINGS {
-            self.forget_idle();
+            self.forget_idle_until(|tasks| {
+                tasks.threads.len() <= MAX_THREADS / 4 * 3 && tasks.mappings <= MAX_MAPPINGS / 4 * 3
+            });
         }
         // The kernel gives -1 for an id of a task that has been reaped.
         let pid = match self.threads.get(&task.tid) {
@@ -123,6 +128,19 @@ impl Tasks {
         result
     }
 
+    /// Changes the counters of a thread.
+    #[inline]
+    pub fn count(&mut self, task: Task, change: impl FnOnce(&mut HashMap<u64, u64>)) {
+        let counters = &mut self.enter(task).0.counters;
+        let before = counters.len();
+        change(counters);
+        let added = counters.len() - before;
+        self.counters += added;
+        if self.counters > MAX_COUNTERS {
+            self.forget_idle_until(|tasks| tasks.counters <= MAX_COUNTERS / 4 * 3);
+        }
+    }
+
     pub fn rename(&mut self, task: Task, name: &[u8]) {
         let (thread, _) = self.enter(task);
         thread.comm = name[..name.len().min(MAX_COMM)].into();
@@ -149,10 +167,11 @@ impl Tasks {
             self.edit(task, |process| process.image = image.unwrap_or_default());
         }
         let (thread, _) = self.enter(task);
-        *thread = Thread::new(task, thread.last_seen);
+        let old = std::mem::replace(thread, Thread::new(task, thread.last_seen));
         if let Some(comm) = comm {
             (thread.comm, thread.is_named) = (comm, true);
         }
+        self.counters -= old.counters.len();
     }
 
     /// Every other thread is gone. The one that called exec has taken the leader's id.
@@ -202,6 +221,7 @@ impl Tasks {
         let Some(thread) = self.threads.remove(&tid) else {
             return;
         };
+        self.counters -= thread.counters.len();
         let Some(process) = self.processes.get_mut(&thread.pid) else {
             return;
         };
@@ -212,8 +232,14 @@ impl Tasks {
         }
     }
 
+    /// Forgets the idlest threads, until a quarter of the mappings are gone.
+    pub fn forget_some_mappings(&mut self) {
+        let kept = self.mappings / 4 * 3;
+        self.forget_idle_until(|tasks| tasks.mappings <= kept);
+    }
+
     #[cold]
-    fn forget_idle(&mut self) {
+    fn forget_idle_until(&mut self, is_enough: impl Fn(&Self) -> bool) {
         let mut by_age: Vec<_> = self
             .threads
             .iter()
@@ -221,7 +247,7 @@ impl Tasks {
             .collect();
         by_age.sort_unstable();
         for (_, tid) in by_age {
-            if self.threads.len() <= MAX_THREADS / 4 * 3 && self.mappings <= MAX_MAPPINGS / 4 * 3 {
+            if is_enough(self) {
                 break;
             }
             self.remove_thread(tid);

@@ -3,6 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+pub const MB: isize = 1 << 20;
+
 struct Counting;
 
 #[global_allocator]

@@ -2,13 +2,11 @@
 
 use std::io::{self, Read};
 
-use unspool::{Arch, End};
-use unspool_perf::{Recording, Warning};
+use unspool::Arch;
+use unspool_perf::{Recording, Session, Warning};
 
 use crate::build::*;
-use crate::heap;
-
-const MB: isize = 1 << 20;
+use crate::heap::{self, MB};
 
 /// A pipe whose bytes are made as they are read.
 fn generated(
@@ -161,7 +159,7 @@ fn forks_cannot_multiply_mappings_without_bound() {
     let mut session = session(Arch::X86_64, &e);
     let mappings =
         (0..10_000).map(|page| e.mmap(P, 1, [BASE + page * 0x2000, 0x1000, 0], true, "//anon"));
-    let forks = (100..310).map(|pid| e.fork((pid, pid), P, 2));
+    let forks = (100..206).map(|pid| e.fork((pid, pid), P, 2));
     feed(&mut session, &mappings.chain(forks).collect::<Vec<_>>());
     assert!(matches!(
         session.warnings()[..],
@@ -214,67 +212,168 @@ fn samples_do_not_wait_for_ever_for_a_deferred_chain() {
     assert!((500..600).contains(&given));
 }
 
-/// Runs short processes through a small range of ids, each with a binary of its own, and loses
-/// some exits. Gives the most heap in use during each fifth of the run.
-fn soak(processes: i32, samples_each: u64) -> [isize; 5] {
-    let (e, shell) = (Attr::dwarf(), (1, 1));
-    let (mut session, mut peaks) = (session(Arch::X86_64, &e), [0; 5]);
-    feed(
-        &mut session,
-        &[e.exec(shell, 1, "sh"), e.load(shell, 1, "/bin/14")],
-    );
-    for index in 0..processes {
-        let (pid, path) = (2 + index % 3001, format!("/bin/{}-{index}", index % 13));
-        let (task, base) = ((pid, pid), BASE + (index as u64 % 7) * 0x1000);
-        let seen = feed(
-            &mut session,
-            &[e.fork(task, shell, 2), e.work(task, 2, "/bin/14")],
-        );
-        assert!(seen[0].is_in("/bin/14", BASE) && seen[0].comm == "sh");
-
-        feed(
-            &mut session,
-            &[
-                e.exec(task, 2, "tool"),
-                e.mmap(task, 2, [base, 0x3000, 0], true, &path),
-            ],
-        );
-        let (sample, mut right) = (e.sample(&Spec::in_program(task, 2, &path, base)), 0);
-        for _ in 1..samples_each {
-            let each = |sample: &unspool_perf::Sample<'_>| {
-                let is_caller =
-                    |(frame, location): (unspool::Frame, unspool_perf::Location<'_>)| {
-                        frame.address() == base + AFTER_CALL && location.dso() == path.as_bytes()
-                    };
-                right += u64::from(
-                    sample.end() == End::Root && sample.locations().last().is_some_and(is_caller),
-                );
-            };
-            session.feed(&sample, each).unwrap();
-        }
-        assert_eq!(right, samples_each - 1);
-        feed(
-            &mut session,
-            &[if index % 10 == 0 {
-                e.lost(2, 1)
-            } else {
-                e.exit(task, 2)
-            }],
-        );
-        let peak = &mut peaks[(index * 5 / processes) as usize];
-        *peak = heap::held().max(*peak);
-    }
-    assert_eq!(session.stats().samples(), processes as u64 * samples_each);
-    peaks
+#[test]
+fn a_hole_in_a_kernel_symbol_removes_it_and_long_names_are_cut() {
+    let e = Attr::dwarf();
+    let mut session = session(Arch::X86_64, &e);
+    let in_kernel = e.sample(&Spec::in_program(P, 2, "/bin/1", BASE).in_kernel());
+    let records = [
+        e.mmap(P, 1, [BASE, 0x3000, 0], true, &"[".repeat(100)),
+        e.kernel_symbol(KERNEL_TEXT, &"x".repeat(600), false),
+        in_kernel.clone(),
+        e.kernel_symbol(KERNEL_TEXT + 0x80, "", true),
+        in_kernel,
+    ];
+    let seen = feed(&mut session, &records);
+    assert_eq!((seen[0].dsos[0].len(), seen[0].dsos[2].len()), (512, 64));
+    assert_eq!(seen[1].dsos[0], "[unknown]");
 }
 
 #[test]
-#[ignore = "takes several seconds"]
-fn memory_levels_off_over_ten_million_samples_from_short_processes() {
-    let peaks = soak(100_000, 100);
-    println!("peak heap in each fifth: {peaks:?}");
-    assert!(
-        peaks[4] <= peaks[1] + peaks[1] / 20 && peaks[4] < 100 * MB,
-        "{peaks:?}"
+fn an_events_name_is_cut() {
+    let container = Container::new(&Attr::dwarf(), Vec::new()).names(&[&"x".repeat(2000)]);
+    assert_eq!(
+        stream(&container.pipe()).unwrap().session().events()[0]
+            .name()
+            .len(),
+        1024
     );
+}
+
+#[test]
+fn the_table_of_build_ids_is_limited() {
+    let warnings = |table| {
+        let container = Container::new(&Attr::dwarf(), vec![round()]).feature(2, table);
+        stream(&container.file()).unwrap().warnings()
+    };
+    let entries = |path: &str, count| build_id(USER_MODE, &[1; 20], path).repeat(count);
+    assert_eq!(warnings(entries("/a", 1000)), []);
+    assert_eq!(
+        warnings(entries("/a", (1 << 20) + 1)),
+        [Warning::MetadataLost]
+    );
+    assert_eq!(
+        warnings(entries(&"/a".repeat(2048), (1 << 14) + 1)),
+        [Warning::MetadataLost]
+    );
+}
+
+#[test]
+fn only_64_builds_of_a_path_are_tried() {
+    let e = Attr::dwarf();
+    let table = (1..=100).flat_map(|id| build_id(USER_MODE, &[id; 20], "/gone"));
+    let container = Container::new(&e, vec![e.load(P, 1, "/gone")]).feature(2, table.collect());
+    let mut recording = stream(&container.file()).unwrap();
+    assert!(recording.next_sample().unwrap().is_none());
+    // None is singled out, so the mapping has a binary with no build id.
+    assert_eq!(count_binaries(recording.session()), 64 + 1);
+}
+
+/// A `--threads` recording with so many files, each of these records.
+fn read_directory(files: usize, records: &[u8]) -> Outcome {
+    let directory = tempfile::tempdir().unwrap();
+    let path = |name: &str| directory.path().join(name);
+    std::fs::write(
+        path("data"),
+        Container::new(&Attr::dwarf(), vec![round()]).file(),
+    )
+    .unwrap();
+    std::fs::write(path("records"), records).unwrap();
+    for number in 0..files {
+        std::fs::hard_link(path("records"), path(&format!("data.{number}"))).unwrap();
+    }
+    Outcome::of(Recording::open(&directory, bare_session()))
+}
+
+#[test]
+fn the_files_of_a_directory_and_their_decompressors_are_limited() {
+    assert!(
+        read_directory(8193, &[])
+            .error
+            .unwrap()
+            .ends_with("8192 files in a directory")
+    );
+    // A zstd frame that asks for a window of 128 MiB.
+    let piece = Out::default()
+        .raw(&[0x28, 0xb5, 0x2f, 0xfd, 0x00, 0x88])
+        .record(81, 0);
+    assert!(read_directory(5, &piece).is_clean());
+    assert!(
+        read_directory(6, &piece)
+            .error
+            .unwrap()
+            .contains("805306368 bytes for decompressing")
+    );
+}
+
+fn count_binaries(session: &Session) -> usize {
+    let mut count = 0;
+    session.binaries().retain(|_| {
+        count += 1;
+        true
+    });
+    count
+}
+
+#[test]
+fn binaries_that_nothing_maps_are_let_go() {
+    let e = Attr::dwarf();
+    let mut session = session(Arch::X86_64, &e);
+    let mut load = |numbers: std::ops::Range<u32>| {
+        feed(
+            &mut session,
+            &Vec::from_iter(numbers.map(|number| e.load(P, 1, &format!("/{number}")))),
+        );
+        count_binaries(&session)
+    };
+    assert_eq!((load(0..4096), load(4096..4097)), (4096, 1));
+}
+
+#[test]
+fn idle_processes_are_forgotten_when_they_map_too_many_binaries() {
+    let e = Attr::dwarf();
+    let mut session = session(Arch::X86_64, &e);
+    for pid in 100..21_000 {
+        let path = format!("/{pid}{}", "x".repeat(4000));
+        feed(&mut session, &[e.load((pid, pid), 1, &path)]);
+        if pid % 1000 == 100 {
+            feed(&mut session, &[e.comm(P, 1, "busy")]);
+        }
+    }
+    assert!(matches!(
+        session.warnings()[..],
+        [Warning::ThreadsForgotten { .. }]
+    ));
+    assert!((10_000..16_000).contains(&count_binaries(&session)));
+    assert_eq!(
+        feed(&mut session, &[e.work(P, 2, "/bin/1")])[0].comm,
+        "busy"
+    );
+}
+
+#[test]
+fn inherited_counters_cannot_multiply_with_threads() {
+    let (inherit, id_and_group) = (1 << 1, 1 << 2 | 1 << 3);
+    let mut e = Attr::chains().with(READ);
+    (e.flags, e.read_format) = (e.flags | inherit, id_and_group);
+    let mut session = bare_session();
+    session
+        .add_event(&e.bytes(), &Vec::from_iter(1..=4000))
+        .unwrap();
+    let read = [4000]
+        .into_iter()
+        .chain((1..=4000).flat_map(|id| [0, id]))
+        .collect();
+    let mut sample = e.sample(&Spec {
+        read,
+        ..Spec::default()
+    });
+    for pid in 1..270 {
+        restamp(&mut sample, pid, 1);
+        session.feed(&sample, |_| {}).unwrap();
+    }
+    assert!(matches!(
+        session.warnings()[..],
+        [Warning::ThreadsForgotten { .. }]
+    ));
 }

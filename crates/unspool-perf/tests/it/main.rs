@@ -1,6 +1,7 @@
 //! The tests of both layers, on made-up records and on what perf writes.
 #![cfg(all(feature = "zstd", target_endian = "little"))]
 
+mod audit;
 mod build;
 mod chains;
 mod damage;
@@ -12,4 +13,5 @@ mod limits;
 mod processes;
 #[cfg(target_os = "linux")]
 mod real;
+mod soak;
 mod threads;

@@ -186,3 +186,53 @@ fn plt_stubs_have_the_names_that_objdump_gives() {
         }
     }
 }
+
+/// The name of the byte after a function's first and so many labels, of each kind.
+fn name_after(aliases: usize, labels: usize) -> String {
+    let mut source = String::from(
+        ".text\\n.type the_function, %function\\n.size the_function, 64\\nthe_function:\\n",
+    );
+    source.extend(
+        (0..aliases).map(|n| format!(".type a{n:04}, %function\\n.size a{n:04}, 64\\na{n:04}:\\n")),
+    );
+    source.extend((0..labels).map(|n| format!(".skip 1\\nlabel{n}:\\n")));
+    let source = format!("__asm__(\"{source}.skip 64\");");
+    let file = Build::new(&source, "cc -shared -nostdlib a.c -o a.so").open("a.so");
+    text(SymbolTable::new(&file, None).lookup(address(&file, "the_function") + 32)).unwrap()
+}
+
+#[test]
+fn only_so_many_aliases_and_labels_are_looked_through() {
+    assert_eq!(
+        [name_after(1023, 0), name_after(1024, 0)],
+        ["the_function+32", "a0000+32"]
+    );
+    assert_eq!(
+        [name_after(0, 15), name_after(0, 16)],
+        ["the_function+32", "label15+16"]
+    );
+}
+
+#[test]
+#[cfg(feature = "source")]
+fn only_so_many_inlined_calls_are_given() {
+    let inlined = (1..=520).map(|n| {
+        format!(
+            "static inline __attribute__((always_inline)) void f{n}(void) {{ f{}(); }}\n",
+            n - 1
+        )
+    });
+    let source = format!(
+        "void f0(void);\n{}void top(void) {{ f520(); }}",
+        String::from_iter(inlined)
+    );
+    let file = Build::new(&source, "cc -O1 -g -shared -fPIC -nostdlib a.c -o a.so").open("a.so");
+    let (table, top) = (
+        unspool_symbols::SourceTable::new(&file).unwrap(),
+        address(&file, "top"),
+    );
+    assert_eq!(
+        (top..top + 16).map(|at| table.lookup(at).len()).max(),
+        Some(512)
+    );
+}

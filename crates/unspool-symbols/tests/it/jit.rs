@@ -30,6 +30,21 @@ fn a_file_over_the_limit_is_refused_unread() {
     );
 }
 
+#[test]
+fn utf_16_is_refused_and_a_long_name_is_cut() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let wide = "\u{feff}10 8 a\n".encode_utf16().flat_map(u16::to_le_bytes);
+    std::fs::write(&file, Vec::from_iter(wide)).unwrap();
+    assert!(
+        JitMap::open(&file)
+            .unwrap_err()
+            .to_string()
+            .contains("UTF-16")
+    );
+    let map = JitMap::parse(format!("10 8 {}", "x".repeat(1 << 20)).into_bytes());
+    assert_eq!(map.lookup(0x10).unwrap().name().len(), 256 << 10);
+}
+
 proptest! {
     #![proptest_config(seeded())]
     #[test]

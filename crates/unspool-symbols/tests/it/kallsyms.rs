@@ -94,6 +94,30 @@ fn a_foreign_kernel_is_named_from_the_cache_or_not_at_all() {
     );
 }
 
+#[test]
+fn a_file_over_the_limit_is_refused_unread() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len((64 << 20) + 1).unwrap();
+    assert_eq!(
+        Kallsyms::open(&file).unwrap_err().to_string(),
+        "larger than 64 MiB"
+    );
+}
+
+#[test]
+fn a_copied_file_survives_its_truncation() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, SMALL.repeat(400)).unwrap();
+    let found = KernelSearch::new()
+        .with_path(file.path())
+        .find(&Search::new().copy_files(true));
+    let all = [found.unwrap(), Kallsyms::open(&file).unwrap()];
+    file.as_file().set_len(0).unwrap();
+    for symbols in all {
+        assert_eq!(text(symbols.lookup(TEXT + 0x80)).unwrap(), "schedule+0");
+    }
+}
+
 proptest! {
     #![proptest_config(seeded())]
     /// Large enough to be searched in place, or, once reversed, to be found out of order.
