@@ -92,11 +92,9 @@ pub unsafe extern "C" fn unspool_session_new(
             {
                 session = session.with_arch(arch_of(arch)?);
             } else if let Some(arch) = Arch::from_name(std::env::consts::ARCH) {
-                let release =
-                    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
                 session = session
                     .with_arch(arch)
-                    .with_kernel_release(release.trim_end());
+                    .with_kernel_release(unspool_elf::kernel_release());
             }
             Ok(unspool_session {
                 session,

@@ -14,7 +14,7 @@ use crate::output::{print, report_problems, warn};
 use crate::script::detail;
 use crate::script::fields::Choice;
 use crate::script::frames::FrameLines;
-use crate::stacks::{Format, Shown};
+use crate::stacks::{Format, Shown, check_size};
 use crate::text::printable;
 
 const EXAMPLES: &str = "\
@@ -83,6 +83,7 @@ impl Core {
                     },
                     text,
                 );
+                check_size(lines.out.len())?;
             }
             lines.out.push(b'\n');
             print(&lines.out)?;

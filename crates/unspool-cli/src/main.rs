@@ -2,7 +2,6 @@
 
 mod check;
 mod core;
-mod explain;
 mod file;
 mod inject;
 mod input;
@@ -12,6 +11,7 @@ mod progress;
 mod report;
 mod script;
 mod stacks;
+mod tables;
 mod text;
 
 use std::process::ExitCode;

@@ -1,23 +1,18 @@
 //! Takes each kind of code to the table that names it.
 
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::Args;
 use foldhash::HashMap;
 use unspool::{Frame, Method};
 use unspool_elf::Binary;
 use unspool_perf::{Kernel, Location, Region};
-use unspool_symbols::{
-    JitMap, Kallsyms, KernelSearch, SourceFrame, SourceTable, Symbol, SymbolTable, demangle,
-};
+use unspool_symbols::{SourceFrame, Symbol, demangle};
 
 use crate::input::Lookup;
-use crate::output::warn;
+use crate::tables::Tables;
 use crate::text::printable;
 
-/// Tables of each kind that are kept at one time. Past it they are dropped, and read again as needed.
-const MAX_TABLES: usize = 4096;
 /// The bytes of demangled names that are kept, each counting as 64 more than its length.
 const MAX_DEMANGLED_BYTES: usize = 8 << 20;
 
@@ -59,6 +54,15 @@ pub struct Site {
 }
 
 impl Site {
+    /// The length of all its text.
+    pub fn bytes(&self) -> usize {
+        let bytes = |function: &Function| {
+            function.name.as_ref().map_or(0, String::len)
+                + function.source.as_ref().map_or(0, |(file, _)| file.len())
+        };
+        self.dso.len() + bytes(&self.function) + self.inlined.iter().map(bytes).sum::<usize>()
+    }
+
     /// A place in a mapping, with no names yet.
     pub fn new(dso: &[u8], dso_offset: u64) -> Self {
         Self {
@@ -88,12 +92,7 @@ pub fn printed_address(frame: &Frame) -> u64 {
 pub struct Namer {
     options: NameOptions,
     detail: Detail,
-    lookup: Lookup,
-    kallsyms_path: Option<PathBuf>,
-    kernel: Option<Option<Kallsyms>>,
-    symbols: HashMap<u64, Option<SymbolTable>>,
-    sources: HashMap<u64, Option<SourceTable>>,
-    jit: HashMap<u32, Option<JitMap>>,
+    pub tables: Tables,
     /// By binary and module address, the names that took demangling.
     demangled: HashMap<(u64, u64), String>,
     demangled_bytes: usize,
@@ -109,12 +108,7 @@ impl Namer {
         Self {
             options,
             detail,
-            lookup: lookup.clone(),
-            kallsyms_path: kallsyms_path.map(Path::to_owned),
-            kernel: None,
-            symbols: HashMap::default(),
-            sources: HashMap::default(),
-            jit: HashMap::default(),
+            tables: Tables::new(lookup, kallsyms_path),
             demangled: HashMap::default(),
             demangled_bytes: 0,
         }
@@ -156,9 +150,12 @@ impl Namer {
         let symbol = match location.region() {
             Region::Binary(binary) => return self.in_binary(binary, site),
             _ if self.detail == Detail::Nothing => None,
-            Region::Generated { pid, .. } => self.jit_map(pid).and_then(|map| map.lookup(address)),
+            Region::Generated { pid, .. } => {
+                self.tables.jit_map(pid).and_then(|map| map.lookup(address))
+            }
             Region::Kernel | Region::KernelModule => {
                 let symbol = self
+                    .tables
                     .kallsyms(kernel)
                     .and_then(|symbols| symbols.lookup(address));
                 // A module that was loaded after the recording began has no mapping in it.
@@ -195,9 +192,7 @@ impl Namer {
         else {
             return site;
         };
-        let symbols = table(&mut self.symbols, binary.id(), || {
-            SymbolTable::of_binary(binary)
-        });
+        let symbols = self.tables.symbols(binary);
         match symbols.and_then(|symbols| symbols.lookup(address)) {
             Some(symbol) if matches!(symbol.name(), [b'_', b'Z' | b'R', ..]) => {
                 if self.demangled_bytes >= MAX_DEMANGLED_BYTES {
@@ -219,9 +214,7 @@ impl Namer {
         if self.detail < Detail::Lines && !options.inline {
             return site;
         }
-        let sources = table(&mut self.sources, binary.id(), || {
-            SourceTable::of_binary(binary)
-        });
+        let sources = self.tables.sources(binary);
         let frames = sources
             .map(|sources| sources.lookup(address))
             .unwrap_or_default();
@@ -243,68 +236,6 @@ impl Namer {
             })
             .source;
         site
-    }
-
-    /// The recorded kernel's symbols. If there are none, it says why, once.
-    pub fn kallsyms(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
-        let find = || {
-            let search = self
-                .kallsyms_path
-                .iter()
-                .fold(KernelSearch::new(), KernelSearch::with_path);
-            let search = kernel
-                .build_id()
-                .cloned()
-                .into_iter()
-                .fold(search, KernelSearch::with_build_id);
-            let mut search = kernel
-                .release()
-                .into_iter()
-                .fold(search, KernelSearch::with_release);
-            if let Some((name, address)) = kernel.reference_symbol() {
-                search = search.with_reference_symbol(name, address);
-            }
-            let explain = |attempts: Vec<_>| {
-                let places: Vec<_> = attempts.iter().map(ToString::to_string).collect();
-                let id = kernel
-                    .build_id()
-                    .map_or("no build id".to_owned(), |id| format!("build id {id}"));
-                warn(format_args!(
-                    "no names for the kernel ({id}); tried {}",
-                    places.join("; ")
-                ));
-            };
-            search.find(&self.lookup.search()).map_err(explain).ok()
-        };
-        self.kernel.get_or_insert_with(find).as_ref()
-    }
-
-    fn jit_map(&mut self, pid: u32) -> Option<&JitMap> {
-        let lookup = &self.lookup;
-        table(&mut self.jit, pid, || {
-            let name = format!("perf-{pid}.map");
-            let temporary = lookup
-                .symfs
-                .as_deref()
-                .unwrap_or(Path::new("/"))
-                .join("tmp");
-            let folders = lookup.binaries.iter().chain([&temporary]);
-            let paths = folders
-                .map(|folder| folder.join(&name))
-                .chain(std::iter::once_with(|| JitMap::path_of_process(pid)).flatten());
-            paths.into_iter().find_map(|path| {
-                match JitMap::open(&path) {
-                    Ok(map) if !map.is_empty() => return Some(map),
-                    Ok(_) => warn(format_args!(
-                        "{}: no line has the form START SIZE NAME",
-                        path.display()
-                    )),
-                    Err(error) if error.kind() == ErrorKind::NotFound => {}
-                    Err(error) => warn(format_args!("{}: {error}", path.display())),
-                }
-                None
-            })
-        })
     }
 }
 
@@ -349,29 +280,4 @@ fn is_in_module(symbol: &Symbol<'_>, dso: &str) -> bool {
         .next()
         .unwrap_or_default();
     symbol.kernel_module() == Some(format!("[{}]", stem.replace('-', "_")).as_bytes())
-}
-
-fn table<K: std::hash::Hash + Eq, T>(
-    tables: &mut HashMap<K, Option<T>>,
-    key: K,
-    load: impl FnOnce() -> Option<T>,
-) -> Option<&T> {
-    if tables.len() >= MAX_TABLES && !tables.contains_key(&key) {
-        tables.clear();
-    }
-    tables.entry(key).or_insert_with(load).as_ref()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tables_past_the_limit_are_dropped_and_read_again() {
-        let mut tables = HashMap::default();
-        (0..4096).for_each(|key| assert!(table(&mut tables, key, || Some("first")).is_some()));
-        assert_eq!(table(&mut tables, 0, || Some("second")), Some(&"first"));
-        table(&mut tables, 4096, || None);
-        assert_eq!(table(&mut tables, 0, || Some("second")), Some(&"second"));
-    }
 }

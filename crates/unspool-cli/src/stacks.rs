@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
@@ -12,6 +12,20 @@ use unspool_perf::{Location, Recording, Region, Sample, SampleChecker};
 use crate::input::Input;
 use crate::names::{Detail, NameOptions, Namer, Site, printed_address};
 use crate::output::warn;
+
+/// The names of one stack, which a recursion through a function with a huge name multiplies.
+pub const MAX_STACK_BYTES: usize = 64 << 20;
+
+/// Refuses a stack whose names came to so many bytes.
+#[inline]
+pub fn check_size(bytes: usize) -> Result<()> {
+    ensure!(
+        bytes <= MAX_STACK_BYTES,
+        "the names in one stack take more than {} MiB; lower --max-stack",
+        MAX_STACK_BYTES >> 20
+    );
+    Ok(())
+}
 
 #[derive(Args)]
 pub struct StackOptions {
@@ -83,6 +97,7 @@ impl StackOptions {
             calls: self.tail_calls.then(|| calls_of(&recording, &mut namer)),
             namer,
             sites: HashMap::default(),
+            new_bytes: 0,
             max_stack: self.input.walk.max_stack.unwrap_or(usize::MAX),
         };
         Ok((recording, stacks))
@@ -119,7 +134,7 @@ pub fn calls_of(recording: &Recording, namer: &mut Namer) -> SampleChecker {
     let (mut calls, kernel) = (SampleChecker::new(), recording.session().kernel());
     if let Some((kcore, symbols)) = kernel
         .kcore()
-        .and_then(|kcore| Some((kcore, namer.kallsyms(kernel)?)))
+        .and_then(|kcore| Some((kcore, namer.tables.kallsyms(kernel)?)))
     {
         calls.set_kernel(kcore, symbols.functions());
     }
@@ -148,13 +163,16 @@ pub struct Stacks<T> {
     namer: Namer,
     calls: Option<SampleChecker>,
     sites: HashMap<(u64, u64), T>,
+    /// Of the names that were first met in the current sample.
+    new_bytes: usize,
     max_stack: usize,
 }
 
 impl<T: Copy> Stacks<T> {
     /// Gives a sample's frames to `format`, from the sampled one outwards.
     #[inline]
-    pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) {
+    pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) -> Result<()> {
+        self.new_bytes = 0;
         for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
             if let Some(start) = self
                 .calls
@@ -162,7 +180,7 @@ impl<T: Copy> Stacks<T> {
                 .and_then(|calls| calls.check(sample, depth)?.tail_caller())
             {
                 let frame = Frame::new(CodeAddress::Exact(start), Method::Code);
-                let site = self.site(sample, &frame, &sample.locate(start), format);
+                let site = self.site(sample, &frame, &sample.locate(start), format)?;
                 format.add_frame(
                     Shown {
                         frame,
@@ -171,7 +189,7 @@ impl<T: Copy> Stacks<T> {
                     site,
                 );
             }
-            let site = self.site(sample, &frame, &location, format);
+            let site = self.site(sample, &frame, &location, format)?;
             format.add_frame(
                 Shown {
                     frame,
@@ -180,6 +198,7 @@ impl<T: Copy> Stacks<T> {
                 site,
             );
         }
+        Ok(())
     }
 
     /// Why the frames that are shown go no further.
@@ -206,18 +225,17 @@ impl<T: Copy> Stacks<T> {
         frame: &Frame,
         location: &Location<'_>,
         format: &mut impl Format<Site = T>,
-    ) -> T {
+    ) -> Result<T> {
         let key = key(frame, location);
         if let Some(&site) = self.sites.get(&key) {
-            return site;
+            return Ok(site);
         }
-        let site = format.add_site(
-            self.namer.frame(frame, location, sample.kernel()),
-            sample,
-            frame,
-        );
+        let site = self.namer.frame(frame, location, sample.kernel());
+        self.new_bytes += site.bytes();
+        check_size(self.new_bytes)?;
+        let site = format.add_site(site, sample, frame);
         self.sites.insert(key, site);
-        site
+        Ok(site)
     }
 }
 

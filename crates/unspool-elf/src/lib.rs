@@ -46,6 +46,7 @@ mod live;
 mod maps;
 mod open;
 mod problem;
+mod running;
 mod saved;
 
 pub use binaries::{Binaries, Binary};
@@ -67,4 +68,5 @@ pub use {
     file::Import,
     maps::line_end,
     open::{map_or_read, open_regular},
+    running::{kernel_build_id, kernel_release},
 };

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use unspool::{AddressSpace, Arch, Registers, Snapshot};
 
-use crate::find::kernel_release;
+use crate::running::kernel_release;
 use crate::{Binaries, Error, parse_maps};
 
 impl Binaries {

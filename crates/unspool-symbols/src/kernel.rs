@@ -1,6 +1,5 @@
 //! Choosing the symbols that fit a recorded kernel.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use unspool_elf::{Attempt, BuildId, Search};
@@ -75,7 +74,7 @@ impl KernelSearch {
             ));
             return Err(attempts);
         }
-        let running_id = running_build_id();
+        let running_id = unspool_elf::kernel_build_id();
         let differs = self.differs_from_running(running_id.as_ref());
         // The kernel takes 40 ms to print its symbols, so the cache serves the running one too.
         let id = self
@@ -127,28 +126,9 @@ impl KernelSearch {
         if let (Some(recorded), Some(running)) = (&self.build_id, running_id) {
             return (!recorded.matches(running)).then_some("another build id");
         }
-        let running = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         self.release
             .as_ref()
-            .is_some_and(|release| release != running.trim())
+            .is_some_and(|release| *release != unspool_elf::kernel_release())
             .then_some("another kernel release")
-    }
-}
-
-/// `/sys/kernel/notes` holds the running kernel's ELF notes, in its own byte order.
-fn running_build_id() -> Option<BuildId> {
-    const NT_GNU_BUILD_ID: usize = 3;
-    let notes = fs::read("/sys/kernel/notes").ok()?;
-    let mut rest = notes.as_slice();
-    loop {
-        let word = |index: usize| {
-            Some(u32::from_ne_bytes(*rest.get(index * 4..)?.first_chunk()?) as usize)
-        };
-        let (name_size, size, kind) = (word(0)?, word(1)?, word(2)?);
-        let (name, body) = rest[12..].split_at_checked(name_size.next_multiple_of(4))?;
-        if kind == NT_GNU_BUILD_ID && name == b"GNU\0" {
-            return body.get(..size).map(BuildId::new);
-        }
-        rest = body.get(size.next_multiple_of(4)..)?;
     }
 }

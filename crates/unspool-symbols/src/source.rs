@@ -7,6 +7,8 @@ use addr2line::gimli::{Dwarf, DwarfSections, EndianSlice, RunTimeEndian, Section
 use unspool::Bytes;
 use unspool_elf::{Binary, BuildId, ElfFile};
 
+use crate::symbol::cut;
+
 /// Inlined calls at one address. Iterator chains in Rust reach about a hundred.
 const MAX_INLINED: usize = 512;
 
@@ -85,12 +87,12 @@ impl SourceTable {
             let frames = std::iter::from_fn(|| frames.next().ok().flatten()).take(MAX_INLINED);
             frames
                 .map(|frame| SourceFrame {
-                    name: frame.function.map(|function| function.name.to_vec()),
+                    name: frame.function.map(|function| cut(&function.name).to_vec()),
                     file: frame
                         .location
                         .as_ref()
                         .and_then(|location| location.file)
-                        .map(str::to_owned),
+                        .map(|file| String::from_utf8_lossy(cut(file.as_bytes())).into_owned()),
                     line: frame.location.and_then(|location| location.line),
                 })
                 .collect()

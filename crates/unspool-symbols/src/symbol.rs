@@ -3,6 +3,10 @@
 /// A longer name is cut, as it is in an ELF file.
 const MAX_NAME: usize = 256 << 10;
 
+pub(crate) fn cut(name: &[u8]) -> &[u8] {
+    &name[..name.len().min(MAX_NAME)]
+}
+
 /// The named piece of code that holds an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Symbol<'a> {
@@ -14,7 +18,7 @@ pub struct Symbol<'a> {
 impl<'a> Symbol<'a> {
     pub(crate) fn new(name: &'a [u8], offset: u64) -> Self {
         Self {
-            name: &name[..name.len().min(MAX_NAME)],
+            name: cut(name),
             offset,
             module: None,
         }

@@ -94,7 +94,7 @@ impl Folded {
                 left_out.insert(name.to_owned());
                 return Ok(());
             }
-            stacks.visit(sample, &mut folder);
+            stacks.visit(sample, &mut folder)?;
             let end = stacks.end(sample);
             if shows_ends && !matches!(end, End::Root | End::NoUserStack) {
                 folder.push(format!("[{end}]"));

@@ -51,7 +51,7 @@ impl Pprof {
         let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
             if self.stacks.select.takes(sample) {
                 builder.begin(sample, stacks.end(sample).name());
-                stacks.visit(sample, &mut builder);
+                stacks.visit(sample, &mut builder)?;
                 builder.tally.count(sample.period());
             }
             self.budget.check(builder.tally.bytes)

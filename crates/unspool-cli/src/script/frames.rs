@@ -5,7 +5,7 @@ use unspool_perf::Sample;
 
 use super::fields::{Field, Fields};
 use crate::names::{Function, Site, printed_address};
-use crate::stacks::{Format, Shown};
+use crate::stacks::{Format, MAX_STACK_BYTES, Shown};
 use crate::text::file_name;
 
 /// In a site's text, where the frame's address goes. No name holds a control character.
@@ -112,6 +112,10 @@ impl Format for FrameLines {
 
     #[inline]
     fn add_frame(&mut self, shown: Shown, site: Text) {
+        // The caller sees that there is too much, and stops.
+        if self.out.len() > MAX_STACK_BYTES {
+            return;
+        }
         let (fields, indent, out) = (self.fields, self.indent, &mut self.out);
         let text = &self.sites[site.start as usize..site.end as usize];
         let address = |out: &mut Vec<u8>| {

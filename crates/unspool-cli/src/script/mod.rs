@@ -16,7 +16,7 @@ use crate::input::read_samples;
 use crate::names::Detail;
 use crate::output::warn;
 use crate::progress::Progress;
-use crate::stacks::StackOptions;
+use crate::stacks::{StackOptions, check_size};
 use crate::text::printable;
 
 /// The addresses, and the bytes of their text, that are kept. Past either, naming starts afresh.
@@ -87,11 +87,12 @@ impl Script {
             lines.out.extend(is_chain.then_some(b'\n'));
             if fields.shows_frames() {
                 lines.indent = if is_chain { b'\t' } else { b' ' };
-                stacks.visit(sample, &mut lines);
+                stacks.visit(sample, &mut lines)?;
             }
             if is_chain || lines.out.last() != Some(&b'\n') {
                 lines.out.push(b'\n');
             }
+            check_size(lines.out.len())?;
             printer.offer(&mut lines.out)?;
             if stacks.site_count() > MAX_SITES || lines.site_bytes() > MAX_SITE_BYTES {
                 stacks.forget_sites();

@@ -44,7 +44,14 @@ fn the_input_is_never_overwritten() {
 fn a_failed_write_leaves_the_old_file_and_no_other() {
     let folder = Folder::new();
     folder.ok("mkdir out && echo old >out/file");
-    for command in ["inject", "fold"] {
+    for command in [
+        "inject",
+        "fold",
+        #[cfg(feature = "flame")]
+        "flame",
+        #[cfg(feature = "pprof")]
+        "pprof",
+    ] {
         // A limit on the size of files fails a write as a full disk does.
         let error = folder.fails(&format!(
             "trap '' XFSZ; ulimit -f 1; unspool {command} --binaries bin -o out/file"

@@ -5,9 +5,9 @@ use std::io::Write;
 
 use unspool::Arch;
 
+use crate::Folder;
 use crate::build::*;
 use crate::image::{COMPRESSED, Image, PROGBITS, PT_LOAD, READ_EXECUTE};
-use crate::{Folder, Ran};
 
 impl Folder {
     /// Writes `perf.data` as `perf record -z -o -` would.
@@ -32,7 +32,7 @@ impl Folder {
 
     /// The cap is `RLIMIT_DATA`, which counts what is allocated, and not the files that are mapped.
     #[track_caller]
-    fn capped(&self, megabytes: u32, arguments: &str, code: i32, message: &str) -> Ran {
+    fn capped(&self, megabytes: u32, arguments: &str, code: i32, message: &str) {
         let ran = self.shell(&format!(
             "ulimit -d {megabytes}000; ulimit -t 30; unspool {arguments}"
         ));
@@ -42,7 +42,6 @@ impl Folder {
             ran.code,
             ran.err
         );
-        ran
     }
 }
 
@@ -220,4 +219,27 @@ fn a_report_gives_up_past_its_memory_and_fold_keeps_no_text() {
     #[cfg(feature = "flame")]
     folder.capped(1000, "flame -o out", 1, "more than 640 MiB");
     assert!(!folder.path("out").exists());
+}
+
+#[test]
+fn a_stack_of_huge_names_is_refused() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let line = format!("{BASE:x} 10000 {}", "x".repeat(1 << 20));
+    fs::write(folder.path("bin/perf-10.map"), line).unwrap();
+    let map = e.mmap(P, 0, [BASE, 0x10000, 0], true, "//anon");
+    for (command, step) in [("script", 0), ("fold", 1)] {
+        folder.record(
+            &e,
+            [
+                map.clone(),
+                chain(&e, (0..8000).map(|frame| BASE + 1 + frame * step)),
+            ],
+        );
+        folder.capped(
+            1000,
+            &format!("{command} --binaries bin"),
+            1,
+            "names in one stack take more than 64 MiB",
+        );
+    }
 }

@@ -83,7 +83,7 @@ impl Hunt<'_> {
     fn open(&self, path: &Path, trust: Trust) -> Result<ElfFile, String> {
         let file = open_regular(path).map_err(|error| Cause::Io(error).to_string())?;
         if self.identity.build_id().is_none() {
-            self.check_inode(&file, trust)?;
+            self.check_inode(inode_of(&file), trust)?;
         }
         let file =
             ElfFile::from_file(&file, path, self.access).map_err(|cause| cause.to_string())?;
@@ -91,11 +91,11 @@ impl Hunt<'_> {
         Ok(file)
     }
 
-    fn check_inode(&self, file: &File, trust: Trust) -> Result<(), String> {
+    fn check_inode(&self, found: Option<Inode>, trust: Trust) -> Result<(), String> {
         if trust == Trust::Given {
             return Ok(());
         }
-        if let (Some(recorded), Some(found)) = (self.identity.key.inode, inode_of(file)) {
+        if let (Some(recorded), Some(found)) = (self.identity.key.inode, found) {
             let same_device = recorded.device == found.device;
             let same_number = recorded.number == found.number;
             // File systems give a freed inode to the next new file, with a new generation.
@@ -171,4 +171,34 @@ fn inode_of(file: &File) -> Option<Inode> {
 #[cfg(not(target_os = "linux"))]
 fn inode_of(_file: &File) -> Option<Inode> {
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_inode_is_told_by_its_generation_where_both_are_known() {
+        let check = |recorded, generation| {
+            let identity = &Identity::new("/a").with_inode(8, 1, 77, recorded);
+            let hunt = Hunt {
+                identity,
+                access: Access::Map,
+                attempts: Vec::new(),
+            };
+            hunt.check_inode(
+                Some(Inode {
+                    device: (8, 1),
+                    number: 77,
+                    generation,
+                }),
+                Trust::UnlessReplaced,
+            )
+        };
+        assert!(check(5, 6).unwrap_err().contains("used again"));
+        assert_eq!(
+            [check(5, 5), check(0, 6), check(5, 0)],
+            [Ok(()), Ok(()), Ok(())]
+        );
+    }
 }

@@ -12,8 +12,6 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use search::Search;
-#[cfg(target_os = "linux")]
-pub(crate) use vdso::kernel_release;
 
 use crate::{ElfFile, Identity};
 

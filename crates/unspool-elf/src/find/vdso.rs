@@ -34,19 +34,10 @@ fn read() -> Result<(ElfFile, String), String> {
     let bytes =
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance::<u8>(start), size) };
     let file = ElfFile::from_bytes(bytes.to_vec()).map_err(|error| error.to_string())?;
-    Ok((file, kernel_release()))
+    Ok((file, crate::running::kernel_release()))
 }
 
 #[cfg(not(target_os = "linux"))]
 fn read() -> Result<(ElfFile, String), String> {
     Err("only Linux has one".to_owned())
-}
-
-/// `uname -r`, or nothing if `/proc` does not tell.
-#[cfg(target_os = "linux")]
-pub(crate) fn kernel_release() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/osrelease")
-        .unwrap_or_default()
-        .trim_end()
-        .to_owned()
 }

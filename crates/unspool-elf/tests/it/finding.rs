@@ -209,6 +209,11 @@ fn symfs_is_a_root_that_nothing_climbs_out_of() {
         assert_refused(&search, at(path), "not found");
     }
     assert_refused(&search, at("/loop.so"), "too many levels");
+    symlink("usr/lib/a.so", root.join("1")).unwrap();
+    (2..=41)
+        .for_each(|links| symlink((links - 1).to_string(), root.join(links.to_string())).unwrap());
+    assert_eq!(found(&search, at("/40")), inside);
+    assert_refused(&search, at("/41"), "too many levels");
     // This machine's file at the recorded path needs proof.
     assert_refused(&search, at(&outside), "neither a build id nor an inode");
     assert_eq!(found(&search, at(&outside).with_build_id(id(2))), outside);

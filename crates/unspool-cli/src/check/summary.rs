@@ -1,108 +1,21 @@
-//! `unspool check`.
+//! What `check` prints for a reader.
 
 use std::fmt::Write;
 
 use anyhow::Result;
-use clap::Args;
-use serde_json::{Map, Value, json};
 use unspool::{End, Verdict};
-use unspool_perf::{Audit, CodePlace, Recording, SampleChecker, SnapshotSize};
+use unspool_perf::{Audit, CodePlace, Recording};
 
-use crate::explain;
-use crate::input::{Input, read_samples};
-use crate::names::{Detail, NameOptions, Namer};
-use crate::output::{print, report_problems};
-use crate::progress::Progress;
-use crate::stacks::{Select, calls_of};
+use super::{Check, LARGEST_SNAPSHOT, SHARES, flag};
 use crate::text::{file_name, printable, seconds};
 
-/// What `perf record --call-graph dwarf,N` accepts at most.
-const LARGEST_SNAPSHOT: u64 = 65_528;
-const SHARES: [u8; 2] = [95, 99];
 /// To keep to one screen, the text has this many binaries for each end, and functions for each binary.
 const CULPRITS: usize = 2;
 const MISMATCHES: usize = 10;
 const NAME_WIDTH: usize = 72;
 
-const EXAMPLES: &str = "\
-Examples:
-  unspool check
-  unspool check --json | jq .ends
-  unspool check --sample 933.844063        One walk, by the time that `unspool script` prints";
-
-/// Say whether a profile can be trusted, and what to change
-#[derive(Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Check {
-    /// Print JSON, with every culprit and every mismatch
-    #[arg(long)]
-    json: bool,
-    /// List every culprit and every mismatch, not only the most frequent
-    #[arg(long)]
-    all: bool,
-    /// Show the walk of the sample taken at this time, step by step
-    #[arg(long, value_name = "TIME", conflicts_with_all = ["json", "all"], value_parser = explain::parse_time)]
-    sample: Option<std::ops::Range<u64>>,
-    #[command(flatten)]
-    input: Input,
-    #[command(flatten)]
-    select: Select,
-}
-
 impl Check {
-    pub fn run(&self) -> Result<()> {
-        let mut recording = self.input.open(self.input.session())?;
-        let mut namer = Namer::new(
-            NameOptions::default(),
-            Detail::Symbols,
-            &self.input.lookup,
-            recording.kallsyms_path(),
-        );
-        let mut calls = calls_of(&recording, &mut namer);
-        if let Some(time) = &self.sample {
-            return explain::run(
-                &self.input,
-                &self.select,
-                time,
-                &mut recording,
-                &mut namer,
-                &mut calls,
-            );
-        }
-        let (audit, outcome) = self.audit(&mut recording, &mut namer, &mut calls)?;
-        let text = if self.json {
-            format!("{:#}\n", json(&audit, &recording))
-        } else {
-            self.text(&audit, &recording)?
-        };
-        print(text.as_bytes())?;
-        if self.json {
-            self.input.report_warnings(&recording);
-        } else {
-            report_problems(recording.session().binaries());
-        }
-        outcome
-    }
-
-    fn audit(
-        &self,
-        recording: &mut Recording,
-        namer: &mut Namer,
-        calls: &mut SampleChecker,
-    ) -> Result<(Audit, Result<()>)> {
-        let mut audit = Audit::new();
-        let outcome = read_samples(recording, Progress::new(false), |sample| {
-            if self.select.takes(sample) {
-                audit.add(sample, calls, |address, location| {
-                    namer.site(address, location, sample.kernel()).function.name
-                });
-            }
-            Ok(())
-        })?;
-        Ok((audit, outcome))
-    }
-
-    fn text(&self, audit: &Audit, recording: &Recording) -> Result<String> {
+    pub(super) fn text(&self, audit: &Audit, recording: &Recording) -> Result<String> {
         let mut out = String::new();
         let samples = audit.samples();
         let complete = share(
@@ -291,16 +204,6 @@ fn write_sizes(out: &mut String, audit: &Audit, recording: &Recording) -> Result
     Ok(())
 }
 
-/// Where the size is not known, the largest snapshot is the one that will tell.
-fn flag(size: SnapshotSize) -> String {
-    let bytes = if size.is_lower_bound() {
-        LARGEST_SNAPSHOT
-    } else {
-        size.bytes().min(LARGEST_SNAPSHOT)
-    };
-    format!("perf record --call-graph dwarf,{bytes}")
-}
-
 fn advice(end: End) -> &'static str {
     match end {
         End::Root => "complete",
@@ -320,58 +223,4 @@ fn advice(end: End) -> &'static str {
 
 fn share(part: u64, whole: u64) -> String {
     format!("{:6.2}%", 100.0 * part as f64 / whole.max(1) as f64)
-}
-
-fn json(audit: &Audit, recording: &Recording) -> Value {
-    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    let place = |place: &CodePlace| {
-        let offset = place.dso_offset().map(|offset| format!("{offset:#x}"));
-        json!({"binary": String::from_utf8_lossy(place.dso()), "offset": offset, "function": place.function()})
-    };
-    let ends: Map<_, _> = End::ALL
-        .iter()
-        .map(|&end| (end.name().into(), audit.ends(end).into()))
-        .collect();
-    let calls: Map<_, _> = Verdict::ALL
-        .iter()
-        .map(|&verdict| (verdict.name().into(), audit.calls(verdict).into()))
-        .collect();
-    let blame = End::ALL.iter().flat_map(|&end| {
-        audit.functions_to_blame(end).into_iter().map(move |(at, samples)| {
-            json!({"end": end.name(), "binary": String::from_utf8_lossy(at.dso()), "function": at.function(), "samples": samples})
-        })
-    });
-    let sizes = SHARES.map(|percent| {
-        let size = audit.snapshot_size(f64::from(percent) / 100.0);
-        let size = size.map(|size| json!({"bytes": size.bytes(), "lower_bound": size.is_lower_bound(), "flag": flag(size)}));
-        (format!("p{percent}"), Value::from(size))
-    });
-    let mismatches = audit.mismatches().into_iter().map(|mismatch| {
-        json!({
-            "site": place(mismatch.site()),
-            "target": mismatch.target().map(place),
-            "callee": place(mismatch.callee()),
-            "count": mismatch.count(),
-            "time": mismatch.time().map(seconds),
-        })
-    });
-    let problems = recording.session().binaries().problems();
-    let missing = problems.iter().map(|problem| {
-        let tried: Value = problem.attempts().iter().map(|at| json!({"place": at.place(), "reason": at.reason()})).collect();
-        let identity = problem.identity();
-        json!({"binary": text(identity.path()), "build_id": identity.build_id().map(ToString::to_string), "tried": tried})
-    });
-    let stats = recording.session().stats();
-    json!({
-        "samples": audit.samples(),
-        "ends": ends,
-        "calls": calls,
-        "blame": blame.collect::<Value>(),
-        "snapshot_size": Map::from_iter(sizes),
-        "mismatches": mismatches.collect::<Value>(),
-        "missing_binaries": missing.collect::<Value>(),
-        "lost_records": stats.lost_records(),
-        "replaced_mappings": stats.replaced_mappings(),
-        "warnings": recording.warnings().iter().map(ToString::to_string).collect::<Value>(),
-    })
 }

@@ -1,0 +1,108 @@
+//! `unspool check`.
+
+mod explain;
+mod json;
+mod summary;
+
+use anyhow::Result;
+use clap::Args;
+use unspool_perf::{Audit, Recording, SampleChecker, SnapshotSize};
+
+use crate::input::{Input, read_samples};
+use crate::names::{Detail, NameOptions, Namer};
+use crate::output::{print, report_problems};
+use crate::progress::Progress;
+use crate::stacks::{Select, calls_of};
+
+/// What `perf record --call-graph dwarf,N` accepts at most.
+const LARGEST_SNAPSHOT: u64 = 65_528;
+const SHARES: [u8; 2] = [95, 99];
+
+const EXAMPLES: &str = "\
+Examples:
+  unspool check
+  unspool check --json | jq .ends
+  unspool check --sample 933.844063        One walk, by the time that `unspool script` prints";
+
+/// Say whether a profile can be trusted, and what to change
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Check {
+    /// Print JSON, with every culprit and every mismatch
+    #[arg(long)]
+    json: bool,
+    /// List every culprit and every mismatch, not only the most frequent
+    #[arg(long)]
+    all: bool,
+    /// Show the walk of the sample taken at this time, step by step
+    #[arg(long, value_name = "TIME", conflicts_with_all = ["json", "all"], value_parser = explain::parse_time)]
+    sample: Option<std::ops::Range<u64>>,
+    #[command(flatten)]
+    input: Input,
+    #[command(flatten)]
+    select: Select,
+}
+
+impl Check {
+    pub fn run(&self) -> Result<()> {
+        let mut recording = self.input.open(self.input.session())?;
+        let mut namer = Namer::new(
+            NameOptions::default(),
+            Detail::Symbols,
+            &self.input.lookup,
+            recording.kallsyms_path(),
+        );
+        let mut calls = calls_of(&recording, &mut namer);
+        if let Some(time) = &self.sample {
+            return explain::run(
+                &self.input,
+                &self.select,
+                time,
+                &mut recording,
+                &mut namer,
+                &mut calls,
+            );
+        }
+        let (audit, outcome) = self.audit(&mut recording, &mut namer, &mut calls)?;
+        let text = if self.json {
+            format!("{:#}\n", json::json(&audit, &recording))
+        } else {
+            self.text(&audit, &recording)?
+        };
+        print(text.as_bytes())?;
+        if self.json {
+            self.input.report_warnings(&recording);
+        } else {
+            report_problems(recording.session().binaries());
+        }
+        outcome
+    }
+
+    fn audit(
+        &self,
+        recording: &mut Recording,
+        namer: &mut Namer,
+        calls: &mut SampleChecker,
+    ) -> Result<(Audit, Result<()>)> {
+        let mut audit = Audit::new();
+        let outcome = read_samples(recording, Progress::new(false), |sample| {
+            if self.select.takes(sample) {
+                audit.add(sample, calls, |address, location| {
+                    namer.site(address, location, sample.kernel()).function.name
+                });
+            }
+            Ok(())
+        })?;
+        Ok((audit, outcome))
+    }
+}
+
+/// Where the size is not known, the largest snapshot is the one that will tell.
+fn flag(size: SnapshotSize) -> String {
+    let bytes = if size.is_lower_bound() {
+        LARGEST_SNAPSHOT
+    } else {
+        size.bytes().min(LARGEST_SNAPSHOT)
+    };
+    format!("perf record --call-graph dwarf,{bytes}")
+}

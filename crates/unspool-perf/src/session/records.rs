@@ -1,0 +1,122 @@
+//! What each kind of record does to a session.
+
+use foldhash::HashMap;
+
+use super::Session;
+use super::deferred::{self, Held};
+use crate::error::Cause;
+use crate::wire::attr::flag;
+use crate::wire::sample::Fields;
+use crate::wire::sideband::{Sideband, Task};
+use crate::wire::{Cursor, Header, kind};
+
+impl Session {
+    #[inline]
+    pub(super) fn apply(&mut self, record: &[u8]) -> Result<(), Cause> {
+        let header = Header::parse(record, self.events.endian)
+            .filter(|header| (Header::SIZE..=record.len()).contains(&header.size));
+        let header = header.ok_or(Cause::Damaged("a record has an impossible size"))?;
+        let record = &record[..header.size];
+        if header.kind == kind::SAMPLE {
+            return self.apply_sample(record, header);
+        }
+        let cursor = Cursor::new(record, self.events.endian);
+        match Sideband::parse(cursor, header)
+            .ok_or(Cause::Damaged("a record does not hold what its type needs"))?
+        {
+            Sideband::Mmap(mmap) => self.apply_mmap(&mmap)?,
+            Sideband::Comm {
+                task,
+                name,
+                is_exec,
+            } => {
+                if is_exec {
+                    self.walker.forget(task.tid);
+                    self.tasks.exec(task);
+                }
+                self.tasks.rename(task, name);
+            }
+            Sideband::Fork {
+                task,
+                parent,
+                is_made_up,
+            } => {
+                self.walker.forget(task.tid);
+                self.tasks.fork(task, parent, !is_made_up);
+            }
+            Sideband::Exit(task) => {
+                self.deferred.release(task.tid, None);
+                self.walker.forget(task.tid);
+                self.tasks.exit(task);
+            }
+            Sideband::Lost(count) => {
+                self.stats.lost_records = self.stats.lost_records.saturating_add(count)
+            }
+            Sideband::LostSamples(count) => {
+                self.stats.lost_samples = self.stats.lost_samples.saturating_add(count)
+            }
+            Sideband::KernelSymbol { range, name } => self.kernel.set_symbol(range, name)?,
+            Sideband::DeferredCallchain { cookie, chain } => {
+                let trailer = self
+                    .events
+                    .of_record(cursor, header)
+                    .and_then(|event| event.attr.trailer_position(header));
+                let tid = trailer.and_then(|at| cursor.at(at + 4).i32());
+                self.deferred.release(
+                    tid.unwrap_or(-1),
+                    Some((cookie, cursor.words(chain).collect())),
+                );
+            }
+            Sideband::Other => {}
+        }
+        Ok(())
+    }
+
+    fn apply_sample(&mut self, record: &[u8], header: Header) -> Result<(), Cause> {
+        let cursor = Cursor::new(record, self.events.endian);
+        let event = self
+            .events
+            .of_record(cursor, header)
+            .ok_or(Cause::Damaged("a sample is of no known event"))?;
+        let fields = Fields::parse(cursor, header, &event.attr)
+            .ok_or(Cause::Damaged("a sample is shorter than its fields"))?;
+        self.stats.samples += 1;
+        match fields.counters(cursor, &event.attr) {
+            None => self.entries.push_back((event.index(), fields.period)),
+            // A counter's period is how far it moved (perf's `deliver_sample_value`).
+            Some(counters) => {
+                let apply = |last_values: &mut HashMap<u64, u64>| {
+                    for (id, value) in counters {
+                        let Some(member) = self.events.index_of(id) else {
+                            continue;
+                        };
+                        let last = last_values
+                            .insert(id, value)
+                            .filter(|&last| last <= value)
+                            .unwrap_or(0);
+                        self.entries
+                            .extend((value != last).then_some((member, value - last)));
+                    }
+                };
+                let (pid, tid) = (fields.pid, fields.tid);
+                match event.attr.flag(flag::INHERIT) {
+                    true => self.tasks.count(Task { pid, tid }, apply),
+                    false => apply(&mut self.counters),
+                }
+            }
+        }
+        let index = event.index();
+        match deferred::cookie(cursor, &fields, &event.attr) {
+            None => self.build_stack(record, fields, index, &[]),
+            Some(cookie) => self.deferred.hold(Held {
+                record: record.into(),
+                fields,
+                event: index,
+                entries: std::mem::take(&mut self.entries),
+                cookie,
+                user_chain: [].into(),
+            }),
+        }
+        Ok(())
+    }
+}
