@@ -11,6 +11,7 @@ mod ours;
 use std::hint::black_box;
 
 use anyhow::{Result, bail};
+use unspool::Snapshot;
 
 use crate::workload::{Sample, Workload};
 pub use ours::Ours;
@@ -31,6 +32,8 @@ pub const NAMES: &[&str] = &[
 /// The most frames that a peer may give.
 const MAX_DEPTH: usize = 1024;
 
+const PREFETCHED_LINES: usize = 24;
+
 /// An unwinder with the binaries of one workload. It keeps its caches from one sample to the next.
 pub trait Contender {
     /// Drops all that it has learnt, opens its files again and makes empty caches. This is not timed.
@@ -50,13 +53,28 @@ pub trait Contender {
             .sum()
     }
 
+    /// Starts loading a snapshot that is about to be unwound. An unwinder with no way of its own has the top fetched.
+    #[inline]
+    fn prefetch(&mut self, snapshot: Snapshot) {
+        #[cfg(target_arch = "x86_64")]
+        for line in 0..PREFETCHED_LINES {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch neither faults nor changes memory, whatever the address.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(
+                    snapshot.bytes().as_ptr().wrapping_add(64 * line).cast(),
+                )
+            };
+        }
+    }
+
     /// Unwinds the whole recording as a profiler with a queue of samples does: while one is
-    /// unwound, the top of the next is fetched from memory.
+    /// unwound, the next is fetched from memory.
     fn stream(&mut self, workload: &Workload) -> usize {
         let mut following = workload.samples.iter().skip(1);
         let unwind = |sample| {
             if let Some(next) = following.next() {
-                workload.snapshot(next).prefetch();
+                self.prefetch(workload.snapshot(next));
             }
             black_box(self.unwind(sample))
         };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hint::black_box;
 
-use unspool::{AddressSpace, ModuleHandle, Options, Part, Trace, Unwinder};
+use unspool::{AddressSpace, ModuleHandle, Options, Part, Snapshot, Trace, Unwinder};
 
 use super::Contender;
 use crate::timing::timed;
@@ -88,6 +88,11 @@ impl Contender for Ours<'_> {
     #[inline]
     fn unwind(&mut self, sample: &Sample) -> usize {
         self.trace(sample, |trace| black_box(trace.frames()).len())
+    }
+
+    #[inline]
+    fn prefetch(&mut self, snapshot: Snapshot) {
+        self.unwinder.prefetch(snapshot);
     }
 
     fn addresses(&mut self, sample: &Sample) -> Vec<u64> {

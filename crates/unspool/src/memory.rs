@@ -30,13 +30,6 @@ impl<'a> Snapshot<'a> {
         self.address
     }
 
-    /// Starts loading the top of the snapshot into the processor's cache. A profiler that has a
-    /// queue of samples gains by calling this for the next one before it unwinds the current.
-    #[inline]
-    pub fn prefetch(&self) {
-        crate::prefetch::lines::<24>(self.bytes.as_ptr());
-    }
-
     /// The copied bytes.
     #[inline]
     pub fn bytes(&self) -> &'a [u8] {

@@ -5,7 +5,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::fast::{FastPath, Handover};
+use crate::fast::{FastPath, Origin, Reached};
 use crate::walk::explain::{Log, Watched};
 use crate::walk::find::Finder;
 use crate::walk::{Stop, Walk};
@@ -34,7 +34,7 @@ impl Unwinder {
         let frames = vec![Frame::new(CodeAddress::Exact(0), Method::Sampled); options.max_depth];
         Self {
             finder: Finder::new(&options),
-            fast: options.shortcuts.then(|| FastPath::new(&frames)),
+            fast: options.shortcuts.then(FastPath::new),
             frames: frames.into(),
         }
     }
@@ -52,6 +52,15 @@ impl Unwinder {
     ) -> Trace<'a> {
         let walked = self.walk(space, registers, snapshot);
         self.trace(walked)
+    }
+
+    /// Starts loading into the processor's cache the parts of a snapshot that its walk is likely to read. A profiler
+    /// that has a queue of samples gains by calling this for the next one before it unwinds the current.
+    #[inline]
+    pub fn prefetch(&mut self, snapshot: Snapshot<'_>) {
+        if let Some(fast) = &mut self.fast {
+            fast.prefetch(snapshot);
+        }
     }
 
     /// As [`unwind`](Self::unwind), but calls `load` to [fill](ModuleHandle::fill) each part that
@@ -77,7 +86,6 @@ impl Unwinder {
         memory: &dyn Memory,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        self.forget_frames();
         let Self { finder, frames, .. } = self;
         let walked = loading(
             || Walk::new(space, registers, memory, finder).plain(frames),
@@ -94,7 +102,6 @@ impl Unwinder {
         registers: &Registers,
         memory: &dyn Memory,
     ) -> (Trace<'a>, Vec<Step>) {
-        self.forget_frames();
         let memory = Watched::new(memory);
         let mut log = Log {
             arch: registers.arch(),
@@ -108,7 +115,7 @@ impl Unwinder {
         (self.trace(walked), log.steps)
     }
 
-    #[inline]
+    #[inline(never)]
     fn walk<'a>(
         &mut self,
         space: &'a AddressSpace,
@@ -120,16 +127,18 @@ impl Unwinder {
             fast,
             frames,
         } = self;
-        let Some(fast) = fast else {
-            return self.walk_on(space, registers, snapshot, None);
+        let origin = Origin {
+            space,
+            registers,
+            snapshot,
         };
-        fast.begin(space, registers, frames);
-        match fast.run(finder, space, registers, snapshot, frames, 1) {
-            Ok(done) => {
-                fast.finish(done.count, done.end == End::Root);
-                done.into()
-            }
-            Err(handover) => self.walk_on(space, registers, snapshot, Some(handover)),
+        let Some(fast) = fast else {
+            return self.walk_on(space, origin, None);
+        };
+        let reached = fast.start(finder, origin, frames);
+        match reached.end {
+            Some(end) => (reached.count, Stop::new(end, reached.address)),
+            None => self.walk_on(space, origin, Some(reached)),
         }
     }
 
@@ -138,25 +147,13 @@ impl Unwinder {
     fn walk_on<'a>(
         &mut self,
         space: &'a AddressSpace,
-        registers: &Registers,
-        snapshot: Snapshot<'_>,
-        handover: Option<Handover>,
+        origin: Origin<'_>,
+        reached: Option<Reached>,
     ) -> (usize, Stop<'a>) {
-        let walk = Walk::new(space, registers, &snapshot, &mut self.finder);
-        match self.fast.as_mut().zip(handover) {
-            Some((fast, handover)) => {
-                let walked = walk.resume(fast, snapshot, &mut self.frames, handover);
-                fast.finish(walked.0, false);
-                walked
-            }
+        let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.finder);
+        match self.fast.as_mut().zip(reached) {
+            Some((fast, reached)) => walk.resume(fast, origin.snapshot, &mut self.frames, reached),
             None => walk.plain(&mut self.frames),
-        }
-    }
-
-    /// Stops the frames, which are about to be overwritten, from serving as a prediction.
-    fn forget_frames(&mut self) {
-        if let Some(fast) = &mut self.fast {
-            fast.finish(0, false);
         }
     }
 

@@ -67,13 +67,15 @@ impl Arch {
 
     #[inline]
     pub(crate) fn facts(self) -> &'static Facts {
-        match self {
-            Self::X86_64 => &x86_64::FACTS,
-            Self::X86 => &x86::FACTS,
-            Self::Aarch64 => &aarch64::FACTS,
-            Self::Arm => &arm::FACTS,
-            Self::Riscv64 => &riscv64::FACTS,
-        }
+        // In the order of the variants. A `match` becomes an indirect jump.
+        const ALL: [&Facts; 5] = [
+            &x86_64::FACTS,
+            &x86::FACTS,
+            &aarch64::FACTS,
+            &arm::FACTS,
+            &riscv64::FACTS,
+        ];
+        ALL[self as usize]
     }
 }
 

@@ -1,106 +1,156 @@
-//! The last trace on each recently sampled stack.
+//! Recent traces, which predict the outer frames of the next.
 //!
-//! A thread's next sample mostly repeats the outer frames of its last. A walk that reaches one of
-//! them checks the rest slot by slot, with loads that do not wait for each other.
+//! A return address that is met again at the same sp mostly has the same callers. A walk that
+//! reaches one checks them slot by slot, with loads that do not wait for each other.
 
 use alloc::boxed::Box;
-use alloc::vec;
-use core::mem;
 
+use super::packed::{Kind, Packed};
 use super::windows::Context;
-use crate::{Frame, slots};
+use crate::{Frame, Snapshot, prefetch, slots};
 
-/// How many stacks are remembered, and the most memory that their frames may take.
-const STACKS: usize = 8;
-const BUDGET: usize = 3 << 18;
+/// How many frames are remembered, and how many of them can be of one trace.
+const ENTRIES: usize = 24 << 10;
+const MAX_TRACE: usize = 4096;
+/// The size of the index of frames, and of the index of whole traces.
+const FRAMES: usize = 16 << 10;
+const TRACES: usize = 8 << 10;
 /// Stack pointers that agree above this bit are taken for one thread's.
 const STACK_BITS: u32 = 20;
+/// How many cache lines are fetched from the top of a snapshot that nothing foretells.
+const TOP_LINES: usize = 20;
 
-/// What is known of the frames in a buffer.
-#[derive(Clone, Copy, Default)]
-struct Label {
-    context: Context,
-    /// The bits of a return address that were kept.
-    address_bits: u64,
-    count: usize,
-    /// Whether the last frame is a root.
-    complete: bool,
-}
-
-#[derive(Clone)]
-struct Stack {
-    label: Label,
-    frames: Box<[Frame]>,
-}
-
-/// An earlier trace.
+/// A frame of an earlier trace. Its caller is the next entry, and after the last comes an entry whose rule is
+/// [`Packed::ending`].
 #[derive(Clone, Copy)]
-pub(super) struct Prediction<'a> {
-    pub frames: &'a [Frame],
-    /// Whether a packed rule says that the last frame is a root.
-    pub complete: bool,
+#[repr(align(32))]
+pub(super) struct Entry {
+    pub frame: Frame,
+    /// The mappings under which the frame was accepted, if a packed rule led to it.
+    context: Context,
 }
 
-/// The buffers change places with the unwinder's own, so no trace is copied to be remembered.
-pub(super) struct History {
-    /// A power of two of them.
-    stacks: Box<[Stack]>,
-    /// Which stack the current walk is on.
-    current: usize,
-    /// The label of the unwinder's own buffer.
-    label: Label,
+/// The position of an entry, and a few more bits of its key's hash, which spare most misses a look at the entry.
+#[derive(Clone, Copy, Default)]
+#[repr(align(4))]
+struct Link {
+    position: u16,
+    check: u16,
 }
+
+/// A ring of traces. It is overwritten in order, so the callers of a frame outlast it. The indices are never cleaned:
+/// an entry says for itself what it is.
+pub(super) struct History {
+    entries: Box<[Entry; ENTRIES]>,
+    next: usize,
+    /// By a frame's address and sp.
+    frames: Box<[Link; FRAMES]>,
+    /// By the sampled sp and by its stack, to the first caller.
+    traces: Box<[Link; TRACES]>,
+}
+
+/// Where the callers of a sampled frame are remembered.
+#[derive(Clone, Copy)]
+pub(super) struct Position(u16);
 
 impl History {
-    pub fn new(frames: &[Frame]) -> Self {
-        let count = 1 << (BUDGET / size_of_val(frames)).clamp(1, STACKS).ilog2();
-        let stack = Stack {
-            label: Label::default(),
-            frames: frames.into(),
-        };
+    pub fn new() -> Self {
         Self {
-            stacks: vec![stack; count].into(),
-            current: 0,
-            label: Label::default(),
+            entries: slots::filled(Entry::ending(Packed::FULL)),
+            next: 0,
+            frames: slots::filled(Link::default()),
+            traces: slots::filled(Link::default()),
         }
     }
 
-    /// Files the last walk's `frames`, and leaves a free buffer there for a walk from `sp`.
-    #[inline]
-    pub fn begin(
-        &mut self,
-        context: Context,
-        address_bits: u64,
-        sp: u64,
-        frames: &mut Box<[Frame]>,
-    ) {
-        let last = &mut self.stacks[self.current];
-        mem::swap(&mut last.frames, frames);
-        last.label = self.label;
-        self.label = Label {
-            context,
-            address_bits,
-            count: 0,
-            complete: false,
-        };
-        let stack = (sp >> STACK_BITS).wrapping_add(context.mixed());
-        self.current = slots::index::<STACKS>(stack) & (self.stacks.len() - 1);
+    /// The callers that this frame last had, and whatever follows them in the ring.
+    #[inline(always)]
+    pub fn callers(&self, context: Context, address: u64, sp: u64) -> Option<(Position, &[Entry])> {
+        let (index, check) = slots::index_and_check::<FRAMES>(key(address, sp));
+        let link = Some(self.frames[index]).filter(|link| link.check == check)?;
+        let (entry, callers) = self.entries.get(link.position.into()..)?.split_first()?;
+        let is_same = (entry.frame.address == address) & (entry.frame.sp == sp);
+        (is_same & (entry.context == context)).then_some((Position(link.position), callers))
     }
 
+    /// Remembers the callers in a trace. `ending` is the rule of the last one, if that ends the walk.
     #[inline]
-    pub fn finish(&mut self, count: usize, complete: bool) {
-        (self.label.count, self.label.complete) = (count, complete);
+    pub fn add(&mut self, context: Context, callers: &[Frame], ending: Packed) -> Position {
+        let callers = &callers[callers.len().saturating_sub(MAX_TRACE)..];
+        let fits = self.next + callers.len() < ENTRIES;
+        let start = if fits { self.next } else { 0 };
+        self.next = start + callers.len() + 1;
+        let entries = self.entries[start..self.next].iter_mut();
+        for ((entry, &frame), position) in entries.zip(callers).zip(start as u16..) {
+            let context = match frame.via.steps() {
+                true => context,
+                false => Context::default(),
+            };
+            *entry = Entry { frame, context };
+            let (index, check) = slots::index_and_check::<FRAMES>(key(frame.address, frame.sp));
+            self.frames[index] = Link { position, check };
+        }
+        self.entries[self.next - 1] = Entry::ending(ending);
+        Position(start as u16)
     }
 
-    /// The last trace on the current stack, if the same mappings were in force.
+    /// Notes which callers a sample with this sp had, for [`prefetch`](Self::prefetch).
     #[inline]
-    pub fn predicted(&self) -> Prediction<'_> {
-        let Stack { label, frames } = &self.stacks[self.current];
-        let same =
-            label.context == self.label.context && label.address_bits == self.label.address_bits;
-        Prediction {
-            frames: &frames[..if same { label.count } else { 0 }],
-            complete: label.complete,
+    pub fn note(&mut self, sp: u64, Position(position): Position) {
+        for key in [sp, sp >> STACK_BITS] {
+            let (index, check) = slots::index_and_check::<TRACES>(key);
+            self.traces[index] = Link { position, check };
         }
     }
+
+    /// Starts loading the return addresses of the last sample whose sp was this snapshot's address. Failing that, it
+    /// takes the top of the snapshot, and what lies above of the last sample on the same stack.
+    #[inline(always)]
+    pub fn prefetch(&self, snapshot: Snapshot<'_>) {
+        let (sp, bytes) = (snapshot.address(), snapshot.bytes());
+        // The byte under a frame's sp is in the return address, or near it.
+        let slot = |entry: &Entry| bytes.get(entry.frame.sp.wrapping_add(!sp) as usize);
+        let mut entries = self.noted(sp);
+        if entries.first().and_then(slot).is_none() {
+            prefetch::lines::<TOP_LINES>(bytes.as_ptr());
+            entries = self.noted(sp >> STACK_BITS);
+            let top = sp.saturating_add(64 * TOP_LINES as u64);
+            while let [first, rest @ ..] = entries
+                && (1..top).contains(&first.frame.sp)
+            {
+                entries = rest;
+            }
+        }
+        entries
+            .iter()
+            .map_while(slot)
+            .for_each(|byte| prefetch::line(byte));
+    }
+
+    #[inline(always)]
+    fn noted(&self, key: u64) -> &[Entry] {
+        let (index, check) = slots::index_and_check::<TRACES>(key);
+        let link = Some(self.traces[index]).filter(|link| link.check == check);
+        link.and_then(|link| self.entries.get(link.position.into()..))
+            .unwrap_or_default()
+    }
+}
+
+impl Entry {
+    fn ending(via: Packed) -> Self {
+        debug_assert!(!via.steps() && !via.is(Kind::Exact));
+        Self {
+            frame: Frame {
+                address: 0,
+                sp: 0,
+                via,
+            },
+            context: Context::default(),
+        }
+    }
+}
+
+#[inline(always)]
+fn key(address: u64, sp: u64) -> u64 {
+    address ^ sp << 24
 }

@@ -52,6 +52,12 @@ impl Packed {
         self.0 as u8 <= Kind::Link as u8
     }
 
+    /// Whether it gives a caller or an end, with no full step.
+    #[inline(always)]
+    pub fn is_rule(self) -> bool {
+        self.0 as u8 <= Kind::StackSwitch as u8
+    }
+
     /// The label of the caller's frame.
     #[inline(always)]
     pub fn method(self) -> Method {

@@ -4,7 +4,7 @@ use super::cache::Cache;
 use super::packed::Packed;
 use super::resolve::resolve;
 use super::rows::Rows;
-use super::windows::{Window, Windows};
+use super::windows::{Context, Windows};
 use crate::walk::find::Finder;
 use crate::walk::site::Place;
 use crate::{AddressSpace, Arch, CodeAddress};
@@ -36,15 +36,17 @@ pub(super) struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    /// The rule at `address`. `window` is the last one used, and is tried first.
     #[inline(always)]
-    pub fn at(&mut self, address: CodeAddress, window: &mut Window) -> Packed {
-        if !window.holds(address.address()) {
-            match self.windows.find(self.space, self.arch, address.address()) {
-                Some(found) => *window = found,
-                None => return self.first_visit(address, None),
-            }
-        }
+    pub fn context(&self) -> Context {
+        self.windows.context()
+    }
+
+    /// The rule at `address`.
+    #[inline(always)]
+    pub fn at(&mut self, address: CodeAddress) -> Packed {
+        let Some(window) = self.windows.find(self.space, self.arch, address.address()) else {
+            return self.first_visit(address, None);
+        };
         let key = window.key(address.address());
         let cached = match address {
             CodeAddress::Exact(_) => self.caches.leaves.get(key),
@@ -54,8 +56,12 @@ impl Rules<'_> {
     }
 
     /// Whether a frame pointer that leads to this return address must have skipped a frame.
-    #[inline(never)]
+    #[inline]
     pub fn is_closed_call(&mut self, address: u64) -> bool {
+        let window = self.windows.find(self.space, self.arch, address);
+        if window.is_some_and(|window| window.is_generated()) {
+            return false;
+        }
         let place = Place::of(self.space, self.arch, CodeAddress::Return(address));
         matches!(place, Ok(Place::Module(site)) if self.finder.closed_calls.contains(&site))
     }

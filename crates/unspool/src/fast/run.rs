@@ -1,163 +1,72 @@
 //! The loop itself.
 
-use core::hint::select_unpredictable;
-
-use super::confirm::{confirm, last_fp_slot};
-use super::history::Prediction;
+use super::confirm::confirm;
+use super::history::{History, Position};
 use super::packed::{Kind, Packed};
 use super::rules::Rules;
 use super::stack::Stack;
-use super::windows::Window;
-use super::{Done, Handover};
-use crate::{CodeAddress, End, Frame, Method, Registers, Snapshot};
+use crate::{CodeAddress, End, Frame, Method};
 
-/// Stands for the address of a frame pointer that no frame has saved yet.
-const IN_REGISTER: u64 = 0;
 /// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
 const MARGIN: u64 = 1 << 17;
 
 /// How far above a frame that was not predicted the stack is fetched.
 const LOOKAHEAD: u64 = 512;
 
-/// Where a walk stands.
+/// How far packed rules led.
 #[derive(Clone, Copy)]
-struct Cursor<'a, const WORD: usize> {
-    registers: &'a Registers,
-    stack: Stack<'a, WORD>,
-    count: usize,
-    sp: u64,
-    /// Where the frame pointer was last saved. Most frames never need it, so it is not loaded.
-    fp_at: u64,
-}
-
-impl<const WORD: usize> Cursor<'_, WORD> {
-    #[inline(always)]
-    fn fp(&self) -> Option<u64> {
-        match self.fp_at {
-            IN_REGISTER => self.registers.slot(self.registers.arch().facts().fp),
-            slot => self.stack.word(slot),
-        }
-    }
-
-    /// Whether the slots under a pointed CFA lie above sp.
-    #[inline(always)]
-    fn is_above(&self, rule: Packed, cfa: u64) -> bool {
-        is_clear_of_wrap(cfa) & (rule.slot(cfa).min(rule.fp_slot(cfa)) >= self.sp)
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, cfa: u64, rule: Packed) {
-        self.fp_at = select_unpredictable(rule.saves_fp(), rule.fp_slot(cfa), self.fp_at);
-        (self.sp, self.count) = (cfa, self.count + 1);
-    }
-
-    /// Moves past frames that are known to be true.
-    #[inline(always)]
-    fn pass(&mut self, frames: &[Frame]) {
-        let Some(last) = frames.last() else { return };
-        (self.sp, self.count) = (last.sp, self.count + frames.len());
-        self.fp_at = last_fp_slot(frames).unwrap_or(self.fp_at);
-    }
+pub(crate) struct Reached {
+    pub count: usize,
+    /// `None` if a full step must find the last frame's caller.
+    pub end: Option<End>,
+    /// The end's address, or else the last frame's with its state bits.
+    pub address: u64,
+    /// Where the history has the callers, if it foretold them all.
+    pub(super) foretold: Option<Position>,
 }
 
 #[inline(always)]
-fn is_clear_of_wrap(address: u64) -> bool {
+pub(super) fn is_clear_of_wrap(address: u64) -> bool {
     address.wrapping_sub(MARGIN) < u64::MAX - 2 * MARGIN
 }
 
-/// Adds to the first `count` frames, the last of which has these registers.
+/// Adds to the first of the `frames`, which has the stack's registers and is at `pc`.
 #[inline(always)]
 pub(super) fn run<const WORD: usize>(
     rules: &mut Rules<'_>,
-    prediction: Prediction<'_>,
-    registers: &Registers,
-    snapshot: Snapshot<'_>,
+    history: &History,
+    stack: &Stack<'_, WORD>,
     frames: &mut [Frame],
-    count: usize,
-) -> Result<Done, Handover> {
-    let state_bits = if WORD == 4 {
-        registers.arch().facts().state_bits
-    } else {
-        0
+    pc: CodeAddress,
+) -> Reached {
+    let state_bits = match WORD {
+        4 => stack.registers.arch().facts().state_bits,
+        _ => 0,
     };
-    // Frames do not keep the state bits, which a prediction would have to check.
-    let mut predicted = if state_bits == 0 {
-        prediction.frames
-    } else {
-        &[]
-    };
-    let last = frames[count - 1];
-    let mut at = Cursor::<WORD> {
-        registers,
-        stack: Stack::new(snapshot, registers.address_bits()),
-        count,
-        sp: last.sp,
-        fp_at: IN_REGISTER,
-    };
-    // The current frame's address, with its state bits.
-    let mut pc = if last.is_exact() {
-        last.address
-    } else {
-        registers.pc()
-    };
-
-    // These loads would otherwise each wait for the one before.
-    at.stack.prefetch::<12>(at.sp);
-    let mut window = Window::default();
-    let end = snapshot
-        .address()
-        .saturating_add(snapshot.bytes().len() as u64);
-    let mut rule = match last.is_exact() {
-        _ if !is_clear_of_wrap(at.sp) || !is_clear_of_wrap(end) => Packed::FULL,
-        true => rules.at(CodeAddress::Exact(pc), &mut window),
-        false => rules.at(CodeAddress::Return(pc), &mut window),
-    };
-    let done = |count, end, address| {
-        Ok(Done {
-            count,
-            end,
-            address,
-        })
-    };
-    loop {
-        let is_exact = at.count == count && last.is_exact();
-        let (cfa, caller);
-        if rule.is(Kind::Sp) {
-            cfa = rule.cfa(at.sp);
-            caller = at.stack.return_address(rule.slot(cfa));
-        } else if let Some(pointed) = at.stack.pointed_cfa(rule, at.sp, is_exact, || at.fp()) {
-            (cfa, caller) = (pointed, at.stack.return_address(rule.slot(pointed)));
-            let is_sound = |caller| window.holds(caller) || !rules.is_closed_call(caller);
-            if !at.is_above(rule, cfa)
-                || rule.is_by(Method::FramePointer) && !caller.is_some_and(is_sound)
-            {
-                break;
-            }
-        } else if rule.is(Kind::Link) && is_exact {
-            let Some(link) = registers
-                .arch()
-                .facts()
-                .lr
-                .and_then(|lr| registers.slot(lr))
-            else {
-                break;
-            };
-            (cfa, caller) = (rule.cfa(at.sp), Some(link & registers.address_bits()));
+    let (mut count, mut sp) = (1, frames[0].sp);
+    let (mut rule, mut pc) = (rules.at(pc), pc.address());
+    let mut foretold = None;
+    let (end, address) = loop {
+        let (cfa, caller) = if rule.is(Kind::Sp) {
+            let cfa = rule.cfa(sp);
+            (cfa, stack.words.return_address(rule.slot(cfa)))
         } else if rule.is(Kind::Root) {
-            return done(at.count, End::Root, pc & !state_bits);
+            break (Some(End::Root), pc & !state_bits);
         } else if rule.is(Kind::StackSwitch) {
-            return done(at.count, End::StackSwitch, pc & !state_bits);
+            break (Some(End::StackSwitch), pc & !state_bits);
+        } else if let Some(step) = by_register(rules, stack, rule, &frames[..count]) {
+            step
         } else {
-            break;
-        }
+            break (None, pc);
+        };
         if WORD == 4 && cfa > u32::MAX.into() {
-            break;
+            break (None, pc);
         }
         let Some(caller) = caller else {
-            return done(at.count, End::SnapshotExhausted, rule.slot(cfa));
+            break (Some(End::SnapshotExhausted), rule.slot(cfa));
         };
-        let Some(frame) = frames.get_mut(at.count) else {
-            break;
+        let Some(frame) = frames.get_mut(count) else {
+            break (None, pc);
         };
         *frame = Frame {
             address: caller & !state_bits,
@@ -165,42 +74,62 @@ pub(super) fn run<const WORD: usize>(
             via: rule,
         };
 
-        while let [first, rest @ ..] = predicted
-            && first.sp < cfa
-        {
-            predicted = rest;
-        }
-        if let [first, rest @ ..] = predicted
-            && (first.sp ^ cfa) | (first.address ^ caller) == 0
-            && first.via.steps()
+        // Frames do not keep the state bits, which a prediction would have to check.
+        if state_bits == 0
+            && let Some((position, predicted)) = history.callers(rules.context(), caller, cfa)
         {
             // An earlier walk accepted this address, so it needs no second look.
-            at.advance(cfa, rule);
-            let count = confirm(&{ at.stack }, rest, cfa, at.fp()).min(frames.len() - at.count);
-            let confirmed;
-            (confirmed, predicted) = rest.split_at(count);
-            frames[at.count..][..count].copy_from_slice(confirmed);
-            pc = confirmed.last().unwrap_or(first).address;
-            if predicted.is_empty() && prediction.complete {
-                return done(at.count + count, End::Root, pc);
-            }
-            at.pass(confirmed);
-            rule = rules.at(CodeAddress::Return(pc), &mut window);
+            foretold = (count == 1).then_some(position);
+            let (before, rest) = frames.split_at_mut(count + 1);
+            let confirmed = confirm(stack, rules.windows.last(), before, predicted, rest);
+            count += 1 + confirmed;
+            Frame {
+                address: pc,
+                sp,
+                ..
+            } = frames[count - 1];
+            rule = match predicted.get(confirmed).map(|entry| entry.frame.via) {
+                Some(next) if next.is_rule() => next,
+                _ => rules.at(CodeAddress::Return(pc)),
+            };
             continue;
         }
 
-        at.stack.prefetch::<6>(cfa.wrapping_add(LOOKAHEAD));
-        let next = rules.at(CodeAddress::Return(caller), &mut window);
-        if next.is(Kind::Doubtful) {
-            break;
+        stack.words.prefetch::<6>(cfa.wrapping_add(LOOKAHEAD));
+        rule = rules.at(CodeAddress::Return(caller));
+        if rule.is(Kind::Doubtful) {
+            break (None, pc);
         }
-        at.advance(cfa, rule);
-        (pc, rule) = (caller, next);
+        (count, pc, sp, foretold) = (count + 1, caller, cfa, None);
+    };
+    Reached {
+        count,
+        end,
+        address,
+        foretold,
     }
-    Err(Handover {
-        count: at.count,
-        pc,
-        sp: at.sp,
-        fp: at.fp(),
-    })
+}
+
+/// The CFA and the caller of the last frame, under a rule that needs more than sp. `None` where a full step must
+/// find them.
+#[inline(never)]
+fn by_register<const WORD: usize>(
+    rules: &mut Rules<'_>,
+    stack: &Stack<'_, WORD>,
+    rule: Packed,
+    frames: &[Frame],
+) -> Option<(u64, Option<u64>)> {
+    let (last, registers) = (frames.last()?, stack.registers);
+    if rule.is(Kind::Link) && last.is_exact() {
+        let link = registers.slot(registers.arch().facts().lr?)?;
+        return Some((rule.cfa(last.sp), Some(link & registers.address_bits())));
+    }
+    let cfa = stack
+        .words
+        .pointed_cfa(rule, last.sp, last.is_exact(), || stack.fp(frames))?;
+    let caller = stack.words.return_address(rule.slot(cfa));
+    let is_above = is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= last.sp;
+    let is_sound = !rule.is_by(Method::FramePointer)
+        || caller.is_some_and(|caller| !rules.is_closed_call(caller));
+    (is_above && is_sound).then_some((cfa, caller))
 }

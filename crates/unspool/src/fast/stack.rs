@@ -1,12 +1,12 @@
-//! Words from a snapshot, by address.
+//! What packed rules read: words of a snapshot, and the frame pointer.
 
 use super::packed::{Kind, Packed};
 use crate::walk::skip;
-use crate::{Method, Snapshot};
+use crate::{Frame, Method, Registers, Snapshot};
 
 /// A snapshot of a stack whose words have `WORD` bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Stack<'a, const WORD: usize> {
+pub(super) struct Words<'a, const WORD: usize> {
     address: u64,
     bytes: &'a [u8],
     /// How many offsets a whole word can be read at.
@@ -15,19 +15,7 @@ pub(super) struct Stack<'a, const WORD: usize> {
     address_bits: u64,
 }
 
-impl<'a, const WORD: usize> Stack<'a, WORD> {
-    #[inline]
-    pub fn new(snapshot: Snapshot<'a>, address_bits: u64) -> Self {
-        const { assert!(WORD == 4 || WORD == 8) };
-        let bytes = snapshot.bytes();
-        Self {
-            address: snapshot.address(),
-            bytes,
-            address_bits,
-            offsets: bytes.len().saturating_sub(WORD - 1) as u64,
-        }
-    }
-
+impl<const WORD: usize> Words<'_, WORD> {
     /// Starts loading `LINES` cache lines from `address`. Any address is harmless.
     #[inline(always)]
     pub fn prefetch<const LINES: usize>(&self, address: u64) {
@@ -35,8 +23,13 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
         crate::prefetch::lines::<LINES>(self.bytes.as_ptr().wrapping_add(offset));
     }
 
-    /// The CFA under a rule that follows a saved pointer, in a frame with this `sp` and `fp`.
-    /// `None` too where a full step must judge a frame pointer.
+    #[inline(always)]
+    pub fn return_address(&self, slot: u64) -> Option<u64> {
+        Some(self.word(slot)? & self.address_bits)
+    }
+
+    /// The CFA under a rule that follows a saved pointer, in a frame with this `sp` and `fp`. `None` too where a full
+    /// step must judge a frame pointer.
     #[inline(always)]
     pub fn pointed_cfa(
         &self,
@@ -47,13 +40,13 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
     ) -> Option<u64> {
         if rule.is(Kind::Fp) {
             let fp = fp()?;
-            let cfa = rule.cfa(fp);
+            let (cfa, word) = (rule.cfa(fp), WORD as u64);
             let span = skip::Span {
                 sp,
                 fp,
                 cfa,
                 is_exact,
-                word: WORD as u64,
+                word,
             };
             // Any address may be generated code, for all that is known here.
             let is_doubtful =
@@ -64,11 +57,6 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
         } else {
             None
         }
-    }
-
-    #[inline(always)]
-    pub fn return_address(&self, slot: u64) -> Option<u64> {
-        Some(self.word(slot)? & self.address_bits)
     }
 
     #[inline(always)]
@@ -85,5 +73,42 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
                 _ => u32::from_le_bytes(word.cast::<[u8; 4]>().read()).into(),
             }
         })
+    }
+}
+
+/// A snapshot, and the registers from which packed rules start.
+pub(super) struct Stack<'a, const WORD: usize> {
+    pub words: Words<'a, WORD>,
+    pub registers: &'a Registers,
+}
+
+impl<'a, const WORD: usize> Stack<'a, WORD> {
+    #[inline(always)]
+    pub fn new(snapshot: Snapshot<'a>, registers: &'a Registers) -> Self {
+        const { assert!(WORD == 4 || WORD == 8) };
+        let bytes = snapshot.bytes();
+        let words = Words {
+            address: snapshot.address(),
+            bytes,
+            address_bits: registers.address_bits(),
+            offsets: bytes.len().saturating_sub(WORD - 1) as u64,
+        };
+        Self { words, registers }
+    }
+
+    /// The frame pointer in the last of these frames, the first of which has the registers. Most frames never need
+    /// it, so it is not tracked.
+    #[inline(always)]
+    pub fn fp(&self, frames: &[Frame]) -> Option<u64> {
+        match frames.get(1..)?.iter().rfind(|frame| frame.via.saves_fp()) {
+            Some(frame) => self.words.word(frame.via.fp_slot(frame.sp)),
+            None => self.registers.slot(self.registers.arch().facts().fp),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn fp_out_of_line(&self, frames: &[Frame]) -> Option<u64> {
+        self.fp(frames)
     }
 }

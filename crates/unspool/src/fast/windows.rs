@@ -24,11 +24,6 @@ impl Context {
         // Versions count up from zero, so the top bits are free.
         Self(space.version() | (arch as u64 + 1) << 60)
     }
-
-    #[inline]
-    pub fn mixed(self) -> u64 {
-        self.0 << 32
-    }
 }
 
 /// A mapping, in which `key = (address & mask) + delta`.
@@ -44,6 +39,11 @@ impl Window {
     #[inline]
     pub fn holds(&self, address: u64) -> bool {
         address.wrapping_sub(self.start) < self.length
+    }
+
+    #[inline]
+    pub fn is_generated(&self) -> bool {
+        self.mask == 0
     }
 
     /// Never zero.
@@ -98,22 +98,45 @@ impl Window {
 #[repr(C, align(64))]
 pub(super) struct Windows {
     context: Context,
-    /// How many have been added. Past the last place, new ones replace old ones in turn.
-    added: usize,
+    count: usize,
+    /// The last one used comes first.
     windows: [Window; WINDOWS],
 }
 
 impl Windows {
     #[inline(always)]
-    pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
-        let known = &self.windows[..self.added.min(WINDOWS)];
-        if let Some(window) = known.iter().find(|window| window.holds(address)) {
-            return Some(*window);
+    pub fn context(&self) -> Context {
+        self.context
+    }
+
+    /// The window that was last used.
+    #[inline(always)]
+    pub fn last(&self) -> &Window {
+        &self.windows[0]
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<&Window> {
+        (self.windows[0].holds(address) || self.switch(space, arch, address))
+            .then(|| &self.windows[0])
+    }
+
+    /// Puts the window that holds `address` first, if there is one.
+    #[inline(never)]
+    fn switch(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> bool {
+        let known = &mut self.windows[..self.count.min(WINDOWS)];
+        if let Some(index) = known.iter().position(|window| window.holds(address)) {
+            known.swap(0, index);
+            return true;
         }
-        let window = Window::of(space, arch, address)?;
-        self.windows[self.added % WINDOWS] = window;
-        self.added = self.added.wrapping_add(1);
-        Some(window)
+        let Some(window) = Window::of(space, arch, address) else {
+            return false;
+        };
+        // Past the last place, new ones replace old ones in turn.
+        self.windows[self.count % WINDOWS] = self.windows[0];
+        self.windows[0] = window;
+        self.count = self.count.wrapping_add(1);
+        true
     }
 }
 
@@ -128,7 +151,7 @@ impl Spaces {
     pub fn get(&mut self, context: Context) -> &mut Windows {
         let windows = &mut self.0[slots::index::<SPACES>(context.0)];
         if windows.context != context {
-            (windows.context, windows.added) = (context, 0);
+            (windows.context, windows.count, windows.windows[0]) = (context, 0, Window::default());
         }
         windows
     }

@@ -10,7 +10,7 @@ pub(crate) mod site;
 pub(crate) mod skip;
 mod step;
 
-use crate::fast::{Done, FastPath, Handover};
+use crate::fast::{FastPath, Origin, Reached};
 use crate::{
     AddressSpace, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Part, Registers, Snapshot,
 };
@@ -33,13 +33,6 @@ impl Stop<'_> {
             address,
             wanted: None,
         }
-    }
-}
-
-impl From<Done> for (usize, Stop<'_>) {
-    #[inline]
-    fn from(done: Done) -> Self {
-        (done.count, Stop::new(done.end, done.address))
     }
 }
 
@@ -98,17 +91,23 @@ impl<'a, 'w> Walk<'a, 'w> {
         fast: &mut FastPath,
         snapshot: Snapshot<'_>,
         frames: &mut [Frame],
-        mut handover: Handover,
+        mut reached: Reached,
     ) -> (usize, Stop<'a>) {
-        let start = self.registers.clone();
+        let (space, start) = (self.space, self.registers.clone());
         let mut count = 1;
         // Up to this many frames, every register is tracked.
         let mut careful = 0;
-        loop {
-            if handover.count > count {
-                count = handover.count;
-                (self.registers, self.exact, self.partial) =
-                    (handover.registers(&start), false, true);
+        let stop = 'walk: loop {
+            if reached.count > 1 {
+                let origin = Origin {
+                    space,
+                    registers: &self.registers,
+                    snapshot,
+                };
+                self.registers =
+                    origin.registers_at(&frames[count - 1..][..reached.count], reached.address);
+                (self.exact, self.partial) = (false, true);
+                count += reached.count - 1;
             }
             loop {
                 match self.push(frames, &mut count) {
@@ -120,20 +119,22 @@ impl<'a, 'w> Walk<'a, 'w> {
                         self.registers.clone_from(&start);
                         (self.exact, self.partial, self.switched) = (true, false, false);
                     }
-                    Err(stop) => return (count, stop),
+                    Err(stop) => break 'walk stop,
                 }
             }
-            let Self {
+            let origin = Origin {
                 space,
-                finder,
-                registers,
-                ..
-            } = &mut self;
-            match fast.run(finder, space, registers, snapshot, frames, count) {
-                Ok(done) => return done.into(),
-                Err(next) => handover = next,
+                registers: &self.registers,
+                snapshot,
+            };
+            reached = fast.resume(self.finder, origin, &mut frames[count - 1..]);
+            if let Some(end) = reached.end {
+                count += reached.count - 1;
+                break Stop::new(end, reached.address);
             }
-        }
+        };
+        fast.remember(space, start.arch(), &frames[..count], reached.end);
+        (count, stop)
     }
 
     /// Takes one full step, and adds the caller to the frames.
