@@ -10,7 +10,7 @@ use crate::walk::explain::{Log, Watched};
 use crate::walk::find::Finder;
 use crate::walk::{Stop, Walk};
 use crate::{
-    AddressSpace, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
+    AddressSpace, CodeAddress, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
     Snapshot, Step, Trace,
 };
 

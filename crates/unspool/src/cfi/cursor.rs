@@ -60,6 +60,12 @@ impl<'a> Cursor<'a> {
         Some(array)
     }
 
+    /// The next byte, or zero at the end.
+    #[inline(always)]
+    pub fn peek(&self) -> u8 {
+        self.bytes.get(self.position).copied().unwrap_or(0)
+    }
+
     #[inline(always)]
     pub fn u8(&mut self) -> Option<u8> {
         let byte = *self.bytes.get(self.position)?;
@@ -86,6 +92,9 @@ impl<'a> Cursor<'a> {
     pub fn uleb(&mut self) -> Option<u64> {
         match self.u8()? {
             byte @ ..0x80 => Some(byte.into()),
+            low if (1..0x80).contains(&self.peek()) => {
+                Some(u64::from(low & 0x7f) | u64::from(self.u8()?) << 7)
+            }
             _ => self.reread(gimli::leb128::read::unsigned),
         }
     }

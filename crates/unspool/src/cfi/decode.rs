@@ -3,7 +3,8 @@
 use alloc::boxed::Box;
 use core::ops::{ControlFlow, Range};
 
-use super::program::{MAX_REMEMBERED_STATES, Machine, Row};
+use super::marks::Marks;
+use super::program::{MAX_REMEMBERED_STATES, Machine, Mark, Row};
 use super::table::Found;
 use crate::registers::{SLOTS, slot_of};
 use crate::rule::{Outline, Recover, Rule};
@@ -14,6 +15,7 @@ pub(crate) struct Decoder {
     full: Box<[Row<{ SLOTS + 1 }>; MAX_REMEMBERED_STATES]>,
     /// The return address, the frame pointer and sp.
     outline: Box<[Row<3>; MAX_REMEMBERED_STATES]>,
+    marks: Box<Marks>,
 }
 
 impl Decoder {
@@ -21,6 +23,7 @@ impl Decoder {
         Self {
             full: crate::slots::filled(Row::EMPTY),
             outline: crate::slots::filled(Row::EMPTY),
+            marks: Box::new(Marks::new()),
         }
     }
 
@@ -31,7 +34,7 @@ impl Decoder {
             number if number == return_column => Some(SLOTS),
             number => slot_of(arch, number).map(usize::from),
         };
-        Machine::new(found, &mut self.full, column_of).run(address, |_, row| {
+        Machine::new(found, &mut self.full, column_of).run(address, &mut None, |_, row| {
             let mut rule = Rule::new(row.cfa(), return_address(found, row));
             rule.registers = core::array::from_fn(|slot| row.settled_column(slot));
             if let Some(link) = slot_of(arch, return_column) {
@@ -45,9 +48,15 @@ impl Decoder {
     /// The outline of the row at a module address, with the row's addresses.
     #[inline]
     pub fn outline(&mut self, found: &Found<'_>, address: u64) -> Option<(Range<u64>, Outline)> {
-        self.outlines_from(found, address, |range, outline| {
+        let began = self.marks.before(found, address);
+        let mut mark = began;
+        let row = self.outlines_from(found, address, &mut mark, |range, outline| {
             ControlFlow::Break((range, outline))
-        })
+        });
+        if let Some(ended) = mark {
+            self.marks.keep(found, began, ended);
+        }
+        row
     }
 
     /// Shows `visit` the outline of each row with its module addresses, until it breaks.
@@ -56,7 +65,7 @@ impl Decoder {
         found: &Found<'_>,
         visit: impl FnMut(Range<u64>, Outline) -> ControlFlow<T>,
     ) -> Option<T> {
-        self.outlines_from(found, 0, visit)
+        self.outlines_from(found, 0, &mut None, visit)
     }
 
     #[inline]
@@ -64,6 +73,7 @@ impl Decoder {
         &mut self,
         found: &Found<'_>,
         from: u64,
+        mark: &mut Option<Mark<3>>,
         mut visit: impl FnMut(Range<u64>, Outline) -> ControlFlow<T>,
     ) -> Option<T> {
         let facts = found.table.arch.facts();
@@ -72,8 +82,8 @@ impl Decoder {
         if found.cie.signal || return_column == fp || return_column == sp {
             return None;
         }
-        let column_of = |number| [fp, sp, return_column].iter().position(|&n| n == number);
-        Machine::new(found, &mut self.outline, column_of).run(from, |range, row| {
+        let column_of = move |number| [fp, sp, return_column].iter().position(|&n| n == number);
+        Machine::new(found, &mut self.outline, column_of).run(from, mark, |range, row| {
             let outline = Outline {
                 cfa: row.cfa(),
                 return_address: return_address(found, row),

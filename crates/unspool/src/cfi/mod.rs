@@ -8,6 +8,7 @@ mod cursor;
 mod decode;
 mod entry;
 mod expression;
+mod marks;
 mod program;
 mod table;
 #[cfg(test)]

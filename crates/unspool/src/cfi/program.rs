@@ -34,6 +34,25 @@ impl<const N: usize> Row<N> {
     };
 }
 
+/// The state at the start of a row, with nothing remembered.
+#[derive(Clone, Copy)]
+pub(super) struct Mark<const N: usize> {
+    /// Where the next instruction lies in the section.
+    pub position: usize,
+    pub location: u64,
+    row: Row<N>,
+    deepest: i32,
+}
+
+impl<const N: usize> Mark<N> {
+    pub const EMPTY: Self = Self {
+        position: 0,
+        location: 0,
+        row: Row::EMPTY,
+        deepest: 0,
+    };
+}
+
 /// The state of a run.
 pub(crate) struct Machine<'a, const N: usize, C> {
     found: &'a Found<'a>,
@@ -70,40 +89,88 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
 
     /// Shows `visit` each row that ends after `from`, with its module addresses, until it breaks. `None` means that the
     /// program ended first, or is damaged from there on.
-    #[inline]
-    pub fn run<T>(
+    ///
+    /// The FDE is run from `mark`, if there is one. That is then moved to the next row, if it can be.
+    #[inline(always)]
+    pub(super) fn run<T>(
         &mut self,
         from: u64,
+        mark: &mut Option<Mark<N>>,
         mut visit: impl FnMut(Range<u64>, &Self) -> ControlFlow<T>,
     ) -> Option<T> {
         let Found {
             table, cie, fde, ..
         } = self.found;
         let section = &*table.section.bytes;
-        for program in [&cie.program, &fde.program] {
-            self.initial = self.row.columns;
-            let mut cursor = Cursor::new(section.get(..program.end)?, program.start);
-            while let Some(opcode) = cursor.u8() {
-                // Padding is common, and not worth the dispatch.
-                if opcode == gimli::DW_CFA_nop.0 {
-                    continue;
+        let mut cursor = Cursor::new(section.get(..cie.program.end)?, cie.program.start);
+        let mut in_fde = false;
+        loop {
+            let Some(opcode) = cursor.u8() else {
+                if core::mem::replace(&mut in_fde, true) {
+                    return visit(self.location..fde.range.end, self).break_value();
                 }
-                let next = self.execute(opcode, &mut cursor)?;
-                if next > self.location {
-                    let range = self.location..next.min(fde.range.end);
-                    if next > from
-                        && let ControlFlow::Break(value) = visit(range, self)
-                    {
-                        return Some(value);
-                    }
-                    if next >= fde.range.end {
-                        return None;
-                    }
-                    self.location = next;
+                self.initial = self.row.columns;
+                cursor = Cursor::new(section.get(..fde.program.end)?, fde.program.start);
+                if let Some(mark) = mark {
+                    (self.row, self.deepest, self.depth) = (mark.row, mark.deepest, 0);
+                    (self.location, cursor.position) = (mark.location, mark.position);
                 }
+                continue;
+            };
+            // Padding is common, and not worth the dispatch.
+            if opcode == gimli::DW_CFA_nop.0 {
+                continue;
+            }
+            let next = self.execute(opcode, &mut cursor)?;
+            if next > self.location {
+                let range = self.location..next.min(fde.range.end);
+                if next > from
+                    && let ControlFlow::Break(value) = visit(range, self)
+                {
+                    if in_fde && self.depth == 0 {
+                        *mark = Some(Mark {
+                            position: cursor.position,
+                            location: next,
+                            row: self.row,
+                            deepest: self.deepest,
+                        });
+                    }
+                    return Some(value);
+                }
+                if next >= fde.range.end {
+                    return None;
+                }
+                self.location = next;
+                self.skim(&mut cursor, from.min(fde.range.end - 1))?;
             }
         }
-        visit(self.location..fde.range.end, self).break_value()
+    }
+
+    /// Runs the pushes and pops that most programs consist of, as long as their rows end by `limit`. In this fixed
+    /// order the processor foresees them, as it cannot the jump in [`execute`](Self::execute).
+    #[inline(always)]
+    fn skim(&mut self, cursor: &mut Cursor<'_>, limit: u64) -> Option<()> {
+        use gimli::{DW_CFA_advance_loc, DW_CFA_def_cfa_offset, DW_CFA_offset};
+        while cursor.peek() == DW_CFA_def_cfa_offset.0 {
+            cursor.position += 1;
+            self.move_cfa(narrow(cursor.uleb()? as i64)?);
+            if let register @ ..0x40 = cursor.peek() ^ DW_CFA_offset.0 {
+                cursor.position += 1;
+                self.set(
+                    register.into(),
+                    Recover::AtCfa(self.scaled(cursor.uleb()? as i64)?),
+                );
+            }
+            let delta @ ..0x40 = cursor.peek() ^ DW_CFA_advance_loc.0 else {
+                break;
+            };
+            let Some(next) = self.advanced(delta.into()).filter(|&next| next <= limit) else {
+                break;
+            };
+            cursor.position += 1;
+            self.location = next;
+        }
+        Some(())
     }
 
     #[inline]

@@ -5,6 +5,7 @@ use core::ops::Range;
 
 use super::cursor::{Bases, Cursor};
 use super::entry::{Cie, Dialect, Entry, Fde};
+use crate::id::Counter;
 use crate::module::Section;
 use crate::{Arch, Bytes};
 
@@ -15,12 +16,13 @@ const MAX_HIDING_FDES: usize = 8;
 /// A CFI section and the means to search it.
 #[derive(Debug)]
 pub(crate) struct Table {
+    pub(super) id: u64,
     pub(super) arch: Arch,
     pub(super) section: Section,
     dialect: Dialect,
     index: Index,
-    /// The CIE that most FDEs are likely to share, with its offset.
-    usual_cie: Option<(usize, Cie)>,
+    /// The CIEs of a few FDEs, with their offsets. Most others are likely to share them.
+    usual_cies: Vec<(usize, Cie)>,
 }
 
 /// The FDEs, by rising start address.
@@ -47,7 +49,7 @@ impl Table {
         if let Some(index) = header.and_then(|header| header_index(arch, &header)) {
             table.index = index;
             if table.header_is_sound() {
-                return table.with_usual_cie();
+                return table.with_usual_cies();
             }
         }
         table.indexed()
@@ -92,12 +94,14 @@ impl Table {
     }
 
     fn unindexed(arch: Arch, section: Section, dialect: Dialect) -> Self {
+        static IDS: Counter = Counter::new();
         Self {
+            id: IDS.next(),
             arch,
             section,
             dialect,
             index: Index::Built(Vec::new()),
-            usual_cie: None,
+            usual_cies: Vec::new(),
         }
     }
 
@@ -135,16 +139,25 @@ impl Table {
         index.sort_unstable();
         index.shrink_to_fit();
         self.index = Index::Built(index);
-        self.with_usual_cie()
+        self.with_usual_cies()
     }
 
-    fn with_usual_cie(mut self) -> Self {
+    fn with_usual_cies(mut self) -> Self {
         let section = &*self.section.bytes;
-        self.usual_cie = self.entry(self.len() / 2).and_then(|(_, fde)| {
-            let offset = Entry::read(section, fde, self.dialect)?.cie?;
-            Some((offset, self.cie(section, offset)?))
-        });
+        for position in self.spread() {
+            let offset = self
+                .entry(position)
+                .and_then(|(_, fde)| Entry::read(section, fde, self.dialect)?.cie);
+            let cie = offset.and_then(|offset| Some((offset, self.cie(section, offset)?)));
+            self.usual_cies.extend(cie);
+        }
         self
+    }
+
+    /// A few positions from all over the index, in rising order.
+    fn spread(&self) -> [usize; 4] {
+        let count = self.len();
+        [0, count / 3, count / 3 * 2, count.saturating_sub(1)]
     }
 
     /// Linkers leave the `.debug_frame` entries of functions that they dropped, at address 0.
@@ -154,18 +167,15 @@ impl Table {
 
     /// Whether the linker's table describes this section, judged by a few of its entries.
     fn header_is_sound(&self) -> bool {
-        let count = self.len();
         let mut previous = 0;
-        [0, count / 2, count.saturating_sub(1)]
-            .into_iter()
-            .all(|position| {
-                self.entry(position).is_some_and(|(start, offset)| {
-                    core::mem::replace(&mut previous, start) <= start
-                        && self
-                            .read(offset)
-                            .is_some_and(|found| found.fde.range.start == start)
-                })
+        self.spread().into_iter().all(|position| {
+            self.entry(position).is_some_and(|(start, offset)| {
+                core::mem::replace(&mut previous, start) <= start
+                    && self
+                        .read(offset)
+                        .is_some_and(|found| found.fde.range.start == start)
             })
+        })
     }
 
     /// How many FDEs start at or before `address`.
@@ -175,9 +185,9 @@ impl Table {
             Index::Header { base, pairs } => {
                 let relative = address.wrapping_sub(*base) as i64;
                 let (pairs, _) = pairs.as_chunks::<8>();
-                pairs.partition_point(|pair| halves(pair).0 <= relative)
+                count_while(pairs, |pair| halves(pair).0 <= relative)
             }
-            Index::Built(index) => index.partition_point(|&(start, _)| start <= address),
+            Index::Built(index) => count_while(index, |&(start, _)| start <= address),
         }
     }
 
@@ -212,11 +222,26 @@ impl Table {
 
     #[inline]
     fn cie(&self, section: &[u8], offset: usize) -> Option<Cie> {
-        match &self.usual_cie {
-            Some((usual, cie)) if *usual == offset => Some(cie.clone()),
-            _ => Cie::read(section, offset, self.dialect, self.arch.facts().word),
+        match self.usual_cies.iter().find(|(usual, _)| *usual == offset) {
+            Some((_, cie)) => Some(cie.clone()),
+            None => Cie::read(section, offset, self.dialect, self.arch.facts().word),
         }
     }
+}
+
+/// As `partition_point`, but by quarters: a large table is seldom in the processor's cache, and three loads at once
+/// take no longer than one.
+#[inline(always)]
+fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool) -> usize {
+    let (mut start, mut length) = (0, items.len());
+    while length > 16 {
+        let quarter = length / 4;
+        let passed: usize = (1..4)
+            .map(|n| usize::from(holds(&items[start + n * quarter])))
+            .sum();
+        (start, length) = (start + passed * quarter, length - 3 * quarter);
+    }
+    start + items[start..][..length].partition_point(holds)
 }
 
 #[inline]

@@ -13,6 +13,7 @@ mod callee;
 mod check;
 mod derive;
 mod explore;
+mod framed;
 mod ir;
 #[cfg(test)]
 mod oracle;

@@ -1,9 +1,7 @@
 //! Packed rules by key.
 
-use alloc::boxed::Box;
-
 use super::packed::Packed;
-use crate::slots;
+use crate::slots::Growing;
 
 #[derive(Clone, Copy)]
 struct Entry {
@@ -18,11 +16,11 @@ struct Entry {
 struct Pair([Entry; 2]);
 
 /// A cache of `2 * PAIRS` rules.
-pub(super) struct Cache<const PAIRS: usize>(Box<[Pair; PAIRS]>);
+pub(super) struct Cache<const PAIRS: usize>(Growing<Pair, PAIRS>);
 
 impl<const PAIRS: usize> Cache<PAIRS> {
     pub fn new() -> Self {
-        Self(slots::filled(Pair(
+        Self(Growing::new(Pair(
             [Entry {
                 key: 0,
                 rule: Packed::FULL,
@@ -32,7 +30,7 @@ impl<const PAIRS: usize> Cache<PAIRS> {
 
     #[inline]
     pub fn get(&self, key: u64) -> Option<Packed> {
-        let Pair([newer, older]) = &self.0[slots::index::<PAIRS>(key)];
+        let Pair([newer, older]) = self.0.get(key);
         // Which of the two it is cannot be predicted.
         let entry = core::hint::select_unpredictable(newer.key == key, newer, older);
         (entry.key == key).then_some(entry.rule)
@@ -40,7 +38,8 @@ impl<const PAIRS: usize> Cache<PAIRS> {
 
     #[inline]
     pub fn insert(&mut self, key: u64, rule: Packed) {
-        let Pair(pair) = &mut self.0[slots::index::<PAIRS>(key)];
+        self.0.reserve(1);
+        let Pair(pair) = self.0.get_mut(key);
         *pair = [Entry { key, rule }, pair[0]];
     }
 }

@@ -7,13 +7,14 @@ use alloc::boxed::Box;
 
 use super::packed::{Kind, Packed};
 use super::windows::Context;
+use crate::slots::Growing;
 use crate::{Frame, Snapshot, prefetch, slots};
 
 /// How many frames are remembered, and how many of them can be of one trace.
 const ENTRIES: usize = 24 << 10;
 const MAX_TRACE: usize = 4096;
 /// The size of the index of frames, and of the index of whole traces.
-const FRAMES: usize = 16 << 10;
+const FRAMES: usize = 32 << 10;
 const TRACES: usize = 8 << 10;
 /// Stack pointers that agree above this bit are taken for one thread's.
 const STACK_BITS: u32 = 20;
@@ -44,7 +45,7 @@ pub(super) struct History {
     entries: Box<[Entry; ENTRIES]>,
     next: usize,
     /// By a frame's address and sp.
-    frames: Box<[Link; FRAMES]>,
+    frames: Growing<Link, FRAMES>,
     /// By the sampled sp and by its stack, to the first caller.
     traces: Box<[Link; TRACES]>,
 }
@@ -58,7 +59,7 @@ impl History {
         Self {
             entries: slots::filled(Entry::ending(Packed::FULL)),
             next: 0,
-            frames: slots::filled(Link::default()),
+            frames: Growing::new(Link::default()),
             traces: slots::filled(Link::default()),
         }
     }
@@ -66,8 +67,8 @@ impl History {
     /// The callers that this frame last had, and whatever follows them in the ring.
     #[inline(always)]
     pub fn callers(&self, context: Context, address: u64, sp: u64) -> Option<(Position, &[Entry])> {
-        let (index, check) = slots::index_and_check::<FRAMES>(key(address, sp));
-        let link = Some(self.frames[index]).filter(|link| link.check == check)?;
+        let key = key(address, sp);
+        let link = Some(self.frames.get(key)).filter(|link| link.check == slots::check(key))?;
         let (entry, callers) = self.entries.get(link.position.into()..)?.split_first()?;
         let is_same = (entry.frame.address == address) & (entry.frame.sp == sp);
         (is_same & (entry.context == context)).then_some((Position(link.position), callers))
@@ -80,6 +81,7 @@ impl History {
         let fits = self.next + callers.len() < ENTRIES;
         let start = if fits { self.next } else { 0 };
         self.next = start + callers.len() + 1;
+        let mut new = 0;
         let entries = self.entries[start..self.next].iter_mut();
         for ((entry, &frame), position) in entries.zip(callers).zip(start as u16..) {
             let context = match frame.via.steps() {
@@ -87,9 +89,12 @@ impl History {
                 false => Context::default(),
             };
             *entry = Entry { frame, context };
-            let (index, check) = slots::index_and_check::<FRAMES>(key(frame.address, frame.sp));
-            self.frames[index] = Link { position, check };
+            let key = key(frame.address, frame.sp);
+            let (link, check) = (self.frames.get_mut(key), slots::check(key));
+            new += usize::from(link.check != check);
+            *link = Link { position, check };
         }
+        self.frames.reserve(2 * new);
         self.entries[self.next - 1] = Entry::ending(ending);
         Position(start as u16)
     }
@@ -98,7 +103,7 @@ impl History {
     #[inline]
     pub fn note(&mut self, sp: u64, Position(position): Position) {
         for key in [sp, sp >> STACK_BITS] {
-            let (index, check) = slots::index_and_check::<TRACES>(key);
+            let (index, check) = (slots::index::<TRACES>(key), slots::check(key));
             self.traces[index] = Link { position, check };
         }
     }
@@ -129,7 +134,7 @@ impl History {
 
     #[inline(always)]
     fn noted(&self, key: u64) -> &[Entry] {
-        let (index, check) = slots::index_and_check::<TRACES>(key);
+        let (index, check) = (slots::index::<TRACES>(key), slots::check(key));
         let link = Some(self.traces[index]).filter(|link| link.check == check);
         link.and_then(|link| self.entries.get(link.position.into()..))
             .unwrap_or_default()

@@ -3,6 +3,7 @@
 use super::packed::Packed;
 use super::rows::Rows;
 use crate::arch::{follows_trampoline, thread};
+use crate::cfi::Found;
 use crate::rule::Outline;
 
 use crate::walk::find::{self, Entry, Finder, Finding, Strategy};
@@ -50,19 +51,33 @@ pub(super) fn resolve<'a>(
 /// Decodes three columns of the site's FDE, if that is all that the plain walk would go by.
 #[inline]
 fn by_fde(finder: &mut Finder, rows: &mut Rows, site: &Site<'_>) -> Option<Packed> {
-    let Ok(Entry::Fde(found)) = find::entry(site) else {
-        return None;
-    };
+    match &find::fde(site.main_image(), site.lookup()) {
+        Some(found) if find::is_ordinary(site, found) => decode(finder, rows, site, found),
+        Some(_) => None,
+        None => match &find::entry(site) {
+            Ok(Entry::Fde(found)) => decode(finder, rows, site, found),
+            _ => None,
+        },
+    }
+}
+
+#[inline(never)]
+fn decode(
+    finder: &mut Finder,
+    rows: &mut Rows,
+    site: &Site<'_>,
+    found: &Found<'_>,
+) -> Option<Packed> {
     let has_link = site.main.arch().facts().lr.is_some();
     if has_link
         && site.address.is_exact()
-        && doubt::find(&mut finder.decoder, site, &found).is_some()
+        && doubt::find(&mut finder.decoder, site, found).is_some()
     {
         return None;
     }
     let (image, address) = (site.main_image(), site.lookup());
-    let (row, outline) = finder.decoder.outline(&found, address)?;
-    if doubt_x86::is_stale(site, &found, &row, outline.cfa) {
+    let (row, outline) = finder.decoder.outline(found, address)?;
+    if doubt_x86::is_stale(site, found, &row, outline.cfa) {
         return None;
     }
     let rule = Packed::new(image.arch().facts(), outline, Method::Cfi);

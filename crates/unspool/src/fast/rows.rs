@@ -2,11 +2,10 @@
 //!
 //! A row mostly spans a function's whole body, and a hot function is sampled at hundreds of addresses.
 
-use alloc::boxed::Box;
 use core::ops::Range;
 
 use super::packed::Packed;
-use crate::slots;
+use crate::slots::Growing;
 
 const ROWS: usize = 4096;
 /// A row is filed under the block of this many bytes in which it was met.
@@ -22,11 +21,11 @@ struct Row {
     rule: Packed,
 }
 
-pub(super) struct Rows(Box<[Row; ROWS]>);
+pub(super) struct Rows(Growing<Row, ROWS>);
 
 impl Rows {
     pub fn new() -> Self {
-        Self(slots::filled(Row {
+        Self(Growing::new(Row {
             module: 0,
             start: 0,
             end: 0,
@@ -36,7 +35,7 @@ impl Rows {
 
     #[inline]
     pub fn get(&self, module: u64, address: u64) -> Option<Packed> {
-        let row = &self.0[index(module, address)];
+        let row = self.0.get(key(module, address));
         ((row.module == module) & (row.start <= address) & (address < row.end)).then_some(row.rule)
     }
 
@@ -47,7 +46,8 @@ impl Rows {
         const SHORT: u64 = 16;
         let Range { start, end } = addresses;
         if end.saturating_sub(start) > SHORT {
-            self.0[index(module, address)] = Row {
+            self.0.reserve(1);
+            *self.0.get_mut(key(module, address)) = Row {
                 module,
                 start,
                 end,
@@ -58,6 +58,6 @@ impl Rows {
 }
 
 #[inline]
-fn index(module: u64, address: u64) -> usize {
-    slots::index::<ROWS>((address / BLOCK) ^ module << 40)
+fn key(module: u64, address: u64) -> u64 {
+    (address / BLOCK) ^ module << 40
 }

@@ -217,7 +217,7 @@ impl Finder {
 }
 
 /// Searches the tables. The debug part is asked for only where the main part has no FDE.
-#[inline]
+#[inline(never)]
 pub(crate) fn entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
     let image = site.main_image();
     let found = fde(image, site.lookup());
@@ -241,35 +241,44 @@ fn whole_entry<'a>(site: &Site<'a>) -> Result<Entry<'a>, Wanted<'a>> {
 }
 
 /// Weighs an FDE, or the lack of one, against what else is known of the function.
-#[inline(always)]
 fn judged<'a>(site: &Site<'a>, image: Image<'a>, found: Option<Found<'a>>) -> Entry<'a> {
-    match (
+    Entry::Other(match (special(site, image, found.as_ref()), found) {
+        (Some(Special::End(end)), _) => Finding::End(end),
+        (Some(Special::Frameless), _) => Finding::Rule(doubt::frameless()),
+        (None, Some(found)) => return Entry::Fde(found),
+        // `.ARM.exidx` describes a function's body, so it holds only at calls.
+        (None, None) if site.address.is_exact() => Finding::Nothing,
+        (None, None) => {
+            crate::exidx::rule(image, site.lookup()).map_or(Finding::Nothing, Finding::Rule)
+        }
+    })
+}
+
+/// What overrides the tables.
+enum Special {
+    End(End),
+    Frameless,
+}
+
+#[inline(always)]
+fn special(site: &Site<'_>, image: Image<'_>, found: Option<&Found<'_>>) -> Option<Special> {
+    let is_root = match (
         image.function(site.lookup()).map(|function| function.role),
         found,
     ) {
-        (Some(Role::Root), _) => Entry::Other(Finding::End(End::Root)),
-        (Some(Role::StackSwitch), _) => Entry::Other(Finding::End(End::StackSwitch)),
-        (_, Some(found)) if doubt::wraps_main(site, &found) => {
-            Entry::Other(Finding::Rule(doubt::frameless()))
-        }
-        (_, Some(found))
-            if starts_at_entry(image, &found) || ends_fiber(image, &found.fde.range) =>
-        {
-            Entry::Other(Finding::End(End::Root))
-        }
-        (_, Some(found)) => Entry::Fde(found),
-        (_, None)
-            if ends_fiber(image, &(site.plain()..site.plain())) && site.address.is_exact() =>
-        {
-            Entry::Other(Finding::End(End::Root))
-        }
-        // `.ARM.exidx` describes a function's body, so it holds only at calls.
-        (_, None) if !site.address.is_exact() => {
-            let rule = crate::exidx::rule(image, site.lookup());
-            Entry::Other(rule.map_or(Finding::Nothing, Finding::Rule))
-        }
-        (_, None) => Entry::Other(Finding::Nothing),
-    }
+        (Some(Role::Root), _) => true,
+        (Some(Role::StackSwitch), _) => return Some(Special::End(End::StackSwitch)),
+        (_, Some(found)) if doubt::wraps_main(site, found) => return Some(Special::Frameless),
+        (_, Some(found)) => starts_at_entry(image, found) || ends_fiber(image, &found.fde.range),
+        (_, None) => site.address.is_exact() && ends_fiber(image, &(site.plain()..site.plain())),
+    };
+    is_root.then_some(Special::End(End::Root))
+}
+
+/// Whether [`entry`] would give this FDE of the main part, which covers the site.
+#[inline(always)]
+pub(crate) fn is_ordinary(site: &Site<'_>, found: &Found<'_>) -> bool {
+    !found.cie.signal && special(site, site.main_image(), Some(found)).is_none()
 }
 
 /// The table that a site's rule, and so its expressions, came from.

@@ -211,7 +211,7 @@ impl Explorer<'_> {
             (Some((_, Some(first))), Some(rule)) => findings.contradicted |= disagree(first, rule),
             (_, Some(_)) => {
                 findings.returned = Some((at.address, rule));
-                self.steps = self.steps.min(STEPS_AFTER_ANSWER);
+                self.steps = STEPS_AFTER_ANSWER;
             }
             (_, None) => {}
         }

@@ -12,11 +12,11 @@ mod goal;
 use super::Program;
 use super::blocks::{Blocks, List};
 use super::callee::Callees;
-use super::derive;
 use super::ir::{Flow, Instruction, Position};
 use super::state::State;
 use super::switch::Switch;
 use super::value::{Base, Value};
+use super::{derive, framed};
 use crate::CodeAddress;
 use crate::rule::Rule;
 use calls::Correction;
@@ -26,6 +26,8 @@ use dispatch::Assumption;
 const MAX_STEPS: u32 = 100_000;
 /// The most in a first, quick search for a return, where a symbol offers another way.
 const QUICK_STEPS: u32 = 300;
+/// The same in a function that begins by setting up its frame pointer, where only an epilogue needs that search.
+const FRAMED_STEPS: u32 = 16;
 /// How many more are run once there is a plain answer, to hear of paths that disagree.
 const STEPS_AFTER_ANSWER: u32 = 150;
 const MAX_CORRECTIONS: usize = 32;
@@ -143,14 +145,25 @@ impl Space {
     pub fn explore(&mut self, program: Program<'_>, origin: Position, goal: Goal) -> &Findings {
         self.corrections.clear();
         self.variable.clear();
-        let is_quick = goal == Goal::Return { past_calls: false }
-            && program.image.function(origin.address).is_some();
+        let steps = match goal {
+            Goal::Return { past_calls: false }
+                if framed::function(program, origin.address).is_some() =>
+            {
+                FRAMED_STEPS
+            }
+            Goal::Return { past_calls: false }
+                if program.image.function(origin.address).is_some() =>
+            {
+                QUICK_STEPS
+            }
+            _ => MAX_STEPS,
+        };
         let mut explorer = Explorer {
             program,
             space: self,
             goal,
             origin,
-            steps: if is_quick { QUICK_STEPS } else { MAX_STEPS },
+            steps,
             aligned_sp: None,
             assumption: None,
         };
