@@ -1,7 +1,5 @@
 //! Checks the outer frames of an earlier trace against a new snapshot.
 
-use core::hint::select_unpredictable;
-
 use super::history::Entry;
 use super::packed::Kind;
 use super::stack::Stack;
@@ -25,7 +23,6 @@ pub(super) fn confirm<const WORD: usize>(
     let Some(mut last) = before.last() else {
         return 0;
     };
-    let mut saver = last;
     let mut entries = predicted[..most].iter();
     for place in &mut frames[..most] {
         let frame = &entries.as_slice()[0].frame;
@@ -34,9 +31,9 @@ pub(super) fn confirm<const WORD: usize>(
             break;
         };
         if !rule.is(Kind::Sp) {
-            let fp = || match saver.via.saves_fp() {
-                true => words.word(saver.via.fp_slot(saver.sp)),
-                false => stack.fp_out_of_line(before),
+            let fp = || match last.via.saves_fp() {
+                true => words.word(last.via.fp_slot(last.sp)),
+                false => earlier_fp(stack, before, &predicted[..most - entries.len()]),
             };
             if words.pointed_cfa(rule, last.sp, false, fp) != Some(cfa) {
                 break;
@@ -50,9 +47,22 @@ pub(super) fn confirm<const WORD: usize>(
             break;
         }
         *place = Frame { address, ..*frame };
-        saver = select_unpredictable(rule.saves_fp(), frame, saver);
         last = frame;
         entries.next();
     }
     most - entries.len()
+}
+
+/// The frame pointer after the frames `before` and the `confirmed` ones.
+#[cold]
+#[inline(never)]
+fn earlier_fp<const WORD: usize>(
+    stack: &Stack<'_, WORD>,
+    before: &[Frame],
+    confirmed: &[Entry],
+) -> Option<u64> {
+    match confirmed.iter().rfind(|entry| entry.frame.via.saves_fp()) {
+        Some(Entry { frame, .. }) => stack.words.word(frame.via.fp_slot(frame.sp)),
+        None => stack.fp(before),
+    }
 }

@@ -105,10 +105,4 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
             None => self.registers.slot(self.registers.arch().facts().fp),
         }
     }
-
-    #[cold]
-    #[inline(never)]
-    pub fn fp_out_of_line(&self, frames: &[Frame]) -> Option<u64> {
-        self.fp(frames)
-    }
 }
