@@ -65,6 +65,11 @@ impl Layout {
         }
     }
 
+    /// Whether the CFI is only in `.debug_frame`, as Go's is.
+    pub fn needs_debug_frame(&self) -> bool {
+        self.eh_frame.is_none() && self.debug_frame.is_some()
+    }
+
     /// Runtime address minus module address, for a mapping of code that starts at `file_offset`.
     pub fn bias(&self, start: u64, file_offset: u64) -> Option<u64> {
         // A mapping starts at a page, and a binary that BOLT has rewritten has two executable segments.

@@ -54,7 +54,10 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
 pub fn round(contender: &mut dyn Contender, workload: &Workload, modes: &[Mode]) -> [f64; 3] {
     let per_frame = |(frames, nanoseconds): (usize, f64)| nanoseconds / frames as f64;
     contender.forget();
-    let cold = per_frame(timed(|| contender.stream(workload)));
+    let cold = per_frame(timed(|| {
+        contender.index();
+        contender.stream(workload)
+    }));
     Mode::ALL.map(|mode| match mode {
         _ if !modes.contains(&mode) => f64::INFINITY,
         Mode::Cold => cold,

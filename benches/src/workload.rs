@@ -89,7 +89,7 @@ impl Workload {
     /// Whether a binary has its CFI only in `.debug_frame`, as Go's do.
     pub fn needs_debug_frame(&self) -> bool {
         let mut layouts = self.binaries.iter().map(|binary| &binary.layout);
-        layouts.any(|layout| layout.eh_frame.is_none() && layout.debug_frame.is_some())
+        layouts.any(Layout::needs_debug_frame)
     }
 
     /// Reads the x86-64 samples of a recording, and opens its binaries, looking in `binaries` too.

@@ -6,7 +6,7 @@ use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, Module, Unwinder};
 
 use super::{Contender, MAX_DEPTH};
-use crate::layout::Piece;
+use crate::layout::{Layout, Piece};
 use crate::workload::{Mapping, Sample, Workload};
 
 const RBP: u16 = 6;
@@ -67,6 +67,22 @@ fn module<'a>(workload: &'a Workload, mapping: &Mapping) -> Option<Module<&'a [u
 impl Contender for Framehop<'_> {
     fn forget(&mut self) {
         self.cache = CacheX86_64::new();
+    }
+
+    fn index(&mut self) {
+        for binary in self
+            .workload
+            .binaries
+            .iter()
+            .filter(|binary| binary.layout.needs_debug_frame())
+        {
+            let debug_frame = Layout::of(binary.bytes()).debug_frame;
+            let sections = ExplicitModuleSectionInfo {
+                debug_frame: debug_frame.as_deref(),
+                ..Default::default()
+            };
+            black_box(Module::<&[u8]>::new(String::new(), 0..0, 0, sections));
+        }
     }
 
     #[inline]

@@ -39,6 +39,9 @@ pub trait Contender {
     /// Drops all that it has learnt, opens its files again and makes empty caches. This is not timed.
     fn forget(&mut self);
 
+    /// Does again the decompressing and indexing that its set-up needed. A cold pass counts this, as it does ours.
+    fn index(&mut self) {}
+
     /// Unwinds one sample, stores every address, and returns their number.
     fn unwind(&mut self, sample: &Sample) -> usize;
 

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::vec;
+use alloc::vec::Vec;
 
 /// 2^64 over the golden ratio.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -25,12 +26,11 @@ pub(crate) fn check(key: u64) -> u16 {
     (key.wrapping_mul(GOLDEN) >> 32) as u16
 }
 
-/// A table that allocates its `N` slots at once, but spreads over no more of them than its use needs. A few hundred
+/// A table that allocates room for `N` slots at once, but touches no more of it than its use needs. A few hundred
 /// entries then share a few pages, and a lookup seldom misses the processor's caches.
 pub(crate) struct Growing<T, const N: usize> {
-    slots: Box<[T; N]>,
-    /// One less than the number of slots in use, which is a power of two.
-    mask: usize,
+    /// A power of two of them.
+    slots: Vec<T>,
     /// How many keys have been added.
     added: usize,
 }
@@ -39,32 +39,29 @@ impl<T: Copy, const N: usize> Growing<T, N> {
     pub fn new(empty: T) -> Self {
         const FIRST_SIZE: usize = 512;
         const { assert!(N.is_power_of_two() && N >= FIRST_SIZE) };
-        Self {
-            slots: filled(empty),
-            mask: FIRST_SIZE - 1,
-            added: 0,
-        }
+        let mut slots = Vec::with_capacity(N);
+        slots.resize(FIRST_SIZE, empty);
+        Self { slots, added: 0 }
     }
 
     #[inline(always)]
     pub fn get(&self, key: u64) -> &T {
-        &self.slots[index::<N>(key) & self.mask]
+        &self.slots[index::<N>(key) & (self.slots.len() - 1)]
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, key: u64) -> &mut T {
-        &mut self.slots[index::<N>(key) & self.mask]
+        let mask = self.slots.len() - 1;
+        &mut self.slots[index::<N>(key) & mask]
     }
 
-    /// Notes that `keys` new ones are coming, and doubles the table if they would be more than a third of its slots.
-    /// Both halves then hold every old entry.
+    /// Counts new keys, and doubles the table once they are more than a third of its slots. Both halves then hold
+    /// every old entry.
     #[inline]
-    pub fn reserve(&mut self, keys: usize) {
-        let size = self.mask + 1;
+    pub fn count(&mut self, keys: usize) {
         self.added = self.added.saturating_add(keys);
-        if self.added > size / 3 && size < N {
-            self.slots.copy_within(..size, size);
-            self.mask = 2 * size - 1;
+        if self.added > self.slots.len() / 3 && self.slots.len() < N {
+            self.slots.extend_from_within(..);
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::explore::{Goal, Space, Start};
 use super::ir::{Condition, Flow, Instruction, Op, Position};
 use super::value::{Base, Value};
-use super::{Analysis, Program, derive, framed, start};
+use super::{Analysis, Program, derive, start};
 use crate::arch::thread;
 use crate::rule::{Cfa, Rule};
 use crate::{Arch, CodeAddress, Role};
@@ -50,8 +50,9 @@ impl<'a> Query<'a> {
             Ok(rule) => return Analysis::Rule(rule),
             Err(unconfirmed) => unconfirmed,
         };
-        framed::function(self.program, self.running.address)
-            .and_then(|function| framed::rule(self.program, function, self.running.address))
+        self.space
+            .bodies
+            .rule(self.program, self.running.address)
             .map(Analysis::Rule)
             .or_else(|| self.by_start())
             .or_else(|| {

@@ -38,7 +38,7 @@ impl<const PAIRS: usize> Cache<PAIRS> {
 
     #[inline]
     pub fn insert(&mut self, key: u64, rule: Packed) {
-        self.0.reserve(1);
+        self.0.count(1);
         let Pair(pair) = self.0.get_mut(key);
         *pair = [Entry { key, rule }, pair[0]];
     }

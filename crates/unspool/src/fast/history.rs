@@ -4,6 +4,7 @@
 //! reaches one checks them slot by slot, with loads that do not wait for each other.
 
 use alloc::boxed::Box;
+use alloc::vec::Vec;
 
 use super::packed::{Kind, Packed};
 use super::windows::Context;
@@ -42,7 +43,8 @@ struct Link {
 /// A ring of traces. It is overwritten in order, so the callers of a frame outlast it. The indices are never cleaned:
 /// an entry says for itself what it is.
 pub(super) struct History {
-    entries: Box<[Entry; ENTRIES]>,
+    /// It has room for `ENTRIES` from the start.
+    entries: Vec<Entry>,
     next: usize,
     /// By a frame's address and sp.
     frames: Growing<Link, FRAMES>,
@@ -57,7 +59,7 @@ pub(super) struct Position(u16);
 impl History {
     pub fn new() -> Self {
         Self {
-            entries: slots::filled(Entry::ending(Packed::FULL)),
+            entries: Vec::with_capacity(ENTRIES),
             next: 0,
             frames: Growing::new(Link::default()),
             traces: slots::filled(Link::default()),
@@ -81,6 +83,9 @@ impl History {
         let fits = self.next + callers.len() < ENTRIES;
         let start = if fits { self.next } else { 0 };
         self.next = start + callers.len() + 1;
+        if self.entries.len() < self.next {
+            self.entries.resize(self.next, Entry::ending(Packed::FULL));
+        }
         let mut new = 0;
         let entries = self.entries[start..self.next].iter_mut();
         for ((entry, &frame), position) in entries.zip(callers).zip(start as u16..) {
@@ -94,7 +99,7 @@ impl History {
             new += usize::from(link.check != check);
             *link = Link { position, check };
         }
-        self.frames.reserve(2 * new);
+        self.frames.count(2 * new);
         self.entries[self.next - 1] = Entry::ending(ending);
         Position(start as u16)
     }

@@ -46,7 +46,7 @@ impl Rows {
         const SHORT: u64 = 16;
         let Range { start, end } = addresses;
         if end.saturating_sub(start) > SHORT {
-            self.0.reserve(1);
+            self.0.count(1);
             *self.0.get_mut(key(module, address)) = Row {
                 module,
                 start,

@@ -100,6 +100,7 @@ impl Findings {
 pub(super) struct Space {
     blocks: Blocks,
     pub callees: Callees,
+    pub bodies: framed::Bodies,
     corrections: List<(u64, Correction), MAX_CORRECTIONS>,
     /// The blocks that paths reach with different stack pointers.
     variable: List<u64, MAX_VARIABLE>,
@@ -132,6 +133,7 @@ impl Space {
         Self {
             blocks: Blocks::new(),
             callees: Callees::new(),
+            bodies: framed::Bodies::new(),
             corrections: List::new(),
             variable: List::new(),
             padded: List::new(),
