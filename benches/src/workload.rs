@@ -149,7 +149,7 @@ impl Workload {
         };
         let mappings = space.mappings().map(|mapping| Mapping {
             range: mapping.range(),
-            file_offset: mapping.file_offset_of(mapping.range().start),
+            file_offset: mapping.file_offset(),
             binary: mapping.module().map(&mut index_of),
         });
         let space = *self

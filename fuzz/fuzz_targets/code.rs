@@ -19,13 +19,7 @@ fuzz_target!(|input: &[u8]| {
     else {
         return;
     };
-    let arch = [
-        Arch::X86_64,
-        Arch::X86,
-        Arch::Aarch64,
-        Arch::Arm,
-        Arch::Riscv64,
-    ][usize::from(choice & 7) % 5];
+    let arch = Arch::ALL[usize::from(choice & 7) % Arch::ALL.len()];
     let size = code.len() as u64;
     let within = |byte: u8| u64::from(byte) * size / 256;
     let mut module = Module::builder(arch).code(0, Bytes::new(code.to_vec()));

@@ -40,7 +40,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     );
     for offset in offsets.take(12) {
         if let Some(address) = file.module_address_of(offset) {
-            assert_eq!(module.address_of(offset), Some(address));
+            assert_eq!(module.module_address_of(offset), Some(address));
         }
         let (registers, snapshot) = (
             Registers::new(arch, BASE + offset, 0x7000),

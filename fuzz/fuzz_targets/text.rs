@@ -21,8 +21,13 @@ fuzz_target!(|data: &[u8]| {
 
     let maps = [data, &spaced].map(|text| JitMap::parse(text.to_vec()));
     let kernels = [data, &spaced].map(|text| Kallsyms::parse(text.to_vec()));
-    // Many copies of each line make a file large enough to be searched in place.
-    let copies = (140 << 10) / data.len().max(1) + 1;
+    // Many copies of each line make a file large enough to be searched in place. That is slow, so few inputs do it.
+    let size = if data.len().is_multiple_of(11) {
+        140 << 10
+    } else {
+        0
+    };
+    let copies = size / data.len().max(1) + 1;
     let large = lines().map(|line| [line, b"\n"].concat().repeat(copies));
     let mut large = Kallsyms::parse(large.collect::<Vec<_>>().concat());
     let _ = large.relocate("_text", 0x1000);

@@ -68,6 +68,17 @@ pub enum Method {
 }
 
 impl Method {
+    /// Every method, in the order above.
+    pub const ALL: &[Self] = &[
+        Self::Sampled,
+        Self::Cfi,
+        Self::Signal,
+        Self::Code,
+        Self::FramePointer,
+        Self::Recorded,
+        Self::Stitched,
+    ];
+
     /// The method's name in lower case, such as `frame_pointer`.
     pub fn name(self) -> &'static str {
         match self {

@@ -123,6 +123,12 @@ impl Mapping {
         self.range.clone()
     }
 
+    /// The offset in the file of the first byte.
+    #[inline]
+    pub fn file_offset(&self) -> u64 {
+        self.file_offset
+    }
+
     /// The offset in the file of the byte at a runtime address in this mapping.
     #[inline]
     pub fn file_offset_of(&self, address: u64) -> u64 {

@@ -81,7 +81,7 @@ fn dump(replay: &Replay, sample: &Sample, folder: &std::path::Path) -> Image {
             Some((id, Backing::Image(bytes))) => image::write(folder.join(id.to_string()), bytes),
             _ => continue,
         };
-        places.extend([range.start, range.end, mapping.file_offset_of(range.start)]);
+        places.extend([range.start, range.end, mapping.file_offset()]);
         paths += &format!("{}\0", path.display());
     }
     let files = [

@@ -1,6 +1,7 @@
 //! Whole-system tests.
 
 mod aarch64_cfi;
+mod api;
 #[cfg(target_os = "linux")]
 mod dumps;
 #[cfg(target_os = "linux")]
@@ -8,6 +9,7 @@ mod emulated;
 mod frame_records;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod peers;
+mod prediction;
 mod properties;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod readelf;

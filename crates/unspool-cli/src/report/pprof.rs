@@ -140,10 +140,7 @@ impl Builder {
         };
         let (range, file_offset) = match (location.region(), sample.address_space().lookup(address))
         {
-            (Region::Binary(_), Some(mapping)) => (
-                mapping.range(),
-                mapping.file_offset_of(mapping.range().start),
-            ),
+            (Region::Binary(_), Some(mapping)) => (mapping.range(), mapping.file_offset()),
             (Region::Generated { .. }, Some(mapping)) => (mapping.range(), 0),
             (Region::Kernel, _) => {
                 let start = sample

@@ -209,7 +209,7 @@ fn sections_stand_in_for_missing_program_headers() {
         .file();
     let text = file.section_range(".text").unwrap();
     assert_eq!(
-        file.module().unwrap().address_of(text.start + 1),
+        file.module().unwrap().module_address_of(text.start + 1),
         Some(text.start + 1)
     );
     assert_eq!(file.bytes_at(text.start + 1), [0xc3]);

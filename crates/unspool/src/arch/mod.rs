@@ -35,6 +35,15 @@ pub enum Arch {
 }
 
 impl Arch {
+    /// Every architecture, in the order above.
+    pub const ALL: &[Self] = &[
+        Self::X86_64,
+        Self::X86,
+        Self::Aarch64,
+        Self::Arm,
+        Self::Riscv64,
+    ];
+
     /// The architecture's usual name, such as `x86_64`.
     pub fn name(self) -> &'static str {
         match self {

@@ -330,3 +330,18 @@ fn any_bytes_give_the_same_answer_with_a_used_scratch() {
     }
     assert!(rules > 100);
 }
+
+#[test]
+fn a_frame_pointer_holds_until_it_is_popped() {
+    let (pop_bp, push_r12, clear_r13) = (Raw(&[0x5d]), Raw(&[0x41, 0x54]), Raw(&[0x4d, 0x31, 0xed]));
+    let code = x86_64(&[
+        function("f"), ENTER_FRAME, PUSH_BX, JumpIfZero("leave"), Label("loop"), clear_r13, CALL_AX, Label("a"), Jump("loop"),
+        Label("leave"), POP_BX, pop_bp, Jump("gone"), Label("gone"), Jump("gone"),
+        function("late"), ENTER_FRAME, CALL_AX, push_r12, Label("again"), CALL_AX, Label("b"), Jump("again"),
+    ]);
+    let framed = rule(code.returning_to("a"));
+    assert_eq!(framed.cfa, Cfa::Register { register: RBP, offset: 16 });
+    assert_eq!([RBX, 12, 13].map(|register| framed.registers[register]), [Recover::AtCfa(-24), Recover::Same, Recover::Undefined]);
+    assert!(!matches!(code.at("gone"), Analysis::Rule(Rule { cfa: Cfa::Register { register: RBP, .. }, .. })));
+    assert_eq!(rule(code.returning_to("b")).registers[12], Recover::AtCfa(-24));
+}

@@ -12,10 +12,10 @@ use crate::slots::Growing;
 use crate::{Frame, Snapshot, prefetch, slots};
 
 /// How many frames are remembered, and how many of them can be of one trace.
-const ENTRIES: usize = 24 << 10;
+const ENTRIES: usize = 21 << 10;
 const MAX_TRACE: usize = 4096;
 /// The size of the index of frames, and of the index of whole traces.
-const FRAMES: usize = 32 << 10;
+const FRAMES: usize = 16 << 10;
 const TRACES: usize = 8 << 10;
 /// Stack pointers that agree above this bit are taken for one thread's.
 const STACK_BITS: u32 = 20;

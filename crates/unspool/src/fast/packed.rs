@@ -61,18 +61,7 @@ impl Packed {
     /// The label of the caller's frame.
     #[inline(always)]
     pub fn method(self) -> Method {
-        use Method::*;
-        const ALL: [Method; 8] = [
-            Sampled,
-            Cfi,
-            Signal,
-            Code,
-            FramePointer,
-            Recorded,
-            Stitched,
-            Cfi,
-        ];
-        ALL[(self.0 >> 8) as usize % ALL.len()]
+        Method::ALL[usize::from((self.0 >> 8) as u8)]
     }
 
     #[inline(always)]

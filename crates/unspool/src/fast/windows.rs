@@ -69,7 +69,7 @@ impl Window {
                 handle
                     .get(Part::Main)?
                     .filter(|module| module.arch() == arch)?;
-                let offset = mapping.file_offset_of(range.start);
+                let offset = mapping.file_offset();
                 let end = offset.checked_add(range.end - range.start)?;
                 if end >> OFFSET_BITS != 0 || handle.id() >> (64 - OFFSET_BITS) != 0 {
                     return None;

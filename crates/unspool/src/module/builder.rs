@@ -45,12 +45,18 @@ impl ModuleBuilder {
         }
     }
 
-    /// Says that `size` bytes from `file_offset` are loaded at `address`, as `PT_LOAD` does.
+    /// Says that `size` bytes from `file_offset` are loaded at `module_address`, as `PT_LOAD` does.
     /// In a module with no segments, file offsets and module addresses are the same.
-    pub fn segment(mut self, file_offset: u64, address: u64, size: u64, executable: bool) -> Self {
+    pub fn segment(
+        mut self,
+        file_offset: u64,
+        module_address: u64,
+        size: u64,
+        executable: bool,
+    ) -> Self {
         self.contents.segments.push(Segment {
             file_offset,
-            address,
+            address: module_address,
             size,
             executable,
         });
@@ -58,33 +64,33 @@ impl ModuleBuilder {
     }
 
     /// Adds machine code. It lets the walk check return addresses, and go on where CFI is missing.
-    pub fn code(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.code.push(Section::new(address, bytes));
+    pub fn code(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.code.push(Section::new(module_address, bytes));
         self
     }
 
     /// Adds read-only data, in which code analysis reads the tables of `switch` statements.
-    pub fn data(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.data.push(Section::new(address, bytes));
+    pub fn data(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.data.push(Section::new(module_address, bytes));
         self
     }
 
     /// Marks code that the linker made, such as `.plt`. No debug file describes it, so a sample
     /// there does not ask for [`Part::Debug`](crate::Part::Debug).
-    pub fn stubs(mut self, addresses: Range<u64>) -> Self {
-        self.contents.stubs.push(addresses);
+    pub fn stubs(mut self, module_addresses: Range<u64>) -> Self {
+        self.contents.stubs.push(module_addresses);
         self
     }
 
     /// Sets `.eh_frame`. The bytes may run on past its end marker.
-    pub fn eh_frame(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.eh_frame = Some(Section::new(address, bytes));
+    pub fn eh_frame(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.eh_frame = Some(Section::new(module_address, bytes));
         self
     }
 
     /// Sets `.eh_frame_hdr`, whose search table saves indexing `.eh_frame`.
-    pub fn eh_frame_hdr(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.eh_frame_hdr = Some(Section::new(address, bytes));
+    pub fn eh_frame_hdr(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.eh_frame_hdr = Some(Section::new(module_address, bytes));
         self
     }
 
@@ -95,21 +101,21 @@ impl ModuleBuilder {
     }
 
     /// Sets `.ARM.exidx`.
-    pub fn arm_exidx(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.arm_exidx = Some(Section::new(address, bytes));
+    pub fn arm_exidx(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.arm_exidx = Some(Section::new(module_address, bytes));
         self
     }
 
     /// Sets `.ARM.extab`, or any bytes that include it.
-    pub fn arm_extab(mut self, address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.arm_extab = Some(Section::new(address, bytes));
+    pub fn arm_extab(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.contents.arm_extab = Some(Section::new(module_address, bytes));
         self
     }
 
     /// Sets where a process starts, which makes the function there a root. Give it for programs
     /// and dynamic loaders only: the entry point of a library is often an arbitrary function.
-    pub fn entry_point(mut self, address: u64) -> Self {
-        self.contents.entry_point = Some(address);
+    pub fn entry_point(mut self, module_address: u64) -> Self {
+        self.contents.entry_point = Some(module_address);
         self
     }
 

@@ -13,9 +13,9 @@ pub struct Function {
 impl Function {
     /// A function at this module address. Its `size` is 0 if unknown. On ARM, bit 0 of the address
     /// says that the code is Thumb, as in a symbol table.
-    pub fn new(address: u64, size: u64) -> Self {
+    pub fn new(module_address: u64, size: u64) -> Self {
         Self {
-            address,
+            address: module_address,
             size,
             role: Role::Ordinary,
         }

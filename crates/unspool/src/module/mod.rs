@@ -88,7 +88,7 @@ impl Module {
 
     /// The module address at which this byte of the file is loaded.
     #[inline]
-    pub fn address_of(&self, file_offset: u64) -> Option<u64> {
+    pub fn module_address_of(&self, file_offset: u64) -> Option<u64> {
         if self.0.segments.is_empty() {
             return Some(file_offset);
         }

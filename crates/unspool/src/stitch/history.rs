@@ -43,7 +43,7 @@ fn offset_in_function(space: &AddressSpace, runtime_address: u64) -> Option<u64>
     let handle = mapping.module()?;
     let main = handle.get(Part::Main)??;
     let image = Image::new(main, handle.get(Part::Debug).flatten());
-    let address = main.address_of(mapping.file_offset_of(runtime_address))?;
+    let address = main.module_address_of(mapping.file_offset_of(runtime_address))?;
     let start = match image.tables().find_map(|table| table.find(address)) {
         Some(found) => found.fde.range.start,
         None => image.function(address)?.address,

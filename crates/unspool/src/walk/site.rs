@@ -45,7 +45,7 @@ impl<'a> Place<'a> {
             .filter(|main| main.arch() == arch)
             .ok_or(stop(End::ModuleMissing))?;
         let inside = main
-            .address_of(mapping.file_offset_of(lookup))
+            .module_address_of(mapping.file_offset_of(lookup))
             .ok_or(stop(End::Unmapped))?;
         let address = address.at(inside.wrapping_add(address.address().wrapping_sub(lookup)));
         Ok(Self::Module(Site {

@@ -219,3 +219,33 @@ fn the_hot_types_stay_small() {
     assert_eq!(size_of::<crate::Frame>(), 24);
     assert_eq!(size_of::<crate::rule::Recover>(), 8);
 }
+
+#[test]
+fn a_long_program_gives_the_same_rows_in_any_order_of_addresses() {
+    const ROWS: u64 = 900;
+    let words = |row: u64| 1 + row * 7 % 15;
+    let program = (0..ROWS).fold(Program::new(), |program, row| match row % 50 {
+        20 => program
+            .frame(8 * words(row) as u8)
+            .op(DW_CFA_remember_state)
+            .advance(2),
+        30 => program
+            .op(DW_CFA_restore_state)
+            .frame(8 * words(row) as u8)
+            .advance(2),
+        _ => program.frame(8 * words(row) as u8).advance(2),
+    });
+    let thread = Thread::new(
+        EhFrame::new().entry(CALLEE..CALLEE + 2 * ROWS, program),
+        &[ROOT + 8; 16],
+    );
+    let offsets = (0..2 * ROWS).map(|index| index * 1013 % (2 * ROWS));
+    let pcs: Vec<u64> = offsets.map(|offset| CALLEE + offset).collect();
+    for (pc, (frames, _)) in pcs.iter().zip(thread.walk_each(Options::new(), &pcs)) {
+        assert_eq!(
+            frames[1].stack_pointer(),
+            Some(SP + 8 * words((pc - CALLEE) / 2)),
+            "at {pc:#x}"
+        );
+    }
+}

@@ -149,7 +149,7 @@ impl<'a> Place<'a> {
         let mapping = space.lookup(runtime)?;
         let handle = mapping.module()?;
         let (main, debug) = (handle.get(Part::Main)??, handle.get(Part::Debug).flatten());
-        let inside = main.address_of(mapping.file_offset_of(runtime))?;
+        let inside = main.module_address_of(mapping.file_offset_of(runtime))?;
         let image = Image::new(main, debug);
         let bias = runtime.wrapping_sub(inside);
         let place = Self {
