@@ -115,6 +115,19 @@ fn judge(program: Program<'_>, rule: &Rule, row: &UnwindTableRow<usize>) -> Verd
                 Verdict::Disagrees
             }
         }
+        // With only the return address on the stack, the frame pointer is still the caller's.
+        (
+            Cfa::Register { register, .. },
+            &CfaRule::RegisterAndOffset {
+                register: theirs,
+                offset,
+            },
+        ) if register == program.facts.fp
+            && program.facts.lr.is_none()
+            && (theirs.0, offset) == (program.facts.sp.into(), program.facts.word.into()) =>
+        {
+            Verdict::Disagrees
+        }
         _ => Verdict::Compatible,
     }
 }
