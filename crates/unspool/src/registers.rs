@@ -37,6 +37,8 @@ pub(crate) fn slot_of(arch: Arch, number: u16) -> Option<u8> {
 #[repr(C)] // Keeps what every walk reads at the front.
 pub struct Registers {
     arch: Arch,
+    /// A copy of the architecture's fact, which spares every walk two loads in a row.
+    sp_slot: u8,
     pc: u64,
     known: u64,
     signature_bits: u64,
@@ -50,6 +52,7 @@ impl Registers {
         let facts = arch.facts();
         let mut registers = Self {
             arch,
+            sp_slot: facts.sp,
             pc: 0,
             known: 0,
             signature_bits: facts.signature_bits,
@@ -101,7 +104,7 @@ impl Registers {
     /// The stack pointer.
     #[inline]
     pub fn sp(&self) -> u64 {
-        self.values[usize::from(self.arch.facts().sp)]
+        self.values[usize::from(self.sp_slot)]
     }
 
     #[inline]

@@ -50,7 +50,7 @@ impl Unwinder {
         registers: &Registers,
         snapshot: Snapshot<'_>,
     ) -> Trace<'a> {
-        let walked = self.walk(space, registers, snapshot);
+        let walked = self.walk(space, registers, snapshot.address(), snapshot.bytes());
         self.trace(walked)
     }
 
@@ -73,7 +73,10 @@ impl Unwinder {
         snapshot: Snapshot<'_>,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        let walked = loading(|| self.walk(space, registers, snapshot), load);
+        let walked = loading(
+            || self.walk(space, registers, snapshot.address(), snapshot.bytes()),
+            load,
+        );
         self.trace(walked)
     }
 
@@ -115,13 +118,16 @@ impl Unwinder {
         (self.trace(walked), log.steps)
     }
 
+    /// The snapshot comes in parts: a copy of the struct would wait for the caller's stores to reach the cache.
     #[inline(never)]
     fn walk<'a>(
         &mut self,
         space: &'a AddressSpace,
         registers: &Registers,
-        snapshot: Snapshot<'_>,
+        address: u64,
+        bytes: &[u8],
     ) -> (usize, Stop<'a>) {
+        let snapshot = Snapshot::new(address, bytes);
         let Self {
             finder,
             fast,

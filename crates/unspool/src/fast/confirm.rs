@@ -1,18 +1,57 @@
 //! Checks the outer frames of an earlier trace against a new snapshot.
+//!
+//! The earlier walk judged each of these frames, from the same addresses, so none is judged again. The two loops are
+//! functions of their own, since inside the main one they would run out of registers.
 
 use super::history::Entry;
 use super::packed::Kind;
-use super::stack::Stack;
+use super::stack::{Stack, Words};
 use super::windows::Window;
 use crate::{Frame, Method};
 
-/// Copies to `frames` the `predicted` ones that depend only on unchanged slots, and gives their number. They would
-/// follow the frames `before`.
-///
-/// The earlier walk judged each of these frames, from the same addresses, so none is judged again. If `window` is of
-/// generated code, one address in it is as good as another.
-#[inline(never)] // Inside the main loop it would run out of registers.
+/// Adds to the first `count` frames the `predicted` ones that depend only on unchanged slots, and gives their number.
+/// If `window` is of generated code, one address in it is as good as another.
+#[inline(always)]
 pub(super) fn confirm<const WORD: usize>(
+    stack: &Stack<'_, WORD>,
+    window: &Window,
+    predicted: &[Entry],
+    frames: &mut [Frame],
+    count: usize,
+) -> usize {
+    let plain = by_sp(&stack.words, predicted, &mut frames[count..]);
+    match &predicted[plain..] {
+        rest @ [next, ..] if next.frame.via.is_pointed() => {
+            let (before, frames) = frames.split_at_mut(count + plain);
+            plain + by_any_rule(stack, window, before, rest, frames)
+        }
+        _ => plain,
+    }
+}
+
+/// Goes as far as the rules need only sp, which in most programs is all the way.
+#[inline(never)]
+fn by_sp<const WORD: usize>(
+    words: &Words<'_, WORD>,
+    predicted: &[Entry],
+    frames: &mut [Frame],
+) -> usize {
+    let words = *words;
+    let mut count = 0;
+    for (place, Entry { frame, .. }) in frames.iter_mut().zip(predicted) {
+        if !frame.via.is(Kind::Sp)
+            || words.return_address(frame.via.slot(frame.sp)) != Some(frame.address)
+        {
+            break;
+        }
+        *place = *frame;
+        count += 1;
+    }
+    count
+}
+
+#[inline(never)]
+fn by_any_rule<const WORD: usize>(
     stack: &Stack<'_, WORD>,
     window: &Window,
     before: &[Frame],

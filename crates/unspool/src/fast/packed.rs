@@ -52,6 +52,12 @@ impl Packed {
         self.0 as u8 <= Kind::Link as u8
     }
 
+    /// Whether it follows a saved pointer to the CFA.
+    #[inline(always)]
+    pub fn is_pointed(self) -> bool {
+        self.is(Kind::Fp) || self.is(Kind::Indirect)
+    }
+
     /// Whether it gives a caller or an end, with no full step.
     #[inline(always)]
     pub fn is_rule(self) -> bool {

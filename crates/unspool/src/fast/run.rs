@@ -80,8 +80,7 @@ pub(super) fn run<const WORD: usize>(
         {
             // An earlier walk accepted this address, so it needs no second look.
             foretold = (count == 1).then_some(position);
-            let (before, rest) = frames.split_at_mut(count + 1);
-            let confirmed = confirm(stack, rules.windows.last(), before, predicted, rest);
+            let confirmed = confirm(stack, rules.windows.last(), predicted, frames, count + 1);
             count += 1 + confirmed;
             Frame {
                 address: pc,
