@@ -7,10 +7,10 @@ use unspool_elf::parse_maps;
 use unspool_symbols::{JitMap, Kallsyms, demangle};
 
 fuzz_target!(|data: &[u8]| {
-    // A text with no LF has CR line ends, and the copies below would turn it into one that has not.
-    let data = &[b"-\n-\n", data].concat()[..];
     let lines = || data.split(|&byte| byte == b'\n');
-    let spaced = lines().collect::<Vec<_>>().join(&b"\r\n\r\n"[..]);
+    // The first lines keep either text from being taken for one with CR line ends.
+    let join = |end: &[u8]| Vec::from_iter([&b"-"[..], b"-"].into_iter().chain(lines())).join(end);
+    let (plain, spaced) = (join(b"\n"), join(b"\r\n\r\n"));
     let number = |word| u64::from_str_radix(str::from_utf8(word).ok()?, 16).ok();
     let numbers = data
         .split(|byte| !byte.is_ascii_hexdigit())
@@ -19,8 +19,8 @@ fuzz_target!(|data: &[u8]| {
         .take(32)
         .flat_map(|at| [at.wrapping_sub(1), at, at.wrapping_add(1)]);
 
-    let maps = [data, &spaced].map(|text| JitMap::parse(text.to_vec()));
-    let kernels = [data, &spaced].map(|text| Kallsyms::parse(text.to_vec()));
+    let maps = [&plain, &spaced].map(|text| JitMap::parse(text.to_vec()));
+    let kernels = [&plain, &spaced].map(|text| Kallsyms::parse(text.to_vec()));
     // Many copies of each line make a file large enough to be searched in place. That is slow, so few inputs do it.
     let size = if data.len().is_multiple_of(11) {
         140 << 10
@@ -41,7 +41,7 @@ fuzz_target!(|data: &[u8]| {
             assert!(!symbol.name().contains(&b'\n'));
         }
     }
-    assert_eq!(parse_maps(data).count(), parse_maps(&spaced).count());
+    assert_eq!(parse_maps(&plain).count(), parse_maps(&spaced).count());
     for name in lines() {
         assert!(demangle(name).len() <= 3 * name.len() + (1 << 20));
     }

@@ -89,11 +89,13 @@ fn a_small_section_may_expand_to_16_mib_and_no_further() {
 #[test]
 #[cfg(feature = "debugdata")]
 #[ignore = "needs xz"]
-fn gnu_debugdata_has_the_same_limit() {
-    let unpacks = |size: &str| {
+fn gnu_debugdata_has_the_same_limit_and_one_on_its_decoder() {
+    let unpacks = |size: &str, dictionary: &str| {
         let folder = build(
             "chain",
-            &format!("cc $SRC -o mini; truncate -s {size} mini; xz -0 mini"),
+            &format!(
+                "cc $SRC -o mini; truncate -s {size} mini; xz --lzma2=preset=0,dict={dictionary} mini"
+            ),
         );
         let packed = fs::read(folder.path().join("mini.xz")).unwrap();
         Image::library(1)
@@ -102,7 +104,8 @@ fn gnu_debugdata_has_the_same_limit() {
             .mini_debug_file()
             .is_some()
     };
-    assert!(unpacks("16M") && !unpacks("17M"));
+    assert!(unpacks("16M", "1M") && !unpacks("17M", "1M"));
+    assert!(unpacks("1M", "64M") && !unpacks("1M", "128M"));
 }
 
 #[test]
