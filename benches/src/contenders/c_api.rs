@@ -2,10 +2,10 @@
 
 use std::ptr;
 
-use unspool::Options;
+use unspool::{Options, Snapshot};
 use unspool_capi::{
-    unspool_registers, unspool_space, unspool_trace, unspool_unwind, unspool_unwinder,
-    unspool_unwinder_free, unspool_unwinder_new,
+    unspool_prefetch, unspool_registers, unspool_space, unspool_trace, unspool_unwind,
+    unspool_unwinder, unspool_unwinder_free, unspool_unwinder_new,
 };
 
 use super::{Contender, MAX_DEPTH, Ours};
@@ -78,6 +78,20 @@ impl Contender for CApi<'_> {
             )
         };
         trace.count
+    }
+
+    #[inline]
+    fn prefetch(&mut self, snapshot: Snapshot) {
+        let stack = snapshot.bytes();
+        // SAFETY: the unwinder is live, and so are that many bytes.
+        unsafe {
+            unspool_prefetch(
+                self.unwinder,
+                snapshot.address(),
+                stack.as_ptr().cast(),
+                stack.len(),
+            )
+        };
     }
 
     fn addresses(&mut self, sample: &Sample) -> Vec<u64> {

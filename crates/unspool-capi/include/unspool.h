@@ -384,6 +384,14 @@ enum unspool_status unspool_unwinder_new(const struct unspool_options *options,
 // Frees an unwinder.
 void unspool_unwinder_free(struct unspool_unwinder *unwinder);
 
+// Starts loading into the processor's cache the parts of a stack that its walk is likely to read.
+// A profiler that has a queue of samples gains by calling this for the next one before it unwinds
+// the current.
+enum unspool_status unspool_prefetch(struct unspool_unwinder *unwinder,
+                                     uint64_t stack_address,
+                                     const void *stack,
+                                     size_t stack_size);
+
 // Walks the stack whose `stack_size` bytes were copied from `stack_address`, usually the stack
 // pointer. It fails only on a wrong argument: a walk that stops early says why in `trace->end`.
 // It takes no lock and allocates nothing, so it is safe in a signal handler.

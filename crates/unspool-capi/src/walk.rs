@@ -36,6 +36,26 @@ pub unsafe extern "C" fn unspool_unwinder_free(unwinder: *mut unspool_unwinder) 
     unsafe { destroy(unwinder) }
 }
 
+/// Starts loading into the processor's cache the parts of a stack that its walk is likely to read.
+/// A profiler that has a queue of samples gains by calling this for the next one before it unwinds
+/// the current.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_prefetch(
+    unwinder: *mut unspool_unwinder,
+    stack_address: u64,
+    stack: *const c_void,
+    stack_size: usize,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let snapshot = Snapshot::new(stack_address, bytes(stack, stack_size, "stack")?);
+        required(unwinder.as_mut(), "unwinder")?
+            .0
+            .prefetch(snapshot);
+        Ok(())
+    })
+}
+
 /// Walks the stack whose `stack_size` bytes were copied from `stack_address`, usually the stack
 /// pointer. It fails only on a wrong argument: a walk that stops early says why in `trace->end`.
 /// It takes no lock and allocates nothing, so it is safe in a signal handler.

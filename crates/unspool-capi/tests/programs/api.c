@@ -28,6 +28,7 @@ static void walk(unspool_unwinder *unwinder, const unspool_space *space, uint64_
     uint64_t stack[] = {0, 0, 0x5018}, values[] = {[RBP] = SP + 8};
     unspool_registers registers;
     OK(unspool_registers_init(&registers, UNSPOOL_ARCH_X86_64, 0x5004, SP, values, known, 0));
+    OK(unspool_prefetch(unwinder, SP, stack, sizeof stack));
     OK(unspool_unwind(unwinder, space, &registers, SP, stack, sizeof stack, &trace));
     assert(trace.count == count && trace.end == end);
 }
@@ -60,6 +61,7 @@ static void bare_sections_unwind(void) {
 
     unspool_registers empty = {{0}};
     FAILS(unspool_unwind(unwinder, child, &empty, SP, NULL, 0, &trace), UNSPOOL_ERROR_ARGUMENT, "not been filled");
+    FAILS(unspool_prefetch(NULL, SP, NULL, 0), UNSPOOL_ERROR_ARGUMENT, "`unwinder` is NULL");
     FAILS(unspool_unwind(unwinder, NULL, &empty, SP, NULL, 0, &trace), UNSPOOL_ERROR_ARGUMENT, "`space` is NULL");
     FAILS(unspool_registers_init(&empty, 99, 0, 0, NULL, 0, 0), UNSPOOL_ERROR_UNSUPPORTED, "99");
     unspool_space_free(parent), unspool_space_free(child), unspool_space_free(NULL);

@@ -76,3 +76,24 @@ impl Switch {
         (aligned && !program.image.code(position.address).is_empty()).then_some(position)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec;
+
+    use super::*;
+    use crate::module::Image;
+    use crate::{Arch, Module};
+
+    #[test]
+    fn no_more_than_2048_cases_are_read() {
+        let module = Module::builder(Arch::Arm).code(0, vec![0; 16]).build();
+        let program = Program::new(Image::new(&module, None)).unwrap();
+        let read = |count| {
+            let switch =
+                Switch::new(program, Position::at(0), Value::InTable { table: 4, count }).unwrap();
+            (switch.cases, switch.complete)
+        };
+        assert_eq!([2048, 2049].map(read), [(2048, true), (2048, false)]);
+    }
+}

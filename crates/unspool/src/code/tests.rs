@@ -345,3 +345,36 @@ fn a_frame_pointer_holds_until_it_is_popped() {
     assert!(!matches!(code.at("gone"), Analysis::Rule(Rule { cfa: Cfa::Register { register: RBP, .. }, .. })));
     assert_eq!(rule(code.returning_to("b")).registers[12], Recover::AtCfa(-24));
 }
+
+#[test]
+fn a_path_is_followed_through_1024_jump_targets() {
+    let with_jumps = |count: usize| {
+        let jump_to_next = Raw(&[0xeb, 0]);
+        let lines: Vec<_> = [Label("a")].into_iter().chain((0..count).map(|_| jump_to_next)).chain([RET]).collect();
+        x86_64(&lines).at("a")
+    };
+    assert_cfa(with_jumps(1023), RSP, 8);
+    assert_eq!(with_jumps(1024), Analysis::Unknown);
+}
+
+#[test]
+fn a_start_with_no_symbol_is_sought_32_kibibytes_back() {
+    let with_body = |bytes: usize| {
+        let (start, end) = ([Call("f"), RET, Align, Raw(&[0xcc; 64]), Label("f"), PUSH_BX], [CALL_AX, Label("a"), TRAP]);
+        let lines: Vec<_> = start.into_iter().chain((0..bytes / 2).map(|_| CLEAR_BX)).chain(end).collect();
+        x86_64(&lines).returning_to("a")
+    };
+    assert_cfa(with_body(32_000), RSP, 16);
+    assert_eq!(with_body(33_000), Analysis::Unknown);
+}
+
+#[test]
+fn a_call_is_checked_through_300_000_instructions() {
+    let with_length = |length: usize| {
+        let start = [Call("f"), Label("after f"), RET, Label("bystander"), RET, Label("f")];
+        let lines: Vec<_> = start.into_iter().chain((0..length).map(|_| CLEAR_BX)).chain([RET]).collect();
+        x86_64(&lines).check("after f", "bystander").verdict()
+    };
+    assert_eq!(with_length(299_000), Verdict::Mismatch);
+    assert_eq!(with_length(301_000), Verdict::Unknown);
+}

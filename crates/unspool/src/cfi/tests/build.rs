@@ -18,7 +18,7 @@ pub const CALLEE: u64 = 0x3000;
 pub const SP: u64 = 0x7000_0000;
 const EH_FRAME: u64 = 0x8000;
 
-/// CFI instructions whose operands each fit one byte. They start from the rule at a function's entry.
+/// CFI instructions that start from the rule at a function's entry.
 #[derive(Clone)]
 pub struct Program(Vec<u8>);
 
@@ -36,6 +36,14 @@ impl Program {
         self.bytes(&[op.0])
     }
 
+    /// An operand of any size.
+    pub fn number(self, value: u64) -> Self {
+        match value {
+            ..0x80 => self.bytes(&[value as u8]),
+            _ => self.bytes(&[value as u8 | 0x80]).number(value >> 7),
+        }
+    }
+
     pub fn advance(self, bytes: u8) -> Self {
         self.bytes(&[DW_CFA_advance_loc.0 | bytes])
     }
@@ -50,7 +58,7 @@ impl Program {
 
     pub fn cfa_expression(self, code: &[u8]) -> Self {
         self.op(DW_CFA_def_cfa_expression)
-            .bytes(&[code.len() as u8])
+            .number(code.len() as u64)
             .bytes(code)
     }
 

@@ -1,6 +1,7 @@
 //! Walks over small hand-made tables.
 
 mod build;
+mod limits;
 mod oracle;
 
 use alloc::vec;
