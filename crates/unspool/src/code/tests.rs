@@ -378,3 +378,15 @@ fn a_call_is_checked_through_300_000_instructions() {
     assert_eq!(with_length(299_000), Verdict::Mismatch);
     assert_eq!(with_length(301_000), Verdict::Unknown);
 }
+
+#[test]
+fn a_function_of_over_16_kibibytes_is_not_read_in_one_pass() {
+    let with_size = |size: usize| {
+        let body = (0..size - 8).map(|_| Raw(&[0xfc])); // cld
+        let lines: Vec<_> = [function("f"), ENTER_FRAME].into_iter().chain(body).chain([CALL_AX, Label("a"), TRAP]).collect();
+        let code = x86_64(&lines);
+        assert_cfa(code.returning_to("a"), RBP, 16);
+        super::framed::function(super::Program::new(Image::new(&code.module, None)).unwrap(), BASE).is_some()
+    };
+    assert_eq!([16 << 10, (16 << 10) + 1].map(with_size), [true, false]);
+}
