@@ -175,7 +175,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_names_are_those_of_the_core_and_no_end_is_left_out() {
+    fn the_names_are_those_of_the_core_and_none_is_left_out() {
         assert!(
             ENDS.iter()
                 .all(|(end, name)| name.to_str() == Ok(end.name()))
@@ -186,5 +186,6 @@ mod tests {
                 .all(|(method, name)| name.to_str() == Ok(method.name()))
         );
         assert!(End::ALL.iter().all(|&end| number_of(&ENDS, end) != 0));
+        assert_eq!(METHODS.map(|(method, _)| method), Method::ALL);
     }
 }
