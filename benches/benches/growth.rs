@@ -31,9 +31,13 @@ const BASE: Shape = Shape {
     depth: 50,
 };
 
+/// At every depth, more distinct stacks than an unwinder remembers. With fewer, it would foretell all of the shallow
+/// ones and only part of the deep ones.
+const STACKS: usize = 997;
+
 /// A thread's stacks: each shares a random part of its outer frames with the one before.
 fn stacks(depth: usize) -> (AddressSpace, Vec<(Registers, State)>) {
-    let noise = Dice::noise(1, 1 << 21);
+    let noise = Dice::noise(1, 1 << 24);
     let dice = &mut Dice::new(&noise);
     let mut process = Process::new(vec![Library::generate(
         dice,
@@ -47,7 +51,7 @@ fn stacks(depth: usize) -> (AddressSpace, Vec<(Registers, State)>) {
         let state = process.sample(dice);
         (state.registers(), state)
     };
-    let states = (0..97).map(stack).collect();
+    let states = (0..STACKS).map(stack).collect();
     (process.space, states)
 }
 

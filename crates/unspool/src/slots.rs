@@ -26,8 +26,8 @@ pub(crate) fn check(key: u64) -> u16 {
     (key.wrapping_mul(GOLDEN) >> 32) as u16
 }
 
-/// A table that allocates room for `N` slots at once, but touches no more of it than its use needs. A few hundred
-/// entries then share a few pages, and a lookup seldom misses the processor's caches.
+/// A table that allocates room for `N` slots at once, but touches no more of it than its use needs. A short run then
+/// takes few page faults, and little resident memory.
 pub(crate) struct Growing<T, const N: usize> {
     /// A power of two of them.
     slots: Vec<T>,
