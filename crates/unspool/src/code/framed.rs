@@ -60,30 +60,35 @@ impl Offsets {
 /// What one pass over a function found.
 #[derive(Clone)]
 struct Body {
-    rule: Rule,
+    /// The image and the start of the function.
+    key: ((u64, u64), u64),
+    rule: Option<Rule>,
     /// The instructions that paths reach with the frame in place, and those that they reach after it is gone.
     framed: Offsets,
     unframed: Offsets,
 }
 
-/// The image and the start of a function.
-type Key = ((u64, u64), u64);
-
 /// The functions that were last read.
 pub(super) struct Bodies {
-    kept: Box<[(Key, Option<Body>); KEPT]>,
+    kept: Box<[Body; KEPT]>,
     next: usize,
 }
 
 impl Bodies {
     pub fn new() -> Self {
         Self {
-            kept: slots::filled((Key::default(), None)),
+            kept: slots::filled(Body {
+                key: ((0, 0), 0),
+                rule: None,
+                framed: Offsets::NONE,
+                unframed: Offsets::NONE,
+            }),
             next: 0,
         }
     }
 
     /// The rule at an instruction, if it lies in a [`function`] and the frame is in place there.
+    #[inline(never)] // Its frame must not lie under the explorer's: a signal handler has little stack.
     pub fn rule(&mut self, program: Program<'_>, address: u64) -> Option<Rule> {
         let function = function(program, address).filter(|function| function.contains(&address))?;
         let (key, offset) = (
@@ -93,28 +98,38 @@ impl Bodies {
         let index = self
             .kept
             .iter()
-            .position(|(known, _)| *known == key)
+            .position(|body| body.key == key)
             .unwrap_or_else(|| {
                 self.next = (self.next + 1) % KEPT;
-                self.kept[self.next] = (key, Body::read(program, function));
+                let body = &mut self.kept[self.next];
+                (body.key, body.rule) = (key, body.read(program, function));
                 self.next
             });
-        let body = self.kept[index].1.as_ref()?;
-        (body.framed.contains(offset) && !body.unframed.contains(offset)).then(|| body.rule.clone())
+        let body = &self.kept[index];
+        (body.framed.contains(offset) && !body.unframed.contains(offset))
+            .then(|| body.rule.clone())?
     }
 }
 
 impl Body {
-    fn read(program: Program<'_>, function: Range<u64>) -> Option<Self> {
+    /// Fills in the two sets, and gives the rule.
+    fn read(&mut self, program: Program<'_>, function: Range<u64>) -> Option<Rule> {
         let (mut state, first) = prologue(program, &function)?;
         let fp = 1 << program.facts.fp;
         let unsaved = registers_in(program.isa.preserved.into())
             .filter(|&register| state.get(register) == Base::first(register).value())
             .fold(0u64, |mask, register| mask | 1 << register);
 
-        let (mut framed, mut unframed, mut written) = (Offsets::NONE, Offsets::NONE, 0);
+        let (
+            Self {
+                framed, unframed, ..
+            },
+            mut written,
+        ) = (self, 0);
+        framed.0.fill(0);
+        unframed.0.fill(0);
         framed.insert(first - function.start);
-        flood(program, &function, &mut framed, |instruction| {
+        flood(program, &function, framed, |instruction| {
             for op in instruction.ops() {
                 // A register that is saved this late needs its slot worked out.
                 if matches!(*op, Op::Store { from: Some(from), .. } if (unsaved & !written) >> from & 1 != 0)
@@ -132,7 +147,7 @@ impl Body {
             }
             Some(writes & fp == 0)
         })?;
-        flood(program, &function, &mut unframed, |_| Some(true))?;
+        flood(program, &function, unframed, |_| Some(true))?;
 
         for register in registers_in(unsaved & written) {
             state.set(register, Value::Unknown);
@@ -140,12 +155,7 @@ impl Body {
         // Neither sp nor the other registers have been followed, so the rule may use none of them.
         state.enter_call(program);
         state.set(program.facts.sp, Base::merged_at(first).value());
-        let rule = derive::from_start(program, &state)?;
-        Some(Self {
-            rule,
-            framed,
-            unframed,
-        })
+        derive::from_start(program, &state)
     }
 }
 
