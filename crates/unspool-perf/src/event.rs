@@ -1,5 +1,7 @@
 //! The events of a session, and which one a record belongs to.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 
 use crate::error::Cause;
@@ -18,7 +20,7 @@ pub(crate) const MAX_ATTR_SIZE: usize = 4096;
 #[derive(Clone, Debug)]
 pub struct Event {
     index: usize,
-    pub(crate) name: String,
+    name: String,
     pub(crate) attr: Attr,
     attr_bytes: Box<[u8]>,
     ids: Box<[u64]>,
@@ -77,7 +79,8 @@ impl Event {
 #[derive(Debug)]
 pub(crate) struct Events {
     pub endian: Endian,
-    pub list: Vec<Event>,
+    /// Shared with the samples that were detached.
+    pub list: Arc<Vec<Event>>,
     by_id: HashMap<u64, usize>,
     id_count: usize,
 }
@@ -86,7 +89,7 @@ impl Events {
     pub fn new() -> Self {
         Self {
             endian: Endian::HOST,
-            list: Vec::new(),
+            list: Arc::default(),
             by_id: HashMap::default(),
             id_count: 0,
         }
@@ -107,7 +110,7 @@ impl Events {
         }
         self.id_count += ids.len();
         self.by_id.extend(ids.iter().map(|&id| (id, index)));
-        self.list.push(Event {
+        Arc::make_mut(&mut self.list).push(Event {
             index,
             name: default_name(&attr),
             attr,
@@ -115,6 +118,13 @@ impl Events {
             ids,
         });
         Ok(index)
+    }
+
+    #[cfg(feature = "file")]
+    pub fn rename(&mut self, index: usize, name: String) {
+        if let Some(event) = Arc::make_mut(&mut self.list).get_mut(index) {
+            event.name = name;
+        }
     }
 
     #[inline]

@@ -32,6 +32,9 @@
 //!
 //! The example `live` is a whole profiler on the first layer.
 //!
+//! Following the processes needs the records in order, and a walk does not. To walk on other
+//! threads, take [`DetachedSample`]s from either layer and give each thread a [`Walker`].
+//!
 //! # Features
 //!
 //! - `file` (default): [`Recording`], which reads and writes `perf.data`.
@@ -40,6 +43,7 @@
 
 #[cfg(feature = "code-analysis")]
 mod audit;
+mod detached;
 mod error;
 mod event;
 mod event_name;
@@ -50,11 +54,13 @@ mod machine;
 mod sample;
 mod session;
 mod state;
+mod walker;
 mod warning;
 mod wire;
 
 #[cfg(feature = "code-analysis")]
 pub use audit::{Audit, CodePlace, Mismatch, SampleChecker, SnapshotSize};
+pub use detached::DetachedSample;
 pub use error::Error;
 pub use event::Event;
 #[cfg(feature = "file")]
@@ -63,4 +69,5 @@ pub use location::{Location, Region};
 pub use sample::Sample;
 pub use session::Session;
 pub use state::kernel::Kernel;
+pub use walker::Walker;
 pub use warning::{Stats, Warning};

@@ -160,10 +160,7 @@ impl<'a> Sample<'a> {
     /// The copy of the user stack, for a sample that has [`registers`](Self::registers).
     #[inline]
     pub fn snapshot(&self) -> Option<Snapshot<'a>> {
-        Some(Snapshot::new(
-            self.registers()?.sp(),
-            &self.record[self.stack.snapshot.clone()],
-        ))
+        self.stack.snapshot(self.record)
     }
 
     /// The executable memory of the process when the sample was taken.

@@ -48,7 +48,7 @@ impl Metadata {
         let mut cursor = Cursor::new(&contents, session.events.endian);
         match id {
             BUILD_ID => read_build_ids(&contents, session)?,
-            OS_RELEASE => session.kernel.release = Some(string(&mut cursor)?),
+            OS_RELEASE => session.kernel_mut().release = Some(string(&mut cursor)?),
             ARCH => {
                 session.machine = Some(Machine::from_name(
                     &string(&mut cursor).filter(|name| !name.is_empty())?,
@@ -123,7 +123,7 @@ fn rename(mut record: Cursor<'_>, header: Header, session: &mut Session) -> Opti
             .position(|event| event.is_tracepoint() && event.attr.config == config)?,
         _ => return None,
     };
-    events.list[index].name = text(record.rest());
+    events.rename(index, text(record.rest()));
     Some(())
 }
 
@@ -139,13 +139,8 @@ fn read_event_names(mut cursor: Cursor<'_>, session: &mut Session) -> Option<()>
             .words(ids)
             .next()
             .and_then(|id| session.events.index_of(id));
-        if let Some(event) = session
-            .events
-            .list
-            .get_mut(index.unwrap_or(position))
-            .filter(|_| !name.is_empty())
-        {
-            event.name = name;
+        if !name.is_empty() {
+            session.events.rename(index.unwrap_or(position), name);
         }
     }
     Some(())
@@ -171,7 +166,7 @@ fn read_build_ids(mut table: &[u8], session: &mut Session) -> Option<()> {
         match header.mode() {
             Mode::Foreign => {}
             Mode::Kernel if path.starts_with(KERNEL_DSO) || is_vmlinux => {
-                session.kernel.build_id = Some(id)
+                session.kernel_mut().build_id = Some(id)
             }
             _ => session.files.list(path, id)?,
         }

@@ -24,7 +24,7 @@ use self::source::Source;
 use self::store::{Place, Store};
 use crate::error::Cause;
 use crate::wire::{Cursor, Header, kind};
-use crate::{Error, Sample, Session, Warning};
+use crate::{DetachedSample, Error, Sample, Session, Warning};
 
 /// The records read from one file of a directory before the one furthest behind is chosen again.
 const BATCH: usize = 64;
@@ -68,27 +68,26 @@ impl Recording {
     ///
     /// If the rest cannot be read. All the samples before that point come first.
     pub fn next_sample(&mut self) -> Result<Option<Sample<'_>>, Error> {
-        while !self.session.advance() {
-            if let Some(place) = self
-                .next_record()
-                .map_err(|cause| cause.named(&self.name))?
-            {
-                // The session counts what it refuses, and that becomes a warning.
-                let _ = self.session.accept(self.store.bytes(place));
-                continue;
-            }
-            self.session.release_deferred();
-            if !self.session.advance() {
-                return self
-                    .failure
-                    .take()
-                    .map_or(Ok(None), |cause| Err(cause.named(&self.name)));
-            }
-            break;
-        }
-        Ok(Some(self.session.sample(
-            self.current.map_or(&[], |place| self.store.bytes(place)),
-        )))
+        // The session counts what it refuses, and that becomes a warning.
+        let found = self.advance(|session, record| drop(session.accept(record)))?;
+        let record = self
+            .current
+            .map_or(&[][..], |place| self.store.bytes(place));
+        Ok(found.then(|| self.session.sample(record)))
+    }
+
+    /// As [`next_sample`](Self::next_sample), but leaves the walk to a [`Walker`](crate::Walker),
+    /// which may be on another thread.
+    ///
+    /// # Errors
+    ///
+    /// As for `next_sample`.
+    pub fn next_detached(&mut self) -> Result<Option<DetachedSample>, Error> {
+        let found = self.advance(|session, record| drop(session.track(record)))?;
+        let record = self
+            .current
+            .map_or(&[][..], |place| self.store.bytes(place));
+        Ok(found.then(|| self.session.detach(record)))
     }
 
     /// The session, with the events, the kernel and the counts so far.
@@ -111,6 +110,24 @@ impl Recording {
     /// The copy of `/proc/kallsyms` in a recording made with `--kcore`.
     pub fn kallsyms_path(&self) -> Option<&Path> {
         self.kallsyms.as_deref()
+    }
+
+    /// Applies records until the session has a sample ready. Returns false at the end.
+    fn advance(&mut self, apply: impl Fn(&mut Session, &[u8])) -> Result<bool, Error> {
+        while !self.session.advance() {
+            let next = self.next_record();
+            if let Some(place) = next.map_err(|cause| cause.named(&self.name))? {
+                apply(&mut self.session, self.store.bytes(place));
+                continue;
+            }
+            self.session.release_deferred();
+            if self.session.advance() {
+                break;
+            }
+            let failure = self.failure.take();
+            return failure.map_or(Ok(false), |cause| Err(cause.named(&self.name)));
+        }
+        Ok(true)
     }
 
     /// Makes the next record in time order the current one, whose bytes the store then has.

@@ -182,7 +182,7 @@ impl Recording {
 
     fn open_kcore(&mut self, directory: &Path) {
         self.kallsyms = Some(directory.join("kallsyms")).filter(|path| path.is_file());
-        self.session.kernel.kcore = ElfFile::open(directory.join("kcore")).ok();
+        self.session.kernel_mut().kcore = ElfFile::open(directory.join("kcore")).ok();
     }
 
     /// Adds `data.0`, `data.1` and so on, which hold nothing but records.

@@ -1,6 +1,7 @@
 //! Following what each process maps.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use unspool_elf::{BuildId, Identity, parse_maps};
 
@@ -44,7 +45,7 @@ impl Session {
 
     pub(super) fn apply_mmap(&mut self, mmap: &Mmap<'_>) -> Result<(), Cause> {
         match mmap.mode {
-            Mode::Kernel => return self.kernel.map(mmap, &self.files),
+            Mode::Kernel => return Arc::make_mut(&mut self.kernel).map(mmap, &self.files),
             Mode::Foreign => return Ok(()),
             Mode::User => {}
         }

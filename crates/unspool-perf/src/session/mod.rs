@@ -4,10 +4,10 @@ mod deferred;
 mod mappings;
 mod records;
 mod stack;
-mod walker;
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use unspool::{Arch, Options};
@@ -15,7 +15,6 @@ use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
 pub(crate) use self::stack::Stack;
-use self::walker::Walker;
 use crate::error::Cause;
 use crate::event::Events;
 use crate::machine::Machine;
@@ -23,7 +22,7 @@ use crate::state::files::Files;
 use crate::state::image::Image;
 use crate::state::tasks::Tasks;
 use crate::wire::Header;
-use crate::{Error, Event, Kernel, Sample, Stats, Warning};
+use crate::{DetachedSample, Error, Event, Kernel, Sample, Stats, Walker, Warning};
 
 /// Follows the processes that perf records describe, and unwinds their samples.
 ///
@@ -33,7 +32,8 @@ use crate::{Error, Event, Kernel, Sample, Stats, Warning};
 pub struct Session {
     pub(crate) events: Events,
     pub(crate) files: Files,
-    pub(crate) kernel: Kernel,
+    /// Shared with the samples that were detached.
+    kernel: Arc<Kernel>,
     pub(crate) machine: Option<Machine>,
     pub(crate) stats: Stats,
     tasks: Tasks,
@@ -57,12 +57,12 @@ impl Session {
     pub fn new(binaries: Binaries) -> Self {
         Self {
             events: Events::new(),
-            files: Files::new(binaries),
-            kernel: Kernel::default(),
+            files: Files::new(binaries.clone()),
+            kernel: Arc::default(),
             machine: None,
             stats: Stats::default(),
             tasks: Tasks::default(),
-            walker: Walker::new(Options::new(), false),
+            walker: Walker::new(binaries, Options::new(), false),
             counters: HashMap::default(),
             deferred: Deferred::default(),
             stack: Stack::new(),
@@ -78,7 +78,7 @@ impl Session {
     /// Walks with these options.
     #[must_use]
     pub fn with_options(mut self, options: Options) -> Self {
-        self.walker = Walker::new(options, self.walker.stitcher.is_some());
+        self.walker = Walker::new(self.binaries().clone(), options, self.walker.stitches());
         self
     }
 
@@ -86,7 +86,7 @@ impl Session {
     /// thread, as a [`Stitcher`](unspool::Stitcher) does. It is off by default.
     #[must_use]
     pub fn with_stitching(mut self, stitch: bool) -> Self {
-        self.walker = Walker::new(self.walker.options, stitch);
+        self.walker = Walker::new(self.binaries().clone(), self.walker.options, stitch);
         self
     }
 
@@ -102,7 +102,7 @@ impl Session {
     /// for that of the sampled processes.
     #[must_use]
     pub fn with_kernel_release(mut self, release: impl Into<String>) -> Self {
-        self.kernel.release = Some(release.into());
+        self.kernel_mut().release = Some(release.into());
         self
     }
 
@@ -140,6 +140,29 @@ impl Session {
             each(&self.sample(record));
         }
         Ok(())
+    }
+
+    /// As [`feed`](Self::feed), but leaves the walk to a [`Walker`], which may be on another thread.
+    ///
+    /// # Errors
+    ///
+    /// As for `feed`.
+    pub fn feed_detached(
+        &mut self,
+        record: &[u8],
+        mut each: impl FnMut(DetachedSample),
+    ) -> Result<(), Error> {
+        self.track(record).map_err(Cause::unnamed)?;
+        while self.advance() {
+            each(self.detach(record));
+        }
+        Ok(())
+    }
+
+    /// A walker for this session's detached samples, with its binaries, options and stitching.
+    pub fn walker(&self) -> Walker {
+        let options = self.walker.options.clone();
+        Walker::new(self.binaries().clone(), options, self.walker.stitches())
     }
 
     /// Gives the samples that still wait for a deferred chain, with their kernel frames only.
@@ -201,8 +224,25 @@ impl Session {
         warnings.into_iter().flatten().collect()
     }
 
-    /// Applies a record. [`advance`](Self::advance) then steps through the samples that it gave.
+    pub(crate) fn kernel_mut(&mut self) -> &mut Kernel {
+        Arc::make_mut(&mut self.kernel)
+    }
+
+    /// Applies a record, and walks it if it is a sample. [`advance`](Self::advance) then steps
+    /// through the samples that it gave.
     pub(crate) fn accept(&mut self, record: &[u8]) -> Result<(), Cause> {
+        if self.track(record)? {
+            let image = self
+                .tasks
+                .image(self.stack.fields.pid, self.stack.is_before_exec);
+            self.walker
+                .complete(&mut self.stack, image.unwrap_or(&self.no_image), record);
+        }
+        Ok(())
+    }
+
+    /// The same without the walk. Returns whether the record is a sample that is ready for one.
+    pub(crate) fn track(&mut self, record: &[u8]) -> Result<bool, Cause> {
         self.entries.clear();
         self.held = None;
         self.apply(record)
@@ -224,7 +264,7 @@ impl Session {
             && let Some(mut held) = self.deferred.next_released()
         {
             self.entries = std::mem::take(&mut held.entries);
-            self.build_stack(
+            self.begin_stack(
                 &held.record,
                 held.fields.clone(),
                 held.event,
@@ -241,11 +281,9 @@ impl Session {
     /// The sample that [`advance`](Self::advance) moved to. `record` is the last one accepted.
     #[inline]
     pub(crate) fn sample<'a>(&'a self, record: &'a [u8]) -> Sample<'a> {
-        let process = self.tasks.process(self.stack.fields.pid);
-        let image = process.and_then(|process| match self.stack.is_before_exec {
-            true => process.before_exec.as_ref(),
-            false => Some(&process.image),
-        });
+        let image = self
+            .tasks
+            .image(self.stack.fields.pid, self.stack.is_before_exec);
         Sample {
             record: self.held.as_ref().map_or(record, |held| &held.record),
             stack: &self.stack,
@@ -258,6 +296,28 @@ impl Session {
             image: image.unwrap_or(&self.no_image),
             kernel: &self.kernel,
             after_loss: self.stats.lost_records != 0,
+        }
+    }
+
+    /// Takes that sample out, together with the other members of its `:S` group.
+    pub(crate) fn detach(&mut self, record: &[u8]) -> DetachedSample {
+        let entries = [self.entry]
+            .into_iter()
+            .chain(self.entries.drain(..))
+            .collect();
+        let sample = self.sample(record);
+        DetachedSample {
+            record: sample.record.into(),
+            stack: self.stack.clone(),
+            events: self.events.list.clone(),
+            entries,
+            comm: self
+                .tasks
+                .thread(sample.tid())
+                .map(|thread| thread.comm.clone()),
+            image: sample.image.clone(),
+            kernel: self.kernel.clone(),
+            after_loss: sample.after_loss,
         }
     }
 }

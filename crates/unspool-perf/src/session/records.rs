@@ -11,8 +11,9 @@ use crate::wire::sideband::{Sideband, Task};
 use crate::wire::{Cursor, Header, kind};
 
 impl Session {
+    /// Returns whether the record is a sample, whose stack `self.stack` now begins.
     #[inline]
-    pub(super) fn apply(&mut self, record: &[u8]) -> Result<(), Cause> {
+    pub(super) fn apply(&mut self, record: &[u8]) -> Result<bool, Cause> {
         let header = Header::parse(record, self.events.endian)
             .filter(|header| (Header::SIZE..=record.len()).contains(&header.size));
         let header = header.ok_or(Cause::Damaged("a record has an impossible size"))?;
@@ -31,7 +32,7 @@ impl Session {
                 is_exec,
             } => {
                 if is_exec {
-                    self.walker.forget(task.tid);
+                    self.forget_stack(task.tid);
                     self.tasks.exec(task);
                 }
                 self.tasks.rename(task, name);
@@ -41,12 +42,12 @@ impl Session {
                 parent,
                 is_made_up,
             } => {
-                self.walker.forget(task.tid);
+                self.forget_stack(task.tid);
                 self.tasks.fork(task, parent, !is_made_up);
             }
             Sideband::Exit(task) => {
                 self.deferred.release(task.tid, None);
-                self.walker.forget(task.tid);
+                self.forget_stack(task.tid);
                 self.tasks.exit(task);
             }
             Sideband::Lost(count) => {
@@ -55,7 +56,7 @@ impl Session {
             Sideband::LostSamples(count) => {
                 self.stats.lost_samples = self.stats.lost_samples.saturating_add(count)
             }
-            Sideband::KernelSymbol { range, name } => self.kernel.set_symbol(range, name)?,
+            Sideband::KernelSymbol { range, name } => self.kernel_mut().set_symbol(range, name)?,
             Sideband::DeferredCallchain { cookie, chain } => {
                 let trailer = self
                     .events
@@ -69,10 +70,16 @@ impl Session {
             }
             Sideband::Other => {}
         }
-        Ok(())
+        Ok(false)
     }
 
-    fn apply_sample(&mut self, record: &[u8], header: Header) -> Result<(), Cause> {
+    fn forget_stack(&mut self, tid: i32) {
+        if let Some(thread) = self.tasks.thread(tid) {
+            self.walker.forget(thread.stack_id);
+        }
+    }
+
+    fn apply_sample(&mut self, record: &[u8], header: Header) -> Result<bool, Cause> {
         let cursor = Cursor::new(record, self.events.endian);
         let event = self
             .events
@@ -107,7 +114,10 @@ impl Session {
         }
         let index = event.index();
         match deferred::cookie(cursor, &fields, &event.attr) {
-            None => self.build_stack(record, fields, index, &[]),
+            None => {
+                self.begin_stack(record, fields, index, &[]);
+                return Ok(true);
+            }
             Some(cookie) => self.deferred.hold(Held {
                 record: record.into(),
                 fields,
@@ -117,6 +127,6 @@ impl Session {
                 user_chain: [].into(),
             }),
         }
-        Ok(())
+        Ok(false)
     }
 }

@@ -1,8 +1,8 @@
-//! Making a sample's stack from the kernel's chain and a walk of the snapshot.
+//! Beginning a sample's stack: the frames that the kernel recorded, and all that a walk will need.
 
 use std::ops::Range;
 
-use unspool::{CodeAddress, End, Frame, Method, Registers, Trace};
+use unspool::{CodeAddress, End, Frame, Method, Registers, Snapshot, Trace};
 
 use super::Session;
 use crate::Warning;
@@ -17,7 +17,7 @@ use crate::wire::{Cursor, Endian, Mode};
 const MAX_WITNESSES: usize = 64;
 
 /// The latest sample, with its frames.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Stack {
     pub fields: Fields,
     pub frames: Vec<Frame>,
@@ -28,6 +28,8 @@ pub(crate) struct Stack {
     /// The bytes of the record that the walk may read.
     pub snapshot: Range<usize>,
     pub is_before_exec: bool,
+    /// That of its thread. Samples with no thread id could be any thread's, and have none.
+    pub stack_id: Option<u64>,
 }
 
 impl Stack {
@@ -41,7 +43,14 @@ impl Stack {
             registers: None,
             snapshot: 0..0,
             is_before_exec: false,
+            stack_id: None,
         }
+    }
+
+    #[inline]
+    pub fn snapshot<'a>(&self, record: &'a [u8]) -> Option<Snapshot<'a>> {
+        let sp = self.registers.as_ref()?.sp();
+        Some(Snapshot::new(sp, &record[self.snapshot.clone()]))
     }
 
     fn has_user_frames(&self) -> bool {
@@ -102,7 +111,7 @@ impl Stack {
         }
     }
 
-    fn set_user_frames(&mut self, trace: Trace<'_>) {
+    pub fn set_user_frames(&mut self, trace: Trace<'_>) {
         self.frames.truncate(self.kernel_depth);
         self.frames.extend_from_slice(trace.frames());
         (self.end, self.end_address) = (trace.end(), trace.end_address());
@@ -110,8 +119,8 @@ impl Stack {
 }
 
 impl Session {
-    /// Fills `self.stack`. `user_chain` is the sample's deferred chain, if it has one.
-    pub(super) fn build_stack(
+    /// Fills `self.stack`, but for the walk. `user_chain` is the sample's deferred chain, if it has one.
+    pub(super) fn begin_stack(
         &mut self,
         record: &[u8],
         mut fields: Fields,
@@ -149,8 +158,7 @@ impl Session {
             && fields.abi != abi::NONE
             && !(fields.stack.is_empty() && stack.has_user_frames());
         if wants_walk {
-            self.add_user_frames(
-                record,
+            self.prepare_walk(
                 Values {
                     record: cursor,
                     fields: &fields,
@@ -161,15 +169,17 @@ impl Session {
         } else {
             self.tasks.enter(task).1.image.note_sample();
         }
-        if self.stack.frames.is_empty() {
+        if self.stack.frames.is_empty() && self.stack.registers.is_none() {
             self.stack.push_sampled(fields.ip, fields.mode);
         }
         self.stack.fields = fields;
     }
 
-    fn add_user_frames(&mut self, record: &[u8], values: Values<'_>, task: Task) {
+    /// Finds the registers and the image to walk with, or else says why the stack ends here.
+    fn prepare_walk(&mut self, values: Values<'_>, task: Task) {
         let (fields, stack) = (values.fields, &mut self.stack);
-        let (_, process) = self.tasks.enter(task);
+        let (thread, process) = self.tasks.enter(task);
+        stack.stack_id = (task.tid >= 0).then_some(thread.stack_id);
         process.image.note_sample();
         if self.machine.is_none() {
             self.machine = machine_of(&process.image, values);
@@ -211,28 +221,21 @@ impl Session {
         };
 
         // In an exec the registers are still the old program's, and its stack is gone.
-        if fields.mode == Mode::User {
-            process.before_exec = None;
-        }
+        let is_exec_over = fields.mode == Mode::User && process.before_exec.is_some();
         let has_pc = |image: &Image| image.space().lookup(registers.pc()).is_some();
-        let old = process
-            .before_exec
-            .as_ref()
-            .filter(|old| has_pc(old) && !(process.has_vdso && has_pc(&process.image)));
-        stack.is_before_exec = old.is_some();
-        let image = match old {
-            Some(old) => old,
-            None => {
+        stack.is_before_exec = !is_exec_over
+            && process.before_exec.as_ref().is_some_and(has_pc)
+            && !(process.has_vdso && has_pc(&process.image));
+        if stack.is_before_exec {
+            return;
+        }
+        stack.snapshot = fields.stack.clone();
+        if is_exec_over || process.image.arch() != Some(registers.arch()) {
+            self.tasks.edit(task, |process| {
+                process.before_exec.take_if(|_| is_exec_over);
                 process.image.set_arch(registers.arch(), &mut self.files);
-                stack.snapshot = fields.stack.clone();
-                &process.image
-            }
-        };
-        let bytes = &record[stack.snapshot.clone()];
-        let trace = self
-            .walker
-            .walk(task.tid, image, &self.files.binaries, registers, bytes);
-        stack.set_user_frames(trace);
+            });
+        }
     }
 }
 

@@ -17,7 +17,7 @@ const MAX_KERNEL_RANGES: usize = 65_536;
 const MAX_NAME: usize = 512;
 
 /// What the records tell of the kernel: enough to choose its symbols and to undo KASLR.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Kernel {
     pub(crate) build_id: Option<BuildId>,
     pub(crate) release: Option<String>,

@@ -36,6 +36,8 @@ pub struct Tasks {
 pub struct Thread {
     pub pid: i32,
     pub comm: Arc<[u8]>,
+    /// Changes whenever the thread's stack is a new one: at a fork, an exec and an exit.
+    pub stack_id: u64,
     is_named: bool,
     last_seen: u64,
     exit: Option<u64>,
@@ -65,6 +67,7 @@ impl Thread {
         Self {
             pid: task.pid,
             comm: comm.as_bytes().into(),
+            stack_id: last_seen,
             is_named: false,
             last_seen,
             exit: None,
@@ -82,6 +85,16 @@ impl Tasks {
     #[inline]
     pub fn process(&self, pid: i32) -> Option<&Process> {
         self.processes.get(&pid)
+    }
+
+    /// The mappings of a process, or those that its exec is replacing.
+    #[inline]
+    pub fn image(&self, pid: i32, before_exec: bool) -> Option<&Image> {
+        let process = self.process(pid)?;
+        match before_exec {
+            true => process.before_exec.as_ref(),
+            false => Some(&process.image),
+        }
     }
 
     pub fn images(&self) -> impl Iterator<Item = &Image> {
@@ -112,7 +125,7 @@ impl Tasks {
         let process = self.processes.entry(pid).or_default();
         let thread = self.threads.entry(task.tid).or_insert_with(|| {
             process.threads.insert(task.tid);
-            Thread::new(Task { pid, ..task }, 0)
+            Thread::new(Task { pid, ..task }, self.tick)
         });
         thread.last_seen = self.tick;
         (thread, process)
@@ -176,7 +189,8 @@ impl Tasks {
 
     /// Every other thread is gone. The one that called exec has taken the leader's id.
     pub fn exec(&mut self, task: Task) {
-        self.enter(task).0.exit = None;
+        let (thread, _) = self.enter(task);
+        (thread.exit, thread.stack_id) = (None, thread.last_seen);
         self.remove_threads(task.pid, Some(task.tid));
         self.edit(task, |process| {
             process.before_exec = Some(std::mem::take(&mut process.image));
@@ -187,7 +201,7 @@ impl Tasks {
     pub fn exit(&mut self, task: Task) {
         let (thread, _) = self.enter(task);
         let tick = thread.last_seen;
-        thread.exit = Some(tick);
+        (thread.exit, thread.stack_id) = (Some(tick), tick);
         self.exited.push_back((task.tid, tick));
         if self.exited.len() > MAX_EXITED
             && let Some((tid, tick)) = self.exited.pop_front()

@@ -5,6 +5,7 @@ mod audit;
 mod build;
 mod chains;
 mod damage;
+mod detached;
 mod forms;
 mod heap;
 mod inject;

@@ -12,5 +12,6 @@ fn the_public_types_can_be_printed_and_cross_threads() {
     shared::<(Session, Sample<'_>, Location<'_>, Region<'_>, Event, Kernel)>();
     shared::<(Stats, Warning, Error)>();
     shared::<(Audit, SampleChecker, CodePlace, Mismatch, SnapshotSize)>();
+    shared::<(DetachedSample, Walker)>();
     moved::<Recording>();
 }
