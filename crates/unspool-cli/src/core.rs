@@ -70,9 +70,7 @@ impl Core {
             )?;
             for &frame in trace.frames() {
                 let site = match core.locate(frame.lookup_address()) {
-                    Some((binary, offset)) => {
-                        namer.in_binary(&binary, Site::new(binary.identity().path(), offset))
-                    }
+                    Some((binary, offset)) => namer.in_binary(&binary, offset),
                     None => Site::new(b"[unknown]", frame.lookup_address()),
                 };
                 let text = lines.text(&site);

@@ -11,7 +11,6 @@ mod progress;
 mod report;
 mod script;
 mod stacks;
-mod tables;
 mod text;
 
 use std::process::ExitCode;

@@ -1,20 +1,16 @@
-//! Takes each kind of code to the table that names it.
+//! The options for names, and names as printable text.
 
 use std::path::Path;
 
 use clap::Args;
-use foldhash::HashMap;
 use unspool::{Frame, Method};
 use unspool_elf::Binary;
 use unspool_perf::{Kernel, Location, Region};
-use unspool_symbols::{SourceFrame, Symbol, demangle};
+use unspool_symbols::{Kallsyms, Names, Symbolizer};
 
 use crate::input::Lookup;
-use crate::tables::Tables;
+use crate::output::warn;
 use crate::text::printable;
-
-/// The bytes of demangled names that are kept, each counting as 64 more than its length.
-const MAX_DEMANGLED_BYTES: usize = 8 << 20;
 
 #[derive(Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Names")]
@@ -89,13 +85,11 @@ pub fn printed_address(frame: &Frame) -> u64 {
     }
 }
 
+/// A [`Symbolizer`] with the command's options, whose warnings are printed as they arise.
 pub struct Namer {
-    options: NameOptions,
+    symbolizer: Symbolizer,
     detail: Detail,
-    pub tables: Tables,
-    /// By binary and module address, the names that took demangling.
-    demangled: HashMap<(u64, u64), String>,
-    demangled_bytes: usize,
+    inline: bool,
 }
 
 impl Namer {
@@ -105,12 +99,26 @@ impl Namer {
         lookup: &Lookup,
         kallsyms_path: Option<&Path>,
     ) -> Self {
+        let temporary = lookup
+            .symfs
+            .as_deref()
+            .unwrap_or(Path::new("/"))
+            .join("tmp");
+        let symbolizer = Symbolizer::new()
+            .with_detail(match detail {
+                _ if options.inline => unspool_symbols::Detail::Inlined,
+                Detail::Lines => unspool_symbols::Detail::Lines,
+                _ => unspool_symbols::Detail::Symbols,
+            })
+            .with_demangling(!options.no_demangle)
+            .with_search(lookup.search())
+            .with_jit_folders(lookup.binaries.iter().cloned().chain([temporary]));
         Self {
-            options,
+            symbolizer: kallsyms_path
+                .into_iter()
+                .fold(symbolizer, Symbolizer::with_kallsyms),
             detail,
-            tables: Tables::new(lookup, kallsyms_path),
-            demangled: HashMap::default(),
-            demangled_bytes: 0,
+            inline: options.inline,
         }
     }
 
@@ -120,9 +128,9 @@ impl Namer {
         let shift = printed_address(frame).wrapping_sub(frame.lookup_address());
         // perf names a recorded chain's addresses as they are, and the kernel does not say which of them
         // are exact. Inlined calls and lines must still come from the call instruction.
-        let has_source = self.options.inline || self.detail == Detail::Lines;
+        let has_source = self.inline || self.detail == Detail::Lines;
         if !has_source || !matches!(location.region(), Region::Binary(_)) {
-            return self.shifted(printed_address(frame), shift, location, kernel);
+            return self.shifted(frame.lookup_address(), shift, location, kernel);
         }
         let site = self.site(frame.lookup_address(), location, kernel);
         Site {
@@ -137,7 +145,7 @@ impl Namer {
         self.shifted(address, 0, location, kernel)
     }
 
-    /// Names an address that lies `shift` bytes after its location.
+    /// Names the byte that lies `shift` bytes after an address and its location.
     fn shifted(
         &mut self,
         address: u64,
@@ -145,139 +153,46 @@ impl Namer {
         location: &Location<'_>,
         kernel: &Kernel,
     ) -> Site {
-        let mut site = Site::new(location.dso(), location.dso_offset().wrapping_add(shift));
-        let options = self.options;
-        let symbol = match location.region() {
-            Region::Binary(binary) => return self.in_binary(binary, site),
-            _ if self.detail == Detail::Nothing => None,
-            Region::Generated { pid, .. } => {
-                self.tables.jit_map(pid).and_then(|map| map.lookup(address))
-            }
-            Region::Kernel | Region::KernelModule => {
-                let symbol = self
-                    .tables
-                    .kallsyms(kernel)
-                    .and_then(|symbols| symbols.lookup(address));
-                // A module that was loaded after the recording began has no mapping in it.
-                if let Some(module) = symbol
-                    .and_then(|symbol| symbol.kernel_module())
-                    .filter(|_| site.dso == "[unknown]")
-                {
-                    site.dso = printable(module).into_owned();
-                }
-                symbol.filter(|symbol| {
-                    matches!(location.region(), Region::Kernel) || is_in_module(symbol, &site.dso)
-                })
-            }
-            Region::KernelSymbol { name, start, .. } => {
-                (site.function.name, site.offset) =
-                    (Some(options.text(name)), address.wrapping_sub(start));
-                None
-            }
-            _ => None,
+        let may_be_inlined = self.inline && matches!(location.region(), Region::Binary(_));
+        if self.detail == Detail::Nothing && !may_be_inlined {
+            return Site::new(location.dso(), location.dso_offset().wrapping_add(shift));
+        }
+        let names = self
+            .symbolizer
+            .at_location(location, kernel, address, shift);
+        self.printable(&names)
+    }
+
+    /// Names the byte at this offset in a binary's file.
+    pub fn in_binary(&mut self, binary: &Binary, file_offset: u64) -> Site {
+        if self.detail == Detail::Nothing && !self.inline {
+            return Site::new(binary.identity().path(), file_offset);
+        }
+        let names = self.symbolizer.in_binary(binary, file_offset);
+        self.printable(&names)
+    }
+
+    pub fn kallsyms(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
+        self.symbolizer.kallsyms_of(kernel);
+        self.symbolizer.take_warnings().into_iter().for_each(warn);
+        self.symbolizer.kallsyms_of(kernel)
+    }
+
+    fn printable(&mut self, names: &Names) -> Site {
+        self.symbolizer.take_warnings().into_iter().for_each(warn);
+        let text = |text: &str| printable(text.as_bytes()).into_owned();
+        let function = |function: &unspool_symbols::Function| Function {
+            name: function.name().map(text),
+            source: function
+                .file()
+                .map(|file| (text(file), function.line().unwrap_or(0))),
         };
-        options.set_symbol(&mut site, symbol);
-        site
-    }
-
-    /// Completes a site that has its dso and its offset in the binary's file.
-    pub fn in_binary(&mut self, binary: &Binary, mut site: Site) -> Site {
-        let options = self.options;
-        if self.detail == Detail::Nothing && !options.inline {
-            return site;
-        }
-        let Some(address) = binary
-            .file()
-            .and_then(|file| file.module_address_of(site.dso_offset))
-        else {
-            return site;
-        };
-        let symbols = self.tables.symbols(binary);
-        match symbols.and_then(|symbols| symbols.lookup(address)) {
-            Some(symbol) if matches!(symbol.name(), [b'_', b'Z' | b'R', ..]) => {
-                if self.demangled_bytes >= MAX_DEMANGLED_BYTES {
-                    self.demangled.clear();
-                    self.demangled_bytes = 0;
-                }
-                let name = self
-                    .demangled
-                    .entry((binary.id(), address - symbol.offset()))
-                    .or_insert_with(|| {
-                        let name = options.text(symbol.name());
-                        self.demangled_bytes += 64 + name.len();
-                        name
-                    });
-                (site.function.name, site.offset) = (Some(name.clone()), symbol.offset());
-            }
-            symbol => options.set_symbol(&mut site, symbol),
-        }
-        if self.detail < Detail::Lines && !options.inline {
-            return site;
-        }
-        let sources = self.tables.sources(binary);
-        let frames = sources
-            .map(|sources| sources.lookup(address))
-            .unwrap_or_default();
-        let Some((outermost, inlined)) = frames.split_last() else {
-            return site;
-        };
-        // The outermost is the symbol's own function, under whichever name, and gets no second frame.
-        if options.inline {
-            site.inlined = inlined
-                .iter()
-                .map(|frame| options.function(frame))
-                .collect();
-        }
-        site.function.source = options
-            .function(if options.inline {
-                outermost
-            } else {
-                &frames[0]
-            })
-            .source;
-        site
-    }
-}
-
-impl NameOptions {
-    fn text(self, name: &[u8]) -> String {
-        printable(
-            if self.no_demangle {
-                String::from_utf8_lossy(name)
-            } else {
-                demangle(name)
-            }
-            .as_bytes(),
-        )
-        .into_owned()
-    }
-
-    fn set_symbol(self, site: &mut Site, symbol: Option<Symbol<'_>>) {
-        if let Some(symbol) = symbol {
-            (site.function.name, site.offset) = (Some(self.text(symbol.name())), symbol.offset());
+        Site {
+            dso: text(names.dso()),
+            dso_offset: names.dso_offset(),
+            offset: names.symbol_offset(),
+            inlined: names.inlined().iter().map(function).collect(),
+            function: function(names.function()),
         }
     }
-
-    fn function(self, frame: &SourceFrame) -> Function {
-        Function {
-            name: frame.name().map(|name| self.text(name)),
-            source: frame.file().map(|file| {
-                (
-                    printable(file.as_bytes()).into_owned(),
-                    frame.line().unwrap_or(0),
-                )
-            }),
-        }
-    }
-}
-
-/// Whether a symbol is of the module that was recorded at its address: `[snd_pcm]` is also
-/// `/lib/modules/6.1/snd-pcm.ko`. The symbols may date from before that module was loaded.
-fn is_in_module(symbol: &Symbol<'_>, dso: &str) -> bool {
-    let stem = crate::text::file_name(dso)
-        .trim_start_matches('[')
-        .split(['.', ']'])
-        .next()
-        .unwrap_or_default();
-    symbol.kernel_module() == Some(format!("[{}]", stem.replace('-', "_")).as_bytes())
 }

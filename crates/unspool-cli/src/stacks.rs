@@ -134,7 +134,7 @@ pub fn calls_of(recording: &Recording, namer: &mut Namer) -> SampleChecker {
     let (mut calls, kernel) = (SampleChecker::new(), recording.session().kernel());
     if let Some((kcore, symbols)) = kernel
         .kcore()
-        .and_then(|kcore| Some((kcore, namer.tables.kallsyms(kernel)?)))
+        .and_then(|kcore| Some((kcore, namer.kallsyms(kernel)?)))
     {
         calls.set_kernel(kcore, symbols.functions());
     }

@@ -1,8 +1,10 @@
 //! Names, inlined calls and source lines for [`unspool`]'s frames.
 //!
-//! There is one table for each kind of code: [`SymbolTable`] for an ELF file, [`Kallsyms`] for the
-//! kernel and [`JitMap`] for generated code. Look up a frame's
+//! A [`Symbolizer`] names any address. Give it a frame's
 //! [`lookup_address`](unspool::Frame::lookup_address), which lies inside the call.
+//!
+//! It stands on one table for each kind of code, which you can also use alone: [`SymbolTable`] for
+//! an ELF file, [`Kallsyms`] for the kernel and [`JitMap`] for generated code.
 //!
 //! ```
 //! # #[cfg(target_os = "linux")] {
@@ -24,6 +26,7 @@
 //! # Features
 //!
 //! - `source` (default): `SourceTable`, for inlined calls and lines.
+//! - `perf`: names for the samples of `unspool-perf`.
 //! - `debugdata` (default): the compressed symbols of `.gnu_debugdata`.
 
 mod demangle;
@@ -34,6 +37,7 @@ mod plt;
 #[cfg(feature = "source")]
 mod source;
 mod symbol;
+mod symbolizer;
 mod table;
 mod text;
 
@@ -44,4 +48,5 @@ pub use kernel::KernelSearch;
 #[cfg(feature = "source")]
 pub use source::{SourceFrame, SourceTable};
 pub use symbol::Symbol;
+pub use symbolizer::{Detail, Function, Names, Symbolizer};
 pub use table::SymbolTable;

@@ -5,6 +5,8 @@ mod elf;
 mod jit;
 mod kallsyms;
 mod names;
+#[cfg(all(target_os = "linux", feature = "source"))]
+mod symbolizer;
 mod threads;
 
 fn seeded() -> proptest::test_runner::Config {

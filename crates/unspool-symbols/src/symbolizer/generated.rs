@@ -1,0 +1,54 @@
+//! Names in code that a process generated.
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+
+use super::{Names, Symbolizer, Warnings};
+use crate::JitMap;
+
+impl Symbolizer {
+    /// Names a runtime address in a process's generated code, by its `perf-PID.map`. The file is
+    /// read once: see [`forget_process`](Self::forget_process).
+    pub fn in_generated(&mut self, pid: u32, address: u64) -> Names {
+        let mut buffer = [0; 32];
+        let mut dso = std::io::Cursor::new(&mut buffer[..]);
+        // Any `u32` fits.
+        let _ = write!(dso, "/tmp/perf-{pid}.map");
+        let length = dso.position() as usize;
+        let mut names = self.unnamed(&buffer[..length], address);
+        self.name_generated(&mut names, pid, address);
+        names
+    }
+
+    /// Drops a process's `perf-PID.map`, so that it is read again. Call it when the process has
+    /// compiled more code, or has ended.
+    pub fn forget_process(&mut self, pid: u32) {
+        self.jit_maps.forget(&pid);
+    }
+
+    pub(super) fn name_generated(&mut self, names: &mut Names, pid: u32, address: u64) {
+        let find = || find_map(pid, &self.jit_folders, &mut self.warnings);
+        let map = self.jit_maps.get(pid, find).as_ref();
+        names.set_symbol(map.and_then(|map| map.lookup(address)), &mut self.strings);
+    }
+}
+
+fn find_map(pid: u32, folders: &[PathBuf], warnings: &mut Warnings) -> Option<JitMap> {
+    let name = format!("perf-{pid}.map");
+    let mut paths = folders
+        .iter()
+        .map(|folder| folder.join(&name))
+        .chain(std::iter::once_with(|| JitMap::path_of_process(pid)).flatten());
+    paths.find_map(|path| {
+        match JitMap::open(&path) {
+            Ok(map) if !map.is_empty() => return Some(map),
+            Ok(_) => warnings.add(format_args!(
+                "{}: no line has the form START SIZE NAME",
+                path.display()
+            )),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => warnings.add(format_args!("{}: {error}", path.display())),
+        }
+        None
+    })
+}

@@ -1,0 +1,96 @@
+//! What a [`Symbolizer`](super::Symbolizer) says of one address.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::cache::Strings;
+use crate::Symbol;
+
+/// The functions at one address, and the mapping that holds it.
+///
+/// The text comes from files, and may hold control characters. Bytes that are not UTF-8 are replaced.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Names {
+    pub(super) dso: Arc<str>,
+    pub(super) dso_offset: u64,
+    pub(super) symbol_offset: u64,
+    pub(super) inlined: SmallVec<[Function; 3]>,
+    pub(super) function: Function,
+}
+
+/// One function at an address, and the line that it had reached.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Function {
+    pub(super) name: Option<Arc<str>>,
+    pub(super) file: Option<Arc<str>>,
+    pub(super) line: Option<u32>,
+}
+
+impl Names {
+    pub(super) fn new(dso: Arc<str>, dso_offset: u64) -> Self {
+        Self {
+            dso,
+            dso_offset,
+            symbol_offset: 0,
+            inlined: SmallVec::new(),
+            function: Function::default(),
+        }
+    }
+
+    pub(super) fn set_symbol(&mut self, symbol: Option<Symbol<'_>>, strings: &mut Strings) {
+        if let Some(symbol) = symbol {
+            self.function.name = Some(strings.name(symbol.name()));
+            self.symbol_offset = symbol.offset();
+        }
+    }
+
+    /// The function whose code it is.
+    pub fn function(&self) -> &Function {
+        &self.function
+    }
+
+    /// The functions that were inlined at the address, innermost first.
+    pub fn inlined(&self) -> &[Function] {
+        &self.inlined
+    }
+
+    /// The [`inlined`](Self::inlined) functions and then the [`function`](Self::function): the
+    /// order of a call chain.
+    pub fn functions(&self) -> impl DoubleEndedIterator<Item = &Function> {
+        self.inlined.iter().chain([&self.function])
+    }
+
+    /// How far into the function's symbol the address lies, or 0 if it has no name.
+    pub fn symbol_offset(&self) -> u64 {
+        self.symbol_offset
+    }
+
+    /// The mapping as perf prints it: a path, `[kernel.kallsyms]`, `[unknown]` and so on.
+    pub fn dso(&self) -> &str {
+        &self.dso
+    }
+
+    /// In a binary, the offset in its file. Elsewhere it is what perf prints: mostly the runtime
+    /// address.
+    pub fn dso_offset(&self) -> u64 {
+        self.dso_offset
+    }
+}
+
+impl Function {
+    /// Its name.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    /// The path of the source file.
+    pub fn file(&self) -> Option<&str> {
+        self.file.as_deref()
+    }
+
+    /// The line, counted from 1.
+    pub fn line(&self) -> Option<u32> {
+        self.line
+    }
+}
