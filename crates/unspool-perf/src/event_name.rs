@@ -62,6 +62,25 @@ pub(crate) fn default_name(attr: &Attr) -> String {
     }
 }
 
+/// `cycles:P` for `cpu_core/cycles/P` or `cpu_atom/cycles:P/`, if the PMU is that of one kind of
+/// core: Intel's, or those of ARM's big.LITTLE, such as `armv8_cortex_a53`.
+pub(crate) fn without_core_pmu(name: &str) -> Option<String> {
+    let (pmu, rest) = name.split_once('/')?;
+    let (terms, modifiers) = rest.rsplit_once('/')?;
+    let is_core = ["cpu_", "armv7_", "armv8_", "armv9_", "apple_"]
+        .iter()
+        .any(|start| pmu.starts_with(start));
+    // A number such as `event=0x3c` need not mean the same on two kinds of core.
+    let event = terms
+        .split(',')
+        .next()
+        .filter(|event| is_core && !event.contains('='))?;
+    Some(match modifiers.trim_start_matches(':') {
+        "" => event.to_owned(),
+        modifiers => format!("{event}:{modifiers}"),
+    })
+}
+
 fn cache_name(config: usize) -> Option<String> {
     let operations = [CACHE_ACCESSES, CACHE_MISSES].get(config >> 16).copied()?;
     Some(format!(

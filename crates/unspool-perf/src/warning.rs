@@ -93,6 +93,12 @@ pub enum Warning {
         /// How many.
         count: u64,
     },
+    /// Sleeps were left out of the off-CPU time, as nothing tells when they ended.
+    #[non_exhaustive]
+    SleepsUnended {
+        /// How many.
+        count: u64,
+    },
 }
 
 impl fmt::Display for Warning {
@@ -126,6 +132,10 @@ impl fmt::Display for Warning {
                 f,
                 "{} was replaced during the recording, so its earlier stacks may be wrong; record with --buildid-mmap",
                 path.escape_debug()
+            ),
+            Self::SleepsUnended { count } => write!(
+                f,
+                "left out {count} sleeps whose end was not recorded; record with --switch-events"
             ),
             Self::ThreadsForgotten { count } => write!(
                 f,

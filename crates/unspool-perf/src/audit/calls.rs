@@ -1,6 +1,7 @@
 //! The calls of a sample, checked against the machine code.
 
 use std::fmt;
+use std::hash::Hash;
 
 use foldhash::HashMap;
 use unspool::{
@@ -11,7 +12,8 @@ use unspool_elf::ElfFile;
 
 use crate::{Region, Sample};
 
-/// The most results that are remembered. Past it, the checker starts afresh.
+/// The most results that are remembered. Past it half of them go: were all to go, a recording
+/// with a few more distinct calls than this would find none of them remembered.
 const MAX_REMEMBERED: usize = 1 << 17;
 
 /// How the names of the kernel's entries for interrupts and exceptions begin.
@@ -29,12 +31,15 @@ const INTERRUPT_ENTRIES: [&[u8]; 7] = [
 #[derive(Default)]
 pub struct SampleChecker {
     checker: CallChecker,
+    /// By caller and callee.
     remembered: HashMap<[Place; 2], Call>,
+    /// By caller alone. Such a call fits any callee, and one site can have thousands.
+    indirect: HashMap<Place, Call>,
     kernel: Option<(ModuleHandle, AddressSpace)>,
 }
 
 /// All that a verdict depends on, of one of its two frames.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Place {
     module: Option<(u64, u64)>,
     address: CodeAddress,
@@ -106,7 +111,11 @@ impl SampleChecker {
                 space
             }
         };
-        let key = [Place::of(space, caller), Place::of(space, callee)];
+        let from = Place::of(space, caller);
+        if let Some(&call) = self.indirect.get(&from) {
+            return Some(call);
+        }
+        let key = [from, Place::of(space, callee)];
         if let Some(&call) = self.remembered.get(&key) {
             return Some(call);
         }
@@ -136,10 +145,10 @@ impl SampleChecker {
                 restored
             };
         }
-        if self.remembered.len() >= MAX_REMEMBERED {
-            self.remembered.clear();
+        match (call.verdict(), call.target()) {
+            (Verdict::Indirect, None) => remember(&mut self.indirect, from, call),
+            _ => remember(&mut self.remembered, key, call),
         }
-        self.remembered.insert(key, call);
         Some(call)
     }
 }
@@ -150,6 +159,17 @@ impl fmt::Debug for SampleChecker {
             .field("remembered", &self.remembered.len())
             .finish_non_exhaustive()
     }
+}
+
+fn remember<K: Eq + Hash>(calls: &mut HashMap<K, Call>, key: K, call: Call) {
+    if calls.len() >= MAX_REMEMBERED {
+        let mut keeps = false;
+        calls.retain(|_, _| {
+            keeps = !keeps;
+            keeps
+        });
+    }
+    calls.insert(key, call);
 }
 
 fn role(name: &[u8]) -> Role {

@@ -204,6 +204,12 @@ impl Audit {
         self.ends.get(&end).copied().unwrap_or(0)
     }
 
+    /// Those of the stacks that ended with [`End::SnapshotExhausted`] that no size of snapshot would
+    /// complete: the kernel's copy stopped, or would have, at a page that was never touched.
+    pub fn cut_by_untouched_page(&self) -> u64 {
+        self.sizes.blocked
+    }
+
     /// The calls that got this verdict.
     pub fn calls(&self, verdict: Verdict) -> u64 {
         self.verdicts.get(&verdict).copied().unwrap_or(0)

@@ -1,6 +1,7 @@
 //! How large a snapshot the stacks need.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
 use unspool::{End, Method};
@@ -42,11 +43,15 @@ pub(super) struct Sizes {
     /// By thread and its name, which an exec changes.
     threads: HashMap<(i32, Box<[u8]>), Thread>,
     waiting: usize,
+    /// The cut stacks that no size would complete.
+    pub blocked: u64,
 }
 
 #[derive(Clone, Debug, Default)]
 struct Thread {
     root: Option<u64>,
+    /// The page at which the kernel's copy last stopped, until a copy gets past it.
+    hole: Option<u64>,
     /// By the stack pointer and the address that could not be read.
     cut: HashMap<(u64, u64), u64>,
 }
@@ -57,27 +62,18 @@ impl Sizes {
             return;
         };
         let (sp, length) = (snapshot.address(), snapshot.bytes().len() as u64);
-        // The kernel stops at a page that it cannot read, however much is asked for.
-        let is_short = sample
-            .event()
-            .snapshot_size()
-            .is_some_and(|asked| length < asked.into());
-        let met_hole = is_short && (length == 0 || sp.wrapping_add(length) % 4096 == 0);
+        let end = sp.saturating_add(length);
+        let key = || (sample.tid(), sample.comm().into());
         let last = sample
             .frames()
             .last()
             .filter(|frame| frame.method() != Method::Stitched);
         match (sample.end(), last.and_then(|frame| frame.stack_pointer())) {
-            (End::Root, Some(root)) => self.add_complete(
-                (sample.tid(), sample.comm().into()),
-                sp,
-                root.min(sp.saturating_add(length)),
-            ),
-            (End::SnapshotExhausted, _) if !met_hole => self.add_cut(
-                (sample.tid(), sample.comm().into()),
-                sp,
-                sample.end_address(),
-            ),
+            (End::Root, Some(root)) => self.add_complete(key(), sp, root.min(end)),
+            (End::SnapshotExhausted, _) if sample.stack.fields.is_copy_short() => {
+                self.add_hole(key(), end)
+            }
+            (End::SnapshotExhausted, _) => self.add_cut(key(), sp..end, sample.end_address()),
             _ => {}
         }
         if self.waiting + self.threads.len() > MAX_WAITING {
@@ -89,14 +85,34 @@ impl Sizes {
         count(&mut self.counts, root.saturating_sub(sp), true, 1);
         let thread = self.threads.entry(thread).or_default();
         thread.root = Some(root);
+        thread.hole.take_if(|hole| (sp..root).contains(hole));
         self.waiting -= thread.cut.len();
         for ((sp, unread), stacks) in std::mem::take(&mut thread.cut) {
             count_cut(&mut self.counts, sp, unread, Some(root), stacks);
         }
     }
 
-    fn add_cut(&mut self, thread: (i32, Box<[u8]>), sp: u64, unread: u64) {
+    /// The kernel copies with page faults off, so it stops at a page that was never touched, as in
+    /// a large local array, however much is asked for. Stacks that were cut before they reached this
+    /// page would have stopped there too.
+    fn add_hole(&mut self, thread: (i32, Box<[u8]>), hole: u64) {
         let thread = self.threads.entry(thread).or_default();
+        self.blocked += 1;
+        if thread.hole.replace(hole) != Some(hole) {
+            let before = thread.cut.len();
+            let below = thread.cut.extract_if(|&(sp, _), _| is_above(hole, sp));
+            self.blocked += below.map(|(_, stacks)| stacks).sum::<u64>();
+            self.waiting -= before - thread.cut.len();
+        }
+    }
+
+    fn add_cut(&mut self, thread: (i32, Box<[u8]>), copied: Range<u64>, unread: u64) {
+        let (thread, sp) = (self.threads.entry(thread).or_default(), copied.start);
+        thread.hole.take_if(|hole| copied.contains(hole));
+        if thread.hole.is_some_and(|hole| is_above(hole, sp)) {
+            self.blocked += 1;
+            return;
+        }
         if thread.root.is_some_and(|root| is_above(root, unread)) {
             return count_cut(&mut self.counts, sp, unread, thread.root, 1);
         }
@@ -184,7 +200,7 @@ mod tests {
     fn a_later_root_of_the_same_thread_gives_a_cut_stack_its_size() {
         let mut sizes = Sizes::default();
         assert_eq!(answer(&sizes, 0.95), None);
-        sizes.add_cut(thread(1), ROOT - 20_000, ROOT - 11_000);
+        sizes.add_cut(thread(1), ROOT - 20_000..ROOT - 12_000, ROOT - 11_000);
         sizes.add_complete(thread(2), ROOT - 100, ROOT);
         assert_eq!(answer(&sizes, 0.5), Some((1024, false)));
         assert_eq!(answer(&sizes, 0.95), Some((9216, true)));
@@ -193,10 +209,34 @@ mod tests {
     }
 
     #[test]
+    fn no_size_is_asked_for_a_stack_that_lies_below_an_untouched_page() {
+        let mut sizes = Sizes::default();
+        let cut = |sizes: &mut Sizes, tid| {
+            sizes.add_cut(thread(tid), ROOT - 40_000..ROOT - 32_000, ROOT - 30_000)
+        };
+        cut(&mut sizes, 1);
+        sizes.add_hole(thread(1), ROOT - 20_480);
+        sizes.add_complete(thread(1), ROOT - 100, ROOT);
+        cut(&mut sizes, 1);
+        assert_eq!(
+            (sizes.blocked, answer(&sizes, 0.99)),
+            (3, Some((1024, false)))
+        );
+
+        // A complete stack has crossed the page, so it has been touched since.
+        sizes.add_complete(thread(1), ROOT - 25_000, ROOT);
+        cut(&mut sizes, 1);
+        assert_eq!(
+            (sizes.blocked, answer(&sizes, 0.99)),
+            (3, Some((40_960, false)))
+        );
+    }
+
+    #[test]
     fn the_root_of_another_stack_gives_only_a_lower_bound() {
         let mut sizes = Sizes::default();
         sizes.add_complete(thread(1), ROOT - 100, ROOT);
-        sizes.add_cut(thread(1), 0x1000, 0x3000);
+        sizes.add_cut(thread(1), 0x1000..0x2000, 0x3000);
         assert_eq!(answer(&sizes, 0.99), Some((9216, true)));
     }
 }

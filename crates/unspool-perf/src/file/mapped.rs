@@ -12,7 +12,7 @@ use unspool::Bytes;
 const WINDOW: usize = 2 << 20;
 const MAX_WINDOWS: usize = 16;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct MappedFiles {
     /// Each with a flag for every window that may be resident.
     files: Vec<(Shared, Vec<bool>)>,

@@ -8,6 +8,7 @@ use crate::error::Cause;
 use crate::machine::Machine;
 use crate::state::kernel::KERNEL_DSO;
 use crate::wire::attr::Attr;
+use crate::wire::switch::Layout;
 use crate::wire::{Cursor, Header, Mode, kind, until_nul};
 
 pub const TRACING_DATA: u32 = 1;
@@ -15,6 +16,7 @@ pub const BUILD_ID: u32 = 2;
 const OS_RELEASE: u32 = 4;
 const ARCH: u32 = 6;
 pub const EVENT_DESC: u32 = 12;
+pub const SAMPLE_TIME: u32 = 21;
 pub const DIR_FORMAT: u32 = 24;
 
 const MISC_BUILD_ID_SIZE: u32 = 15;
@@ -47,6 +49,7 @@ impl Metadata {
     pub fn add_feature(&mut self, id: u32, contents: Bytes, session: &mut Session) -> Option<()> {
         let mut cursor = Cursor::new(&contents, session.events.endian);
         match id {
+            TRACING_DATA => session.events.sched_switch = Layout::find(&contents),
             BUILD_ID => read_build_ids(&contents, session)?,
             OS_RELEASE => session.kernel_mut().release = Some(string(&mut cursor)?),
             ARCH => {

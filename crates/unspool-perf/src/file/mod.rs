@@ -11,11 +11,13 @@ mod order;
 mod pool;
 mod source;
 mod store;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use self::metadata::Metadata;
@@ -46,6 +48,8 @@ pub struct Recording {
     /// Round markers only say something about the file that holds them.
     trusts_rounds: bool,
     order: Order,
+    /// Where in the first file the records lie that [`tail`] has already dealt with.
+    tail: Range<usize>,
     metadata: Metadata,
     /// The record that was last given to the session.
     current: Option<Place>,
@@ -69,7 +73,10 @@ impl Recording {
     /// If the rest cannot be read. All the samples before that point come first.
     pub fn next_sample(&mut self) -> Result<Option<Sample<'_>>, Error> {
         // The session counts what it refuses, and that becomes a warning.
-        let found = self.advance(|session, record| drop(session.accept(record)))?;
+        let found = self.advance(
+            |session, record| drop(session.accept(record)),
+            Session::advance,
+        )?;
         let record = self
             .current
             .map_or(&[][..], |place| self.store.bytes(place));
@@ -83,7 +90,10 @@ impl Recording {
     ///
     /// As for `next_sample`.
     pub fn next_detached(&mut self) -> Result<Option<DetachedSample>, Error> {
-        let found = self.advance(|session, record| drop(session.track(record)))?;
+        let found = self.advance(
+            |session, record| drop(session.track(record)),
+            Session::advance_unwalked,
+        )?;
         let record = self
             .current
             .map_or(&[][..], |place| self.store.bytes(place));
@@ -107,21 +117,37 @@ impl Recording {
         ((read as f64 * self.order.share_done()) as u64, self.size)
     }
 
+    /// The times of the first and the last sample, where perf has noted them. It does when it makes
+    /// the table of build ids, or with `--timestamp-boundary`.
+    pub fn time_span(&self) -> Option<(u64, u64)> {
+        let mut features = self.metadata.features.iter();
+        let (_, times) = features.find(|(id, _)| *id == metadata::SAMPLE_TIME)?;
+        let mut times = Cursor::new(times, self.session.events.endian);
+        times
+            .u64()
+            .zip(times.u64())
+            .filter(|&(first, last)| first != 0 && first <= last)
+    }
+
     /// The copy of `/proc/kallsyms` in a recording made with `--kcore`.
     pub fn kallsyms_path(&self) -> Option<&Path> {
         self.kallsyms.as_deref()
     }
 
     /// Applies records until the session has a sample ready. Returns false at the end.
-    fn advance(&mut self, apply: impl Fn(&mut Session, &[u8])) -> Result<bool, Error> {
-        while !self.session.advance() {
+    fn advance(
+        &mut self,
+        apply: impl Fn(&mut Session, &[u8]),
+        advance: impl Fn(&mut Session) -> bool,
+    ) -> Result<bool, Error> {
+        while !advance(&mut self.session) {
             let next = self.next_record();
             if let Some(place) = next.map_err(|cause| cause.named(&self.name))? {
                 apply(&mut self.session, self.store.bytes(place));
                 continue;
             }
             self.session.release_deferred();
-            if self.session.advance() {
+            if advance(&mut self.session) {
                 break;
             }
             let failure = self.failure.take();
@@ -193,6 +219,14 @@ impl Recording {
             return Err(Cause::Damaged("a sample comes before any event"));
         }
         let time = self.session.events.time_of(self.store.bytes(place), header);
+        if time.is_none()
+            && self.tail.contains(&place.offset)
+            && !place.is_pooled
+            && place.holder == 0
+            && tail::is_description(header)
+        {
+            return Ok(true);
+        }
         self.store.hold(place);
         self.session.stats.late_records += u64::from(self.order.push(place, time));
         if let Some(time) = time {
@@ -230,8 +264,7 @@ impl Recording {
                 let mut data = Vec::new();
                 source.read_payload(&mut self.store, length.into(), Some(&mut data))?;
                 self.metadata
-                    .features
-                    .push((metadata::TRACING_DATA, data.into()));
+                    .add_feature(metadata::TRACING_DATA, data.into(), &mut self.session);
             }
             _ => return self.metadata.take_record(record, header, &mut self.session),
         }

@@ -61,6 +61,7 @@ impl Recording {
             sources: Vec::new(),
             trusts_rounds: true,
             order: Order::default(),
+            tail: 0..0,
             metadata: Metadata::default(),
             current: None,
             failure: None,
@@ -142,6 +143,9 @@ impl Recording {
             Form::File => self.read_header(&bytes, endian)?,
         };
         self.size = Some(records.len() as u64);
+        if form == Form::File {
+            self.queue_tail(index, records.clone());
+        }
         self.sources.push(Source::mapped(index, records, endian));
         Ok(())
     }

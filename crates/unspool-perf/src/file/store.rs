@@ -21,6 +21,14 @@ pub struct Store {
 }
 
 impl Store {
+    /// A store for another pass over the mapped files.
+    pub fn with_same_files(&self) -> Self {
+        Self {
+            mapped: self.mapped.clone(),
+            pool: Pool::default(),
+        }
+    }
+
     /// The record that was just read from a source, or last [loaded](Self::load).
     #[inline]
     pub fn bytes(&self, place: Place) -> &[u8] {

@@ -18,7 +18,8 @@ pub struct Held {
     pub fields: Fields,
     pub event: usize,
     pub entries: VecDeque<(usize, u64)>,
-    pub cookie: u64,
+    /// That of the chain that it waits for.
+    pub cookie: Option<u64>,
     pub user_chain: Arc<[u64]>,
 }
 
@@ -48,15 +49,19 @@ pub fn cookie(record: Cursor<'_>, fields: &Fields, attr: &Attr) -> Option<u64> {
 }
 
 impl Held {
-    fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         size_of::<Self>() + self.record.len() + 16 * self.entries.capacity()
     }
 }
 
 impl Deferred {
+    /// A sample that waits for no chain is released at once.
     pub fn hold(&mut self, held: Held) {
         if held.entries.is_empty() {
             return;
+        }
+        if held.cookie.is_none() {
+            return self.released.push_back(held);
         }
         self.bytes += held.size();
         self.by_thread
@@ -72,7 +77,10 @@ impl Deferred {
     /// with the chain's cookie get the chain.
     pub fn release(&mut self, tid: i32, chain: Option<(u64, Arc<[u64]>)>) {
         for mut held in self.by_thread.remove(&tid).unwrap_or_default() {
-            if let Some((_, chain)) = chain.as_ref().filter(|(cookie, _)| *cookie == held.cookie) {
+            if let Some((_, chain)) = chain
+                .as_ref()
+                .filter(|(cookie, _)| Some(*cookie) == held.cookie)
+            {
                 held.user_chain = chain.clone();
             }
             self.bytes -= held.size();

@@ -3,6 +3,7 @@
 mod deferred;
 mod mappings;
 mod records;
+mod sleeps;
 mod stack;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use unspool::{Arch, Options};
 use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
+use self::sleeps::Sleeps;
 pub(crate) use self::stack::Stack;
 use crate::error::Cause;
 use crate::event::Events;
@@ -41,6 +43,8 @@ pub struct Session {
     /// The last value of each counter that is not inherited, by id.
     counters: HashMap<u64, u64>,
     deferred: Deferred,
+    /// Present if only sleeps are given out.
+    sleeps: Option<Sleeps>,
     /// The latest sample, and the events and periods under which it has yet to be given out.
     pub(crate) stack: Stack,
     entries: VecDeque<(usize, u64)>,
@@ -65,6 +69,7 @@ impl Session {
             walker: Walker::new(binaries, Options::new(), false),
             counters: HashMap::default(),
             deferred: Deferred::default(),
+            sleeps: None,
             stack: Stack::new(),
             entries: VecDeque::new(),
             entry: (0, 0),
@@ -87,6 +92,19 @@ impl Session {
     #[must_use]
     pub fn with_stitching(mut self, stitch: bool) -> Self {
         self.walker = Walker::new(self.binaries().clone(), self.walker.options, stitch);
+        self
+    }
+
+    /// Whether to give only the stacks with which threads went to sleep, each with the nanoseconds
+    /// until its thread ran again as its [period](Sample::period). It is off by default.
+    ///
+    /// The stacks are those of the event `context-switches` or `sched:sched_switch`. A sleep ends at a
+    /// `PERF_RECORD_SWITCH`, so set `context_switch` in the attributes; its sample is given then, or by
+    /// [`finish`](Self::finish). A `Recording` also takes the ends from
+    /// `sched:sched_switch`, and gives the samples of `perf record --off-cpu` as they are.
+    #[must_use]
+    pub fn with_off_cpu(mut self, off_cpu: bool) -> Self {
+        self.sleeps = off_cpu.then(Sleeps::default);
         self
     }
 
@@ -153,7 +171,7 @@ impl Session {
         mut each: impl FnMut(DetachedSample),
     ) -> Result<(), Error> {
         self.track(record).map_err(Cause::unnamed)?;
-        while self.advance() {
+        while self.advance_unwalked() {
             each(self.detach(record));
         }
         Ok(())
@@ -165,7 +183,8 @@ impl Session {
         Walker::new(self.binaries().clone(), options, self.walker.stitches())
     }
 
-    /// Gives the samples that still wait for a deferred chain, with their kernel frames only.
+    /// Gives the samples that still wait for a deferred chain, with their kernel frames only, and
+    /// those of the threads that still [sleep](Self::with_off_cpu).
     pub fn finish(&mut self, mut each: impl FnMut(&Sample<'_>)) {
         self.release_deferred();
         while self.advance() {
@@ -220,6 +239,8 @@ impl Session {
                 .clone()
                 .map(|path| Warning::Replaced { path }),
             some(self.tasks.forgotten).map(|count| Warning::ThreadsForgotten { count }),
+            some(self.sleeps.as_ref().map_or(0, |sleeps| sleeps.unended))
+                .map(|count| Warning::SleepsUnended { count }),
         ];
         warnings.into_iter().flatten().collect()
     }
@@ -232,13 +253,20 @@ impl Session {
     /// through the samples that it gave.
     pub(crate) fn accept(&mut self, record: &[u8]) -> Result<(), Cause> {
         if self.track(record)? {
-            let image = self
-                .tasks
-                .image(self.stack.fields.pid, self.stack.is_before_exec);
-            self.walker
-                .complete(&mut self.stack, image.unwrap_or(&self.no_image), record);
+            self.walk(record);
         }
         Ok(())
+    }
+
+    /// `record` is the last one accepted.
+    #[inline]
+    fn walk(&mut self, record: &[u8]) {
+        let record = self.held.as_ref().map_or(record, |held| &held.record);
+        let image = self
+            .tasks
+            .image(self.stack.fields.pid, self.stack.is_before_exec);
+        self.walker
+            .complete(&mut self.stack, image.unwrap_or(&self.no_image), record);
     }
 
     /// The same without the walk. Returns whether the record is a sample that is ready for one.
@@ -255,11 +283,25 @@ impl Session {
     }
 
     pub(crate) fn release_deferred(&mut self) {
+        for held in self.sleeps.iter_mut().flat_map(Sleeps::finish) {
+            self.deferred.hold(held);
+        }
         self.deferred.release_all();
     }
 
     /// Moves to the next sample that is ready, if there is one.
+    #[inline]
     pub(crate) fn advance(&mut self) -> bool {
+        let takes_held = self.entries.is_empty();
+        let is_ready = self.advance_unwalked();
+        if is_ready && takes_held {
+            self.walk(&[]);
+        }
+        is_ready
+    }
+
+    /// The same, but a sample that was held back is not walked.
+    pub(crate) fn advance_unwalked(&mut self) -> bool {
         if self.entries.is_empty()
             && let Some(mut held) = self.deferred.next_released()
         {

@@ -5,7 +5,8 @@ use foldhash::HashMap;
 use super::Session;
 use super::deferred::{self, Held};
 use crate::error::Cause;
-use crate::wire::attr::flag;
+use crate::state::tasks::Thread;
+use crate::wire::attr::{field, flag};
 use crate::wire::sample::Fields;
 use crate::wire::sideband::{Sideband, Task};
 use crate::wire::{Cursor, Header, kind};
@@ -22,6 +23,9 @@ impl Session {
             return self.apply_sample(record, header);
         }
         let cursor = Cursor::new(record, self.events.endian);
+        if let Some(sleeps) = &mut self.sleeps {
+            sleeps.note_time(self.events.time_of(record, header));
+        }
         match Sideband::parse(cursor, header)
             .ok_or(Cause::Damaged("a record does not hold what its type needs"))?
         {
@@ -46,9 +50,25 @@ impl Session {
                 self.tasks.fork(task, parent, !is_made_up);
             }
             Sideband::Exit(task) => {
+                if let Some(sleeps) = &mut self.sleeps {
+                    sleeps.exit(task.tid);
+                }
                 self.deferred.release(task.tid, None);
+                self.tasks.keeps_exited = self.events.has_off_cpu;
                 self.forget_stack(task.tid);
                 self.tasks.exit(task);
+            }
+            Sideband::Switch {
+                is_out,
+                is_preempted,
+            } => {
+                if let Some(sleeps) = &mut self.sleeps
+                    && let Some(tid) = self.events.tid_of(cursor, header)
+                    && let Some(time) = self.events.time_of(record, header)
+                    && let Some(woken) = sleeps.switch(tid, time, is_out, is_preempted)
+                {
+                    self.deferred.hold(woken);
+                }
             }
             Sideband::Lost(count) => {
                 self.stats.lost_records = self.stats.lost_records.saturating_add(count)
@@ -58,13 +78,8 @@ impl Session {
             }
             Sideband::KernelSymbol { range, name } => self.kernel_mut().set_symbol(range, name)?,
             Sideband::DeferredCallchain { cookie, chain } => {
-                let trailer = self
-                    .events
-                    .of_record(cursor, header)
-                    .and_then(|event| event.attr.trailer_position(header));
-                let tid = trailer.and_then(|at| cursor.at(at + 4).i32());
                 self.deferred.release(
-                    tid.unwrap_or(-1),
+                    self.events.tid_of(cursor, header).unwrap_or(-1),
                     Some((cookie, cursor.words(chain).collect())),
                 );
             }
@@ -85,8 +100,11 @@ impl Session {
             .events
             .of_record(cursor, header)
             .ok_or(Cause::Damaged("a sample is of no known event"))?;
-        let fields = Fields::parse(cursor, header, &event.attr)
-            .ok_or(Cause::Damaged("a sample is shorter than its fields"))?;
+        let is_short = || Cause::Damaged("a sample is shorter than its fields");
+        let mut fields = Fields::parse(cursor, header, &event.attr).ok_or_else(is_short)?;
+        if event.is_off_cpu && event.attr.has(field::RAW) {
+            fields.read_off_cpu(cursor).ok_or_else(is_short)?;
+        }
         self.stats.samples += 1;
         match fields.counters(cursor, &event.attr) {
             None => self.entries.push_back((event.index(), fields.period)),
@@ -112,21 +130,46 @@ impl Session {
                 }
             }
         }
-        let index = event.index();
-        match deferred::cookie(cursor, &fields, &event.attr) {
-            None => {
-                self.begin_stack(record, fields, index, &[]);
-                return Ok(true);
+        let (index, cookie) = (
+            event.index(),
+            deferred::cookie(cursor, &fields, &event.attr),
+        );
+        let mut is_sleep = false;
+        if let Some(sleeps) = &mut self.sleeps {
+            sleeps.note_time(fields.time);
+            let wanted = self.events.of_sleeps();
+            self.entries.retain(|&(event, _)| Some(event) == wanted);
+            if self.entries.is_empty() {
+                return Ok(false);
             }
-            Some(cookie) => self.deferred.hold(Held {
-                record: record.into(),
-                fields,
-                event: index,
-                entries: std::mem::take(&mut self.entries),
-                cookie,
-                user_chain: [].into(),
-            }),
+            is_sleep = !event.is_off_cpu;
         }
+        if cookie.is_none() && !is_sleep {
+            self.begin_stack(record, fields, index, &[]);
+            return Ok(true);
+        }
+        let layout = self
+            .events
+            .sched_switch
+            .filter(|_| event.is_sched_switch() && !fields.raw.is_empty());
+        let switch = layout.and_then(|layout| layout.read(cursor, fields.raw.start));
+        let has_exited = self
+            .tasks
+            .thread(fields.tid)
+            .is_some_and(Thread::has_exited);
+        let held = Held {
+            record: record.into(),
+            fields,
+            event: index,
+            entries: std::mem::take(&mut self.entries),
+            cookie,
+            user_chain: [].into(),
+        };
+        let held = match self.sleeps.as_mut().filter(|_| is_sleep) {
+            Some(sleeps) => sleeps.leave(held, switch, has_exited),
+            None => Some(held),
+        };
+        held.into_iter().for_each(|held| self.deferred.hold(held));
         Ok(false)
     }
 }

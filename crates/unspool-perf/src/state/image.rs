@@ -1,6 +1,7 @@
 //! The executable memory of one process.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unspool::{AddressSpace, Arch};
 use unspool_elf::{Binary, Identity};
@@ -24,6 +25,7 @@ pub struct Image {
     contents: Ranges<Content>,
     arch: Option<Arch>,
     arch_changes: u8,
+    edition: usize,
 }
 
 #[derive(Debug)]
@@ -49,12 +51,23 @@ impl Image {
         self.contents.len()
     }
 
+    /// Equal in the clones that still share their mappings, and in no other two images.
+    pub fn edition(&self) -> usize {
+        self.edition
+    }
+
+    fn edit(&mut self) -> &mut AddressSpace {
+        static EDITIONS: AtomicUsize = AtomicUsize::new(1);
+        self.edition = EDITIONS.fetch_add(1, Ordering::Relaxed);
+        &mut self.space
+    }
+
     pub fn arch(&self) -> Option<Arch> {
         self.arch
     }
 
     pub fn map_binary(&mut self, range: Range<u64>, file_offset: u64, binary: Binary) {
-        self.space
+        self.edit()
             .map(range.clone(), file_offset, binary.handle().clone());
         let bias = file_offset.wrapping_sub(range.start);
         self.contents
@@ -72,13 +85,13 @@ impl Image {
         } else {
             format!("/tmp/perf-{pid}.map").into_bytes().into()
         };
-        self.space.map_generated(range.clone());
+        self.edit().map_generated(range.clone());
         self.contents
             .insert(range, Content::Generated { pid, name });
     }
 
     pub fn unmap(&mut self, range: Range<u64>) {
-        self.space.unmap(range.clone());
+        self.edit().unmap(range.clone());
         self.contents.remove(range);
     }
 

@@ -11,7 +11,8 @@ use crate::wire::sideband::Task;
 /// The threads that are kept after their exit. A CPU-wide event samples a task for a moment
 /// longer, and a set-uid exec reports an exit for a task that lives on.
 const MAX_EXITED: usize = 1024;
-/// Exits can be lost, so past any of these the threads that were idle longest are forgotten.
+/// Past any of these the threads that have exited go. Exits can be lost, so if that is not enough,
+/// those that were idle longest are forgotten.
 const MAX_THREADS: usize = 262_144;
 const MAX_MAPPINGS: usize = 1 << 20;
 const MAX_COUNTERS: usize = 1 << 20;
@@ -25,8 +26,10 @@ pub struct Tasks {
     /// Thread ids with the tick of their exit, oldest first.
     exited: VecDeque<(i32, u64)>,
     tick: u64,
-    /// Over all processes. A mapping that a fork shares counts for each.
-    mappings: usize,
+    /// Whether exited threads stay for as long as there is room. `perf record --off-cpu` writes
+    /// most of its samples at the very end.
+    pub keeps_exited: bool,
+    mappings: MappingCount,
     /// Over all threads.
     counters: usize,
     pub forgotten: u64,
@@ -53,11 +56,46 @@ pub struct Process {
     /// Whether the vdso has been mapped since the exec, which is the last of its steps to be reported.
     pub has_vdso: bool,
     threads: HashSet<i32>,
-    /// What this adds to `Tasks::mappings`.
-    counted: usize,
+    /// What `Tasks::mappings` holds for its two images.
+    counted: [Share; 2],
+}
+
+/// The mappings of all processes. Those that forks still share count once, as they are kept once.
+#[derive(Debug, Default)]
+struct MappingCount {
+    total: usize,
+    /// By edition, the images that have it.
+    holders: HashMap<usize, usize>,
+}
+
+/// An image's edition, and its number of mappings.
+type Share = (usize, usize);
+
+impl MappingCount {
+    fn replace(&mut self, old: Share, new: Share) {
+        if old == new {
+            return;
+        }
+        if new.1 != 0 {
+            let holders = self.holders.entry(new.0).or_default();
+            self.total += if *holders == 0 { new.1 } else { 0 };
+            *holders += 1;
+        }
+        if let Some(holders) = self.holders.get_mut(&old.0) {
+            *holders -= 1;
+            if *holders == 0 {
+                self.holders.remove(&old.0);
+                self.total -= old.1;
+            }
+        }
+    }
 }
 
 impl Thread {
+    pub fn has_exited(&self) -> bool {
+        self.exit.is_some()
+    }
+
     fn new(task: Task, last_seen: u64) -> Self {
         let comm = if task.tid == 0 {
             "swapper".to_owned()
@@ -106,9 +144,13 @@ impl Tasks {
     /// The thread and its process, which are made up if no record has told of them.
     #[inline]
     pub fn enter(&mut self, task: Task) -> (&mut Thread, &mut Process) {
-        if self.threads.len() >= MAX_THREADS || self.mappings > MAX_MAPPINGS {
-            self.forget_idle_until(|tasks| {
-                tasks.threads.len() <= MAX_THREADS / 4 * 3 && tasks.mappings <= MAX_MAPPINGS / 4 * 3
+        let is_full = |tasks: &Self| {
+            tasks.threads.len() >= MAX_THREADS || tasks.mappings.total > MAX_MAPPINGS
+        };
+        if is_full(self) {
+            self.make_room(is_full, |tasks| {
+                tasks.threads.len() <= MAX_THREADS / 4 * 3
+                    && tasks.mappings.total <= MAX_MAPPINGS / 4 * 3
             });
         }
         // The kernel gives -1 for an id of a task that has been reaped.
@@ -135,9 +177,14 @@ impl Tasks {
     pub fn edit<T>(&mut self, task: Task, change: impl FnOnce(&mut Process) -> T) -> T {
         let (_, process) = self.enter(task);
         let result = change(process);
-        let now = process.image.len() + process.before_exec.as_ref().map_or(0, Image::len);
-        let before = std::mem::replace(&mut process.counted, now);
-        self.mappings = self.mappings - before + now;
+        let now = [Some(&process.image), process.before_exec.as_ref()]
+            .map(|image| image.map_or((0, 0), |image| (image.edition(), image.len())));
+        for (old, new) in std::mem::replace(&mut process.counted, now)
+            .into_iter()
+            .zip(now)
+        {
+            self.mappings.replace(old, new);
+        }
         result
     }
 
@@ -150,7 +197,10 @@ impl Tasks {
         let added = counters.len() - before;
         self.counters += added;
         if self.counters > MAX_COUNTERS {
-            self.forget_idle_until(|tasks| tasks.counters <= MAX_COUNTERS / 4 * 3);
+            self.make_room(
+                |tasks| tasks.counters > MAX_COUNTERS,
+                |tasks| tasks.counters <= MAX_COUNTERS / 4 * 3,
+            );
         }
     }
 
@@ -203,14 +253,29 @@ impl Tasks {
         let tick = thread.last_seen;
         (thread.exit, thread.stack_id) = (Some(tick), tick);
         self.exited.push_back((task.tid, tick));
-        if self.exited.len() > MAX_EXITED
-            && let Some((tid, tick)) = self.exited.pop_front()
-            && self
-                .thread(tid)
-                .is_some_and(|thread| thread.exit == Some(tick))
+        if self.exited.len()
+            > if self.keeps_exited {
+                MAX_THREADS
+            } else {
+                MAX_EXITED
+            }
+        {
+            self.remove_first_exited();
+        }
+    }
+
+    /// Returns false if there is none. An id may have come back to life since its exit.
+    fn remove_first_exited(&mut self) -> bool {
+        let Some((tid, tick)) = self.exited.pop_front() else {
+            return false;
+        };
+        if self
+            .thread(tid)
+            .is_some_and(|thread| thread.exit == Some(tick))
         {
             self.remove_thread(tid);
         }
+        true
     }
 
     fn remove_threads(&mut self, pid: i32, except: Option<i32>) {
@@ -241,19 +306,30 @@ impl Tasks {
         };
         process.threads.remove(&tid);
         if process.threads.is_empty() {
-            self.mappings -= process.counted;
+            for share in process.counted {
+                self.mappings.replace(share, (0, 0));
+            }
             self.processes.remove(&thread.pid);
         }
     }
 
-    /// Forgets the idlest threads, until a quarter of the mappings are gone.
+    /// Lets go of the threads that have exited. If there are none, forgets the idlest threads until
+    /// a quarter of the mappings are gone.
     pub fn forget_some_mappings(&mut self) {
-        let kept = self.mappings / 4 * 3;
-        self.forget_idle_until(|tasks| tasks.mappings <= kept);
+        if self.exited.is_empty() {
+            let kept = self.mappings.total / 4 * 3;
+            return self.make_room(|_| true, |tasks| tasks.mappings.total <= kept);
+        }
+        while self.remove_first_exited() {}
     }
 
+    /// Finding the idlest threads takes a sort, so they go until there is room for long.
     #[cold]
-    fn forget_idle_until(&mut self, is_enough: impl Fn(&Self) -> bool) {
+    fn make_room(&mut self, is_full: impl Fn(&Self) -> bool, is_enough: impl Fn(&Self) -> bool) {
+        while is_full(self) && self.remove_first_exited() {}
+        if !is_full(self) {
+            return;
+        }
         let mut by_age: Vec<_> = self
             .threads
             .iter()

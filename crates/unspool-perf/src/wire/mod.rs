@@ -4,6 +4,7 @@ pub mod attr;
 mod cursor;
 pub mod sample;
 pub mod sideband;
+pub mod switch;
 
 pub use cursor::{Cursor, Endian, until_nul};
 
@@ -18,6 +19,8 @@ pub mod kind {
     pub const SAMPLE: u32 = 9;
     pub const MMAP2: u32 = 10;
     pub const LOST_SAMPLES: u32 = 13;
+    pub const SWITCH: u32 = 14;
+    pub const SWITCH_CPU_WIDE: u32 = 15;
     pub const KSYMBOL: u32 = 17;
     pub const CALLCHAIN_DEFERRED: u32 = 22;
     pub const FIRST_OF_TOOL: u32 = 64;
@@ -28,6 +31,7 @@ pub mod kind {
     pub const FINISHED_ROUND: u32 = 68;
     pub const AUXTRACE_INFO: u32 = 70;
     pub const AUXTRACE: u32 = 71;
+    pub const THREAD_MAP: u32 = 73;
     pub const EVENT_UPDATE: u32 = 78;
     pub const FEATURE: u32 = 80;
     pub const COMPRESSED: u32 = 81;

@@ -46,6 +46,8 @@ pub struct Fields {
     counters: Range<usize>,
     /// The addresses and markers, after their count. Empty, at its place, if there is no chain.
     pub callchain: Range<usize>,
+    /// A tracepoint's payload, or a BPF program's, after its size.
+    pub raw: Range<usize>,
     /// Three words each: from, to and flags.
     pub branches: Range<usize>,
     pub abi: u64,
@@ -97,7 +99,7 @@ impl Fields {
         fields.callchain = cursor.skip(depth, 8)?;
         if attr.has(field::RAW) {
             let size = cursor.u32()?;
-            cursor.skip(size.into(), 1)?;
+            fields.raw = cursor.skip(size.into(), 1)?;
         }
         if attr.has(field::BRANCH_STACK) {
             let count = cursor.u64()?;
@@ -133,6 +135,27 @@ impl Fields {
         }
         self.user_state = start..cursor.position();
         Some(())
+    }
+
+    /// Today's `perf record --off-cpu` leaves the ordinary fields empty or untrue, and puts
+    /// the thread, its time asleep and its user chain in the payload (`__set_offcpu_sample`).
+    pub fn read_off_cpu(&mut self, record: Cursor<'_>) -> Option<()> {
+        let mut cursor = record.at(self.raw.start);
+        (self.pid, self.tid, self.period) = (cursor.i32()?, cursor.i32()?, cursor.u64()?);
+        let depth = cursor.u64()?;
+        self.callchain = cursor
+            .skip(depth, 8)
+            .filter(|chain| chain.end <= self.raw.end)?;
+        self.ip = record.words(self.callchain.clone()).nth(1);
+        self.mode = Mode::User;
+        Some(())
+    }
+
+    /// Whether the kernel copied less of the stack than it had made room for, which it does when it
+    /// meets a page that is not present. The record's last word of user state is the length copied.
+    #[cfg(feature = "code-analysis")]
+    pub fn is_copy_short(&self) -> bool {
+        self.stack.start != 0 && self.stack.end + 8 < self.user_state.end
     }
 
     /// The id and the running total of each counter that was read, if the ids were recorded.

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use super::{Cursor, Header, Mode, kind, until_nul};
 
-/// By record type: MMAP_DATA, COMM_EXEC or FORK_EXEC.
+/// By record type: MMAP_DATA, COMM_EXEC, FORK_EXEC or SWITCH_OUT.
 const MISC_VARIANT: u32 = 13;
 const MISC_MMAP_BUILD_ID: u32 = 14;
+const MISC_SWITCH_OUT_PREEMPT: u32 = 14;
 const PROT_READ_WRITE: u32 = 3;
 const PROT_ALL: u32 = 7;
 const KSYMBOL_UNREGISTER: u16 = 1;
@@ -28,6 +29,11 @@ pub enum Sideband<'a> {
         is_made_up: bool,
     },
     Exit(Task),
+    /// The thread in the record's trailer leaves a processor, or gets one.
+    Switch {
+        is_out: bool,
+        is_preempted: bool,
+    },
     Lost(u64),
     LostSamples(u64),
     /// A `name` of `None` removes the symbol.
@@ -108,6 +114,10 @@ impl<'a> Sideband<'a> {
                     _ => Self::Exit(task),
                 }
             }
+            kind::SWITCH | kind::SWITCH_CPU_WIDE => Self::Switch {
+                is_out: variant,
+                is_preempted: header.has(MISC_SWITCH_OUT_PREEMPT),
+            },
             kind::LOST => Self::Lost(cursor.at(Header::SIZE + 8).u64()?),
             kind::LOST_SAMPLES => Self::LostSamples(cursor.u64()?),
             kind::KSYMBOL => {

@@ -153,18 +153,39 @@ fn threads_whose_exits_were_lost_are_forgotten_and_busy_ones_are_not() {
     assert!(feed(&mut session, &[e.work(P, 3, "/bin/1")])[0].is_in("/bin/1", BASE));
 }
 
-#[test]
-fn forks_cannot_multiply_mappings_without_bound() {
-    let e = Attr::dwarf();
+/// The warnings after a sleeper's sample, and children of a server that has 10,000 mappings.
+fn after_children(child: impl Fn(&Attr, Task) -> Vec<Vec<u8>>) -> (Vec<Warning>, bool) {
+    let (e, sleeper) = (Attr::dwarf(), (5, 5));
     let mut session = session(Arch::X86_64, &e);
+    feed(&mut session, &[e.load(sleeper, 1, "/bin/1")]);
     let mappings =
         (0..10_000).map(|page| e.mmap(P, 1, [BASE + page * 0x2000, 0x1000, 0], true, "//anon"));
-    let forks = (100..206).map(|pid| e.fork((pid, pid), P, 2));
-    feed(&mut session, &mappings.chain(forks).collect::<Vec<_>>());
-    assert!(matches!(
-        session.warnings()[..],
-        [Warning::ThreadsForgotten { .. }]
-    ));
+    let children =
+        (100..206).flat_map(|pid| [vec![e.fork((pid, pid), P, 2)], child(&e, (pid, pid))].concat());
+    feed(&mut session, &mappings.chain(children).collect::<Vec<_>>());
+    let seen = feed(&mut session, &[e.work(sleeper, 3, "/bin/1")]);
+    (session.warnings(), seen[0].is_in("/bin/1", BASE))
+}
+
+#[test]
+fn forks_cannot_multiply_mappings_without_bound() {
+    let (warnings, _) = after_children(|e, child| vec![e.load(child, 2, "/bin/2")]);
+    assert!(matches!(warnings[..], [Warning::ThreadsForgotten { .. }]));
+}
+
+#[test]
+fn mappings_that_forks_share_count_once() {
+    assert_eq!(after_children(|_, _| vec![]), (vec![], true));
+    assert_eq!(
+        after_children(|e, child| vec![e.exec(child, 2, "new")]),
+        (vec![], true)
+    );
+}
+
+#[test]
+fn dead_processes_go_before_a_live_one_that_sleeps() {
+    let changed = |e: &Attr, child| vec![e.load(child, 2, "/bin/2"), e.exit(child, 2)];
+    assert_eq!(after_children(changed), (vec![], true));
 }
 
 #[test]

@@ -11,8 +11,10 @@ mod heap;
 mod inject;
 mod layout;
 mod limits;
+mod off_cpu;
 mod processes;
 #[cfg(target_os = "linux")]
 mod real;
 mod soak;
+mod tail;
 mod threads;

@@ -25,7 +25,7 @@ pub const DEFERRED: u64 = -640i64 as u64;
 
 pub const KERNEL_MODE: u16 = 1;
 pub const USER_MODE: u16 = 2;
-/// MMAP_DATA, COMM_EXEC or FORK_EXEC.
+/// MMAP_DATA, COMM_EXEC, FORK_EXEC or SWITCH_OUT.
 pub const VARIANT: u16 = 1 << 13;
 
 pub const BASE: u64 = 0x5555_0000_0000;
@@ -62,6 +62,8 @@ pub struct Spec {
     pub ip: u64,
     pub read: Vec<u64>,
     pub chain: Vec<u64>,
+    /// The payload, if the event has one. Twelve bytes of filling stand in for an empty one.
+    pub raw: Vec<u8>,
     pub branches: Vec<u64>,
     pub abi: u64,
     /// By perf's number. The others hold 1000 plus theirs.
@@ -190,7 +192,12 @@ impl Attr {
         out = out.when(has(CALLCHAIN), |out| {
             out.words(&[spec.chain.len() as u64]).words(&spec.chain)
         });
-        out = out.when(has(RAW), |out| out.u32(12).raw(&[0xee; 12]));
+        let raw = if spec.raw.is_empty() {
+            &[0xee; 12]
+        } else {
+            &spec.raw[..]
+        };
+        out = out.when(has(RAW), |out| out.u32(raw.len() as u32).raw(raw));
         if has(BRANCH_STACK) {
             let count = spec.branches.len() / 3;
             out = out
@@ -304,6 +311,11 @@ impl Attr {
 
     pub fn exit(&self, task: Task, time: u64) -> Vec<u8> {
         self.task_record(4, 0, task, (1, 1), time)
+    }
+
+    /// A thread gets a processor, or with [`VARIANT`] leaves it.
+    pub fn switch(&self, task: Task, time: u64, misc: u16) -> Vec<u8> {
+        self.sideband(14, misc, self.out(), task, time)
     }
 
     pub fn lost(&self, time: u64, count: u64) -> Vec<u8> {
