@@ -207,9 +207,12 @@ impl Score {
         *count
     }
 
-    /// Whether some stack is exact, none is wrong, and at most `allowed_short` are short or pass for complete.
+    /// Whether some stack is exact, none is wrong, exactly the complete ones end in `root`, and at most
+    /// `allowed_short` are short.
     pub fn passes(&self, allowed_short: usize) -> bool {
-        self.exact > 0 && self.wrong == 0 && self.short.max(self.false_roots) <= allowed_short
+        self.exact > 0
+            && self.wrong + self.false_roots + self.unrooted == 0
+            && self.short <= allowed_short
     }
 
     /// Panics unless the score [passes](Self::passes).
@@ -288,7 +291,11 @@ pub fn judge(run: &Run) -> Score {
         score.unrooted += usize::from(verdict == Verdict::Exact && !is_root);
         score.false_roots +=
             usize::from(matches!(verdict, Verdict::Short | Verdict::Cut) && is_root);
-        if matches!(verdict, Verdict::Short | Verdict::Wrong) && count <= EXAMPLES {
+        let has_false_end = is_root != (verdict == Verdict::Exact);
+        let is_bad = matches!(verdict, Verdict::Short | Verdict::Wrong);
+        if is_bad && count <= EXAMPLES
+            || has_false_end && score.unrooted + score.false_roots <= EXAMPLES
+        {
             let list =
                 |addresses: &[u64]| addresses.iter().map(place).collect::<Vec<_>>().join(" ");
             let (pc, found, truth) = (place(&sample.pc), list(&callers), list(&sample.callers));

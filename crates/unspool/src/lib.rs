@@ -37,42 +37,52 @@
 //!   calls against it.
 
 #![no_std]
+// Only the code analysis uses some of what the lower layers offer.
+#![cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
 
 extern crate alloc;
 
-mod arch;
-mod bytes;
-mod cfi;
-#[cfg(feature = "code-analysis")]
-mod code;
-mod exidx;
-mod fast;
-mod frame;
-mod id;
-mod memory;
-mod module;
+// In layers: each uses only those above it.
 mod options;
-mod prefetch;
-mod registers;
+mod support;
+
+mod arch;
+
 mod rule;
-mod slots;
-mod space;
+
+mod sources;
+
+mod quirks;
+
+mod module;
+
+mod lookup;
+
+mod walk;
+
+#[cfg(feature = "code-analysis")]
+mod check;
 mod stitch;
 mod trace;
 mod unwinder;
-mod walk;
 
 pub use arch::Arch;
-pub use bytes::Bytes;
 #[cfg(feature = "code-analysis")]
-pub use code::{Call, CallChecker, Verdict};
-pub use frame::{CodeAddress, Frame, Method};
-pub use memory::{Memory, Snapshot};
-pub use module::{Function, Module, ModuleBuilder, ModuleHandle, Part, Role};
+pub use check::{Call, CallChecker, Verdict};
+pub use module::{AddressSpace, Mapping, Module, ModuleBuilder, ModuleHandle, Part};
 pub use options::Options;
-pub use registers::Registers;
-pub use space::{AddressSpace, Mapping};
+pub use rule::{CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
+pub use sources::{Function, Role};
 pub use stitch::Stitcher;
-pub use trace::{End, Trace};
+pub use support::bytes::Bytes;
+pub use trace::Trace;
 pub use unwinder::Unwinder;
 pub use walk::explain::Step;
+
+/// What the other crates of this project share with the core. It is no part of the API, and may change in
+/// any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::support::prefetch;
+    pub use crate::support::range_map::{RangeMap, Trim};
+}

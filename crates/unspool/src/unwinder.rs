@@ -5,9 +5,10 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::fast::{FastPath, Origin, Reached};
+use crate::module::Wanted;
 use crate::walk::explain::{Log, Watched};
-use crate::walk::find::Finder;
+use crate::walk::fast::{FastPath, Origin, Reached};
+use crate::walk::memo::Memo;
 use crate::walk::{Stop, Walk};
 use crate::{
     AddressSpace, CodeAddress, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
@@ -17,7 +18,7 @@ use crate::{
 /// Walks stacks. It owns every cache and buffer, so keep one for each thread that unwinds, and use
 /// it for every process and architecture.
 pub struct Unwinder {
-    finder: Finder,
+    memo: Memo,
     fast: Option<FastPath>,
     /// As long as the depth limit.
     frames: Box<[Frame]>,
@@ -33,7 +34,7 @@ impl Unwinder {
     pub fn with_options(options: Options) -> Self {
         let frames = vec![Frame::new(CodeAddress::Exact(0), Method::Sampled); options.max_depth];
         Self {
-            finder: Finder::new(&options),
+            memo: Memo::new(&options),
             fast: options.shortcuts.then(FastPath::new),
             frames: frames.into(),
         }
@@ -89,9 +90,9 @@ impl Unwinder {
         memory: &dyn Memory,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        let Self { finder, frames, .. } = self;
+        let Self { memo, frames, .. } = self;
         let walked = loading(
-            || Walk::new(space, registers, memory, finder).plain(frames),
+            || Walk::new(space, registers, memory, memo).plain(frames),
             load,
         );
         self.trace(walked)
@@ -112,7 +113,7 @@ impl Unwinder {
             frame: None,
             steps: Vec::new(),
         };
-        let mut walk = Walk::new(space, registers, &memory, &mut self.finder);
+        let mut walk = Walk::new(space, registers, &memory, &mut self.memo);
         walk.observer = Some(&mut log);
         let walked = walk.plain(&mut self.frames);
         (self.trace(walked), log.steps)
@@ -128,11 +129,7 @@ impl Unwinder {
         bytes: &[u8],
     ) -> (usize, Stop<'a>) {
         let snapshot = Snapshot::new(address, bytes);
-        let Self {
-            finder,
-            fast,
-            frames,
-        } = self;
+        let Self { memo, fast, frames } = self;
         let origin = Origin {
             space,
             registers,
@@ -141,7 +138,7 @@ impl Unwinder {
         let Some(fast) = fast else {
             return self.walk_on(space, origin, None);
         };
-        let reached = fast.start(finder, origin, frames);
+        let reached = fast.start(memo, origin, frames);
         match reached.end {
             Some(end) => (reached.count, Stop::new(end, reached.address)),
             None => self.walk_on(space, origin, Some(reached)),
@@ -156,7 +153,7 @@ impl Unwinder {
         origin: Origin<'_>,
         reached: Option<Reached>,
     ) -> (usize, Stop<'a>) {
-        let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.finder);
+        let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.memo);
         match self.fast.as_mut().zip(reached) {
             Some((fast, reached)) => walk.resume(fast, origin.snapshot, &mut self.frames, reached),
             None => walk.plain(&mut self.frames),
@@ -174,7 +171,7 @@ impl Unwinder {
             frames: &self.frames[..count],
             end,
             end_address: address,
-            wanted,
+            wanted: wanted.map(|Wanted(handle, part)| (handle, part)),
         }
     }
 }
@@ -187,7 +184,7 @@ fn loading<'a>(
 ) -> (usize, Stop<'a>) {
     loop {
         let walked = walk();
-        let Some((handle, part)) = walked.1.wanted else {
+        let Some(Wanted(handle, part)) = walked.1.wanted else {
             return walked;
         };
         load(handle, part);

@@ -9,6 +9,7 @@ mod dice;
 mod library;
 mod mappings;
 mod row;
+mod special;
 mod tables;
 mod thread;
 mod walks;

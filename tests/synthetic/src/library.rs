@@ -1,11 +1,12 @@
 //! A generated binary: functions, their rows and the CFI that describes them.
 
-use unspool::{Arch, Bytes, Module};
+use unspool::{Arch, Bytes, Module, ModuleHandle, Part};
 
 use crate::abi::Abi;
 use crate::cfi::{Format, ROW_BYTES, Section};
 use crate::dice::Dice;
-use crate::row::{Row, Use};
+use crate::row::{Place, Row, Use};
+use crate::special::Extras;
 
 /// Which rules a library uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +31,9 @@ pub struct Library {
     format: Format,
     pub(crate) frames: Vec<u8>,
     pub(crate) header: Option<Vec<u8>>,
-    code: Option<Vec<u8>>,
+    /// The rows again, by function.
+    bodies: Vec<Vec<Row>>,
+    extras: Extras,
 }
 
 impl Library {
@@ -59,12 +62,26 @@ impl Library {
                     .collect(),
             );
         }
-        let (mut section, mut rows) = (Section::new(abi, format, FRAMES), Vec::new());
-        for body in bodies {
-            section.function(dice, TEXT + rows.len() as u64 * ROW_BYTES, &body);
-            rows.extend(body);
-        }
         let has_header = format == Format::EhFrame && !(exotic && dice.one_in(3));
+        Self::describing(dice, abi, format, has_header, bodies, |_| true)
+    }
+
+    /// A library with an FDE for each of the `bodies` that `is_described` chooses.
+    fn describing(
+        dice: &mut Dice,
+        abi: Abi,
+        format: Format,
+        has_header: bool,
+        bodies: Vec<Vec<Row>>,
+        is_described: impl Fn(&mut Dice) -> bool,
+    ) -> Self {
+        let (mut section, mut rows) = (Section::new(abi, format, FRAMES), Vec::new());
+        for body in &bodies {
+            if is_described(dice) {
+                section.function(dice, TEXT + rows.len() as u64 * ROW_BYTES, body);
+            }
+            rows.extend_from_slice(body);
+        }
         let header = has_header.then(|| section.header(HEADER));
         Self {
             abi,
@@ -72,8 +89,42 @@ impl Library {
             format,
             frames: section.finish(),
             header,
-            code: None,
+            bodies,
+            extras: Extras::default(),
         }
+    }
+
+    /// A copy with code, symbols and an entry point, in which some functions have no FDE, and some have the return
+    /// address above the CFA, as aarch64's lazy resolver does.
+    pub(crate) fn with_special_cases(&self, dice: &mut Dice) -> ModuleHandle {
+        let (abi, mut bodies) = (self.abi, self.bodies.clone());
+        for body in bodies.iter_mut().filter(|_| abi.has_link_register) {
+            if dice.one_in(4) {
+                body.iter_mut()
+                    .for_each(|row| row.places = vec![(abi.return_column, Place::Slot(u64::MAX))]);
+            }
+        }
+        let mut copy = Self::describing(
+            dice,
+            abi,
+            self.format,
+            self.header.is_some(),
+            bodies,
+            |dice| !dice.one_in(4),
+        );
+        copy.extras = Extras::generate(dice, abi.arch, &copy.bodies);
+        if dice.one_in(2) {
+            return copy.module().into();
+        }
+        // As an ELF file has them: the symbols and `.debug_frame` in the part that is loaded late.
+        let (handle, mut debug) = (ModuleHandle::new(), Module::builder(abi.arch));
+        debug = debug.functions(std::mem::take(&mut copy.extras.functions));
+        if !copy.has_eh_frame() {
+            debug = debug.debug_frame(std::mem::take(&mut copy.frames));
+        }
+        handle.fill(Part::Main, Some(copy.module()));
+        handle.fill(Part::Debug, Some(debug.build()));
+        handle
     }
 
     pub(crate) fn has_eh_frame(&self) -> bool {
@@ -97,10 +148,13 @@ impl Library {
         if let Some(header) = &self.header {
             builder = builder.eh_frame_hdr(HEADER, Bytes::new(header.clone()));
         }
-        if let Some(code) = &self.code {
+        if let Some(code) = &self.extras.code {
             builder = builder.code(TEXT, Bytes::new(code.clone()));
         }
-        builder.build()
+        if let Some(address) = self.extras.entry_point {
+            builder = builder.entry_point(address);
+        }
+        builder.functions(self.extras.functions.clone()).build()
     }
 
     /// A copy with a few wrong bytes in its CFI, and perhaps with noise for code.
@@ -115,7 +169,7 @@ impl Library {
             bytes[index] = dice.below(256) as u8;
         }
         if dice.one_in(2) {
-            copy.code = Some(Dice::noise(dice.below(1 << 16), self.size() as usize));
+            copy.extras.code = Some(Dice::noise(dice.below(1 << 16), self.size() as usize));
         }
         copy
     }

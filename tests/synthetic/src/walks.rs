@@ -49,7 +49,7 @@ pub fn walk(unwinder: &mut Unwinder, space: &AddressSpace, state: &State) -> Out
 ///
 /// - an intact sample gives back the chain that it was built from;
 /// - a cut snapshot gives a prefix of it;
-/// - whatever the damage to stack, registers, CFI or mappings, the walk ends, and the plain walk, a new unwinder and a
+/// - whatever the code, the symbols, and the damage to stack, registers, CFI or mappings, the walk ends, and the plain walk, a new unwinder and a
 ///   used one agree.
 ///
 /// Returns the number of true frames that it checked.
@@ -92,6 +92,7 @@ pub fn check_walks(bytes: &[u8]) -> usize {
                 checker.agreed(&process.space, &state);
             }
             10 => _ = checker.agreed(&rearranged(&process, dice), &state),
+            12 if dice.one_in(4) => checker.special_cases(&process, &state, dice),
             11 => {
                 if dice.one_in(3) {
                     let fresh = library(dice, arch, variety);
@@ -219,6 +220,32 @@ impl Checker {
             cut.end != End::Root || cut == whole,
             "cutting made a root:\n{whole:?}\n{cut:?}"
         );
+    }
+
+    /// Gives the libraries code, symbols and entry points, and walks from every instruction of one of them.
+    fn special_cases(&mut self, process: &Process, state: &State, dice: &mut Dice) {
+        let noise = Dice::noise(dice.below(1 << 16), 400);
+        let (mut space, dice) = (process.space.clone(), &mut Dice::new(&noise));
+        for (index, (library, _)) in process.libraries.iter().enumerate() {
+            let base = process.base(index);
+            space.map(
+                base..base + library.size(),
+                Library::FILE_OFFSET,
+                library.with_special_cases(dice),
+            );
+        }
+        let (mut state, index) = (state.clone(), dice.index(process.libraries.len()));
+        // What `clone` gives a new thread, in the registers of every architecture.
+        if dice.one_in(2) {
+            state
+                .values
+                .extend([(0, 0), (1, state.sp), (10, 0), (11, state.sp)]);
+        }
+        let step = if process.abi.has_link_register { 4 } else { 1 };
+        for offset in (0..process.libraries[index].0.size()).step_by(step) {
+            state.pc = process.base(index) + offset;
+            self.agreed(&space, &state);
+        }
     }
 
     /// Walks while `handle` is empty, then fills it: what the first walk cached must not hide the module.

@@ -134,3 +134,39 @@ fn an_sve_frame_is_as_large_as_vg_says() {
         );
     }
 }
+
+#[test]
+fn the_lazy_resolver_owns_the_pair_that_the_plt_pushed() {
+    // Rows of one instruction each: nothing yet; x30 at the CFA plus 8; 32 bytes of its own; the pair popped.
+    let space = space("zR", &[0x41, 0x11, 30, 0x7f, 0x41, 0x0e, 32, 0x41, 0x13, 2]);
+    for (offset, words) in [(0, 2), (4, 2), (8, 6), (12, 0)] {
+        let mut registers = Registers::new(Arch::Aarch64, FUNCTION + offset, STACK);
+        registers.set(30, if words == 0 { CALLER + 4 } else { 0 });
+        let stack = (CALLER + 4).to_le_bytes().repeat(words);
+        let mut unwinder = Unwinder::new();
+        let trace = unwinder.unwind(&space, &registers, Snapshot::new(STACK, &stack));
+        let caller = trace.frames()[1];
+        assert_eq!(
+            (caller.address(), caller.stack_pointer()),
+            (CALLER + 4, Some(STACK + 8 * words as u64))
+        );
+    }
+}
+
+#[test]
+fn the_lazy_resolver_is_mended_at_its_call_too() {
+    let space = space("zR", &[0x11, 30, 0x7f, 0x42, 0x0e, 32]);
+    // A first frame of the resolver's returns into a second, as when a resolved ifunc binds another symbol.
+    let stack = [0, FUNCTION + 12, 0, 0, 0, 0, 0, CALLER + 4]
+        .map(u64::to_le_bytes)
+        .concat();
+    let registers = Registers::new(Arch::Aarch64, FUNCTION, STACK);
+    for shortcuts in [true, false] {
+        let mut unwinder = Unwinder::with_options(unspool::Options::new().shortcuts(shortcuts));
+        let trace = unwinder.unwind(&space, &registers, Snapshot::new(STACK, &stack));
+        assert_eq!(
+            (trace.frames()[2].stack_pointer(), trace.end()),
+            (Some(STACK + 64), End::Root)
+        );
+    }
+}

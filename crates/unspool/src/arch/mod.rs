@@ -4,57 +4,27 @@ mod aarch64;
 mod arm;
 pub(crate) mod bits;
 mod riscv64;
-mod signal;
-pub(crate) mod thread;
 mod x86;
 mod x86_64;
-pub(crate) mod x86_calls;
-mod x86_signal;
+pub(crate) mod x86_encoding;
 
-use core::fmt;
-
-use crate::CodeAddress;
-use crate::module::Image;
-use crate::rule::Rule;
-pub(crate) use signal::{Stack, follows_trampoline};
-
-/// The instruction set of a thread or a module. All are little-endian.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Arch {
-    /// 64-bit x86.
-    X86_64,
-    /// 32-bit x86.
-    X86,
-    /// 64-bit ARM.
-    Aarch64,
-    /// 32-bit ARM, in ARM or Thumb state.
-    Arm,
-    /// 64-bit RISC-V.
-    Riscv64,
+crate::support::named_enum! {
+    /// The instruction set of a thread or a module. All are little-endian.
+    Arch {
+        /// 64-bit x86.
+        X86_64 = "x86_64",
+        /// 32-bit x86.
+        X86 = "x86",
+        /// 64-bit ARM.
+        Aarch64 = "aarch64",
+        /// 32-bit ARM, in ARM or Thumb state.
+        Arm = "arm",
+        /// 64-bit RISC-V.
+        Riscv64 = "riscv64",
+    }
 }
 
 impl Arch {
-    /// Every architecture, in the order above.
-    pub const ALL: &[Self] = &[
-        Self::X86_64,
-        Self::X86,
-        Self::Aarch64,
-        Self::Arm,
-        Self::Riscv64,
-    ];
-
-    /// The architecture's usual name, such as `x86_64`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::X86_64 => "x86_64",
-            Self::X86 => "x86",
-            Self::Aarch64 => "aarch64",
-            Self::Arm => "arm",
-            Self::Riscv64 => "riscv64",
-        }
-    }
-
     /// Reads a name as [`name`](Self::name), `uname -m` or Debian spells it.
     pub fn from_name(name: &str) -> Option<Self> {
         Some(match name {
@@ -74,6 +44,12 @@ impl Arch {
         self.facts().word.into()
     }
 
+    /// Whether it is x86 in either mode.
+    #[inline]
+    pub(crate) fn is_x86(self) -> bool {
+        matches!(self, Self::X86_64 | Self::X86)
+    }
+
     #[inline]
     pub(crate) fn facts(self) -> &'static Facts {
         // In the order of the variants. A `match` becomes an indirect jump.
@@ -88,13 +64,7 @@ impl Arch {
     }
 }
 
-impl fmt::Display for Arch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// What the walk needs to know of an architecture. Registers have their DWARF numbers.
+/// What the walk needs to know of an instruction set. Registers have their DWARF numbers.
 pub(crate) struct Facts {
     /// Bytes in an address.
     pub word: u8,
@@ -113,14 +83,27 @@ pub(crate) struct Facts {
     pub names: &'static [&'static str],
     /// Where a frame pointer leads, if the ABI fixes that.
     pub frame_record: Option<FrameRecord>,
-    /// Whether a call ends at this module address, which still has its state bits.
-    /// True where the code cannot be read.
-    pub follows_call: fn(Image<'_>, u64) -> bool,
-    /// Recognises by its code the trampoline that a signal handler returns to, and gives the rule
-    /// that recovers the interrupted registers.
-    pub signal_trampoline: fn(Image<'_>, CodeAddress) -> Option<Rule>,
-    /// Recognises a signal frame by what it holds, for a trampoline whose code cannot be read.
-    pub signal_frame: Option<fn(&Stack<'_>) -> Option<Rule>>,
+    /// Whether a call ends at a module address, which still has its state bits, judged by the code
+    /// before that address. True where there is no code to judge by.
+    pub follows_call: fn(before: &[u8], address: u64) -> bool,
+}
+
+impl Facts {
+    /// Whether a call leaves the return address on the stack, and not in a link register.
+    #[inline]
+    pub fn call_pushes(&self) -> bool {
+        self.lr.is_none()
+    }
+
+    /// How far the CFA is above sp at a function's first instruction.
+    #[inline]
+    pub fn entry_cfa(&self) -> i32 {
+        if self.call_pushes() {
+            self.word.into()
+        } else {
+            0
+        }
+    }
 }
 
 /// The layout of a frame that keeps a frame pointer.

@@ -1,6 +1,6 @@
 //! 32-bit x86, as the System V psABI numbers it.
 
-use super::{Facts, FrameRecord, x86_calls, x86_signal};
+use super::{Facts, FrameRecord, x86_encoding};
 
 pub(super) static FACTS: Facts = Facts {
     word: 4,
@@ -19,7 +19,5 @@ pub(super) static FACTS: Facts = Facts {
         return_address: -4,
         fp: -8,
     }),
-    follows_call: x86_calls::follows_call,
-    signal_trampoline: x86_signal::trampoline_32,
-    signal_frame: Some(x86_signal::frame_32),
+    follows_call: x86_encoding::follows_call,
 };

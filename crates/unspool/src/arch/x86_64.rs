@@ -1,6 +1,6 @@
 //! x86-64, as the System V psABI numbers it.
 
-use super::{Facts, FrameRecord, x86_calls, x86_signal};
+use super::{Facts, FrameRecord, x86_encoding};
 
 pub(super) static FACTS: Facts = Facts {
     word: 8,
@@ -20,7 +20,5 @@ pub(super) static FACTS: Facts = Facts {
         return_address: -8,
         fp: -16,
     }),
-    follows_call: x86_calls::follows_call,
-    signal_trampoline: x86_signal::trampoline_64,
-    signal_frame: None,
+    follows_call: x86_encoding::follows_call,
 };

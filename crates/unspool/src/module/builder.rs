@@ -4,8 +4,8 @@ use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{Contents, Function, Module, Section, Segment};
-use crate::cfi::Table;
+use super::{Contents, Module, Segment};
+use crate::sources::{Binary, Function, Section, Table, dwarf, exidx};
 use crate::{Arch, Bytes};
 
 /// Collects the parts of a [`Module`]. Every part is optional.
@@ -14,34 +14,25 @@ use crate::{Arch, Bytes};
 #[derive(Debug)]
 #[must_use]
 pub struct ModuleBuilder {
-    contents: Contents,
+    segments: Vec<Segment>,
+    binary: Binary,
     eh_frame: Option<Section>,
     eh_frame_hdr: Option<Section>,
     debug_frame: Option<Section>,
+    arm_exidx: Option<Section>,
+    arm_extab: Option<Section>,
 }
 
 impl ModuleBuilder {
     pub(super) fn new(arch: Arch) -> Self {
-        static IDS: crate::id::Counter = crate::id::Counter::new();
-        let contents = Contents {
-            id: IDS.next(),
-            arch,
-            segments: Vec::new(),
-            code: Vec::new(),
-            data: Vec::new(),
-            stubs: Vec::new(),
-            eh_frame: None,
-            debug_frame: None,
-            arm_exidx: None,
-            arm_extab: None,
-            entry_point: None,
-            functions: Vec::new(),
-        };
         Self {
-            contents,
+            segments: Vec::new(),
+            binary: Binary::new(arch),
             eh_frame: None,
             eh_frame_hdr: None,
             debug_frame: None,
+            arm_exidx: None,
+            arm_extab: None,
         }
     }
 
@@ -54,7 +45,7 @@ impl ModuleBuilder {
         size: u64,
         executable: bool,
     ) -> Self {
-        self.contents.segments.push(Segment {
+        self.segments.push(Segment {
             file_offset,
             address: module_address,
             size,
@@ -65,20 +56,20 @@ impl ModuleBuilder {
 
     /// Adds machine code. It lets the walk check return addresses, and go on where CFI is missing.
     pub fn code(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.code.push(Section::new(module_address, bytes));
+        self.binary.code.push(Section::new(module_address, bytes));
         self
     }
 
     /// Adds read-only data, in which code analysis reads the tables of `switch` statements.
     pub fn data(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.data.push(Section::new(module_address, bytes));
+        self.binary.data.push(Section::new(module_address, bytes));
         self
     }
 
     /// Marks code that the linker made, such as `.plt`. No debug file describes it, so a sample
     /// there does not ask for [`Part::Debug`](crate::Part::Debug).
     pub fn stubs(mut self, module_addresses: Range<u64>) -> Self {
-        self.contents.stubs.push(module_addresses);
+        self.binary.stubs.push(module_addresses);
         self
     }
 
@@ -102,47 +93,50 @@ impl ModuleBuilder {
 
     /// Sets `.ARM.exidx`.
     pub fn arm_exidx(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.arm_exidx = Some(Section::new(module_address, bytes));
+        self.arm_exidx = Some(Section::new(module_address, bytes));
         self
     }
 
     /// Sets `.ARM.extab`, or any bytes that include it.
     pub fn arm_extab(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
-        self.contents.arm_extab = Some(Section::new(module_address, bytes));
+        self.arm_extab = Some(Section::new(module_address, bytes));
         self
     }
 
     /// Sets where a process starts, which makes the function there a root. Give it for programs
     /// and dynamic loaders only: the entry point of a library is often an arbitrary function.
     pub fn entry_point(mut self, module_address: u64) -> Self {
-        self.contents.entry_point = Some(module_address);
+        self.binary.entry_point = Some(module_address);
         self
     }
 
     /// Adds functions, in any order. Those at one address are merged.
     pub fn functions(mut self, functions: impl IntoIterator<Item = Function>) -> Self {
-        self.contents.functions.extend(functions);
+        self.binary.functions.extend(functions);
         self
     }
 
     /// Makes the module, indexing any CFI that has no usable search table. Damaged entries are
     /// left out, each by itself.
     pub fn build(self) -> Module {
-        let Self {
-            mut contents,
-            eh_frame,
-            eh_frame_hdr,
-            debug_frame,
-        } = self;
-        let arch = contents.arch;
-        contents.eh_frame = eh_frame.map(|section| Table::eh_frame(arch, section, eh_frame_hdr));
-        contents.debug_frame = debug_frame.map(|section| Table::debug_frame(arch, section));
+        let (mut segments, mut binary) = (self.segments, self.binary);
+        let arch = binary.arch;
+        let eh_frame = |section| dwarf::Table::eh_frame(arch, section, self.eh_frame_hdr);
+        let debug_frame = |section| dwarf::Table::debug_frame(arch, section);
+        let exidx = |index| exidx::Table::new(index, self.arm_extab);
+        // A format that is one call of the builder has been added already, and is searched after these.
+        let tables = [
+            self.eh_frame.map(eh_frame).map(Table::Dwarf),
+            self.debug_frame.map(debug_frame).map(Table::Dwarf),
+            self.arm_exidx.map(exidx).map(Table::Exidx),
+        ];
+        binary.tables.splice(..0, tables.into_iter().flatten());
         // Where segments share file bytes, a pc belongs to the executable one.
-        contents.segments.sort_by_key(|segment| !segment.executable);
-        contents
+        segments.sort_by_key(|segment| !segment.executable);
+        binary
             .functions
             .sort_unstable_by_key(|function| function.address);
-        contents.functions.dedup_by(|alias, kept| {
+        binary.functions.dedup_by(|alias, kept| {
             let same = alias.address == kept.address;
             if same {
                 kept.size = kept.size.max(alias.size);
@@ -150,7 +144,7 @@ impl ModuleBuilder {
             }
             same
         });
-        contents.functions.shrink_to_fit();
-        Module(Arc::new(contents))
+        binary.functions.shrink_to_fit();
+        Module(Arc::new(Contents { segments, binary }))
     }
 }

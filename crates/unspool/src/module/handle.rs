@@ -7,7 +7,7 @@ use core::fmt;
 use once_cell::race::OnceBox;
 
 use super::Module;
-use crate::id::Counter;
+use crate::support::id::Counter;
 
 static IDS: Counter = Counter::new();
 

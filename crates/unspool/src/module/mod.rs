@@ -1,22 +1,21 @@
-//! One binary's unwind data and code, with no load address.
+//! One binary's unwind data and code, with no load address, and the address spaces that map it.
 
 mod builder;
-mod function;
 mod handle;
-mod image;
+mod site;
+mod space;
 
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
-use core::ops::Range;
 
 pub use builder::ModuleBuilder;
-pub use function::{Function, Role};
 pub use handle::{ModuleHandle, Part};
-pub(crate) use image::Image;
+pub(crate) use site::{Place, Site, Wanted};
+pub use space::{AddressSpace, Mapping};
 
-use crate::cfi::Table;
-use crate::{Arch, Bytes};
+use crate::Arch;
+use crate::sources::{Binary, Image};
 
 /// One binary's unwind data, code, function starts and entry point.
 ///
@@ -27,21 +26,9 @@ pub struct Module(Arc<Contents>);
 
 #[derive(Debug)]
 struct Contents {
-    #[cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
-    id: u64,
-    arch: Arch,
     /// The executable ones first.
     segments: Vec<Segment>,
-    code: Vec<Section>,
-    data: Vec<Section>,
-    stubs: Vec<Range<u64>>,
-    eh_frame: Option<Table>,
-    debug_frame: Option<Table>,
-    arm_exidx: Option<Section>,
-    arm_extab: Option<Section>,
-    entry_point: Option<u64>,
-    /// By rising address.
-    functions: Vec<Function>,
+    binary: Binary,
 }
 
 #[derive(Debug)]
@@ -52,29 +39,6 @@ struct Segment {
     executable: bool,
 }
 
-/// Bytes, and the module address of the first.
-#[derive(Debug)]
-pub(crate) struct Section {
-    pub address: u64,
-    pub bytes: Bytes,
-}
-
-impl Section {
-    fn new(address: u64, bytes: impl Into<Bytes>) -> Self {
-        Self {
-            address,
-            bytes: bytes.into(),
-        }
-    }
-
-    /// The bytes before and from a module address, if it lies in the section or at its end.
-    #[inline]
-    pub fn split_at(&self, address: u64) -> Option<(&[u8], &[u8])> {
-        let offset = usize::try_from(address.checked_sub(self.address)?).ok()?;
-        self.bytes.split_at_checked(offset)
-    }
-}
-
 impl Module {
     /// Starts a module for code of this architecture.
     pub fn builder(arch: Arch) -> ModuleBuilder {
@@ -83,7 +47,17 @@ impl Module {
 
     /// The architecture of the module's code.
     pub fn arch(&self) -> Arch {
-        self.0.arch
+        self.0.binary.arch
+    }
+
+    #[inline]
+    pub(crate) fn image(&self) -> Image<'_> {
+        self.with_debug(None)
+    }
+
+    #[inline]
+    pub(crate) fn with_debug<'a>(&'a self, debug: Option<&'a Self>) -> Image<'a> {
+        Image::new(&self.0.binary, debug.map(|debug| &debug.0.binary))
     }
 
     /// The module address at which this byte of the file is loaded.
@@ -102,7 +76,7 @@ impl Module {
 impl fmt::Debug for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Module")
-            .field("arch", &self.0.arch)
+            .field("arch", &self.arch())
             .finish_non_exhaustive()
     }
 }

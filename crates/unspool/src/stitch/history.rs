@@ -3,8 +3,9 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use crate::module::Image;
-use crate::{AddressSpace, End, Frame, Method, Part, Trace};
+use crate::lookup::function_start;
+use crate::module::Site;
+use crate::{AddressSpace, End, Frame, Method, Trace};
 
 /// A thread is steady once this many samples have had the outer frames of the one before...
 const MIN_STEADY_SAMPLES: u64 = 16;
@@ -13,7 +14,7 @@ const STEADY_RATIO: u64 = 100;
 
 /// A function at one depth of the stack.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
+pub(super) struct Activation {
     sp: u64,
     /// The id of the module's handle, if there is one.
     module: Option<u64>,
@@ -21,11 +22,13 @@ pub(super) struct Place {
     function: u64,
 }
 
-impl Place {
+impl Activation {
     fn of(space: &AddressSpace, frame: &Frame) -> Self {
         let address = frame.lookup_address();
-        let function = offset_in_function(space, address)
-            .map_or(address, |offset| address.wrapping_sub(offset));
+        let site = Site::of_frame(space, frame.code_address());
+        let offset =
+            site.and_then(|site| Some(site.instruction().wrapping_sub(function_start(&site)?)));
+        let function = address.wrapping_sub(offset.unwrap_or(0));
         Self {
             sp: frame.sp,
             module: module_of(space, frame),
@@ -38,23 +41,10 @@ fn module_of(space: &AddressSpace, frame: &Frame) -> Option<u64> {
     Some(space.lookup(frame.lookup_address())?.module()?.id())
 }
 
-fn offset_in_function(space: &AddressSpace, runtime_address: u64) -> Option<u64> {
-    let mapping = space.lookup(runtime_address)?;
-    let handle = mapping.module()?;
-    let main = handle.get(Part::Main)??;
-    let image = Image::new(main, handle.get(Part::Debug).flatten());
-    let address = main.module_address_of(mapping.file_offset_of(runtime_address))?;
-    let start = match image.tables().find_map(|table| table.find(address)) {
-        Some(found) => found.fde.range.start,
-        None => image.function(address)?.address,
-    };
-    Some(address.wrapping_sub(start))
-}
-
-/// What was last seen just outside a place.
+/// What was last seen just outside an activation.
 struct Link {
     /// `None` for a root.
-    caller: Option<(Frame, Place)>,
+    caller: Option<(Frame, Activation)>,
     /// The last sample whose stack had this link, as found or as stitched.
     last_sample: u64,
     /// Whether a second sample has shown it.
@@ -65,7 +55,7 @@ struct Link {
 
 #[derive(Default)]
 pub(super) struct History {
-    links: BTreeMap<Place, Link>,
+    links: BTreeMap<Activation, Link>,
     samples: u64,
     /// How often the outer half of a snapshot had the callers that the sample before had there.
     held: u64,
@@ -78,8 +68,8 @@ impl History {
         self.links.len()
     }
 
-    /// Notes every link in a trace, and returns the place of its last frame.
-    pub fn learn(&mut self, space: &AddressSpace, trace: Trace<'_>) -> Option<Place> {
+    /// Notes every link in a trace, and returns the activation of its last frame.
+    pub fn learn(&mut self, space: &AddressSpace, trace: Trace<'_>) -> Option<Activation> {
         let (leaf, outermost) = (trace.frames.first()?, trace.frames.last()?);
         self.samples += 1;
         let reach = if trace.end == End::SnapshotExhausted {
@@ -88,12 +78,12 @@ impl History {
             outermost.sp
         };
         let middle = leaf.sp.midpoint(reach);
-        let (mut place, mut held, mut changed) = (Place::of(space, leaf), false, false);
+        let (mut activation, mut held, mut changed) = (Activation::of(space, leaf), false, false);
         for frame in &trace.frames[1..] {
             let frame = Frame::at(frame.code_address(), frame.sp, Method::Stitched);
             let known = self
                 .links
-                .get(&place)
+                .get(&activation)
                 .and_then(|link| Some((link.caller?, link.last_sample)));
             let same = known
                 .filter(|((old, at), _)| *old == frame && at.module == module_of(space, &frame));
@@ -101,19 +91,19 @@ impl History {
                 held |= same.is_some();
                 changed |= same.is_none();
             }
-            let outer = same.map_or_else(|| Place::of(space, &frame), |((_, at), _)| at);
-            self.note(place, Some((frame, outer)));
-            place = outer;
+            let outer = same.map_or_else(|| Activation::of(space, &frame), |((_, at), _)| at);
+            self.note(activation, Some((frame, outer)));
+            activation = outer;
         }
         if trace.end == End::Root {
-            self.note(place, None);
+            self.note(activation, None);
         }
         self.held += u64::from(held && !changed);
         self.changed += u64::from(changed);
-        Some(place)
+        Some(activation)
     }
 
-    fn note(&mut self, place: Place, caller: Option<(Frame, Place)>) {
+    fn note(&mut self, activation: Activation, caller: Option<(Frame, Activation)>) {
         let last_sample = self.samples;
         let revise = |link: &mut Link| {
             *link = Link {
@@ -129,10 +119,13 @@ impl History {
             confirmed: false,
             contested: false,
         };
-        self.links.entry(place).and_modify(revise).or_insert(first);
+        self.links
+            .entry(activation)
+            .and_modify(revise)
+            .or_insert(first);
     }
 
-    /// Appends the callers outside `place`, and says whether they reach a root.
+    /// Appends the callers outside `activation`, and says whether they reach a root.
     ///
     /// A link is believed if two samples show it and none another. A recursive program contests
     /// nearly every link, so one is also believed if the sample just before had it, and samples come
@@ -140,19 +133,19 @@ impl History {
     pub fn complete(
         &mut self,
         space: &AddressSpace,
-        mut place: Place,
+        mut activation: Activation,
         frames: &mut Vec<Frame>,
     ) -> bool {
         let steady = self.held >= MIN_STEADY_SAMPLES.max(self.changed.saturating_mul(STEADY_RATIO));
         let mut old_links = Vec::new();
-        while let Some(link) = self.links.get_mut(&place) {
+        while let Some(link) = self.links.get_mut(&activation) {
             let Some((frame, outer)) = link.caller else {
                 if link.contested {
                     break;
                 }
-                for place in old_links {
+                for activation in old_links {
                     self.links
-                        .entry(place)
+                        .entry(activation)
                         .and_modify(|link| link.last_sample = self.samples);
                 }
                 return true;
@@ -163,17 +156,17 @@ impl History {
             } else {
                 recent || link.confirmed
             };
-            if !believed || outer.sp <= place.sp || outer.module != module_of(space, &frame) {
+            if !believed || outer.sp <= activation.sp || outer.module != module_of(space, &frame) {
                 break;
             }
             // A recent link stays recent even if the chain breaks further out.
             if recent {
                 link.last_sample = self.samples;
             } else {
-                old_links.push(place);
+                old_links.push(activation);
             }
             frames.push(frame);
-            place = outer;
+            activation = outer;
         }
         false
     }

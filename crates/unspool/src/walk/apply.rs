@@ -1,8 +1,8 @@
 //! The full step: one rule, applied to every register.
 
-use super::site::Place;
-use crate::cfi::Operand;
-use crate::rule::{Cfa, Expression, Recover, Rule};
+use crate::module::Place;
+use crate::rule::{Cfa, EnteredBy, Expression, Recover, Rule, read_integer};
+use crate::sources::dwarf::expression::{self, Operand};
 use crate::{Memory, Registers};
 
 /// Why a rule gave no value.
@@ -53,7 +53,7 @@ impl Callee<'_> {
         if let (Some(lr), Recover::Register { register, .. } | Recover::AtRegister { register, .. }) =
             (facts.lr, rule.return_address)
             && register == lr
-            && !rule.signal
+            && rule.entered_by != EnteredBy::Signal
         {
             caller.set_slot(lr, None);
         }
@@ -64,8 +64,9 @@ impl Callee<'_> {
     /// is reckoned from sp, decoding has settled that.
     fn is_back_in_place(&self, rule: &Rule, slot: u8, cfa: u64) -> bool {
         let (sp, sp_slot) = (self.registers.sp(), self.registers.arch().facts().sp);
-        let from_sp = matches!(rule.cfa, Cfa::Register { register, .. } if register == sp_slot);
-        let has_frame = !rule.signal && rule.registers[usize::from(sp_slot)] == Recover::Same;
+        let from_sp = rule.cfa.offset_from(sp_slot).is_some();
+        let has_frame = rule.entered_by != EnteredBy::Signal
+            && rule.registers[usize::from(sp_slot)] == Recover::Same;
         match rule.registers[usize::from(slot)] {
             Recover::AtCfa(offset) => has_frame && !from_sp && self.at(cfa, offset) < sp,
             // A realigning function finds its slots by the frame pointer, even after popping that.
@@ -92,14 +93,14 @@ impl Callee<'_> {
     }
 
     fn evaluate(&self, expression: Expression, cfa: Option<u64>) -> Result<u64, Fault> {
-        let Place::Module(site) = &self.place else {
-            return Err(Fault::Damaged);
-        };
-        let table = super::find::table(site).ok_or(Fault::Damaged)?;
-        let value = expression.evaluate(table, cfa, |operand| match operand {
-            Operand::Register(number) => self.registers.get(number).ok_or(Fault::RegisterMissing),
-            Operand::Memory { address, size } => self.read(address, size),
-        });
+        let bytes = self.place.expression(expression).ok_or(Fault::Damaged)?;
+        let value =
+            expression::evaluate(self.registers.arch(), bytes, cfa, |operand| match operand {
+                Operand::Register(number) => {
+                    self.registers.get(number).ok_or(Fault::RegisterMissing)
+                }
+                Operand::Memory { address, size } => self.read(address, size),
+            });
         value?
             .map(|value| self.registers.wrap(value))
             .ok_or(Fault::Damaged)
@@ -123,9 +124,6 @@ impl Callee<'_> {
     }
 
     fn read(&self, address: u64, size: u8) -> Result<u64, Fault> {
-        let mut bytes = [0; 8];
-        let read = self.memory.read(address, &mut bytes[..size.into()]);
-        read.then_some(u64::from_le_bytes(bytes))
-            .ok_or(Fault::Unreadable(address))
+        read_integer(self.memory, address, size).ok_or(Fault::Unreadable(address))
     }
 }

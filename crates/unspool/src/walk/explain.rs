@@ -3,10 +3,10 @@
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::cell::RefCell;
-use core::fmt;
 
-use super::site::Place;
-use crate::rule::{Cfa, Expression, Recover, Rule};
+use crate::lookup::Equations;
+use crate::module::Place;
+use crate::rule::Rule;
 use crate::{Arch, Frame, Memory, Method};
 
 /// Watches the plain walk.
@@ -97,10 +97,7 @@ impl Observer for Log<'_> {
     }
 
     fn tried(&mut self, place: Place<'_>, method: Method, rule: &Rule) {
-        let module_address = match place {
-            Place::Module(site) => Some(site.plain()),
-            Place::Generated => None,
-        };
+        let module_address = place.site().map(|site| site.stripped());
         let rule = Equations {
             arch: self.arch,
             place,
@@ -115,83 +112,5 @@ impl Observer for Log<'_> {
             rule,
             reads,
         }));
-    }
-}
-
-struct Equations<'a> {
-    arch: Arch,
-    place: Place<'a>,
-    rule: &'a Rule,
-}
-
-impl Equations<'_> {
-    fn name(&self, slot: u8) -> &'static str {
-        self.arch
-            .facts()
-            .names
-            .get(usize::from(slot))
-            .unwrap_or(&"?")
-    }
-
-    fn expression(&self, f: &mut fmt::Formatter<'_>, expression: Expression) -> fmt::Result {
-        let table = match &self.place {
-            Place::Module(site) => super::find::table(site),
-            Place::Generated => None,
-        };
-        f.write_str("expr(")?;
-        for byte in table.map_or(&[][..], |table| expression.bytes(table)) {
-            write!(f, "{byte:02x}")?;
-        }
-        f.write_str(")")
-    }
-
-    fn recover(&self, f: &mut fmt::Formatter<'_>, name: &str, recover: Recover) -> fmt::Result {
-        write!(f, " {name}=")?;
-        match recover {
-            Recover::Same => f.write_str(name),
-            Recover::Undefined => f.write_str("undefined"),
-            Recover::AtCfa(offset) => write!(f, "[cfa{offset:+}]"),
-            Recover::CfaPlus(offset) => write!(f, "cfa{offset:+}"),
-            Recover::Register {
-                register,
-                offset: 0,
-            } => f.write_str(self.name(register)),
-            Recover::Register { register, offset } => {
-                write!(f, "{}{offset:+}", self.name(register))
-            }
-            Recover::AtRegister { register, offset } => {
-                write!(f, "[{}{offset:+}]", self.name(register))
-            }
-            Recover::AtExpression(expression) => {
-                f.write_str("[")?;
-                self.expression(f, expression)?;
-                f.write_str("]")
-            }
-            Recover::Expression(expression) => self.expression(f, expression),
-        }
-    }
-}
-
-impl fmt::Display for Equations<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("cfa=")?;
-        match self.rule.cfa {
-            Cfa::Register { register, offset } => write!(f, "{}{offset:+}", self.name(register))?,
-            Cfa::Deref {
-                register,
-                offset,
-                add,
-            } => {
-                write!(f, "[{}{offset:+}]{add:+}", self.name(register))?;
-            }
-            Cfa::Expression(expression) => self.expression(f, expression)?,
-        }
-        self.recover(f, "ra", self.rule.return_address)?;
-        for (name, &recover) in self.arch.facts().names.iter().zip(&self.rule.registers) {
-            if !matches!(recover, Recover::Same | Recover::Undefined) {
-                self.recover(f, name, recover)?;
-            }
-        }
-        Ok(())
     }
 }

@@ -1,31 +1,34 @@
 //! The walk: packed rules for as long as they last, and a full step wherever they do not.
 
 mod apply;
-pub(crate) mod doubt;
-pub(crate) mod doubt_x86;
 pub(crate) mod explain;
-pub(crate) mod find;
-pub(crate) mod screen;
-pub(crate) mod site;
-pub(crate) mod skip;
+pub(crate) mod fast;
+mod frame_pointer;
+pub(crate) mod memo;
 mod step;
 
-use crate::fast::{FastPath, Origin, Reached};
-use crate::{
-    AddressSpace, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Part, Registers, Snapshot,
-};
+use crate::module::Wanted;
+use crate::{AddressSpace, CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
 use explain::Observer;
-use find::Finder;
+use fast::{FastPath, Origin, Reached};
+use memo::Memo;
 
 /// Why and where a walk stopped.
 #[derive(Clone, Copy)]
 pub(crate) struct Stop<'a> {
     pub end: End,
     pub address: u64,
-    pub wanted: Option<(&'a ModuleHandle, Part)>,
+    pub wanted: Option<Wanted<'a>>,
 }
 
-impl Stop<'_> {
+impl<'a> Stop<'a> {
+    fn wanting(wanted: Wanted<'a>, address: u64) -> Self {
+        Self {
+            wanted: Some(wanted),
+            ..Self::new(End::ModuleMissing, address)
+        }
+    }
+
     #[inline]
     pub fn new(end: End, address: u64) -> Self {
         Self {
@@ -40,7 +43,7 @@ impl Stop<'_> {
 pub(crate) struct Walk<'a, 'w> {
     pub space: &'a AddressSpace,
     pub memory: &'w dyn Memory,
-    pub finder: &'w mut Finder,
+    pub memo: &'w mut Memo,
     pub observer: Option<&'w mut dyn Observer>,
     /// The current frame's registers. A return address keeps its state bits.
     pub registers: Registers,
@@ -57,12 +60,12 @@ impl<'a, 'w> Walk<'a, 'w> {
         space: &'a AddressSpace,
         start: &Registers,
         memory: &'w dyn Memory,
-        finder: &'w mut Finder,
+        memo: &'w mut Memo,
     ) -> Self {
         let mut walk = Self {
             space,
             memory,
-            finder,
+            memo,
             observer: None,
             registers: start.clone(),
             exact: true,
@@ -127,7 +130,7 @@ impl<'a, 'w> Walk<'a, 'w> {
                 registers: &self.registers,
                 snapshot,
             };
-            reached = fast.resume(self.finder, origin, &mut frames[count - 1..]);
+            reached = fast.resume(self.memo, origin, &mut frames[count - 1..]);
             if let Some(end) = reached.end {
                 count += reached.count - 1;
                 break Stop::new(end, reached.address);

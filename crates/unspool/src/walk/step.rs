@@ -1,13 +1,11 @@
-//! One step of the plain walk: each strategy in turn, until one gives a caller that can be true.
+//! One step of the plain walk: each answer of the lookup in turn, until one gives a caller that can be true.
 
 use super::apply::{Callee, Fault};
-use super::find::{Finding, Strategy};
-use super::screen::{self, Landing};
-use super::site::{Place, Wanted};
 use super::{Stop, Walk};
-use crate::arch::{Stack, follows_trampoline, thread};
-use crate::rule::Rule;
-use crate::{CodeAddress, End, Method, Part, Registers};
+use crate::lookup::{Evidence, Outcome, ReturnSite};
+use crate::module::{Place, Wanted};
+use crate::quirks::Question;
+use crate::{CodeAddress, End, Method, Registers};
 
 /// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
 const MAX_SIGNAL_FRAME: u64 = 1 << 16;
@@ -23,50 +21,50 @@ enum Failure<'a> {
 impl<'a> Walk<'a, '_> {
     /// Moves to the caller, and says how it was found.
     pub(super) fn step(&mut self) -> Result<Method, Stop<'a>> {
-        let arch = self.registers.arch();
-        let place = Place::of(self.space, arch, self.address());
-        let may_be_trampoline = match &place {
-            Ok(Place::Module(site)) => {
-                self.exact
-                    && arch.facts().lr.is_some()
-                    && follows_trampoline(site.main_image(), site.plain())
+        let (arch, here) = (self.registers.arch(), self.stop(End::NoUnwindInfo));
+        let want = |wanted| Stop::wanting(wanted, here.address);
+        let place = Place::of(self.space, arch, self.address()).map_err(want)?;
+        let (mut from, mut reason) = (Evidence::FIRST, None);
+        loop {
+            let answer = self.memo.at(arch, place, from).map_err(want)?;
+            let evidence = answer.evidence;
+            from = evidence.next();
+            if answer.is_damaged {
+                reason = Some(Stop::new(End::BadUnwindInfo, here.address));
             }
-            Ok(Place::Generated) => true,
-            Err(stop) => stop.end == End::ModuleMissing && stop.wanted.is_none(),
-        };
-        if may_be_trampoline && let Some(result) = self.by_signal_frame() {
-            return result;
-        }
-        let place = place?;
-        if let Place::Module(site) = &place
-            && self.exact
-            && thread::follows_clone(site.main_image(), site.plain())
-            && thread::is_child(&self.registers)
-        {
-            return Err(self.stop(End::Root));
-        }
-        let mut reason = None;
-        for strategy in Strategy::ORDER {
-            let here = self.stop(End::BadUnwindInfo);
-            let rule = match self.finder.find(arch, place, strategy) {
-                Ok(Finding::Rule(rule)) => rule,
-                Ok(&Finding::End(end)) => return Err(self.stop(end)),
-                Ok(Finding::Nothing) => continue,
-                Ok(Finding::Damaged) => {
-                    reason = Some(here);
-                    continue;
+            let settled;
+            let rule = match answer.outcome {
+                Outcome::Rule(ref rule) => rule,
+                Outcome::End(End::NoUnwindInfo) => return Err(reason.unwrap_or(here)),
+                Outcome::End(end) => return Err(Stop { end, ..here }),
+                // The answer may lie in a register that packed rules have skipped.
+                Outcome::Ask(_) if self.partial && self.exact => {
+                    return Err(self.stop(End::RegisterMissing));
                 }
-                Err(wanted) => return Err(self.want(wanted)),
+                Outcome::Ask(question) => {
+                    settled = question.settle(&self.registers, self.exact, self.memory);
+                    match &settled {
+                        Some(Ok(rule)) => rule,
+                        &Some(Err(end)) => return Err(Stop { end, ..here }),
+                        None => continue,
+                    }
+                }
             };
-            let method = strategy.method(rule);
+            let method = evidence.method(rule.entered_by);
+            let (registers, memory) = (&self.registers, self.memory);
             let caller = Callee {
-                registers: &self.registers,
-                memory: self.memory,
+                registers,
+                memory,
                 place,
             }
             .caller(rule);
             if let Some(observer) = &mut self.observer {
                 observer.tried(place, method, rule);
+            }
+            // What only looked like a signal frame is none, unless it leads to code.
+            let leads_to_code = |caller: &Registers| self.space.lookup(caller.pc()).is_some();
+            if evidence == Evidence::Thread && !caller.as_ref().is_ok_and(leads_to_code) {
+                continue;
             }
             match caller
                 .map_err(|fault| self.failure(fault))
@@ -79,49 +77,6 @@ impl<'a> Walk<'a, '_> {
                 Err(Failure::Final(stop)) => return Err(stop),
             }
         }
-        Err(reason.unwrap_or(self.stop(End::NoUnwindInfo)))
-    }
-
-    /// Crosses a signal frame whose trampoline has no code to know it by, as when the vdso is missing.
-    fn by_signal_frame(&mut self) -> Option<Result<Method, Stop<'a>>> {
-        /// A trampoline's length, with a landing pad.
-        const TRAMPOLINE: u64 = 12;
-        let (registers, memory) = (&self.registers, self.memory);
-        let facts = registers.arch().facts();
-        let rule = self.signal_rule(registers)?;
-        // A handler that has no frame has the same sp, but has not yet gone where its link register points.
-        if let Some(link) = facts
-            .lr
-            .and_then(|lr| registers.slot(lr))
-            .filter(|_| self.exact)
-        {
-            let link = link & registers.address_bits() & !facts.state_bits;
-            (registers.pc().wrapping_sub(link) <= TRAMPOLINE).then_some(())?;
-        }
-        let place = Place::Generated;
-        if let Some(observer) = &mut self.observer {
-            observer.tried(place, Method::Signal, &rule);
-        }
-        let caller = Callee {
-            registers,
-            memory,
-            place,
-        }
-        .caller(&rule)
-        .ok()?;
-        self.space.lookup(caller.pc())?;
-        self.enter(caller, Method::Signal)
-            .ok()
-            .map(|()| Ok(Method::Signal))
-    }
-
-    fn signal_rule(&self, registers: &Registers) -> Option<Rule> {
-        let facts = registers.arch().facts();
-        facts.signal_frame?(&Stack {
-            memory: self.memory,
-            sp: registers.sp(),
-            word_size: facts.word,
-        })
     }
 
     /// Makes `caller` the current frame, if it can be true.
@@ -139,38 +94,48 @@ impl<'a> Walk<'a, '_> {
             if method == Method::FramePointer && self.passes_over_frames(caller.sp()) {
                 return Err(Failure::Impossible(self.stop(End::NoUnwindInfo)));
             }
-            match Place::of(self.space, arch, CodeAddress::Return(caller.pc())) {
-                Ok(Place::Module(site))
-                    if method == Method::FramePointer
-                        && self.finder.closed_calls.contains(&site) =>
-                {
-                    return Err(Failure::Impossible(self.stop(End::NoUnwindInfo)));
-                }
-                Ok(Place::Module(site)) => match screen::landing(self.finder, &site) {
-                    Ok(Landing::Impossible) => {
-                        return Err(Failure::Impossible(self.stop(End::BadUnwindInfo)));
-                    }
-                    Ok(landing) => landing == Landing::Trampoline,
-                    Err(wanted) => return Err(Failure::Final(self.want(wanted))),
-                },
-                // No call ends at a mapping's first byte, but a page of trampolines may begin with one.
-                Err(stop)
-                    if stop.end == End::Unmapped
-                        && self.space.lookup(caller.pc()).is_some()
-                        && self.signal_rule(&caller).is_some() =>
-                {
-                    true
-                }
-                Err(stop) if stop.end == End::Unmapped => return Err(Failure::Impossible(stop)),
-                // With no code to check it by, the rule's word stands.
-                Ok(Place::Generated) | Err(_) => false,
-            }
+            self.is_trampoline(&caller, method)?
         };
         if exact {
             caller.set_pc(caller.pc() & !arch.facts().state_bits);
         }
         (self.registers, self.exact) = (caller, exact);
         Ok(())
+    }
+
+    /// Whether the return address in `caller` is the start of a trampoline, and not the end of a call. It
+    /// is an error if it can be neither.
+    fn is_trampoline(&mut self, caller: &Registers, method: Method) -> Result<bool, Failure<'a>> {
+        let (arch, here) = (caller.arch(), self.stop(End::NoUnwindInfo));
+        match Place::of(self.space, arch, CodeAddress::Return(caller.pc())) {
+            Ok(Place::Module(site))
+                if method == Method::FramePointer && self.memo.call_stays_in_module(&site) =>
+            {
+                Err(Failure::Impossible(here))
+            }
+            Ok(Place::Module(site)) => match self.memo.lookup.return_site(&site) {
+                Ok(ReturnSite::Impossible) => {
+                    Err(Failure::Impossible(self.stop(End::BadUnwindInfo)))
+                }
+                Ok(site) => Ok(site == ReturnSite::Trampoline),
+                Err(wanted) => Err(Failure::Final(Stop::wanting(wanted, here.address))),
+            },
+            // No call ends at a mapping's first byte, but a page of trampolines may begin with one.
+            Ok(Place::Unmapped)
+                if self.space.lookup(caller.pc()).is_some()
+                    && Question::SignalFrame
+                        .settle(caller, false, self.memory)
+                        .is_some() =>
+            {
+                Ok(true)
+            }
+            Ok(Place::Unmapped) => {
+                let address = caller.pc() & !arch.facts().state_bits;
+                Err(Failure::Impossible(Stop::new(End::Unmapped, address)))
+            }
+            // With no code to check it by, the rule's word stands.
+            Ok(Place::Generated | Place::Missing) | Err(Wanted(..)) => Ok(false),
+        }
     }
 
     fn failure(&self, fault: Fault) -> Failure<'a> {
@@ -188,13 +153,6 @@ impl<'a> Walk<'a, '_> {
             }
             Fault::RegisterMissing => Failure::Impossible(self.stop(End::RegisterMissing)),
             Fault::Damaged => Failure::Impossible(self.stop(End::BadUnwindInfo)),
-        }
-    }
-
-    fn want(&self, Wanted(handle): Wanted<'a>) -> Stop<'a> {
-        Stop {
-            wanted: Some((handle, Part::Debug)),
-            ..self.stop(End::ModuleMissing)
         }
     }
 }

@@ -1,0 +1,295 @@
+//! Checks a caller and its callee against the machine code.
+
+use alloc::collections::BTreeMap;
+use core::fmt;
+
+use crate::module::Site;
+use crate::quirks;
+use crate::rule::{EnteredBy, ShortRule};
+use crate::sources::code::ir::{Flow, Instruction, Position};
+use crate::sources::code::reach::{self, Reach, Route};
+use crate::sources::code::{Program, Scratch};
+use crate::{AddressSpace, CodeAddress, Frame, Method, Options, Part, Role};
+
+/// The most call targets remembered. Past it, the checker starts afresh.
+const MAX_TARGETS: usize = 1 << 16;
+
+crate::support::named_enum! {
+    /// What the code says of the step from a caller to its callee.
+    #[derive(PartialOrd, Ord)]
+    Verdict {
+        /// A direct call leads to the callee.
+        Direct = "direct",
+        /// There is a call through a register or memory, which may lead anywhere.
+        Indirect = "indirect",
+        /// There is a call to a PLT stub, which the loader points at its function.
+        Plt = "plt",
+        /// A direct call leads to a function that jumps to the callee: a tail call, or its cold part.
+        Tail = "tail",
+        /// A signal or an interrupt lies between the two, so there is no call.
+        Signal = "signal",
+        /// The code cannot be read, or a jump on the way cannot be followed.
+        Unknown = "unknown",
+        /// No call precedes the return address, or the call cannot have led to the callee.
+        Mismatch = "mismatch",
+    }
+}
+
+/// The result of checking one caller and callee. Its addresses are runtime addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    verdict: Verdict,
+    site: Option<u64>,
+    target: Option<u64>,
+    left: bool,
+}
+
+impl Call {
+    const fn without_site(verdict: Verdict) -> Self {
+        Self {
+            verdict,
+            site: None,
+            target: None,
+            left: false,
+        }
+    }
+
+    /// What the code says.
+    pub fn verdict(&self) -> Verdict {
+        self.verdict
+    }
+
+    /// The call instruction, if there is one.
+    pub fn site(&self) -> Option<u64> {
+        self.site
+    }
+
+    /// Where the call goes, if it is direct.
+    pub fn target(&self) -> Option<u64> {
+        self.target
+    }
+
+    /// The start of the function that the call entered and a tail call left, and that is therefore
+    /// missing from the stack.
+    pub fn tail_caller(&self) -> Option<u64> {
+        self.target.filter(|_| self.left)
+    }
+}
+
+/// Checks the calls of a stack against the machine code: a call must precede each return address,
+/// and a direct call must lead to the callee.
+///
+/// It reads the parts of each module that have been filled, and does best with [`Part::Debug`].
+/// Unlike a walk, it allocates. For kernel frames, map a module that holds the kernel's code, and
+/// give its interrupt entries [`Role::StackSwitch`].
+///
+/// ```
+/// use unspool::{AddressSpace, Arch, Bytes, CallChecker, CodeAddress, Frame, Method, Module, Verdict};
+///
+/// // call +1; ret; ret
+/// let code = Bytes::new([0xe8, 1, 0, 0, 0, 0xc3, 0xc3]);
+/// let mut space = AddressSpace::new();
+/// space.map(0x1000..0x2000, 0, Module::builder(Arch::X86_64).code(0, code).build().into());
+///
+/// let callee = Frame::new(CodeAddress::Exact(0x1006), Method::Sampled);
+/// let caller = Frame::new(CodeAddress::Return(0x1005), Method::Recorded);
+/// let call = CallChecker::new().check(&space, &caller, &callee);
+/// assert_eq!((call.verdict(), call.site()), (Verdict::Direct, Some(0x1000)));
+/// ```
+pub struct CallChecker {
+    scratch: Scratch,
+    tables: crate::sources::Scratch,
+    /// By module, whether it had its debug part, and call target.
+    targets: BTreeMap<(u64, bool, Position), Reach>,
+}
+
+/// The code that a frame is in.
+struct FrameCode<'a> {
+    program: Program<'a>,
+    module: u64,
+    has_debug: bool,
+    address: CodeAddress,
+    /// What to add to a module address to get a runtime address.
+    bias: u64,
+}
+
+impl<'a> FrameCode<'a> {
+    fn of(space: &'a AddressSpace, frame: &Frame) -> Option<Self> {
+        let site = Site::of_frame(space, frame.code_address())?;
+        let debug = site.handle.get(Part::Debug).flatten();
+        let image = site.main.with_debug(debug);
+        let code = Self {
+            program: Program::new(image)?,
+            module: site.handle.id(),
+            has_debug: debug.is_some(),
+            address: site.address,
+            bias: frame.address().wrapping_sub(site.address.address()),
+        };
+        (!image.code(site.address.lookup_address()).is_empty()).then_some(code)
+    }
+
+    fn role(&self) -> Option<Role> {
+        Some(
+            self.program
+                .image
+                .function(self.address.lookup_address())?
+                .role,
+        )
+    }
+
+    /// The call before this return address. A frame does not say which instruction set it is in.
+    fn call(&self, instruction: &mut Instruction) -> Option<Position> {
+        let (program, address) = (self.program, self.address.address());
+        let mut likely = 0;
+        (program.isa.modes_at)(program.image, address, &mut |mode| likely = mode);
+        let state_bits = program.facts.state_bits as u32;
+        let modes = [likely & state_bits, !likely & state_bits];
+        modes
+            .into_iter()
+            .find_map(|mode| program.call_before(Position { address, mode }, instruction))
+    }
+
+    fn is_signal_trampoline(&self, tables: &mut crate::sources::Scratch) -> bool {
+        let image = self.program.image;
+        let rule = image
+            .row::<ShortRule>(tables, self.address)
+            .and_then(|row| row.rule.ok());
+        rule.is_some_and(|rule| rule.entered_by == EnteredBy::Signal)
+            || quirks::signal_trampoline(image, self.address).is_some()
+    }
+}
+
+impl CallChecker {
+    /// A checker that knows nothing yet. Keep it, as it remembers where each call leads.
+    pub fn new() -> Self {
+        Self {
+            scratch: Scratch::new(),
+            tables: crate::sources::Scratch::new(&Options::new().code_analysis(false)),
+            targets: BTreeMap::new(),
+        }
+    }
+
+    /// Checks two neighbouring frames of a stack.
+    pub fn check(&mut self, space: &AddressSpace, caller: &Frame, callee: &Frame) -> Call {
+        if caller.method() == Method::Signal {
+            return Call::without_site(Verdict::Signal);
+        }
+        let Some(from) = FrameCode::of(space, caller) else {
+            // The kernel's own trampolines lie in pages that no file holds.
+            let is_exact = caller.code_address().is_exact();
+            return Call::without_site(if is_exact {
+                Verdict::Signal
+            } else {
+                Verdict::Unknown
+            });
+        };
+        let to = FrameCode::of(space, callee);
+        let interrupts = to
+            .as_ref()
+            .is_some_and(|to| to.role() == Some(Role::StackSwitch))
+            && caller.method() == Method::Recorded;
+        let mut instruction = Instruction::new();
+        let site = if from.address.is_exact() {
+            None
+        } else {
+            from.call(&mut instruction)
+        };
+        let mut call = match site {
+            Some(site) => self.check_call(
+                &from,
+                site,
+                instruction.flow,
+                to.as_ref(),
+                space.lookup(callee.lookup_address()).is_some(),
+            ),
+            None if from.is_signal_trampoline(&mut self.tables) => {
+                Call::without_site(Verdict::Signal)
+            }
+            // A fiber's first frame is made by hand.
+            None if from.address.is_exact()
+                || matches!(from.role(), Some(Role::Root | Role::StackSwitch)) =>
+            {
+                Call::without_site(Verdict::Unknown)
+            }
+            None => Call::without_site(Verdict::Mismatch),
+        };
+        if interrupts && call.verdict == Verdict::Mismatch {
+            call = Call::without_site(Verdict::Signal);
+        }
+        call
+    }
+
+    fn check_call(
+        &mut self,
+        from: &FrameCode<'_>,
+        site: Position,
+        flow: Flow,
+        to: Option<&FrameCode<'_>>,
+        is_mapped: bool,
+    ) -> Call {
+        let runtime = |position: Position| Some(position.address.wrapping_add(from.bias));
+        let mut call = Call {
+            site: runtime(site),
+            ..Call::without_site(Verdict::Indirect)
+        };
+        let Flow::Call(target) = flow else {
+            return call;
+        };
+        call.target = runtime(target);
+        let inside = to
+            .filter(|to| to.module == from.module)
+            .map(|to| to.address.lookup_address());
+        // Most calls need no more. One FDE covers all of a PLT, but a stub that is running is a callee too.
+        if inside
+            .zip(from.program.bounds(target.address))
+            .is_some_and(|(address, bounds)| bounds.contains(&address))
+        {
+            call.verdict = Verdict::Direct;
+            return call;
+        }
+        if self.targets.len() >= MAX_TARGETS {
+            self.targets.clear();
+        }
+        let key = (from.module, from.has_debug, target);
+        let reach = self
+            .targets
+            .entry(key)
+            .or_insert_with(|| Reach::from(from.program, &mut self.scratch, target));
+        let found = inside.and_then(|address| reach.find(address));
+        call.left = found == Some(Route::TailCall);
+        call.verdict = match found {
+            Some(Route::Call) => Verdict::Direct,
+            _ if reach.is_stub => Verdict::Plt,
+            Some(_) => Verdict::Tail,
+            None if reach.is_retpoline => Verdict::Indirect,
+            None if reach.imports && inside.is_none() && to.is_some() => {
+                call.left = true;
+                Verdict::Tail
+            }
+            None if reach.imports || reach.open => Verdict::Unknown,
+            // Only a table or an exception leads to some cold parts.
+            None if inside.is_some_and(|address| {
+                reach.has_switch && reach::is_fragment(from.program, &mut self.scratch, address)
+            }) =>
+            {
+                Verdict::Unknown
+            }
+            // The callee's own code may be what is missing.
+            None if to.is_none() && !is_mapped => Verdict::Unknown,
+            None => Verdict::Mismatch,
+        };
+        call
+    }
+}
+
+impl Default for CallChecker {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for CallChecker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CallChecker").finish_non_exhaustive()
+    }
+}

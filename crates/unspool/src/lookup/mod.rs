@@ -1,0 +1,379 @@
+//! The one function that decides the rule at an address.
+//!
+//! Its answer depends on nothing but the module, the address and the options. The plain walk applies it,
+//! and the fast loop packs and caches it.
+
+mod equations;
+mod return_site;
+
+use core::ops::Range;
+
+pub(crate) use equations::Equations;
+pub(crate) use return_site::ReturnSite;
+
+use crate::module::{Place, Site, Wanted};
+use crate::quirks::{self, Flaw, Question};
+use crate::rule::{Columns, End, EnteredBy, Method, Recover, Rule, ShortRule};
+use crate::sources::code::Code;
+use crate::sources::{Image, Role, Row, Scratch, Source, Validity};
+use crate::support::overlap;
+use crate::{Arch, Options};
+
+/// What an answer rests on, in the order in which each is tried. A walk whose rule gives an impossible
+/// caller looks the address up again from the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Evidence {
+    /// The thread's registers and stack.
+    Thread,
+    Tables,
+    Code,
+    /// In generated code only.
+    FramePointer,
+    /// Nothing is left to try.
+    Nothing,
+}
+
+impl Evidence {
+    pub const FIRST: Self = Self::Thread;
+
+    pub fn next(self) -> Self {
+        match self {
+            Self::Thread => Self::Tables,
+            Self::Tables => Self::Code,
+            Self::Code => Self::FramePointer,
+            Self::FramePointer | Self::Nothing => Self::Nothing,
+        }
+    }
+
+    /// The label of the caller that a rule leads to.
+    #[inline]
+    pub fn method(self, entered_by: EnteredBy) -> Method {
+        match self {
+            _ if entered_by == EnteredBy::Signal => Method::Signal,
+            Self::Code => Method::Code,
+            Self::FramePointer => Method::FramePointer,
+            Self::Thread | Self::Tables | Self::Nothing => Method::Cfi,
+        }
+    }
+}
+
+/// How a walk goes on.
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome<R> {
+    Rule(R),
+    End(End),
+    Ask(Question),
+}
+
+/// What [`Lookup::at`] gives.
+#[derive(Clone, Debug)]
+pub(crate) struct Answer<R> {
+    pub outcome: Outcome<R>,
+    pub evidence: Evidence,
+    /// Module addresses whose instructions all have this answer, whether they are sampled or are calls.
+    /// It is empty if nothing is known of any other address than the one asked for.
+    pub range: Range<u64>,
+    /// The address has an entry in a table, but a damaged one.
+    pub is_damaged: bool,
+}
+
+impl<R> Answer<R> {
+    #[inline]
+    pub fn new(evidence: Evidence, outcome: Outcome<R>) -> Self {
+        Self {
+            outcome,
+            evidence,
+            range: 0..0,
+            is_damaged: false,
+        }
+    }
+
+    #[inline]
+    fn of(evidence: Evidence, rule: Result<R, End>) -> Self {
+        Self::new(evidence, rule.map_or_else(Outcome::End, Outcome::Rule))
+    }
+}
+
+/// An answer if there is one, unless a part of the binary must be loaded first.
+type Attempt<'a, R> = Result<Option<Answer<R>>, Wanted<'a>>;
+
+/// The options that bear on a lookup, and the memory that it works in.
+pub(crate) struct Lookup {
+    scratch: Scratch,
+    frame_pointers: bool,
+}
+
+impl Lookup {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            scratch: Scratch::new(options),
+            frame_pointers: options.frame_pointers,
+        }
+    }
+
+    /// The first answer for a place that rests on `from` or on weaker evidence.
+    #[inline(always)]
+    pub fn at<'a, R: Columns>(
+        &mut self,
+        arch: Arch,
+        place: Place<'a>,
+        from: Evidence,
+    ) -> Result<Answer<R>, Wanted<'a>> {
+        let question = || Question::without_code(arch).filter(|_| from == Evidence::Thread);
+        let site = match (place, question()) {
+            (Place::Module(site), _) => site,
+            (Place::Unmapped, _) => return Ok(Answer::of(Evidence::Nothing, Err(End::Unmapped))),
+            (_, Some(question)) => {
+                return Ok(Answer::new(Evidence::Thread, Outcome::Ask(question)));
+            }
+            (Place::Missing, None) => {
+                return Ok(Answer::of(Evidence::Nothing, Err(End::ModuleMissing)));
+            }
+            (Place::Generated, None) => {
+                return Ok(self.by_frame_pointer(arch, from <= Evidence::FramePointer));
+            }
+        };
+        let answer = match from <= Evidence::Tables {
+            true => self.by_tables(&site, from)?,
+            false => None,
+        };
+        let is_damaged = matches!(
+            answer,
+            Some(Answer {
+                outcome: Outcome::End(End::BadUnwindInfo),
+                ..
+            })
+        );
+        match answer {
+            Some(answer) if !is_damaged => Ok(answer),
+            _ => self.without_tables(&site, from, is_damaged),
+        }
+    }
+
+    #[inline(always)]
+    fn by_tables<'a, R: Columns>(&mut self, site: &Site<'a>, from: Evidence) -> Attempt<'a, R> {
+        let (main, address, facts) = (site.main.image(), site.address, site.main.arch().facts());
+        let row = main.row::<R>(&mut self.scratch, address);
+        if from == Evidence::Thread
+            && address.is_exact()
+            && let Some(question) = Question::at(main, address.address(), row.is_some())
+        {
+            return Ok(Some(Answer::new(Evidence::Thread, Outcome::Ask(question))));
+        }
+        let is_signal = |rule: &R| rule.short(facts).entered_by == EnteredBy::Signal;
+        match row {
+            Some(row) if !row.rule.as_ref().is_ok_and(is_signal) => {
+                self.by_row(site, main, row, main.arch().is_x86())
+            }
+            _ => self.by_other_tables(site),
+        }
+    }
+
+    /// Where the main part's tables have no entry, or one for a signal frame.
+    #[inline(never)]
+    fn by_other_tables<'a, R: Columns>(&mut self, site: &Site<'a>) -> Attempt<'a, R> {
+        let (main, address, facts) = (site.main.image(), site.address, site.main.arch().facts());
+        let by_tables = |rule| Answer::of(Evidence::Tables, rule);
+        if let Some(rule) = quirks::signal_trampoline(main, address) {
+            return Ok(Some(by_tables(Ok(R::from_rule(rule, facts)))));
+        }
+        let is_described = main.table_entry(site.instruction()).is_some();
+        // One sample in `frame_dummy` must not cost a large binary's whole symbol table.
+        let is_in_hole = !is_described && main.is_in_hole(site.instruction());
+        if is_in_hole && let Some(row) = Code::WithoutSymbols.row(main, &mut self.scratch, address)
+        {
+            return Ok(Some(Answer::of(Evidence::Code, row.rule)));
+        }
+        let image = if is_described {
+            main
+        } else {
+            site.whole_image()?
+        };
+        if let Some(mut row) = image.row::<R>(&mut self.scratch, address) {
+            if is_in_hole || main.has_stubs(&row.range) {
+                row.range = 0..0;
+            }
+            return self.by_row(site, image, row, false);
+        }
+        let holds = |row: &Row<R>| row.validity != Validity::AtCalls || !address.is_exact();
+        let mut coarse = || {
+            image
+                .coarse_tables()
+                .find_map(|table| table.row(image, &mut self.scratch, address))
+        };
+        let rule = known_function(site, image, None).or_else(|| Some(coarse().filter(holds)?.rule));
+        Ok(rule.map(by_tables))
+    }
+
+    /// Weighs a row of a table against what else is known of its function. `is_ordinary` says that no quirk
+    /// looks for a system call there.
+    #[inline(always)]
+    fn by_row<'a, R: Columns>(
+        &mut self,
+        site: &Site<'a>,
+        image: Image<'a>,
+        row: Row<R>,
+        is_ordinary: bool,
+    ) -> Attempt<'a, R> {
+        let (address, facts) = (site.address, image.arch().facts());
+        if let Some(rule) = known_function(site, image, Some(&row.function)) {
+            return Ok(Some(Answer::of(Evidence::Tables, rule)));
+        }
+        if let Ok(rule) = &row.rule {
+            let short = rule.short(facts);
+            match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
+                _ if row.validity == Validity::AtCalls && address.is_exact() => return Ok(None),
+                Some(flaw) => return self.despite(flaw, site, row, &short),
+                None => {}
+            }
+        }
+        let mut range = match row.validity {
+            Validity::Everywhere => {
+                overlap(&row.range, &image.function_and_range(site.instruction()).1)
+            }
+            _ => 0..0,
+        };
+        if !is_ordinary {
+            range = quirks::without_system_calls(image, site.instruction(), &range);
+        }
+        Ok(Some(Answer {
+            range,
+            ..Answer::of(Evidence::Tables, row.rule)
+        }))
+    }
+
+    /// The answer where a quirk finds fault with a row, whose rule is `table`.
+    #[inline(never)]
+    fn despite<'a, R: Columns>(
+        &mut self,
+        flaw: Flaw,
+        site: &Site<'a>,
+        row: Row<R>,
+        table: &ShortRule,
+    ) -> Attempt<'a, R> {
+        let (main, facts) = (site.main.image(), site.main.arch().facts());
+        let is_saved = |recover| matches!(recover, Recover::AtCfa(_));
+        let overrules = |code: ShortRule| {
+            code.cfa != table.cfa
+                || is_saved(code.return_address) && !is_saved(table.return_address)
+        };
+        let rule = match flaw {
+            Flaw::False => return Ok(None),
+            Flaw::Mendable(mend) => Ok(R::from_rule(mend(table), facts)),
+            Flaw::Suspect => match self.by_code::<R>(site)? {
+                Some(Ok(code)) if overrules(code.short(facts)) => {
+                    return Ok(Some(Answer::of(Evidence::Code, Ok(code))));
+                }
+                None if quirks::has_lost_link_register(
+                    main,
+                    site.stripped(),
+                    row.function.start,
+                    table,
+                ) =>
+                {
+                    Err(End::BadUnwindInfo)
+                }
+                _ => row.rule,
+            },
+        };
+        Ok(Some(Answer::of(Evidence::Tables, rule)))
+    }
+
+    #[inline(never)]
+    fn without_tables<'a, R: Columns>(
+        &mut self,
+        site: &Site<'a>,
+        from: Evidence,
+        is_damaged: bool,
+    ) -> Result<Answer<R>, Wanted<'a>> {
+        let rule = if from <= Evidence::Code {
+            self.by_code(site)?
+        } else {
+            None
+        };
+        let answer = match rule {
+            Some(rule) => Answer::of(Evidence::Code, rule),
+            None => {
+                let is_allowed =
+                    from <= Evidence::FramePointer && site.whole_image()?.is_generated();
+                self.by_frame_pointer(site.main.arch(), is_allowed)
+            }
+        };
+        Ok(Answer {
+            is_damaged,
+            ..answer
+        })
+    }
+
+    fn by_code<'a, R: Columns>(
+        &mut self,
+        site: &Site<'a>,
+    ) -> Result<Option<Result<R, End>>, Wanted<'a>> {
+        if self.scratch.code.is_none() {
+            return Ok(None);
+        }
+        // On x86-64 an FDE tells as much of a function as its symbol would.
+        let main = site.main.image();
+        let is_bounded =
+            main.arch() == Arch::X86_64 && main.table_entry(site.instruction()).is_some();
+        let image = if is_bounded {
+            main
+        } else {
+            site.whole_image()?
+        };
+        let rule = Code::Analysis
+            .row(image, &mut self.scratch, site.address)
+            .map(|row| row.rule);
+        Ok(rule.or_else(|| quirks::is_thread_entry(image, site.address).then_some(Err(End::Root))))
+    }
+
+    fn by_frame_pointer<R: Columns>(&self, arch: Arch, is_allowed: bool) -> Answer<R> {
+        match Rule::by_frame_pointer(arch.facts()).filter(|_| is_allowed && self.frame_pointers) {
+            Some(rule) => Answer::of(Evidence::FramePointer, Ok(R::from_rule(rule, arch.facts()))),
+            None => Answer::of(Evidence::Nothing, Err(End::NoUnwindInfo)),
+        }
+    }
+}
+
+/// The rule or the end that a function's role gives, whatever the tables say. `entry` is theirs for the site.
+#[inline(always)]
+fn known_function<R: Columns>(
+    site: &Site<'_>,
+    image: Image<'_>,
+    entry: Option<&Range<u64>>,
+) -> Option<Result<R, End>> {
+    let facts = image.arch().facts();
+    match image
+        .function(site.instruction())
+        .map(|function| function.role)
+    {
+        Some(Role::Root) => return Some(Err(End::Root)),
+        Some(Role::StackSwitch) => return Some(Err(End::StackSwitch)),
+        _ => {}
+    }
+    if let Some(rule) = quirks::known_function(image, site.address, entry) {
+        return Some(rule.map(|rule| R::from_rule(rule, facts)));
+    }
+    let is_entry_point = image
+        .entry_point()
+        .zip(entry)
+        .is_some_and(|(point, entry)| point & !facts.state_bits == entry.start);
+    is_entry_point.then_some(Err(End::Root))
+}
+
+/// The start of the function at a site that a walk has crossed, by no other parts than that walk needed.
+pub(crate) fn function_start(site: &Site<'_>) -> Option<u64> {
+    let (main, address) = (site.main.image(), site.instruction());
+    let needs_debug =
+        || !main.is_in_hole(address) && quirks::signal_trampoline(main, site.address).is_none();
+    let entry = main.table_entry(address);
+    let image = if entry.is_none() && needs_debug() {
+        site.whole_image().ok()?
+    } else {
+        main
+    };
+    let start = entry
+        .or_else(|| image.table_entry(address))
+        .map(|entry| entry.start);
+    start.or_else(|| Some(image.function(address)?.address))
+}

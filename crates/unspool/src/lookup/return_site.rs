@@ -1,0 +1,53 @@
+//! Whether a value that a rule produced can be a return address.
+
+use super::{Evidence, Lookup, Outcome};
+use crate::module::{Place, Site, Wanted};
+use crate::quirks;
+use crate::rule::{CodeAddress, End, EnteredBy, ShortRule};
+
+/// What lies at an address that a function would return to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReturnSite {
+    /// The rest of a function that made a call. Or the inside of a root, whose frame was made by hand:
+    /// Go points a new goroutine at the second byte of `goexit`.
+    AfterCall,
+    /// The first instruction of a trampoline. The kernel or a fiber library put the address on the stack.
+    Trampoline,
+    /// No function can return there, so the rule that led to it was false.
+    Impossible,
+}
+
+impl Lookup {
+    /// Judges a return address in a module.
+    #[inline]
+    pub fn return_site<'a>(&mut self, site: &Site<'a>) -> Result<ReturnSite, Wanted<'a>> {
+        match site.main.image().follows_call(site.address.address()) {
+            true => Ok(ReturnSite::AfterCall),
+            false => self.return_site_without_call(site),
+        }
+    }
+
+    #[cold]
+    fn return_site_without_call<'a>(&mut self, site: &Site<'a>) -> Result<ReturnSite, Wanted<'a>> {
+        let (image, pc) = (site.main.image(), CodeAddress::Exact(site.stripped()));
+        let rule = image
+            .row::<ShortRule>(&mut self.scratch, pc)
+            .and_then(|row| row.rule.ok());
+        if rule.is_some_and(|rule| rule.entered_by == EnteredBy::Signal)
+            || quirks::signal_trampoline(image, site.address).is_some()
+        {
+            return Ok(ReturnSite::Trampoline);
+        }
+        for (address, kind) in [
+            (site.address, ReturnSite::AfterCall),
+            (pc, ReturnSite::Trampoline),
+        ] {
+            let place = Place::Module(Site { address, ..*site });
+            let answer = self.at::<ShortRule>(image.arch(), place, Evidence::Tables)?;
+            if let (Outcome::End(End::Root), Evidence::Tables) = (answer.outcome, answer.evidence) {
+                return Ok(kind);
+            }
+        }
+        Ok(ReturnSite::Impossible)
+    }
+}

@@ -1,0 +1,127 @@
+//! From a runtime address to a place in a module.
+//!
+//! An address goes through its mapping to a file offset, and through the segment that holds that
+//! offset to a module address. No load bias is kept, as a linker may give each segment its own.
+
+use crate::rule::Expression;
+use crate::sources::Image;
+use crate::{AddressSpace, Arch, CodeAddress, Module, ModuleHandle, Part};
+
+/// What a runtime address lies in.
+#[derive(Clone, Copy)]
+pub(crate) enum Place<'a> {
+    Module(Site<'a>),
+    /// Executable memory with no module.
+    Generated,
+    /// A binary that could not be had.
+    Missing,
+    /// Nothing that can run.
+    Unmapped,
+}
+
+/// An address in a loaded module.
+#[derive(Clone, Copy)]
+pub(crate) struct Site<'a> {
+    pub handle: &'a ModuleHandle,
+    pub main: &'a Module,
+    /// The module address. A return address keeps its state bits.
+    pub address: CodeAddress,
+}
+
+/// A part of a binary that is needed, and has not been looked for.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a>(pub &'a ModuleHandle, pub Part);
+
+impl<'a> Place<'a> {
+    /// Finds a runtime address in a thread of this architecture. A return address has its state bits.
+    #[inline]
+    pub fn of(
+        space: &'a AddressSpace,
+        arch: Arch,
+        address: CodeAddress,
+    ) -> Result<Self, Wanted<'a>> {
+        let instruction = address.without(arch.facts().state_bits).lookup_address();
+        Self::find(space, address, instruction, |main| main.arch() == arch)
+    }
+
+    #[inline]
+    fn find(
+        space: &'a AddressSpace,
+        address: CodeAddress,
+        instruction: u64,
+        fits: impl Fn(&&Module) -> bool,
+    ) -> Result<Self, Wanted<'a>> {
+        let Some(mapping) = space.lookup(instruction) else {
+            return Ok(Self::Unmapped);
+        };
+        let Some(handle) = mapping.module() else {
+            return Ok(Self::Generated);
+        };
+        let Some(main) = handle
+            .get(Part::Main)
+            .ok_or(Wanted(handle, Part::Main))?
+            .filter(fits)
+        else {
+            return Ok(Self::Missing);
+        };
+        let inside = main.module_address_of(mapping.file_offset_of(instruction));
+        Ok(inside.map_or(Self::Unmapped, |inside| {
+            let address =
+                address.at(inside.wrapping_add(address.address().wrapping_sub(instruction)));
+            Self::Module(Site {
+                handle,
+                main,
+                address,
+            })
+        }))
+    }
+
+    /// The bytes of an expression in the rule at this place.
+    pub fn expression(self, expression: Expression) -> Option<&'a [u8]> {
+        let site = self.site()?;
+        let within = |image: Image<'a>| image.expression(site.instruction(), expression);
+        within(site.main.image()).or_else(|| within(site.whole_image().ok()?))
+    }
+
+    pub fn site(self) -> Option<Site<'a>> {
+        match self {
+            Self::Module(site) => Some(site),
+            _ => None,
+        }
+    }
+}
+
+impl<'a> Site<'a> {
+    /// Finds the address of a finished frame, which has no state bits, if its module is loaded.
+    pub fn of_frame(space: &'a AddressSpace, address: CodeAddress) -> Option<Self> {
+        Place::find(space, address, address.lookup_address(), |_| true)
+            .ok()?
+            .site()
+    }
+
+    /// A module address inside the instruction that is running.
+    #[inline]
+    pub fn instruction(&self) -> u64 {
+        self.main.image().instruction(self.address)
+    }
+
+    /// The module address without state bits.
+    #[inline]
+    pub fn stripped(&self) -> u64 {
+        self.address.address() & !self.main.arch().facts().state_bits
+    }
+
+    /// All that the binary can say of this address. An answer must not depend on whether the debug
+    /// part happens to be there, so it comes from this or from the main part alone.
+    #[inline]
+    pub fn whole_image(&self) -> Result<Image<'a>, Wanted<'a>> {
+        let (main, instruction) = (self.main.image(), self.instruction());
+        if main.has_stubs(&(instruction..instruction.saturating_add(1))) {
+            return Ok(main);
+        }
+        let debug = self.handle.get(Part::Debug);
+        Ok(self
+            .main
+            .with_debug(debug.ok_or(Wanted(self.handle, Part::Debug))?))
+    }
+}

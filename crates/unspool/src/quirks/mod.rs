@@ -1,0 +1,116 @@
+//! What is known of particular software: one file for each, behind the hooks below.
+//!
+//! A quirk needs evidence that ordinary code cannot give by chance. Its file shows the foreign code,
+//! says what goes wrong without it, and names the test.
+
+mod assembly;
+mod gcc;
+mod glibc;
+pub(crate) mod hotspot;
+mod linux;
+mod llvm;
+
+use core::ops::Range;
+
+pub(crate) use linux::signal::trampoline_rule as signal_trampoline;
+pub(crate) use linux::without_system_calls;
+pub(crate) use llvm::has_lost_link_register;
+
+use crate::rule::{CodeAddress, End, Memory, Registers, Rule, ShortRule};
+use crate::sources::{Image, Row};
+
+/// A question that the code leaves open, and that only the thread's registers or stack can settle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Question {
+    /// Is there a signal frame at sp?
+    SignalFrame,
+    /// Is this the new thread of a `clone`, or its parent?
+    NewThread,
+}
+
+impl Question {
+    /// The question at a pc in a module. `is_described` says that a table has an entry for it.
+    #[inline]
+    pub fn at(image: Image<'_>, pc: u64, is_described: bool) -> Option<Self> {
+        // On x86, C libraries end the FDE of `clone` before its system call.
+        if image.arch().is_x86() && is_described {
+            None
+        } else if linux::signal::is_just_past_trampoline(image, pc) {
+            Some(Self::SignalFrame)
+        } else {
+            linux::clone::is_just_past(image, pc).then_some(Self::NewThread)
+        }
+    }
+
+    /// The question where there is no code to read.
+    pub fn without_code(arch: crate::Arch) -> Option<Self> {
+        linux::signal::is_known_by_contents(arch).then_some(Self::SignalFrame)
+    }
+
+    /// The rule or the end, if the answer is yes. `is_exact` says that the pc is no return address.
+    pub fn settle(
+        self,
+        registers: &Registers,
+        is_exact: bool,
+        memory: &dyn Memory,
+    ) -> Option<Result<Rule, End>> {
+        match self {
+            Self::SignalFrame => linux::signal::frame_rule(registers, is_exact, memory).map(Ok),
+            Self::NewThread => linux::clone::is_child(registers).then_some(Err(End::Root)),
+        }
+    }
+}
+
+/// The rule or the end that holds whatever the tables say. `function` is their entry for the address.
+#[inline(always)]
+pub(crate) fn known_function(
+    image: Image<'_>,
+    address: CodeAddress,
+    function: Option<&Range<u64>>,
+) -> Option<Result<Rule, End>> {
+    if function.is_some_and(|function| glibc::is_wrap_main(image, address, function)) {
+        return Some(Ok(Rule::at_entry(image.arch().facts())));
+    }
+    glibc::is_start_context(image, address, function).then_some(Err(End::Root))
+}
+
+/// Whether code that neither tables nor analysis can account for is where a thread begins.
+pub(crate) fn is_thread_entry(image: Image<'_>, address: CodeAddress) -> bool {
+    linux::clone::is_in_thread_entry(image, address)
+}
+
+/// What is wrong with a row of a table.
+pub(crate) enum Flaw {
+    /// It may not hold at this instruction, so the code has the last word.
+    Suspect,
+    /// It is false, and only the code can do better.
+    False,
+    /// It is false, and this function of it is true.
+    Mendable(fn(&ShortRule) -> Rule),
+}
+
+/// Looks for a known flaw in `rule`, which is that of the `row` for an address.
+#[inline(always)]
+pub(crate) fn flaw<R>(
+    image: Image<'_>,
+    scratch: &mut crate::sources::Scratch,
+    address: CodeAddress,
+    row: &Row<R>,
+    rule: &ShortRule,
+) -> Option<Flaw> {
+    if image.arch().is_x86() {
+        return assembly::misses_stack_change(image, address, row, rule).then_some(Flaw::Suspect);
+    }
+    if gcc::is_millicode(image, address, row) {
+        return Some(Flaw::False);
+    }
+    if glibc::is_lazy_resolver(image, scratch, row, rule) {
+        return Some(Flaw::Mendable(glibc::mend_lazy_resolver));
+    }
+    // With a link register, a false row seldom gives an impossible caller that the walk could refuse:
+    // it finds an old return address on the stack, or the right one with the wrong sp.
+    let is_suspect = address.is_exact()
+        && rule.entered_by == crate::rule::EnteredBy::Call
+        && (llvm::describes_only_calls(row) || gcc::may_lag(image, address.address(), row));
+    is_suspect.then_some(Flaw::Suspect)
+}

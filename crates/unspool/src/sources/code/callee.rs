@@ -1,0 +1,300 @@
+//! What a call does to its caller: whether it returns, and what it takes off the stack.
+
+use alloc::vec::Vec;
+
+use super::Program;
+use super::blocks::List;
+use super::ir::{Flow, Instruction, Op, Position, Reg};
+use crate::Role;
+
+/// How many calls deep the search for a return goes.
+const MAX_DEPTH: u8 = 4;
+/// The most branch targets followed in one callee.
+const MAX_PATHS: usize = 48;
+/// The most instructions read for one call, those of the callee's callees included.
+const MAX_STEPS: u16 = 1500;
+const REMEMBERED: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    /// The callee has a return, which pops this many bytes of arguments.
+    Returns {
+        pops: u16,
+    },
+    /// It only copies its return address to a register, as 32-bit x86 code does to learn its pc.
+    ReadsPc(Reg),
+    Never,
+    Unknown,
+}
+
+/// An outcome, with what it cost to find and the last analysis that paid that.
+#[derive(Clone, Copy)]
+struct Known {
+    image: (u64, u64),
+    callee: Position,
+    outcome: Outcome,
+    cost: u16,
+    analysis: u64,
+}
+
+/// Finds outcomes, and remembers them.
+///
+/// An outcome depends on nothing but the callee, and an analysis pays for it whether or not it was
+/// remembered. What came before therefore changes how long an analysis takes, but never its answer.
+pub(super) struct Callees {
+    /// Reserved in full, and filled by the first analysis.
+    known: Vec<Option<Known>>,
+    analysis: u64,
+    /// The outcomes met on the way to the one being found.
+    inner: List<(u64, Outcome), 32>,
+    instruction: Instruction,
+    steps: u16,
+}
+
+impl Callees {
+    pub fn new() -> Self {
+        Self {
+            known: Vec::with_capacity(REMEMBERED),
+            analysis: 0,
+            inner: List::new(),
+            instruction: Instruction::new(),
+            steps: 0,
+        }
+    }
+
+    pub fn begin_analysis(&mut self) {
+        self.analysis += 1;
+    }
+
+    /// The outcome of a call to `callee`. What must be read to find it comes out of `budget`.
+    pub fn outcome(&mut self, program: Program<'_>, callee: Position, budget: &mut u32) -> Outcome {
+        self.known.resize(REMEMBERED, None);
+        let index =
+            (callee.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % REMEMBERED;
+        let image = program.image.id();
+        let remembered =
+            self.known[index].filter(|known| (known.image, known.callee) == (image, callee));
+        let known = remembered.unwrap_or_else(|| {
+            self.steps = MAX_STEPS;
+            self.inner.clear();
+            let outcome = self.nested(program, callee, 0);
+            Known {
+                image,
+                callee,
+                outcome,
+                cost: MAX_STEPS - self.steps,
+                analysis: 0,
+            }
+        });
+        if known.analysis != self.analysis {
+            *budget = budget.saturating_sub(known.cost.into());
+        }
+        self.known[index] = Some(Known {
+            analysis: self.analysis,
+            ..known
+        });
+        known.outcome
+    }
+
+    fn nested(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
+        let met = self
+            .inner
+            .iter()
+            .find(|&(address, _)| address == callee.address);
+        match met {
+            Some((_, outcome)) => outcome,
+            None if program.role_at(callee.address) == Some(Role::NoReturn) => Outcome::Never,
+            None if depth == MAX_DEPTH => Outcome::Unknown,
+            None => {
+                let outcome = self
+                    .reads_pc(program, callee)
+                    .unwrap_or_else(|| self.search(program, callee, depth));
+                self.inner.push((callee.address, outcome));
+                outcome
+            }
+        }
+    }
+
+    fn reads_pc(&mut self, program: Program<'_>, callee: Position) -> Option<Outcome> {
+        let instruction = &mut self.instruction;
+        if !program.image.arch().is_x86() || !program.decode(callee, instruction) {
+            return None;
+        }
+        let &[
+            Op::Load {
+                to,
+                base,
+                offset: 0,
+                ..
+            },
+        ] = instruction.ops()
+        else {
+            return None;
+        };
+        (base == program.facts.sp
+            && program.decode(instruction.next, instruction)
+            && matches!(instruction.flow, Flow::Return { pops: 0, .. }))
+        .then_some(Outcome::ReadsPc(to))
+    }
+
+    /// Looks for a return, by control flow alone.
+    fn search(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
+        let mut paths = Paths::new(callee);
+        let mut outcome = Outcome::Never;
+        while let Some((mut at, mut sure)) = paths.next() {
+            let mut slot = SlotFinder::default();
+            let mut called = None;
+            loop {
+                if self.steps == 0 {
+                    return Outcome::Unknown;
+                }
+                self.steps -= 1;
+                if called.is_some_and(|call| program.leaves_function(call, at.address)) {
+                    break;
+                }
+                if !program.decode(at, &mut self.instruction) {
+                    outcome = Outcome::Unknown;
+                    break;
+                }
+                let Instruction {
+                    flow, next, guard, ..
+                } = self.instruction;
+                let slot = slot.follow(self.instruction.ops());
+                let never =
+                    || slot.is_some_and(|slot| program.role_at(slot) == Some(Role::NoReturn));
+                if let Some((_, skipped)) = guard {
+                    paths.add(skipped, sure);
+                }
+                called = called.filter(|_| flow == Flow::Padding);
+                match flow {
+                    Flow::Next | Flow::Padding | Flow::SystemCall(_) => {}
+                    Flow::Branch(_, target) => paths.add(target, sure),
+                    Flow::Jump(target) => {
+                        if program.role_at(target.address) != Some(Role::NoReturn) {
+                            paths.add(target, sure);
+                        }
+                        break;
+                    }
+                    Flow::Return { pops, .. } if sure => return Outcome::Returns { pops },
+                    // This may be the return of the function that follows a call that never returns.
+                    Flow::Return { pops: 0, .. } => {
+                        outcome = Outcome::Unknown;
+                        break;
+                    }
+                    Flow::Return { pops, .. } => return Outcome::Returns { pops },
+                    Flow::Stop => break,
+                    Flow::TailCall | Flow::JumpTo(_) | Flow::CallTo(_) if never() => break,
+                    Flow::TailCall | Flow::JumpTo(_) => {
+                        outcome = Outcome::Unknown;
+                        break;
+                    }
+                    Flow::CallTo(_) => (called, sure) = (Some(at.address), false),
+                    Flow::Call(target) => {
+                        match self.nested(program, target, depth + 1) {
+                            Outcome::Never => break,
+                            _ if self.is_just_ahead(program, next, target) => break,
+                            Outcome::Unknown => sure = false,
+                            Outcome::Returns { .. } | Outcome::ReadsPc(_) => {}
+                        }
+                        called = Some(at.address);
+                    }
+                }
+                at = next;
+            }
+        }
+        if paths.overflowed {
+            Outcome::Unknown
+        } else {
+            outcome
+        }
+    }
+
+    /// Whether only padding lies between `at` and `target`. A call to the function that follows it
+    /// has nothing to return to.
+    pub fn is_just_ahead(
+        &mut self,
+        program: Program<'_>,
+        mut at: Position,
+        target: Position,
+    ) -> bool {
+        while (1..64).contains(&target.address.wrapping_sub(at.address))
+            && program.decode(at, &mut self.instruction)
+            && self.instruction.flow == Flow::Padding
+        {
+            at = self.instruction.next;
+        }
+        at.address == target.address
+    }
+}
+
+/// The places still to search from, each with whether every call on the way there returns.
+struct Paths {
+    starts: [(Position, bool); MAX_PATHS],
+    count: usize,
+    taken: u64,
+    overflowed: bool,
+}
+
+impl Paths {
+    fn new(first: Position) -> Self {
+        Self {
+            starts: [(first, true); MAX_PATHS],
+            count: 1,
+            taken: 0,
+            overflowed: false,
+        }
+    }
+
+    fn add(&mut self, start: Position, sure: bool) {
+        if self.starts[..self.count]
+            .iter()
+            .any(|&(known, was_sure)| known == start && was_sure >= sure)
+        {
+            return;
+        }
+        match self.starts.get_mut(self.count) {
+            Some(free) => {
+                *free = (start, sure);
+                self.count += 1;
+            }
+            None => self.overflowed = true,
+        }
+    }
+
+    fn next(&mut self) -> Option<(Position, bool)> {
+        let waiting = (0..self.count).filter(|index| self.taken >> index & 1 == 0);
+        let index = waiting.max_by_key(|&index| self.starts[index].1)?;
+        self.taken |= 1 << index;
+        Some(self.starts[index])
+    }
+}
+
+/// Follows the few instructions in which a stub computes the address of its GOT slot and loads it.
+#[derive(Default)]
+pub(super) struct SlotFinder {
+    address: Option<(Reg, u64)>,
+    slot: Option<u64>,
+}
+
+impl SlotFinder {
+    /// Takes in one more instruction, and gives the slot that the last load read.
+    pub fn follow(&mut self, ops: &[Op]) -> Option<u64> {
+        for &op in ops {
+            let from = |register: Reg, offset: i32| {
+                let (_, address) = self.address.filter(|&(holder, _)| holder == register)?;
+                Some(address.wrapping_add_signed(offset.into()))
+            };
+            match op {
+                Op::Address { to, address } => self.address = Some((to, address)),
+                Op::Move {
+                    to,
+                    from: source,
+                    offset,
+                } => self.address = from(source, offset).map(|address| (to, address)),
+                Op::Load { base, offset, .. } => self.slot = from(base, offset),
+                _ => *self = Self::default(),
+            }
+        }
+        self.slot
+    }
+}

@@ -1,0 +1,244 @@
+//! Takes a path past a call, and corrects a call that contradicts what follows it.
+
+use super::{Explorer, Goal, Restart, Start, Workspace};
+use crate::sources::Source;
+use crate::sources::code::callee::Outcome;
+use crate::sources::code::derive;
+use crate::sources::code::ir::{Flow, Instruction, Position};
+use crate::sources::code::start::FUNCTION_ALIGNMENT;
+use crate::sources::code::state::{State, Suspect};
+use crate::sources::code::value::{Symbol, Value};
+use crate::{Arch, CodeAddress, Role};
+
+/// What a call must do, if the code after it is to make sense.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Correction {
+    Never,
+    /// On 32-bit x86, a function that returns a structure pops the pointer to it.
+    PopsWord,
+}
+
+impl Explorer<'_> {
+    /// Applies a call. True if it may return.
+    pub(super) fn call(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        instruction: &Instruction,
+    ) -> Result<bool, Restart> {
+        let program = self.program;
+        // At a call, a table such as `.ARM.exidx` tells as much as a return would.
+        if let Goal::Return { .. } = self.goal
+            && let Some(rule) = program
+                .image
+                .coarse_tables()
+                .find_map(|table| table.rule_at_call(at.address))
+        {
+            return self.returns_by(state, at, &rule).map(|()| false);
+        }
+        let outcome = self.outcome(state, at, instruction);
+        let is_goal = self.seeks(CodeAddress::Return(instruction.next.address));
+        if let Outcome::ReadsPc(register) = outcome {
+            state.set(register, Value::Address(instruction.next.address));
+        } else {
+            state.enter_call(program);
+        }
+        // No function calls before it has saved its link register. An exception's landing pad seems to.
+        if self.goal.starts_at(Start::Guess) {
+            self.space.seen.contradicted |=
+                program.facts.lr.is_some() && !state.holds_return_address();
+        }
+        if is_goal {
+            self.arrive(state);
+        }
+        if self.space.seen.anchored {
+            return Ok(false);
+        }
+        let pops = match (outcome, self.goal) {
+            (Outcome::ReadsPc(_), _) => return Ok(true),
+            (_, Goal::Return { past_calls: false }) => return Ok(false),
+            (Outcome::Unknown, goal) if goal.starts_at(Start::Entry) => return Ok(false),
+            (Outcome::Returns { pops }, _) => pops,
+            _ => 0,
+        };
+        self.check_alignment(state, at, outcome)?;
+        let sp = program.facts.sp;
+        state.set(sp, state.get(sp).plus(pops.into()));
+        Ok(outcome != Outcome::Never)
+    }
+
+    fn outcome(&mut self, state: &State, at: Position, instruction: &Instruction) -> Outcome {
+        let program = self.program;
+        match self
+            .space
+            .corrections
+            .iter()
+            .rfind(|&(call, _)| call == at.address)
+        {
+            Some((_, Correction::Never)) => return Outcome::Never,
+            Some((_, Correction::PopsWord)) => {
+                return Outcome::Returns {
+                    pops: program.facts.word.into(),
+                };
+            }
+            None => {}
+        }
+        // Only 32-bit code needs more of a callee then: it may be a thunk that reads the pc.
+        if program.facts.word == 8 && self.is_anchored(state) {
+            return Outcome::Unknown;
+        }
+        let callee = match instruction.flow {
+            Flow::Call(callee) => callee,
+            Flow::CallTo(register) => match state.get(register) {
+                Value::Address(address) => program.position(address),
+                Value::Contents(slot) if program.role_at(slot) == Some(Role::NoReturn) => {
+                    return Outcome::Never;
+                }
+                _ => return Outcome::Unknown,
+            },
+            _ => return Outcome::Unknown,
+        };
+        let space = &mut *self.space;
+        match space.callees.outcome(program, callee, &mut space.budget) {
+            Outcome::ReadsPc(register) => Outcome::ReadsPc(register),
+            _ if space
+                .callees
+                .is_just_ahead(program, instruction.next, callee) =>
+            {
+                Outcome::Never
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Compilers align the stack for every call but one to a function of their own that they know
+    /// to need no alignment.
+    fn check_alignment(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        outcome: Outcome,
+    ) -> Result<(), Restart> {
+        let program = self.program;
+        let Some(sp) = state.sp(program) else {
+            return Ok(());
+        };
+        let returns = matches!(outcome, Outcome::Returns { .. });
+        self.aligned_sp.get_or_insert(sp);
+        self.space.seen.saves |= state.has_saved(program);
+        match self.misalignment(sp) {
+            0 => {
+                self.space.seen.aligned_call = true;
+                state.suspect = Some(Suspect {
+                    call: at.address,
+                    sp,
+                });
+            }
+            _ if returns => {}
+            // A function that sets up a frame pointer has shown its start, whatever its convention.
+            _ if self.goal.starts_at(Start::Symbol) && derive::has_frame_record(program, state) => {
+            }
+            error => {
+                if !self.goal.starts_at(Start::Symbol) {
+                    self.blame_misalignment(state, error)?;
+                }
+                self.space.seen.misaligned_call = true;
+                state.misaligned = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// How far `sp` is above a multiple of the stack's alignment. Zero if that cannot be told.
+    pub(super) fn misalignment(&self, sp: Symbol) -> i32 {
+        let height = self.aligned_sp.and_then(|aligned| sp.above(aligned));
+        height
+            .unwrap_or(0)
+            .rem_euclid(self.program.isa.stack_alignment.into())
+    }
+
+    pub(super) fn blame_misalignment(&mut self, state: &State, error: i32) -> Result<(), Restart> {
+        let Some(Suspect { call, .. }) = state.suspect else {
+            return Ok(());
+        };
+        self.blame_unseen_pop(
+            error - i32::from(self.program.isa.stack_alignment),
+            state.suspect,
+            None,
+        )?;
+        self.correct(call, Correction::Never)
+    }
+
+    /// One path's sp is `gap` above another's. If that is one word, the lower one missed a pop.
+    pub(super) fn blame_unseen_pop(
+        &mut self,
+        gap: i32,
+        one: Option<Suspect>,
+        other: Option<Suspect>,
+    ) -> Result<(), Restart> {
+        let lower = match (self.program.image.arch(), gap) {
+            (Arch::X86, -4) => one,
+            (Arch::X86, 4) => other,
+            _ => None,
+        };
+        lower.map_or(Ok(()), |Suspect { call, .. }| {
+            self.correct(call, Correction::PopsWord)
+        })
+    }
+
+    /// Starts again with a correction. If it has been tried or there is no room, the contradiction stands.
+    pub(super) fn correct(&mut self, call: u64, correction: Correction) -> Result<(), Restart> {
+        let space = &mut *self.space;
+        let tried = space
+            .corrections
+            .iter()
+            .any(|known| known == (call, correction));
+        if !tried && space.corrections.push((call, correction)) {
+            space.variable.clear();
+            return Err(Restart);
+        }
+        space.seen.contradicted = true;
+        Ok(())
+    }
+
+    pub(super) fn note_padding(&mut self, call: u64, after: Position) {
+        let is_guess = self.goal.starts_at(Start::Guess);
+        if is_guess
+            && after.address.is_multiple_of(FUNCTION_ALIGNMENT)
+            && !self.space.padded.iter().any(|(known, _)| known == call)
+        {
+            self.space.padded.push((call, after));
+        }
+    }
+
+    /// Code is aligned for a jump to it, or because a function starts. If no jump was seen, the
+    /// call before the padding was its function's last instruction.
+    pub(super) fn blame_padding(&mut self) -> Result<(), Restart> {
+        let Workspace { padded, blocks, .. } = &mut *self.space;
+        let last = padded
+            .iter()
+            .find(|&(_, after)| blocks.get(after).is_none());
+        last.map_or(Ok(()), |(call, _)| self.correct(call, Correction::Never))
+    }
+
+    /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.
+    pub(super) fn ran_into_data(&mut self, state: &State) -> Result<(), Restart> {
+        match state.suspect {
+            Some(Suspect { call, .. }) if !self.program.image.arch().is_x86() => {
+                self.correct(call, Correction::Never)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Applies a system call. True if it may return.
+    pub(super) fn system_call(&mut self, state: &mut State, number: Value) -> bool {
+        let isa = self.program.isa;
+        let Value::Constant(number) = number else {
+            self.space.seen.is_unsure = true;
+            return true;
+        };
+        state.cloned |= isa.clone_system_calls.contains(&number);
+        !isa.final_system_calls.contains(&number)
+    }
+}

@@ -1,0 +1,148 @@
+//! A module's code, with the facts needed to read it.
+
+use core::ops::Range;
+
+use super::ir::{Flow, Instruction, Isa, Position};
+use super::value::{Base, Symbol};
+use crate::arch::Facts;
+use crate::sources::{Image, Source};
+use crate::{Arch, CodeAddress, Role};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Program<'a> {
+    pub image: Image<'a>,
+    pub facts: &'static Facts,
+    pub isa: &'static Isa,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(image: Image<'a>) -> Option<Self> {
+        let isa = match image.arch() {
+            Arch::X86_64 => &super::x86::ISA_64,
+            Arch::X86 => &super::x86::ISA_32,
+            Arch::Aarch64 => &super::aarch64::ISA,
+            Arch::Arm => &super::arm::ISA,
+            Arch::Riscv64 => &super::riscv64::ISA,
+        };
+        Some(Self {
+            image,
+            facts: image.arch().facts(),
+            isa,
+        })
+    }
+
+    /// Lowers the instruction at a position. False if there is none.
+    pub fn decode(self, at: Position, instruction: &mut Instruction) -> bool {
+        instruction.clear();
+        (self.isa.decode)(self.image, at, instruction) && instruction.next.address > at.address
+    }
+
+    /// Splits a function's address or a return address from its state bits.
+    pub fn position(self, address: u64) -> Position {
+        let state_bits = self.facts.state_bits;
+        Position {
+            address: address & !state_bits,
+            mode: (address & state_bits) as u32,
+        }
+    }
+
+    /// The call that ends at a return address.
+    pub fn call_before(
+        self,
+        return_address: Position,
+        instruction: &mut Instruction,
+    ) -> Option<Position> {
+        let mut found = None;
+        (self.isa.calls_before)(self.image, return_address, &mut |at| {
+            if found.is_none()
+                && self.decode(at, instruction)
+                && instruction.next.address == return_address.address
+                && matches!(
+                    instruction.flow,
+                    Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_)
+                )
+            {
+                found = Some(at);
+            }
+        });
+        found
+    }
+
+    /// Calls back with the instruction that is running at an address: the call before a return address,
+    /// which has its state bits, or the one at a pc in each mode that it may be in.
+    pub fn running_at(self, address: CodeAddress, each: &mut dyn FnMut(Position)) {
+        let at = self.position(address.address());
+        if address.is_exact() {
+            (self.isa.modes_at)(self.image, at.address, &mut |mode| {
+                each(Position { mode, ..at })
+            });
+        } else if let Some(call) = self.call_before(at, &mut Instruction::new()) {
+            each(call);
+        }
+    }
+
+    /// The function or the part of one that holds an address, by its symbol or else its FDE.
+    pub fn bounds(self, address: u64) -> Option<Range<u64>> {
+        let symbol = self
+            .image
+            .function(address)
+            .filter(|function| function.size > 0)
+            .map(|function| {
+                let start = self.position(function.address).address;
+                start..start.saturating_add(function.size)
+            });
+        symbol.or_else(|| self.image.table_entry(address))
+    }
+
+    /// The role of the function that starts exactly here.
+    pub fn role_at(self, address: u64) -> Option<Role> {
+        let function = self.image.function(address)?;
+        (self.position(function.address).address == address).then_some(function.role)
+    }
+
+    /// Whether symbols show that code which runs on from `call` to `address` is in another function.
+    pub fn leaves_function(self, call: u64, address: u64) -> bool {
+        let sized = |address| {
+            self.image
+                .function(address)
+                .filter(|function| function.size > 0)
+        };
+        let entry = |address| {
+            self.image
+                .coarse_tables()
+                .next()
+                .map(|table| table.function(self.image, address))
+        };
+        sized(call) != sized(address)
+            || self.role_at(address).is_some()
+            || entry(call) != entry(address)
+    }
+
+    /// Whether `target` is the first byte after the function that holds `inside`, and starts no other.
+    pub fn is_past_function(self, inside: u64, target: Position) -> bool {
+        self.image.function(inside).is_some_and(|function| {
+            function.size > 0
+                && self
+                    .position(function.address)
+                    .address
+                    .wrapping_add(function.size)
+                    == target.address
+                && self.role_at(target.address).is_none()
+        })
+    }
+
+    /// The registers that a call leaves as they were.
+    pub fn kept_by_calls(self) -> u64 {
+        u64::from(self.isa.preserved) | 1 << self.facts.sp
+    }
+
+    /// sp where the exploration began.
+    pub(super) fn first_sp(self) -> Symbol {
+        Base::first(self.facts.sp).plus(0)
+    }
+
+    /// The CFA, if the exploration began at a function's start.
+    pub(super) fn first_cfa(self) -> Symbol {
+        Base::first(self.facts.sp).plus(self.facts.entry_cfa())
+    }
+}

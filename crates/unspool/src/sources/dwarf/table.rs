@@ -1,0 +1,284 @@
+//! Finds the FDE that covers an address.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::cursor::{Bases, Cursor};
+use super::entry::{Cie, Dialect, Entry, read_fde};
+use crate::sources::Section;
+use crate::support::id::Counter;
+use crate::{Arch, Bytes};
+
+/// How many FDEs before the nearest are tried. Empty and nested ones hide the one that covers
+/// an address; compilers emit at most a few in a row.
+const MAX_HIDING_FDES: usize = 8;
+
+/// A CFI section and the means to search it.
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub(super) id: u64,
+    pub(super) arch: Arch,
+    pub(super) section: Section,
+    dialect: Dialect,
+    index: Index,
+    /// The CIEs of a few FDEs, with their offsets. Most others are likely to share them.
+    usual_cies: Vec<(usize, Cie)>,
+}
+
+/// The FDEs, by rising start address.
+#[derive(Debug)]
+enum Index {
+    /// The linker's table: pairs of 32-bit offsets from `base`, to a function and to its FDE.
+    Header { base: u64, pairs: Bytes },
+    /// Our own: start addresses, and offsets in the section.
+    Built(Vec<(u64, usize)>),
+}
+
+/// An FDE with its CIE.
+pub(super) struct Fde<'a> {
+    pub table: &'a Table,
+    pub cie: Cie,
+    /// The module addresses that it covers.
+    pub range: Range<u64>,
+    /// Where its instructions lie in the section.
+    pub program: Range<usize>,
+    /// Module addresses at which no FDE that is nested in this one could be found in its place.
+    pub unshadowed: Range<u64>,
+}
+
+impl Table {
+    pub fn eh_frame(arch: Arch, section: Section, header: Option<Section>) -> Self {
+        let mut table = Self::unindexed(arch, section, Dialect::EhFrame);
+        if let Some(index) = header.and_then(|header| header_index(arch, &header)) {
+            table.index = index;
+            if table.header_is_sound() {
+                return table.with_usual_cies();
+            }
+        }
+        table.indexed()
+    }
+
+    pub fn debug_frame(arch: Arch, section: Section) -> Self {
+        Self::unindexed(arch, section, Dialect::DebugFrame).indexed()
+    }
+
+    /// The FDE that covers a module address. Of several, the one that starts last.
+    #[inline]
+    pub(super) fn find(&self, address: u64) -> Option<Fde<'_>> {
+        let after = self.count_up_to(address);
+        for position in (after.saturating_sub(MAX_HIDING_FDES)..after).rev() {
+            let (start, offset) = self.entry(position)?;
+            if let Some(mut fde) = self.read(offset)
+                && fde.range.contains(&address)
+            {
+                fde.unshadowed = start..self.entry(position + 1).map_or(u64::MAX, |(next, _)| next);
+                return Some(fde);
+            }
+        }
+        None
+    }
+
+    /// The number of FDEs.
+    pub fn len(&self) -> usize {
+        match &self.index {
+            Index::Header { pairs, .. } => pairs.len() / 8,
+            Index::Built(index) => index.len(),
+        }
+    }
+
+    /// The addresses around `address`, which no FDE covers, between the nearest FDEs.
+    pub fn gap(&self, address: u64) -> Range<u64> {
+        let after = self.count_up_to(address);
+        let before = after
+            .checked_sub(1)
+            .and_then(|position| self.read(self.entry(position)?.1));
+        let start = before.map_or(0, |fde| fde.range.end.min(address));
+        start..self.entry(after).map_or(u64::MAX, |(start, _)| start)
+    }
+
+    fn unindexed(arch: Arch, section: Section, dialect: Dialect) -> Self {
+        static IDS: Counter = Counter::new();
+        Self {
+            id: IDS.next(),
+            arch,
+            section,
+            dialect,
+            index: Index::Built(Vec::new()),
+            usual_cies: Vec::new(),
+        }
+    }
+
+    fn indexed(mut self) -> Self {
+        let section = &*self.section.bytes;
+        let mut index = Vec::new();
+        let mut last_cie = (usize::MAX, None);
+        let mut offset = 0;
+        // After a damaged length, the next entry is looked for at each aligned offset.
+        let mut lost = false;
+        while let Some(length) = Cursor::new(section, offset).u32() {
+            if length == 0 && !lost && self.dialect == Dialect::EhFrame {
+                break;
+            }
+            let entry = Entry::read(section, offset, self.dialect).filter(|entry| {
+                let cie_offset = entry.cie.unwrap_or(offset);
+                if last_cie.0 != cie_offset {
+                    last_cie = (cie_offset, self.cie(section, cie_offset));
+                }
+                last_cie.1.is_some()
+            });
+            lost = entry.is_none();
+            let (Some(entry), Some(cie)) = (entry, &last_cie.1) else {
+                offset = (offset + 4) & !3;
+                continue;
+            };
+            let fde = entry
+                .cie
+                .and_then(|_| read_fde(entry.body, cie, self.section.address));
+            if let Some((range, _)) =
+                fde.filter(|(range, _)| !range.is_empty() && !self.is_discarded(range))
+            {
+                index.push((range.start, offset));
+            }
+            offset = entry.body.end();
+        }
+        index.sort_unstable();
+        index.shrink_to_fit();
+        self.index = Index::Built(index);
+        self.with_usual_cies()
+    }
+
+    fn with_usual_cies(mut self) -> Self {
+        let section = &*self.section.bytes;
+        for position in self.spread() {
+            let offset = self
+                .entry(position)
+                .and_then(|(_, fde)| Entry::read(section, fde, self.dialect)?.cie);
+            let cie = offset.and_then(|offset| Some((offset, self.cie(section, offset)?)));
+            self.usual_cies.extend(cie);
+        }
+        self
+    }
+
+    /// A few positions from all over the index, in rising order.
+    fn spread(&self) -> [usize; 4] {
+        let count = self.len();
+        [0, count / 3, count / 3 * 2, count.saturating_sub(1)]
+    }
+
+    /// Linkers leave the `.debug_frame` entries of functions that they dropped, at address 0.
+    fn is_discarded(&self, range: &Range<u64>) -> bool {
+        self.dialect == Dialect::DebugFrame && range.start == 0
+    }
+
+    /// Whether the linker's table describes this section, judged by a few of its entries.
+    fn header_is_sound(&self) -> bool {
+        let mut previous = 0;
+        self.spread().into_iter().all(|position| {
+            self.entry(position).is_some_and(|(start, offset)| {
+                core::mem::replace(&mut previous, start) <= start
+                    && self
+                        .read(offset)
+                        .is_some_and(|fde| fde.range.start == start)
+            })
+        })
+    }
+
+    /// How many FDEs start at or before `address`.
+    #[inline]
+    fn count_up_to(&self, address: u64) -> usize {
+        match &self.index {
+            Index::Header { base, pairs } => {
+                let relative = address.wrapping_sub(*base) as i64;
+                let (pairs, _) = pairs.as_chunks::<8>();
+                count_while(pairs, |pair| halves(pair).0 <= relative)
+            }
+            Index::Built(index) => count_while(index, |&(start, _)| start <= address),
+        }
+    }
+
+    /// The start address and section offset of the FDE at this position in the index.
+    #[inline]
+    fn entry(&self, position: usize) -> Option<(u64, usize)> {
+        match &self.index {
+            Index::Header { base, pairs } => {
+                let (start, fde) = halves(pairs.as_chunks().0.get(position)?);
+                let offset = base
+                    .wrapping_add_signed(fde)
+                    .wrapping_sub(self.section.address);
+                Some((base.wrapping_add_signed(start), offset.try_into().ok()?))
+            }
+            Index::Built(index) => index.get(position).copied(),
+        }
+    }
+
+    #[inline(always)]
+    fn read(&self, offset: usize) -> Option<Fde<'_>> {
+        let section = &*self.section.bytes;
+        let entry = Entry::read(section, offset, self.dialect)?;
+        let cie = self.cie(section, entry.cie?)?;
+        let (range, program) = read_fde(entry.body, &cie, self.section.address)?;
+        Some(Fde {
+            table: self,
+            cie,
+            range,
+            program,
+            unshadowed: 0..0,
+        })
+    }
+
+    #[inline]
+    fn cie(&self, section: &[u8], offset: usize) -> Option<Cie> {
+        match self.usual_cies.iter().find(|(usual, _)| *usual == offset) {
+            Some((_, cie)) => Some(cie.clone()),
+            None => Cie::read(section, offset, self.dialect, self.arch.facts().word),
+        }
+    }
+}
+
+/// As `partition_point`, but by quarters: a large table is seldom in the processor's cache, and three loads at once
+/// take no longer than one.
+#[inline(always)]
+fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool) -> usize {
+    let (mut start, mut length) = (0, items.len());
+    while length > 16 {
+        let quarter = length / 4;
+        let passed: usize = (1..4)
+            .map(|n| usize::from(holds(&items[start + n * quarter])))
+            .sum();
+        (start, length) = (start + passed * quarter, length - 3 * quarter);
+    }
+    start + items[start..][..length].partition_point(holds)
+}
+
+#[inline]
+fn halves(pair: &[u8; 8]) -> (i64, i64) {
+    let pair = i64::from_le_bytes(*pair);
+    ((pair as i32).into(), pair >> 32)
+}
+
+/// The search table of `.eh_frame_hdr`, if it has the one form that linkers write.
+fn header_index(arch: Arch, header: &Section) -> Option<Index> {
+    const DATA_RELATIVE_SDATA4: u8 = 0x3b;
+    let &[
+        1,
+        pointer_encoding,
+        count_encoding,
+        DATA_RELATIVE_SDATA4,
+        ..,
+    ] = &*header.bytes
+    else {
+        return None;
+    };
+    let bases = Bases {
+        section: header.address,
+        word: arch.facts().word,
+    };
+    let mut cursor = Cursor::new(&header.bytes, 4);
+    cursor.number(pointer_encoding, bases.word)?;
+    let count = cursor.pointer(count_encoding, bases)?;
+    let pairs = cursor.take(count.checked_mul(8)?)?;
+    Some(Index::Header {
+        base: header.address,
+        pairs: header.bytes.slice(pairs.position..pairs.end())?,
+    })
+}

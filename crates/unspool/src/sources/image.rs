@@ -1,0 +1,246 @@
+//! What the sources read: a binary's bytes, functions and tables, by module address.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::{Coverage, Function, Row, Scratch, Source, Table};
+use crate::rule::{Columns, Expression};
+use crate::support::id::Counter;
+use crate::support::overlap;
+use crate::{Arch, Bytes, CodeAddress};
+
+/// Bytes, and the module address of the first.
+#[derive(Debug)]
+pub(crate) struct Section {
+    pub address: u64,
+    pub bytes: Bytes,
+}
+
+impl Section {
+    pub fn new(address: u64, bytes: impl Into<Bytes>) -> Self {
+        let bytes = bytes.into();
+        Self { address, bytes }
+    }
+
+    /// The bytes before and from a module address, if it lies in the section or at its end.
+    #[inline]
+    pub fn split_at(&self, address: u64) -> Option<(&[u8], &[u8])> {
+        let offset = usize::try_from(address.checked_sub(self.address)?).ok()?;
+        self.bytes.split_at_checked(offset)
+    }
+}
+
+/// The contents of one part of a binary.
+#[derive(Debug)]
+pub(crate) struct Binary {
+    id: u64,
+    pub arch: Arch,
+    pub code: Vec<Section>,
+    pub data: Vec<Section>,
+    pub stubs: Vec<Range<u64>>,
+    /// In the order in which they are searched.
+    pub tables: Vec<Table>,
+    pub entry_point: Option<u64>,
+    /// By rising address.
+    pub functions: Vec<Function>,
+}
+
+impl Binary {
+    pub fn new(arch: Arch) -> Self {
+        static IDS: Counter = Counter::new();
+        Self {
+            id: IDS.next(),
+            arch,
+            code: Vec::new(),
+            data: Vec::new(),
+            stubs: Vec::new(),
+            tables: Vec::new(),
+            entry_point: None,
+            functions: Vec::new(),
+        }
+    }
+}
+
+/// The main part of a binary and, once it has been asked for, its debug part, seen as one.
+#[derive(Clone, Copy)]
+pub(crate) struct Image<'a> {
+    main: &'a Binary,
+    debug: Option<&'a Binary>,
+}
+
+impl<'a> Image<'a> {
+    #[inline]
+    pub fn new(main: &'a Binary, debug: Option<&'a Binary>) -> Self {
+        let debug = debug.filter(|debug| debug.arch == main.arch);
+        Self { main, debug }
+    }
+
+    /// Equal for two images only if they are of the same parts.
+    pub fn id(self) -> (u64, u64) {
+        (self.main.id, self.debug.map_or(0, |debug| debug.id))
+    }
+
+    #[inline]
+    pub fn arch(self) -> Arch {
+        self.main.arch
+    }
+
+    /// With its state bits.
+    #[inline]
+    pub fn entry_point(self) -> Option<u64> {
+        self.main.entry_point
+    }
+
+    /// The code from `address` to the end of its segment. Empty where there is none.
+    #[inline]
+    pub fn code(self, address: u64) -> &'a [u8] {
+        bytes_from(&self.main.code, address)
+    }
+
+    /// The code from the start of its segment up to `address`. Empty where there is none.
+    #[inline]
+    pub fn code_before(self, address: u64) -> &'a [u8] {
+        let sections = self.main.code.iter();
+        let mut parts = sections.filter_map(|code| Some(code.split_at(address)?.0));
+        parts.find(|before| !before.is_empty()).unwrap_or_default()
+    }
+
+    /// The read-only bytes, data or code, from `address` to the end of their segment.
+    pub fn data(self, address: u64) -> &'a [u8] {
+        bytes_from(self.main.data.iter().chain(&self.main.code), address)
+    }
+
+    /// Whether a call ends at `address`, which has its state bits. True where there is no code.
+    #[inline]
+    pub fn follows_call(self, address: u64) -> bool {
+        let facts = self.arch().facts();
+        (facts.follows_call)(self.code_before(address & !facts.state_bits), address)
+    }
+
+    /// Whether the linker made any of the code in `range`.
+    pub fn has_stubs(self, range: &Range<u64>) -> bool {
+        self.main
+            .stubs
+            .iter()
+            .any(|stubs| !overlap(stubs, range).is_empty())
+    }
+
+    /// The functions that symbols give, by rising address.
+    #[inline]
+    pub fn functions(self) -> &'a [Function] {
+        match self.debug {
+            Some(debug) if !debug.functions.is_empty() => &debug.functions,
+            _ => &self.main.functions,
+        }
+    }
+
+    /// The symbol that holds `address`. One of unknown size holds only its first byte for sure.
+    #[inline]
+    pub fn function(self, address: u64) -> Option<&'a Function> {
+        self.function_and_range(address).0
+    }
+
+    /// [`function`](Self::function), and the addresses for which that gives the same.
+    #[inline]
+    pub fn function_and_range(self, address: u64) -> (Option<&'a Function>, Range<u64>) {
+        let start = |function: &Function| function.address & !self.arch().facts().state_bits;
+        let functions = self.functions();
+        let (before, after) =
+            functions.split_at(functions.partition_point(|it| start(it) <= address));
+        let next = after.first().map_or(u64::MAX, start);
+        let end = |function: &Function| start(function).saturating_add(function.size.max(1));
+        match before.last() {
+            Some(last) if address < end(last) => (Some(last), start(last)..end(last).min(next)),
+            last => (None, last.map_or(0, end)..next),
+        }
+    }
+
+    /// Whether all the code is one function, as in the module that stands for a piece of JIT code.
+    pub fn is_generated(self) -> bool {
+        let ([function], [code]) = (self.functions(), &self.main.code[..]) else {
+            return false;
+        };
+        function.address == code.address && function.size >= code.bytes.len() as u64
+    }
+
+    /// The tables that have an entry for each function, in the order in which they are searched.
+    #[inline]
+    pub fn tables(self) -> impl Iterator<Item = &'a Table> {
+        let debug = self.debug.map_or(&[][..], |debug| &debug.tables);
+        self.main
+            .tables
+            .iter()
+            .chain(debug)
+            .filter(|table| !table.is_coarse())
+    }
+
+    /// The tables that are [coarse](Source::IS_COARSE).
+    pub fn coarse_tables(self) -> impl Iterator<Item = &'a Table> {
+        self.main.tables.iter().filter(|table| table.is_coarse())
+    }
+
+    /// The function that holds `address`, by the first of the [`tables`](Self::tables) that has it.
+    pub fn table_entry(self, address: u64) -> Option<Range<u64>> {
+        self.tables()
+            .find_map(|table| table.function(self, address).function())
+    }
+
+    /// The row of the first of the [`tables`](Self::tables) that has one.
+    #[inline(always)]
+    pub fn row<R: Columns>(self, scratch: &mut Scratch, address: CodeAddress) -> Option<Row<R>> {
+        for (index, table) in self.tables().enumerate() {
+            if let Some(mut row) = table.row(self, scratch, address) {
+                for earlier in self.tables().take(index) {
+                    let gap = earlier.function(self, self.instruction(address)).range();
+                    row.range = overlap(&row.range, &gap);
+                }
+                return Some(row);
+            }
+        }
+        None
+    }
+
+    /// An address inside the instruction that is running at a pc or a return address.
+    #[inline]
+    pub fn instruction(self, address: CodeAddress) -> u64 {
+        address
+            .without(self.arch().facts().state_bits)
+            .lookup_address()
+    }
+
+    /// The bytes of an expression in the rule at `address`.
+    pub fn expression(self, address: u64, expression: Expression) -> Option<&'a [u8]> {
+        let covers =
+            |table: &&Table| matches!(table.function(self, address), Coverage::Function(_));
+        let section = self
+            .tables()
+            .chain(self.coarse_tables())
+            .find(covers)?
+            .expressions();
+        section
+            .get(expression.start as usize..)?
+            .get(..expression.length.into())
+    }
+
+    /// Whether `address`, which no FDE covers, lies in a small hole of a large `.eh_frame`. The
+    /// compiler wrote tables for such a binary, so the hole is a start-up stub or assembly.
+    pub fn is_in_hole(self, address: u64) -> bool {
+        const LARGE_TABLE: usize = 200;
+        const SMALL_HOLE: u64 = 1024;
+        let Some(Table::Dwarf(table)) = self.main.tables.first() else {
+            return false;
+        };
+        let start = address - self.code_before(address).len() as u64;
+        let code = start..address.saturating_add(self.code(address).len() as u64);
+        let hole = overlap(&table.gap(address), &code);
+        table.len() >= LARGE_TABLE && hole.end.saturating_sub(hole.start) <= SMALL_HOLE
+    }
+}
+
+#[inline]
+fn bytes_from<'a>(sections: impl IntoIterator<Item = &'a Section>, address: u64) -> &'a [u8] {
+    let mut parts = sections
+        .into_iter()
+        .filter_map(|it| Some(it.split_at(address)?.1));
+    parts.find(|from| !from.is_empty()).unwrap_or_default()
+}

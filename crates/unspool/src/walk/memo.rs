@@ -1,0 +1,69 @@
+//! The latest answers of the lookup, for the plain walk.
+
+use alloc::boxed::Box;
+
+use crate::lookup::{Answer, Evidence, Lookup, Outcome};
+use crate::module::{Place, Site, Wanted};
+use crate::rule::Rule;
+use crate::support::slots;
+use crate::{Arch, CodeAddress, End, Options};
+
+/// How many answers are kept, with a rule for every register.
+const ANSWERS: usize = 512;
+/// How many calls are remembered to stay in their module, or not to.
+const CALLS: usize = 128;
+
+/// A handle's id, a module address, and the evidence that the lookup began with.
+type Key = Option<(u64, CodeAddress, Evidence)>;
+
+pub(crate) struct Memo {
+    pub lookup: Lookup,
+    answers: Box<[(Key, Answer<Rule>); ANSWERS]>,
+    /// A handle's id, a module address, and the verdict.
+    calls: [(u64, u64, bool); CALLS],
+}
+
+impl Memo {
+    pub fn new(options: &Options) -> Self {
+        let unused = Answer::new(Evidence::Nothing, Outcome::End(End::NoUnwindInfo));
+        Self {
+            lookup: Lookup::new(options),
+            answers: slots::filled((None, unused)),
+            calls: [(0, 0, false); CALLS],
+        }
+    }
+
+    /// [`Lookup::at`], remembered.
+    pub fn at<'a>(
+        &mut self,
+        arch: Arch,
+        place: Place<'a>,
+        from: Evidence,
+    ) -> Result<&Answer<Rule>, Wanted<'a>> {
+        let key = place
+            .site()
+            .map(|site| (site.handle.id(), site.address, from));
+        let mixed = key.map_or(0, |(id, address, _)| {
+            address.address() ^ id << 40 ^ (from as u64) << 36
+        });
+        let kept = &mut self.answers[slots::index::<ANSWERS>(mixed)];
+        if key.is_none() || kept.0 != key {
+            *kept = (key, self.lookup.at(arch, place, from)?);
+        }
+        Ok(&kept.1)
+    }
+
+    /// Whether the call before a return address cannot have entered generated code.
+    ///
+    /// Generated code that keeps no frame pointer leaves its caller's in place, and that leads to a true
+    /// return address of a frame further up. Such an address mostly gives itself away by its call.
+    pub fn call_stays_in_module(&mut self, site: &Site<'_>) -> bool {
+        let (id, address) = (site.handle.id(), site.address.address());
+        let kept = &mut self.calls[slots::index::<CALLS>(address ^ id << 40)];
+        if (kept.0, kept.1) != (id, address) {
+            let stays = crate::sources::code::call_stays_in_module(site.main.image(), address);
+            *kept = (id, address, stays);
+        }
+        kept.2
+    }
+}
