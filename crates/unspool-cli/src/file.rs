@@ -1,25 +1,28 @@
-//! `-o`: a file that appears under its name only when it is whole.
+//! `-o`: whatever a shell's `>` could write to, and a file only once its contents are whole.
+//!
+//! A regular file's contents gather in a temporary file that has no name, so a run that fails or is
+//! killed leaves nothing behind. They are then copied and not renamed into place, so the file keeps
+//! its links, its owner and its permissions.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use same_file::Handle;
-use tempfile::NamedTempFile;
 
 use crate::input::Input;
 
+/// Linux follows no more in one path.
+const MAX_LINKS: usize = 40;
+
 pub struct Output {
     name: String,
-    sink: Sink,
-}
-
-enum Sink {
-    Standard,
-    /// A FIFO or a device, which cannot be replaced.
-    Stream(File),
-    Temporary(NamedTempFile, PathBuf),
+    /// What is written to: the output itself, or the temporary file.
+    file: File,
+    /// Where a temporary file's contents belong.
+    destination: Option<PathBuf>,
+    contents: Contents,
 }
 
 /// What an output holds.
@@ -28,39 +31,47 @@ pub enum Contents {
     Text,
     #[cfg(any(feature = "flame", feature = "pprof"))]
     Binary,
-    /// Like perf's own, it is for its owner alone.
+    /// Like perf's own, a new one is for its owner alone.
     Recording,
 }
 
 impl Output {
     /// Opens the output before the work starts, so that a wrong path costs no time.
     pub fn create(path: &Path, input: &Input, contents: Contents) -> Result<Self> {
-        if path.as_os_str() == "-" {
-            ensure!(
-                contents == Contents::Text || !io::stdout().is_terminal(),
-                "standard output is a terminal; give -o FILE"
-            );
-            return Ok(Self {
-                name: "standard output".to_owned(),
-                sink: Sink::Standard,
-            });
-        }
-        let name = path.display().to_string();
-        let sink = if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
-            File::options().write(true).open(path).map(Sink::Stream)
-        } else {
-            let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-            ensure!(
-                !is_input(&path, input),
-                "{name}: it is the input, which is never overwritten"
-            );
-            temporary(&path, contents).map(|file| Sink::Temporary(file, path))
+        let (name, opened) = match path.as_os_str() == "-" {
+            true => ("standard output".to_owned(), standard_output()),
+            false => (path.display().to_string(), open(path)),
         };
-        // A temporary file's error names that file, which the user has never heard of.
-        let sink = sink
-            .map_err(|error| io::Error::from(error.kind()))
-            .with_context(|| format!("cannot write {name}"))?;
-        Ok(Self { name, sink })
+        let cannot_write = || format!("cannot write {name}");
+        let (file, destination) = match opened.with_context(cannot_write)? {
+            Target::Stream(file) => {
+                ensure!(
+                    contents == Contents::Text || !file.is_terminal(),
+                    "{name} is a terminal; give -o FILE"
+                );
+                refuse_input(&file, path, input).context(name.clone())?;
+                (file, None)
+            }
+            Target::Existing(file, path) => {
+                refuse_input(&file, &path, input).context(name.clone())?;
+                // The file may be writable in a folder that is not.
+                let temporary = tempfile::tempfile_in(folder_of(&path));
+                let temporary = temporary.or_else(|_| tempfile::tempfile());
+                (temporary.with_context(cannot_write)?, Some(path))
+            }
+            Target::New(path) => {
+                // The error would name a temporary file, which the user has never heard of.
+                let temporary = tempfile::tempfile_in(folder_of(&path))
+                    .map_err(|error| io::Error::from(error.kind()));
+                (temporary.with_context(cannot_write)?, Some(path))
+            }
+        };
+        Ok(Self {
+            name,
+            file,
+            destination,
+            contents,
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -69,18 +80,11 @@ impl Output {
 
     /// The file, if it is one that can seek.
     pub fn seekable(&self) -> Option<&File> {
-        match &self.sink {
-            Sink::Temporary(file, _) => Some(file.as_file()),
-            _ => None,
-        }
+        self.destination.as_ref().map(|_| &self.file)
     }
 
     pub fn writer(&self) -> Box<dyn Write + '_> {
-        match &self.sink {
-            Sink::Standard => Box::new(io::stdout().lock()),
-            Sink::Stream(file) => Box::new(file),
-            Sink::Temporary(file, _) => Box::new(file.as_file()),
-        }
+        Box::new(&self.file)
     }
 
     #[cfg(feature = "flame")]
@@ -91,44 +95,137 @@ impl Output {
         self.finish()
     }
 
-    /// Gives the file its name. Without this it is removed.
+    /// Puts the contents in their place. Without this they are dropped. Only the exit may follow,
+    /// since from here on the process outlasts an interrupt.
     pub fn finish(self) -> Result<()> {
-        let result = match self.sink {
-            Sink::Standard => io::stdout().flush(),
-            Sink::Stream(_) => Ok(()),
-            // Some file systems report a full disk only when the data is written out.
-            Sink::Temporary(file, path) => file
-                .as_file()
-                .sync_data()
-                .and_then(|()| Ok(file.persist(path).map(drop)?)),
+        let Some(path) = &self.destination else {
+            return Ok(());
         };
-        result.with_context(|| format!("cannot write {}", self.name))
+        ignore_interrupts()
+            .and_then(|()| self.deliver(path))
+            .with_context(|| format!("cannot write {}", self.name))
+    }
+
+    fn deliver(&self, path: &Path) -> io::Result<()> {
+        let is_new = !path.exists();
+        let mut options = File::options();
+        options.write(true).create(true).truncate(false);
+        if self.contents == Contents::Recording {
+            #[cfg(unix)]
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        }
+        let result = overwrite(&options.open(path)?, &self.file);
+        if result.is_err() && is_new {
+            let _ = fs::remove_file(path);
+        }
+        result
     }
 }
 
-fn is_input(path: &Path, input: &Input) -> bool {
-    let Ok(output) = Handle::from_path(path) else {
-        return false;
+/// Writes what goes past the old end first. If the disk has no room for it, the old file is intact.
+fn overwrite(file: &File, contents: &File) -> io::Result<()> {
+    let copy = |start, end: u64| {
+        let (mut from, mut to) = (contents, file);
+        from.seek(SeekFrom::Start(start))?;
+        to.seek(SeekFrom::Start(start))?;
+        io::copy(&mut from.take(end - start), &mut to)?;
+        // Some file systems report a full disk only when the data is written out.
+        to.sync_data()
     };
-    if input.is_stdin() {
-        return Handle::stdin().is_ok_and(|stdin| stdin == output);
+    let (old, new) = (file.metadata()?.len(), contents.metadata()?.len());
+    if new > old {
+        copy(old, new).inspect_err(|_| drop(file.set_len(old)))?;
     }
-    if input.path.is_dir() {
-        return input
-            .path
-            .canonicalize()
-            .is_ok_and(|folder| path.starts_with(folder));
-    }
-    input.path.is_file() && Handle::from_path(&input.path).is_ok_and(|file| file == output)
+    copy(0, old.min(new))?;
+    file.set_len(new)
 }
 
-fn temporary(path: &Path, contents: Contents) -> io::Result<NamedTempFile> {
-    let mut builder = tempfile::Builder::new();
-    if contents != Contents::Recording {
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+fn ignore_interrupts() -> io::Result<()> {
+    use signal_hook::consts::{SIGINT, SIGTERM};
+    #[cfg(unix)]
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Default::default())?;
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Default::default())?;
     }
-    builder
-        .prefix(".unspool-")
-        .tempfile_in(path.parent().unwrap_or(Path::new(".")))
+    Ok(())
+}
+
+/// What a path leads to.
+enum Target {
+    /// A descriptor, a FIFO or a device, which is written as the work goes.
+    Stream(File),
+    Existing(File, PathBuf),
+    New(PathBuf),
+}
+
+fn open(given: &Path) -> io::Result<Target> {
+    let mut path = given.to_owned();
+    for _ in 0..MAX_LINKS {
+        #[cfg(unix)]
+        if let Some(file) = own_descriptor(&path) {
+            return file.map(Target::Stream);
+        }
+        let Ok(link) = fs::read_link(&path) else {
+            break;
+        };
+        path = folder_of(&path).join(link);
+    }
+    let names_folder = given.to_string_lossy().ends_with(std::path::is_separator);
+    match File::options().write(true).open(given) {
+        Ok(file) if file.metadata()?.is_file() => Ok(Target::Existing(file, given.to_owned())),
+        Ok(file) => Ok(Target::Stream(file)),
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        Err(error) if names_folder || path.file_name().is_none() => Err(error),
+        Err(_) => Ok(Target::New(path)),
+    }
+}
+
+fn standard_output() -> io::Result<Target> {
+    #[cfg(unix)]
+    let copy = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned();
+    #[cfg(windows)]
+    let copy = std::os::windows::io::AsHandle::as_handle(&io::stdout()).try_clone_to_owned();
+    Ok(Target::Stream(copy?.into()))
+}
+
+/// A copy of the descriptor that `/dev/fd/N` stands for. Linux would open its file anew, at the
+/// start and without `O_APPEND`, and cannot open a socket at all.
+#[cfg(unix)]
+fn own_descriptor(path: &Path) -> Option<io::Result<File>> {
+    let number = path.file_name()?.to_str()?.parse::<u16>().ok()?;
+    let folder = folder_of(path).canonicalize().ok()?;
+    ["/dev/fd", "/proc/self/fd", "/proc/thread-self/fd"]
+        .into_iter()
+        .find(|ours| fs::canonicalize(ours).is_ok_and(|ours| ours == folder))?;
+    Some(fs::symlink_metadata(path).and_then(|_| {
+        // SAFETY: the descriptor is open, as it is listed, and no other thread runs yet to close it.
+        let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(number.into()) };
+        Ok(descriptor.try_clone_to_owned()?.into())
+    }))
+}
+
+fn folder_of(path: &Path) -> &Path {
+    let parent = path.parent().filter(|parent| *parent != Path::new(""));
+    parent.unwrap_or(Path::new("."))
+}
+
+/// `path` is the one by which `file` was opened.
+fn refuse_input(file: &File, path: &Path, input: &Input) -> Result<()> {
+    if !file.metadata()?.is_file() {
+        return Ok(());
+    }
+    let output = Handle::from_file(file.try_clone()?)?;
+    let source = input.path();
+    let is_input = if input.is_stdin() {
+        Handle::stdin().is_ok_and(|stdin| stdin == output)
+    } else if source.is_dir() {
+        let path = path.canonicalize().unwrap_or_default();
+        source
+            .canonicalize()
+            .is_ok_and(|folder| path.starts_with(folder))
+    } else {
+        source.is_file() && Handle::from_path(source).is_ok_and(|file| file == output)
+    };
+    ensure!(!is_input, "it is the input, which is never overwritten");
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! The options that say what to read and where its binaries are, and the loop over its samples.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -61,7 +61,7 @@ impl Lookup {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Unwinding")]
 pub struct Walk {
     /// Keep at most this many frames of each stack [default: 4096 user frames]
@@ -81,7 +81,7 @@ impl Walk {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Input")]
 pub struct Input {
     /// The recording: a file, a folder from --threads or --kcore, or - for standard input
@@ -91,7 +91,10 @@ pub struct Input {
         value_name = "FILE",
         default_value = "perf.data"
     )]
-    pub path: PathBuf,
+    path: PathBuf,
+    /// The same as -i
+    #[arg(value_name = "FILE", conflicts_with = "path")]
+    file: Option<PathBuf>,
     /// The recorded machine's architecture, for a recording that has lost its header
     #[arg(long, value_parser = arch_parser())]
     arch: Option<Arch>,
@@ -130,15 +133,24 @@ fn arch_parser() -> impl TypedValueParser<Value = Arch> {
 }
 
 impl Input {
+    pub fn path(&self) -> &Path {
+        self.file.as_ref().unwrap_or(&self.path)
+    }
+
+    #[cfg(feature = "flame")]
+    pub fn set_path(&mut self, path: &Path) {
+        self.file = Some(path.to_owned());
+    }
+
     pub fn is_stdin(&self) -> bool {
-        self.path.as_os_str() == "-"
+        self.path().as_os_str() == "-"
     }
 
     pub fn name(&self) -> String {
         if self.is_stdin() {
             "standard input".to_owned()
         } else {
-            self.path.display().to_string()
+            self.path().display().to_string()
         }
     }
 
@@ -157,7 +169,7 @@ impl Input {
             outlast_first_interrupt()?;
             Recording::from_reader(io::stdin(), &self.name(), session)?
         } else {
-            Recording::open(&self.path, session)?
+            Recording::open(self.path(), session)?
         };
         self.lookup.check_folders();
         Ok(recording)

@@ -10,6 +10,7 @@ mod output;
 mod progress;
 mod report;
 mod script;
+mod select;
 mod stacks;
 mod text;
 
@@ -22,6 +23,7 @@ Examples:
   perf record --call-graph dwarf ./app     Record, with a snapshot of the stack in each sample
   unspool script                           Print each sample's stack, as perf script does
   unspool check                            Can this profile be trusted, and what should change?
+  unspool report                           List the hottest functions
   unspool flame -o flame.svg               Draw a flame graph
   unspool core core.4242                   Print every thread of a core dump
 
@@ -39,6 +41,7 @@ struct Arguments {
 enum Command {
     Script(script::Script),
     Check(check::Check),
+    Report(report::table::Report),
     Fold(report::fold::Fold),
     #[cfg(feature = "flame")]
     Flame(report::flame::Flame),
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
     let result = match Arguments::parse().command {
         Command::Script(script) => script.run(),
         Command::Check(check) => check.run(),
+        Command::Report(report) => report.run(),
         Command::Fold(fold) => fold.run(),
         #[cfg(feature = "flame")]
         Command::Flame(flame) => flame.run(),

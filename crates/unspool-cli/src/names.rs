@@ -1,5 +1,6 @@
 //! The options for names, and names as printable text.
 
+use std::borrow::Cow;
 use std::path::Path;
 
 use clap::Args;
@@ -10,7 +11,7 @@ use unspool_symbols::{Kallsyms, Names, Symbolizer};
 
 use crate::input::Lookup;
 use crate::output::warn;
-use crate::text::printable;
+use crate::text::{file_name, printable};
 
 #[derive(Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Names")]
@@ -59,6 +60,25 @@ impl Site {
         self.dso.len() + bytes(&self.function) + self.inlined.iter().map(bytes).sum::<usize>()
     }
 
+    /// From the innermost to the one whose code it is.
+    pub fn functions(&self) -> impl DoubleEndedIterator<Item = &Function> {
+        self.inlined.iter().chain([&self.function])
+    }
+
+    /// What the reports call one of its functions. Without a name, that is its binary.
+    pub fn label<'a>(&'a self, function: &'a Function) -> Cow<'a, str> {
+        match &function.name {
+            Some(name) => name.into(),
+            None if self.dso.starts_with('[') => (&self.dso).into(),
+            None => format!("[{}]", file_name(&self.dso)).into(),
+        }
+    }
+
+    /// Whether its label is shared by all the functions of its binary that have no name.
+    pub fn is_anonymous(&self) -> bool {
+        self.function.name.is_none()
+    }
+
     /// A place in a mapping, with no names yet.
     pub fn new(dso: &[u8], dso_offset: u64) -> Self {
         Self {
@@ -69,7 +89,7 @@ impl Site {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Function {
     pub name: Option<String>,
     pub source: Option<(String, u32)>,

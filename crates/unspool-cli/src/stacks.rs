@@ -12,6 +12,11 @@ use unspool_perf::{Location, Recording, Region, Sample, SampleChecker};
 use crate::input::Input;
 use crate::names::{Detail, NameOptions, Namer, Site, printed_address};
 use crate::output::warn;
+use crate::select::frames::{FrameFilter, Matches};
+use crate::select::{Select, Selection};
+
+/// The addresses of which it is remembered whether they match `--focus` and `--ignore`.
+const MAX_MATCHES: usize = 1 << 20;
 
 /// The names of one stack, which a recursion through a function with a huge name multiplies.
 pub const MAX_STACK_BYTES: usize = 64 << 20;
@@ -27,7 +32,7 @@ pub fn check_size(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct StackOptions {
     #[command(flatten)]
     pub input: Input,
@@ -41,52 +46,22 @@ pub struct StackOptions {
     stitch: bool,
     #[command(flatten)]
     pub select: Select,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Selecting samples")]
-pub struct Select {
-    /// Only this event, with or without its modifiers (repeatable)
-    #[arg(short, long, value_name = "NAME")]
-    pub event: Vec<String>,
-    /// Only these processes
-    #[arg(long, value_name = "PID,...", value_delimiter = ',')]
-    pid: Vec<i32>,
-    /// Only these threads
-    #[arg(long, value_name = "TID,...", value_delimiter = ',')]
-    tid: Vec<i32>,
-    /// Only threads with these names
-    #[arg(
-        short,
-        long,
-        alias = "comms",
-        value_name = "NAME,...",
-        value_delimiter = ','
-    )]
-    comm: Vec<String>,
-}
-
-impl Select {
-    pub fn takes(&self, sample: &Sample<'_>) -> bool {
-        fn any<T>(wanted: &[T], test: impl Fn(&T) -> bool) -> bool {
-            wanted.is_empty() || wanted.iter().any(test)
-        }
-        let is_event = |name: &String| {
-            let rest = sample.event().name().strip_prefix(name.as_str());
-            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with([':', '/']))
-        };
-        any(&self.event, is_event)
-            && any(&self.pid, |&pid| pid == sample.pid())
-            && any(&self.tid, |&tid| tid == sample.tid())
-            && any(&self.comm, |comm| comm.as_bytes() == sample.comm())
-    }
+    /// Only the stacks with which threads went to sleep, each weighing the time until it ran again
+    #[arg(long, help_heading = "Selecting samples")]
+    pub off_cpu: bool,
+    #[command(flatten)]
+    frames: FrameFilter,
 }
 
 impl StackOptions {
     pub fn open<T>(&self, detail: Detail) -> Result<(Recording, Stacks<T>)> {
-        let recording = self
-            .input
-            .open(self.input.session().with_stitching(self.stitch))?;
+        let session = self.input.session().with_stitching(self.stitch);
+        let recording = self.input.open(session.with_off_cpu(self.off_cpu))?;
+        let detail = if self.frames.is_empty() {
+            detail
+        } else {
+            detail.max(Detail::Symbols)
+        };
         let mut namer = Namer::new(
             self.names,
             detail,
@@ -94,10 +69,13 @@ impl StackOptions {
             recording.kallsyms_path(),
         );
         let stacks = Stacks {
+            selection: self.select.of(&recording)?,
+            filter: self.frames.clone(),
+            matches: HashMap::default(),
             calls: self.tail_calls.then(|| calls_of(&recording, &mut namer)),
             namer,
             sites: HashMap::default(),
-            new_bytes: 0,
+            bytes: 0,
             max_stack: self.input.walk.max_stack.unwrap_or(usize::MAX),
         };
         Ok((recording, stacks))
@@ -105,24 +83,25 @@ impl StackOptions {
 
     /// Why no sample was taken.
     pub fn why_empty(&self, recording: &Recording) -> String {
-        let events: Vec<_> = recording
-            .session()
-            .events()
-            .iter()
+        let events = recording.session().events().iter();
+        let events = events
             .map(|event| event.name())
-            .collect();
-        match recording.session().stats().samples() {
-            0 => format!("{}: the recording has no samples", self.input.name()),
-            _ => format!(
-                "{}: no sample fits the selection (the events are {})",
-                self.input.name(),
-                events.join(", ")
+            .collect::<Vec<_>>()
+            .join(", ");
+        let why = match recording.session().stats().samples() {
+            0 => "the recording has no samples".to_owned(),
+            _ if self.off_cpu => format!(
+                "no sleep was recorded or fits the selection (the events are {events}; --off-cpu needs \
+                 `perf record -e context-switches -c 1 --switch-events`)"
             ),
-        }
+            _ => format!("no sample fits the selection (the events are {events})"),
+        };
+        format!("{}: {why}", self.input.name())
     }
 
-    pub fn report_warnings(&self, recording: &Recording, is_empty: bool) {
+    pub fn report_warnings<T>(&self, recording: &Recording, stacks: &Stacks<T>, is_empty: bool) {
         self.input.report_warnings(recording);
+        stacks.selection.lack().into_iter().for_each(warn);
         if is_empty {
             warn(self.why_empty(recording));
         }
@@ -162,43 +141,89 @@ pub trait Format {
 pub struct Stacks<T> {
     namer: Namer,
     calls: Option<SampleChecker>,
-    sites: HashMap<(u64, u64), T>,
-    /// Of the names that were first met in the current sample.
-    new_bytes: usize,
+    selection: Selection,
+    filter: FrameFilter,
+    matches: HashMap<(u64, u64), Matches>,
+    /// Each with the length of its names. `None` for one that is hidden.
+    sites: HashMap<(u64, u64), (Option<T>, u32)>,
+    /// Of the names in the current sample so far.
+    bytes: usize,
     max_stack: usize,
 }
 
 impl<T: Copy> Stacks<T> {
+    /// Whether a sample fits the selection.
+    #[inline]
+    pub fn takes(&mut self, sample: &Sample<'_>) -> bool {
+        self.selection.takes(sample) && (!self.filter.judges_stacks() || self.takes_frames(sample))
+    }
+
+    fn takes_frames(&mut self, sample: &Sample<'_>) -> bool {
+        if self.matches.len() > MAX_MATCHES {
+            self.matches.clear();
+        }
+        let mut stack = Matches::default();
+        for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
+            let left = self.tail_caller(sample, depth);
+            for (frame, location) in left.into_iter().chain([(frame, location)]) {
+                let judge = || {
+                    self.filter
+                        .matches(&self.namer.frame(&frame, &location, sample.kernel()))
+                };
+                stack.add(
+                    *self
+                        .matches
+                        .entry(key(&frame, &location))
+                        .or_insert_with(judge),
+                );
+            }
+        }
+        self.filter.takes(stack)
+    }
+
     /// Gives a sample's frames to `format`, from the sampled one outwards.
     #[inline]
     pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) -> Result<()> {
-        self.new_bytes = 0;
+        self.bytes = 0;
         for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
-            if let Some(start) = self
-                .calls
-                .as_mut()
-                .and_then(|calls| calls.check(sample, depth)?.tail_caller())
-            {
-                let frame = Frame::new(CodeAddress::Exact(start), Method::Code);
-                let site = self.site(sample, &frame, &sample.locate(start), format)?;
-                format.add_frame(
+            if let Some((frame, location)) = self.tail_caller(sample, depth) {
+                let is_tail_caller = true;
+                self.show(
+                    sample,
                     Shown {
                         frame,
-                        is_tail_caller: true,
+                        is_tail_caller,
                     },
-                    site,
-                );
+                    &location,
+                    format,
+                )?;
             }
-            let site = self.site(sample, &frame, &location, format)?;
-            format.add_frame(
+            let is_tail_caller = false;
+            self.show(
+                sample,
                 Shown {
                     frame,
-                    is_tail_caller: false,
+                    is_tail_caller,
                 },
-                site,
-            );
+                &location,
+                format,
+            )?;
         }
         Ok(())
+    }
+
+    /// With `--tail-calls`, the function that the frame at this depth called and a tail call left.
+    #[inline]
+    fn tail_caller<'a>(
+        &mut self,
+        sample: &Sample<'a>,
+        depth: usize,
+    ) -> Option<(Frame, Location<'a>)> {
+        let start = self.calls.as_mut()?.check(sample, depth)?.tail_caller()?;
+        Some((
+            Frame::new(CodeAddress::Exact(start), Method::Code),
+            sample.locate(start),
+        ))
     }
 
     /// Why the frames that are shown go no further.
@@ -219,23 +244,31 @@ impl<T: Copy> Stacks<T> {
     }
 
     #[inline]
-    fn site(
+    fn show(
         &mut self,
         sample: &Sample<'_>,
-        frame: &Frame,
+        shown: Shown,
         location: &Location<'_>,
         format: &mut impl Format<Site = T>,
-    ) -> Result<T> {
-        let key = key(frame, location);
-        if let Some(&site) = self.sites.get(&key) {
-            return Ok(site);
+    ) -> Result<()> {
+        let key = key(&shown.frame, location);
+        let (site, bytes) = match self.sites.get(&key) {
+            Some(&known) => known,
+            None => {
+                let site = self.namer.frame(&shown.frame, location, sample.kernel());
+                let site = self.filter.without_hidden(site);
+                let bytes = site.as_ref().map_or(0, Site::bytes);
+                check_size(bytes)?;
+                let site = site.map(|site| format.add_site(site, sample, &shown.frame));
+                *self.sites.entry(key).or_insert((site, bytes as u32))
+            }
+        };
+        self.bytes += bytes as usize;
+        check_size(self.bytes)?;
+        if let Some(site) = site {
+            format.add_frame(shown, site);
         }
-        let site = self.namer.frame(frame, location, sample.kernel());
-        self.new_bytes += site.bytes();
-        check_size(self.new_bytes)?;
-        let site = format.add_site(site, sample, frame);
-        self.sites.insert(key, site);
-        Ok(site)
+        Ok(())
     }
 }
 

@@ -34,3 +34,13 @@ pub fn file_name(path: &str) -> &str {
 pub fn seconds(time: u64) -> String {
     format!("{}.{:09}", time / 1_000_000_000, time % 1_000_000_000)
 }
+
+/// A length of time, to three or four digits.
+pub fn duration(nanoseconds: u64) -> String {
+    let units = [(1_000_000_000, "s"), (1_000_000, "ms"), (1_000, "µs")];
+    let Some((unit, name)) = units.into_iter().find(|&(unit, _)| nanoseconds >= unit) else {
+        return format!("{nanoseconds} ns");
+    };
+    let decimals = if nanoseconds / unit < 100 { 2 } else { 1 };
+    format!("{:.decimals$} {name}", nanoseconds as f64 / unit as f64)
+}

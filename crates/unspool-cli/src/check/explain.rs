@@ -11,7 +11,7 @@ use crate::input::{Input, read_samples};
 use crate::names::{Namer, printed_address};
 use crate::output::print;
 use crate::progress::Progress;
-use crate::stacks::Select;
+use crate::select::Selection;
 use crate::text::{printable, seconds};
 
 /// The nanoseconds that print as this time. As in `script`, digits that are left out were cut off,
@@ -32,7 +32,7 @@ pub fn parse_time(text: &str) -> Result<Range<u64>, &'static str> {
 
 pub fn run(
     input: &Input,
-    select: &Select,
+    select: &mut Selection,
     time: &Range<u64>,
     recording: &mut Recording,
     namer: &mut Namer,

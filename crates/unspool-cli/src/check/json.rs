@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use unspool::{End, Verdict};
 use unspool_perf::{Audit, CodePlace, Recording};
 
-use super::{SHARES, flag};
+use super::size::{SHARES, flag};
 use crate::text::seconds;
 
 pub fn json(audit: &Audit, recording: &Recording) -> Value {
@@ -28,7 +28,7 @@ pub fn json(audit: &Audit, recording: &Recording) -> Value {
     });
     let sizes = SHARES.map(|percent| {
         let size = audit.snapshot_size(f64::from(percent) / 100.0);
-        let size = size.map(|size| json!({"bytes": size.bytes(), "lower_bound": size.is_lower_bound(), "flag": flag(size)}));
+        let size = size.map(|size| json!({"bytes": size.bytes(), "lower_bound": size.is_lower_bound(), "flag": flag(size, percent, audit, recording)}));
         (format!("p{percent}"), Value::from(size))
     });
     let mismatches = audit.mismatches().into_iter().map(|mismatch| {
@@ -53,6 +53,7 @@ pub fn json(audit: &Audit, recording: &Recording) -> Value {
         "calls": calls,
         "blame": blame.collect::<Value>(),
         "snapshot_size": Map::from_iter(sizes),
+        "cut_by_untouched_page": audit.cut_by_untouched_page(),
         "mismatches": mismatches.collect::<Value>(),
         "missing_binaries": missing.collect::<Value>(),
         "lost_records": stats.lost_records(),

@@ -2,21 +2,19 @@
 
 mod explain;
 mod json;
+mod size;
 mod summary;
 
 use anyhow::Result;
 use clap::Args;
-use unspool_perf::{Audit, Recording, SampleChecker, SnapshotSize};
+use unspool_perf::{Audit, Recording, SampleChecker};
 
 use crate::input::{Input, read_samples};
 use crate::names::{Detail, NameOptions, Namer};
-use crate::output::{print, report_problems};
+use crate::output::{print, report_problems, warn};
 use crate::progress::Progress;
-use crate::stacks::{Select, calls_of};
-
-/// What `perf record --call-graph dwarf,N` accepts at most.
-const LARGEST_SNAPSHOT: u64 = 65_528;
-const SHARES: [u8; 2] = [95, 99];
+use crate::select::{Select, Selection};
+use crate::stacks::calls_of;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,17 +51,18 @@ impl Check {
             recording.kallsyms_path(),
         );
         let mut calls = calls_of(&recording, &mut namer);
+        let mut selection = self.select.of(&recording)?;
         if let Some(time) = &self.sample {
             return explain::run(
                 &self.input,
-                &self.select,
+                &mut selection,
                 time,
                 &mut recording,
                 &mut namer,
                 &mut calls,
             );
         }
-        let (audit, outcome) = self.audit(&mut recording, &mut namer, &mut calls)?;
+        let (audit, outcome) = Self::audit(&mut selection, &mut recording, &mut namer, &mut calls)?;
         let text = if self.json {
             format!("{:#}\n", json::json(&audit, &recording))
         } else {
@@ -79,30 +78,21 @@ impl Check {
     }
 
     fn audit(
-        &self,
+        selection: &mut Selection,
         recording: &mut Recording,
         namer: &mut Namer,
         calls: &mut SampleChecker,
     ) -> Result<(Audit, Result<()>)> {
         let mut audit = Audit::new();
         let outcome = read_samples(recording, Progress::new(false), |sample| {
-            if self.select.takes(sample) {
+            if selection.takes(sample) {
                 audit.add(sample, calls, |address, location| {
                     namer.site(address, location, sample.kernel()).function.name
                 });
             }
             Ok(())
         })?;
+        selection.lack().into_iter().for_each(warn);
         Ok((audit, outcome))
     }
-}
-
-/// Where the size is not known, the largest snapshot is the one that will tell.
-fn flag(size: SnapshotSize) -> String {
-    let bytes = if size.is_lower_bound() {
-        LARGEST_SNAPSHOT
-    } else {
-        size.bytes().min(LARGEST_SNAPSHOT)
-    };
-    format!("perf record --call-graph dwarf,{bytes}")
 }

@@ -6,13 +6,17 @@ use anyhow::Result;
 use unspool::{End, Verdict};
 use unspool_perf::{Audit, CodePlace, Recording};
 
-use super::{Check, LARGEST_SNAPSHOT, SHARES, flag};
+use super::Check;
+use super::size::write_sizes;
 use crate::text::{file_name, printable, seconds};
 
 /// To keep to one screen, the text has this many binaries for each end, and functions for each binary.
 const CULPRITS: usize = 2;
 const MISMATCHES: usize = 10;
 const NAME_WIDTH: usize = 72;
+
+const TOO_DEEP: &str = "deeper than the snapshot";
+const UNTOUCHED: &str = "the kernel's copy stops at an untouched page";
 
 impl Check {
     pub(super) fn text(&self, audit: &Audit, recording: &Recording) -> Result<String> {
@@ -73,8 +77,14 @@ impl Check {
                 "  {:<19}{count:>9} {}  {}",
                 end.name(),
                 share(count, audit.samples()),
-                advice(end)
+                advice(end, audit)
             )?;
+            if end == End::SnapshotExhausted && (1..count).contains(&audit.cut_by_untouched_page())
+            {
+                let untouched = audit.cut_by_untouched_page();
+                writeln!(out, "{:>30}  {TOO_DEEP}", count - untouched)?;
+                writeln!(out, "{untouched:>30}  {UNTOUCHED}")?;
+            }
             let functions = audit.functions_to_blame(end);
             for (binary, count) in audit.binaries_to_blame(end).iter().take(listed) {
                 writeln!(out, "{count:>30}  in {}", printable(binary.dso()))?;
@@ -163,51 +173,14 @@ impl Check {
     }
 }
 
-fn write_sizes(out: &mut String, audit: &Audit, recording: &Recording) -> Result<()> {
-    let sizes = recording
-        .session()
-        .events()
-        .iter()
-        .filter_map(|event| event.snapshot_size());
-    let Some(recorded) = sizes.max() else {
-        return Ok(writeln!(
-            out,
-            "\nNo snapshots: record with `perf record --call-graph dwarf`"
-        )?);
-    };
-    writeln!(out, "\nSnapshot size (recorded with {recorded})")?;
-    for percent in SHARES {
-        let Some(size) = audit.snapshot_size(f64::from(percent) / 100.0) else {
-            return Ok(writeln!(
-                out,
-                "  unknown: no stack reached its root or the end of its snapshot"
-            )?);
-        };
-        let (bytes, flag) = (size.bytes(), flag(size));
-        let at_least = if size.is_lower_bound() {
-            "at least "
-        } else {
-            ""
-        };
-        let advice = match () {
-            _ if bytes > LARGEST_SNAPSHOT => {
-                format!(", more than perf takes: {flag}, and --stitch")
-            }
-            _ if size.is_lower_bound() => format!(" (only a lower bound): try {flag}"),
-            _ => format!(": {flag}"),
-        };
-        writeln!(
-            out,
-            "  {percent}% of the stacks need {at_least}{bytes} bytes{advice}"
-        )?;
-    }
-    Ok(())
-}
-
-fn advice(end: End) -> &'static str {
+fn advice(end: End, audit: &Audit) -> &'static str {
     match end {
         End::Root => "complete",
-        End::SnapshotExhausted => "deeper than the snapshot",
+        End::SnapshotExhausted => match audit.cut_by_untouched_page() {
+            0 => TOO_DEEP,
+            count if count == audit.ends(end) => UNTOUCHED,
+            _ => "for two reasons",
+        },
         End::StackSwitch => "the callers are on another stack",
         End::NoUnwindInfo => "needs CFI, or frame pointers in JIT code",
         End::BadUnwindInfo => "the CFI is damaged or false",

@@ -1,24 +1,37 @@
 //! `unspool flame`.
 
+use std::hash::BuildHasher;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use foldhash::fast::FixedState;
 use inferno::flamegraph::color::{Color, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 use unspool::End;
 
-use super::Budget;
-use super::fold::Folded;
+use super::folder::{Folder, Shape, Style};
+use super::lines::{Line, Lines};
+use super::{Budget, Mark, OneEvent};
 use crate::file::{Contents, Output};
 use crate::stacks::StackOptions;
 use crate::text::printable;
 
-const CUT: Color = Color {
-    r: 170,
-    g: 185,
-    b: 210,
-};
+const CUT: Color = Color::new(170, 185, 210);
+
+/// By what a frame's text ends with, its colour and its words in the legend. The rest are warm.
+const KINDS: [(&str, Color, &str); 3] = [
+    ("_[k]", Color::new(185, 145, 225), "purple: kernel"),
+    ("_[j]", Color::new(95, 195, 95), "green: generated"),
+    ("_[i]", Color::new(95, 195, 205), "aqua: inlined"),
+];
+const AFTER_GAP: (Color, &str) = (
+    Color::new(175, 200, 160),
+    "pale: found by frame pointer, so its callee may be missing",
+);
+
+/// Stands for the unit in each tooltip until the graph is drawn. No name holds a control character.
+const UNIT: &str = " \u{1}";
 
 /// What inferno takes for each frame, drawn or not.
 const FRAME_BYTES: usize = 128;
@@ -26,7 +39,8 @@ const FRAME_BYTES: usize = 128;
 const EXAMPLES: &str = "\
 Examples:
   unspool flame -o flame.svg
-  unspool flame --inline --stitch --title 'One build' -o build.svg";
+  unspool flame --inline --stitch --title 'One build' -o build.svg
+  unspool flame after.data --diff before.data -o change.svg";
 
 /// Draw a flame graph, in which cut stacks gather under a frame that names the reason
 #[derive(Args)]
@@ -38,6 +52,11 @@ pub struct Flame {
     /// The heading [default: the recording's name]
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
+    /// Colour each function by how its own samples have changed since this recording
+    #[arg(long, value_name = "OLD")]
+    diff: Option<PathBuf>,
+    #[command(flatten)]
+    shape: Shape,
     #[command(flatten)]
     budget: Budget,
     #[command(flatten)]
@@ -47,43 +66,125 @@ pub struct Flame {
 impl Flame {
     pub fn run(&self) -> Result<()> {
         let output = Output::create(&self.output, &self.stacks.input, Contents::Binary)?;
-        let folded = Folded::read(&self.stacks, true, self.budget)?;
-        let total = folded.lines.total();
-        let text = folded.lines.into_text(self.budget, FRAME_BYTES)?;
-        if text.is_empty() {
-            folded.outcome?;
-            bail!(
-                "{}, so there is nothing to draw",
-                folded.why_empty.unwrap_or_default()
-            );
+        let mut folder = Folder::new(Style::Annotated, self.shape, self.budget);
+        if let Some(old) = &self.diff {
+            let mut earlier = self.stacks.clone();
+            earlier.input.set_path(old);
+            Output::create(&self.output, &earlier.input, Contents::Binary)?;
+            if let Some(why_empty) = folder.read(&earlier)?? {
+                bail!("{why_empty}, so there is nothing to compare with");
+            }
+            folder.set_aside();
         }
+        let outcome = folder.read(&self.stacks)?;
+        if let Ok(Some(why_empty)) = outcome {
+            bail!("{why_empty}, so there is nothing to draw");
+        }
+        let event = std::mem::take(&mut folder.event);
+        let lines = folder.into_lines();
+        if lines.stacks.iter().all(|line| line.period == 0) {
+            return outcome.map(drop);
+        }
+        output.finish_with(self.draw(lines, &event)?.as_bytes())?;
+        outcome.map(drop)
+    }
+
+    fn draw(&self, lines: Lines, event: &OneEvent) -> Result<String> {
+        let name = self.stacks.input.name();
+        let sum = |period: fn(&Line) -> u64| {
+            let sum = lines
+                .stacks
+                .iter()
+                .map(period)
+                .try_fold(0, u64::checked_add);
+            // inferno subtracts them as signed numbers.
+            sum.filter(|&sum| self.diff.is_none() || sum < 1 << 63)
+                .with_context(|| {
+                    format!("{name}: damaged: its periods add up to more than 64 bits")
+                })
+        };
+        let (now, before) = (sum(|line| line.period)?, sum(|line| line.earlier)?);
+        let gone = sum(|line| if line.period == 0 { line.earlier } else { 0 })?;
+        let text = lines.into_text(self.budget, FRAME_BYTES)?;
+
         let mut palette = PaletteMap::default();
-        for end in End::ALL {
-            palette.insert(format!("[{end}]"), CUT);
-        }
+        let subtitle = if self.diff.is_some() {
+            let [now, before, gone] = [now, before, gone].map(|period| event.amount(period));
+            format!(
+                "red: more, blue: less. {now}, from {before}, of which {gone} in stacks that are gone"
+            )
+        } else {
+            colour(&text, &mut palette).join("; ")
+        };
         let mut options = Options::default();
-        options.title = printable(
-            self.title
-                .clone()
-                .unwrap_or_else(|| self.stacks.input.name())
-                .as_bytes(),
-        )
-        .into_owned();
-        options.count_name = printable(folded.event.as_bytes()).into_owned();
+        options.title = printable(self.title.as_ref().unwrap_or(&name).as_bytes()).into_owned();
+        options.subtitle = Some(subtitle).filter(|text| !text.is_empty());
+        options.count_name = UNIT.trim_start().to_owned();
         options.deterministic = true;
         options.text_truncate_direction = TextTruncateDirection::Right;
         options.palette_map = Some(&mut palette);
 
-        total.with_context(|| {
-            format!(
-                "{}: damaged: its periods add up to more than 64 bits",
-                self.stacks.input.name()
-            )
-        })?;
         let mut svg = Vec::new();
         flamegraph::from_lines(&mut options, text.lines(), &mut svg)
             .context("cannot draw the flame graph")?;
-        output.finish_with(&svg)?;
-        folded.outcome
+        Ok(with_amounts(&String::from_utf8(svg)?, event))
     }
+}
+
+/// Gives a colour to each frame that is not a plain function, and returns the legend.
+fn colour(text: &str, palette: &mut PaletteMap) -> Vec<&'static str> {
+    for end in End::ALL {
+        palette.insert(format!("[{end}]"), CUT);
+    }
+    let mut legend = Vec::new();
+    let stacks = text
+        .lines()
+        .filter_map(|line| Some(line.rsplit_once(' ')?.0));
+    for frame in stacks.flat_map(|stack| stack.split(';')) {
+        if !frame.ends_with(']') || palette.get(frame).is_some() {
+            continue;
+        }
+        let kind = KINDS.iter().find(|(ending, ..)| frame.ends_with(ending));
+        let (base, words) = match kind {
+            _ if frame.contains(Mark::FramePointer.suffix()) => AFTER_GAP,
+            Some(&(_, base, words)) => (base, words),
+            None => continue,
+        };
+        // Neighbours of one kind need different shades.
+        let shade = (FixedState::default().hash_one(frame) % 30) as u8;
+        palette.insert(
+            frame,
+            Color::new(base.r + shade, base.g + shade, base.b + shade),
+        );
+        if !legend.contains(&words) {
+            legend.push(words);
+        }
+    }
+    legend.sort_unstable();
+    legend
+}
+
+/// inferno's tooltips read `name (2,004,008 UNIT, 0.58%)`, with one unit for all and no fractions.
+fn with_amounts(svg: &str, event: &OneEvent) -> String {
+    let mut out = String::with_capacity(svg.len());
+    let name = event
+        .label
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;");
+    for piece in svg.split_inclusive(UNIT) {
+        let Some((before, count)) = piece
+            .strip_suffix(UNIT)
+            .and_then(|piece| piece.rsplit_once('('))
+        else {
+            out.push_str(piece);
+            continue;
+        };
+        let amount = match count.replace(',', "").parse() {
+            Ok(period) if event.is_time => event.amount(period),
+            _ => format!("{count} {name}"),
+        };
+        out.extend([before, "(", &amount]);
+    }
+    out
 }

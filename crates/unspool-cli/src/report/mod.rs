@@ -1,17 +1,29 @@
-//! The reports, which add up equal stacks: `fold`, `flame` and `pprof`.
+//! The reports, which add up equal stacks: `report`, `fold`, `flame` and `pprof`.
 
 #[cfg(feature = "flame")]
 pub mod flame;
 pub mod fold;
+mod folder;
 mod lines;
 #[cfg(feature = "pprof")]
 pub mod pprof;
+pub mod table;
 
+use std::collections::BTreeSet;
 use std::hash::Hash;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use foldhash::HashMap;
+use unspool::{End, Frame, Method};
+use unspool_perf::{Region, Sample};
+
+use crate::input::read_samples;
+use crate::names::Detail;
+use crate::output::warn;
+use crate::progress::Progress;
+use crate::stacks::{Format, Shown, StackOptions};
+use crate::text::{duration, printable};
 
 /// What a stack takes besides its frames, with its share of a table that is growing.
 const STACK_BYTES: usize = 128;
@@ -31,6 +43,136 @@ impl Budget {
             self.max_memory
         );
         Ok(())
+    }
+}
+
+/// The event that a report shows. The periods of different events do not add up, unless the user
+/// chooses them with `--event`, so otherwise it is that of the first sample.
+#[derive(Default)]
+struct OneEvent {
+    name: Option<String>,
+    /// Its name as text.
+    label: String,
+    /// Whether the periods are nanoseconds.
+    is_time: bool,
+}
+
+impl OneEvent {
+    fn amount(&self, period: u64) -> String {
+        match self.is_time {
+            true => duration(period),
+            false => format!("{period} {}", self.label),
+        }
+    }
+
+    fn amount_of_event(&self, period: u64) -> String {
+        match self.is_time {
+            true => format!("{} of {}", duration(period), self.label),
+            false => self.amount(period),
+        }
+    }
+}
+
+/// Shows `format` the frames of each sample that is selected, and then calls `count`.
+///
+/// The inner error stopped the reading early. If there was none, and no sample, the text says why.
+fn read<F: Format>(
+    options: &StackOptions,
+    event: &mut OneEvent,
+    format: &mut F,
+    mut count: impl FnMut(&mut F, &Sample<'_>, End) -> Result<()>,
+) -> Result<Result<Option<String>>> {
+    let (mut recording, mut stacks) = options.open(Detail::Symbols)?;
+    let (mut left_out, mut is_empty) = (BTreeSet::new(), true);
+    let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
+        if !stacks.takes(sample) {
+            return Ok(());
+        }
+        let name = sample.event().common_name();
+        let is_time = options.off_cpu || sample.event().counts_time();
+        match &event.name {
+            None => {
+                let label = if options.off_cpu { "sleep" } else { name };
+                *event = OneEvent {
+                    name: Some(name.to_owned()),
+                    label: printable(label.as_bytes()).into_owned(),
+                    is_time,
+                }
+            }
+            Some(shown) if shown != name && options.select.event.is_empty() && !options.off_cpu => {
+                left_out.insert(name.to_owned());
+                return Ok(());
+            }
+            Some(_) => event.is_time &= is_time,
+        }
+        is_empty = false;
+        stacks.visit(sample, format)?;
+        count(format, sample, stacks.end(sample))
+    })?;
+    options.report_warnings(&recording, &stacks, false);
+    if !left_out.is_empty() {
+        let others = Vec::from_iter(left_out).join(" or ");
+        warn(format_args!(
+            "only {} is shown; --event chooses {others}",
+            event.label
+        ));
+    }
+    Ok(outcome.map(|()| is_empty.then(|| options.why_empty(&recording))))
+}
+
+/// The kinds of function that have colours of their own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Kind {
+    Native,
+    Kernel,
+    Generated,
+    Inlined,
+}
+
+impl Kind {
+    fn of(sample: &Sample<'_>, frame: &Frame) -> Self {
+        match sample.locate(frame.lookup_address()).region() {
+            Region::Generated { .. } => Self::Generated,
+            Region::Kernel | Region::KernelModule | Region::KernelSymbol { .. } => Self::Kernel,
+            _ if sample.kernel_frames().contains(frame) => Self::Kernel,
+            _ => Self::Native,
+        }
+    }
+}
+
+/// What a report says of a frame that is less than certain. It fits in two bits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Mark {
+    None,
+    Stitched,
+    TailCall,
+    /// A function that keeps no frame pointer may be missing between this frame and its callee.
+    FramePointer,
+}
+
+impl Mark {
+    #[inline]
+    fn of(shown: Shown) -> Self {
+        match shown.frame.method() {
+            _ if shown.is_tail_caller => Self::TailCall,
+            Method::Stitched => Self::Stitched,
+            Method::FramePointer => Self::FramePointer,
+            _ => Self::None,
+        }
+    }
+
+    /// From the low bits of a frame in a key.
+    fn of_frame(frame: u32) -> Self {
+        [
+            Self::None,
+            Self::Stitched,
+            Self::TailCall,
+            Self::FramePointer,
+        ][frame as usize & 3]
+    }
+
+    fn suffix(self) -> &'static str {
+        ["", " [stitched]", " [tail_call]", " [frame_pointer]"][self as usize]
     }
 }
 
@@ -76,6 +218,14 @@ struct Total {
     period: u64,
 }
 
+impl Total {
+    /// A recording with neither a period nor a fixed rate has zero here, and perf counts one.
+    fn add(&mut self, period: u64) {
+        self.samples += 1;
+        self.period = self.period.saturating_add(period.max(1));
+    }
+}
+
 impl Tally {
     /// Counts a sample under the key, and empties the key.
     fn count(&mut self, period: u64) {
@@ -86,11 +236,7 @@ impl Tally {
                 self.totals.entry(self.key.as_slice().into()).or_default()
             }
         };
-        // A recording with neither a period nor a fixed rate has zero here, and perf counts one.
-        *total = Total {
-            samples: total.samples + 1,
-            period: total.period.saturating_add(period.max(1)),
-        };
+        total.add(period);
         self.key.clear();
     }
 }

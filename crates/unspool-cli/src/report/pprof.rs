@@ -18,6 +18,7 @@ use crate::file::{Contents, Output};
 use crate::input::read_samples;
 use crate::names::{Detail, Site};
 use crate::progress::Progress;
+use crate::select::sample_time;
 use crate::stacks::{Format, Shown, StackOptions};
 use crate::text::printable;
 
@@ -49,8 +50,8 @@ impl Pprof {
         let mut builder = Builder::default();
         builder.string("");
         let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
-            if self.stacks.select.takes(sample) {
-                builder.begin(sample, stacks.end(sample).name());
+            if stacks.takes(sample) {
+                builder.begin(sample, stacks.end(sample).name(), self.stacks.off_cpu);
                 stacks.visit(sample, &mut builder)?;
                 builder.tally.count(sample.period());
             }
@@ -58,6 +59,7 @@ impl Pprof {
         })?;
         self.stacks.report_warnings(
             &recording,
+            &stacks,
             builder.tally.totals.is_empty() && outcome.is_ok(),
         );
         let mut gzip = GzEncoder::new(output.writer(), Compression::fast());
@@ -96,9 +98,13 @@ impl Builder {
         }
     }
 
-    fn begin(&mut self, sample: &Sample<'_>, end: &str) {
-        let name = sample.event().name();
-        let is_clock = name.starts_with("cpu-clock") || name.starts_with("task-clock");
+    fn begin(&mut self, sample: &Sample<'_>, end: &str, off_cpu: bool) {
+        let name = if off_cpu {
+            "offcpu-time"
+        } else {
+            sample.event().common_name()
+        };
+        let is_clock = off_cpu || sample.event().counts_time();
         let kind = self.string(&printable(name.as_bytes()));
         let event = proto::ValueType {
             kind,
@@ -112,7 +118,7 @@ impl Builder {
             sample.tid() as u32,
             end as u32,
         ]);
-        if let Some(time) = sample.time() {
+        if let Some(time) = sample_time(sample) {
             let (first, last) = self.times.get_or_insert((time, time));
             (*first, *last) = (time.min(*first), time.max(*last));
         }

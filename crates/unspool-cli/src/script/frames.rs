@@ -27,6 +27,7 @@ pub struct FrameLines {
     pub out: Vec<u8>,
     /// What a frame begins with: a tab, or a space where it shares the header's line.
     pub indent: u8,
+    pub full_source_path: bool,
     fields: Fields,
     sites: Vec<u8>,
 }
@@ -36,6 +37,7 @@ impl FrameLines {
         Self {
             out: Vec::new(),
             indent: b'\t',
+            full_source_path: false,
             fields,
             sites: Vec::new(),
         }
@@ -73,6 +75,7 @@ impl FrameLines {
         self.sites.extend([MARKS, b'\n']);
         if self.fields.has(Field::Srcline) {
             let line = match &function.source {
+                Some((file, line)) if self.full_source_path => format!("  {file}:{line}\n"),
                 Some((file, line)) => format!("  {}:{line}\n", file_name(file)),
                 None => format!("  {}[{:x}]\n", file_name(&site.dso), site.dso_offset),
             };

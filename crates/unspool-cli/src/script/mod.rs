@@ -41,6 +41,9 @@ pub struct Script {
     /// Print times to the nanosecond
     #[arg(long)]
     ns: bool,
+    /// Print the whole path of each source file, with the field srcline
+    #[arg(long)]
+    full_source_path: bool,
     #[command(flatten)]
     stacks: StackOptions,
 }
@@ -55,11 +58,15 @@ pub fn detail(fields: Fields) -> Detail {
 
 impl Script {
     pub fn run(&self) -> Result<()> {
+        // A tracepoint's period is not printed, but the time asleep must be.
+        let period = Choice::parse("+period")
+            .ok()
+            .filter(|_| self.stacks.off_cpu);
         let choice = self
             .fields
             .iter()
             .copied()
-            .fold(Choice::default(), Choice::then);
+            .fold(period.unwrap_or_default(), Choice::then);
         let (mut recording, mut stacks) = self.stacks.open(detail(choice.for_frames()))?;
         let names = recording
             .session()
@@ -71,11 +78,12 @@ impl Script {
             nanoseconds: self.ns,
         };
         let mut lines = FrameLines::new(choice.for_frames());
+        lines.full_source_path = self.full_source_path;
         let mut printer = Printer::default();
         let (mut is_empty, mut lacks_cpu, mut lacks_time) = (true, false, false);
 
         let outcome = read_samples(&mut recording, Progress::new(true), |sample| {
-            if !self.stacks.select.takes(sample) {
+            if !stacks.takes(sample) {
                 return Ok(());
             }
             is_empty = false;
@@ -108,7 +116,7 @@ impl Script {
             warn("some samples have no time to print; record with -T");
         }
         self.stacks
-            .report_warnings(&recording, is_empty && outcome.is_ok());
+            .report_warnings(&recording, &stacks, is_empty && outcome.is_ok());
         // The process is about to end, which frees all this sooner than dropping it would.
         std::mem::forget((recording, stacks));
         outcome

@@ -1,5 +1,6 @@
 use serde_json::{Value, json};
 
+use crate::build::*;
 use crate::{CUT, Folder, SAMPLES};
 
 fn report(folder: &Folder) -> Value {
@@ -30,6 +31,47 @@ fn the_summary_counts_ends_and_calls_and_gives_a_size() {
         folder
             .unspool("check")
             .contains("99% of the stacks need 2048 bytes: perf record --call-graph dwarf,2048")
+    );
+}
+
+#[test]
+fn no_size_is_advised_where_the_copy_stops_at_an_untouched_page() {
+    let (folder, e) = (Folder::new(), Attr::dwarf());
+    std::fs::write(folder.path("bin/1"), program(1, CODE)).unwrap();
+    let cut = |task, stale| {
+        let spec = Spec::in_program(task, 2, "/bin/1", BASE);
+        e.sample(&Spec {
+            stack: vec![0],
+            stale,
+            ..spec
+        })
+    };
+    let mut records = vec![
+        e.load(P, 1, "/bin/1"),
+        e.work(P, 2, "/bin/1"),
+        cut(P, vec![0; 9]),
+    ];
+    std::fs::write(
+        folder.path("perf.data"),
+        Container::new(&e, records.clone()).file(),
+    )
+    .unwrap();
+    let (text, report) = (folder.unspool("check"), report(&folder));
+    assert!(
+        text.contains("50.00%  the kernel's copy stops at an untouched page")
+            && !text.contains("dwarf,"),
+        "{text}"
+    );
+    assert_eq!(report["cut_by_untouched_page"], 1);
+    assert_eq!(report["snapshot_size"]["p95"]["flag"], Value::Null);
+
+    records.push(cut((10, 11), vec![]));
+    std::fs::write(folder.path("perf.data"), Container::new(&e, records).file()).unwrap();
+    let text = folder.unspool("check");
+    assert!(
+        text.contains("1  deeper than the snapshot")
+            && text.contains("of the other stacks need at least"),
+        "{text}"
     );
 }
 

@@ -203,6 +203,7 @@ fn a_report_gives_up_past_its_memory_and_fold_keeps_no_text() {
     folder.capped(100, "fold -o /dev/null", 0, "");
     let reports = [
         "fold",
+        "report",
         #[cfg(feature = "flame")]
         "flame",
         #[cfg(feature = "pprof")]
@@ -227,7 +228,7 @@ fn a_stack_of_huge_names_is_refused() {
     let line = format!("{BASE:x} 10000 {}", "x".repeat(1 << 20));
     fs::write(folder.path("bin/perf-10.map"), line).unwrap();
     let map = e.mmap(P, 0, [BASE, 0x10000, 0], true, "//anon");
-    for (command, step) in [("script", 0), ("fold", 1)] {
+    for (command, step) in [("script", 0), ("fold", 0), ("fold", 1), ("report", 0)] {
         folder.record(
             &e,
             [

@@ -5,9 +5,11 @@ mod check;
 mod damage;
 mod inject;
 mod limits;
+mod outputs;
 mod peers;
 mod reports;
 mod script;
+mod select;
 
 #[allow(dead_code, unused_imports)]
 #[path = "../../../unspool-perf/tests/it/build/mod.rs"]

@@ -1,6 +1,10 @@
+use std::fs;
+
+use crate::build::*;
+use crate::select::letters;
 use crate::{CUT, Folder, PERIOD, SAMPLES};
 
-fn weight(folded: &str, start: &str) -> usize {
+pub fn weight(folded: &str, start: &str) -> usize {
     let lines = folded.lines().filter(|line| line.starts_with(start));
     lines
         .map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
@@ -58,7 +62,7 @@ fn a_flame_graph_gathers_cut_stacks_and_escapes_names() {
     let folder = with_odd_names();
     folder.unspool("flame -o a.svg --title '<i>'");
     let svg = String::from_utf8(folder.read("a.svg")).unwrap();
-    assert!(svg.contains("<title>[snapshot_exhausted] (38,076,152 cpu-clock:u, 11.05%)"));
+    assert!(svg.contains("<title>[snapshot_exhausted] (38.08 ms, 11.05%)"));
     assert!(svg.contains("&lt;b&gt;&amp;") && !svg.contains("<b>") && !svg.contains("<i>"));
     assert!(
         folder
@@ -66,6 +70,176 @@ fn a_flame_graph_gathers_cut_stacks_and_escapes_names() {
             .contains("nothing to draw")
     );
     assert!(!folder.path("b.svg").exists());
+}
+
+/// Writes a recording of these stacks of letters.
+fn record(folder: &Folder, name: &str, stacks: &[&str]) {
+    let e = Attr::chains();
+    let samples = stacks.iter().map(|stack| letters(&e, 2, stack));
+    folder.record_letters(name, Container::new(&e, samples.collect()));
+}
+
+/// The colour of the box whose tooltip begins so.
+#[cfg(feature = "flame")]
+#[track_caller]
+fn colour(svg: &str, title: &str) -> [u8; 3] {
+    let (_, after) = svg.split_once(&format!("<title>{title}")).expect(title);
+    let mut parts = after.split_once("rgb(").unwrap().1.split([',', ')']);
+    [(); 3].map(|()| parts.next().unwrap().parse().unwrap())
+}
+
+#[test]
+fn stacks_can_be_reversed_and_their_recursion_folded() {
+    let folder = Folder::new();
+    let reversed = folder.unspool("fold --reverse --inline --ends");
+    assert!(
+        reversed.contains("\nnext_random;shuffle;run;main;_start;demo ")
+            && reversed.contains(";search;[snapshot_exhausted];demo ")
+    );
+    record(
+        &folder,
+        "perf.data",
+        &["mabababc", "maaab", "mabcacbd", "m?a??b"],
+    );
+    assert_eq!(
+        folder.unspool("fold --fold-recursion"),
+        "app;m;[perf-10.map];a;[perf-10.map];b 250\napp;m;a;b 250\napp;m;a;b;c 250\napp;m;a;c;b;d 250\n"
+    );
+}
+
+#[test]
+fn the_report_counts_a_recursion_once_and_lists_callers() {
+    let folder = Folder::new();
+    let demo = folder.unspool("report --inline");
+    assert!(
+        demo.starts_with(
+            "perf.data: 172 samples, 344.7 ms of cpu-clock:u\n11.05% of it is in cut stacks"
+        ),
+        "{demo}"
+    );
+    record(&folder, "perf.data", &["maab", "mb", "mb", "aa"]);
+    let rows = |options: &str| -> Vec<String> {
+        let text = folder
+            .unspool(&format!("report {options}"))
+            .replace("perf-10.map", "");
+        text.lines()
+            .skip(4)
+            .map(|line| Vec::from_iter(line.split_whitespace()).join(" "))
+            .collect()
+    };
+    assert_eq!(
+        rows(""),
+        ["75.00% 75.00% b", "25.00% 50.00% a", "0.00% 75.00% m"]
+    );
+    assert_eq!(
+        rows("--sort total -n 2"),
+        ["75.00% 75.00% b", "0.00% 75.00% m", "and 1 more (-n 0)"]
+    );
+    assert_eq!(
+        rows("--callers a"),
+        [
+            "25.00% 50.00% a",
+            "0.00% 25.00% [no caller]",
+            "0.00% 25.00% m"
+        ]
+    );
+    assert!(
+        folder
+            .fails("unspool report --binaries bin --callers z")
+            .contains("named z")
+    );
+}
+
+#[test]
+fn a_frame_that_a_frame_pointer_gave_is_marked() {
+    let (folder, e) = (Folder::new(), Attr::dwarf());
+    let [leaf, caller] = [b'a', b'b'].map(|letter| BASE + 16 * u64::from(letter) + 8);
+    let sample = e.sample(&Spec {
+        ip: leaf,
+        registers: vec![(6, SP + 8), (7, SP), (8, leaf)],
+        stack: vec![0, 0, caller, 0],
+        ..Spec::in_program(P, 2, "/bin/1", BASE)
+    });
+    folder.record_letters("perf.data", Container::new(&e, vec![sample]));
+    assert_eq!(folder.unspool("fold"), "app;b;a 250\n");
+    assert!(
+        folder
+            .unspool("fold --ends")
+            .ends_with(";b [frame_pointer];a 250\n")
+    );
+    #[cfg(feature = "flame")]
+    assert!(
+        folder
+            .unspool("flame")
+            .contains("<title>b [frame_pointer] (250 ns, 100.00%)")
+    );
+}
+
+#[test]
+#[cfg(feature = "flame")]
+fn a_flame_graph_colours_each_kind_of_frame_and_keeps_odd_endings() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let is_aqua = |[red, green, blue]: [u8; 3]| red < 130 && green > 190 && blue > 190;
+    assert!(is_aqua(colour(
+        &folder.unspool("flame --inline"),
+        "next_random ("
+    )));
+    folder.replace("bin/demo", b"\0shuffle\0", b"\0stub 12\0");
+    folder.replace("bin/demo", b"\0search\0", b"\0ab_[k]\0");
+    let svg = folder.unspool("flame");
+    assert!(
+        ["stub 12 (", "ab_[k] ("]
+            .iter()
+            .all(|title| colour(&svg, title)[0] >= 205)
+    );
+
+    let chain = vec![
+        IN_KERNEL,
+        KERNEL_TEXT + 8,
+        IN_USER,
+        BASE + 16 * u64::from(b'a'),
+    ];
+    let records = vec![
+        e.kernel_symbol(KERNEL_TEXT, "bpf", false),
+        e.sample(&Spec {
+            task: P,
+            time: 2,
+            chain,
+            ..Spec::default()
+        }),
+    ];
+    folder.record_letters("perf.data", Container::new(&e, records));
+    let svg = folder.unspool("flame");
+    let (kernel, generated) = (colour(&svg, "bpf ("), colour(&svg, "a ("));
+    assert!(
+        kernel[2] > 220
+            && generated[1] > 190
+            && generated[2] < 130
+            && svg.contains("purple: kernel")
+    );
+}
+
+#[test]
+#[cfg(feature = "flame")]
+fn a_difference_is_red_where_there_is_more_and_blue_where_less() {
+    let folder = Folder::new();
+    record(&folder, "old", &["ma", "mb", "mb", "mc"]);
+    record(&folder, "new", &["ma", "ma", "ma", "mb"]);
+    let svg = folder.unspool("flame new --diff old");
+    let (more, less) = (
+        colour(&svg, "a (750 ns, 75.00%; +50.00%)"),
+        colour(&svg, "b (250 ns, 25.00%; -25.00%)"),
+    );
+    assert!(
+        more[0] > more[2] && less[2] > less[0] && svg.contains("250 ns in stacks that are gone")
+    );
+    assert!(
+        folder
+            .fails("unspool flame new --diff old -o old")
+            .contains("it is the input")
+    );
+    fs::remove_file(folder.path("old")).unwrap();
+    assert!(folder.fails("unspool flame new --diff old").contains("old"));
 }
 
 #[test]

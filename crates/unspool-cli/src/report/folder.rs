@@ -1,0 +1,230 @@
+//! Adding up samples by the text of their stacks, for `fold`, `flame` and `report`.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use clap::Args;
+use foldhash::{HashMap, HashSet};
+use unspool::{End, Frame};
+use unspool_perf::Sample;
+
+use super::lines::{Label, Lines, ends_in_number};
+use super::{Budget, Interner, Kind, Mark, OneEvent, Tally, Total, read};
+use crate::names::{Function, Site};
+use crate::stacks::{Format, Shown, StackOptions};
+use crate::text::{file_name, printable};
+
+/// What an address, or a label besides its text, takes in a table that is growing.
+const SITE_BYTES: usize = 96;
+
+#[derive(Args, Clone, Copy, Default)]
+pub struct Shape {
+    /// Begin each stack with the sampled function, so that its callers stand on it
+    #[arg(long)]
+    pub reverse: bool,
+    /// Where a function calls itself, directly or not, keep only what its deepest call does
+    #[arg(long)]
+    fold_recursion: bool,
+}
+
+/// Whom the text is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Style {
+    /// Any reader of folded stacks.
+    Plain,
+    /// The same, with a frame for the end of each cut stack and the marks of frame pointers.
+    Ends,
+    /// inferno: as `Ends`, with the annotations by which it tells kinds of frames apart.
+    #[cfg_attr(not(feature = "flame"), allow(dead_code))]
+    Annotated,
+    /// Functions only, each followed by a tab and its binary.
+    Table,
+}
+
+pub(super) struct Folder {
+    style: Style,
+    shape: Shape,
+    budget: Budget,
+    labels: Interner<Label>,
+    /// The labels that stand for all of a binary's functions without a name.
+    unnamed: HashSet<u32>,
+    tally: Tally,
+    /// The totals of an earlier recording, to compare with.
+    earlier: Option<HashMap<Box<[u32]>, Total>>,
+    /// Scratch: where in the key each label is.
+    depths: HashMap<u32, usize>,
+    pub event: OneEvent,
+    /// The samples, and the sum of their periods, by how their stacks ended.
+    pub ends: BTreeMap<End, Total>,
+}
+
+impl Folder {
+    pub fn new(style: Style, shape: Shape, budget: Budget) -> Self {
+        Self {
+            style,
+            shape,
+            budget,
+            labels: Interner::default(),
+            unnamed: HashSet::default(),
+            tally: Tally::default(),
+            earlier: None,
+            depths: HashMap::default(),
+            event: OneEvent::default(),
+            ends: BTreeMap::new(),
+        }
+    }
+
+    /// Adds a recording's samples, with the outcome of [`read`].
+    pub fn read(&mut self, options: &StackOptions) -> Result<Result<Option<String>>> {
+        let mut event = std::mem::take(&mut self.event);
+        let outcome = read(options, &mut event, self, Self::count);
+        self.event = event;
+        outcome
+    }
+
+    /// Makes what was read so far the basis against which the next recording is compared.
+    #[cfg(feature = "flame")]
+    pub fn set_aside(&mut self) {
+        self.earlier = Some(std::mem::take(&mut self.tally.totals));
+    }
+
+    pub fn into_lines(self) -> Lines {
+        Lines::new(self.labels.into_values(), self.tally, self.earlier)
+    }
+
+    /// Counts the stack whose frames are in the key.
+    fn count(&mut self, sample: &Sample<'_>, end: End) -> Result<()> {
+        self.ends.entry(end).or_default().add(sample.period());
+        if self.shape.fold_recursion {
+            self.tally.key.reverse();
+            self.fold_recursion();
+            self.tally.key.reverse();
+        }
+        if !matches!(self.style, Style::Plain | Style::Table)
+            && !matches!(end, End::Root | End::NoUserStack)
+        {
+            self.push(&format!("[{end}]"));
+        }
+        if self.style != Style::Table {
+            self.push(&printable(sample.comm()));
+        }
+        if self.shape.reverse {
+            self.tally.key.reverse();
+        }
+        self.tally.count(sample.period());
+        self.budget.check(self.tally.bytes)
+    }
+
+    /// Goes from the root, and on meeting a frame again drops all since its first call. Each call
+    /// that is left is one that was really made.
+    fn fold_recursion(&mut self) {
+        let (key, mut kept) = (&mut self.tally.key, 0);
+        self.depths.clear();
+        for index in 0..key.len() {
+            let frame = key[index];
+            let first = self.depths.get(&frame).copied().filter(|&depth| {
+                // Two frames without a name may be any two functions of their binary.
+                let is_same = depth + 1 == kept || !self.unnamed.contains(&(frame >> 2));
+                depth < kept && key[depth] == frame && is_same
+            });
+            kept = first.unwrap_or(kept);
+            self.depths.insert(frame, kept);
+            key[kept] = frame;
+            kept += 1;
+        }
+        key.truncate(kept);
+    }
+
+    fn push(&mut self, name: &str) {
+        let number = self.number(self.label(name, Kind::Native));
+        self.tally.key.push(number << 2);
+    }
+
+    fn number(&mut self, label: Label) -> u32 {
+        let (known, bytes) = (
+            self.labels.numbers.len(),
+            SITE_BYTES + label.text.capacity(),
+        );
+        let number = self.labels.number(label);
+        self.tally.bytes += bytes * (self.labels.numbers.len() - known);
+        number
+    }
+
+    fn label(&self, name: &str, kind: Kind) -> Label {
+        let text = frame_text(name);
+        let annotation = match self.style {
+            Style::Annotated => annotation(&text, kind),
+            _ => "",
+        };
+        Label { text, annotation }
+    }
+}
+
+impl Format for Folder {
+    type Site = u32;
+
+    fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> u32 {
+        let label = |function: &Function, kind| {
+            let mut name = site.label(function);
+            if self.style == Style::Table {
+                name = Cow::Owned(format!("{name}\t{}", file_name(&site.dso)));
+            }
+            self.label(&name, kind)
+        };
+        let mut labels = vec![label(&site.function, Kind::of(sample, frame))];
+        labels.extend(
+            site.inlined
+                .iter()
+                .rev()
+                .map(|function| label(function, Kind::Inlined)),
+        );
+        if self.shape.reverse {
+            labels.reverse();
+        }
+        let joined = labels.into_iter().reduce(|mut before, next| {
+            before.text.extend([before.annotation, ";", &next.text]);
+            Label {
+                text: before.text,
+                ..next
+            }
+        });
+        self.tally.bytes += SITE_BYTES;
+        let number = self.number(joined.unwrap_or_default());
+        self.unnamed.extend(site.is_anonymous().then_some(number));
+        number
+    }
+
+    #[inline]
+    fn add_frame(&mut self, shown: Shown, label: u32) {
+        let mark = match (Mark::of(shown), self.style) {
+            (Mark::FramePointer, Style::Plain) | (_, Style::Table) => Mark::None,
+            (mark, _) => mark,
+        };
+        self.tally.key.push(label << 2 | mark as u32);
+    }
+}
+
+/// The format has no escapes. `;` parts its frames, and a line that begins with `#` is a comment.
+fn frame_text(name: &str) -> String {
+    match name.trim().replace(';', ":") {
+        name if name.is_empty() || name.starts_with('#') => format!("[{name}]"),
+        name => name,
+    }
+}
+
+/// inferno draws a name without one of four endings, and looks up its colour with it. `_[w]` has no
+/// meaning here: it guards a name whose own ending would be taken for one of them, or for a count.
+fn annotation(text: &str, kind: Kind) -> &'static str {
+    match kind {
+        Kind::Kernel => "_[k]",
+        Kind::Generated => "_[j]",
+        Kind::Inlined => "_[i]",
+        Kind::Native
+            if ends_in_number(text) || matches!(text.as_bytes(), [.., b'_', b'[', _, b']']) =>
+        {
+            "_[w]"
+        }
+        Kind::Native => "",
+    }
+}

@@ -1,0 +1,90 @@
+//! What `-o` does with each kind of thing that it can name.
+
+use crate::Folder;
+
+const FOLD: &str = "unspool fold --binaries bin -o";
+
+#[test]
+fn a_descriptor_is_written_where_it_stands() {
+    let folder = Folder::new();
+    let stacks = folder.unspool("fold");
+    // A link of our own stands for /dev/stdout, so that a fault cannot harm /dev.
+    let log = folder.ok(&format!(
+        "ln -s /proc/self/fd/1 stdout; echo old >log; {FOLD} stdout >>log; test -L stdout && cat log"
+    ));
+    assert_eq!(log, format!("old\n{stacks}"));
+    let log = folder.ok(&format!(
+        "{{ echo before >&3; {FOLD} /dev/fd/3; echo after >&3; }} 3>log; cat log"
+    ));
+    assert_eq!(log, format!("before\n{stacks}after\n"));
+    assert!(
+        folder
+            .fails(&format!("{FOLD} /dev/fd/9"))
+            .contains("/dev/fd/9")
+    );
+    assert!(
+        folder
+            .fails(&format!("{FOLD} stdout >>perf.data"))
+            .contains("it is the input")
+    );
+}
+
+#[test]
+fn fifos_and_devices_are_written_in_place() {
+    let folder = Folder::new();
+    let piped = folder.ok(&format!(
+        "mkfifo fifo; {FOLD} fifo & cat fifo; test -p fifo"
+    ));
+    assert_eq!(piped, folder.unspool("fold"));
+    assert!(
+        folder
+            .fails(&format!("{FOLD} /dev/full"))
+            .contains("No space left")
+    );
+}
+
+#[test]
+fn a_file_keeps_its_links_and_permissions() {
+    let folder = Folder::new();
+    let stacks = folder.unspool("fold");
+    for old_lines in [1, 10_000] {
+        folder.ok(&format!(
+            "seq {old_lines} >file; chmod 604 file; ln -f file hard; ln -sf file soft; {FOLD} soft"
+        ));
+        assert_eq!(folder.ok("test -L soft && cat hard"), stacks);
+        assert_eq!(folder.ok("stat -c %a file"), "604\n");
+    }
+}
+
+#[test]
+fn a_new_file_follows_a_dangling_link_and_the_umask() {
+    let folder = Folder::new();
+    folder.ok(&format!(
+        "mkdir out; ln -s new out/link; umask 027; {FOLD} out/link"
+    ));
+    folder.unspool("inject -o out/recording");
+    assert_eq!(
+        folder.ok("test -L out/link && stat -c %a out/new out/recording"),
+        "640\n600\n"
+    );
+    for path in ["out", "absent/", "''"] {
+        let command = format!("unspool fold -i absent.data -o {path}");
+        assert!(
+            !folder.shell(&command).err.contains("absent.data"),
+            "{path}"
+        );
+    }
+}
+
+#[test]
+fn a_run_that_is_killed_leaves_nothing() {
+    let folder = Folder::new();
+    folder.ok("mkdir out; mkfifo fifo; echo old >out/old");
+    for (signal, name) in [("TERM", "new"), ("HUP", "old"), ("KILL", "new")] {
+        // The FIFO opens for writing once the command reads it, by when its output is open.
+        let left = folder.ok(&format!(
+            "unspool inject -i fifo -o out/{name} & exec 3>fifo; kill -{signal} $!; wait; ls -A out; cat out/*"
+        ));
+        assert_eq!(left, "old\nold\n", "{signal}");
+    }
+}

@@ -1,0 +1,189 @@
+//! Which samples and frames the options select.
+
+use std::fs;
+
+use crate::build::*;
+use crate::reports::weight;
+use crate::{CUT, Folder, PERIOD, SAMPLES};
+
+impl Folder {
+    /// Writes a recording whose generated code has a function for each letter, at 16 times its byte.
+    pub fn record_letters(&self, name: &str, container: Container) {
+        let line = |letter: u8| {
+            format!(
+                "{:x} 10 {}\n",
+                BASE + 16 * u64::from(letter),
+                letter as char
+            )
+        };
+        let map: String = (b'a'..=b'z').map(line).collect();
+        fs::write(self.path("bin/perf-10.map"), map).unwrap();
+        let e = &container.events[0];
+        let start = vec![
+            e.comm(P, 1, "app"),
+            e.mmap(P, 1, [BASE, 0x1000, 0], true, "//anon"),
+        ];
+        let records = [start, container.records.clone()].concat();
+        fs::write(
+            self.path(name),
+            Container {
+                records,
+                ..container
+            }
+            .file(),
+        )
+        .unwrap();
+    }
+}
+
+/// A sample whose stack has these letters, the outermost first.
+pub fn letters(e: &Attr, time: u64, stack: &str) -> Vec<u8> {
+    let frames = stack
+        .bytes()
+        .rev()
+        .map(|letter| BASE + 16 * u64::from(letter) + 4);
+    e.sample(&Spec {
+        task: P,
+        time,
+        mode: USER_MODE,
+        chain: [IN_USER].into_iter().chain(frames).collect(),
+        ..Spec::default()
+    })
+}
+
+#[test]
+fn the_recording_can_be_a_plain_argument() {
+    let folder = Folder::new();
+    let folded = folder.unspool("fold");
+    folder.ok("mv perf.data other");
+    assert_eq!(folder.unspool("fold other"), folded);
+    assert_eq!(folder.unspool("fold - <other"), folded);
+    assert_eq!(folder.shell("unspool fold other -i other").code, Some(2));
+}
+
+#[test]
+fn times_are_seconds_or_parts_of_the_recording() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let samples = [(10, "a"), (20, "b"), (30, "c")]
+        .map(|(time, stack)| letters(&e, time * 1_000_000_000, stack));
+    let container = || Container::new(&e, samples.to_vec());
+    folder.record_letters("perf.data", container());
+    assert_eq!(folder.unspool("fold --time 15,20"), "app;b 250\n");
+    assert!(folder.unspool("check --time 15,").contains(": 2 samples"));
+    assert!(
+        folder
+            .fails("unspool fold --time 50%/2")
+            .contains("--timestamp-boundary")
+    );
+    let span = e.out().words(&[10_000_000_000, 30_000_000_000]).bytes;
+    folder.record_letters("perf.data", container().feature(21, span));
+    assert_eq!(
+        folder.unspool("fold --time 50%/2"),
+        "app;b 250\napp;c 250\n"
+    );
+}
+
+#[test]
+fn processors_and_patterns_of_thread_names_select_samples() {
+    let (folder, e) = (Folder::new(), Attr::chains().with(CPU));
+    assert!(
+        folder
+            .shell("unspool fold --binaries bin --cpu 0")
+            .err
+            .contains("--sample-cpu")
+    );
+    folder.record_letters("perf.data", Container::new(&e, vec![letters(&e, 2, "a")]));
+    for (options, fits) in [
+        ("-C 0,2-3", true),
+        ("-C 0-2", false),
+        ("-c 'x,a*'", true),
+        ("-c 'a?p'", true),
+        ("-c a.p", false),
+        ("-c ap", false),
+    ] {
+        let folded = folder.ok(&format!("unspool fold --binaries bin {options}"));
+        assert_eq!(folded == "app;a 250\n", fits, "{options}");
+    }
+}
+
+#[test]
+fn names_of_functions_select_stacks_and_hide_frames() {
+    let folder = Folder::new();
+    let [with, without] =
+        ["focus", "ignore"].map(|option| folder.unspool(&format!("fold --{option} '^sea.ch$'")));
+    assert!(with.lines().all(|line| line.contains(";search")) && !without.contains("search"));
+    assert!(weight(&with, "") >= CUT * PERIOD);
+    assert_eq!(weight(&with, "") + weight(&without, ""), SAMPLES * PERIOD);
+
+    let hidden = folder.unspool("fold --inline --focus next_random --hide '^(shuffle|main)$'");
+    assert!(
+        hidden.starts_with("demo;_start;run;next_random "),
+        "{hidden}"
+    );
+    let script = folder.unspool("script -F ip --focus shuffle --hide run");
+    assert!(script.contains("4001f4") && !script.contains("4003ec"));
+}
+
+#[test]
+fn the_events_of_a_hybrid_processor_are_one() {
+    let folder = Folder::new();
+    let events = [1, 2, 3].map(|id| Attr {
+        id,
+        ..Attr::chains().with(IDENTIFIER)
+    });
+    let container = Container {
+        events: events.to_vec(),
+        ..Container::new(
+            &events[0],
+            events.iter().map(|e| letters(e, 2, "a")).collect(),
+        )
+    };
+    let names = [
+        "cpu_atom/cycles/P",
+        "cpu_core/cycles/P",
+        "cpu_core/branches/P",
+    ];
+    folder.record_letters("perf.data", container.names(&names));
+    let ran = folder.shell("unspool fold --binaries bin");
+    assert_eq!(ran.out, "app;a 500\n");
+    assert!(
+        ran.err
+            .contains("only cycles:P is shown; --event chooses cpu_core/branches/P")
+    );
+    assert_eq!(folder.unspool("fold -e cycles"), "app;a 500\n");
+    assert_eq!(folder.unspool("fold -e cpu_core/cycles/"), "app;a 250\n");
+}
+
+#[test]
+fn off_cpu_weighs_each_stack_by_its_sleep() {
+    let folder = Folder::new();
+    assert!(
+        folder
+            .shell("unspool fold --off-cpu")
+            .err
+            .contains("--switch-events")
+    );
+    // The builder's period of 250 says that each sample stands for so many switches.
+    let e = Attr {
+        config: 3,
+        ..Attr::chains()
+    };
+    let sleep =
+        |time, length, stack| [letters(&e, time, stack), e.switch(P, time + length, 0)].concat();
+    folder.record_letters(
+        "perf.data",
+        Container::new(
+            &e,
+            vec![sleep(10, 4, "a"), sleep(20, 4, "a"), sleep(30, 4000, "b")],
+        ),
+    );
+    assert_eq!(
+        folder.unspool("fold --off-cpu"),
+        "app;a 2000\napp;b 1000000\n"
+    );
+    assert!(
+        folder
+            .unspool("report --off-cpu")
+            .contains("3 samples, 1.00 ms of sleep")
+    );
+}
