@@ -7,10 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use unspool::{AddressSpace, Mapping, ModuleHandle, Part};
 
 use crate::identity::Key;
-use crate::{Attempt, ElfFile, Finder, Identity, Problem};
+use crate::problem::printable;
+use crate::{Attempt, ElfFile, Finder, Identity, Link, Problem};
 
 /// The problems that are kept until [`Binaries::take_problems`] is called.
 const MAX_PROBLEMS: usize = 10_000;
+/// The ELF images that are told apart in one file. A large APK has a few hundred libraries.
+const MAX_IMAGES: usize = 1024;
 
 /// Every binary of a recording or a machine. Clones share their contents, across threads too.
 #[derive(Clone)]
@@ -26,8 +29,11 @@ struct Source {
 
 #[derive(Default)]
 struct Known {
-    by_key: HashMap<Key, Binary>,
+    /// Several where the mappings show different images, as in an archive of libraries.
+    by_key: HashMap<Key, Vec<Binary>>,
     by_handle: HashMap<u64, Binary>,
+    /// Those of the binaries that have been forgotten.
+    warnings: BTreeSet<String>,
 }
 
 /// No update here can be left half done, so a panic elsewhere does not spoil the data.
@@ -49,10 +55,16 @@ impl Binaries {
     }
 
     /// The binary of this identity, which is the same for every process. No file is opened.
-    pub fn get(&self, identity: Identity) -> Binary {
+    pub fn get(&self, mut identity: Identity) -> Binary {
         let mut known = lock(&self.known);
-        if let Some(binary) = known.by_key.get(&identity.key) {
+        let images = known
+            .by_key
+            .get(&identity.key)
+            .map_or(&[][..], Vec::as_slice);
+        let is_same = |image: &&Binary| image.identity().is_same_image(&identity);
+        if let Some(binary) = images.iter().find(is_same).or(images.get(MAX_IMAGES - 1)) {
             if identity.process.is_some() && binary.0.file.get().is_none() {
+                identity.mapping = binary.identity().mapping.clone();
                 *lock(&binary.0.latest) = Some(identity);
             }
             return binary.clone();
@@ -67,7 +79,9 @@ impl Binaries {
         }));
         known
             .by_key
-            .insert(binary.identity().key.clone(), binary.clone());
+            .entry(binary.identity().key.clone())
+            .or_insert_with(|| Vec::with_capacity(1))
+            .push(binary.clone());
         known.by_handle.insert(binary.id(), binary.clone());
         binary
     }
@@ -120,21 +134,25 @@ impl Binaries {
         self.for_each_open_file(ElfFile::release_pages);
     }
 
-    /// A sentence for each section of an open file that could not be decompressed.
+    /// What made stacks or names worse though the binary was found, a line each: a copy that is cut
+    /// short or does not fit the mappings, a debug file that could not be had, a section that could
+    /// not be decompressed.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut all = lock(&self.known).warnings.clone();
+        self.for_each_open_file(|file| all.extend(file.warnings()));
+        all.iter().map(|warning| printable(warning)).collect()
+    }
+
+    /// The same as [`warnings`](Self::warnings).
     #[doc(hidden)]
     pub fn unread_sections(&self) -> BTreeSet<String> {
-        let mut all = BTreeSet::new();
-        self.for_each_open_file(|file| all.extend(file.unread_sections()));
-        all
+        self.warnings().into_iter().collect()
     }
 
     fn for_each_open_file(&self, visit: impl FnMut(&ElfFile)) {
         let known = lock(&self.known);
-        let files = known
-            .by_handle
-            .values()
-            .flat_map(|binary| [&binary.0.file, &binary.0.debug_file]);
-        files.filter_map(OnceLock::get).flatten().for_each(visit);
+        let binaries = known.by_handle.values();
+        binaries.flat_map(Binary::open_files).for_each(visit);
     }
 
     /// Forgets the binaries that `keep` rejects, such as those that no process maps any more.
@@ -144,8 +162,18 @@ impl Binaries {
         all.retain(|binary| !keep(binary));
         let mut known = lock(&self.known);
         for binary in all {
-            if known.by_handle.remove(&binary.id()).is_some() {
-                known.by_key.remove(&binary.identity().key);
+            known.by_handle.remove(&binary.id());
+            let key = &binary.identity().key;
+            if let Some(images) = known.by_key.get_mut(key) {
+                images.retain(|image| image.id() != binary.id());
+                if images.is_empty() {
+                    known.by_key.remove(key);
+                }
+            }
+            if known.warnings.len() < MAX_PROBLEMS {
+                known
+                    .warnings
+                    .extend(binary.open_files().flat_map(ElfFile::warnings));
             }
         }
     }
@@ -153,7 +181,7 @@ impl Binaries {
 
 impl fmt::Debug for Binaries {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Binaries({})", lock(&self.known).by_key.len())
+        write!(f, "Binaries({})", lock(&self.known).by_handle.len())
     }
 }
 
@@ -206,6 +234,12 @@ impl Binary {
         self.0.debug_file.get_or_init(find).as_ref()
     }
 
+    /// A file that the DWARF of this binary, or of its debug file, refers to.
+    #[doc(hidden)]
+    pub fn linked_file(&self, link: &Link<'_>) -> Option<ElfFile> {
+        self.0.source.finder.find_linked(&self.latest(), link)
+    }
+
     /// Fills this part of the handle, or marks it absent.
     pub fn load(&self, part: Part) {
         if self.handle().is_filled(part) {
@@ -217,6 +251,11 @@ impl Binary {
             _ => None,
         });
         self.handle().fill(part, module);
+    }
+
+    fn open_files(&self) -> impl Iterator<Item = &ElfFile> {
+        let files = [&self.0.file, &self.0.debug_file];
+        files.into_iter().filter_map(OnceLock::get).flatten()
     }
 
     fn latest(&self) -> Identity {

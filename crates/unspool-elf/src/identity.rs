@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use unspool::Arch;
 
+use crate::fit::{Fit, Placement};
 use crate::open::host_path;
 use crate::{BuildId, ElfFile};
 
@@ -14,6 +15,7 @@ use crate::{BuildId, ElfFile};
 pub struct Identity {
     pub(crate) key: Key,
     pub(crate) process: Option<(u32, Range<u64>)>,
+    pub(crate) mapping: Option<Placement>,
 }
 
 /// The facts that tell one binary from another, whichever process maps it.
@@ -26,6 +28,8 @@ pub(crate) struct Key {
     kernel_release: Option<String>,
     /// Every vdso has the same name, but only a 32-bit process has it below 4 GiB.
     pub is_32_bit_vdso: bool,
+    /// [`ElfFile::code_segments`] by the mapped file's own headers, which a core dump holds.
+    pub code_segments: Option<Box<[[u64; 3]]>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,8 +51,13 @@ impl Identity {
             arch: None,
             kernel_release: None,
             is_32_bit_vdso: false,
+            code_segments: None,
         };
-        Self { key, process: None }
+        Self {
+            key,
+            process: None,
+            mapping: None,
+        }
     }
 
     /// Accepts only this build. An id of nothing but zeros counts as none.
@@ -77,6 +86,19 @@ impl Identity {
         self
     }
 
+    /// Gives a mapping of the file's code: its runtime addresses, and the file offset of the first.
+    ///
+    /// Among files of the right build id, one that is laid out so is taken. The offset also finds
+    /// a library that was mapped from inside an archive, such as an APK.
+    pub fn with_mapping(mut self, range: Range<u64>, file_offset: u64) -> Self {
+        let size = range.end.saturating_sub(range.start);
+        self.mapping = Some(Placement {
+            address: range.start,
+            offsets: file_offset..file_offset.saturating_add(size),
+        });
+        self
+    }
+
     /// Accepts only code of this architecture.
     pub fn with_arch(mut self, arch: Arch) -> Self {
         self.key.arch = Some(arch);
@@ -84,6 +106,7 @@ impl Identity {
     }
 
     /// Gives `uname -r` of the recorded machine, which identifies a vdso that has no build id.
+    /// With neither, the vdso is that of the running kernel.
     pub fn with_kernel_release(mut self, release: impl Into<String>) -> Self {
         self.key.kernel_release = Some(release.into());
         self
@@ -136,8 +159,41 @@ impl Identity {
         host_path(self.path().strip_suffix(DELETED).unwrap_or(self.path()))
     }
 
+    /// Takes the build id and the layout from the first page of the mapped file.
+    pub(crate) fn with_headers(mut self, headers: &ElfFile) -> Self {
+        self.key.code_segments = Some(headers.code_segments().into());
+        let id = headers.build_id().cloned();
+        id.into_iter().fold(self, Self::with_build_id)
+    }
+
+    /// Whether the mapping of `other`, which has the same key, is of the same ELF image.
+    pub(crate) fn is_same_image(&self, other: &Self) -> bool {
+        match (&self.mapping, &other.mapping) {
+            _ if self.is_vdso() => true,
+            (Some(ours), Some(theirs)) => ours.is_same_image(theirs),
+            (_, theirs) => theirs.is_none(),
+        }
+    }
+
     /// Says why `file` is not this binary, if its contents show that.
     pub(crate) fn check(&self, file: &ElfFile) -> Result<(), String> {
+        self.check_kind(file)
+            .and_then(|()| self.fit(file).map(drop))
+    }
+
+    /// How well the layout of `file` agrees with what was mapped, or why it cannot be that.
+    pub(crate) fn fit(&self, file: &ElfFile) -> Result<Fit, String> {
+        match (&self.key.code_segments, &self.mapping) {
+            (Some(mapped), _) if **mapped != file.code_segments() => {
+                Err("it does not fit the mapping: its program headers differ".to_owned())
+            }
+            (None, Some(mapping)) if !self.is_vdso() => mapping.fit(file),
+            _ => Ok(Fit::Exact),
+        }
+    }
+
+    /// Says why `file` is of another build or machine, or is no binary.
+    pub(crate) fn check_kind(&self, file: &ElfFile) -> Result<(), String> {
         if let Some(wanted) = self.build_id() {
             file.check_build_id(wanted)?;
         }

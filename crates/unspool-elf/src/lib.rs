@@ -40,6 +40,7 @@ mod dump;
 mod error;
 mod file;
 mod find;
+mod fit;
 mod identity;
 #[cfg(target_os = "linux")]
 mod live;
@@ -66,6 +67,7 @@ pub use problem::Problem;
 #[doc(hidden)]
 pub use {
     file::Import,
+    find::Link,
     maps::line_end,
     open::{map_or_read, open_regular},
     running::{kernel_build_id, kernel_release},

@@ -29,7 +29,7 @@ impl MapsEntry {
         self.is_executable
     }
 
-    /// The path and the inode. See [`Identity::is_file`].
+    /// The path, the inode and the mapping. See [`Identity::is_file`].
     pub fn identity(&self) -> &Identity {
         &self.identity
     }
@@ -72,7 +72,9 @@ fn parse_line(line: &[u8]) -> Option<MapsEntry> {
     let (major, minor) = field()?.split_once(':')?;
     let (major, minor) = (hex(major)?.try_into().ok()?, hex(minor)?.try_into().ok()?);
     let inode = field()?.parse().ok()?;
-    let identity = Identity::new(rest).with_inode(major, minor, inode, 0);
+    let identity = Identity::new(rest)
+        .with_inode(major, minor, inode, 0)
+        .with_mapping(range.clone(), file_offset);
     Some(MapsEntry {
         range,
         file_offset,

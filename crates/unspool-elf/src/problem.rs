@@ -41,6 +41,6 @@ impl fmt::Display for Problem {
 }
 
 /// A recorded path must not break a line or steer a terminal.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.replace(char::is_control, "?")
 }

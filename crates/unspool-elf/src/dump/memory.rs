@@ -6,6 +6,9 @@ use unspool::Bytes;
 use crate::ElfFile;
 use crate::file::layout::Segment;
 
+/// How much of a mapping is taken for its headers: the largest page.
+const FIRST_PAGE: usize = 64 << 10;
+
 pub(super) struct Dumped {
     file: ElfFile,
     /// One for each mapping, by rising address. A dump leaves out the bytes of most mapped files.
@@ -43,6 +46,13 @@ impl Dumped {
             segment.offset.checked_add(within)?,
             segment.file_size.checked_sub(within)?,
         )
+    }
+
+    /// The headers of the binary that is mapped from `address` on. By default a dump has the first
+    /// page of each, so that it can be identified.
+    pub fn headers_at(&self, address: u64) -> Option<ElfFile> {
+        let bytes = self.bytes_at(address)?;
+        ElfFile::from_bytes(bytes.slice(0..bytes.len().min(FIRST_PAGE))?).ok()
     }
 
     pub fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> bool {

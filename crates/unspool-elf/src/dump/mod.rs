@@ -1,5 +1,6 @@
 //! Core dumps: each thread's registers, the memory, and what was mapped where.
 
+mod finder;
 mod loader;
 mod memory;
 mod notes;
@@ -8,6 +9,7 @@ mod thread;
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use object::elf;
 use unspool::{AddressSpace, Arch, Memory, Trace, Unwinder};
@@ -65,7 +67,7 @@ impl fmt::Display for DumpWarning {
         match self {
             Self::Cut { present, whole } => write!(f, "the core dump is cut short: it has {present} of {whole} bytes"),
             Self::FilesNotListed => f.write_str(
-                "the core dump does not list its mapped files, so they are taken by name, with no build id to check",
+                "the core dump does not list its mapped files, so they are taken from the loader's list, and checked only if their headers were dumped",
             ),
         }
     }
@@ -79,10 +81,25 @@ impl CoreDump {
 
     /// Reads a core dump that is already open. One that is cut short gives what it holds.
     pub fn new(file: ElfFile, finder: impl Finder + 'static) -> Result<Self, Error> {
-        Self::parse(&file, finder).map_err(|cause| Error::new(file.path(), cause))
+        Self::parse(&file, None, Arc::new(finder)).map_err(|cause| Error::new(file.path(), cause))
     }
 
-    fn parse(file: &ElfFile, finder: impl Finder + 'static) -> Result<Self, Cause> {
+    /// Like [`new`](Self::new), for a dump whose program has moved or is not named in it. The
+    /// program is refused if the dump shows that it is another.
+    pub fn with_program(
+        file: ElfFile,
+        program: ElfFile,
+        finder: impl Finder + 'static,
+    ) -> Result<Self, Error> {
+        Self::parse(&file, Some(program), Arc::new(finder))
+            .map_err(|cause| Error::new(file.path(), cause))
+    }
+
+    fn parse(
+        file: &ElfFile,
+        program: Option<ElfFile>,
+        finder: Arc<dyn Finder>,
+    ) -> Result<Self, Cause> {
         if file.layout().kind != elf::ET_CORE {
             return Err(Cause::NotCore);
         }
@@ -116,7 +133,7 @@ impl CoreDump {
             warnings.push(DumpWarning::FilesNotListed);
         }
         let memory = Dumped::new(file);
-        let (binaries, space) = space::build(arch, &notes, &memory, finder)?;
+        let (binaries, space) = space::build(arch, &notes, &memory, program, finder)?;
         let pid = notes.pid.unwrap_or(first.tid());
         Ok(Self {
             arch,

@@ -19,11 +19,19 @@ const MAX_NOTE_SEGMENTS: usize = 16;
 /// The words of the auxiliary vector that are read. The kernel has about 50.
 const MAX_AUXILIARY_WORDS: usize = 256;
 
+/// The entries of the auxiliary vector that hold the addresses of the program's headers, its entry
+/// point, its path and the vdso.
+pub(super) const AT_PHDR: u64 = 3;
+pub(super) const AT_ENTRY: u64 = 9;
+pub(super) const AT_EXECFN: u64 = 31;
+pub(super) const AT_SYSINFO_EHDR: u64 = 33;
+
 #[derive(Default)]
 pub(super) struct Notes<'a> {
     pub pid: Option<u32>,
     pub name: &'a [u8],
     pub threads: Vec<Thread>,
+    /// By rising address.
     pub files: Vec<MappedFile<'a>>,
     auxiliary: Vec<u64>,
 }
@@ -55,6 +63,8 @@ impl<'a> Notes<'a> {
                 limit: MAX_FILES,
             });
         }
+        // With `kernel.core_sort_vma` they come in the order of their dumped size.
+        notes.files.sort_by_key(|file| file.range.start);
         Ok(notes)
     }
 

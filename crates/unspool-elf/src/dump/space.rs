@@ -1,17 +1,17 @@
 //! The address space of a dumped process.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use unspool::{AddressSpace, Arch, Module};
 
-use super::loader::Loader;
+use super::finder::DumpFinder;
+use super::loader::{Loader, program_name};
 use super::memory::Dumped;
-use super::notes::Notes;
+use super::notes::{AT_ENTRY, AT_SYSINFO_EHDR, Notes};
 use crate::error::Cause;
-use crate::{Attempt, Binaries, BuildId, ElfFile, Finder, Identity};
+use crate::{Binaries, ElfFile, Finder, Identity};
 
-/// How much of a mapping is searched for a build id: the largest page.
-const FIRST_PAGE: usize = 64 << 10;
 /// ARM's kernel and QEMU put their signal trampolines in one read-only page with no file. As a
 /// module, its code is read. Larger ranges are a JIT's, where frame pointers serve better.
 const TRAMPOLINE_PAGE: u64 = 4096;
@@ -19,18 +19,21 @@ const TRAMPOLINE_PAGE: u64 = 4096;
 const MAX_TRAMPOLINES: usize = 1024;
 /// The mappings that hold code, or in a dump of gdb's may do.
 pub(super) const MAX_MAPPINGS: usize = 1 << 18;
-/// The entry of the auxiliary vector that holds the address of the vdso.
-const AT_SYSINFO_EHDR: u64 = 33;
 
 pub(super) fn build(
     arch: Arch,
     notes: &Notes<'_>,
     memory: &Dumped,
-    finder: impl Finder + 'static,
+    program: Option<ElfFile>,
+    finder: Arc<dyn Finder>,
 ) -> Result<(Binaries, AddressSpace), Cause> {
     let vdso_address = notes.auxiliary(AT_SYSINFO_EHDR);
     let vdso = vdso_address.and_then(|address| ElfFile::from_bytes(memory.bytes_at(address)?).ok());
-    let binaries = Binaries::new(WithVdso { vdso, finder });
+    let binaries = Binaries::new(DumpFinder {
+        vdso,
+        program: program.map(|file| (program_path(notes, memory), file)),
+        others: finder,
+    });
     let (mut space, mut trampolines) = (AddressSpace::new(), 0);
     let mut room = 0..MAX_MAPPINGS;
     let mut count_mapping = || {
@@ -78,23 +81,30 @@ pub(super) fn build(
     }
 
     // Two builds can have had one path, so a header speaks only for the mappings after it.
-    let mut build_ids = HashMap::new();
+    let mut described = HashMap::new();
     for file in &notes.files {
+        let new_identity = || Identity::new(file.path).with_arch(arch);
         if file.offset == 0
-            && let Some(id) = build_id_at(memory, file.range.start)
+            && let Some(headers) = memory.headers_at(file.range.start)
         {
-            build_ids.insert(file.path, id);
+            let identity = new_identity().with_headers(&headers);
+            described.insert(file.path, (identity, headers.layout().extent.end));
         }
         // gdb writes no segment for a mapping that it does not dump, and code is such a mapping.
         let executable = memory
             .segment_at(file.range.start)
             .is_none_or(|segment| segment.executable);
-        let mut identity = Identity::new(file.path).with_arch(arch);
-        if executable && identity.is_file() {
+        if executable && new_identity().is_file() {
             count_mapping()?;
-            if let Some(id) = build_ids.get(file.path) {
-                identity = identity.with_build_id(id.clone());
-            }
+            let identity = match described.get(file.path) {
+                Some((identity, size)) if file.offset < *size => identity.clone(),
+                // It may be an image that is stored after the one whose headers were dumped.
+                outer => {
+                    let id = outer.and_then(|(identity, _)| identity.build_id().cloned());
+                    let identity = id.into_iter().fold(new_identity(), Identity::with_build_id);
+                    identity.with_mapping(file.range.clone(), file.offset)
+                }
+            };
             space.map(
                 file.range.clone(),
                 file.offset,
@@ -105,30 +115,10 @@ pub(super) fn build(
     Ok((binaries, space))
 }
 
-/// By default a dump has the first page of each mapped ELF file, for this very purpose.
-fn build_id_at(memory: &Dumped, address: u64) -> Option<BuildId> {
-    let bytes = memory.bytes_at(address)?;
-    let page = bytes.slice(0..bytes.len().min(FIRST_PAGE))?;
-    ElfFile::from_bytes(page).ok()?.build_id().cloned()
-}
-
-/// A dump holds its own vdso.
-struct WithVdso<F> {
-    vdso: Option<ElfFile>,
-    finder: F,
-}
-
-impl<F: Finder> Finder for WithVdso<F> {
-    fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
-        if !identity.is_vdso() {
-            return self.finder.find(identity);
-        }
-        self.vdso
-            .clone()
-            .ok_or_else(|| vec![Attempt::new("the core dump", "it does not hold the vdso")])
-    }
-
-    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
-        self.finder.find_debug(identity, file)
-    }
+/// The path under which the dump has the program.
+fn program_path(notes: &Notes<'_>, memory: &Dumped) -> Vec<u8> {
+    let entry = notes.auxiliary(AT_ENTRY);
+    let mut files = notes.files.iter();
+    let mapped = files.find(|file| entry.is_some_and(|entry| file.range.contains(&entry)));
+    mapped.map_or_else(|| program_name(notes, memory), |file| file.path.to_vec())
 }

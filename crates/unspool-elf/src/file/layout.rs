@@ -31,6 +31,8 @@ pub(crate) struct Layout {
     pub sections: Vec<Section>,
     /// The section that holds the names of sections.
     pub names: usize,
+    /// The file offsets from the ELF header to the end of what the headers describe.
+    pub extent: Range<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,13 @@ pub(crate) struct Note<'a> {
     pub owner: &'a [u8],
     pub kind: elf::NoteType,
     pub data: &'a [u8],
+}
+
+impl Segment {
+    /// The file offset after its last byte.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.file_size)
+    }
 }
 
 impl Section {
@@ -157,7 +166,19 @@ impl Layout {
             );
         }
 
+        // A debug file's program headers may be those of its binary, so sections come first.
+        let stored = sections
+            .iter()
+            .filter(|section| section.kind != elf::SHT_NOBITS);
+        let contents_end = stored
+            .map(|section| section.offset.saturating_add(section.size))
+            .max()
+            .or_else(|| segments.iter().map(Segment::end).max());
+        let table_size = u64::from(header.e_shnum(endian)) * u64::from(header.e_shentsize(endian));
+        let table_end = table_size.saturating_add(header.e_shoff(endian).into());
+
         Ok(Self {
+            extent: 0..table_end.max(contents_end.unwrap_or(0)),
             is_64: header.is_type_64(),
             endian,
             machine: header.e_machine(endian),
@@ -170,6 +191,20 @@ impl Layout {
                 .shstrndx(endian, data)
                 .map_or(0, |index| index as usize),
         })
+    }
+
+    /// Makes the file offsets count from `start` bytes before the ELF header.
+    pub fn move_to(&mut self, start: u64) {
+        let segments = self.segments.iter_mut().map(|segment| &mut segment.offset);
+        let sections = self.sections.iter_mut().map(|section| &mut section.offset);
+        let others = [
+            &mut self.segments_offset,
+            &mut self.extent.start,
+            &mut self.extent.end,
+        ];
+        for offset in segments.chain(sections).chain(others) {
+            *offset = offset.saturating_add(start);
+        }
     }
 
     pub fn word_size(&self) -> usize {

@@ -1,6 +1,7 @@
 //! One ELF file: its headers, its bytes by address, and what identifies it.
 
 mod dynamic;
+mod embedded;
 mod functions;
 pub(crate) mod layout;
 mod module;
@@ -8,7 +9,7 @@ mod roles;
 mod sections;
 mod symbols;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -22,6 +23,7 @@ pub use dynamic::Import;
 use layout::{Layout, clip};
 pub use symbols::{Binding, ElfSymbol, SymbolKind};
 
+use crate::binaries::lock;
 use crate::error::Cause;
 use crate::open::{Access, Mapped, contents};
 use crate::{BuildId, Error, open_regular};
@@ -33,6 +35,8 @@ const MAX_BUILD_ID: usize = 64;
 const BUILD_ID_WINDOW: u64 = 64 << 10;
 /// How many note segments and sections are searched for it.
 const BUILD_ID_PLACES: usize = 64;
+/// The warnings that are kept for one file.
+const MAX_WARNINGS: usize = 16;
 
 /// An ELF file of any class, machine and byte order. A clone is another reference to it.
 ///
@@ -48,9 +52,10 @@ struct Parsed {
     path: Option<PathBuf>,
     layout: Layout,
     build_id: Option<BuildId>,
+    /// That of the ELF file inside which this one is stored, which is what a recording has.
+    outer_build_id: Option<BuildId>,
     mini_debug_file: OnceLock<Option<ElfFile>>,
-    /// The sections that could not be decompressed, and why.
-    unread: Mutex<BTreeMap<String, &'static str>>,
+    warnings: Mutex<BTreeSet<String>>,
 }
 
 impl ElfFile {
@@ -99,20 +104,33 @@ impl ElfFile {
     }
 
     fn parse(
-        (data, mapped): (Bytes, Option<Mapped>),
+        contents: (Bytes, Option<Mapped>),
         path: Option<&Path>,
         access: Access,
     ) -> Result<Self, Cause> {
-        let layout = Layout::parse(&data)?;
+        Self::parse_at(contents, 0, None, path, access)
+    }
+
+    /// Reads the image whose header is at offset `start`.
+    fn parse_at(
+        (data, mapped): (Bytes, Option<Mapped>),
+        start: u64,
+        outer_build_id: Option<&BuildId>,
+        path: Option<&Path>,
+        access: Access,
+    ) -> Result<Self, Cause> {
+        let mut layout = Layout::parse(&data[clip(start, u64::MAX, data.len())])?;
+        layout.move_to(start);
         Ok(Self(Arc::new(Parsed {
             build_id: find_build_id(&layout, &data),
+            outer_build_id: outer_build_id.cloned(),
             path: path.map(Path::to_owned),
             data,
             mapped,
             access,
             layout,
             mini_debug_file: OnceLock::new(),
-            unread: Mutex::default(),
+            warnings: Mutex::default(),
         })))
     }
 
@@ -121,7 +139,7 @@ impl ElfFile {
         self.0.path.as_deref()
     }
 
-    /// The whole file.
+    /// The whole file. For a library that was mapped from inside an archive, that is the archive.
     pub fn data(&self) -> &Bytes {
         &self.0.data
     }
@@ -228,8 +246,45 @@ impl ElfFile {
             .filter(|bytes| !bytes.is_empty())
     }
 
+    /// Notes something that makes this file's stacks or names worse, for
+    /// [`Binaries::warnings`](crate::Binaries::warnings).
+    #[doc(hidden)]
+    pub fn warn(&self, warning: impl fmt::Display) {
+        let path = self.path().unwrap_or("a binary".as_ref()).display();
+        let mut warnings = lock(&self.0.warnings);
+        if warnings.len() < MAX_WARNINGS {
+            warnings.insert(format!("{path}: {warning}"));
+        }
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        lock(&self.0.warnings).iter().cloned().collect()
+    }
+
+    /// Says so if the file ends before what its headers describe.
+    pub(crate) fn check_whole(&self) -> Result<(), String> {
+        let (present, whole) = (self.data().len() as u64, self.layout().extent.end);
+        if present < whole {
+            return Err(format!(
+                "it is cut short: it has {present} of {whole} bytes"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The file offset, module address and size of each executable segment.
+    pub(crate) fn code_segments(&self) -> Vec<[u64; 3]> {
+        let loads = self.layout().segments_of(elf::PT_LOAD);
+        loads
+            .filter(|load| load.executable)
+            .map(|code| [code.offset, code.address, code.file_size])
+            .collect()
+    }
+
     pub(crate) fn check_build_id(&self, wanted: &BuildId) -> Result<(), String> {
+        let outer = self.0.outer_build_id.as_ref();
         match self.build_id() {
+            _ if outer.is_some_and(|id| id.matches(wanted)) => Ok(()),
             Some(id) if id.matches(wanted) => Ok(()),
             Some(id) => Err(format!("its build id is {id}")),
             None => Err("it has no build id".to_owned()),

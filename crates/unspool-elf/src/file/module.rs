@@ -23,6 +23,11 @@ impl ElfFile {
     /// What every walk through the file needs: [`Part::Main`]. No section is copied, and none is
     /// read whole unless `.eh_frame` has no search table. `None` if [`arch`](Self::arch) is.
     pub fn module(&self) -> Option<Module> {
+        self.module_builder().map(ModuleBuilder::build)
+    }
+
+    /// The builder of [`module`](Self::module), to add what the file does not tell.
+    pub fn module_builder(&self) -> Option<ModuleBuilder> {
         let mut module = Module::builder(self.arch()?);
         for segment in self.layout().segments_of(elf::PT_LOAD) {
             module = module.segment(
@@ -65,16 +70,19 @@ impl ElfFile {
         if let Some(address) = self.entry_point() {
             module = module.entry_point(address);
         }
-        Some(module.build())
+        Some(module)
     }
 
-    /// What is slow to load: [`Part::Debug`], with `.debug_frame` and the functions of this file
-    /// and of its separate `debug_file`. `None` if [`arch`](Self::arch) is.
+    /// What is slow to load: [`Part::Debug`], with `.debug_frame` and the functions of this file,
+    /// of its `.gnu_debugdata` and of its separate `debug_file`. `None` if [`arch`](Self::arch) is.
     pub fn debug_module(&self, debug_file: Option<&Self>) -> Option<Module> {
         let mut module = Module::builder(self.arch()?).functions(self.functions(debug_file));
-        if let Some(bytes) = self
-            .section(".debug_frame")
-            .or_else(|| debug_file?.section(".debug_frame"))
+        let has_frames = |file: &Self| file.section(".debug_frame");
+        // Android keeps it in `.gnu_debugdata`.
+        let packed = || has_frames(self.mini_debug_file()?);
+        if let Some(bytes) = has_frames(self)
+            .or_else(|| has_frames(debug_file?))
+            .or_else(packed)
         {
             module = module.debug_frame(bytes);
         }

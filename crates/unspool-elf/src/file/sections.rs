@@ -9,7 +9,6 @@ use unspool::Bytes;
 
 use super::ElfFile;
 use super::layout::{Elf32, Elf64, Section};
-use crate::binaries::lock;
 
 /// The size of one decompressed section. A browser's `.debug_info` reaches 3 GiB.
 const MAX_DECOMPRESSED: u64 = 4 << 30;
@@ -55,18 +54,8 @@ impl ElfFile {
 
     fn noted(&self, name: &str, contents: Result<Bytes, Refusal>) -> Option<Bytes> {
         contents
-            .map_err(|why| lock(&self.0.unread).insert(name.to_owned(), why))
+            .map_err(|why| self.warn(format_args!("cannot decompress {name}: {why}")))
             .ok()
-    }
-
-    /// A sentence for each section that was wanted and could not be decompressed.
-    pub(crate) fn unread_sections(&self) -> Vec<String> {
-        let path = self.path().unwrap_or("a binary".as_ref()).display();
-        let unread = lock(&self.0.unread);
-        unread
-            .iter()
-            .map(|(name, why)| format!("{path}: cannot decompress {name}: {why}"))
-            .collect()
     }
 
     /// The module addresses of a section.

@@ -7,7 +7,7 @@ use super::search::by_build_id;
 use crate::open::{host_path, resolve_within};
 use crate::{BuildId, ElfFile, Identity};
 
-const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+pub(super) const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 
 impl Search {
     pub(super) fn debug_file(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
@@ -20,7 +20,16 @@ impl Search {
                     .is_some_and(|(_, sum)| crc32fast::hash(debug.data()) == *sum)
             };
             let fits = file.accepts_debug_file(&debug) && (file.build_id().is_some() || checked());
-            (fits && adds_to(&debug, file)).then_some(debug)
+            let debug = fits.then_some(debug)?;
+            match debug.check_whole().and_then(|()| check_text(&debug, file)) {
+                Ok(()) => adds_to(&debug, file).then_some(debug),
+                // The search may come by the binary itself, whose flaws have been told.
+                Err(_) if debug.path() == file.path() => None,
+                Err(flaw) => {
+                    file.warn(format_args!("not using {}: {flaw}", path.display()));
+                    None
+                }
+            }
         };
         let roots = self.roots(identity);
         let by_id = || {
@@ -48,11 +57,16 @@ impl Search {
             .or_else(by_link)
             .or_else(in_folders)
             .or_else(original)
-            .or_else(|| self.download_debug_file(file))
+            .or_else(|| {
+                let id = file.build_id().filter(|_| !has_dwarf(file))?;
+                let debug = self.download_debug_file(id, file)?;
+                let warn = |flaw| file.warn(format_args!("not using its download: {flaw}"));
+                check_text(&debug, file).map_err(warn).ok().map(|()| debug)
+            })
     }
 
     /// The file systems that may have a debug folder of their own.
-    fn roots(&self, identity: &Identity) -> Vec<PathBuf> {
+    pub(super) fn roots(&self, identity: &Identity) -> Vec<PathBuf> {
         let process = identity.pid().map(|pid| format!("/proc/{pid}/root").into());
         self.symfs
             .iter()
@@ -62,7 +76,7 @@ impl Search {
             .collect()
     }
 
-    fn places_by_id(&self, id: &BuildId, roots: &[PathBuf]) -> Vec<PathBuf> {
+    pub(super) fn places_by_id(&self, id: &BuildId, roots: &[PathBuf]) -> Vec<PathBuf> {
         let given = self
             .debug_dirs
             .iter()
@@ -112,20 +126,33 @@ impl Search {
     }
 
     #[cfg(not(feature = "debuginfod"))]
-    fn download_debug_file(&self, _file: &ElfFile) -> Option<ElfFile> {
+    pub(super) fn download_debug_file(&self, _id: &BuildId, _user: &ElfFile) -> Option<ElfFile> {
         None
     }
 
+    /// Servers lack most binaries, so only a failure of another kind is a warning on `user`.
     #[cfg(feature = "debuginfod")]
-    fn download_debug_file(&self, file: &ElfFile) -> Option<ElfFile> {
-        let id = file.build_id().filter(|_| !has_dwarf(file))?;
-        self.debuginfod.fetch(
-            id,
-            "debuginfo",
-            self.access,
-            &|debug| debug.check_build_id(id),
-            &mut Vec::new(),
-        )
+    pub(super) fn download_debug_file(&self, id: &BuildId, user: &ElfFile) -> Option<ElfFile> {
+        let check = |debug: &ElfFile| debug.check_build_id(id);
+        let fetched = self.debuginfod.fetch(id, "debuginfo", self.access, &check);
+        let tell = |failure: super::debuginfod::Failure| {
+            for attempt in failure.attempts.iter().filter(|_| !failure.is_miss) {
+                user.warn(format_args!("cannot download a debug file from {attempt}"));
+            }
+        };
+        fetched.map_err(tell).ok()
+    }
+}
+
+/// Tells the debug file of another program with the same build id. `patchelf` moves file offsets,
+/// but leaves the addresses of code alone.
+fn check_text(debug: &ElfFile, file: &ElfFile) -> Result<(), String> {
+    let text = |file: &ElfFile| file.section_range(".text").filter(|text| !text.is_empty());
+    match (text(debug), text(file)) {
+        (Some(theirs), Some(ours)) if theirs != ours => {
+            Err(format!("its .text is at {theirs:#x?}, not {ours:#x?}"))
+        }
+        _ => Ok(()),
     }
 }
 

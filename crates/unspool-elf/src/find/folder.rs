@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -61,6 +61,11 @@ impl Folder {
                 hunt.refuse(self.root.display(), "it holds no binary with this build id");
                 None
             })
+    }
+
+    /// The files of this name, at any depth.
+    pub fn named(&self, name: &OsStr) -> &[PathBuf] {
+        self.names().get(name).map_or(&[], Vec::as_slice)
     }
 
     /// The files of one build: the binary, its debug file, or both.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::Attempt;
 use crate::error::Cause;
+use crate::fit::Fit;
 use crate::identity::Inode;
 use crate::maps::parse_range;
 use crate::open::{Access, resolve_within};
@@ -15,6 +16,17 @@ pub(super) struct Hunt<'a> {
     pub identity: &'a Identity,
     pub access: Access,
     pub attempts: Vec<Attempt>,
+    /// The files that claim to be the binary, but are damaged or laid out otherwise.
+    flawed: Vec<Attempt>,
+    /// The best of those that can serve if no sound one turns up.
+    reserve: Option<Reserve>,
+}
+
+struct Reserve {
+    /// How it fits, and then how much of it is there.
+    rank: (Fit, bool, usize),
+    file: ElfFile,
+    flaw: Option<String>,
 }
 
 /// What a file must show where no build id was recorded.
@@ -32,7 +44,41 @@ pub(super) enum Trust {
     IfProven,
 }
 
-impl Hunt<'_> {
+impl<'a> Hunt<'a> {
+    pub fn new(identity: &'a Identity, access: Access) -> Self {
+        Self {
+            identity,
+            access,
+            attempts: Vec::new(),
+            flawed: Vec::new(),
+            reserve: None,
+        }
+    }
+
+    /// Gives the file that was found, else the best flawed one, with a warning of each flaw met.
+    pub fn finish(self, found: Option<ElfFile>) -> Result<ElfFile, Vec<Attempt>> {
+        let (file, flaw) = match (found, self.reserve) {
+            (Some(file), _) => (file, None),
+            (None, Some(reserve)) => (reserve.file, reserve.flaw),
+            (None, None) => return Err(self.attempts),
+        };
+        if let Some(flaw) = flaw {
+            file.warn(format_args!(
+                "used for lack of a better copy, though {flaw}"
+            ));
+        }
+        let own = Attempt::of_file(&file, "").place;
+        for other in self.flawed.iter().filter(|other| other.place != own) {
+            file.warn(format_args!("used in place of {other}"));
+        }
+        Ok(file)
+    }
+
+    /// Notes that a file which claims to be the binary is not taken.
+    pub fn pass_over(&mut self, file: &ElfFile, flaw: &str) {
+        self.flawed.push(Attempt::of_file(file, flaw));
+    }
+
     /// Keeps the last word on each place.
     pub fn refuse(&mut self, place: impl Display, reason: impl Display) {
         let attempt = Attempt::new(place, reason);
@@ -80,15 +126,63 @@ impl Hunt<'_> {
             .or_else(|| self.open(&process.join("exe"), trust).ok())
     }
 
-    fn open(&self, path: &Path, trust: Trust) -> Result<ElfFile, String> {
+    fn open(&mut self, path: &Path, trust: Trust) -> Result<ElfFile, String> {
         let file = open_regular(path).map_err(|error| Cause::Io(error).to_string())?;
         if self.identity.build_id().is_none() {
             self.check_inode(inode_of(&file), trust)?;
         }
-        let file =
-            ElfFile::from_file(&file, path, self.access).map_err(|cause| cause.to_string())?;
-        self.identity.check(&file)?;
-        Ok(file)
+        let is_mapped_inode = self
+            .check_inode(inode_of(&file), Trust::IfSameNumber)
+            .is_ok();
+        let offset = self.identity.mapping.as_ref();
+        let offset = offset.map_or(0, |mapping| mapping.offsets.start);
+        let file = ElfFile::around(&file, path, self.access, offset).map_err(|cause| {
+            if matches!(cause, Cause::Damaged(_)) {
+                self.flawed.push(Attempt::new(path.display(), &cause));
+            }
+            cause.to_string()
+        })?;
+        self.judge(file, is_mapped_inode)
+    }
+
+    /// Accepts a file that is the binary, whole, and laid out as it was mapped.
+    pub fn judge(&mut self, file: ElfFile, is_mapped_inode: bool) -> Result<ElfFile, String> {
+        let cut = file.check_whole().err();
+        if let Err(reason) = self.identity.check_kind(&file) {
+            // The cut may have taken the build id.
+            let cut = cut.filter(|_| file.build_id().is_none());
+            return Err(cut
+                .inspect(|cut| self.pass_over(&file, cut))
+                .unwrap_or(reason));
+        }
+        let fit = self.identity.fit(&file);
+        let fit = fit.inspect_err(|misfit| self.pass_over(&file, misfit))?;
+        let fit = if is_mapped_inode { Fit::Exact } else { fit };
+        let rank = (fit, cut.is_none(), file.data().len());
+        if rank.0 == Fit::Exact && rank.1 {
+            return Ok(file);
+        }
+        let misfit = self
+            .identity
+            .mapping
+            .as_ref()
+            .map(|mapping| mapping.misfit(&file));
+        let reason = cut.or(misfit).unwrap_or_default();
+        let flaw = (fit == Fit::Doubtful || !rank.1).then(|| reason.clone());
+        flaw.iter().for_each(|flaw| self.pass_over(&file, flaw));
+        if self.reserve.as_ref().is_none_or(|best| best.rank < rank) {
+            self.reserve = Some(Reserve { rank, file, flaw });
+        }
+        Err(reason)
+    }
+
+    /// The file at the recorded path if it fits, and whether it is the recorded inode.
+    pub fn at_recorded_path(&self) -> Option<(ElfFile, bool)> {
+        let path = self.identity.file_path();
+        let inode = inode_of(&open_regular(&path).ok()?);
+        self.check_inode(inode, Trust::UnlessReplaced).ok()?;
+        let file = Self::new(self.identity, Access::Map).open(&path, Trust::Given);
+        Some((file.ok()?, self.check_inode(inode, Trust::IfProven).is_ok()))
     }
 
     fn check_inode(&self, found: Option<Inode>, trust: Trust) -> Result<(), String> {
@@ -181,11 +275,7 @@ mod tests {
     fn a_reused_inode_is_told_by_its_generation_where_both_are_known() {
         let check = |recorded, generation| {
             let identity = &Identity::new("/a").with_inode(8, 1, 77, recorded);
-            let hunt = Hunt {
-                identity,
-                access: Access::Map,
-                attempts: Vec::new(),
-            };
+            let hunt = Hunt::new(identity, Access::Map);
             hunt.check_inode(
                 Some(Inode {
                     device: (8, 1),

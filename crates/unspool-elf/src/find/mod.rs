@@ -5,12 +5,15 @@ mod debug;
 mod debuginfod;
 mod folder;
 mod hunt;
+mod link;
+mod perfconfig;
 mod search;
 mod vdso;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub use link::Link;
 pub use search::Search;
 
 use crate::{ElfFile, Identity};
@@ -18,8 +21,8 @@ use crate::{ElfFile, Identity};
 /// A way to find binaries. [`Search`] is the standard one, and a finder of your own can fall back
 /// on it.
 ///
-/// Each method is called at most once for a binary. A file of another build id, class or machine
-/// is refused, whatever the finder says.
+/// Each method is called at most once for a binary. A file of another build id, class or machine,
+/// or that cannot have given the mapping, is refused whatever the finder says.
 pub trait Finder: Send + Sync {
     /// The binary, or else each place that was tried.
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>>;
@@ -28,6 +31,12 @@ pub trait Finder: Send + Sync {
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         let _ = (identity, file);
         None
+    }
+
+    /// A file that the DWARF of the binary refers to.
+    #[doc(hidden)]
+    fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
+        Search::new().find_linked(identity, link)
     }
 }
 
@@ -38,6 +47,10 @@ impl<F: Finder + ?Sized> Finder for Arc<F> {
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         (**self).find_debug(identity, file)
+    }
+
+    fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
+        (**self).find_linked(identity, link)
     }
 }
 

@@ -7,16 +7,21 @@ use std::sync::Arc;
 use super::debuginfod::Debuginfod;
 use super::folder::Folder;
 use super::hunt::{Hunt, Trust};
-use super::{Attempt, Finder, vdso};
+use super::{Attempt, Finder, Link, perfconfig, vdso};
 use crate::open::Access;
 use crate::{BuildId, ElfFile, Identity};
+
+/// How much of each code segment is compared, to tell two programs with one build id apart.
+const COMPARED_CODE: u64 = 64 << 10;
 
 /// The standard [`Finder`]. It looks in perf's build-id cache, the folders that you give, the
 /// recorded path, the live process and debuginfod, and takes the first file that fits.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Search {
-    cache: Option<PathBuf>,
+    pub(super) cache: Option<PathBuf>,
+    /// Whether the cache was named for this recording, and is not just this machine's own.
+    pub(super) is_cache_given: bool,
     pub(super) symfs: Option<PathBuf>,
     pub(super) folders: Vec<Arc<Folder>>,
     pub(super) debug_dirs: Vec<Arc<Folder>>,
@@ -30,6 +35,7 @@ impl Search {
     pub fn new() -> Self {
         Self {
             cache: std::env::home_dir().map(|home| home.join(".debug")),
+            is_cache_given: false,
             symfs: None,
             folders: Vec::new(),
             debug_dirs: Vec::new(),
@@ -39,24 +45,27 @@ impl Search {
         }
     }
 
-    /// Like [`new`](Self::new), but also follows `PERF_BUILDID_DIR` and, with the `debuginfod`
-    /// feature, `DEBUGINFOD_URLS`, `DEBUGINFOD_CACHE_PATH`, `DEBUGINFOD_TIMEOUT`,
-    /// `DEBUGINFOD_MAXTIME` and `DEBUGINFOD_MAXSIZE`.
+    /// Like [`new`](Self::new), but also follows `PERF_BUILDID_DIR`, `buildid.dir` in perf's
+    /// configuration and, with the `debuginfod` feature, the variables of
+    /// debuginfod-client-config(7) and those that name proxies.
     pub fn from_env() -> Self {
-        let search = Self {
+        let default = Self::new();
+        let named = std::env::var_os("PERF_BUILDID_DIR").filter(|folder| !folder.is_empty());
+        Self {
+            cache: named
+                .map(PathBuf::from)
+                .or_else(perfconfig::buildid_dir)
+                .or(default.cache),
             #[cfg(feature = "debuginfod")]
             debuginfod: Debuginfod::from_env(),
-            ..Self::new()
-        };
-        match std::env::var_os("PERF_BUILDID_DIR") {
-            Some(folder) if !folder.is_empty() => search.buildid_dir(folder),
-            _ => search,
+            ..default
         }
     }
 
     /// Takes the build-id cache from this folder, which may be an unpacked `perf archive`.
     pub fn buildid_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.cache = Some(folder.into());
+        self.is_cache_given = true;
         self
     }
 
@@ -115,21 +124,52 @@ impl Search {
         let cached = identity
             .build_id()
             .and_then(|id| self.cache_entry(id, name));
+        let cached = cached.and_then(|path| hunt.path(&path, Trust::Given));
+        let is_cached = cached.is_some();
         cached
-            .and_then(|path| hunt.path(&path, Trust::Given))
             .or_else(|| {
                 self.folders
                     .iter()
                     .find_map(|folder| folder.find_binary(hunt))
             })
+            .map(|copy| self.copy_or_original(hunt, copy, is_cached))
             .or_else(|| {
                 if identity.is_vdso() {
-                    vdso::own(hunt)
+                    vdso::own(hunt).or_else(|| vdso::cached(self, hunt))
                 } else {
                     self.by_path(hunt)
                 }
             })
             .or_else(|| self.download(hunt))
+    }
+
+    /// Two small programs with one build id can fit the same mapping. If the file at the recorded
+    /// path has other code than the copy, it wins where it is the recorded inode, or where perf
+    /// cached the copy from another path.
+    fn copy_or_original(&self, hunt: &mut Hunt<'_>, copy: ElfFile, is_cached: bool) -> ElfFile {
+        let identity = hunt.identity;
+        let has_id = identity.build_id().is_some() && !identity.is_vdso();
+        let original = has_id.then(|| hunt.at_recorded_path()).flatten();
+        let Some((original, is_proven)) = original.filter(|(file, _)| !has_same_code(file, &copy))
+        else {
+            return copy;
+        };
+        let recorded = identity.file_path();
+        // An entry is `<cache>/<path>/<build id>/elf`.
+        let real = copy.path().and_then(|path| path.canonicalize().ok());
+        let is_from_there = real.is_some_and(|real| {
+            let path = recorded.strip_prefix("/").unwrap_or(&recorded);
+            real.ancestors().any(|folder| folder.ends_with(path))
+        });
+        const FLAW: &str = "it has the same build id, but other code";
+        if (is_proven || is_cached && !is_from_there && self.symfs.is_none())
+            && let Some(original) = hunt.path(&recorded, Trust::Given)
+        {
+            hunt.pass_over(&copy, FLAW);
+            return original;
+        }
+        hunt.pass_over(&original, FLAW);
+        copy
     }
 
     fn by_path(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
@@ -155,15 +195,31 @@ impl Search {
     #[cfg(feature = "debuginfod")]
     fn download(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
         let identity = hunt.identity;
-        let check = |file: &ElfFile| identity.check(file);
-        self.debuginfod.fetch(
-            identity.build_id()?,
-            "executable",
-            self.access,
-            &check,
-            &mut hunt.attempts,
-        )
+        let check = |file: &ElfFile| identity.check_kind(file);
+        let id = identity.build_id()?;
+        let fetched = self.debuginfod.fetch(id, "executable", self.access, &check);
+        let judged = fetched
+            .map_err(|failure| failure.attempts)
+            .and_then(|file| {
+                let refusal = |reason: String| vec![Attempt::of_file(&file, &reason)];
+                hunt.judge(file.clone(), false).map_err(refusal)
+            });
+        judged
+            .map_err(|attempts| hunt.attempts.extend(attempts))
+            .ok()
     }
+}
+
+fn has_same_code(a: &ElfFile, b: &ElfFile) -> bool {
+    /// A segment may begin with the ELF header, which `strip` changes.
+    const HEADER: u64 = 64;
+    let segments = a.code_segments();
+    segments == b.code_segments()
+        && segments.iter().all(|&[offset, _, size]| {
+            let size = size.saturating_sub(HEADER * u64::from(offset == 0));
+            let (start, size) = (offset.max(HEADER), size.min(COMPARED_CODE));
+            a.span(start, size) == b.span(start, size)
+        })
 }
 
 /// `folder/.build-id/ab/cdef…`, under whichever spelling of the id exists.
@@ -189,15 +245,16 @@ impl Default for Search {
 
 impl Finder for Search {
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
-        let mut hunt = Hunt {
-            identity,
-            access: self.access,
-            attempts: Vec::new(),
-        };
-        self.hunt(&mut hunt).ok_or(hunt.attempts)
+        let mut hunt = Hunt::new(identity, self.access);
+        let found = self.hunt(&mut hunt);
+        hunt.finish(found)
     }
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         self.debug_file(identity, file)
+    }
+
+    fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
+        self.linked_file(identity, link)
     }
 }

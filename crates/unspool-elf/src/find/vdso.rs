@@ -1,8 +1,15 @@
-//! The vdso is no file, but the same kernel gives our own process the same one.
+//! The vdso is no file, but the same kernel gives our own process the same one, and perf caches it.
 
+use std::fs;
+
+use object::elf;
+
+use super::Search;
 use super::hunt::Hunt;
 use crate::ElfFile;
 
+/// The entries of a cache's folder of vdsos that are looked at. Each kernel adds one.
+const MAX_CACHED: usize = 1024;
 const PLACE: &str = "this process's vdso";
 
 pub(super) fn own(hunt: &mut Hunt<'_>) -> Option<ElfFile> {
@@ -13,10 +20,79 @@ pub(super) fn own(hunt: &mut Hunt<'_>) -> Option<ElfFile> {
             _ if identity.build_id().is_some() => Ok(file),
             Some(recorded) if recorded == release => Ok(file),
             Some(recorded) => Err(format!("this kernel is {release}, not {recorded}")),
-            None => Err("neither its build id nor the kernel's release was recorded".to_owned()),
+            // A profiler that runs beside its processes has no reason to name the kernel.
+            None => Ok(file),
         }
     });
     fitting.map_err(|reason| hunt.refuse(PLACE, reason)).ok()
+}
+
+/// The cache's vdso for a recording that has no build id for it, as those of perf 7 have not.
+///
+/// A cache that was named for the recording is taken at its word if it has only one. Otherwise the
+/// vdso must state the recorded kernel's version, and be the only one that does.
+pub(super) fn cached(search: &Search, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
+    let identity = hunt.identity;
+    let cache = search
+        .cache
+        .as_ref()
+        .filter(|_| identity.build_id().is_none())?;
+    let folders = ["[vdso]", "[vdso32]"].map(|name| fs::read_dir(cache.join(name)));
+    let entries = folders.into_iter().flatten().flatten().flatten();
+    let mut files: Vec<_> = entries
+        .take(MAX_CACHED)
+        .filter_map(|entry| {
+            let open = |path| ElfFile::read(path).ok();
+            open(entry.path().join("vdso")).or_else(|| open(entry.path()))
+        })
+        .filter(|file| identity.check(file).and(file.check_whole()).is_ok())
+        .collect();
+    if files.len() > 1 || !search.is_cache_given {
+        let recorded = identity.kernel_release().map(version_of_release);
+        // The running kernel's vdso has just been refused.
+        let running = read().ok().and_then(|(file, _)| file.build_id().cloned());
+        let has_version = |file: &ElfFile, parts: usize| {
+            let versions = version_of_vdso(file).zip(recorded);
+            versions.is_some_and(|(ours, recorded)| ours[..parts] == recorded[..parts])
+        };
+        files.retain(|file| file.build_id() != running.as_ref() && has_version(file, 2));
+        // Debian's and Ubuntu's releases say 0 for the third number.
+        if files.len() > 1 {
+            files.retain(|file| has_version(file, 3));
+        }
+    }
+    let [file] = files.as_slice() else {
+        let place = cache.join("[vdso]");
+        hunt.refuse(
+            place.display(),
+            "no single vdso here is that of the recorded kernel",
+        );
+        return None;
+    };
+    file.warn("taken for the recorded vdso, which has no build id to check");
+    Some(file.clone())
+}
+
+/// The three numbers that a release such as `6.12.9-arch1` begins with.
+fn version_of_release(release: &str) -> [u32; 3] {
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    [(); 3].map(|()| {
+        numbers
+            .next()
+            .and_then(|number| number.parse().ok())
+            .unwrap_or(0)
+    })
+}
+
+/// Every vdso has `LINUX_VERSION_CODE` in a note of type 0.
+fn version_of_vdso(file: &ElfFile) -> Option<[u32; 3]> {
+    let layout = file.layout();
+    let segments = layout.segments_of(elf::PT_NOTE);
+    let mut notes =
+        segments.flat_map(|notes| layout.notes(file.span(notes.offset, notes.file_size), 4));
+    let note = notes.find(|note| note.owner == b"Linux" && note.kind.0 == 0)?;
+    let code = u32::from_le_bytes(*note.data.first_chunk()?);
+    Some([code >> 16, code >> 8 & 0xff, code & 0xff])
 }
 
 /// The vdso of this process, and the release of the kernel that it comes from.

@@ -73,6 +73,7 @@ fn a_bad_answer_is_refused_and_leaves_nothing_behind() {
         (b"HTTP/1.1 404 Not Found\r\n\r\n".to_vec(), "HTTP 404"),
         (b"HTTP/1.1 503 Busy\r\n\r\n".to_vec(), "HTTP 503"),
         (ok(other.len(), &other), "its build id is 0202"),
+        (ok(200, &library[..200]), "cut short"),
         (ok(6, b"<html>"), "not an ELF file"),
         (ok(library.len() + 1, &library), "disconnected"),
         (ok(4097, &[]), "larger than the limit of 4096"),
@@ -84,7 +85,11 @@ fn a_bad_answer_is_refused_and_leaves_nothing_behind() {
             .debuginfod_max_time(LONG)
             .debuginfod_max_size(4096);
         assert_refused(&search, at("/gone").with_build_id(id(1)), reason);
-        assert_eq!(fs::read_dir(&cache).unwrap().count(), 0, "{reason}");
+        // There are three control files, and a miss is an empty file in the build's folder.
+        let miss = fs::read(cache.path().join(format!("{}/executable", id(1))));
+        assert_eq!(miss.ok(), (reason == "HTTP 404").then(Vec::new));
+        let entries = fs::read_dir(&cache).unwrap().count();
+        assert_eq!(entries, 3 + usize::from(reason == "HTTP 404"), "{reason}");
     }
 }
 
@@ -147,6 +152,7 @@ fn the_real_server_gives_the_binary_and_its_debug_file() {
 
     let search = || client(&format!("http://{address}/"), &folder.path().join("cache"));
     // The server listens before it has scanned its folder.
+    crate::image::write(folder.path().join("cache/cache_miss_s"), "0");
     let mut tries = (0..600).filter_map(|_| {
         thread::sleep(Duration::from_millis(50));
         TcpStream::connect(address).ok()?;

@@ -196,6 +196,86 @@ fn a_dumped_header_keeps_out_another_build_and_the_vdso_comes_from_the_dump() {
     );
 }
 
+/// A dump of `library` as the program, mapped from `path` at 0x1000 with its code at 0x2000.
+fn dump_of(library: &Image, path: &str, files: &[[u64; 3]]) -> ElfFile {
+    let arch = Arch::X86_64;
+    let words = |words: &[u64]| Image::new(arch).words(words);
+    let paths = format!("{path}\0").repeat(files.len()).into_bytes();
+    let list = [
+        words(&[files.len() as u64, 0x1000]),
+        words(files.as_flattened()),
+        paths,
+    ];
+    let auxiliary = note("CORE", 6, &words(&[9, 0x2000]));
+    dump(
+        arch,
+        &[
+            thread(arch, 1),
+            note("CORE", NT_FILE, &list.concat()),
+            auxiliary,
+        ],
+    )
+    .segment(PT_LOAD, READ_EXECUTE, 0x2000, 0x1000, [])
+    .segment(PT_LOAD, 4, 0x1000, 0x1000, library.bytes())
+    .file()
+}
+
+fn program(build: u8, code_size: usize) -> Image {
+    Image::library(build)
+        .segment(PT_LOAD, 4, 0, 0x1000, [0; 0x1000])
+        .segment(PT_LOAD, READ_EXECUTE, 0x1100, 0x100, vec![0xc3; code_size])
+}
+
+/// In the order of dumped size, code comes before its file's first page.
+const CODE_FIRST: [[u64; 3]; 2] = [[0x2000, 0x3000, 1], [0x1000, 0x2000, 0]];
+
+fn file_of_code(core: &CoreDump) -> Option<ElfFile> {
+    core.locate(0x2000)?.0.file().cloned()
+}
+
+#[test]
+fn dumped_headers_keep_out_other_files_in_whatever_order_the_mappings_come() {
+    let folder = TempDir::new().unwrap();
+    for (on_disk, is_used) in [
+        (program(1, 8), true),
+        (program(2, 8), false),
+        (program(1, 9), false),
+    ] {
+        let path = on_disk.write(folder.path().join("a"));
+        let dump = dump_of(&program(1, 8), path.to_str().unwrap(), &CODE_FIRST);
+        let core = CoreDump::new(dump, search()).unwrap();
+        assert_eq!(file_of_code(&core).is_some(), is_used);
+    }
+}
+
+#[test]
+fn a_given_program_is_used_unless_it_is_another() {
+    let open = |given: Image| {
+        let dump = dump_of(&program(1, 8), "/gone", &CODE_FIRST);
+        CoreDump::with_program(dump, given.file(), search()).unwrap()
+    };
+    assert!(file_of_code(&open(program(1, 8))).is_some());
+    let core = open(program(2, 8));
+    assert!(file_of_code(&core).is_none());
+    assert!(
+        core.binaries().problems()[0]
+            .to_string()
+            .contains("its build id is 0202")
+    );
+}
+
+#[test]
+fn a_dump_that_lists_no_files_finds_them_by_their_dumped_headers() {
+    let folder = TempDir::new().unwrap();
+    let path = program(1, 8).write(folder.path().join("renamed"));
+    let dump = dump_of(&program(1, 8), "", &[]);
+    let core = CoreDump::new(dump, search().binaries(folder.path())).unwrap();
+    assert_eq!(
+        core.locate(0x2100).unwrap().0.file().unwrap().path(),
+        Some(&*path)
+    );
+}
+
 /// Without debug files gdb adds no frames for inlined and tail calls.
 const GDB: &str =
     "gdb -nx -batch -iex 'set debuginfod enabled off' -iex 'set debug-file-directory /nonexistent'";

@@ -27,7 +27,7 @@ pub fn split_id(byte: u8) -> String {
     format!("{byte:02x}/{}", &id(byte).to_string()[2..])
 }
 
-fn with_inode_of(identity: Identity, path: &Path) -> Identity {
+pub fn with_inode_of(identity: Identity, path: &Path) -> Identity {
     let metadata = fs::metadata(path).unwrap();
     identity.with_inode(
         libc::major(metadata.dev()),
@@ -335,7 +335,7 @@ fn our_own_vdso_serves_only_for_the_same_kernel_and_class() {
             .is_ok()
     );
 
-    assert_refused(&search(), vdso(), "neither its build id nor");
+    assert_eq!(search().find(&vdso()).unwrap().build_id(), own.build_id());
     assert_refused(
         &search(),
         vdso().with_kernel_release("2.6.32"),

@@ -8,7 +8,10 @@ mod debug_files;
 mod debuginfod;
 mod dump_limits;
 mod dumps;
+#[cfg(feature = "debuginfod")]
+mod environment;
 mod finding;
+mod fitting;
 mod image;
 mod loading;
 mod maps;

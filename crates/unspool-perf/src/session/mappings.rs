@@ -116,9 +116,9 @@ impl Session {
         }
         if is_vdso {
             file_offset = 0;
-            if let Some(release) = self.kernel.release() {
-                identity = identity.with_kernel_release(release);
-            }
+            // With no release at all, the running kernel's vdso would be taken.
+            let release = self.kernel.release();
+            identity = identity.with_kernel_release(release.unwrap_or("an unknown one"));
         }
         let abi = if is_low { abi::BITS_32 } else { abi::BITS_64 };
         let shown = self
@@ -132,6 +132,7 @@ impl Session {
                 process.image.set_arch(arch, files);
                 identity = identity.with_arch(arch);
             }
+            let identity = identity.with_mapping(range.clone(), file_offset);
             let binary = files.get(identity.with_process(pid, range.clone()));
             process.image.map_binary(range, file_offset, binary);
             process.has_vdso |= is_vdso;
