@@ -96,7 +96,8 @@ impl<'a> Sample<'a> {
     }
 
     /// Why the user frames go no further. It is [`End::NoUserStack`] for every sample that has no
-    /// registers and stack to walk, such as one whose whole chain the kernel recorded.
+    /// registers and stack to walk, such as one whose whole chain the kernel recorded. A sample that
+    /// unspool unwound before it was stored has the end of that walk.
     #[inline]
     pub fn end(&self) -> End {
         self.stack.end

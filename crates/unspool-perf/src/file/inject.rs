@@ -2,28 +2,24 @@
 
 use std::io::{Seek, Write};
 
-use unspool::Method;
-
 use super::Recording;
+use super::chain::rewrite;
 use super::writer::{FileWriter, PipeWriter, Writer, record_header};
 use crate::Error;
 use crate::error::Cause;
-use crate::session::Stack;
 use crate::wire::attr::{Attr, field};
-use crate::wire::sample::{abi, context};
 use crate::wire::{Cursor, Endian, Header, kind};
 
 /// A reader holds back two rounds, so they are kept short.
 const ROUND_BYTES: usize = 64 << 10;
-/// The fields after the stack. A word of zeros is a valid value for each.
-const LATER_FIELDS: u64 = !(2 * field::STACK_USER - 1) & !field::IDENTIFIER;
 
 impl Recording {
     /// Writes the recording as a seekable `perf.data` in which each sample has its unwound
     /// callchain in place of its registers and snapshot. Call it before any sample is read.
     ///
     /// A caller is stored as its return address minus one, as perf names the addresses of a chain
-    /// as they are. The records are written in time order and uncompressed, and an instruction
+    /// as they are. Each frame's method and each stack's end are kept where other readers skip
+    /// them, and a [`Recording`] of the copy gives them back. The records are written in time order and uncompressed, and an instruction
     /// trace is left out. `output` must be at its start. `progress` is called now and then with the
     /// first figure of [`progress`](Self::progress).
     ///
@@ -115,51 +111,5 @@ impl Recording {
             .events
             .of_record(Cursor::new(record, Endian::HOST), header)?;
         Some(&event.attr).filter(|attr| attr.has(field::STACK_USER))
-    }
-}
-
-/// Appends the sample with its stack as its chain, and without its user registers and snapshot.
-fn rewrite(record: &[u8], attr: &Attr, stack: &Stack, out: &mut Vec<u8>) {
-    let fields = &stack.fields;
-    let before = &record[..fields.callchain.start - attr.size_of(field::CALLCHAIN)];
-    let between = &record[fields.callchain.end..fields.user_state.start];
-    let after = match fields.abi > abi::BITS_64 {
-        true => &[0; 8 * 64][..attr.size_of(LATER_FIELDS)],
-        false => &record[fields.user_state.end..],
-    };
-
-    let (kernel, user) = stack.frames.split_at(stack.kernel_depth);
-    // The recorded markers say more than ours would: whether it was a guest, for one.
-    let recorded = Cursor::new(record, Endian::HOST).words(fields.callchain.clone());
-    let recorded =
-        recorded.take_while(|&word| word != context::USER && word != context::USER_DEFERRED);
-    let sampled = kernel
-        .first()
-        .filter(|frame| frame.method() == Method::Sampled);
-    let chain = recorded
-        .take(if kernel.is_empty() { 0 } else { usize::MAX })
-        .chain(
-            sampled
-                .into_iter()
-                .flat_map(|frame| [context::KERNEL, frame.address()]),
-        )
-        .chain(user.first().map(|_| context::USER))
-        .chain(user.iter().map(|frame| match frame.method() {
-            Method::Recorded => frame.address(),
-            _ => frame.lookup_address(),
-        }));
-
-    let start = out.len();
-    let room = usize::from(u16::MAX).saturating_sub(before.len() + 8 + between.len() + after.len());
-    out.extend_from_slice(before);
-    out.extend([0; 8]);
-    out.extend(chain.take(room / 8).flat_map(u64::to_ne_bytes));
-    let count = (out.len() - start - before.len()) as u64 / 8 - 1;
-    out[start + before.len()..][..8].copy_from_slice(&count.to_ne_bytes());
-    out.extend_from_slice(between);
-    out.extend_from_slice(after);
-    match u16::try_from(out.len() - start) {
-        Ok(size) => out[start + Header::SIZE - 2..][..2].copy_from_slice(&size.to_ne_bytes()),
-        Err(_) => out.truncate(start),
     }
 }

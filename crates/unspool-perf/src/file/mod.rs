@@ -1,5 +1,6 @@
 //! The `perf.data` container, after `tools/perf/Documentation/perf.data-file-format.txt`.
 
+mod chain;
 mod header;
 #[cfg(feature = "zstd")]
 mod inflate;

@@ -50,15 +50,16 @@ fn padded(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// Makes an event that took snapshots into one that took whole callchains.
-fn rewrite_attr(bytes: &mut [u8]) {
+/// Makes an event that took snapshots into one that took whole callchains, with their labels.
+pub fn rewrite_attr(bytes: &mut [u8]) {
     let Some(attr) = Attr::parse(bytes, Endian::HOST)
         .ok()
         .filter(|attr| attr.has(field::STACK_USER))
     else {
         return;
     };
-    let sample_type = attr.sample_type & !(field::REGS_USER | field::STACK_USER) | field::CALLCHAIN;
+    let sample_type =
+        attr.sample_type & !(field::REGS_USER | field::STACK_USER) | field::CALLCHAIN | field::RAW;
     bytes[offset::SAMPLE_TYPE..][..8].copy_from_slice(&sample_type.to_ne_bytes());
     let bit = if Endian::HOST == Endian::Little {
         EXCLUDE_CALLCHAIN_USER % 8
@@ -71,12 +72,6 @@ fn rewrite_attr(bytes: &mut [u8]) {
         .take(offset::STACK_USER + 4)
         .skip(offset::REGS_USER)
         .for_each(|byte| *byte = 0);
-}
-
-fn attr_of(event: &Event) -> Vec<u8> {
-    let mut bytes = event.attr().to_vec();
-    rewrite_attr(&mut bytes);
-    bytes
 }
 
 /// The contents of a feature in the copy. EVENT_DESC repeats the attributes.
@@ -151,7 +146,7 @@ impl<W: Write + Seek> Writer for FileWriter<W> {
             .unwrap_or(0);
         let mut event_table = Vec::new();
         for event in events {
-            let mut attr = attr_of(event);
+            let mut attr = event.attr_with_chains();
             attr.resize(attr_size, 0);
             attr[offset::SIZE..][..4].copy_from_slice(&(attr_size as u32).to_ne_bytes());
             event_table.extend(attr);
@@ -200,7 +195,7 @@ impl<W: Write> PipeWriter<W> {
     }
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
-        let body = [attr_of(event), words(event.ids().iter().copied())].concat();
+        let body = [event.attr_with_chains(), words(event.ids().iter().copied())].concat();
         if body.len() > MAX_BODY {
             return Err(io::Error::other(
                 "an event has more ids than a pipe can carry; write to a file",

@@ -11,7 +11,7 @@ use crate::state::image::Image;
 use crate::wire::attr::field;
 use crate::wire::sample::{BRANCH_CALL_STACK, Fields, abi, context};
 use crate::wire::sideband::Task;
-use crate::wire::{Cursor, Endian, Mode};
+use crate::wire::{Cursor, Endian, Mode, labels};
 
 /// The binaries of a process that are asked for the architecture when the recording does not tell.
 const MAX_WITNESSES: usize = 64;
@@ -147,7 +147,10 @@ impl Session {
 
         stack.add_chain(cursor.words(fields.callchain.clone()), fields.mode);
         stack.add_chain(user_chain.iter().copied(), Mode::User);
-        if attr.branch_sample_type & BRANCH_CALL_STACK != 0 {
+        let user = &mut stack.frames[stack.kernel_depth..];
+        if let Some(end) = labels::read(&record[fields.raw.clone()], self.events.endian, user) {
+            (stack.end, stack.end_address) = end;
+        } else if attr.branch_sample_type & BRANCH_CALL_STACK != 0 {
             stack.add_calls(cursor.words(fields.branches.clone()));
         }
         if !attr.has(field::CALLCHAIN) && fields.mode != Mode::User && stack.frames.is_empty() {

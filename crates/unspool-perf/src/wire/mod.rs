@@ -2,6 +2,7 @@
 
 pub mod attr;
 mod cursor;
+pub mod labels;
 pub mod sample;
 pub mod sideband;
 pub mod switch;

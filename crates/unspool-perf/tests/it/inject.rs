@@ -2,6 +2,8 @@
 
 use std::io::{self, Cursor};
 
+use unspool::{End, Method};
+
 use crate::build::*;
 
 /// The input as a file and as a pipe, each written as a file and as a pipe.
@@ -21,7 +23,7 @@ fn copies(container: &Container) -> Vec<Vec<u8>> {
     [both(container.file()), both(container.pipe())].concat()
 }
 
-/// The addresses as a reader of recorded chains takes them: as they are.
+/// The addresses as a reader of recorded chains takes them: as they are stored.
 fn stacks(bytes: &[u8]) -> Vec<(String, Vec<u64>)> {
     let (mut recording, mut stacks) = (stream(bytes).unwrap(), Vec::new());
     while let Some(sample) = recording.next_sample().unwrap() {
@@ -31,7 +33,10 @@ fn stacks(bytes: &[u8]) -> Vec<(String, Vec<u64>)> {
             sample
                 .frames()
                 .iter()
-                .map(|frame| frame.address())
+                .map(|frame| match frame.method() {
+                    Method::Recorded => frame.address(),
+                    _ => frame.lookup_address(),
+                })
                 .collect(),
         ));
     }
@@ -92,9 +97,15 @@ fn the_fields_around_the_stack_are_kept_and_the_snapshot_is_not() {
     );
     for copy in copies(&container) {
         assert!(copy.len() * 100 < container.file().len());
+        // The payload, padding, a run for each frame, and the footer.
         let tail = Out::default()
-            .u32(12)
+            .u32(36)
             .raw(&[0xee; 12])
+            .raw(&[0; 4])
+            .raw(&[0x80, 1, 1, 1])
+            .words(&[BASE + AFTER_CALL])
+            .u16(2)
+            .raw(b"\0\x01USPL")
             .words(&[DATA_SOURCE])
             .bytes;
         assert!(
@@ -106,6 +117,39 @@ fn the_fields_around_the_stack_are_kept_and_the_snapshot_is_not() {
                 .record()
                 .ends_with(&tail)
         );
+    }
+}
+
+#[test]
+fn methods_and_ends_survive_a_copy_and_a_copy_of_that() {
+    let labelled = |bytes: &[u8]| {
+        let (mut recording, mut all) = (stream(bytes).unwrap(), Vec::new());
+        while let Some(sample) = recording.next_sample().unwrap() {
+            let frames = sample.frames().iter();
+            let frames: Vec<_> = frames.map(|it| (it.code_address(), it.method())).collect();
+            all.push((sample.end(), sample.end_address(), frames));
+        }
+        all
+    };
+    let (e, whole) = (Attr::dwarf(), Spec::in_program(P, 2, "/bin/1", BASE));
+    let cut = Spec {
+        stack: vec![0],
+        ..whole.clone()
+    };
+    let samples = [&whole, &cut, &whole.clone().in_kernel()].map(|spec| e.sample(spec));
+    let container = Container::new(&e, [vec![e.load(P, 1, "/bin/1")], samples.into()].concat());
+
+    let original = labelled(&container.file());
+    let ends: Vec<_> = original.iter().map(|sample| sample.0).collect();
+    assert_eq!(ends, [End::Root, End::SnapshotExhausted, End::Root]);
+    for copy in copies(&container) {
+        assert_eq!(labelled(&copy), original);
+        let mut again = Vec::new();
+        stream(&copy)
+            .unwrap()
+            .inject_stream(&mut again, drop)
+            .unwrap();
+        assert_eq!(labelled(&again), original);
     }
 }
 
