@@ -1,0 +1,242 @@
+//! Reading the program's ring (`Documentation/bpf/ringbuf.rst`), and finding each sample's copy in it.
+//!
+//! A copy is walked where it lies. Its room is given back once all before it have been used.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+use std::{io, slice};
+
+use memmap2::{MmapOptions, MmapRaw};
+use unspool::{Memory, Registers, Snapshot};
+
+use super::layout::{Area, CHUNK, Excerpt, Header};
+use crate::record::system::page_size;
+
+/// The flags in the length that precedes each record.
+const BUSY: u32 = 1 << 31;
+const DISCARDED: u32 = 1 << 30;
+const PREFIX: u64 = 8;
+/// A sample follows its copy within microseconds, unless the kernel lost it.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+pub struct Copies {
+    /// Our position.
+    consumer: MmapRaw,
+    /// The kernel's position, and after that page the ring twice, so that no record is split.
+    producer: MmapRaw,
+    size: u64,
+    /// The records that have not been given back, and where the last of them ends.
+    entries: VecDeque<Entry>,
+    end: u64,
+}
+
+struct Entry {
+    position: u64,
+    seen: Instant,
+    is_used: bool,
+}
+
+impl Copies {
+    pub fn map(ring: &OwnedFd, size: usize) -> io::Result<Self> {
+        let page = page_size();
+        Ok(Self {
+            consumer: MmapOptions::new().len(page).map_raw(ring)?,
+            producer: MmapOptions::new()
+                .offset(page as u64)
+                .len(page + 2 * size)
+                .map_raw_read_only(ring)?,
+            size: size as u64,
+            entries: VecDeque::new(),
+            end: 0,
+        })
+    }
+
+    /// The copy that belongs to a sample, which must come after the last one of its CPU.
+    ///
+    /// The program lets no sample through without a copy, but the kernel may lose the sample. Nor do the
+    /// two share an id, so this takes the CPU's nearest in time, if it has the same registers.
+    pub fn take(&mut self, cpu: u32, time: u64, registers: &Registers) -> Option<StackCopy<'_>> {
+        self.free(|_| false);
+        let mut nearest = None;
+        for index in 0..self.entries.len() {
+            let entry = &self.entries[index];
+            let copy = self.copy_at(entry.position).filter(|_| !entry.is_used);
+            let Some(header) = copy
+                .map(|copy| copy.header)
+                .filter(|it| it.cpu == cpu.into())
+            else {
+                continue;
+            };
+            let distance = time.abs_diff(time.max(header.start_time).min(header.end_time));
+            let is_later = header.end_time >= time;
+            match nearest {
+                Some((_, least)) if least <= distance => break,
+                Some((orphan, _)) => self.entries[orphan as usize].is_used = true,
+                None => {}
+            }
+            nearest = Some((index as u32, distance));
+            if is_later {
+                break;
+            }
+        }
+        let index = nearest?.0 as usize;
+        let position = self.entries[index].position;
+        let header = self.copy_at(position)?.header;
+        if (header.sp, header.pc) != (registers.sp(), registers.pc()) {
+            return None;
+        }
+        self.entries[index].is_used = true;
+        self.copy_at(position)
+    }
+
+    /// Every sample that perf's rings held at `drained` has been handled.
+    pub fn end_round(&mut self, drained: Instant) {
+        self.free(|entry| entry.seen + PATIENCE < drained);
+    }
+
+    /// Notes the new records, and gives back the oldest while they are of no more use.
+    fn free(&mut self, is_orphan: impl Fn(&Entry) -> bool) {
+        let produced = position(&self.producer).load(Acquire);
+        let mut now = None;
+        while self.end < produced {
+            self.entries.push_back(Entry {
+                position: self.end,
+                seen: *now.get_or_insert_with(Instant::now),
+                is_used: false,
+            });
+            let size = self.length_at(self.end) & !(BUSY | DISCARDED);
+            self.end += PREFIX + u64::from(size).next_multiple_of(8);
+        }
+        while let Some(entry) = self.entries.front()
+            && (entry.is_used || is_orphan(entry) && self.length_at(entry.position) & BUSY == 0)
+        {
+            self.entries.pop_front();
+        }
+        let oldest = self
+            .entries
+            .front()
+            .map_or(self.end, |entry| entry.position);
+        position(&self.consumer).store(oldest, Release);
+    }
+
+    fn pointer_to(&self, position: u64) -> *const u8 {
+        let offset = self.consumer.len() + (position & (self.size - 1)) as usize;
+        self.producer.as_ptr().wrapping_add(offset)
+    }
+
+    fn length_at(&self, position: u64) -> u32 {
+        // SAFETY: a record starts here, aligned to 8, with a word that the kernel changes atomically.
+        unsafe { &*self.pointer_to(position).cast::<AtomicU32>() }.load(Acquire)
+    }
+
+    /// `None` while the program is writing it.
+    fn copy_at(&self, position: u64) -> Option<StackCopy<'_>> {
+        let length = self.length_at(position);
+        if length & (BUSY | DISCARDED) != 0 || (length as usize) < size_of::<Header>() {
+            return None;
+        }
+        let start = self.pointer_to(position).wrapping_add(PREFIX as usize);
+        // SAFETY: the record is in the mapping, as it is no longer than the ring. It is submitted, so
+        // nothing writes to it until `free`, which needs `&mut self`. A header is integers, aligned to 8.
+        let (header, record) = unsafe {
+            (
+                &*start.cast(),
+                slice::from_raw_parts(start, length as usize),
+            )
+        };
+        Some(StackCopy { header, record })
+    }
+}
+
+fn position(page: &MmapRaw) -> &AtomicU64 {
+    // SAFETY: each of the two mappings starts with a position, which both sides use atomically.
+    unsafe { &*page.as_ptr().cast() }
+}
+
+/// What the program copied at one sample. As [`Memory`] it is all the areas, without their holes.
+#[derive(Clone, Copy)]
+pub struct StackCopy<'a> {
+    header: &'a Header,
+    record: &'a [u8],
+}
+
+impl<'a> StackCopy<'a> {
+    /// The stack that the thread was on. A page that could not be read is zeros.
+    pub fn snapshot(&self) -> Snapshot<'a> {
+        self.areas()
+            .next()
+            .map_or(Snapshot::new(0, &[]), |(snapshot, _)| snapshot)
+    }
+
+    /// Whether the stack may go on beyond the snapshot, as its end was not known.
+    pub fn is_guess(&self) -> bool {
+        self.header.is_guess != 0
+    }
+
+    /// Whether a goroutine's stack was copied too.
+    pub fn has_other_stack(&self) -> bool {
+        self.header.areas[1].size != 0
+    }
+
+    pub fn has_holes(&self) -> bool {
+        self.header.hole_count != 0
+    }
+
+    /// Whether any of these addresses of the snapshot could not be read.
+    pub fn has_hole_in(&self, range: Range<u64>) -> bool {
+        self.areas()
+            .next()
+            .is_some_and(|(stack, holes)| has_hole(stack, holes, range))
+    }
+
+    pub fn excerpts(&self) -> &'a [Excerpt] {
+        let bytes = self
+            .record
+            .get(self.header.offset as usize..)
+            .unwrap_or_default();
+        // SAFETY: an excerpt is integers without padding.
+        let (before, excerpts, _) = unsafe { bytes.align_to::<Excerpt>() };
+        let taken = excerpts.get(..self.header.excerpt_count as usize);
+        taken.filter(|_| before.is_empty()).unwrap_or_default()
+    }
+
+    /// Each area, with the flags of its chunks.
+    fn areas(&self) -> impl Iterator<Item = (Snapshot<'a>, &'a [u8])> + use<'a> {
+        let (mut bytes, mut holes) = (&self.record[size_of::<Header>()..], &self.header.holes[..]);
+        self.header
+            .areas
+            .iter()
+            .map_while(move |&Area { address, size }| {
+                let span = if size == 0 {
+                    0
+                } else {
+                    address % CHUNK as u64 + size
+                };
+                let snapshot = Snapshot::new(address, bytes.split_off(..size as usize)?);
+                Some((
+                    snapshot,
+                    holes.split_off(..span.div_ceil(CHUNK as u64) as usize)?,
+                ))
+            })
+    }
+}
+
+fn has_hole(area: Snapshot<'_>, holes: &[u8], range: Range<u64>) -> bool {
+    let base = area.address() / CHUNK as u64;
+    let index = |chunk: u64| chunk.saturating_sub(base).min(holes.len() as u64) as usize;
+    let chunks = index(range.start / CHUNK as u64)..index(range.end.div_ceil(CHUNK as u64));
+    holes.get(chunks).is_some_and(|flags| flags.contains(&1))
+}
+
+impl Memory for StackCopy<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let range = address..address.saturating_add(buffer.len() as u64);
+        self.areas().any(|(area, holes)| {
+            area.read(address, buffer) && !has_hole(area, holes, range.clone())
+        })
+    }
+}

@@ -1,0 +1,151 @@
+//! The system calls that the standard library lacks.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+use std::{fs, io, mem};
+
+/// The result of a system call that opens something.
+///
+/// # Safety
+///
+/// `result` must be negative, or a descriptor that nothing else owns.
+pub unsafe fn descriptor(result: libc::c_long) -> io::Result<OwnedFd> {
+    match result {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the caller vouches for it.
+        _ => Ok(unsafe { OwnedFd::from_raw_fd(result as i32) }),
+    }
+}
+
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// A number under `/proc/sys/kernel`.
+pub fn kernel_setting(name: &str) -> Option<i64> {
+    let text = fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?;
+    text.trim().parse().ok()
+}
+
+/// The CPUs that are online, whichever of them this process may use: the recorded one may use others.
+pub fn online_cpus() -> io::Result<Vec<u32>> {
+    const LIST: &str = "/sys/devices/system/cpu/online";
+    let text =
+        fs::read_to_string(LIST).map_err(|error| io::Error::other(format!("{LIST}: {error}")))?;
+    parse_cpus(&text).ok_or_else(|| io::Error::other(format!("{LIST} is no list of CPUs")))
+}
+
+/// A list such as `0-3,8`.
+fn parse_cpus(text: &str) -> Option<Vec<u32>> {
+    let mut cpus = Vec::new();
+    for range in text.trim().split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cpus.extend((first.parse::<u16>().ok()?..=last.parse().ok()?).map(u32::from));
+    }
+    Some(cpus)
+}
+
+/// Lets this process open as many files as its hard limit allows.
+pub fn raise_file_limit() {
+    // SAFETY: `rlimit` is two integers, and both calls get a valid pointer to it.
+    unsafe {
+        let mut limit: libc::rlimit = mem::zeroed();
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+/// Waits until one of these can be read, a signal comes, or the time is up. Returns what happened to
+/// any of them, as `POLLIN` and its like.
+pub fn poll<'a>(files: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) -> i16 {
+    let entry = |file: BorrowedFd<'_>| libc::pollfd {
+        fd: file.as_raw_fd(),
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    let mut entries: Vec<_> = files.map(entry).collect();
+    // SAFETY: the pointer and the count are those of the vector.
+    unsafe {
+        libc::poll(
+            entries.as_mut_ptr(),
+            entries.len() as _,
+            timeout.as_millis() as i32,
+        )
+    };
+    entries.iter().fold(0, |all, entry| all | entry.revents)
+}
+
+/// Copies another process's memory, which runs on meanwhile. From a page that cannot be read onwards, the
+/// buffer stays as it was.
+pub fn read_memory(tid: u32, address: u64, buffer: &mut [u8]) -> io::Result<()> {
+    let [local, remote] =
+        [buffer.as_mut_ptr().cast(), address as *mut libc::c_void].map(|iov_base| libc::iovec {
+            iov_base,
+            iov_len: buffer.len(),
+        });
+    // SAFETY: the call writes only to `local`, which is the buffer.
+    let count = unsafe { libc::process_vm_readv(tid as i32, &local, 1, &remote, 1, 0) };
+    match io::Error::last_os_error() {
+        error if count < 0 && error.raw_os_error() != Some(libc::EFAULT) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Tells when a process has ended, and leaves it for its parent to reap.
+pub struct ExitWatch {
+    pid: u32,
+    /// There is none before Linux 5.3.
+    pidfd: Option<OwnedFd>,
+}
+
+impl ExitWatch {
+    pub fn new(pid: u32) -> Self {
+        // SAFETY: the call takes two integers and gives a new descriptor.
+        let pidfd = unsafe { descriptor(libc::syscall(libc::SYS_pidfd_open, pid, 0)) }.ok();
+        Self { pid, pidfd }
+    }
+
+    pub fn has_exited(&self) -> bool {
+        match &self.pidfd {
+            Some(pidfd) => {
+                poll(
+                    [std::os::fd::AsFd::as_fd(pidfd)].into_iter(),
+                    Duration::ZERO,
+                ) != 0
+            }
+            None => fs::read(format!("/proc/{}/status", self.pid)).map_or(true, |status| {
+                let status = String::from_utf8_lossy(&status);
+                status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n")
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_list_of_cpus_may_have_gaps() {
+        assert_eq!(parse_cpus("0-2,5,8-9\n"), Some(vec![0, 1, 2, 5, 8, 9]));
+        assert_eq!(parse_cpus(""), None);
+    }
+
+    #[test]
+    fn an_exit_is_seen_before_the_process_is_reaped_also_without_a_pidfd() {
+        let mut child = Command::new("sleep").arg("60").spawn().unwrap();
+        let pid = child.id();
+        let watches = [ExitWatch::new(pid), ExitWatch { pid, pidfd: None }];
+        assert!(!watches.iter().any(ExitWatch::has_exited));
+        child.kill().unwrap();
+        while !watches.iter().all(ExitWatch::has_exited) {
+            std::thread::yield_now();
+        }
+        assert!(child.try_wait().unwrap().is_some());
+    }
+}

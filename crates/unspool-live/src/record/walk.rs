@@ -1,0 +1,328 @@
+//! From a sample and its copy of the stack to the frames that can be vouched for.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use unspool::{AddressSpace, End, Frame, Method, Options, Registers, Snapshot, Trace, Unwinder};
+use unspool_elf::Binaries;
+use unspool_perf::DetachedSample;
+
+use super::bpf::{Control, Excerpt, StackCopy};
+use super::code::{Code, Occasion, cell_of, is_generated};
+
+/// A record has 64 KiB, and this many frames leave room in it for the kernel's.
+const MAX_DEPTH: usize = 7936;
+/// Of generated code, over all processes: 96 MiB. Past it all are dropped, and read again as needed.
+const MAX_CELLS: usize = 2048;
+/// How far below a frame's sp the registers that its callee saved can lie.
+const SAVED_REGISTERS: u64 = 256;
+
+#[derive(Clone)]
+pub struct Stack {
+    pub frames: Vec<Frame>,
+    pub end: End,
+    pub end_address: u64,
+}
+
+impl Stack {
+    fn set(&mut self, trace: Trace<'_>) {
+        self.frames.clear();
+        self.frames.extend_from_slice(trace.frames());
+        (self.end, self.end_address) = (trace.end(), trace.end_address());
+    }
+}
+
+/// What a walk starts from.
+#[derive(Clone, Copy)]
+struct Origin<'a> {
+    registers: &'a Registers,
+    snapshot: Snapshot<'a>,
+    copy: Option<StackCopy<'a>>,
+}
+
+struct Walk {
+    unwinder: Unwinder,
+    binaries: Binaries,
+    stack: Stack,
+}
+
+pub struct Walker {
+    walk: Walk,
+    /// Of the processes whose stacks have reached generated code.
+    code: HashMap<u32, Code>,
+}
+
+impl Walker {
+    pub fn new(binaries: Binaries) -> Self {
+        let walk = Walk {
+            unwinder: Unwinder::with_options(Options::new().max_depth(MAX_DEPTH)),
+            binaries,
+            stack: Stack {
+                frames: Vec::new(),
+                end: End::NoUserStack,
+                end_address: 0,
+            },
+        };
+        Self {
+            walk,
+            code: HashMap::new(),
+        }
+    }
+
+    pub fn note_mapping(&mut self, pid: u32) {
+        self.code.get_mut(&pid).map(Code::forget_space);
+    }
+
+    /// The process has run another program, or its id is another's now.
+    pub fn forget(&mut self, pid: u32) {
+        self.code.remove(&pid);
+    }
+
+    pub fn end_round(&mut self, drained: Instant) {
+        self.code.retain(|_, code| {
+            code.end_round(drained);
+            code.cell_count() != 0
+        });
+        if self.code.values().map(Code::cell_count).sum::<usize>() > MAX_CELLS {
+            self.code.clear();
+        }
+    }
+
+    /// Gives the sample its user frames, if it has registers to start from.
+    pub fn complete(
+        &mut self,
+        sample: &mut DetachedSample,
+        copy: Option<StackCopy<'_>>,
+        control: Option<&Control>,
+        drained: Instant,
+    ) {
+        let (Some(registers), Some(snapshot)) = (sample.registers(), sample.snapshot()) else {
+            return;
+        };
+        let origin = Origin {
+            registers,
+            snapshot: copy.map_or(snapshot, |copy| copy.snapshot()),
+            copy,
+        };
+        let at = Occasion {
+            space: sample.address_space(),
+            arch: registers.arch(),
+            tid: sample.tid().cast_unsigned(),
+            drained,
+        };
+        let pid = sample.pid().cast_unsigned();
+        let has_met_code = self.code.contains_key(&pid) || {
+            self.walk.run(at.space, origin);
+            self.walk.may_have_met_generated_code(at.space)
+        };
+        if has_met_code {
+            self.walk
+                .run_with_code(self.code.entry(pid).or_default(), origin, at, control);
+        }
+
+        let stack = &mut self.walk.stack;
+        if let (Some(control), Some(copy)) = (control, copy)
+            && stack.end == End::SnapshotExhausted
+            && copy.is_guess()
+        {
+            control.need_bytes(stack.end_address.wrapping_sub(registers.sp()));
+        }
+        if matches!(stack.end, End::SnapshotExhausted | End::StackSwitch) {
+            let is_code = |frame: &&Frame| at.space.lookup(frame.lookup_address()).is_some();
+            let rest = continuation(&stack.frames, sample.user_frames());
+            stack.frames.extend(rest.iter().take_while(is_code));
+        }
+        sample.set_user_frames(&stack.frames, stack.end, stack.end_address);
+    }
+}
+
+impl Walk {
+    /// The fast walk, and the plain one where that needs more than one stack or may have read a hole.
+    fn run(&mut self, space: &AddressSpace, origin: Origin<'_>) {
+        let load = |handle: &_, part| self.binaries.load(handle, part);
+        self.stack.set(self.unwinder.unwind_loading(
+            space,
+            origin.registers,
+            origin.snapshot,
+            load,
+        ));
+        if let Some(copy) = origin.copy
+            && (copy.has_other_stack() && self.stack.end != End::Root
+                || may_have_read_hole(&self.stack, copy))
+        {
+            self.stack.set(
+                self.unwinder
+                    .unwind_memory(space, origin.registers, &copy, load),
+            );
+        }
+    }
+
+    /// A walk without the code leaves it by a frame pointer, or ends in it.
+    fn may_have_met_generated_code(&self, space: &AddressSpace) -> bool {
+        let frames = &self.stack.frames;
+        frames
+            .iter()
+            .any(|frame| frame.method() == Method::FramePointer)
+            || frames
+                .last()
+                .is_some_and(|last| is_generated(space, last.lookup_address()))
+    }
+
+    fn run_with_code(
+        &mut self,
+        code: &mut Code,
+        origin: Origin<'_>,
+        at: Occasion<'_>,
+        control: Option<&Control>,
+    ) {
+        let excerpts = origin.copy.map_or(&[][..], |copy| copy.excerpts()).iter();
+        let excerpts: Vec<&Excerpt> = excerpts
+            .filter(|it| is_generated(at.space, it.address))
+            .collect();
+        let stale = excerpts.iter().filter(|excerpt| !code.compare(excerpt, at));
+        let stale: Vec<u64> = stale.map(|excerpt| excerpt.address).collect();
+        let lacks_excerpt = |frame: &Frame| {
+            !excerpts
+                .iter()
+                .any(|excerpt| excerpt.address == frame.address())
+                && is_generated(at.space, frame.lookup_address())
+        };
+
+        // Each cell that is added may lead the walk on to another.
+        loop {
+            self.run(code.space(at.space), origin);
+            let mut others = self
+                .stack
+                .frames
+                .iter()
+                .filter(|frame| lacks_excerpt(frame));
+            if !others.any(|frame| code.load_now(frame.lookup_address(), at)) {
+                break;
+            }
+        }
+        // Most stale excerpts are of words that an earlier call left on the stack, and do not matter.
+        let is_suspect = |frame: &Frame| {
+            stale.contains(&frame.address()) || frame.method() == Method::FramePointer
+        };
+        if !stale.is_empty()
+            && (self.stack.end != End::Root || self.stack.frames.iter().any(is_suspect))
+        {
+            self.run(&code.with_only(&excerpts, &stale, at), origin);
+        }
+
+        let mut unproven = Vec::new();
+        for (depth, frame) in self
+            .stack
+            .frames
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| lacks_excerpt(it))
+        {
+            let address = frame.lookup_address();
+            if let (Some(control), Some(mapping)) = (control, at.space.lookup(address)) {
+                let (all, cell) = (mapping.range(), cell_of(address));
+                let near = cell.start.saturating_sub(NEARBY)..cell.end.saturating_add(NEARBY);
+                control.mark_generated(all.start.max(near.start)..all.end.min(near.end));
+            }
+            if !code.is_forbidden && (!code.is_steady(address, at) || !stale.is_empty()) {
+                unproven.push(depth);
+            }
+        }
+        if !unproven.is_empty() {
+            self.keep_what_frame_pointers_confirm(&unproven, at.space, origin);
+        }
+    }
+
+    /// A frame in code that may have changed keeps its caller only if both that code and the frame pointer,
+    /// which needs no code, lead to it.
+    fn keep_what_frame_pointers_confirm(
+        &mut self,
+        unproven: &[usize],
+        space: &AddressSpace,
+        origin: Origin<'_>,
+    ) {
+        let mut by_code = self.stack.clone();
+        self.run(space, origin);
+        let place = |frame: &Frame| (frame.address(), frame.stack_pointer());
+        let is_confirmed = |depth: usize| {
+            by_code.frames.get(depth + 1).is_some_and(|caller| {
+                caller.method() == Method::Code
+                    && self.stack.frames.get(depth + 1).map(place) == Some(place(caller))
+            })
+        };
+        if let Some(&last) = unproven.iter().find(|&&depth| !is_confirmed(depth)) {
+            by_code.frames.truncate(last + 1);
+            (by_code.end, by_code.end_address) =
+                (End::NoUnwindInfo, by_code.frames[last].address());
+        }
+        self.stack = by_code;
+    }
+}
+
+/// The generated code that is marked at once, on each side of a frame that was found in it.
+const NEARBY: u64 = 32 << 20;
+
+/// A hole is a page that was never touched, and no true rule reads that. But it may also be swapped out, or
+/// be moving to another NUMA node, and then a zero in it would pass for the end of the chain.
+fn may_have_read_hole(stack: &Stack, copy: StackCopy<'_>) -> bool {
+    let mut sps = stack.frames.iter().filter_map(Frame::stack_pointer);
+    copy.has_holes()
+        && (copy.has_hole_in(sps.clone().next_back().unwrap_or(0)..u64::MAX)
+            || sps.any(|sp| {
+                copy.has_hole_in(sp.saturating_sub(SAVED_REGISTERS)..sp) && is_caller(stack, sp)
+            }))
+}
+
+/// Below the sampled frame there is only the red zone.
+fn is_caller(stack: &Stack, sp: u64) -> bool {
+    stack.frames[0].stack_pointer() != Some(sp)
+}
+
+/// The frames of the kernel's frame-pointer chain that come after the last of a walk.
+///
+/// The chain lacks the callers of functions that keep no frame pointer, and may be garbage. So it is taken
+/// only if it has the walk's last two frames in a row, and as many of the last as the walk, for recursion.
+fn continuation<'a>(walked: &[Frame], chain: &'a [Frame]) -> &'a [Frame] {
+    let [.., callee, last] = walked else {
+        return &[];
+    };
+    let is_last = |frame: &Frame| frame.address() == last.address();
+    let earlier = walked.iter().filter(|frame| is_last(frame)).count() - 1;
+    match (0..chain.len())
+        .filter(|&index| is_last(&chain[index]))
+        .nth(earlier)
+    {
+        Some(index @ 1..) if chain[index - 1].address() == callee.address() => &chain[index + 1..],
+        _ => &[],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use unspool::CodeAddress;
+
+    use super::*;
+
+    #[test]
+    fn the_kernels_chain_continues_a_walk_only_where_the_two_agree() {
+        let frames = |addresses: &[u64]| -> Vec<_> {
+            let frame = |&address| Frame::new(CodeAddress::Return(address), Method::Recorded);
+            addresses.iter().map(frame).collect()
+        };
+        for (walked, chain, rest) in [
+            (&[1, 2, 3][..], &[1, 2, 3, 4, 5][..], &[4, 5][..]),
+            // The leaf keeps no frame pointer.
+            (&[1, 2, 3, 4], &[1, 3, 4, 5], &[5]),
+            (&[1, 2, 2, 2], &[1, 2, 2, 2, 2, 3], &[2, 3]),
+            (&[1, 2, 3], &[1, 3, 4], &[]),
+            (&[1, 2, 3], &[1, 9, 9], &[]),
+            (&[1], &[1, 3], &[]),
+        ] {
+            assert_eq!(
+                continuation(&frames(walked), &frames(chain)),
+                frames(rest),
+                "{walked:?}"
+            );
+        }
+    }
+}
