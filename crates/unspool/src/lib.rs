@@ -69,9 +69,11 @@ mod unwinder;
 pub use arch::Arch;
 #[cfg(feature = "code-analysis")]
 pub use check::{Call, CallChecker, Verdict};
-pub use module::{AddressSpace, Mapping, Module, ModuleBuilder, ModuleHandle, Part};
+pub use module::{AddressSpace, GeneratedCode, Mapping, Module, ModuleBuilder, ModuleHandle, Part};
 pub use options::Options;
 pub use rule::{CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
+#[doc(hidden)]
+pub use sources::go::{GoFunction, GoTable};
 pub use sources::{Function, Role};
 pub use stitch::Stitcher;
 pub use support::bytes::Bytes;

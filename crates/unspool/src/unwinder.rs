@@ -92,7 +92,13 @@ impl Unwinder {
     ) -> Trace<'a> {
         let Self { memo, frames, .. } = self;
         let walked = loading(
-            || Walk::new(space, registers, memory, memo).plain(frames),
+            || {
+                Walk {
+                    has_all_memory: true,
+                    ..Walk::new(space, registers, memory, memo)
+                }
+                .plain(frames)
+            },
             load,
         );
         self.trace(walked)

@@ -6,6 +6,7 @@
 mod abi;
 mod cfi;
 mod dice;
+mod go;
 mod library;
 mod mappings;
 mod row;
@@ -15,6 +16,7 @@ mod thread;
 mod walks;
 
 pub use dice::Dice;
+pub use go::{GO_FORMS, GO_TREE, GoSpec, go_table};
 pub use library::{Library, Variety};
 pub use mappings::check_mappings;
 pub use tables::{check_arm_tables, check_tables, table_seed};

@@ -1,8 +1,9 @@
 //! Frame pointers in generated code, in the layout of each architecture's ABI.
 
-use unspool::{AddressSpace, Arch, End, Method, Registers, Snapshot, Unwinder};
+use unspool::{AddressSpace, Arch, End, Method, Module, Registers, Snapshot, Unwinder};
 
 const CODE: u64 = 0x1_0000;
+const BINARY: u64 = 0x2_0000;
 const STACK: u64 = 0x7000_0000;
 
 #[test]
@@ -40,10 +41,10 @@ fn under_interpreter(
     callee: impl Fn(u64) -> [u64; 2],
     last_sp: impl Fn(u64) -> u64,
 ) -> (Vec<u64>, End) {
-    let fp = STACK + 8 * 12;
-    let mut words = [0; 14];
-    words[..2].copy_from_slice(&callee(fp));
-    (words[10], words[13]) = (last_sp(fp), CODE + 0x200);
+    let fp = STACK + 8 * 14;
+    let mut words = [0; 16];
+    words[2..4].copy_from_slice(&callee(fp));
+    (words[12], words[15]) = (last_sp(fp), CODE + 0x200);
     let stack = words.map(u64::to_le_bytes).concat();
     let mut registers = Registers::new(Arch::X86_64, CODE + 0x10, STACK);
     registers.set(6, fp);
@@ -69,5 +70,43 @@ fn an_interpreters_frame_pointer_is_not_taken_for_its_compiled_callees() {
     assert_eq!(
         under_interpreter(compiled, |_| 0).0,
         [CODE + 0x10, CODE + 0x200]
+    );
+}
+
+/// The callers of generated code whose frame has 40 words, the first of which are these.
+fn in_large_frame(first: impl Fn(u64) -> [u64; 4], return_address: u64) -> Vec<u64> {
+    let fp = STACK + 8 * 40;
+    let mut words = [0; 42];
+    words[..4].copy_from_slice(&first(fp));
+    words[41] = return_address;
+    let stack = words.map(u64::to_le_bytes).concat();
+    let mut registers = Registers::new(Arch::X86_64, CODE + 0x10, STACK);
+    registers.set(6, fp);
+    let mut space = AddressSpace::new();
+    space.map_generated(CODE..CODE + 0x1000);
+    let binary = Module::builder(Arch::X86_64).code(0, vec![0xff, 0xd0, 0xf4]);
+    space.map(BINARY..BINARY + 3, 0, binary.build().into());
+    let mut unwinder = Unwinder::new();
+    let trace = unwinder.unwind(&space, &registers, Snapshot::new(STACK, &stack));
+    trace.frames()[1..].iter().map(|it| it.address()).collect()
+}
+
+#[test]
+fn a_record_in_a_large_frame_is_stale_unless_a_binary_called_that_frame() {
+    let record = |fp| [0, 0, fp, CODE + 0x100];
+    assert_eq!(in_large_frame(record, CODE + 0x200), [CODE + 0x200]);
+    assert_eq!(in_large_frame(record, BINARY + 2), []);
+    assert_eq!(in_large_frame(|_| [0; 4], BINARY + 2), [BINARY + 2]);
+}
+
+#[test]
+fn a_frame_pointer_is_not_followed_from_a_prologue() {
+    assert_eq!(
+        in_large_frame(|_| [CODE + 0x100, 0, 0, 0], CODE + 0x200),
+        []
+    );
+    assert_eq!(
+        in_large_frame(|fp| [fp, CODE + 0x100, 0, 0], CODE + 0x200),
+        []
     );
 }

@@ -7,8 +7,11 @@ mod dumps;
 #[cfg(target_os = "linux")]
 mod emulated;
 mod frame_records;
+mod go;
+mod other_stacks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod peers;
+mod pieces;
 mod prediction;
 mod properties;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -48,6 +48,10 @@ impl Lookup {
                 return Ok(kind);
             }
         }
-        Ok(ReturnSite::Impossible)
+        // HotSpot's interpreter pushes its return addresses and jumps, and a JIT compiler patches calls.
+        Ok(match image.is_generated() {
+            true => ReturnSite::AfterCall,
+            false => ReturnSite::Impossible,
+        })
     }
 }

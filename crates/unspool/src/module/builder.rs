@@ -103,6 +103,18 @@ impl ModuleBuilder {
         self
     }
 
+    /// Sets Go's table of functions, which `unspool-elf` finds.
+    #[doc(hidden)]
+    pub fn go_table(mut self, table: crate::GoTable) -> Self {
+        self.binary.tables.push(Table::Go(table));
+        self
+    }
+
+    pub(super) fn mark_generated(mut self) -> Self {
+        self.binary.is_generated = true;
+        self
+    }
+
     /// Sets where a process starts, which makes the function there a root. Give it for programs
     /// and dynamic loaders only: the entry point of a library is often an arbitrary function.
     pub fn entry_point(mut self, module_address: u64) -> Self {

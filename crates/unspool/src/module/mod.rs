@@ -1,7 +1,9 @@
 //! One binary's unwind data and code, with no load address, and the address spaces that map it.
 
 mod builder;
+mod generated;
 mod handle;
+mod pieces;
 mod site;
 mod space;
 
@@ -10,12 +12,13 @@ use alloc::vec::Vec;
 use core::fmt;
 
 pub use builder::ModuleBuilder;
+pub use generated::GeneratedCode;
 pub use handle::{ModuleHandle, Part};
 pub(crate) use site::{Place, Site, Wanted};
 pub use space::{AddressSpace, Mapping};
 
-use crate::Arch;
 use crate::sources::{Binary, Image};
+use crate::{Arch, Bytes};
 
 /// One binary's unwind data, code, function starts and entry point.
 ///
@@ -43,6 +46,19 @@ impl Module {
     /// Starts a module for code of this architecture.
     pub fn builder(arch: Arch) -> ModuleBuilder {
         ModuleBuilder::new(arch)
+    }
+
+    /// Starts a module for code that a process made as it ran, and that lay at this runtime address.
+    /// Its module addresses are those runtime addresses, and its file offset 0 is the first byte.
+    ///
+    /// Add its [`functions`](ModuleBuilder::functions) and its CFI if you know them. Where neither
+    /// the CFI nor the code gives a rule, the frame pointer is tried, as it is in no binary.
+    pub fn generated(arch: Arch, address: u64, code: impl Into<Bytes>) -> ModuleBuilder {
+        let code = code.into();
+        ModuleBuilder::new(arch)
+            .mark_generated()
+            .segment(0, address, code.len() as u64, true)
+            .code(address, code)
     }
 
     /// The architecture of the module's code.

@@ -2,9 +2,11 @@
 
 use core::ops::Range;
 
-use crate::ModuleHandle;
+use super::pieces::Pieces;
 use crate::support::id::Counter;
+use crate::support::overlap;
 use crate::support::range_map::{RangeMap, Trim};
+use crate::{GeneratedCode, ModuleHandle, Part};
 
 static VERSIONS: Counter = Counter::new();
 
@@ -17,6 +19,9 @@ pub struct AddressSpace {
     /// Equal in two address spaces only if their mappings are.
     version: u64,
     mappings: RangeMap<Mapping>,
+    /// Equal only if the pieces are too. It is zero until the first piece is added.
+    code_version: u64,
+    pieces: Pieces,
 }
 
 /// One range of executable memory.
@@ -35,37 +40,90 @@ impl AddressSpace {
 
     /// Maps a binary's code, from `file_offset` on, at these runtime addresses.
     pub fn map(&mut self, range: Range<u64>, file_offset: u64, module: ModuleHandle) {
-        self.insert(Mapping {
-            range,
-            file_offset,
-            module: Some(module),
-        });
+        self.retire_code(range.clone());
+        self.insert(Mapping::new(range, file_offset, Some(module)));
     }
 
     /// Maps executable memory that has no module, such as a JIT compiler's output. The walk can
-    /// cross it only by frame pointers.
+    /// cross it only by frame pointers, but for the [pieces](Self::add_code) in it, which stay.
     pub fn map_generated(&mut self, range: Range<u64>) {
-        self.insert(Mapping {
-            range,
-            file_offset: 0,
-            module: None,
-        });
+        self.insert(Mapping::new(range, 0, None));
     }
 
     /// Forgets what was mapped at these addresses. Call it too for memory that is mapped as data.
     pub fn unmap(&mut self, range: Range<u64>) {
+        self.retire_code(range.clone());
         if self.mappings.remove(range) {
+            self.renew();
+        }
+    }
+
+    /// Lays a piece of generated code over whatever is mapped there, and retires the pieces that it
+    /// overlaps.
+    ///
+    /// Neither this nor [`retire_code`](Self::retire_code) copies the other pieces, even from a clone.
+    /// An unwinder keeps all the rules that it knows, and what it has learnt of frames above generated code.
+    pub fn add_code(&mut self, code: GeneratedCode) {
+        let range = code.range();
+        if range.is_empty() {
+            return;
+        }
+        self.retire_code(range.clone());
+        self.pieces.insert(code);
+        // What was learnt before the first piece, or of a module, was not marked as depending on pieces.
+        let is_first = core::mem::replace(&mut self.code_version, VERSIONS.next()) == 0;
+        let mut covered = self.mappings.within(range);
+        if is_first || covered.any(|(_, mapping)| mapping.module.is_some()) {
             self.version = VERSIONS.next();
         }
     }
 
-    /// The mapping that holds a runtime address.
-    #[inline]
-    pub fn lookup(&self, address: u64) -> Option<&Mapping> {
-        Some(self.mappings.get(address)?.1)
+    /// Removes every piece that has a byte at these addresses, and gives the span that they had.
+    pub fn retire_code(&mut self, range: Range<u64>) -> Option<Range<u64>> {
+        let removed = core::iter::from_fn(|| self.pieces.remove_last(&range));
+        let span = removed.reduce(|higher, lower| lower.start..higher.end)?;
+        self.code_version = VERSIONS.next();
+        Some(span)
     }
 
-    /// Every mapping, by rising address.
+    /// The piece of generated code that holds a runtime address.
+    #[inline]
+    pub fn code_at(&self, address: u64) -> Option<&GeneratedCode> {
+        self.pieces.get(address)
+    }
+
+    /// Whether it has any piece of generated code.
+    #[inline]
+    pub fn has_code(&self) -> bool {
+        !self.pieces.is_empty()
+    }
+
+    /// The mapping that holds a runtime address. A piece of generated code counts as one.
+    #[inline]
+    pub fn lookup(&self, address: u64) -> Option<&Mapping> {
+        match self.code_at(address) {
+            Some(piece) => Some(&piece.mapping),
+            None => Some(self.mappings.get(address)?.1),
+        }
+    }
+
+    /// [`lookup`](Self::lookup), and the addresses around this one for which it gives the same.
+    pub(crate) fn lookup_range(&self, address: u64) -> Option<(&Mapping, Range<u64>)> {
+        if let Some(piece) = self.code_at(address) {
+            return Some((&piece.mapping, piece.range()));
+        }
+        let (range, mapping) = self.mappings.get(address)?;
+        Some((mapping, overlap(&range, &self.pieces.gap(address))))
+    }
+
+    /// Whether adding or retiring a piece may change the rule at an address and leave the version as it is.
+    pub(crate) fn depends_on_pieces(&self, address: u64) -> bool {
+        let mapping = self.mappings.get(address);
+        mapping.is_none_or(|(_, mapping)| mapping.module.is_none())
+            || self.code_at(address).is_some()
+    }
+
+    /// Every mapping, by rising address, without the pieces of generated code.
     pub fn mappings(&self) -> impl ExactSizeIterator<Item = &Mapping> {
         self.mappings.iter().map(|(_, mapping)| mapping)
     }
@@ -75,9 +133,21 @@ impl AddressSpace {
         self.version
     }
 
+    #[inline]
+    pub(crate) fn code_version(&self) -> u64 {
+        self.code_version
+    }
+
+    fn renew(&mut self) {
+        self.version = VERSIONS.next();
+        if self.code_version != 0 {
+            self.code_version = VERSIONS.next();
+        }
+    }
+
     fn insert(&mut self, mapping: Mapping) {
         if !mapping.range.is_empty() {
-            self.version = VERSIONS.next();
+            self.renew();
             self.mappings.insert(mapping.range(), mapping);
         }
     }
@@ -90,6 +160,23 @@ impl Trim for Mapping {
 }
 
 impl Mapping {
+    pub(super) fn new(range: Range<u64>, file_offset: u64, module: Option<ModuleHandle>) -> Self {
+        Self {
+            range,
+            file_offset,
+            module,
+        }
+    }
+
+    /// Whether it holds generated code, with or without its bytes.
+    pub(crate) fn is_generated(&self) -> bool {
+        let is_made = |handle: &ModuleHandle| {
+            let main = handle.get(Part::Main).flatten();
+            main.is_some_and(|main| main.0.binary.is_generated)
+        };
+        self.module.as_ref().is_none_or(is_made)
+    }
+
     /// The runtime addresses.
     #[inline]
     pub fn range(&self) -> Range<u64> {
@@ -109,7 +196,7 @@ impl Mapping {
             .wrapping_add(address.wrapping_sub(self.range.start))
     }
 
-    /// What is mapped. `None` for generated code.
+    /// What is mapped. `None` for generated code whose bytes are not known.
     #[inline]
     pub fn module(&self) -> Option<&ModuleHandle> {
         self.module.as_ref()

@@ -4,8 +4,10 @@
 //! says what goes wrong without it, and names the test.
 
 mod assembly;
+mod boost;
 mod gcc;
 mod glibc;
+pub(crate) mod go;
 pub(crate) mod hotspot;
 mod linux;
 mod llvm;
@@ -71,7 +73,11 @@ pub(crate) fn known_function(
     if function.is_some_and(|function| glibc::is_wrap_main(image, address, function)) {
         return Some(Ok(Rule::at_entry(image.arch().facts())));
     }
-    glibc::is_start_context(image, address, function).then_some(Err(End::Root))
+    let is_root = glibc::is_start_context(image, address, function)
+        || function.is_none()
+            && address.is_exact()
+            && boost::is_fiber_end(image, address.address());
+    is_root.then_some(Err(End::Root))
 }
 
 /// Whether code that neither tables nor analysis can account for is where a thread begins.

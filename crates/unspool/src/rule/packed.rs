@@ -36,6 +36,9 @@ impl Packed {
     pub const FULL: Self = Self::only(Kind::Full, Method::Cfi);
     pub const UNCHECKED: Self = Self::only(Kind::Unchecked, Method::Cfi);
 
+    /// Stands for the slot of a frame pointer that is lost. Real slots lie below the CFA.
+    const FP_LOST: i16 = 1;
+
     #[inline]
     pub const fn only(kind: Kind, method: Method) -> Self {
         Self(kind as u64 | (method as u64) << 8)
@@ -89,6 +92,12 @@ impl Packed {
     #[inline(always)]
     pub fn saves_fp(self) -> bool {
         (self.0 >> 32) as u16 != 0
+    }
+
+    /// The caller's frame pointer, under a rule that [saves](Self::saves_fp) or loses it.
+    #[inline(always)]
+    pub fn saved_fp(self, cfa: u64, read: impl FnOnce(u64) -> Option<u64>) -> Option<u64> {
+        ((self.0 >> 32) as i16 != Self::FP_LOST).then(|| read(self.fp_slot(cfa)))?
     }
 
     /// Where the caller's frame pointer is, or the CFA itself if it has not changed.
@@ -150,6 +159,7 @@ impl Packed {
         };
         let fp_slot = match rule.fp {
             Recover::Same => 0,
+            Recover::Undefined => Self::FP_LOST,
             Recover::AtCfa(slot) => inside(slot)?,
             _ => return None,
         };

@@ -41,6 +41,8 @@ pub(crate) struct Binary {
     /// In the order in which they are searched.
     pub tables: Vec<Table>,
     pub entry_point: Option<u64>,
+    /// Whether a process made the code as it ran.
+    pub is_generated: bool,
     /// By rising address.
     pub functions: Vec<Function>,
 }
@@ -56,6 +58,7 @@ impl Binary {
             stubs: Vec::new(),
             tables: Vec::new(),
             entry_point: None,
+            is_generated: false,
             functions: Vec::new(),
         }
     }
@@ -155,12 +158,22 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// Whether all the code is one function, as in the module that stands for a piece of JIT code.
+    /// Whether it is a JIT compiler's output. A file that `perf inject --jit` made does not say so, but
+    /// all its code is one function.
     pub fn is_generated(self) -> bool {
-        let ([function], [code]) = (self.functions(), &self.main.code[..]) else {
-            return false;
+        let is_all = |function: &Function, code: &Section| {
+            function.address == code.address && function.size >= code.bytes.len() as u64
         };
-        function.address == code.address && function.size >= code.bytes.len() as u64
+        self.main.is_generated
+            || matches!((self.functions(), &self.main.code[..]), ([function], [code]) if is_all(function, code))
+    }
+
+    /// Go's table of functions.
+    pub fn go_table(self) -> Option<&'a super::go::GoTable> {
+        self.main.tables.iter().find_map(|table| match table {
+            Table::Go(table) => Some(table),
+            _ => None,
+        })
     }
 
     /// The tables that have an entry for each function, in the order in which they are searched.

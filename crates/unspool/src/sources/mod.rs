@@ -6,6 +6,7 @@ pub(crate) mod code;
 pub(crate) mod dwarf;
 pub(crate) mod exidx;
 mod function;
+pub(crate) mod go;
 mod image;
 
 use core::ops::Range;
@@ -150,4 +151,5 @@ macro_rules! tables {
 tables! {
     Dwarf(dwarf::Table),
     Exidx(exidx::Table),
+    Go(go::GoTable),
 }

@@ -34,3 +34,7 @@ impl Source for Code {
 pub(crate) fn call_stays_in_module(_: Image<'_>, _: u64) -> bool {
     false
 }
+
+pub(crate) fn leaves_stack(_: Image<'_>, _: u64) -> bool {
+    false
+}

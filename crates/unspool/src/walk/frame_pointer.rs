@@ -6,9 +6,10 @@
 use super::Walk;
 use crate::quirks::hotspot;
 use crate::rule::read_integer;
+use crate::{AddressSpace, Mapping, Registers};
 
-/// A frame is searched for others if it is larger than this. Smaller ones too often hold what
-/// earlier calls left behind.
+/// The frame through which a binary entered generated code is searched for others if it is larger
+/// than this. Smaller ones too often hold what earlier calls left behind.
 const MAX_PLAIN_FRAME: u64 = 192;
 /// How many bytes are searched.
 const MAX_SEARCH: u64 = 4096;
@@ -26,10 +27,15 @@ pub(crate) struct ClaimedFrame {
 }
 
 impl ClaimedFrame {
-    /// Whether other frames seem to lie in it.
+    /// Whether other frames seem to lie in it. `may_be_entry` says that a binary may have called the
+    /// frame pointer's owner, as it calls HotSpot's `call_stub`.
+    ///
+    /// Any other large frame is left alone. The first tier of HotSpot's compiler makes frames of hundreds of
+    /// bytes and clears none, so they hold records of earlier calls that were made with this frame pointer.
     #[inline(always)]
     pub fn holds_frames(
         self,
+        may_be_entry: bool,
         read: impl Fn(u64) -> Option<u64>,
         is_generated: impl Fn(u64) -> bool,
     ) -> bool {
@@ -44,7 +50,7 @@ impl ClaimedFrame {
             cfa.wrapping_sub(sp),
             hotspot::bytes_below_call(sp, fp, word, &read),
         );
-        let searched = if size > MAX_PLAIN_FRAME {
+        let searched = if may_be_entry && size > MAX_PLAIN_FRAME {
             size - 3 * word
         } else {
             below_call
@@ -60,9 +66,28 @@ impl ClaimedFrame {
     }
 }
 
+/// Whether a sampled x86 function seems to be in its prologue or at its return, where the frame pointer
+/// is its caller's: a return address is on top of the stack, or just under a copy of that pointer.
+#[inline]
+pub(super) fn is_outside_frame(
+    registers: &Registers,
+    read: impl Fn(u64) -> Option<u64>,
+    space: &AddressSpace,
+) -> bool {
+    let (sp, facts) = (registers.sp(), registers.arch().facts());
+    let fp = registers.slot(facts.fp);
+    let slot = match read(sp) == fp {
+        true => sp.wrapping_add(facts.word.into()),
+        false => sp,
+    };
+    registers.arch().is_x86()
+        && fp > Some(sp)
+        && read(slot).is_some_and(|address| space.lookup(address).is_some())
+}
+
 impl Walk<'_, '_> {
-    /// Whether other frames seem to lie between sp and the frame pointer's, which ends at `cfa`.
-    pub(super) fn passes_over_frames(&self, cfa: u64) -> bool {
+    /// Whether other frames seem to lie between this one and the `caller` that its frame pointer gives.
+    pub(super) fn passes_over_frames(&self, caller: &Registers) -> bool {
         let (sp, facts) = (self.registers.sp(), self.registers.arch().facts());
         let Some(fp) = facts
             .frame_record
@@ -70,20 +95,20 @@ impl Walk<'_, '_> {
         else {
             return false;
         };
-        ClaimedFrame {
+        let read = |address| read_integer(self.memory, address, facts.word);
+        let is_generated = |address| {
+            self.space
+                .lookup(address)
+                .is_some_and(Mapping::is_generated)
+        };
+        let frame = ClaimedFrame {
             sp,
             fp,
-            cfa,
+            cfa: caller.sp(),
             is_exact: self.exact,
             word: facts.word.into(),
-        }
-        .holds_frames(
-            |address| read_integer(self.memory, address, facts.word),
-            |address| {
-                self.space
-                    .lookup(address)
-                    .is_some_and(|mapping| mapping.module().is_none())
-            },
-        )
+        };
+        self.exact && is_outside_frame(&self.registers, read, self.space)
+            || frame.holds_frames(!is_generated(caller.pc()), read, is_generated)
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod explain;
 pub(crate) mod fast;
 mod frame_pointer;
 pub(crate) mod memo;
+mod other_stack;
 mod step;
 
 use crate::module::Wanted;
@@ -51,8 +52,10 @@ pub(crate) struct Walk<'a, 'w> {
     pub exact: bool,
     /// Packed rules have been used, so some of the unknown registers could be recovered.
     pub partial: bool,
-    /// A signal frame has led to another stack.
+    /// A signal frame or a switch has led to another stack.
     pub switched: bool,
+    /// The memory is more than a snapshot of one stack.
+    pub has_all_memory: bool,
 }
 
 impl<'a, 'w> Walk<'a, 'w> {
@@ -71,6 +74,7 @@ impl<'a, 'w> Walk<'a, 'w> {
             exact: true,
             partial: false,
             switched: false,
+            has_all_memory: false,
         };
         walk.registers
             .set_pc(start.pc() & !start.arch().facts().state_bits);
@@ -146,7 +150,10 @@ impl<'a, 'w> Walk<'a, 'w> {
         if let Some(observer) = &mut self.observer {
             observer.begin(last);
         }
-        let method = self.step()?;
+        let method = match self.step() {
+            Err(stop) if stop.end == End::StackSwitch => self.cross(&frames[..*count]).ok_or(stop),
+            stepped => stepped,
+        }?;
         *frames.get_mut(*count).ok_or(here)? = self.frame(method);
         *count += 1;
         Ok(())

@@ -5,6 +5,7 @@ use super::{Stop, Walk};
 use crate::lookup::{Evidence, Outcome, ReturnSite};
 use crate::module::{Place, Wanted};
 use crate::quirks::Question;
+use crate::rule::EnteredBy;
 use crate::{CodeAddress, End, Method, Registers};
 
 /// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
@@ -50,7 +51,7 @@ impl<'a> Walk<'a, '_> {
                     }
                 }
             };
-            let method = evidence.method(rule.entered_by);
+            let (mut method, cfa) = (evidence.method(rule.entered_by), rule.cfa);
             let (registers, memory) = (&self.registers, self.memory);
             let caller = Callee {
                 registers,
@@ -66,9 +67,15 @@ impl<'a> Walk<'a, '_> {
             if evidence == Evidence::Thread && !caller.as_ref().is_ok_and(leads_to_code) {
                 continue;
             }
+            let is_switch = self.has_left_stack(place, cfa, &caller);
+            if is_switch {
+                // OCaml marks its switches as signal frames, so that gdb lets sp fall.
+                method = evidence.method(EnteredBy::StackSwitch);
+                self.switched = true;
+            }
             match caller
                 .map_err(|fault| self.failure(fault))
-                .and_then(|to| self.enter(to, method))
+                .and_then(|to| self.enter(to, method, is_switch))
             {
                 Ok(()) => return Ok(method),
                 // A frame pointer that leads nowhere was probably none, and its fault means nothing.
@@ -80,7 +87,12 @@ impl<'a> Walk<'a, '_> {
     }
 
     /// Makes `caller` the current frame, if it can be true.
-    fn enter(&mut self, mut caller: Registers, method: Method) -> Result<(), Failure<'a>> {
+    fn enter(
+        &mut self,
+        mut caller: Registers,
+        method: Method,
+        is_switch: bool,
+    ) -> Result<(), Failure<'a>> {
         let (arch, sp) = (caller.arch(), self.registers.sp());
         let exact = if method == Method::Signal {
             self.switched |= caller.sp().wrapping_sub(sp) > MAX_SIGNAL_FRAME;
@@ -88,10 +100,10 @@ impl<'a> Walk<'a, '_> {
         } else {
             // A function that keeps its return address in a register may have no frame.
             let frameless = caller.sp() == sp && (self.exact || caller.pc() != self.registers.pc());
-            if caller.sp() <= sp && !frameless {
+            if caller.sp() <= sp && !frameless && !is_switch {
                 return Err(Failure::Impossible(self.stop(End::NoProgress)));
             }
-            if method == Method::FramePointer && self.passes_over_frames(caller.sp()) {
+            if method == Method::FramePointer && self.passes_over_frames(&caller) {
                 return Err(Failure::Impossible(self.stop(End::NoUnwindInfo)));
             }
             self.is_trampoline(&caller, method)?

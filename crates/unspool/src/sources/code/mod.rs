@@ -16,6 +16,7 @@ mod framed;
 pub(crate) mod ir;
 #[cfg(test)]
 mod oracle;
+mod other_stack;
 mod program;
 pub(crate) mod reach;
 mod risc;
@@ -37,6 +38,7 @@ use super::{Coverage, Image, Row, Source, Validity};
 use crate::rule::{CodeAddress, Columns, End, Rule};
 use analysis::{BUDGET, Query};
 use ir::{Flow, Instruction, Reg};
+pub(crate) use other_stack::leaves_stack;
 pub(crate) use program::Program;
 
 /// What the code says of the frame at an address.

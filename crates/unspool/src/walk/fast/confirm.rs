@@ -71,7 +71,7 @@ fn by_any_rule<const WORD: usize>(
         };
         if !rule.is(Kind::Sp) {
             let fp = || match last.via.saves_fp() {
-                true => words.word(last.via.fp_slot(last.sp)),
+                true => last.via.saved_fp(last.sp, |slot| words.word(slot)),
                 false => earlier_fp(stack, before, &predicted[..most - entries.len()]),
             };
             if words.cfa_by_pointer(rule, last.sp, false, fp) != Some(cfa) {
@@ -101,7 +101,7 @@ fn earlier_fp<const WORD: usize>(
     confirmed: &[Entry],
 ) -> Option<u64> {
     match confirmed.iter().rfind(|entry| entry.frame.via.saves_fp()) {
-        Some(Entry { frame, .. }) => stack.words.word(frame.via.fp_slot(frame.sp)),
+        Some(Entry { frame, .. }) => frame.via.saved_fp(frame.sp, |slot| stack.words.word(slot)),
         None => stack.fp(before),
     }
 }

@@ -6,7 +6,7 @@
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 
-use super::windows::Context;
+use super::windows::{Context, Windows};
 use crate::rule::{Kind, Packed};
 use crate::support::slots::Growing;
 use crate::support::{prefetch, slots};
@@ -69,12 +69,19 @@ impl History {
 
     /// The callers that this frame last had, and whatever follows them in the ring.
     #[inline(always)]
-    pub fn callers(&self, context: Context, address: u64, sp: u64) -> Option<(Position, &[Entry])> {
+    pub fn callers(
+        &self,
+        windows: &Windows,
+        address: u64,
+        sp: u64,
+    ) -> Option<(Position, &[Entry])> {
         let key = key(address, sp);
         let link = Some(self.frames.get(key)).filter(|link| link.check == slots::check(key))?;
         let (entry, callers) = self.entries.get(link.position.into()..)?.split_first()?;
         let is_same = (entry.frame.address == address) & (entry.frame.sp == sp);
-        (is_same & (entry.context == context)).then_some((Position(link.position), callers))
+        let is_current =
+            entry.context == windows.context() || entry.context == windows.context_with_pieces();
+        (is_same & is_current).then_some((Position(link.position), callers))
     }
 
     /// Remembers the callers in a trace. `ending` is the rule of the last one, if that ends the walk.
@@ -103,6 +110,17 @@ impl History {
         self.frames.count(2 * new);
         self.entries[self.next - 1] = Entry::ending(ending);
         Position(start as u16)
+    }
+
+    /// Makes the trace that was just added hold only in `context`, but for its `outer` frames.
+    pub fn narrow(&mut self, Position(start): Position, outer: usize, context: Context) {
+        let inner = self.entries[start.into()..self.next - 1]
+            .iter_mut()
+            .rev()
+            .skip(outer);
+        for entry in inner.filter(|entry| entry.frame.via.steps()) {
+            entry.context = context;
+        }
     }
 
     /// Notes which callers a sample with this sp had, for [`prefetch`](Self::prefetch).

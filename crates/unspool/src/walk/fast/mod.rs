@@ -113,9 +113,15 @@ impl FastPath {
         end: Option<End>,
     ) {
         let ending = end.map_or(Packed::FULL, Packed::ending);
-        let position = self
-            .history
-            .add(Context::new(space, arch), &frames[1..], ending);
+        let callers = &frames[1..];
+        let position = self.history.add(Context::new(space, arch), callers, ending);
+        // A frame's callers depend on the pieces of generated code if it or any of them lies in such code.
+        if space.code_version() != 0 {
+            let depends = |frame: &Frame| space.depends_on_pieces(frame.lookup_address());
+            let outer = callers.iter().rev().take_while(|frame| !depends(frame));
+            let context = Context::with_pieces(space, arch);
+            self.history.narrow(position, outer.count(), context);
+        }
         self.history.note(frames[0].sp, position);
     }
 
@@ -145,7 +151,7 @@ impl FastPath {
         let arch = registers.arch();
         let rules = &mut Rules {
             caches: &mut self.caches,
-            windows: self.spaces.get(Context::new(space, arch)),
+            windows: self.spaces.get(space, arch),
             memo,
             space,
             arch,

@@ -2,7 +2,7 @@
 
 use super::cache::Cache;
 use super::rows::Rows;
-use super::windows::{Context, Windows};
+use super::windows::Windows;
 use crate::lookup::{Evidence, Outcome, ReturnSite};
 use crate::module::Place;
 use crate::rule::Packed;
@@ -37,11 +37,6 @@ pub(super) struct Rules<'a> {
 }
 
 impl Rules<'_> {
-    #[inline(always)]
-    pub fn context(&self) -> Context {
-        self.windows.context()
-    }
-
     /// The rule at `address`.
     #[inline(always)]
     pub fn at(&mut self, address: CodeAddress) -> Packed {

@@ -5,6 +5,8 @@ use super::history::{History, Position};
 use super::rules::Rules;
 use super::stack::Stack;
 use crate::rule::{Kind, Packed};
+use crate::walk::frame_pointer::is_outside_frame;
+use crate::walk::other_stack::is_far;
 use crate::{CodeAddress, End, Frame, Method};
 
 /// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
@@ -76,7 +78,7 @@ pub(super) fn run<const WORD: usize>(
 
         // Frames do not keep the state bits, which a prediction would have to check.
         if state_bits == 0
-            && let Some((position, predicted)) = history.callers(rules.context(), caller, cfa)
+            && let Some((position, predicted)) = history.callers(rules.windows, caller, cfa)
         {
             // An earlier walk accepted this address, so it needs no second look.
             foretold = (count == 1).then_some(position);
@@ -128,7 +130,15 @@ fn by_register<const WORD: usize>(
         .cfa_by_pointer(rule, last.sp, last.is_exact(), || stack.fp(frames))?;
     let caller = stack.words.return_address(rule.slot(cfa));
     let is_above = is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= last.sp;
-    let is_sound = !rule.is_by(Method::FramePointer)
-        || caller.is_some_and(|caller| !rules.call_stays_in_module(caller));
+    let is_sound = match caller {
+        Some(caller) if rule.is_by(Method::FramePointer) => {
+            let read = |slot| stack.words.word(slot);
+            !(last.is_exact() && is_outside_frame(registers, read, rules.space)
+                || rules.call_stays_in_module(caller))
+        }
+        Some(_) => true,
+        // A full step tells a snapshot that is too small from a CFA on another stack.
+        None => !rule.is_by(Method::FramePointer) && !is_far(last.sp, rule.slot(cfa)),
+    };
     (is_above && is_sound).then_some((cfa, caller))
 }

@@ -49,8 +49,8 @@ impl<const WORD: usize> Words<'_, WORD> {
                 word,
             };
             // Any address may be generated code, for all that is known here.
-            let is_doubtful =
-                rule.is_by(Method::FramePointer) && span.holds_frames(|at| self.word(at), |_| true);
+            let is_doubtful = rule.is_by(Method::FramePointer)
+                && span.holds_frames(true, |at| self.word(at), |_| true);
             (!is_doubtful).then_some(cfa)
         } else if rule.is(Kind::Indirect) {
             Some(self.word(rule.cfa(sp))?.wrapping_add(WORD as u64))
@@ -101,7 +101,7 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
     #[inline(always)]
     pub fn fp(&self, frames: &[Frame]) -> Option<u64> {
         match frames.get(1..)?.iter().rfind(|frame| frame.via.saves_fp()) {
-            Some(frame) => self.words.word(frame.via.fp_slot(frame.sp)),
+            Some(frame) => frame.via.saved_fp(frame.sp, |slot| self.words.word(slot)),
             None => self.registers.slot(self.registers.arch().facts().fp),
         }
     }

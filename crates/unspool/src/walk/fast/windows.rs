@@ -25,6 +25,12 @@ impl Context {
         // Versions count up from zero, so the top bits are free.
         Self(space.version() | (arch as u64 + 1) << 60)
     }
+
+    /// The same mappings together with their pieces of generated code.
+    #[inline]
+    pub fn with_pieces(space: &AddressSpace, arch: Arch) -> Self {
+        Self(space.code_version() | (arch as u64 + 1) << 60)
+    }
 }
 
 /// A mapping, in which `key = (address & mask) + delta`.
@@ -56,8 +62,7 @@ impl Window {
     /// The window of the mapping that holds `address`, once its module is loaded.
     #[inline(never)]
     fn of(space: &AddressSpace, arch: Arch, address: u64) -> Option<Self> {
-        let mapping = space.lookup(address)?;
-        let range = mapping.range();
+        let (mapping, range) = space.lookup_range(address)?;
         // A return address in the first two bytes stands for a call in the mapping before.
         let start = range
             .start
@@ -70,7 +75,7 @@ impl Window {
                 handle
                     .get(Part::Main)?
                     .filter(|module| module.arch() == arch)?;
-                let offset = mapping.file_offset();
+                let offset = mapping.file_offset_of(range.start);
                 let end = offset.checked_add(range.end - range.start)?;
                 if end >> OFFSET_BITS != 0 || handle.id() >> (64 - OFFSET_BITS) != 0 {
                     return None;
@@ -99,6 +104,7 @@ impl Window {
 #[repr(C, align(64))]
 pub(super) struct Windows {
     context: Context,
+    with_pieces: Context,
     count: usize,
     /// The last one used comes first.
     windows: [Window; WINDOWS],
@@ -108,6 +114,11 @@ impl Windows {
     #[inline(always)]
     pub fn context(&self) -> Context {
         self.context
+    }
+
+    #[inline(always)]
+    pub fn context_with_pieces(&self) -> Context {
+        self.with_pieces
     }
 
     /// The window that was last used.
@@ -149,9 +160,11 @@ impl Spaces {
     }
 
     #[inline]
-    pub fn get(&mut self, context: Context) -> &mut Windows {
+    pub fn get(&mut self, space: &AddressSpace, arch: Arch) -> &mut Windows {
+        let (context, with_pieces) = (Context::new(space, arch), Context::with_pieces(space, arch));
         let windows = &mut self.0[slots::index::<SPACES>(context.0)];
-        if windows.context != context {
+        if (windows.context, windows.with_pieces) != (context, with_pieces) {
+            windows.with_pieces = with_pieces;
             (windows.context, windows.count, windows.windows[0]) = (context, 0, Window::default());
         }
         windows

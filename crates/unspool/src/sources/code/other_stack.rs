@@ -1,0 +1,59 @@
+//! Whether a function moves sp to another stack.
+//!
+//! Runtimes with stacks of their own switch in a few instructions, such as OCaml's
+//! `mov 0x40(%r14), %rsp` before a call to C. Their CFI or frame pointer then leads back to the first
+//! stack, which a snapshot does not hold. Compiled code writes sp too, for `alloca` and for alignment,
+//! but only with values that it has worked out from sp or kept in its own frame.
+
+use super::Program;
+use super::ir::{Flow, Instruction, Op};
+use crate::sources::Image;
+
+/// How far into a function the code is read.
+const MAX_DISTANCE: u64 = 64 << 10;
+
+/// Whether, between the start of its function and this module address, sp gets a foreign value.
+///
+/// It reads the instructions in their order in memory, so it is no proof by itself. Ask only of a
+/// frame whose caller lies far from it.
+pub(crate) fn leaves_stack(image: Image<'_>, address: u64) -> bool {
+    let Some(program) = Program::new(image) else {
+        return false;
+    };
+    let start = match (image.function(address), program.bounds(address)) {
+        (_, Some(bounds)) if address.saturating_sub(bounds.start) > MAX_DISTANCE => return false,
+        (Some(function), _) => function.address,
+        (None, Some(bounds)) => bounds.start,
+        (None, None) => return false,
+    };
+    let (sp, fp) = (1_u64 << program.facts.sp, 1 << program.facts.fp);
+    // The registers that hold an address on this stack, or what was read from one.
+    let mut local = sp | fp;
+    let (mut at, mut instruction) = (program.position(start), Instruction::new());
+    while at.address < address && program.decode(at, &mut instruction) {
+        for &op in instruction.ops() {
+            let sources = match op {
+                Op::Move { from, .. } | Op::And { from, .. } | Op::Load { base: from, .. } => {
+                    1 << from
+                }
+                Op::Add { left, right, .. } | Op::Subtract { left, right, .. } => {
+                    1 << left | 1 << right
+                }
+                // An operation that is not followed may be any arithmetic on the old value.
+                Op::Clobber(_) => continue,
+                _ => 0,
+            };
+            match local & sources {
+                0 if op.writes() == sp => return true,
+                0 => local &= !op.writes(),
+                _ => local |= op.writes(),
+            }
+        }
+        // What follows is reached by a jump, from where the frame pointer was still one.
+        if !matches!(instruction.flow, Flow::Next) {
+            local |= fp;
+        }
+        at = instruction.next;
+    }
+    false
+}
