@@ -64,6 +64,9 @@ pub use problem::Problem;
 
 // Hidden items, here and on the types above, serve the other unspool crates, which ask for this
 // exact version. They are no part of the API.
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use live::traced_registers;
 #[doc(hidden)]
 pub use {
     file::Import,

@@ -7,7 +7,7 @@ use std::{fs, io};
 use unspool::{AddressSpace, Arch, Registers, Snapshot};
 
 use crate::running::kernel_release;
-use crate::{Binaries, Error, parse_maps};
+use crate::{Binaries, Error, MapsEntry, parse_maps};
 
 impl Binaries {
     /// The executable memory of a running process as it is now, from `/proc/PID/maps`. Pass
@@ -15,25 +15,22 @@ impl Binaries {
     pub fn address_space_of(&self, pid: u32) -> Result<AddressSpace, Error> {
         let path = format!("/proc/{pid}/maps");
         let maps = fs::read(&path).map_err(|error| Error::new(Some(path.as_ref()), error))?;
+        Ok(self.address_space_of_entries(pid, parse_maps(&maps)))
+    }
+
+    /// The same, from lines of its `maps` that have been read.
+    #[doc(hidden)]
+    pub fn address_space_of_entries(
+        &self,
+        pid: u32,
+        entries: impl Iterator<Item = MapsEntry>,
+    ) -> AddressSpace {
         let release = kernel_release();
-        let mut space = AddressSpace::new();
-        for entry in parse_maps(&maps).filter(|entry| entry.is_executable()) {
-            if entry.identity().is_file() {
-                let identity = entry
-                    .identity()
-                    .clone()
-                    .with_process(pid, entry.range())
-                    .with_kernel_release(&release);
-                space.map(
-                    entry.range(),
-                    entry.file_offset(),
-                    self.get(identity).handle().clone(),
-                );
-            } else {
-                space.map_generated(entry.range());
-            }
-        }
-        Ok(space)
+        self.map_entries(entries, |identity, range| {
+            identity
+                .with_process(pid, range)
+                .with_kernel_release(&release)
+        })
     }
 }
 
@@ -112,4 +109,24 @@ pub unsafe fn interrupted_registers(context: *const c_void) -> Option<Registers>
         unsafe { &raw const (*context.cast::<libc::ucontext_t>()).uc_mcontext }.cast::<usize>();
     // SAFETY: the order's indices lie within this architecture's `struct sigcontext`.
     order.read(|index| Some(unsafe { words.add(index).read() } as u64))
+}
+
+/// The registers in what `PTRACE_GETREGSET` gives for `NT_PRSTATUS`, whose size tells the architecture.
+pub fn traced_registers(bytes: &[u8]) -> Option<Registers> {
+    let arch = match (std::env::consts::ARCH, bytes.len()) {
+        ("x86_64", 216) => Arch::X86_64,
+        ("x86_64" | "x86", 68) => Arch::X86,
+        ("aarch64", 272) => Arch::Aarch64,
+        ("aarch64" | "arm", 72) => Arch::Arm,
+        ("riscv64", 256) => Arch::Riscv64,
+        _ => return None,
+    };
+    let order = crate::saved::Order::of_dump(arch).filter(|_| cfg!(target_endian = "little"))?;
+    order.read(|index| {
+        let word = bytes.chunks_exact(arch.word_size()).nth(index)?;
+        Some(
+            word.iter()
+                .rfold(0, |value, &byte| value << 8 | u64::from(byte)),
+        )
+    })
 }

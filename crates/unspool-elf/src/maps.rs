@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::Identity;
+use unspool::AddressSpace;
+
+use crate::{Binaries, Identity};
 
 /// One line of `/proc/PID/maps`.
 #[derive(Clone, Debug)]
@@ -32,6 +34,44 @@ impl MapsEntry {
     /// The path, the inode and the mapping. See [`Identity::is_file`].
     pub fn identity(&self) -> &Identity {
         &self.identity
+    }
+}
+
+impl Binaries {
+    /// Puts any executable mapping in an address space: a file or the vdso as its binary, and
+    /// anonymous memory as generated code. Give it every one that the kernel reports, as a walk
+    /// does not enter memory that it has not been told of.
+    pub fn map(
+        &self,
+        space: &mut AddressSpace,
+        range: Range<u64>,
+        file_offset: u64,
+        identity: Identity,
+    ) {
+        if identity.is_file() {
+            let binary = self.get(identity.with_mapping(range.clone(), file_offset));
+            space.map(range, file_offset, binary.handle().clone());
+        } else {
+            space.map_generated(range);
+        }
+    }
+
+    /// The executable memory that a saved copy of `/proc/PID/maps` describes.
+    pub fn address_space_from_maps(&self, text: &[u8]) -> AddressSpace {
+        self.map_entries(parse_maps(text), |identity, _| identity)
+    }
+
+    pub(crate) fn map_entries(
+        &self,
+        entries: impl Iterator<Item = MapsEntry>,
+        complete: impl Fn(Identity, Range<u64>) -> Identity,
+    ) -> AddressSpace {
+        let mut space = AddressSpace::new();
+        for entry in entries.filter(MapsEntry::is_executable) {
+            let identity = complete(entry.identity, entry.range.clone());
+            self.map(&mut space, entry.range, entry.file_offset, identity);
+        }
+        space
     }
 }
 

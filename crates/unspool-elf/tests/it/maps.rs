@@ -1,6 +1,6 @@
 //! The text of `/proc/PID/maps`.
 
-use unspool_elf::parse_maps;
+use unspool_elf::{Binaries, Search, parse_maps};
 
 const MAPS: &str = "\
 55d0c0a00000-55d0c0a28000 r--p 00000000 fe:01 131 /opt/my app/программа
@@ -58,4 +58,20 @@ fn text_that_has_been_through_an_editor_reads_the_same() {
     ] {
         assert_eq!(read(&text), read(MAPS));
     }
+}
+
+#[test]
+fn saved_text_gives_an_address_space_of_binaries_and_generated_code() {
+    let binaries = Binaries::new(Search::new());
+    let space = binaries.address_space_from_maps(MAPS.as_bytes());
+    let at = |address| {
+        let found = binaries.locate(&space, address);
+        space
+            .lookup(address)
+            .map(|_| found.map(|(binary, offset)| (binary.identity().path().to_vec(), offset)))
+    };
+    assert_eq!(at(0x55d0_c0a0_0010), None);
+    assert_eq!(at(0x55d0_c0a2_8010).unwrap().unwrap().1, 0x28010);
+    assert_eq!(at(0x7f00_0000_0010), Some(None));
+    assert_eq!(at(0x7ffd_0000_0010), Some(Some((b"[vdso]".to_vec(), 0x10))));
 }
