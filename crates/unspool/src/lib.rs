@@ -35,6 +35,8 @@
 //!
 //! - `code-analysis` (default): reads the machine code where CFI is missing or false, and checks
 //!   calls against it.
+//! - `pe`, `macho`: the unwind tables of those formats. `unspool-pe` and `unspool-macho` switch
+//!   them on, and make modules from files.
 
 #![no_std]
 // Only the code analysis uses some of what the lower layers offer.
@@ -74,7 +76,7 @@ pub use options::Options;
 pub use rule::{CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
 #[doc(hidden)]
 pub use sources::go::{GoFunction, GoTable};
-pub use sources::{Function, Role};
+pub use sources::{CallingConvention, Function, Role};
 pub use stitch::Stitcher;
 pub use support::bytes::Bytes;
 pub use trace::Trace;

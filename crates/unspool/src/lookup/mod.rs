@@ -195,14 +195,15 @@ impl Lookup {
             }
             return self.by_row(site, image, row, false);
         }
-        let holds = |row: &Row<R>| row.validity != Validity::AtCalls || !address.is_exact();
-        let mut coarse = || {
-            image
-                .coarse_tables()
-                .find_map(|table| table.row(image, &mut self.scratch, address))
-        };
-        let rule = known_function(site, image, None).or_else(|| Some(coarse().filter(holds)?.rule));
-        Ok(rule.map(by_tables))
+        if let Some(rule) = known_function(site, image, None) {
+            return Ok(Some(by_tables(rule)));
+        }
+        let mut coarse = image.coarse_tables();
+        match coarse.find_map(|table| table.row::<R>(image, &mut self.scratch, address)) {
+            Some(row) if row.validity == Validity::Presumed => self.by_row(site, image, row, false),
+            Some(row) if row.validity == Validity::AtCalls && address.is_exact() => Ok(None),
+            row => Ok(row.map(|row| by_tables(row.rule))),
+        }
     }
 
     /// Weighs a row of a table against what else is known of its function. `is_ordinary` says that no quirk
@@ -223,6 +224,9 @@ impl Lookup {
             let short = rule.short(facts);
             match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
                 _ if row.validity == Validity::AtCalls && address.is_exact() => return Ok(None),
+                _ if row.validity == Validity::Presumed && address.is_exact() => {
+                    return self.despite(Flaw::Suspect, site, row, &short);
+                }
                 Some(flaw) => return self.despite(flaw, site, row, &short),
                 None => {}
             }
@@ -255,6 +259,7 @@ impl Lookup {
         let is_saved = |recover| matches!(recover, Recover::AtCfa(_));
         let overrules = |code: ShortRule| {
             code.cfa != table.cfa
+                || row.validity == Validity::Presumed && code != *table
                 || is_saved(code.return_address) && !is_saved(table.return_address)
         };
         let rule = match flaw {

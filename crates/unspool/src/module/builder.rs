@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::{Contents, Module, Segment};
-use crate::sources::{Binary, Function, Section, Table, dwarf, exidx};
+use crate::sources::{Binary, CallingConvention, Function, Section, Table, dwarf, exidx};
 use crate::{Arch, Bytes};
 
 /// Collects the parts of a [`Module`]. Every part is optional.
@@ -21,6 +21,10 @@ pub struct ModuleBuilder {
     debug_frame: Option<Section>,
     arm_exidx: Option<Section>,
     arm_extab: Option<Section>,
+    #[cfg(feature = "pe")]
+    pdata: Option<Section>,
+    #[cfg(feature = "pe")]
+    xdata: Vec<Section>,
 }
 
 impl ModuleBuilder {
@@ -33,6 +37,10 @@ impl ModuleBuilder {
             debug_frame: None,
             arm_exidx: None,
             arm_extab: None,
+            #[cfg(feature = "pe")]
+            pdata: None,
+            #[cfg(feature = "pe")]
+            xdata: Vec::new(),
         }
     }
 
@@ -115,6 +123,39 @@ impl ModuleBuilder {
         self
     }
 
+    /// Sets a PE file's `.pdata`, whose RVAs count from the module address `image_base`. On x86-64,
+    /// give the [`code`](Self::code) too: only that shows whether a sample is in an epilogue.
+    #[cfg(feature = "pe")]
+    pub fn pdata(mut self, image_base: u64, bytes: impl Into<Bytes>) -> Self {
+        self.pdata = Some(Section::new(image_base, bytes));
+        self
+    }
+
+    /// Adds a section that `.pdata` may point into. Linkers use `.xdata` and `.rdata`.
+    #[cfg(feature = "pe")]
+    pub fn xdata(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
+        self.xdata.push(Section::new(module_address, bytes));
+        self
+    }
+
+    /// Adds a Mach-O file's `__unwind_info`, which may be empty. Its offsets count from the module
+    /// address `image_base`, where `__TEXT` begins. It holds only at calls, as that format's
+    /// [`eh_frame`](Self::eh_frame) does, so the sampled frame needs the [`code`](Self::code), the
+    /// [`stubs`](Self::stubs) and `code-analysis`.
+    #[cfg(feature = "macho")]
+    pub fn unwind_info(mut self, image_base: u64, bytes: impl Into<Bytes>) -> Self {
+        let table = crate::sources::macho::CompactTable::new(Section::new(image_base, bytes));
+        self.binary.tables.push(Table::MachO(table));
+        self.binary.has_compact_table = true;
+        self
+    }
+
+    /// Sets the calling convention of the code, which is System V's by default.
+    pub fn calling_convention(mut self, convention: CallingConvention) -> Self {
+        self.binary.convention = convention;
+        self
+    }
+
     /// Sets where a process starts, which makes the function there a root. Give it for programs
     /// and dynamic loaders only: the entry point of a library is often an arbitrary function.
     pub fn entry_point(mut self, module_address: u64) -> Self {
@@ -136,11 +177,15 @@ impl ModuleBuilder {
         let eh_frame = |section| dwarf::Table::eh_frame(arch, section, self.eh_frame_hdr);
         let debug_frame = |section| dwarf::Table::debug_frame(arch, section);
         let exidx = |index| exidx::Table::new(index, self.arm_extab);
+        #[cfg(feature = "pe")]
+        let pdata = |entries| crate::sources::pe::FunctionTable::new(arch, entries, self.xdata);
         // A format that is one call of the builder has been added already, and is searched after these.
         let tables = [
             self.eh_frame.map(eh_frame).map(Table::Dwarf),
             self.debug_frame.map(debug_frame).map(Table::Dwarf),
             self.arm_exidx.map(exidx).map(Table::Exidx),
+            #[cfg(feature = "pe")]
+            self.pdata.and_then(pdata).map(Table::Pe),
         ];
         binary.tables.splice(..0, tables.into_iter().flatten());
         // Where segments share file bytes, a pc belongs to the executable one.

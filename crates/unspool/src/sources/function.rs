@@ -43,3 +43,15 @@ pub enum Role {
     /// It runs its callees on another stack, so its own caller is not above them.
     StackSwitch,
 }
+
+/// What a module's functions keep for their callers. It matters only where the code is analysed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CallingConvention {
+    /// That of Linux, Android, the BSDs and Apple's systems.
+    #[default]
+    SystemV,
+    /// On x86-64, calls also preserve rsi and rdi. On 32-bit x86, sp is aligned to four bytes only,
+    /// and a function may pop its own arguments.
+    Windows,
+}

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{Coverage, Function, Row, Scratch, Source, Table};
+use super::{CallingConvention, Coverage, Function, Row, Scratch, Source, Table};
 use crate::rule::{Columns, Expression};
 use crate::support::id::Counter;
 use crate::support::overlap;
@@ -35,6 +35,9 @@ impl Section {
 pub(crate) struct Binary {
     id: u64,
     pub arch: Arch,
+    pub convention: CallingConvention,
+    /// It is a Mach-O file, whose FDEs are written for exceptions only.
+    pub has_compact_table: bool,
     pub code: Vec<Section>,
     pub data: Vec<Section>,
     pub stubs: Vec<Range<u64>>,
@@ -53,6 +56,8 @@ impl Binary {
         Self {
             id: IDS.next(),
             arch,
+            convention: CallingConvention::SystemV,
+            has_compact_table: false,
             code: Vec::new(),
             data: Vec::new(),
             stubs: Vec::new(),
@@ -86,6 +91,16 @@ impl<'a> Image<'a> {
     #[inline]
     pub fn arch(self) -> Arch {
         self.main.arch
+    }
+
+    #[inline]
+    pub fn convention(self) -> CallingConvention {
+        self.main.convention
+    }
+
+    #[inline]
+    pub fn has_compact_table(self) -> bool {
+        self.main.has_compact_table
     }
 
     /// With its state bits.
@@ -246,12 +261,18 @@ impl<'a> Image<'a> {
         let start = address - self.code_before(address).len() as u64;
         let code = start..address.saturating_add(self.code(address).len() as u64);
         let hole = overlap(&table.gap(address), &code);
-        table.len() >= LARGE_TABLE && hole.end.saturating_sub(hole.start) <= SMALL_HOLE
+        // In a Mach-O file, having no FDE is the usual case.
+        !self.has_compact_table()
+            && table.len() >= LARGE_TABLE
+            && hole.end.saturating_sub(hole.start) <= SMALL_HOLE
     }
 }
 
 #[inline]
-fn bytes_from<'a>(sections: impl IntoIterator<Item = &'a Section>, address: u64) -> &'a [u8] {
+pub(super) fn bytes_from<'a>(
+    sections: impl IntoIterator<Item = &'a Section>,
+    address: u64,
+) -> &'a [u8] {
     let mut parts = sections
         .into_iter()
         .filter_map(|it| Some(it.split_at(address)?.1));

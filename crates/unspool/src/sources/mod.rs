@@ -8,10 +8,14 @@ pub(crate) mod exidx;
 mod function;
 pub(crate) mod go;
 mod image;
+#[cfg(feature = "macho")]
+pub(crate) mod macho;
+#[cfg(feature = "pe")]
+pub(crate) mod pe;
 
 use core::ops::Range;
 
-pub use function::{Function, Role};
+pub use function::{CallingConvention, Function, Role};
 pub(crate) use image::{Binary, Image, Section};
 
 use crate::rule::{CodeAddress, Columns, End, Rule};
@@ -35,7 +39,7 @@ pub(crate) trait Source {
 
     /// For a coarse table, the rule during the call at an address. Code analysis follows a path from
     /// the pc to that call, and need not go on to a return.
-    fn rule_at_call(&self, _address: u64) -> Option<Rule> {
+    fn rule_at_call(&self, _image: Image<'_>, _address: u64) -> Option<Rule> {
         None
     }
 
@@ -88,6 +92,8 @@ pub(crate) enum Validity {
     /// The format can describe every instruction, but this entry shows no epilogue. It may have been
     /// written for exceptions only, which need a rule at calls.
     NoEpilogue,
+    /// At calls. Elsewhere the format implies it, but code often differs, so the code has the last word.
+    Presumed,
     /// Only at calls.
     AtCalls,
 }
@@ -137,8 +143,8 @@ macro_rules! tables {
                 match self { $($(#[$cfg])* Self::$variant(it) => it.row(image, scratch, address),)* }
             }
 
-            fn rule_at_call(&self, address: u64) -> Option<Rule> {
-                match self { $($(#[$cfg])* Self::$variant(it) => it.rule_at_call(address),)* }
+            fn rule_at_call(&self, image: Image<'_>, address: u64) -> Option<Rule> {
+                match self { $($(#[$cfg])* Self::$variant(it) => it.rule_at_call(image, address),)* }
             }
 
             fn expressions(&self) -> &[u8] {
@@ -152,4 +158,8 @@ tables! {
     Dwarf(dwarf::Table),
     Exidx(exidx::Table),
     Go(go::GoTable),
+    #[cfg(feature = "pe")]
+    Pe(pe::FunctionTable),
+    #[cfg(feature = "macho")]
+    MachO(macho::CompactTable),
 }

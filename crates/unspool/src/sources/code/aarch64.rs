@@ -15,6 +15,7 @@ pub(crate) static ISA: Isa = Isa {
     alignment: 4,
     preserved: 0x7ff << 19,
     stack_alignment: 16,
+    callees_pop_arguments: false,
     final_system_calls: &[93, 94, 139],
     clone_system_calls: &[220, 435],
 };

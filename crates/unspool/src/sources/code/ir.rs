@@ -214,6 +214,7 @@ impl Instruction {
 }
 
 /// An instruction set and its calling convention. Sets of registers are masks by DWARF number.
+#[derive(Clone, Copy)]
 pub(crate) struct Isa {
     /// Lowers the instruction at a position into a cleared `Instruction`, and sets its `next`.
     /// False if there is no valid instruction. It may look at neighbouring code, and must not allocate.
@@ -233,6 +234,8 @@ pub(crate) struct Isa {
     pub preserved: u32,
     /// The CFA, and sp before a call, are multiples of this.
     pub stack_alignment: u8,
+    /// Whether a function that cannot be read may take any number of arguments off the stack.
+    pub callees_pop_arguments: bool,
     /// The numbers of the system calls that do not return: exit, exit_group and the sigreturns.
     pub final_system_calls: &'static [i64],
     /// The numbers of clone and clone3, from which a new thread comes out on another stack.

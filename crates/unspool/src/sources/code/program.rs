@@ -6,7 +6,7 @@ use super::ir::{Flow, Instruction, Isa, Position};
 use super::value::{Base, Symbol};
 use crate::arch::Facts;
 use crate::sources::{Image, Source};
-use crate::{Arch, CodeAddress, Role};
+use crate::{Arch, CallingConvention, CodeAddress, Role};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Program<'a> {
@@ -17,7 +17,10 @@ pub(crate) struct Program<'a> {
 
 impl<'a> Program<'a> {
     pub fn new(image: Image<'a>) -> Option<Self> {
+        let is_windows = image.convention() == CallingConvention::Windows;
         let isa = match image.arch() {
+            Arch::X86_64 if is_windows => &super::x86::WINDOWS_64,
+            Arch::X86 if is_windows => &super::x86::WINDOWS_32,
             Arch::X86_64 => &super::x86::ISA_64,
             Arch::X86 => &super::x86::ISA_32,
             Arch::Aarch64 => &super::aarch64::ISA,

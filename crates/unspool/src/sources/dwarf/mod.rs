@@ -18,7 +18,7 @@ pub(crate) use decode::Decoder;
 pub(crate) use table::Table;
 
 use super::{Coverage, Image, Row, Scratch, Source, Validity};
-use crate::rule::{CodeAddress, Columns, End, Recover};
+use crate::rule::{CodeAddress, Columns, End, EnteredBy, Recover};
 use crate::support::overlap;
 
 type Slice<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
@@ -53,7 +53,11 @@ impl Source for Table {
                     // This takes another pass over the FDE, which a return address has no need of.
                     false => !address.is_exact() || scratch.dwarf.lacks_epilogue(&fde),
                 };
-                if lacks_epilogue {
+                let is_plain_frame =
+                    short.entered_by == EnteredBy::Call && short.sp == Recover::Same;
+                if image.has_compact_table() && is_plain_frame {
+                    validity = Validity::Presumed;
+                } else if lacks_epilogue {
                     validity = Validity::NoEpilogue;
                 }
                 let is_root = short.return_address == Recover::Undefined;

@@ -57,7 +57,7 @@ impl Source for Table {
         })
     }
 
-    fn rule_at_call(&self, address: u64) -> Option<Rule> {
+    fn rule_at_call(&self, _: Image<'_>, address: u64) -> Option<Rule> {
         rule(self, &entry(&self.index, address)?)
     }
 }

@@ -47,7 +47,7 @@ fn from_table(table: &[u32]) -> Option<Rule> {
         .image()
         .coarse_tables()
         .next()?
-        .rule_at_call(FUNCTION)
+        .rule_at_call(module.image(), FUNCTION)
 }
 
 fn from_bytes(bytes: &[u8]) -> Option<Rule> {
@@ -74,7 +74,11 @@ fn an_address_gets_the_last_entry_that_starts_at_or_before_it() {
     let module = module(&entries, &[]);
     let image = module.image();
     let table = image.coarse_tables().next().unwrap();
-    let cfa = |address| table.rule_at_call(address).map(|rule| rule.cfa);
+    let cfa = |address| {
+        table
+            .rule_at_call(module.image(), address)
+            .map(|rule| rule.cfa)
+    };
     assert_eq!(cfa(0xfff), None);
     assert_eq!([cfa(0x1000), cfa(0x103f)], [Some(sp_plus(8)); 2]);
     assert_eq!(cfa(0x1040), Some(sp_plus(16)));

@@ -7,7 +7,7 @@ use crate::sources::code::derive;
 use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::start::FUNCTION_ALIGNMENT;
 use crate::sources::code::state::{State, Suspect};
-use crate::sources::code::value::{Symbol, Value};
+use crate::sources::code::value::{Base, Symbol, Value};
 use crate::{Arch, CodeAddress, Role};
 
 /// What a call must do, if the code after it is to make sense.
@@ -32,7 +32,7 @@ impl Explorer<'_> {
             && let Some(rule) = program
                 .image
                 .coarse_tables()
-                .find_map(|table| table.rule_at_call(at.address))
+                .find_map(|table| table.rule_at_call(program.image, at.address))
         {
             return self.returns_by(state, at, &rule).map(|()| false);
         }
@@ -64,6 +64,12 @@ impl Explorer<'_> {
         self.check_alignment(state, at, outcome)?;
         let sp = program.facts.sp;
         state.set(sp, state.get(sp).plus(pops.into()));
+        // From a function's start, the returns show whether a callee popped anything. From the pc,
+        // nothing does.
+        let is_unchecked = matches!(self.goal, Goal::Return { .. });
+        if is_unchecked && outcome == Outcome::Unknown && program.isa.callees_pop_arguments {
+            state.set(sp, Base::computed_at(at.address).value());
+        }
         Ok(outcome != Outcome::Never)
     }
 

@@ -17,6 +17,7 @@ pub(crate) static ISA: Isa = Isa {
     alignment: 2,
     preserved: 0b11 << 8 | 0x3ff << 18,
     stack_alignment: 16,
+    callees_pop_arguments: false,
     final_system_calls: &[93, 94, 139],
     clone_system_calls: &[220, 435],
 };

@@ -17,6 +17,7 @@ pub(super) static ISA_64: Isa = Isa {
     // rbx, rbp and r12 to r15.
     preserved: 1 << 3 | 1 << 6 | 0xf << 12,
     stack_alignment: 16,
+    callees_pop_arguments: false,
     final_system_calls: &[15, 60, 231],
     clone_system_calls: &[56, 435],
 };
@@ -30,8 +31,27 @@ pub(super) static ISA_32: Isa = Isa {
     // ebx, ebp, esi and edi.
     preserved: 1 << 3 | 1 << 5 | 1 << 6 | 1 << 7,
     stack_alignment: 16,
+    callees_pop_arguments: false,
     final_system_calls: &[1, 119, 173, 252],
     clone_system_calls: &[120, 435],
+};
+
+pub(super) static WINDOWS_64: Isa = Isa {
+    // Also rsi and rdi.
+    preserved: ISA_64.preserved | 1 << 4 | 1 << 5,
+    // Windows numbers its system calls otherwise, and anew in each release.
+    final_system_calls: &[],
+    clone_system_calls: &[],
+    ..ISA_64
+};
+
+pub(super) static WINDOWS_32: Isa = Isa {
+    stack_alignment: 4,
+    // The system's functions are `__stdcall`, and C++'s methods `__thiscall`.
+    callees_pop_arguments: true,
+    final_system_calls: &[],
+    clone_system_calls: &[],
+    ..ISA_32
 };
 
 fn lower_at(
