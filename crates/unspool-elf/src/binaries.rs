@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use unspool::{AddressSpace, Mapping, ModuleHandle, Part};
 
+use crate::file::opened::{OpenFiles, Opened};
 use crate::identity::Key;
 use crate::problem::printable;
 use crate::{Attempt, ElfFile, Finder, Identity, Link, Problem};
@@ -25,6 +26,7 @@ pub struct Binaries {
 struct Source {
     finder: Box<dyn Finder>,
     problems: Mutex<Vec<Problem>>,
+    files: Arc<OpenFiles>,
 }
 
 #[derive(Default)]
@@ -47,6 +49,7 @@ impl Binaries {
         let source = Source {
             finder: Box::new(finder),
             problems: Mutex::default(),
+            files: Arc::default(),
         };
         Self {
             source: Arc::new(source),
@@ -128,6 +131,13 @@ impl Binaries {
         std::mem::take(&mut lock(&self.source.problems))
     }
 
+    /// About the memory that the open files take, with what walks have loaded from them. One build
+    /// counts once, under however many paths. It falls when [`retain`](Self::retain) closes files.
+    #[inline]
+    pub fn open_bytes(&self) -> usize {
+        self.source.files.bytes()
+    }
+
     /// Takes the pages of large mapped files out of this process's resident memory. They stay in
     /// the kernel's cache and come back when they are read, so nothing else changes.
     pub fn release_pages(&self) {
@@ -195,9 +205,12 @@ struct Entry {
     latest: Mutex<Option<Identity>>,
     handle: ModuleHandle,
     source: Arc<Source>,
-    file: OnceLock<Option<ElfFile>>,
-    debug_file: OnceLock<Option<ElfFile>>,
+    file: FileCell,
+    debug_file: FileCell,
 }
+
+/// A file as it was found, and what is shared with all that have the same contents.
+type FileCell = OnceLock<Option<(ElfFile, Arc<Opened>)>>;
 
 impl Binary {
     /// A number that no other binary has: that of its handle.
@@ -220,16 +233,42 @@ impl Binary {
 
     /// The file. If it cannot be had, [`Binaries::problems`] says why.
     pub fn file(&self) -> Option<&ElfFile> {
-        let find = || self.find().map_err(|attempts| self.report(attempts)).ok();
-        self.0.file.get_or_init(find).as_ref()
+        Some(&self.opened()?.0)
     }
 
     /// The separate debug file, if there is one.
     pub fn debug_file(&self) -> Option<&ElfFile> {
+        Some(&self.opened_debug()?.0)
+    }
+
+    /// Whether its file has been looked for and found.
+    #[doc(hidden)]
+    pub fn is_open(&self) -> bool {
+        self.open_files().next().is_some()
+    }
+
+    /// Equal for two binaries whose files, and whose debug files, have the same contents. It looks
+    /// for both. `None` if there is no file.
+    #[doc(hidden)]
+    pub fn contents_id(&self) -> Option<(usize, Option<usize>)> {
+        let debug = self.opened_debug().map(|(_, debug)| debug.id);
+        Some((self.opened()?.1.id, debug))
+    }
+
+    fn opened(&self) -> Option<&(ElfFile, Arc<Opened>)> {
+        let find = || {
+            let file = self.find().map_err(|attempts| self.report(attempts)).ok()?;
+            Some(self.0.source.files.add(file))
+        };
+        self.0.file.get_or_init(find).as_ref()
+    }
+
+    fn opened_debug(&self) -> Option<&(ElfFile, Arc<Opened>)> {
         let find = || {
             let file = self.file()?;
             let debug = self.0.source.finder.find_debug(&self.latest(), file)?;
-            file.accepts_debug_file(&debug).then_some(debug)
+            file.accepts_debug_file(&debug)
+                .then(|| self.0.source.files.add(debug))
         };
         self.0.debug_file.get_or_init(find).as_ref()
     }
@@ -245,9 +284,9 @@ impl Binary {
         if self.handle().is_filled(part) {
             return;
         }
-        let module = self.file().and_then(|file| match part {
-            Part::Main => file.module(),
-            Part::Debug => file.debug_module(self.debug_file()),
+        let module = self.opened().and_then(|(_, file)| match part {
+            Part::Main => file.main(),
+            Part::Debug => file.debug(self.opened_debug().map(|(_, debug)| &**debug)),
             _ => None,
         });
         self.handle().fill(part, module);
@@ -255,7 +294,11 @@ impl Binary {
 
     fn open_files(&self) -> impl Iterator<Item = &ElfFile> {
         let files = [&self.0.file, &self.0.debug_file];
-        files.into_iter().filter_map(OnceLock::get).flatten()
+        files
+            .into_iter()
+            .filter_map(OnceLock::get)
+            .flatten()
+            .map(|(file, _)| file)
     }
 
     fn latest(&self) -> Identity {

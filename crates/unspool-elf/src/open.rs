@@ -11,7 +11,7 @@ use unspool::Bytes;
 
 /// Files up to this size are read, not mapped. A JIT can leave more small files than a process
 /// may have mappings.
-const SMALL_FILE: u64 = 64 << 10;
+pub(crate) const SMALL_FILE: u64 = 64 << 10;
 /// A smaller file's pages are not worth the faults that bring them back.
 #[cfg(unix)]
 const RELEASED_FILE: usize = 4 << 20;

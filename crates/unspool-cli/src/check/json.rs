@@ -58,6 +58,6 @@ pub fn json(audit: &Audit, recording: &Recording) -> Value {
         "missing_binaries": missing.collect::<Value>(),
         "lost_records": stats.lost_records(),
         "replaced_mappings": stats.replaced_mappings(),
-        "warnings": recording.warnings().iter().map(ToString::to_string).collect::<Value>(),
+        "warnings": recording.warnings().iter().map(ToString::to_string).chain(recording.session().binaries().warnings()).collect::<Value>(),
     })
 }

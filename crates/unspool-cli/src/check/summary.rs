@@ -56,6 +56,9 @@ impl Check {
         }
         writeln!(out, "  {} lost records", stats.lost_records())?;
         writeln!(out, "  {} replaced mappings", stats.replaced_mappings())?;
+        for warning in recording.session().binaries().warnings() {
+            writeln!(out, "  {warning}")?;
+        }
         for warning in recording.warnings() {
             writeln!(out, "  {}", printable(warning.to_string().as_bytes()))?;
         }

@@ -5,6 +5,7 @@ mod embedded;
 mod functions;
 pub(crate) mod layout;
 mod module;
+pub(crate) mod opened;
 mod roles;
 mod sections;
 mod symbols;

@@ -52,6 +52,30 @@ impl ElfFile {
         self.noted(name, decompress(read(self.layout().endian, &stored)))
     }
 
+    /// The length that [`section`](Self::section) would give, without decompressing it.
+    pub(super) fn unpacked_size(&self, name: &str) -> usize {
+        let gnu_name = name.replacen(".debug_", ".zdebug_", 1);
+        let (stored, packed) = match (self.section_header(name), self.section_header(&gnu_name)) {
+            (Some(section), _) => {
+                let (stored, endian) = (self.section_bytes(section), self.layout().endian);
+                let packed = match self.layout().is_64 {
+                    _ if !section.flags.contains(elf::SHF_COMPRESSED) => return stored.len(),
+                    true => compressed::<Elf64>(endian, stored),
+                    false => compressed::<Elf32>(endian, stored),
+                };
+                (stored, packed)
+            }
+            (None, Some(section)) => (
+                self.section_bytes(section),
+                gnu_compressed(self.section_bytes(section)),
+            ),
+            (None, None) => return 0,
+        };
+        let size = packed.map(|packed| packed.uncompressed_size);
+        let size = size.filter(|&size| size <= expansion_limit(stored.len()));
+        size.and_then(|size| size.try_into().ok()).unwrap_or(0)
+    }
+
     fn noted(&self, name: &str, contents: Result<Bytes, Refusal>) -> Option<Bytes> {
         contents
             .map_err(|why| self.warn(format_args!("cannot decompress {name}: {why}")))

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use unspool::Arch;
-use unspool_elf::{Binding, ElfFile, ElfSymbol, SymbolKind};
+use unspool_elf::{Binaries, Binding, ElfFile, ElfSymbol, Identity, SymbolKind};
 
 use crate::image::{ALLOC_EXECUTE, Image, NOBITS, PROGBITS, PT_LOAD, READ_EXECUTE};
 use crate::program::{Caught, build, search};
@@ -235,4 +235,25 @@ fn a_foreign_machine_opens_and_is_named_but_gives_no_module() {
         assert_eq!(image.file().machine_name(), name);
         assert!(image.file().module().is_none());
     }
+}
+
+#[test]
+fn one_build_is_kept_once_under_many_paths_and_another_with_its_id_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let binaries = Binaries::new(search());
+    // The two builds differ only far from both ends of the file.
+    let open = |name: &str, middle: u8| {
+        let data = [[0; 20_000], [middle; 20_000], [0; 20_000]].concat();
+        let image = Image::library(1).section(".rodata", PROGBITS, 0, data);
+        let path = image.write(folder.path().join(name));
+        let binary = binaries.get(Identity::new(path.to_str().unwrap()));
+        let file = binary.file().unwrap();
+        assert_eq!(file.path(), Some(&*path));
+        (file.data().as_ptr(), binaries.open_bytes())
+    };
+    let (first, copy, other) = (open("a", 1), open("b", 1), open("c", 2));
+    assert_eq!(first, copy);
+    assert!(other.0 != first.0 && other.1 == 2 * first.1 && first.1 > 60_000);
+    binaries.retain(|_| false);
+    assert_eq!(binaries.open_bytes(), 0);
 }

@@ -76,17 +76,10 @@ impl Store {
             self.mapped.bytes(place.holder)
         };
         let record = bytes.get(place.offset..).unwrap_or_default();
-        for _byte in record
+        let lines = record
             .iter()
             .take(usize::from(place.size).min(1024))
-            .step_by(64)
-        {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: every x86-64 processor has the instruction, and it accesses no memory.
-            unsafe {
-                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_byte).cast());
-            }
-        }
+            .step_by(64);
+        lines.for_each(|byte| unspool::internal::prefetch::line(byte));
     }
 }

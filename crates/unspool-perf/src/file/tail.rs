@@ -55,7 +55,8 @@ impl Recording {
                 _ => None,
             };
             tail.extend(has_begun.then_some((place, pid)));
-            has_begun && tail.len() < MAX_RECORDS
+            // Only the name of the command that perf starts comes first even then.
+            (has_begun || header.kind == kind::COMM) && tail.len() < MAX_RECORDS
         });
         let Some(((first, _), (last, _))) = tail.first().zip(tail.last()) else {
             return;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use unspool::Frame;
 use unspool_elf::{BuildId, Identity, parse_maps};
 
 use super::Session;
@@ -143,6 +144,34 @@ impl Session {
         if self.files.needs_sweep() {
             self.sweep();
         }
+    }
+
+    /// Closes the open binaries, but for those of the latest stack, which may be over the limit by
+    /// themselves. No process loses anything: a file is opened again when a stack next reaches it.
+    #[cold]
+    pub(super) fn close_binaries(&mut self) {
+        let image = self
+            .tasks
+            .image(self.stack.fields.pid, self.stack.is_before_exec);
+        let module = |frame: &Frame| {
+            Some(
+                image?
+                    .space()
+                    .lookup(frame.lookup_address())?
+                    .module()?
+                    .id(),
+            )
+        };
+        let in_use = self.stack.frames.iter().filter_map(module).collect();
+        let retired = self.files.retire_open(&in_use);
+        self.tasks.edit_images(|image| {
+            image.remap(0..u64::MAX, |old| {
+                retired
+                    .contains(&old.id())
+                    .then(|| self.files.get(old.identity().clone()))
+            })
+        });
+        self.files.note_closed();
     }
 
     /// Lets go of the binaries that nothing maps, and if too many are left, of the idlest processes.

@@ -271,6 +271,9 @@ impl Session {
 
     /// The same without the walk. Returns whether the record is a sample that is ready for one.
     pub(crate) fn track(&mut self, record: &[u8]) -> Result<bool, Cause> {
+        if self.files.has_too_many_open() {
+            self.close_binaries();
+        }
         self.entries.clear();
         self.held = None;
         self.apply(record)

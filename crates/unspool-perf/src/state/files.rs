@@ -10,6 +10,10 @@ pub const MAX_IDLE_BINARIES: usize = 4096;
 /// `perf inject --jit` makes one for each function.
 const MAX_WEIGHT: usize = 256 << 20;
 
+/// What files may take that have been opened since the last were closed, with their unwind tables.
+/// That is some ten million functions.
+const MAX_OPEN_BYTES: usize = 256 << 20;
+
 type FileOnDisk = ((u32, u32), u64, u64);
 
 #[derive(Debug)]
@@ -25,6 +29,8 @@ pub struct Files {
     ours: HashSet<u64>,
     in_use: usize,
     weight: usize,
+    /// What the open files took when the last were closed.
+    kept_open: usize,
     /// The entries of the table, and the bytes of their paths.
     #[cfg(feature = "file")]
     listed: (usize, usize),
@@ -40,6 +46,7 @@ impl Files {
             ours: HashSet::default(),
             in_use: 0,
             weight: 0,
+            kept_open: 0,
             #[cfg(feature = "file")]
             listed: (0, 0),
         }
@@ -113,6 +120,31 @@ impl Files {
     /// Waits for the count to double, so that sweeping costs a constant for each binary.
     pub fn needs_sweep(&self) -> bool {
         self.ours.len() > 2 * self.in_use + MAX_IDLE_BINARIES || self.is_full()
+    }
+
+    #[inline]
+    pub fn has_too_many_open(&self) -> bool {
+        self.binaries.open_bytes() > self.kept_open.saturating_add(MAX_OPEN_BYTES)
+    }
+
+    /// Takes our open binaries, other than those to `keep`, out of the set, and gives their ids. Asking
+    /// for one again gives a new binary that is not open.
+    pub fn retire_open(&mut self, keep: &HashSet<u64>) -> HashSet<u64> {
+        let mut retired = HashSet::default();
+        self.binaries.retain(|binary| {
+            let goes =
+                binary.is_open() && !keep.contains(&binary.id()) && self.ours.remove(&binary.id());
+            if goes {
+                self.weight = self.weight.saturating_sub(weight(binary));
+                retired.insert(binary.id());
+            }
+            !goes
+        });
+        retired
+    }
+
+    pub fn note_closed(&mut self) {
+        self.kept_open = self.binaries.open_bytes();
     }
 
     pub fn is_full(&self) -> bool {

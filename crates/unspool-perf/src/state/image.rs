@@ -1,13 +1,14 @@
 //! The executable memory of one process.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use unspool::internal::RangeMap;
 use unspool::{AddressSpace, Arch};
-use unspool_elf::{Binary, Identity};
+use unspool_elf::Binary;
 
 use super::files::Files;
-use super::ranges::Ranges;
 use crate::{Location, Region};
 
 /// A 32-bit process maps nothing above this.
@@ -22,11 +23,16 @@ const MAX_SPECIAL_NAME: usize = 64;
 #[derive(Clone, Debug, Default)]
 pub struct Image {
     space: AddressSpace,
-    contents: Ranges<Content>,
+    contents: RangeMap<Arc<Content>>,
+    /// The same by rising address, which is faster to search. A change drops it.
+    flat: Option<Arc<[Placed]>>,
+    samples_since_change: usize,
     arch: Option<Arch>,
     arch_changes: u8,
     edition: usize,
 }
+
+type Placed = (Range<u64>, Arc<Content>);
 
 #[derive(Debug)]
 enum Content {
@@ -48,7 +54,7 @@ impl Image {
     }
 
     pub fn len(&self) -> usize {
-        self.contents.len()
+        self.contents.iter().len()
     }
 
     /// Equal in the clones that still share their mappings, and in no other two images.
@@ -59,6 +65,7 @@ impl Image {
     fn edit(&mut self) -> &mut AddressSpace {
         static EDITIONS: AtomicUsize = AtomicUsize::new(1);
         self.edition = EDITIONS.fetch_add(1, Ordering::Relaxed);
+        (self.flat, self.samples_since_change) = (None, 0);
         &mut self.space
     }
 
@@ -71,7 +78,7 @@ impl Image {
             .map(range.clone(), file_offset, binary.handle().clone());
         let bias = file_offset.wrapping_sub(range.start);
         self.contents
-            .insert(range, Content::Binary { binary, bias });
+            .insert(range, Arc::new(Content::Binary { binary, bias }));
     }
 
     pub fn map_generated(&mut self, range: Range<u64>, pid: u32, path: &[u8]) {
@@ -87,7 +94,7 @@ impl Image {
         };
         self.edit().map_generated(range.clone());
         self.contents
-            .insert(range, Content::Generated { pid, name });
+            .insert(range, Arc::new(Content::Generated { pid, name }));
     }
 
     pub fn unmap(&mut self, range: Range<u64>) {
@@ -103,7 +110,7 @@ impl Image {
     pub fn binaries(&self, range: Range<u64>) -> impl Iterator<Item = &Binary> {
         self.contents
             .within(range)
-            .filter_map(|(_, content)| match content {
+            .filter_map(|(_, content)| match &**content {
                 Content::Binary { binary, .. } => Some(binary),
                 Content::Generated { .. } => None,
             })
@@ -116,38 +123,69 @@ impl Image {
         if self.arch != Some(arch) && self.arch_changes < MAX_ARCH_CHANGES {
             self.arch = Some(arch);
             self.arch_changes += 1;
-            self.remap_low(|identity| files.get(identity.clone().with_arch(arch)));
+            self.remap(0..LOW_END, |old| {
+                Some(files.get(old.identity().clone().with_arch(arch)))
+            });
         }
     }
 
-    fn remap_low(&mut self, mut get: impl FnMut(&Identity) -> Binary) {
-        for (range, content) in self.contents.clone().within(0..LOW_END) {
-            if let Content::Binary { binary, bias } = content {
-                self.map_binary(
-                    range.clone(),
-                    range.start.wrapping_add(*bias),
-                    get(binary.identity()),
+    /// Puts another binary in the place of each for which `replace` gives one.
+    pub fn remap(
+        &mut self,
+        within: Range<u64>,
+        mut replace: impl FnMut(&Binary) -> Option<Binary>,
+    ) {
+        for (range, content) in self.contents.clone().within(within) {
+            if let Content::Binary { binary, bias } = &**content
+                && let Some(new) = replace(binary)
+            {
+                self.map_binary(range.clone(), range.start.wrapping_add(*bias), new);
+            }
+        }
+    }
+
+    /// The flat copy waits until lookups would have paid for it, so that a process that keeps
+    /// mapping does not keep copying.
+    #[inline]
+    pub fn note_sample(&mut self) {
+        if self.flat.is_none() {
+            self.samples_since_change += 1;
+            if self.samples_since_change > self.len() / 4 {
+                let entries = self.contents.iter();
+                self.flat = Some(
+                    entries
+                        .map(|(range, content)| (range, content.clone()))
+                        .collect(),
                 );
             }
         }
     }
 
     #[inline]
-    pub fn note_sample(&mut self) {
-        self.contents.note_use();
+    fn content(&self, address: u64) -> Option<(Range<u64>, &Content)> {
+        let Some(flat) = &self.flat else {
+            return self
+                .contents
+                .get(address)
+                .map(|(range, content)| (range, &**content));
+        };
+        let (range, content) = flat.get(flat.partition_point(|(range, _)| range.end <= address))?;
+        range
+            .contains(&address)
+            .then(|| (range.clone(), &**content))
     }
 
     #[inline]
     pub fn locator(&self) -> Locator<'_> {
         Locator {
-            contents: &self.contents,
+            image: self,
             last: None,
         }
     }
 
     /// `None` unless a binary is mapped there.
     pub fn code(&self, address: u64) -> Option<&[u8]> {
-        let (range, Content::Binary { binary, bias }) = self.contents.get(address)? else {
+        let (range, Content::Binary { binary, bias }) = self.content(address)? else {
             return None;
         };
         let offset = usize::try_from(address.wrapping_add(*bias)).ok()?;
@@ -158,7 +196,7 @@ impl Image {
 
 /// Finds what lies at one address after another. A caller is mostly in its callee's mapping.
 pub struct Locator<'a> {
-    contents: &'a Ranges<Content>,
+    image: &'a Image,
     last: Option<(Range<u64>, &'a Content)>,
 }
 
@@ -170,7 +208,7 @@ impl<'a> Locator<'a> {
             .as_ref()
             .is_some_and(|(range, _)| range.contains(&address))
         {
-            self.last = self.contents.get(address);
+            self.last = self.image.content(address);
         }
         match self.last {
             Some((_, Content::Binary { binary, bias })) => Location {

@@ -1,11 +1,12 @@
 //! The recorded kernel, its modules and the code that it made.
 
 use std::ops::Range;
+use std::sync::Arc;
 
+use unspool::internal::RangeMap;
 use unspool_elf::{BuildId, ElfFile};
 
 use super::files::Files;
-use super::ranges::Ranges;
 use crate::error::Cause;
 use crate::wire::sideband::{FileId, Mmap};
 use crate::{Location, Region};
@@ -25,8 +26,8 @@ pub struct Kernel {
     reference: Option<(String, u64)>,
     /// It starts at 0 if its addresses were hidden.
     text: Option<Range<u64>>,
-    modules: Ranges<Named>,
-    symbols: Ranges<Named>,
+    modules: RangeMap<Arc<Named>>,
+    symbols: RangeMap<Arc<Named>>,
 }
 
 #[derive(Debug)]
@@ -75,7 +76,7 @@ impl Kernel {
 
     /// What lies at the address of a kernel frame.
     pub(crate) fn locate(&self, address: u64) -> Location<'_> {
-        if let Some((_, Named { name, start })) = self.symbols.get(address) {
+        if let Some(Named { name, start }) = named(&self.symbols, address) {
             return Location {
                 region: Region::KernelSymbol {
                     name,
@@ -85,7 +86,7 @@ impl Kernel {
                 offset: address - start,
             };
         }
-        if let Some((_, Named { name, start })) = self.modules.get(address) {
+        if let Some(Named { name, start }) = named(&self.modules, address) {
             return Location {
                 region: Region::KernelModule,
                 dso: name,
@@ -139,25 +140,29 @@ impl Kernel {
             // A symbol goes whole. Cutting holes in one would make more of them.
             None => {
                 let symbols: Vec<_> = self.symbols.within(range).map(|(range, _)| range).collect();
-                symbols
-                    .into_iter()
-                    .for_each(|range| self.symbols.remove(range));
+                for range in symbols {
+                    self.symbols.remove(range);
+                }
             }
         }
         Ok(())
     }
 }
 
-fn insert(ranges: &mut Ranges<Named>, range: Range<u64>, name: &[u8]) -> Result<(), Cause> {
-    if ranges.len() >= MAX_KERNEL_RANGES {
+fn named(ranges: &RangeMap<Arc<Named>>, address: u64) -> Option<&Named> {
+    Some(ranges.get(address)?.1)
+}
+
+fn insert(ranges: &mut RangeMap<Arc<Named>>, range: Range<u64>, name: &[u8]) -> Result<(), Cause> {
+    if ranges.iter().len() >= MAX_KERNEL_RANGES {
         return Err(Cause::Limit(MAX_KERNEL_RANGES, "kernel modules or symbols"));
     }
     ranges.insert(
         range.clone(),
-        Named {
+        Arc::new(Named {
             name: name[..name.len().min(MAX_NAME)].into(),
             start: range.start,
-        },
+        }),
     );
     Ok(())
 }

@@ -3,5 +3,4 @@
 pub mod files;
 pub mod image;
 pub mod kernel;
-mod ranges;
 pub mod tasks;

@@ -72,6 +72,17 @@ struct MappingCount {
 type Share = (usize, usize);
 
 impl MappingCount {
+    fn recount(&mut self, process: &mut Process) {
+        let now = [Some(&process.image), process.before_exec.as_ref()]
+            .map(|image| image.map_or((0, 0), |image| (image.edition(), image.len())));
+        for (old, new) in std::mem::replace(&mut process.counted, now)
+            .into_iter()
+            .zip(now)
+        {
+            self.replace(old, new);
+        }
+    }
+
     fn replace(&mut self, old: Share, new: Share) {
         if old == new {
             return;
@@ -175,17 +186,29 @@ impl Tasks {
 
     /// Changes the mappings of a task's process.
     pub fn edit<T>(&mut self, task: Task, change: impl FnOnce(&mut Process) -> T) -> T {
-        let (_, process) = self.enter(task);
+        let pid = self.enter(task).0.pid;
+        let process = self.processes.entry(pid).or_default();
         let result = change(process);
-        let now = [Some(&process.image), process.before_exec.as_ref()]
-            .map(|image| image.map_or((0, 0), |image| (image.edition(), image.len())));
-        for (old, new) in std::mem::replace(&mut process.counted, now)
-            .into_iter()
-            .zip(now)
-        {
-            self.mappings.replace(old, new);
-        }
+        self.mappings.recount(process);
         result
+    }
+
+    /// Changes every image, and those that share their mappings only once.
+    pub fn edit_images(&mut self, mut change: impl FnMut(&mut Image)) {
+        let mut changed: HashMap<usize, Image> = HashMap::default();
+        for process in self.processes.values_mut() {
+            for image in process.before_exec.iter_mut().chain([&mut process.image]) {
+                let new = changed.entry(image.edition()).or_insert_with(|| {
+                    let mut new = image.clone();
+                    change(&mut new);
+                    new
+                });
+                if new.edition() != image.edition() {
+                    *image = new.clone();
+                }
+            }
+            self.mappings.recount(process);
+        }
     }
 
     /// Changes the counters of a thread.

@@ -3,6 +3,7 @@
 use std::io::{self, Read};
 
 use unspool::Arch;
+use unspool_elf::{Attempt, Binaries, ElfFile, Finder, Identity};
 use unspool_perf::{Recording, Session, Warning};
 
 use crate::build::*;
@@ -397,4 +398,30 @@ fn inherited_counters_cannot_multiply_with_threads() {
         session.warnings()[..],
         [Warning::ThreadsForgotten { .. }]
     ));
+}
+
+#[test]
+fn open_binaries_are_closed_past_their_limit_and_their_processes_lose_nothing() {
+    /// Gives each path a build of its own, of 60 KiB.
+    struct Distinct;
+    impl Finder for Distinct {
+        fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
+            Ok(ElfFile::from_bytes([&program(1, 0xe000), identity.path()].concat()).unwrap())
+        }
+    }
+    let e = Attr::dwarf();
+    let mut session = Session::new(Binaries::new(Distinct)).with_arch(Arch::X86_64);
+    session.add_event(&e.bytes(), &[]).unwrap();
+    let (path, mut most) = (|pid| format!("/bin/1-{pid}"), 0);
+    for pid in 1..5000 {
+        let records = [
+            e.load((pid, pid), 1, &path(pid)),
+            e.work((pid, pid), 2, "/bin/1"),
+        ];
+        assert!(feed(&mut session, &records)[0].is_in(&path(pid), BASE));
+        most = most.max(session.binaries().open_bytes());
+    }
+    assert!(most >> 20 == 256 && session.binaries().open_bytes() < 64 << 20);
+    assert!(feed(&mut session, &[e.work((1, 1), 3, "/bin/1")])[0].is_in(&path(1), BASE));
+    assert_eq!(session.warnings(), []);
 }

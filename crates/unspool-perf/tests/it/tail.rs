@@ -6,7 +6,8 @@ use crate::build::*;
 
 /// The samples of a file in which `tail` comes rounds after `records`.
 fn samples(e: &Attr, records: Vec<Vec<u8>>, tail: Vec<Vec<u8>>) -> Vec<Seen> {
-    let records = [records, vec![round(), round(), round()], tail].concat();
+    let head = vec![e.comm((9, 9), 0, "perf-exec")];
+    let records = [head, records, vec![round(), round(), round()], tail].concat();
     let outcome = read(&Container::new(e, records).file());
     assert!(outcome.is_clean());
     outcome.samples
