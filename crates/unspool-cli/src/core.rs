@@ -77,6 +77,13 @@ impl Core {
             for &frame in trace.frames() {
                 let site = match core.locate(frame.lookup_address()) {
                     Some((binary, offset)) => namer.in_binary(&binary, offset),
+                    None if core
+                        .address_space()
+                        .lookup(frame.lookup_address())
+                        .is_some() =>
+                    {
+                        namer.in_generated(core.pid(), frame.lookup_address())
+                    }
                     None => Site::new(b"[unknown]", frame.lookup_address()),
                 };
                 let text = lines.text(&site);

@@ -192,6 +192,12 @@ impl Namer {
         self.printable(&names)
     }
 
+    /// Names an address in a process's generated code.
+    pub fn in_generated(&mut self, pid: u32, address: u64) -> Site {
+        let names = self.symbolizer.in_generated(pid, address);
+        self.printable(&names)
+    }
+
     pub fn kallsyms(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
         self.symbolizer.kallsyms_of(kernel);
         self.symbolizer.take_warnings().into_iter().for_each(warn);

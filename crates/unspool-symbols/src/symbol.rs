@@ -7,6 +7,9 @@ pub(crate) fn cut(name: &[u8]) -> &[u8] {
     &name[..name.len().min(MAX_NAME)]
 }
 
+/// Takes a function's name as it is stored, its source file and its line.
+pub(crate) type Visit<'a> = &'a mut dyn FnMut(Option<&[u8]>, Option<&str>, Option<u32>);
+
 /// The named piece of code that holds an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Symbol<'a> {

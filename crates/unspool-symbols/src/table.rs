@@ -61,6 +61,17 @@ impl SymbolTable {
         })
     }
 
+    /// The symbols of `.symtab` that start where the function at a module address does.
+    pub(crate) fn aliases(&self, address: u64) -> impl Iterator<Item = Symbol<'_>> {
+        let entries = self.symtab.holding(address).unwrap_or_default();
+        entries.iter().filter_map(move |entry| {
+            Some(Symbol::new(
+                self.symtab.symbol(entry)?.name(),
+                address - entry.address,
+            ))
+        })
+    }
+
     fn defined(&self, address: u64) -> Option<Symbol<'_>> {
         if let Some(aliases) = self.symtab.holding(address) {
             return self.symtab.best(aliases, address);

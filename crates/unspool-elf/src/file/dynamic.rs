@@ -1,4 +1,4 @@
-//! What `PT_DYNAMIC` leads to. None of it needs section headers.
+//! What `PT_DYNAMIC` leads to, which needs no section headers.
 
 use std::fmt;
 
@@ -75,20 +75,23 @@ impl ElfFile {
     pub fn imports(&self) -> impl Iterator<Item = Import<'_>> {
         let dynamic = self.dynamic();
         let symbols = dynamic.symbols();
-        let by_name = match self.layout().machine {
-            elf::EM_X86_64 => Some(elf::R_X86_64_GLOB_DAT),
-            elf::EM_386 => Some(elf::R_386_GLOB_DAT),
-            elf::EM_AARCH64 => Some(elf::R_AARCH64_GLOB_DAT),
-            elf::EM_ARM => Some(elf::R_ARM_GLOB_DAT),
-            elf::EM_RISCV => Some(elf::R_RISCV_64),
+        // The types of relocation that give a slot a symbol's address, or a resolver's result.
+        let (by_name, by_resolver) = match self.layout().machine {
+            elf::EM_X86_64 => Some((elf::R_X86_64_GLOB_DAT, elf::R_X86_64_IRELATIVE)),
+            elf::EM_386 => Some((elf::R_386_GLOB_DAT, elf::R_386_IRELATIVE)),
+            elf::EM_AARCH64 => Some((elf::R_AARCH64_GLOB_DAT, elf::R_AARCH64_IRELATIVE)),
+            elf::EM_ARM => Some((elf::R_ARM_GLOB_DAT, elf::R_ARM_IRELATIVE)),
+            elf::EM_RISCV => Some((elf::R_RISCV_64, elf::R_RISCV_IRELATIVE)),
             _ => None,
-        };
+        }
+        .unzip();
         let plt = dynamic
             .plt_relocations()
             .map(|relocation| (relocation, true));
         let others = dynamic
             .relocations(true)
-            .filter(move |relocation| Some(relocation.kind) == by_name);
+            .chain(dynamic.static_relocations())
+            .filter(move |relocation| [by_name, by_resolver].contains(&Some(relocation.kind)));
         plt.chain(others.map(|relocation| (relocation, false)))
             .map(move |(relocation, is_plt)| {
                 let symbol = symbols.and_then(|table| table.get(relocation.symbol));
@@ -192,6 +195,24 @@ impl<'a> Dynamic<'a> {
             false,
             skipped(elf::DT_RELCOUNT),
         ))
+    }
+
+    /// A static program has no `PT_DYNAMIC`. Its start-up code applies the relocations of its
+    /// indirect functions, which only the section headers lead to.
+    fn static_relocations(self) -> impl Iterator<Item = Relocation> + use<'a> {
+        let sections = self.file.layout().sections.iter().filter(move |section| {
+            self.entries.is_empty()
+                && section.flags.contains(elf::SHF_ALLOC)
+                && matches!(section.kind, elf::SHT_REL | elf::SHT_RELA)
+        });
+        // Linkers make one such section, or two.
+        sections.take(2).flat_map(move |section| {
+            self.decode(
+                self.file.section_bytes(section),
+                section.kind == elf::SHT_RELA,
+                0,
+            )
+        })
     }
 
     fn decode(

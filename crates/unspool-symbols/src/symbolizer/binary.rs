@@ -3,23 +3,39 @@
 //! To add a kind of names, implement [`Symbols`] or [`Sources`] for its table, and add a line to
 //! [`SYMBOLS`] or [`SOURCES`].
 
+mod folded;
+
 use unspool_elf::Binary;
 
+use self::folded::described_symbol;
 use super::{Detail, Function, Names, Symbolizer};
+use crate::symbol::Visit;
 use crate::{Symbol, SymbolTable};
 
 /// A table that names the function whose code lies at a module address.
 trait Symbols: Send {
     fn symbol(&self, module_address: u64) -> Option<Symbol<'_>>;
-}
 
-/// Takes a function's name as it is stored, its source file and its line.
-type Visit<'a> = &'a mut dyn FnMut(Option<&[u8]>, Option<&str>, Option<u32>);
+    /// Among the several symbols that may start where that one does, one that is `wanted`.
+    fn alias(&self, _module_address: u64, _wanted: &dyn Fn(&[u8]) -> bool) -> Option<Symbol<'_>> {
+        None
+    }
+}
 
 /// A table of inlined calls and lines.
 trait Sources: Send {
     /// Visits the functions at a module address, from the innermost to the one whose code it is.
     fn functions(&self, module_address: u64, visit: Visit<'_>);
+
+    /// The name of the last of those, if the table can differ from the symbols in that.
+    fn owner(&self, _module_address: u64) -> Option<&[u8]> {
+        None
+    }
+
+    /// Whether a function of this name may have been written, as against an alias of another.
+    fn may_define(&self, _name: &[u8]) -> bool {
+        true
+    }
 }
 
 /// Reads one kind of table, if the binary has it.
@@ -38,14 +54,25 @@ impl Symbols for SymbolTable {
     fn symbol(&self, module_address: u64) -> Option<Symbol<'_>> {
         self.lookup(module_address)
     }
+
+    fn alias(&self, module_address: u64, wanted: &dyn Fn(&[u8]) -> bool) -> Option<Symbol<'_>> {
+        self.aliases(module_address)
+            .find(|symbol| wanted(symbol.name()))
+    }
 }
 
 #[cfg(feature = "source")]
 impl Sources for crate::SourceTable {
     fn functions(&self, module_address: u64, visit: Visit<'_>) {
-        for frame in self.lookup(module_address) {
-            visit(frame.name(), frame.file(), frame.line());
-        }
+        self.visit(module_address, visit);
+    }
+
+    fn owner(&self, module_address: u64) -> Option<&[u8]> {
+        self.owner(module_address)
+    }
+
+    fn may_define(&self, name: &[u8]) -> bool {
+        self.may_define(name)
     }
 }
 
@@ -78,9 +105,9 @@ impl Symbolizer {
         };
         let tables = self.binaries.get(binary.id(), BinaryTables::default);
         let (detail, strings) = (self.detail, &mut self.strings);
-        let symbol =
-            each(&mut tables.symbols, SYMBOLS, binary).find_map(|table| table.symbol(address));
-        names.set_symbol(symbol, strings);
+        let chosen = each(&mut tables.symbols, SYMBOLS, binary)
+            .find_map(|table| Some((table, table.symbol(address)?)));
+        names.set_symbol(chosen.map(|(_, symbol)| symbol), strings);
         if detail == Detail::Symbols {
             return names;
         }
@@ -103,6 +130,12 @@ impl Symbolizer {
             });
             if let Some(Function { file, line, .. }) = last {
                 (names.function.file, names.function.line) = (file, line);
+                let described = chosen.and_then(|(symbols, symbol)| {
+                    described_symbol(symbols, table, address, symbol.name())
+                });
+                if described.is_some() {
+                    names.set_symbol(described, strings);
+                }
                 break;
             }
         }

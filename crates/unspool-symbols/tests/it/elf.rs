@@ -19,17 +19,17 @@ int shown(void) { return puts(\"\") + hidden(); }
 ";
 
 /// Runs a shell command in a folder that has `source` as `a.c`.
-struct Build(TempDir);
+pub struct Build(TempDir);
 
 impl Build {
-    fn new(source: &str, command: &str) -> Self {
+    pub fn new(source: &str, command: &str) -> Self {
         let build = Self(tempfile::tempdir().unwrap());
         fs::write(build.0.path().join("a.c"), source).unwrap();
         build.run(command);
         build
     }
 
-    fn run(&self, command: &str) -> String {
+    pub fn run(&self, command: &str) -> String {
         let output = Command::new("sh")
             .args(["-ec", command])
             .current_dir(self.0.path())
@@ -43,12 +43,16 @@ impl Build {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    fn open(&self, name: &str) -> ElfFile {
-        ElfFile::open(self.0.path().join(name)).unwrap()
+    pub fn path(&self, name: &str) -> std::path::PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn open(&self, name: &str) -> ElfFile {
+        ElfFile::open(self.path(name)).unwrap()
     }
 }
 
-fn address(file: &ElfFile, name: &str) -> u64 {
+pub fn address(file: &ElfFile, name: &str) -> u64 {
     file.symbols()
         .find(|symbol| symbol.name() == name.as_bytes())
         .unwrap()
@@ -184,6 +188,36 @@ fn plt_stubs_have_the_names_that_objdump_gives() {
             let found = text(table.lookup(u64::from_str_radix(start, 16).unwrap() + 4));
             assert_eq!(found, Some(format!("{name}@plt+4")), "{target} {flags}");
         }
+    }
+}
+
+#[test]
+#[ignore = "needs the cross compilers and lld"]
+fn the_stubs_of_a_static_links_indirect_functions_have_names() {
+    const SOURCE: &str = "\
+static int plain(void) { return 1; }
+static void *choose(void) { return plain; }
+int indirect(void) __attribute__((ifunc(\"choose\")));
+int _start(void) { return indirect() + 1; }";
+    for (target, flags) in [
+        ("x86_64-linux-gnu", "-static"),
+        ("x86_64-linux-gnu", "-static -fuse-ld=lld"),
+        ("x86_64-linux-gnu", "-static-pie -fuse-ld=lld"),
+        ("i686-linux-gnu", "-static -fno-pie"),
+        ("aarch64-linux-gnu", "-static"),
+        ("arm-linux-gnueabihf", "-static"),
+    ] {
+        let file = Build::new(
+            SOURCE,
+            &format!("{target}-gcc -O1 -nostdlib {flags} a.c -o a"),
+        )
+        .open("a");
+        let stubs = [".iplt", ".plt"]
+            .into_iter()
+            .filter_map(|name| file.section_range(name));
+        let table = SymbolTable::new(&file, None);
+        let found = stubs.flatten().find_map(|at| text(table.lookup(at)));
+        assert_eq!(found.as_deref(), Some("indirect@plt+0"), "{target} {flags}");
     }
 }
 

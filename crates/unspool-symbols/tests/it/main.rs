@@ -6,6 +6,8 @@ mod jit;
 mod kallsyms;
 mod names;
 #[cfg(all(target_os = "linux", feature = "source"))]
+mod sources;
+#[cfg(all(target_os = "linux", feature = "source"))]
 mod symbolizer;
 mod threads;
 

@@ -1,0 +1,208 @@
+//! The files that hold a binary's DWARF: its own, the one that `dwz` shares among several, and the
+//! `.dwo` or `.dwp` files of `-gsplit-dwarf`.
+
+use std::cell::{Cell, OnceCell};
+use std::ffi::CStr;
+
+use addr2line::SplitDwarfLoad;
+use addr2line::gimli::{
+    self, DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
+};
+use unspool::Bytes;
+use unspool_elf::{Binary, BuildId, ElfFile, Link};
+
+pub(super) type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
+pub(super) type Dwarf<'a> = gimli::Dwarf<Slice<'a>>;
+type Sections = DwarfSections<Option<Bytes>>;
+type Package = DwarfPackageSections<Option<Bytes>>;
+
+pub(super) struct Files {
+    file: ElfFile,
+    /// It knows more places to look than the folder of the file.
+    binary: Option<Binary>,
+    own: Sections,
+    shared: Option<Sections>,
+    package: OnceCell<Package>,
+    /// A place for each unit's `.dwo`, so that one can be added while the others are borrowed.
+    split: OnceCell<Vec<OnceCell<Box<Sections>>>>,
+    split_count: Cell<usize>,
+}
+
+impl Files {
+    /// `None` if the file has no DWARF.
+    pub fn new(file: &ElfFile, binary: Option<&Binary>) -> Option<Self> {
+        file.section_range(".debug_info")
+            .or_else(|| file.section_range(".zdebug_info"))?;
+        let mut files = Self {
+            file: file.clone(),
+            binary: binary.cloned(),
+            own: sections(file, |id| Some(id.name())),
+            shared: None,
+            package: OnceCell::new(),
+            split: OnceCell::new(),
+            split_count: Cell::new(0),
+        };
+        let shared = files.shared_file();
+        files.shared = shared.map(|shared| sections(&shared, |id| Some(id.name())));
+        Some(files)
+    }
+
+    pub fn dwarf(&self) -> Dwarf<'_> {
+        let shared = self.shared.as_ref();
+        self.own.borrow_with_sup(shared, |bytes| self.slice(bytes))
+    }
+
+    /// The split part of a unit. If it cannot be had, the file gets a warning.
+    pub fn split_unit<'a>(&'a self, unit: &SplitDwarfLoad<Slice<'a>>) -> Option<Dwarf<'a>> {
+        let name = unit.path.map_or(&[][..], |name| name.slice());
+        let found = self.in_package(unit).or_else(|| self.in_dwo(unit, name));
+        if found.is_none() {
+            self.file.warn(format_args!(
+                "inlined calls are missing: no {} and no .dwp of this build was found",
+                String::from_utf8_lossy(name)
+            ));
+        }
+        found
+    }
+
+    fn in_package<'a>(&'a self, unit: &SplitDwarfLoad<Slice<'a>>) -> Option<Dwarf<'a>> {
+        if self.package.get().is_none() {
+            let has_unit = |file: &ElfFile| {
+                let index = file.section(SectionId::DebugCuIndex.name());
+                let index = gimli::DebugCuIndex::from(self.slice(&index)).index();
+                index.is_ok_and(|index| index.find(unit.dwo_id.0).is_some())
+            };
+            // A package is named after the binary, which a cached copy is not.
+            let recorded = self.binary.as_ref().map(|binary| binary.identity().path());
+            let opened = self
+                .file
+                .path()
+                .map(|path| path.as_os_str().as_encoded_bytes());
+            let file = [recorded, opened].into_iter().flatten().find_map(|path| {
+                let name = path.rsplit(|&byte| byte == b'/').next()?;
+                let name = name.strip_suffix(b" (deleted)").unwrap_or(name);
+                self.follow(&[name, b".dwp"].concat(), None, &has_unit)
+            })?;
+            let package =
+                Package::load(|id| Ok::<_, gimli::Error>(section(&file, id, SectionId::dwo_name)));
+            self.package.set(package.ok()?).ok();
+        }
+        let package = self
+            .package
+            .get()?
+            .borrow(|bytes| self.slice(bytes), self.slice(&None));
+        package.ok()?.find_cu(unit.dwo_id, &unit.parent).ok()?
+    }
+
+    fn in_dwo<'a>(&'a self, unit: &SplitDwarfLoad<Slice<'a>>, name: &[u8]) -> Option<Dwarf<'a>> {
+        // A rebuild leaves a file of the same name, with another id.
+        let is_unit =
+            |file: &ElfFile| self.id_of(&sections(file, SectionId::dwo_name)) == Some(unit.dwo_id);
+        let folder = unit.comp_dir.filter(|_| !name.starts_with(b"/"));
+        let as_built = folder.map(|folder| [folder.slice(), name].join(&b'/'));
+        let mut paths = as_built.as_deref().into_iter().chain([name]);
+        let file = paths.find_map(|path| self.follow(path, None, &is_unit))?;
+
+        let places = self.split.get_or_init(|| {
+            let mut units = unit.parent.units();
+            let units = std::iter::from_fn(|| units.next().ok().flatten());
+            units.map(|_| OnceCell::new()).collect()
+        });
+        let place = places.get(self.split_count.replace(self.split_count.get() + 1))?;
+        let kept = place.get_or_init(|| Box::new(sections(&file, SectionId::dwo_name)));
+        let mut dwarf = kept.borrow(|bytes| self.slice(bytes));
+        dwarf.make_dwo(&unit.parent);
+        Some(dwarf)
+    }
+
+    fn id_of(&self, split: &Sections) -> Option<DwoId> {
+        let mut dwarf = split.borrow(|bytes| self.slice(bytes));
+        dwarf.file_type = gimli::DwarfFileType::Dwo;
+        dwarf.unit(dwarf.units().next().ok()??).ok()?.dwo_id
+    }
+
+    /// `.gnu_debugaltlink` holds the shared file's path and its build id. DWARF 5's `.debug_sup`
+    /// holds the path and a checksum, which the shared file repeats in its own `.debug_sup`.
+    fn shared_file(&self) -> Option<ElfFile> {
+        let (path, id) = match self.file.section(".gnu_debugaltlink") {
+            Some(link) => {
+                let path = CStr::from_bytes_until_nul(&link).ok()?.to_bytes();
+                (path.to_vec(), BuildId::new(&link[path.len() + 1..]))
+            }
+            None => supplement(&self.file)?,
+        };
+        let has_id = |file: &ElfFile| {
+            let own = supplement(file).filter(|(path, _)| path.is_empty());
+            let own = own
+                .map(|(_, checksum)| checksum)
+                .or(file.build_id().cloned());
+            own.is_some_and(|own| own.matches(&id))
+        };
+        let shared = self.follow(&path, Some(&id), &has_id);
+        if shared.is_none() {
+            self.file.warn(format_args!(
+                "names of inlined calls are missing: no {} with the id {id} was found",
+                String::from_utf8_lossy(&path)
+            ));
+        }
+        shared
+    }
+
+    fn follow(
+        &self,
+        path: &[u8],
+        build_id: Option<&BuildId>,
+        accepts: &dyn Fn(&ElfFile) -> bool,
+    ) -> Option<ElfFile> {
+        let link = Link {
+            holder: &self.file,
+            path,
+            build_id,
+            accepts,
+        };
+        match &self.binary {
+            Some(binary) => binary.linked_file(&link),
+            None => link.follow(),
+        }
+    }
+
+    fn slice<'a>(&self, bytes: &'a Option<Bytes>) -> Slice<'a> {
+        let endian = if self.file.is_big_endian() {
+            RunTimeEndian::Big
+        } else {
+            RunTimeEndian::Little
+        };
+        Slice::new(bytes.as_deref().unwrap_or_default(), endian)
+    }
+}
+
+/// The path and the checksum in `.debug_sup`, which follow a version and a flag (DWARF 5, 7.3.6).
+fn supplement(file: &ElfFile) -> Option<(Vec<u8>, BuildId)> {
+    let section = file.section(".debug_sup")?;
+    let mut rest = Slice::new(section.get(3..)?, RunTimeEndian::Little);
+    let path = rest.read_null_terminated_slice().ok()?;
+    let length = usize::try_from(rest.read_uleb128().ok()?).ok()?;
+    Some((path.to_vec(), BuildId::new(rest.get(..length)?)))
+}
+
+/// What a section is called in one kind of file, if that kind has it.
+type Naming = fn(SectionId) -> Option<&'static str>;
+
+fn sections(file: &ElfFile, naming: Naming) -> Sections {
+    let Ok(sections) =
+        Sections::load(|id| Ok::<_, std::convert::Infallible>(section(file, id, naming)));
+    sections
+}
+
+/// Leaves out the sections that only describe variables, which may be costly to decompress.
+fn section(file: &ElfFile, id: SectionId, naming: Naming) -> Option<Bytes> {
+    use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
+    let is_unused = matches!(
+        id,
+        DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes
+    );
+    // A package's index points into all of its sections.
+    let is_package =
+        naming(id) != Some(id.name()) && file.section_range(".debug_cu_index").is_some();
+    file.section(naming(id).filter(|_| is_package || !is_unused)?)
+}

@@ -1,0 +1,171 @@
+//! Inlined calls and source lines, from DWARF.
+
+mod files;
+
+use std::cell::OnceCell;
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use addr2line::{Frame, LookupContinuation, LookupResult, gimli};
+use unspool_elf::{Binary, ElfFile};
+
+use self::files::{Dwarf, Files, Slice};
+use crate::symbol::{Visit, cut};
+
+/// Inlined calls at one address. Iterator chains in Rust reach about a hundred.
+const MAX_INLINED: usize = 512;
+
+struct Index<'a> {
+    context: addr2line::Context<Slice<'a>>,
+    /// The names of the functions that the units define. `None` if some units cannot tell.
+    defined: OnceCell<Option<HashSet<&'a [u8]>>>,
+}
+
+self_cell::self_cell! {
+    struct Parsed {
+        owner: Files,
+        #[not_covariant]
+        dependent: Index,
+    }
+}
+
+/// The inlined calls and source lines of an ELF file. Each unit of its DWARF is parsed when an
+/// address first falls in it, so threads cannot share a table.
+///
+/// DWARF that `dwz` or `-gsplit-dwarf` has put in other files is read from there.
+pub struct SourceTable(Parsed);
+
+/// One function at an address: the one whose code it is, or one that was inlined there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceFrame {
+    name: Option<Vec<u8>>,
+    file: Option<String>,
+    line: Option<u32>,
+}
+
+impl SourceFrame {
+    /// The function's name as it is stored. [`demangle`](crate::demangle()) makes it readable.
+    pub fn name(&self) -> Option<&[u8]> {
+        self.name.as_deref()
+    }
+
+    /// The path of the source file.
+    pub fn file(&self) -> Option<&str> {
+        self.file.as_deref()
+    }
+
+    /// The line that this function had reached, counted from 1.
+    pub fn line(&self) -> Option<u32> {
+        self.line
+    }
+}
+
+impl SourceTable {
+    /// Reads the DWARF of a binary or a debug file. `None` if it has none that can be read.
+    pub fn new(file: &ElfFile) -> Option<Self> {
+        Self::parse(Files::new(file, None)?)
+    }
+
+    /// Reads the DWARF in a binary's file, or else in its debug file.
+    pub fn of_binary(binary: &Binary) -> Option<Self> {
+        let read = |file| Self::parse(Files::new(file, Some(binary))?);
+        read(binary.file()?).or_else(|| read(binary.debug_file()?))
+    }
+
+    fn parse(files: Files) -> Option<Self> {
+        let parsed = Parsed::try_new(files, |files| {
+            addr2line::Context::from_dwarf(files.dwarf()).map(|context| Index {
+                context,
+                defined: OnceCell::new(),
+            })
+        });
+        parsed.ok().map(Self)
+    }
+
+    /// The functions at a module address, from the innermost inlined one to the one that holds the
+    /// code. Empty if the DWARF does not cover the address.
+    pub fn lookup(&self, module_address: u64) -> Vec<SourceFrame> {
+        let mut frames = Vec::new();
+        self.visit(module_address, &mut |name, file, line| {
+            frames.push(SourceFrame {
+                name: name.map(<[u8]>::to_vec),
+                file: file.map(str::to_owned),
+                line,
+            });
+        });
+        frames
+    }
+
+    /// Gives what [`lookup`](Self::lookup) does, and allocates nothing in a unit that has been read.
+    pub(crate) fn visit(&self, module_address: u64, visit: Visit<'_>) {
+        self.0.with_dependent(|files, index| {
+            for frame in index.frames(files, module_address) {
+                let name = frame.function.map(|function| cut(function.name.slice()));
+                let (file, line) = frame.location.map_or((None, None), |at| (at.file, at.line));
+                let file = file.map(|file| String::from_utf8_lossy(cut(file.as_bytes())));
+                visit(name, file.as_deref(), line);
+            }
+        });
+    }
+
+    /// The name of the function that holds the code at a module address.
+    pub(crate) fn owner(&self, module_address: u64) -> Option<&[u8]> {
+        self.0.with_dependent(|files, index| {
+            let outermost = index.frames(files, module_address).last()?;
+            Some(outermost.function?.name.slice())
+        })
+    }
+
+    /// Whether the source may have a C function of this name. The first call reads every unit.
+    pub(crate) fn may_define(&self, name: &[u8]) -> bool {
+        self.0.with_dependent(|files, index| {
+            let defined = index.defined.get_or_init(|| defined_names(&files.dwarf()));
+            defined.as_ref().is_none_or(|names| names.contains(name))
+        })
+    }
+}
+
+impl<'a> Index<'a> {
+    fn frames(&self, files: &'a Files, address: u64) -> impl Iterator<Item = Frame<'_, Slice<'a>>> {
+        let mut lookup = self.context.find_frames(address);
+        let mut frames = loop {
+            match lookup {
+                LookupResult::Output(frames) => break frames.ok(),
+                LookupResult::Load { load, continuation } => {
+                    lookup = continuation.resume(files.split_unit(&load).map(Arc::new));
+                }
+            }
+        };
+        std::iter::from_fn(move || frames.as_mut()?.next().ok()?).take(MAX_INLINED)
+    }
+}
+
+/// The functions at the top level of each unit that are more than declared.
+fn defined_names<'a>(dwarf: &Dwarf<'a>) -> Option<HashSet<&'a [u8]>> {
+    let (mut names, mut units) = (HashSet::new(), dwarf.units());
+    while let Some(header) = units.next().ok()? {
+        let unit = dwarf
+            .unit(header)
+            .ok()
+            .filter(|unit| unit.dwo_id.is_none())?;
+        let mut tree = unit.entries_tree(None).ok()?;
+        let mut children = tree.root().ok()?.children();
+        while let Some(child) = children.next().ok()? {
+            let entry = child.entry();
+            let has = |attribute| entry.attr_value(attribute);
+            if entry.tag() == gimli::DW_TAG_subprogram && has(gimli::DW_AT_declaration).is_none() {
+                let name = has(gimli::DW_AT_linkage_name).or(has(gimli::DW_AT_name));
+                let name = name.and_then(|name| dwarf.attr_string(&unit, name).ok());
+                names.extend(name.map(|name| name.slice()));
+            }
+        }
+    }
+    Some(names)
+}
+
+impl fmt::Debug for SourceTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SourceTable").finish_non_exhaustive()
+    }
+}

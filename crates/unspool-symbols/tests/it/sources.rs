@@ -1,0 +1,144 @@
+//! Inlined calls whose DWARF is in other files, or is shared by several functions.
+
+use unspool_elf::{Binaries, Identity, Search};
+use unspool_symbols::Symbolizer;
+
+use crate::elf::{Build, address};
+
+const PROGRAM: &str = "\
+struct big { long a, b, c, d, e, f; };
+static inline __attribute__((always_inline)) long HELPER(long n) {
+    volatile struct big sum = {0};
+    for (long i = 0; i < n; i++) sum.a += i;
+    return sum.a;
+}
+long WORK(long n) { return HELPER(n) + 1; }
+";
+const CC: &str = "cc -O2 -g -fPIC -ffunction-sections -DHELPER=helper -DWORK=work";
+const LINK: &str = "cc -shared -nostdlib -Wl,--build-id";
+
+/// The names at the first inlined code in `function`, and the warnings. The binary is `recorded`,
+/// and `copies/` comes first in the search, as a cache does.
+fn names(build: &Build, recorded: &str, function: &str) -> (String, Vec<String>) {
+    build.run(&format!(
+        "mkdir -p copies/deep; cp {recorded} copies/deep/elf"
+    ));
+    let file = build.open(recorded);
+    let search = Search::new()
+        .buildid_dir("/nonexistent")
+        .binaries(build.path("copies"));
+    let binaries = Binaries::new(search);
+    let identity = Identity::new(build.path(recorded).to_str().unwrap());
+    let binary = binaries.get(identity.with_build_id(file.build_id().unwrap().clone()));
+    assert!(binary.file().unwrap().path().unwrap().ends_with("elf"));
+
+    let start = address(&file, function);
+    let start = (0..)
+        .find(|&offset| file.module_address_of(offset) == Some(start))
+        .unwrap();
+    let mut symbolizer = Symbolizer::new();
+    let all: Vec<_> = (start..start + 24)
+        .map(|at| symbolizer.in_binary(&binary, at))
+        .collect();
+    let names = all
+        .iter()
+        .find(|names| !names.inlined().is_empty())
+        .unwrap_or(&all[0]);
+    let functions = names.inlined().iter().chain([names.function()]);
+    let names: Vec<_> = functions
+        .map(|function| function.name().unwrap_or("?"))
+        .collect();
+    (names.join(" < "), binaries.warnings())
+}
+
+#[test]
+fn a_dwo_is_found_where_it_was_built_or_beside_the_binary_but_not_after_a_rebuild() {
+    for version in [4, 5] {
+        let compile = format!("{CC} -gdwarf-{version} -gsplit-dwarf -c a.c");
+        let build = Build::new(
+            PROGRAM,
+            &format!("mkdir lib; {compile}; {LINK} a.o -o lib/a.so"),
+        );
+        let whole = ("helper < work".to_owned(), Vec::new());
+        assert_eq!(names(&build, "lib/a.so", "work"), whole);
+        build.run("mv a.dwo lib");
+        assert_eq!(names(&build, "lib/a.so", "work"), whole);
+        build.run(&format!(
+            "rm lib/a.dwo; sed -i s/HELPER/other/ a.c; {compile}"
+        ));
+        let (names, warnings) = names(&build, "lib/a.so", "work");
+        assert!(
+            names == "work" && warnings[0].contains("no a.dwo"),
+            "{names} {warnings:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs dwp, clang and llvm-dwp"]
+fn a_package_is_found_by_the_recorded_name() {
+    for (compiler, packer) in [("gcc -gdwarf-4", "dwp"), ("clang -gdwarf-5", "llvm-dwp")] {
+        let compile = CC.replacen("cc", compiler, 1) + " -gsplit-dwarf -c";
+        let script = format!(
+            "echo 'int first(void) {{ return 1; }}' >b.c; {compile} a.c b.c; {LINK} b.o a.o -o a.so
+             {packer} b.dwo a.dwo -o a.so.dwp; rm *.dwo"
+        );
+        let build = Build::new(PROGRAM, &script);
+        assert_eq!(names(&build, "a.so", "work").0, "helper < work", "{packer}");
+    }
+}
+
+#[test]
+#[ignore = "needs dwz"]
+fn the_shared_file_of_dwz_is_found_from_a_copy_and_missed_aloud() {
+    for options in ["-r", "-5 -r", "-M /nonexistent/shared"] {
+        let script = format!(
+            "mkdir lib; {CC} -c a.c; {LINK} a.o -o lib/a.so; cp lib/a.so lib/b.so
+             dwz -m shared {options} lib/a.so lib/b.so"
+        );
+        let build = Build::new(PROGRAM, &script);
+        if options.starts_with("-M") {
+            let (_, warnings) = names(&build, "lib/a.so", "work");
+            assert!(
+                warnings[0].contains("no /nonexistent/shared"),
+                "{warnings:?}"
+            );
+            build.run("mv shared copies/renamed");
+        }
+        assert_eq!(
+            names(&build, "lib/a.so", "work").0,
+            "helper < work",
+            "{options}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs gold and lld"]
+fn folded_code_has_the_name_and_the_inlined_calls_of_one_function() {
+    let compile = |name| {
+        format!("{CC} -w -fvisibility=hidden -DHELPER=in_{name} -DWORK={name} -c a.c -o {name}.o")
+    };
+    let build = Build::new(PROGRAM, &[compile("apple"), compile("fig")].join(";"));
+    for linker in ["gold", "lld"] {
+        for objects in ["apple.o fig.o", "fig.o apple.o"] {
+            build.run(&format!(
+                "{LINK} -fuse-ld={linker} -Wl,--icf=all {objects} -o a.so"
+            ));
+            let file = build.open("a.so");
+            assert_eq!(address(&file, "apple"), address(&file, "fig"));
+            let (names, _) = names(&build, "a.so", "fig");
+            assert!(
+                ["in_apple < apple", "in_fig < fig"].contains(&&*names),
+                "{names}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_second_name_for_one_function_is_still_chosen_as_perf_does() {
+    let source = format!("{PROGRAM} long better_known(long) __attribute__((alias(\"work\")));");
+    let build = Build::new(&source, &format!("{CC} -c a.c; {LINK} a.o -o a.so"));
+    assert_eq!(names(&build, "a.so", "work").0, "helper < better_known");
+}
