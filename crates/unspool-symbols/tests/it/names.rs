@@ -35,6 +35,75 @@ fn names_read_as_perf_prints_them() {
     assert_eq!(demangle(b"caf\xe9"), "caf\u{fffd}");
 }
 
+/// As `c++filt --no-params` of binutils 2.47 prints them.
+#[test]
+fn newer_manglings_read_as_in_libiberty() {
+    for (stored, printed) in [
+        ("_ZW3fooWP3bar1fv", "f@foo:bar"),
+        ("_ZN1NW3foo1fINS_S0_1SEEEvv", "N::f@foo<N::S@foo>"),
+        ("_ZGIW3fooWP3bar", "initializer for module foo:bar"),
+        ("_ZZNH1S3fooES_EN1B1gEv", "S::foo(this S)::B::g"),
+        ("_ZN1AIiEFplES0_", "A<int>::operator+[friend]"),
+        ("_Z1fIDF16bEvv", "f<std::bfloat16_t>"),
+        ("_Z1fIDv4_fEvv", "f<float __vector(4)>"),
+        ("_Z1fIM1AKDoFvvREEvv", "f<void (A::*)() noexcept const &>"),
+        (
+            "_ZZ1fvENKUlTyTnjT_E_clIiLj1EEEDaS_",
+            "f()::{lambda<typename $T0, unsigned int $N1>($T0)#1}::operator()<int, 1u>",
+        ),
+        (
+            "_ZZ1fvENKUlDpOT_E_clIJiEEEDaS1_",
+            "f()::{lambda((auto:1&&)...)#1}::operator()<int>",
+        ),
+        ("_ZN1AUt_1fEv", "A::{unnamed type#1}::f"),
+        ("_ZN1BCI21AEi", "B::A"),
+        (
+            "_Z1fIXtl1AtlA3_cLc104ELc105EEEEEvv",
+            "f<A{char [3]{(char)104, (char)105}}>",
+        ),
+        ("_Z1fILf3f800000EEvv", "f<(float)[3f800000]>"),
+        ("_Z1fIXadL_Z1gIiEvT_EEEvv", "f<&(void g<int>(int))>"),
+        (
+            "_ZZ1fIJiRcEEvDpOT_ENKUlvE_clEv",
+            "f<int, char&>(int&&, char&)::{lambda()#1}::operator()",
+        ),
+        (
+            "_ZZ1fIJEEviDpT_ENKUlvE_clEv",
+            "f<>(int)::{lambda()#1}::operator()",
+        ),
+        (
+            "_ZZ1fIiEvNSt9enable_ifIXntsrSt7is_sameIT_iE5valueEvE4typeEENKUlvE_clEv",
+            "f<int>(std::enable_if<!std::is_same<int, int>::value, void>::type)::{lambda()#1}::operator()",
+        ),
+        (
+            "_ZZ1fIiEvDTdtfp_1xEENKUlvE_clEv",
+            "f<int>(decltype ({parm#1}.x))::{lambda()#1}::operator()",
+        ),
+        ("_ZTch0_h8_N1A1fEv", "covariant return thunk to A::f()"),
+        (
+            "_ZThn8_N1A1fIiEEvv",
+            "non-virtual thunk to void A::f<int>()",
+        ),
+    ] {
+        assert_eq!(demangle(stored.as_bytes()), printed);
+    }
+}
+
+#[test]
+fn constraints_and_the_declarations_of_parameters_are_left_out() {
+    for (stored, printed) in [
+        ("_Z1fITkSt8integraliEvT_", "f<int>"),
+        ("_Z1fITpTnDaJLi1EEEvv", "f<1>"),
+        ("_Z1fIiQaa1CIT_Esr3stdE9is_same_vITL0__iEEvv", "f<int>"),
+        (
+            "_ZZ1fIiEvvQ1CIT_EENKUlvE_clEv",
+            "f<int>()::{lambda()#1}::operator()",
+        ),
+    ] {
+        assert_eq!(demangle(stored.as_bytes()), printed);
+    }
+}
+
 #[test]
 fn a_name_that_expands_without_bound_stays_mangled() {
     // Each argument is a pair of the one before it.

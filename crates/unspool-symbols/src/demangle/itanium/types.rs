@@ -1,9 +1,9 @@
-//! Types and template arguments.
+//! Types.
 
-use super::{Part, Reader, words};
+use super::{Reader, words};
 
 /// How a printed type takes a `*`, a `&` or a qualifier.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Shape {
     kind: Kind,
     /// How many bytes follow the place where they go, as `)(int)` does in `void (*)(int)`.
@@ -18,6 +18,8 @@ enum Kind {
     Array,
     Reference,
     RvalueReference,
+    /// No type, but the name of a module.
+    Module,
 }
 
 impl Shape {
@@ -25,6 +27,15 @@ impl Shape {
         kind: Kind::Plain,
         tail: 0,
     };
+    pub const MODULE: Self = Self {
+        kind: Kind::Module,
+        tail: 0,
+    };
+
+    /// Whether all of it comes before the name that it declares.
+    pub fn is_whole(&self) -> bool {
+        self.tail == 0
+    }
 }
 
 impl Reader<'_> {
@@ -35,25 +46,32 @@ impl Reader<'_> {
                 reader.out.push_str(name);
                 return Some(Shape::PLAIN);
             }
-            let start = reader.out.len();
-            let is_substitution = reader.peek() == b'S' && !reader.rest.starts_with("St");
-            let mut shape = if is_substitution {
-                reader.substitution()?
-            } else {
+            let (start, source) = (reader.out.len(), reader.rest);
+            let outer = std::mem::take(&mut reader.is_dependent);
+            let mut is_new = !reader.is_at_substitution();
+            let mut shape = if is_new {
                 reader.compound_type()?
+            } else {
+                reader.substitution()?
             };
-            if is_substitution && reader.peek() == b'I' {
+            // A substitution or a parameter can be a template.
+            if (!is_new || source.starts_with('T')) && reader.peek() == b'I' {
+                if is_new {
+                    reader.add_substitution(start, shape, None);
+                }
                 reader.template_arguments(false)?;
-                shape = Shape::PLAIN;
-            } else if is_substitution {
-                return Some(shape);
+                (shape, is_new) = (Shape::PLAIN, true);
             }
-            reader.add_substitution(start, shape);
+            if is_new {
+                let source = &source[..source.len() - reader.rest.len()];
+                reader.add_substitution(start, shape, reader.is_dependent.then_some(source));
+            }
+            reader.is_dependent |= outer;
             Some(shape)
         })
     }
 
-    fn compound_type(&mut self) -> Option<Shape> {
+    pub(super) fn compound_type(&mut self) -> Option<Shape> {
         let start = self.out.len();
         match self.peek() {
             b'P' | b'R' | b'O' => {
@@ -75,7 +93,7 @@ impl Reader<'_> {
             }
             b'r' | b'V' | b'K' => {
                 let codes = self.take_while(|byte| b"rVK".contains(byte));
-                if self.peek() == b'F' {
+                if self.peek() == b'F' || self.rest.starts_with("Do") {
                     return self.function_type(codes);
                 }
                 let inner = self.read_type()?;
@@ -99,12 +117,33 @@ impl Reader<'_> {
                 }
             }
             b'F' => self.function_type(""),
+            b'D' if self.rest.starts_with("Do") => self.function_type(""),
+            b'D' => self.extended_type().map(|()| Shape::PLAIN),
+            b'C' => {
+                self.take(1)?;
+                self.enclosed("", Self::read_type, " _Complex")
+                    .map(|()| Shape::PLAIN)
+            }
+            // A vendor's own type, such as an SVE vector.
+            b'u' => {
+                self.take(1)?;
+                let name = self.source_name()?;
+                self.out.push_str(name);
+                (self.peek() != b'I').then_some(Shape::PLAIN)
+            }
             b'A' => {
                 self.take(1)?;
-                let length = self.take_while(u8::is_ascii_digit);
+                match self.peek() {
+                    b'0'..=b'9' | b'_' => {
+                        let digits = self.take_while(u8::is_ascii_digit);
+                        self.out.push_str(digits);
+                    }
+                    _ => drop(self.expression()?),
+                }
+                let length = self.out.split_off(start);
                 self.expect("_")?;
-                self.read_type().filter(|element| element.tail == 0)?;
-                self.out.extend([" [", length, "]"]);
+                self.read_type().filter(Shape::is_whole)?;
+                self.out.extend([" [", &length, "]"]);
                 Some(Shape {
                     kind: Kind::Array,
                     tail: length.len() + 2,
@@ -122,8 +161,30 @@ impl Reader<'_> {
                 };
                 Some(self.declare(member, &format!("{space}{class}::*"), Kind::Plain))
             }
-            b'T' => self.template_parameter().filter(|_| self.peek() != b'I'),
-            b'N' | b'Z' | b'S' | b'0'..=b'9' => self.name(false).map(|_| Shape::PLAIN),
+            b'T' => self.template_parameter(),
+            b'N' | b'Z' | b'S' | b'W' | b'0'..=b'9' => self.name(false).map(|_| Shape::PLAIN),
+            _ => None,
+        }
+    }
+
+    fn extended_type(&mut self) -> Option<()> {
+        match self.take(2)? {
+            "Dp" => self.expansion(|reader| reader.read_type().map(drop)),
+            "Dt" | "DT" => {
+                self.enclosed("decltype (", Self::expression, ")")?;
+                self.expect("E")
+            }
+            "Dv" => {
+                let length = self.take_while(u8::is_ascii_digit);
+                self.expect("_")?;
+                self.enclosed("", Self::read_type, &format!(" __vector({length})"))
+            }
+            code @ ("DB" | "DU") => {
+                let bits = self.take_while(u8::is_ascii_digit);
+                let sign = if code == "DU" { "unsigned " } else { "" };
+                self.out.extend([sign, "_BitInt(", bits, ")"]);
+                self.expect("_")
+            }
             _ => None,
         }
     }
@@ -145,13 +206,17 @@ impl Reader<'_> {
     }
 
     fn function_type(&mut self, qualifiers: &str) -> Option<Shape> {
+        let exceptions = if self.eat("Do") { " noexcept" } else { "" };
         self.expect("F")?;
-        self.read_type().filter(|result| result.tail == 0)?;
+        self.read_type().filter(Shape::is_whole)?;
         self.out.push(' ');
         let at = self.out.len();
         self.parameters()?;
+        let reference = self.take_while(|byte| b"RO".contains(byte));
         self.expect("E")?;
-        self.out.push_str(&words::qualifiers(qualifiers));
+        self.out.push_str(exceptions);
+        self.out
+            .extend([qualifiers, reference].map(words::qualifiers));
         Some(Shape {
             kind: Kind::Function,
             tail: self.out.len() - at,
@@ -159,124 +224,11 @@ impl Reader<'_> {
     }
 
     pub(super) fn parameters(&mut self) -> Option<()> {
-        self.out.push('(');
-        let mut separator = "";
-        if !self.eat("v") {
-            while !matches!(self.peek(), 0 | b'E' | b'.') {
-                self.out.push_str(std::mem::replace(&mut separator, ", "));
-                self.read_type()?;
-            }
-        }
-        self.out.push(')');
-        Some(())
-    }
-
-    pub(super) fn template_parameter(&mut self) -> Option<Shape> {
-        self.expect("T")?;
-        let index = self.index(10)?;
-        if self.in_lambda {
-            self.out.push_str(&format!("auto:{}", index + 1));
-            return Some(Shape::PLAIN);
-        }
-        let argument = self.arguments.get(index)?.clone()?;
-        Some(self.repeat(&argument))
-    }
-
-    /// With `keep`, it returns each argument for the template parameters that follow.
-    pub(super) fn template_arguments(&mut self, keep: bool) -> Option<Vec<Option<Part>>> {
-        let class = self.class;
-        self.expect("I")?;
-        self.out
-            .push_str(if self.out.ends_with('<') { " <" } else { "<" });
-        let mut kept = Vec::new();
-        let ends_in_comma = self.argument_list(keep.then_some(&mut kept))?;
-        self.out
-            .push_str(if self.out.ends_with('>') && !ends_in_comma {
-                " >"
-            } else {
-                ">"
-            });
-        self.class = class;
-        Some(kept)
-    }
-
-    /// Says whether it took back the comma before an empty pack. libiberty then closes with `>>`.
-    fn argument_list(&mut self, mut kept: Option<&mut Vec<Option<Part>>>) -> Option<bool> {
-        let (mut separator, mut end, mut ends_in_comma) = ("", self.out.len(), false);
-        while !self.eat("E") {
-            self.out.push_str(std::mem::replace(&mut separator, ", "));
-            let start = self.out.len();
-            ends_in_comma = false;
-            let shape = if self.eat("J") || self.eat("I") {
-                ends_in_comma = self.nested(|reader| reader.argument_list(None))?;
-                None
-            } else if self.eat("L_Z") {
-                self.nested(|reader| reader.encoding(true))?;
-                self.expect("E").map(|()| Some(Shape::PLAIN))?
-            } else if self.eat("XadL_Z") {
-                Some(self.nested(Self::address_of)?)
-            } else if self.eat("L") {
-                Some(self.nested(Self::literal)?)
-            } else {
-                Some(self.read_type()?)
-            };
-            if let Some(kept) = &mut kept {
-                kept.push(shape.map(|shape| self.save(start, shape)));
-            }
-            end = if self.out.len() > start {
-                self.out.len()
-            } else {
-                end
-            };
-        }
-        ends_in_comma |= self.out.len() > end;
-        self.out.truncate(end);
-        Some(ends_in_comma)
-    }
-
-    /// libiberty shows the parameters of a function unless its name has a scope and no more.
-    fn address_of(&mut self) -> Option<Shape> {
-        self.out.push('&');
-        let (start, has_scope) = (
-            self.out.len(),
-            self.peek() == b'N' || self.rest.starts_with("St"),
-        );
-        let signature = self
-            .name(false)
-            .filter(|signature| signature.arguments.is_none())?;
-        if self.peek() != b'E' {
-            let name_end = self.out.len();
-            self.parameters()?;
-            if has_scope && signature.qualifiers.is_empty() {
-                self.out.truncate(name_end);
-            } else {
-                self.out.insert(start, '(');
-                self.out
-                    .extend([&words::qualifiers(signature.qualifiers), ")"]);
-            }
-        }
-        self.expect("EE").map(|()| Shape::PLAIN)
-    }
-
-    fn literal(&mut self) -> Option<Shape> {
-        if self.eat("b0") {
-            self.out.push_str("false");
-        } else if self.eat("b1") {
-            self.out.push_str("true");
-        } else {
-            let suffix = words::literal_suffix(self.peek());
-            if suffix.is_some() {
-                self.take(1)?;
-            } else {
-                self.out.push('(');
-                self.read_type()?;
-                self.out.push(')');
-            }
-            let sign = if self.eat("n") { "-" } else { "" };
-            let digits =
-                Some(self.take_while(u8::is_ascii_digit)).filter(|digits| !digits.is_empty())?;
-            self.out.extend([sign, digits, suffix.unwrap_or_default()]);
-        }
-        self.expect("E").map(|()| Shape::PLAIN)
+        self.eat("v");
+        self.enclosed(
+            "(",
+            |reader| reader.list(|it| it.read_type().map(drop)),
+            ")",
+        )
     }
 }

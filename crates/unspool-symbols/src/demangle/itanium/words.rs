@@ -1,11 +1,23 @@
 //! The fixed codes of the mangling, and their spelling.
 
-pub(super) const SPECIAL: [(&str, &str); 5] = [
+pub(super) const SPECIAL: [(&str, &str); 6] = [
     ("Th", "non-virtual thunk to "),
     ("Tv", "virtual thunk to "),
+    ("Tc", "covariant return thunk to "),
     ("TH", "TLS init function for "),
     ("TW", "TLS wrapper function for "),
     ("GTt", "transaction clone for "),
+];
+
+/// What follows `DF`.
+const FLOATS: [(&str, &str); 7] = [
+    ("16_", "_Float16"),
+    ("32_", "_Float32"),
+    ("64_", "_Float64"),
+    ("128_", "_Float128"),
+    ("32x", "_Float32x"),
+    ("64x", "_Float64x"),
+    ("16b", "std::bfloat16_t"),
 ];
 
 /// The type that `codes` begins with, and the length of its code.
@@ -32,6 +44,14 @@ pub(super) fn builtin(codes: &[u8]) -> Option<(usize, &'static str)> {
         [b'e', ..] => "long double",
         [b'g', ..] => "__float128",
         [b'z', ..] => "...",
+        [b'D', b'F', rest @ ..] => {
+            let mut floats = FLOATS.iter();
+            let (code, name) = floats.find(|(code, _)| rest.starts_with(code.as_bytes()))?;
+            return Some((2 + code.len(), name));
+        }
+        [b'D', b'a', ..] => "auto",
+        [b'D', b'c', ..] => "decltype(auto)",
+        [b'D', b'h', ..] => "half",
         [b'D', b'n', ..] => "decltype(nullptr)",
         [b'D', b's', ..] => "char16_t",
         [b'D', b'i', ..] => "char32_t",
@@ -96,6 +116,15 @@ pub(super) fn standard(code: &str) -> Option<(&'static str, &'static str, &'stat
         ),
         _ => return None,
     })
+}
+
+pub(super) fn cast(code: &str) -> &'static str {
+    match code {
+        "sc" => "static_cast<",
+        "dc" => "dynamic_cast<",
+        "rc" => "reinterpret_cast<",
+        _ => "const_cast<",
+    }
 }
 
 pub(super) fn operator(code: &str) -> Option<&'static str> {
