@@ -8,6 +8,8 @@ mod input;
 mod names;
 mod output;
 mod progress;
+#[cfg(target_os = "linux")]
+mod record;
 mod report;
 mod script;
 mod select;
@@ -20,7 +22,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 const EXAMPLES: &str = "\
 Examples:
-  perf record --call-graph dwarf ./app     Record, with a snapshot of the stack in each sample
+  unspool record ./app                     Record a program, with whole stacks
+  perf record --call-graph dwarf ./app     Or with perf, which copies the top of each stack
   unspool script                           Print each sample's stack, as perf script does
   unspool check                            Can this profile be trusted, and what should change?
   unspool report                           List the hottest functions
@@ -39,6 +42,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(target_os = "linux")]
+    Record(record::Record),
     Script(script::Script),
     Check(check::Check),
     Report(report::table::Report),
@@ -61,6 +66,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Arguments::parse().command {
+        #[cfg(target_os = "linux")]
+        Command::Record(record) => match record.run() {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Script(script) => script.run(),
         Command::Check(check) => check.run(),
         Command::Report(report) => report.run(),

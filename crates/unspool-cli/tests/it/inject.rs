@@ -19,6 +19,20 @@ fn an_injected_file_or_stream_has_the_same_stacks() {
 }
 
 #[test]
+fn methods_and_ends_survive_also_in_the_committed_sample() {
+    let folder = Folder::new();
+    let labelled = folder.unspool("script -F +method,+end");
+    folder.unspool("inject -o small.data");
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../../demo/labelled.data");
+    for file in ["small.data", sample] {
+        assert_eq!(
+            folder.unspool(&format!("script -F +method,+end -i {file}")),
+            labelled
+        );
+    }
+}
+
+#[test]
 fn the_input_is_never_overwritten() {
     let folder = Folder::new();
     let before = folder.read("perf.data");

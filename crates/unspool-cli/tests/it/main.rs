@@ -7,6 +7,7 @@ mod inject;
 mod limits;
 mod outputs;
 mod peers;
+mod record;
 mod reports;
 mod script;
 mod select;

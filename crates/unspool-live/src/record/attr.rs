@@ -38,6 +38,7 @@ pub mod flag {
     pub const ENABLE_ON_EXEC: u64 = bit(12);
     pub const SAMPLE_ID_ALL: u64 = bit(18);
     pub const EXCLUDE_GUEST: u64 = bit(20);
+    pub const EXCLUDE_CALLCHAIN_KERNEL: u64 = bit(21);
     pub const EXCLUDE_CALLCHAIN_USER: u64 = bit(22);
     pub const USE_CLOCKID: u64 = bit(25);
     pub const CONTEXT_SWITCH: u64 = bit(26);
@@ -137,6 +138,10 @@ impl Attr {
     /// Leaves out the kernel or user space, with the other flags as perf has them for `:u` and `:k`.
     pub fn exclude(&mut self, side: u64) {
         self.flags = self.flags & !flag::EXCLUDE_GUEST | side | flag::EXCLUDE_HYPERVISOR;
+        // A sample can skid into the kernel, so new kernels count its chain as privileged even then.
+        if side == flag::EXCLUDE_KERNEL {
+            self.flags |= flag::EXCLUDE_CALLCHAIN_KERNEL;
+        }
     }
 
     /// Whether it would never fire with the kernel left out, as that is where threads are switched.

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use unspool::{AddressSpace, Arch, Bytes, Module};
+use unspool::{AddressSpace, Arch, Bytes, GeneratedCode, Module};
 
 use super::bpf::{EXCERPT_LEAD, EXCERPT_SIZE, Excerpt};
 use super::system::read_memory;
@@ -21,7 +21,7 @@ const PAGE: u64 = 4096;
 /// The unit in which changes are noted.
 const LINE: usize = 64;
 /// Code that flips between two versions passes so many reads once in 256 times.
-const STEADY_READS: u8 = 8;
+const STEADY_READS: u16 = 8;
 /// Excerpts show only the code near a frame, so the rest of a cell in use is read again this often.
 const FRESH: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(10);
@@ -57,6 +57,8 @@ pub struct Code {
     space: Option<AddressSpace>,
     /// Whether we may not read this process, as under Yama.
     pub is_forbidden: bool,
+    /// Whether it has been sampled in this round. Code that stays the same while nothing runs proves nothing.
+    pub has_run: bool,
 }
 
 struct Cell {
@@ -64,13 +66,27 @@ struct Cell {
     bytes: Bytes,
     /// The pages among those that are generated code.
     pages: Vec<u64>,
-    module: Option<unspool::ModuleHandle>,
+    module: Option<GeneratedCode>,
     is_in_space: bool,
     read: Instant,
-    /// For each line, how many reads in a row have found it unchanged.
-    steady: Vec<u8>,
+    lines: Vec<Line>,
     /// The rounds for which to go on reading it unasked, and the thread to read by.
-    watch: (u8, u32),
+    watch: (u16, u32),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Line {
+    /// How many reads in a row have found it unchanged.
+    reads: u16,
+    /// How many found something new. The first read does, and so does the one after code is put there.
+    changes: u8,
+}
+
+impl Line {
+    /// Each further change doubles the wait.
+    fn is_steady(&self) -> bool {
+        self.reads >= STEADY_READS << self.changes.saturating_sub(2).min(12)
+    }
 }
 
 impl Code {
@@ -116,8 +132,8 @@ impl Code {
             return false;
         };
         let first = (address - start + CELL) as usize - EXCERPT_LEAD as usize;
-        let lines = &cell.steady[first / LINE..(first + EXCERPT_SIZE).div_ceil(LINE)];
-        let is_steady = cell.read >= at.drained && lines.iter().all(|&reads| reads >= STEADY_READS);
+        let lines = &cell.lines[first / LINE..(first + EXCERPT_SIZE).div_ceil(LINE)];
+        let is_steady = cell.read >= at.drained && lines.iter().all(Line::is_steady);
         if !is_steady {
             cell.watch = (STEADY_READS, at.tid);
         }
@@ -126,9 +142,9 @@ impl Code {
 
     /// Reads the cells that are watched, and drops those that no sample has used for long.
     pub fn end_round(&mut self, drained: Instant) {
-        let count = self.cells.len();
+        let (count, has_run) = (self.cells.len(), std::mem::take(&mut self.has_run));
         self.cells.retain(|&start, cell| {
-            if cell.watch.0 > 0 {
+            if has_run && cell.watch.0 > 0 {
                 cell.watch.0 -= 1;
                 let _ = cell.refresh(start, cell.watch.1, drained);
             }
@@ -180,7 +196,7 @@ impl Code {
             module: None,
             is_in_space: false,
             read: at.drained - Duration::from_nanos(1),
-            steady: vec![0; 3 * CELL as usize / LINE],
+            lines: vec![Line::default(); 3 * CELL as usize / LINE],
             watch: (0, 0),
         });
         if !cell.is_in_space {
@@ -232,14 +248,13 @@ impl Cell {
         }
         self.read = Instant::now();
         let mut old = self.bytes.chunks(LINE);
-        for (reads, line) in self.steady.iter_mut().zip(bytes.chunks(LINE)) {
-            *reads = if old.next() == Some(line) {
-                reads.saturating_add(1)
-            } else {
-                0
+        for (line, new) in self.lines.iter_mut().zip(bytes.chunks(LINE)) {
+            (line.reads, line.changes) = match old.next() == Some(new) {
+                true => (line.reads.saturating_add(1), line.changes),
+                false => (0, line.changes.saturating_add(1)),
             };
         }
-        if self.steady.contains(&0) {
+        if self.lines.iter().any(|line| line.reads == 0) {
             (self.bytes, self.module, self.is_in_space) = (bytes.into(), None, false);
         }
         Ok(())
@@ -262,13 +277,15 @@ fn runs(pages: &[u64]) -> impl Iterator<Item = Range<u64>> {
     runs.map(|run| run[0]..run[0] + run.len() as u64 * PAGE)
 }
 
-fn module(arch: Arch, _start: u64, bytes: Bytes) -> unspool::ModuleHandle {
-    Module::builder(arch).code(0, bytes).build().into()
+fn module(arch: Arch, start: u64, bytes: Bytes) -> GeneratedCode {
+    let first = start.wrapping_sub(CELL);
+    let range = first..first.saturating_add(bytes.len() as u64);
+    GeneratedCode::new(range).with_module(Module::generated(arch, first, bytes).build().into())
 }
 
-fn add(space: &mut AddressSpace, start: u64, pages: &[u64], module: &unspool::ModuleHandle) {
+/// Adds the cell's own part of a module, where that is generated code.
+fn add(space: &mut AddressSpace, start: u64, pages: &[u64], module: &GeneratedCode) {
     for run in runs(pages) {
-        let range = run.start.max(start)..run.end.min(start + CELL);
-        space.map(range.clone(), range.start + CELL - start, module.clone());
+        space.add_code(module.part(run.start.max(start)..run.end.min(start + CELL)));
     }
 }

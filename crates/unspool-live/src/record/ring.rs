@@ -60,7 +60,7 @@ impl Ring {
 
     fn open(cpu: u32, size: usize) -> io::Result<Self> {
         let mut attr = Attr::new(attr::DUMMY);
-        attr.flags |= flag::EXCLUDE_KERNEL;
+        attr.exclude(flag::EXCLUDE_KERNEL);
         let owner = events::open(&attr, events::THIS_THREAD, cpu)?;
         let page = system::page_size();
         let memory = MmapOptions::new().len(page + size).map_raw(&owner)?;

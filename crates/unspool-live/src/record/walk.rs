@@ -175,6 +175,7 @@ impl Walk {
         at: Occasion<'_>,
         control: Option<&Control>,
     ) {
+        code.has_run = true;
         let excerpts = origin.copy.map_or(&[][..], |copy| copy.excerpts()).iter();
         let excerpts: Vec<&Excerpt> = excerpts
             .filter(|it| is_generated(at.space, it.address))

@@ -1,0 +1,382 @@
+//! `unspool record`, on programs whose call chains are known.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::atomic::AtomicBool;
+
+use unspool::End;
+use unspool_live::record::Recorder;
+
+use crate::Folder;
+
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+const LARGE: &str = "spin work untouched touched";
+const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+
+fn with_program(name: &str, flags: &str) -> Folder {
+    let folder = Folder::new();
+    folder.ok(&format!(
+        "rm perf.data; cc -O1 -pthread -fno-stack-clash-protection -Wl,--build-id {flags} \
+         -o {name} {PROGRAMS}/{name}.c"
+    ));
+    folder
+}
+
+/// Runs a recording that must succeed, and gives its last line.
+fn record(folder: &Folder, arguments: &str) -> String {
+    let ran = folder.shell(&format!("unspool record {arguments}"));
+    assert_eq!(ran.code, Some(0), "{}", ran.err);
+    let lines = 1 + usize::from(arguments.contains("--no-bpf"));
+    assert_eq!(ran.err.lines().count(), lines, "{}", ran.err);
+    ran.err.lines().last().unwrap().to_owned()
+}
+
+/// How often `perf.data` has each end with each chain of user frames, innermost first. Frames of the C
+/// library and `_start` are left out, and one in generated code is `jit`.
+fn stacks(folder: &Folder) -> BTreeMap<(String, String), usize> {
+    let mut counts = BTreeMap::new();
+    for sample in folder
+        .ok("unspool script -F tid,ip,sym,dso,end")
+        .split_terminator("\n\n")
+    {
+        let (head, frames) = sample.split_once('\n').unwrap_or((sample, ""));
+        let names = frames
+            .lines()
+            .filter_map(|line| match line.split_whitespace().nth(1)? {
+                _ if line.contains("/perf-") => Some("jit"),
+                _ if line.contains("([kernel") || line.contains("/libc.so") => None,
+                name => Some(name).filter(|&name| name != "_start"),
+            });
+        let end = head.split_whitespace().last().unwrap().to_owned();
+        *counts
+            .entry((end, names.collect::<Vec<_>>().join(" ")))
+            .or_default() += 1;
+    }
+    counts
+}
+
+/// Checks that no stack that starts in `spin` strays from the chain, and that at least this share of them
+/// are all of it and have one of these ends.
+#[track_caller]
+fn assert_chain(folder: &Folder, chain: &str, ends: &[&str], percent: usize) {
+    let (mut all, mut whole) = (0, 0);
+    for ((end, names), count) in stacks(folder)
+        .into_iter()
+        .filter(|((_, it), _)| it.starts_with("spin"))
+    {
+        assert!(
+            chain.starts_with(&names) && (end != "root" || names == chain),
+            "{names}: {end}"
+        );
+        all += count;
+        whole += if names == chain && ends.contains(&&end[..]) {
+            count
+        } else {
+            0
+        };
+    }
+    assert!(
+        all >= 10 && 100 * whole >= percent * all,
+        "{whole} of {all} are whole"
+    );
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn stacks_are_whole_past_megabyte_frames_and_untouched_pages() {
+    let folder = with_program("known", "");
+    for (case, outer) in [("large", "main"), ("fork", "main"), ("thread", "thread")] {
+        let line = record(&folder, &format!("-F 499 -- ./known {case}"));
+        assert!(
+            line.ends_with("with whole stacks. Next: unspool flame -o flame.svg"),
+            "{line}"
+        );
+        assert_chain(&folder, &format!("{LARGE} {outer}"), &["root"], 80);
+    }
+    // The end of a stack in the heap is not known, so the copy grows until it is enough.
+    record(&folder, "-F 499 ./known fiber 0.4");
+    assert_chain(
+        &folder,
+        &format!("{LARGE} fiber"),
+        &["root", "stack_switch"],
+        30,
+    );
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn a_stack_past_a_limit_says_so() {
+    let folder = with_program("known", "");
+    record(&folder, "./known deep 0.03");
+    assert_chain(
+        &folder,
+        &format!("spin work{} main", " recurse".repeat(5000)),
+        &["root"],
+        80,
+    );
+    record(&folder, "./known deeper 0.03");
+    assert_chain(
+        &folder,
+        &format!("spin work{}", " recurse".repeat(7934)),
+        &["depth_limit"],
+        80,
+    );
+    record(&folder, "./known oversized");
+    assert_chain(&folder, "spin work oversized", &["snapshot_exhausted"], 100);
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn a_return_address_in_a_page_that_is_not_present_is_no_root() {
+    let folder = with_program("known", "");
+    record(&folder, "./known paged_out");
+    assert_chain(&folder, "spin work paged_out", &["snapshot_exhausted"], 100);
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+#[cfg(target_arch = "x86_64")]
+fn code_that_is_rewritten_gives_no_wrong_frame() {
+    let folder = with_program("rewriting", "");
+    let chains = [
+        "small_callback jit call_small main",
+        "large_callback jit call_large main",
+    ];
+    for (arguments, percent) in [
+        ("./rewriting 100000", 70),
+        ("./rewriting 10000000", 70),
+        ("--no-bpf ./rewriting 100000", 0),
+        ("--no-bpf ./rewriting 100000 steady", 30),
+    ] {
+        record(&folder, arguments);
+        let (mut all, mut whole) = (0, 0);
+        for ((end, names), count) in stacks(&folder)
+            .into_iter()
+            .filter(|((_, it), _)| it.contains("jit"))
+        {
+            let is_whole = chains.iter().any(|chain| chain.ends_with(&names)) && end == "root";
+            assert!(
+                is_whole || names.ends_with("jit") && end != "root",
+                "{arguments}: {names}: {end}"
+            );
+            all += count;
+            whole += if is_whole { count } else { 0 };
+        }
+        assert!(
+            all > 100 && 100 * whole >= percent * all,
+            "{arguments}: {whole} of {all}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root, to drop it, and perf_event_paranoid at most 2"]
+fn without_privileges_it_says_so_once_and_continues_by_the_kernels_chain() {
+    let folder = with_program("known", "-O0 -fno-omit-frame-pointer");
+    folder.ok("cp \"$(command -v unspool)\" . && chmod 777 .");
+    let ran = folder.shell(&format!("{AS_NOBODY} ./unspool record -- ./known large"));
+    let lines: Vec<_> = ran.err.lines().collect();
+    assert!(
+        lines.len() == 2 && lines[0].contains("64 KiB: loading BPF needs root"),
+        "{}",
+        ran.err
+    );
+    assert_chain(
+        &folder,
+        &format!("{LARGE} main"),
+        &["snapshot_exhausted"],
+        95,
+    );
+    let text = folder.ok("unspool script -F ip,sym,method");
+    assert!(
+        text.contains("untouched [cfi]") && text.contains("touched [recorded]"),
+        "{text}"
+    );
+
+    let script =
+        format!("sleep 60 & {AS_NOBODY} ./unspool record -p $!; status=$?; kill $!; exit $status");
+    assert!(
+        folder
+            .fails(&script)
+            .contains("Another user's process needs root")
+    );
+}
+
+#[test]
+#[ignore = "needs root and perf"]
+fn perf_reads_the_same_chains_and_the_file_holds_no_stack() {
+    let folder = with_program("known", "");
+    for option in ["", "--no-bpf"] {
+        folder.ok(&format!(
+            "SECRET=hunter2hunter2 unspool record {option} ./known plain"
+        ));
+        assert_eq!(
+            memchr::memmem::find(&folder.read("perf.data"), b"hunter2"),
+            None
+        );
+        let perf = folder.shell("perf script --no-inline -F tid,ip,sym");
+        assert_eq!((perf.code, &perf.err[..]), (Some(0), ""));
+        let count = |text: &str| [" spin", " work", " main"].map(|name| text.matches(name).count());
+        assert_eq!(
+            count(&perf.out),
+            count(&folder.ok("unspool script -F tid,ip,sym"))
+        );
+        assert!(count(&perf.out)[0] > 50);
+    }
+    assert!(folder.path("perf.data.old").exists());
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn short_processes_in_a_container_are_unwound_and_named_after_it_is_gone() {
+    let folder = with_program("known", "");
+    let inside = "mount -t tmpfs none bin && mv known bin && sleep 0.1 && for i in $(seq 20); do bin/known plain 0.003; done";
+    record(
+        &folder,
+        &format!("unshare --mount --pid --fork sh -c '{inside}'"),
+    );
+    assert_chain(&folder, "spin work main", &["root"], 100);
+    assert!(folder.ok("perf script -F ip,sym").contains(" spin"));
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn a_running_process_is_recorded_for_a_while_and_left_running() {
+    let folder = with_program("known", "");
+    let wait = "until [ -n \"$(ls /proc/$!/task | sed 1d)\" ]; do sleep 0.01; done";
+    folder.ok(&format!(
+        "./known thread 60 & {wait}; unspool record -F 499 -p $! --duration 0.5; status=$?; kill $! && exit $status"
+    ));
+    assert_chain(&folder, &format!("{LARGE} thread"), &["root"], 80);
+    // Without a duration, it ends with the process.
+    folder.ok("sleep 0.5 & unspool record -p $!");
+}
+
+#[test]
+#[ignore = "needs root and perf"]
+fn a_signal_or_a_full_disk_leaves_a_file_that_opens_and_the_program_alone() {
+    let folder = with_program("known", "");
+    let start = "unspool record -- sh -c 'echo $$ >pid; exec ./known plain 60' >log 2>&1 &
+        until [ \"$(stat -c %s perf.data)\" -gt 9000 ]; do sleep 0.02; done 2>/dev/null";
+    let end = "status=$?; kill $(cat pid) && echo $status";
+    for (script, status) in [
+        (format!("{start}; kill -KILL $!; wait $!; {end}"), "137\n"),
+        (format!("{start}; kill -TERM $!; wait $!; {end}"), "143\n"),
+        // What Ctrl-C does, but with a signal that a background job does not ignore.
+        (format!("{start}; kill -TERM $! $(cat pid); wait $!; echo $?; grep -c Next: log"), "143\n1\n"),
+        ("ulimit -f 16; unspool record ./known plain 0.3 2>log; echo $?; grep -c 'write perf.data' log".into(), "1\n1\n"),
+    ] {
+        assert_eq!(folder.ok(&format!("rm -f perf.data; {script}")), status, "{script}");
+        assert_chain(&folder, "spin work main", &["root"], 100);
+        assert!(folder.ok("perf script -F ip,sym").contains(" spin"));
+    }
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn samples_that_are_lost_while_it_is_stopped_are_counted() {
+    let folder = with_program("known", "");
+    for option in ["", "--no-bpf"] {
+        let stalls = "kill -STOP $PPID; ./known large 0.4; kill -CONT $PPID";
+        let line = record(&folder, &format!("{option} -F 9999 sh -c '{stalls}'"));
+        let lost = line
+            .split_once(" and ")
+            .and_then(|(_, rest)| rest.split_once(" lost"))
+            .expect(&line)
+            .0;
+        assert!(folder.shell("unspool script").err.contains(lost), "{line}");
+        assert_chain(&folder, &format!("{LARGE} main"), &[], 0);
+    }
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn the_exit_status_is_the_commands() {
+    let folder = Folder::new();
+    let before = folder.read("perf.data");
+    for (command, status) in [
+        ("./absent", 127),
+        ("./perf.data", 126),
+        ("-o absent/file true", 1),
+    ] {
+        assert_eq!(
+            folder.shell(&format!("unspool record {command}")).code,
+            Some(status)
+        );
+        assert_eq!(folder.read("perf.data"), before);
+    }
+    for (command, status) in [("exit 7", 7), ("kill -USR1 $$", 138)] {
+        assert_eq!(
+            folder
+                .shell(&format!("unspool record sh -c '{command}'"))
+                .code,
+            Some(status)
+        );
+    }
+    assert_eq!(
+        folder.ok("echo text | unspool record -o /dev/null cat"),
+        "text\n"
+    );
+    for (arguments, message) in [
+        ("-e nonsense true", "unknown event nonsense"),
+        ("-F 999999999 true", "perf_event_max_sample_rate"),
+        ("-p 4194305", "no process 4194305"),
+        ("-o fifo true", "it is a pipe"),
+    ] {
+        assert!(
+            folder
+                .fails(&format!("mkfifo fifo 2>&-; unspool record {arguments}"))
+                .contains(message)
+        );
+    }
+}
+
+#[test]
+fn wrong_usage_records_nothing() {
+    let folder = Folder::new();
+    for arguments in [
+        "",
+        "-p 1 true",
+        "-F 0 true",
+        "--duration 0 true",
+        "--duration nan true",
+    ] {
+        assert_eq!(
+            folder.shell(&format!("unspool record {arguments}")).code,
+            Some(2),
+            "{arguments}"
+        );
+    }
+    assert!(
+        folder
+            .fails("unspool record -o - true")
+            .contains("must be a file")
+    );
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn the_library_hands_over_each_sample_in_order_with_no_file() {
+    let folder = with_program("known", "");
+    let mut command = Command::new(folder.path("known"));
+    let (capture, mut child) = Recorder::new()
+        .event("task-clock")
+        .spawn(command.arg("plain"))
+        .unwrap();
+    assert_eq!(capture.why_no_bpf(), None);
+    let (mut times, mut whole) = (Vec::new(), 0);
+    let summary = capture.run(&AtomicBool::new(false), |sample| {
+        assert_eq!(
+            (sample.pid() as u32, sample.event().name()),
+            (child.id(), "task-clock")
+        );
+        times.push(sample.time());
+        whole += u64::from(sample.end() == End::Root);
+    });
+    let summary = summary.unwrap();
+    assert!(child.wait().unwrap().success() && times.is_sorted() && whole > 50);
+    assert_eq!(
+        (summary.samples(), summary.whole_stacks()),
+        (times.len() as u64, whole)
+    );
+}
