@@ -84,6 +84,11 @@ impl JitMap {
         Some(Symbol::new(name, address - start))
     }
 
+    /// About the memory that it takes. The nodes of the tree are often half empty.
+    pub(crate) fn bytes(&self) -> usize {
+        self.text.len() + 48 * self.lines.len()
+    }
+
     /// Whether no line named any code.
     pub fn is_empty(&self) -> bool {
         self.lines.is_empty()

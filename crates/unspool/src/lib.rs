@@ -37,6 +37,8 @@
 //!   calls against it.
 //! - `pe`, `macho`: the unwind tables of those formats. `unspool-pe` and `unspool-macho` switch
 //!   them on, and make modules from files.
+//! - `std`: builds the instruction decoders with `std`, and changes nothing else. They need that if
+//!   another crate of the program uses yaxpeax with `std`. Our other crates switch it on.
 
 #![no_std]
 // Only the code analysis uses some of what the lower layers offer.

@@ -244,3 +244,27 @@ fn a_stack_of_huge_names_is_refused() {
         );
     }
 }
+
+#[test]
+#[ignore = "takes several seconds"]
+fn many_large_jit_maps_fit() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let map = format!("{BASE:x} 10 {}\n", "x".repeat(1000)).repeat(30_000);
+    fs::write(folder.path("map"), map).unwrap();
+    let process = |pid| {
+        let task = (pid, pid);
+        fs::hard_link(
+            folder.path("map"),
+            folder.path(&format!("bin/perf-{pid}.map")),
+        )
+        .unwrap();
+        let sample = e.sample(&Spec {
+            task,
+            ip: BASE,
+            ..Spec::default()
+        });
+        [e.mmap(task, 0, [BASE, 0x1000, 0], true, "//anon"), sample].concat()
+    };
+    folder.record(&e, (1..30).map(process));
+    folder.capped(500, "fold --binaries bin -o /dev/null", 0, "");
+}

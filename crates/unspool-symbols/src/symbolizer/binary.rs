@@ -76,6 +76,14 @@ impl Sources for crate::SourceTable {
     }
 }
 
+/// What tables are kept by: the contents of a binary and its debug file, which many paths may share, or
+/// else the binary's own id.
+pub(super) type Contents = Result<(usize, Option<usize>), u64>;
+
+fn contents_of(binary: &Binary) -> Contents {
+    binary.contents_id().ok_or(binary.id())
+}
+
 /// The tables of one binary. The outer `None` means not read yet.
 #[derive(Default)]
 pub(super) struct BinaryTables {
@@ -103,7 +111,14 @@ impl Symbolizer {
         else {
             return names;
         };
-        let tables = self.binaries.get(binary.id(), BinaryTables::default);
+        let tables = self.binaries.get(contents_of(binary), || {
+            let files = [binary.file(), binary.debug_file()].into_iter().flatten();
+            let bytes = files.map(|file| file.table_bytes(self.detail != Detail::Symbols));
+            (
+                BinaryTables::default(),
+                bytes.fold(0, usize::saturating_add),
+            )
+        });
         let (detail, strings) = (self.detail, &mut self.strings);
         let chosen = each(&mut tables.symbols, SYMBOLS, binary)
             .find_map(|table| Some((table, table.symbol(address)?)));

@@ -27,7 +27,11 @@ impl Symbolizer {
     }
 
     pub(super) fn name_generated(&mut self, names: &mut Names, pid: u32, address: u64) {
-        let find = || find_map(pid, &self.jit_folders, &mut self.warnings);
+        let find = || {
+            let map = find_map(pid, &self.jit_folders, &mut self.warnings);
+            let bytes = map.as_ref().map_or(0, JitMap::bytes);
+            (map, bytes)
+        };
         let map = self.jit_maps.get(pid, find).as_ref();
         names.set_symbol(map.and_then(|map| map.lookup(address)), &mut self.strings);
     }

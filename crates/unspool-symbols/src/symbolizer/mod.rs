@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use unspool::AddressSpace;
 use unspool_elf::{Binaries, Search};
 
-use self::binary::BinaryTables;
+use self::binary::{BinaryTables, Contents};
 use self::cache::{Strings, Tables};
 pub use self::names::{Function, Names};
 use crate::{JitMap, Kallsyms};
@@ -48,10 +48,9 @@ pub struct Symbolizer {
     search: Search,
     jit_folders: Vec<PathBuf>,
     kallsyms_path: Option<PathBuf>,
-    /// By [`Binary::id`](unspool_elf::Binary::id).
-    binaries: Tables<u64, BinaryTables>,
+    binaries: Tables<Contents, BinaryTables, 4>,
     /// By process.
-    jit_maps: Tables<u32, Option<JitMap>>,
+    jit_maps: Tables<u32, Option<JitMap>, 2>,
     /// The outer `None` means not looked for yet.
     kallsyms: Option<Option<Kallsyms>>,
     strings: Strings,
