@@ -125,7 +125,8 @@ impl<'a> FrameCode<'a> {
             address: site.address,
             bias: frame.address().wrapping_sub(site.address.address()),
         };
-        (!image.code(site.address.lookup_address()).is_empty()).then_some(code)
+        let address = site.address.lookup_address();
+        (!image.code(address).is_empty() && !image.is_blank(address, 6)).then_some(code)
     }
 
     fn role(&self) -> Option<Role> {

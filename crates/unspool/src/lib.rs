@@ -83,6 +83,7 @@ pub use stitch::Stitcher;
 pub use support::bytes::Bytes;
 pub use trace::Trace;
 pub use unwinder::Unwinder;
+pub use walk::Counters;
 pub use walk::explain::Step;
 
 /// What the other crates of this project share with the core. It is no part of the API, and may change in

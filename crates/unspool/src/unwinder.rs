@@ -9,7 +9,7 @@ use crate::module::Wanted;
 use crate::walk::explain::{Log, Watched};
 use crate::walk::fast::{FastPath, Origin, Reached};
 use crate::walk::memo::Memo;
-use crate::walk::{Stop, Walk};
+use crate::walk::{Counters, Stop, Walk, without_signature};
 use crate::{
     AddressSpace, CodeAddress, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
     Snapshot, Step, Trace,
@@ -20,8 +20,10 @@ use crate::{
 pub struct Unwinder {
     memo: Memo,
     fast: Option<FastPath>,
-    /// As long as the depth limit.
+    /// As long as the depth limit of the options.
     frames: Box<[Frame]>,
+    /// How many of them the next walk may fill.
+    depth: usize,
 }
 
 impl Unwinder {
@@ -35,9 +37,21 @@ impl Unwinder {
         let frames = vec![Frame::new(CodeAddress::Exact(0), Method::Sampled); options.max_depth];
         Self {
             memo: Memo::new(&options),
-            fast: options.shortcuts.then(FastPath::new),
+            fast: options.shortcuts.then(|| FastPath::new(options.cache_size)),
+            depth: frames.len(),
             frames: frames.into(),
         }
+    }
+
+    /// Lowers the most frames in a trace, or raises it again as far as the [options](Options::max_depth) gave.
+    #[inline]
+    pub fn set_max_depth(&mut self, frames: usize) {
+        self.depth = frames.clamp(1, self.frames.len());
+    }
+
+    /// How often its caches have hit and missed.
+    pub fn counters(&self) -> Counters {
+        self.memo.counters
     }
 
     /// Finds the call chain of one sample.
@@ -51,7 +65,7 @@ impl Unwinder {
         registers: &Registers,
         snapshot: Snapshot<'_>,
     ) -> Trace<'a> {
-        let walked = self.walk(space, registers, snapshot.address(), snapshot.bytes());
+        let walked = self.walk(space, registers, snapshot);
         self.trace(walked)
     }
 
@@ -74,10 +88,7 @@ impl Unwinder {
         snapshot: Snapshot<'_>,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        let walked = loading(
-            || self.walk(space, registers, snapshot.address(), snapshot.bytes()),
-            load,
-        );
+        let walked = loading(|| self.walk(space, registers, snapshot), load);
         self.trace(walked)
     }
 
@@ -90,7 +101,7 @@ impl Unwinder {
         memory: &dyn Memory,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        let Self { memo, frames, .. } = self;
+        let (memo, frames) = (&mut self.memo, &mut self.frames[..self.depth]);
         let walked = loading(
             || {
                 Walk {
@@ -121,30 +132,52 @@ impl Unwinder {
         };
         let mut walk = Walk::new(space, registers, &memory, &mut self.memo);
         walk.observer = Some(&mut log);
-        let walked = walk.plain(&mut self.frames);
+        let walked = walk.plain(&mut self.frames[..self.depth]);
         (self.trace(walked), log.steps)
     }
 
-    /// The snapshot comes in parts: a copy of the struct would wait for the caller's stores to reach the cache.
-    #[inline(never)]
+    #[inline(always)]
     fn walk<'a>(
         &mut self,
         space: &'a AddressSpace,
         registers: &Registers,
-        address: u64,
-        bytes: &[u8],
+        snapshot: Snapshot<'_>,
     ) -> (usize, Stop<'a>) {
-        let snapshot = Snapshot::new(address, bytes);
-        let Self { memo, fast, frames } = self;
-        let origin = Origin {
+        let (start, length) = snapshot.raw();
+        // SAFETY: they are the parts of a snapshot that outlives the call.
+        unsafe { self.walk_raw(space, registers, snapshot.address(), start, length) }
+    }
+
+    /// The snapshot comes in parts: a copy of the struct would wait for the caller's stores to reach the cache.
+    ///
+    /// # Safety
+    ///
+    /// `length` bytes from `start` must be readable.
+    #[inline(never)]
+    unsafe fn walk_raw<'a>(
+        &mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        address: u64,
+        start: *const u8,
+        length: usize,
+    ) -> (usize, Stop<'a>) {
+        // SAFETY: the caller's promise.
+        let snapshot = unsafe { Snapshot::from_raw(address, start, length) };
+        let mut origin = Origin {
             space,
             registers,
             snapshot,
         };
-        let Some(fast) = fast else {
+        let Some(fast) = &mut self.fast else {
             return self.walk_on(space, origin, None);
         };
-        let reached = fast.start(memo, origin, frames);
+        let unsigned;
+        if registers.signing().0 {
+            unsigned = without_signature(space, registers, &self.memo);
+            origin.registers = &unsigned;
+        }
+        let reached = fast.start(&mut self.memo, origin, &mut self.frames[..self.depth]);
         match reached.end {
             Some(end) => (reached.count, Stop::new(end, reached.address)),
             None => self.walk_on(space, origin, Some(reached)),
@@ -160,9 +193,10 @@ impl Unwinder {
         reached: Option<Reached>,
     ) -> (usize, Stop<'a>) {
         let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.memo);
+        let frames = &mut self.frames[..self.depth];
         match self.fast.as_mut().zip(reached) {
-            Some((fast, reached)) => walk.resume(fast, origin.snapshot, &mut self.frames, reached),
-            None => walk.plain(&mut self.frames),
+            Some((fast, reached)) => walk.resume(fast, origin.snapshot, frames, reached),
+            None => walk.plain(frames),
         }
     }
 

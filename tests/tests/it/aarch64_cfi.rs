@@ -93,12 +93,33 @@ fn a_signed_link_register_is_stripped() {
 }
 
 #[test]
-fn the_callers_mask_covers_signatures_in_a_small_address_space() {
-    let space = space("zR", &[&[NEGATE_RA_STATE][..], &FRAME].concat());
+fn the_mappings_tell_how_many_bits_a_signature_takes() {
+    let mut space = space("zR", &[&[NEGATE_RA_STATE][..], &FRAME].concat());
     let (mut registers, signed) = (registers(), 0x5a5a << 39 | (CALLER + 4));
+    assert_eq!(unwind(&space, &registers, 2, signed), complete());
+    // With a mapping this high, those bits belong to an address, unless the caller says otherwise.
+    space.map_generated(0xffff_0000_0000..0xffff_0000_1000);
     assert_eq!(unwind(&space, &registers, 2, signed).0, []);
+    let stack = [0, signed].map(u64::to_le_bytes).concat();
+    let mut unwinder =
+        Unwinder::with_options(unspool::Options::new().pointer_auth_mask(0x007f_ff80_0000_0000));
+    assert_eq!(
+        unwinder
+            .unwind(&space, &registers, Snapshot::new(STACK, &stack))
+            .end(),
+        End::Root
+    );
     registers.set_pointer_auth_mask(0x007f_ff80_0000_0000);
     assert_eq!(unwind(&space, &registers, 2, signed), complete());
+}
+
+#[test]
+fn the_first_pc_loses_its_signature_too() {
+    let registers = Registers::new(Arch::Aarch64, 0x20 << 48 | (FUNCTION + 8), STACK);
+    assert_eq!(
+        unwind(&space("zR", &FRAME), &registers, 2, CALLER + 4),
+        complete()
+    );
 }
 
 #[test]

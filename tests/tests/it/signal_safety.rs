@@ -230,9 +230,15 @@ fn the_measure_notices_allocations_and_stack() {
 }
 
 #[test]
-fn a_default_unwinder_takes_under_four_megabytes() {
-    let before = BYTES.get();
-    black_box(Unwinder::new());
-    let taken = BYTES.get() - before;
-    assert!((1 << 20..4_000_000).contains(&taken), "{taken} bytes");
+fn a_default_unwinder_takes_a_mebibyte_and_the_smallest_64_kibibytes() {
+    let smallest = Options::new()
+        .cache_size(8 << 10)
+        .max_depth(256)
+        .code_analysis(false);
+    for (options, most) in [(Options::new(), 1 << 20), (smallest, 64 << 10)] {
+        let before = BYTES.get();
+        black_box(Unwinder::with_options(options));
+        let taken = BYTES.get() - before + size_of::<Unwinder>();
+        assert!((most / 2..=most).contains(&taken), "{taken} bytes");
+    }
 }

@@ -50,6 +50,7 @@ exact! {
     generated_code_needs_a_frame_pointer: "jit_frame";
     a_frame_pointer_left_in_place_is_not_followed: "jit_inherited_fp";
     stale_cfi_gives_way_to_the_code: "stale_cfi";
+    false_cfi_leads_to_no_old_return_address: "inline_asm_push.1 inline_asm_push.3 probe_helper row_off";
     lazy_binding_recovers_rbx: "lazy_binding.1";
     longjmp_has_a_rule_for_sp: "longjmp";
     a_return_address_may_be_in_the_next_function: "noreturn_tail";
@@ -72,7 +73,7 @@ exact! {
     #[ignore = "needs llvm-objcopy"]
     no_section_headers_are_needed: "no_section_headers";
     #[ignore = "needs clang"]
-    clangs_frames_unwind: "drap_realign.2 epilogue_pop.2 frame_shapes.2";
+    clangs_frames_unwind: "drap_realign.2 epilogue_pop.2 frame_shapes.2 inline_asm_push.2 no_tables_numeric";
     #[ignore = "needs g++"]
     a_throw_unwinds_until_it_lands: "exceptions";
     #[ignore = "needs lld, mold and gold"]

@@ -147,12 +147,8 @@ fn describe(
 }
 
 fn write_steps(out: &mut String, tried: &[Step]) -> Result<()> {
-    for (index, step) in tried.iter().enumerate() {
-        let refused = if index + 1 < tried.len() {
-            " (refused)"
-        } else {
-            ""
-        };
+    for step in tried {
+        let refused = step.refusal().map_or("", |_| " (refused)");
         writeln!(
             out,
             "     rule    {}: {}{refused}",
@@ -164,6 +160,9 @@ fn write_steps(out: &mut String, tried: &[Step]) -> Result<()> {
                 Some(value) => writeln!(out, "     read    [{slot:#x}] = {value:#x}")?,
                 None => writeln!(out, "     read    [{slot:#x}] is outside the snapshot")?,
             }
+        }
+        if let Some(why) = step.refusal() {
+            writeln!(out, "     why     {why}")?;
         }
     }
     Ok(())

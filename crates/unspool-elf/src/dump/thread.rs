@@ -8,6 +8,9 @@ use crate::saved::Order;
 
 /// The DWARF number of aarch64's vector length, in units of 8 bytes.
 const VG: u16 = 46;
+/// That of RISC-V's, in bytes.
+const VLENB: u16 = 0x1c22;
+const NT_RISCV_VECTOR: elf::NoteType = elf::NoteType(0x901);
 const NT_ARM_PAC_MASK: elf::NoteType = elf::NoteType(0x406);
 
 /// One thread of a [`CoreDump`](crate::CoreDump).
@@ -45,21 +48,19 @@ impl Thread {
         })
     }
 
-    /// Takes in a note with more of the thread's state (aarch64's `asm/ptrace.h`).
+    /// Takes in a note with more of the thread's state (`asm/ptrace.h` of aarch64 and RISC-V).
     pub(super) fn extend(&mut self, note: Note<'_>) -> Option<()> {
-        let field = note
-            .data
-            .get(8..)
-            .filter(|_| self.registers.arch() == Arch::Aarch64)?;
-        match note.kind {
+        let word = |at: usize| Some(u64::from_le_bytes(*note.data.get(at..)?.first_chunk()?));
+        match (self.registers.arch(), note.kind) {
             // `user_pac_mask.insn_mask`
-            NT_ARM_PAC_MASK => self
-                .registers
-                .set_pointer_auth_mask(u64::from_le_bytes(*field.first_chunk()?)),
+            (Arch::Aarch64, NT_ARM_PAC_MASK) => self.registers.set_pointer_auth_mask(word(8)?),
             // `user_sve_header.vl`, in bytes
-            elf::NT_ARM_SVE => self
-                .registers
-                .set(VG, u64::from(u16::from_le_bytes(*field.first_chunk()?)) / 8),
+            (Arch::Aarch64, elf::NT_ARM_SVE) => self.registers.set(
+                VG,
+                u64::from(u16::from_le_bytes(*note.data.get(8..)?.first_chunk()?)) / 8,
+            ),
+            // `__riscv_v_regset_state.vlenb`
+            (Arch::Riscv64, NT_RISCV_VECTOR) => self.registers.set(VLENB, word(32)?),
             _ => {}
         }
         Some(())

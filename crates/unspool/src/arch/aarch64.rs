@@ -1,6 +1,6 @@
 //! 64-bit ARM, as "DWARF for the Arm 64-bit Architecture" numbers it.
 
-use super::bits::word_before;
+use super::bits::{signed, word_before};
 use super::{Facts, FrameRecord};
 
 pub(super) static FACTS: Facts = Facts {
@@ -23,10 +23,16 @@ pub(super) static FACTS: Facts = Facts {
         fp: -16,
     }),
     follows_call,
+    call_target,
 };
 
 fn follows_call(code: &[u8], address: u64) -> bool {
     // `bl`, then `blr` with its authenticating forms.
     let is_call = |word: u32| word >> 26 == 0b100101 || word & 0xfeff_f000 == 0xd63f_0000;
     address.is_multiple_of(4) && word_before(code, 0).is_none_or(is_call)
+}
+
+fn call_target(code: &[u8], address: u64) -> Option<u64> {
+    let call = word_before(code, 0).filter(|word| word >> 26 == 0b100101)?;
+    Some(address.wrapping_add_signed(4 * i64::from(signed(call, 26)) - 4))
 }

@@ -23,6 +23,7 @@ pub(super) static FACTS: Facts = Facts {
         fp: -8,
     }),
     follows_call,
+    call_target: |_, _| None,
 };
 
 fn follows_call(code: &[u8], address: u64) -> bool {

@@ -14,7 +14,7 @@ pub(super) static FACTS: Facts = Facts {
     names: &[
         "zero", "ra", "sp", "gp", "tp", "t0", "t1", "t2", "s0", "s1", "a0", "a1", "a2", "a3", "a4",
         "a5", "a6", "a7", "s2", "s3", "s4", "s5", "s6", "s7", "s8", "s9", "s10", "s11", "t3", "t4",
-        "t5", "t6",
+        "t5", "t6", "vlenb",
     ],
     frame_record: Some(FrameRecord {
         register: 8,
@@ -23,6 +23,7 @@ pub(super) static FACTS: Facts = Facts {
         fp: -16,
     }),
     follows_call,
+    call_target: |_, _| None,
 };
 
 fn follows_call(code: &[u8], address: u64) -> bool {

@@ -20,4 +20,5 @@ pub(super) static FACTS: Facts = Facts {
         fp: -8,
     }),
     follows_call: x86_encoding::follows_call,
+    call_target: x86_encoding::call_target,
 };

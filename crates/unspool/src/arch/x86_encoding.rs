@@ -13,6 +13,13 @@ pub(super) fn follows_call(before: &[u8], _: u64) -> bool {
         || indirect_lengths(before).next().is_some()
 }
 
+pub(super) fn call_target(before: &[u8], address: u64) -> Option<u64> {
+    let &[.., 0xe8, a, b, c, d] = before else {
+        return None;
+    };
+    Some(address.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
+}
+
 /// The lengths, without prefixes, of each `ff /2` that these bytes can end in.
 pub(crate) fn indirect_lengths(before: &[u8]) -> impl Iterator<Item = usize> {
     [6, 2, 3, 7, 4].into_iter().filter(move |&length| {

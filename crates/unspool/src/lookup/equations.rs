@@ -1,10 +1,12 @@
 //! A rule written out for people, such as `cfa=rsp+16 ra=[cfa-8] rbp=[cfa-16]`.
 
+use alloc::string::String;
 use core::fmt;
 
 use crate::Arch;
 use crate::module::Place;
 use crate::rule::{Cfa, Expression, Recover, Rule};
+use crate::sources::dwarf::infix;
 
 pub(crate) struct Equations<'a> {
     pub arch: Arch,
@@ -21,13 +23,10 @@ impl Equations<'_> {
             .unwrap_or(&"?")
     }
 
-    fn expression(&self, f: &mut fmt::Formatter<'_>, expression: Expression) -> fmt::Result {
-        let bytes = self.place.expression(expression);
-        f.write_str("expr(")?;
-        for byte in bytes.unwrap_or_default() {
-            write!(f, "{byte:02x}")?;
-        }
-        f.write_str(")")
+    /// That of a register begins with the CFA on its stack.
+    fn expression(&self, expression: Expression, of_register: bool) -> String {
+        let bytes = self.place.expression(expression).unwrap_or_default();
+        infix::text(self.arch, bytes, of_register)
     }
 
     fn recover(&self, f: &mut fmt::Formatter<'_>, name: &str, recover: Recover) -> fmt::Result {
@@ -48,11 +47,9 @@ impl Equations<'_> {
                 write!(f, "[{}{offset:+}]", self.name(register))
             }
             Recover::AtExpression(expression) => {
-                f.write_str("[")?;
-                self.expression(f, expression)?;
-                f.write_str("]")
+                write!(f, "[{}]", self.expression(expression, true))
             }
-            Recover::Expression(expression) => self.expression(f, expression),
+            Recover::Expression(expression) => f.write_str(&self.expression(expression, true)),
         }
     }
 }
@@ -69,7 +66,7 @@ impl fmt::Display for Equations<'_> {
             } => {
                 write!(f, "[{}{offset:+}]{add:+}", self.name(register))?;
             }
-            Cfa::Expression(expression) => self.expression(f, expression)?,
+            Cfa::Expression(expression) => f.write_str(&self.expression(expression, false))?,
         }
         self.recover(f, "ra", self.rule.return_address)?;
         for (name, &recover) in self.arch.facts().names.iter().zip(&self.rule.registers) {

@@ -3,17 +3,20 @@
 //! Its answer depends on nothing but the module, the address and the options. The plain walk applies it,
 //! and the fast loop packs and caches it.
 
+mod cross_check;
 mod equations;
 mod return_site;
 
 use core::ops::Range;
 
+pub(crate) use cross_check::{CrossCheck, Fit, called_at};
 pub(crate) use equations::Equations;
 pub(crate) use return_site::ReturnSite;
 
+use crate::arch::Facts;
 use crate::module::{Place, Site, Wanted};
 use crate::quirks::{self, Flaw, Question};
-use crate::rule::{Columns, End, EnteredBy, Method, Recover, Rule, ShortRule};
+use crate::rule::{Columns, End, EnteredBy, FunctionTag, Method, Recover, Rule, ShortRule};
 use crate::sources::code::Code;
 use crate::sources::{Image, Role, Row, Scratch, Source, Validity};
 use crate::support::overlap;
@@ -50,9 +53,9 @@ impl Evidence {
     pub fn method(self, entered_by: EnteredBy) -> Method {
         match self {
             _ if entered_by == EnteredBy::Signal => Method::Signal,
-            Self::Code => Method::Code,
+            Self::Thread | Self::Code => Method::Code,
             Self::FramePointer => Method::FramePointer,
-            Self::Thread | Self::Tables | Self::Nothing => Method::Cfi,
+            Self::Tables | Self::Nothing => Method::Cfi,
         }
     }
 }
@@ -75,6 +78,8 @@ pub(crate) struct Answer<R> {
     pub range: Range<u64>,
     /// The address has an entry in a table, but a damaged one.
     pub is_damaged: bool,
+    /// For a row that is subject to the [cross-check](Lookup::cross_check), its function.
+    pub function: Option<FunctionTag>,
 }
 
 impl<R> Answer<R> {
@@ -85,6 +90,7 @@ impl<R> Answer<R> {
             evidence,
             range: 0..0,
             is_damaged: false,
+            function: None,
         }
     }
 
@@ -122,6 +128,12 @@ impl Lookup {
         let question = || Question::without_code(arch).filter(|_| from == Evidence::Thread);
         let site = match (place, question()) {
             (Place::Module(site), _) => site,
+            (Place::Unmapped, _) if from == Evidence::Thread => {
+                return Ok(Answer::new(
+                    Evidence::Thread,
+                    Outcome::Ask(Question::WildCall),
+                ));
+            }
             (Place::Unmapped, _) => return Ok(Answer::of(Evidence::Nothing, Err(End::Unmapped))),
             (_, Some(question)) => {
                 return Ok(Answer::new(Evidence::Thread, Outcome::Ask(question)));
@@ -220,8 +232,10 @@ impl Lookup {
         if let Some(rule) = known_function(site, image, Some(&row.function)) {
             return Ok(Some(Answer::of(Evidence::Tables, rule)));
         }
+        let mut function = None;
         if let Ok(rule) = &row.rule {
             let short = rule.short(facts);
+            function = self.checked_function(&row, &short, facts);
             match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
                 _ if row.validity == Validity::AtCalls && address.is_exact() => return Ok(None),
                 _ if row.validity == Validity::Presumed && address.is_exact() => {
@@ -242,8 +256,37 @@ impl Lookup {
         }
         Ok(Some(Answer {
             range,
+            function,
             ..Answer::of(Evidence::Tables, row.rule)
         }))
+    }
+
+    /// A row needs no cross-check if its CFA does not move with sp, or it is of a stub that nothing called.
+    #[inline(always)]
+    fn checked_function<R>(
+        &self,
+        row: &Row<R>,
+        rule: &ShortRule,
+        facts: &Facts,
+    ) -> Option<FunctionTag> {
+        let moves = rule.cfa.offset_from(facts.sp).is_some() && rule.entered_by == EnteredBy::Call;
+        let is_called = !matches!(rule.return_address, Recover::Expression(_));
+        (moves && is_called && self.scratch.code.is_some())
+            .then(|| FunctionTag::of(row.function.start))
+    }
+
+    /// The rule that a table gives at a site, whatever is made of it.
+    pub fn table_rule(&mut self, site: &Site<'_>) -> Option<Rule> {
+        site.walked_image()
+            .row(&mut self.scratch, site.address)?
+            .rule
+            .ok()
+    }
+
+    /// Whether a frame whose rule gave a return address of zero is a root.
+    pub fn is_root_at_zero<'a>(&mut self, site: &Site<'a>) -> Result<bool, Wanted<'a>> {
+        Ok(site.main.arch() == Arch::Arm
+            && quirks::is_root_at_zero(site.whole_image()?, &mut self.scratch, site.address))
     }
 
     /// The answer where a quirk finds fault with a row, whose rule is `table`.
@@ -262,6 +305,7 @@ impl Lookup {
                 || row.validity == Validity::Presumed && code != *table
                 || is_saved(code.return_address) && !is_saved(table.return_address)
         };
+        let mut function = None;
         let rule = match flaw {
             Flaw::False => return Ok(None),
             Flaw::Mendable(mend) => Ok(R::from_rule(mend(table), facts)),
@@ -278,10 +322,17 @@ impl Lookup {
                 {
                     Err(End::BadUnwindInfo)
                 }
-                _ => row.rule,
+                Some(_) => row.rule,
+                None => {
+                    function = self.checked_function(&row, table, facts);
+                    row.rule
+                }
             },
         };
-        Ok(Some(Answer::of(Evidence::Tables, rule)))
+        Ok(Some(Answer {
+            function,
+            ..Answer::of(Evidence::Tables, rule)
+        }))
     }
 
     #[inline(never)]
@@ -364,21 +415,4 @@ fn known_function<R: Columns>(
         .zip(entry)
         .is_some_and(|(point, entry)| point & !facts.state_bits == entry.start);
     is_entry_point.then_some(Err(End::Root))
-}
-
-/// The start of the function at a site that a walk has crossed, by no other parts than that walk needed.
-pub(crate) fn function_start(site: &Site<'_>) -> Option<u64> {
-    let (main, address) = (site.main.image(), site.instruction());
-    let needs_debug =
-        || !main.is_in_hole(address) && quirks::signal_trampoline(main, site.address).is_none();
-    let entry = main.table_entry(address);
-    let image = if entry.is_none() && needs_debug() {
-        site.whole_image().ok()?
-    } else {
-        main
-    };
-    let start = entry
-        .or_else(|| image.table_entry(address))
-        .map(|entry| entry.start);
-    start.or_else(|| Some(image.function(address)?.address))
 }

@@ -38,13 +38,39 @@ impl Lookup {
         {
             return Ok(ReturnSite::Trampoline);
         }
+        // Zeros are no evidence. Where no function is known to lie, they are more likely data than blanked code.
+        let address = site.instruction();
+        if image.is_blank(address, 6) {
+            let known = if image.table_entry(address).is_some() {
+                image
+            } else {
+                site.whole_image()?
+            };
+            if known.table_entry(address).is_some()
+                || known.function(address).is_some()
+                || image.is_blank(address, 256)
+            {
+                return Ok(ReturnSite::AfterCall);
+            }
+        }
+        // Nothing returns into a program's entry but from its calls. Its address does lie on the stack, in the
+        // auxiliary vector, where a false rule could find it and pass it off as the root.
+        let entry = image
+            .entry_point()
+            .map(|entry| entry & !image.arch().facts().state_bits);
+        let is_entry = |at: CodeAddress| {
+            let at = image.instruction(at);
+            entry == Some(image.table_entry(at).map_or(at, |function| function.start))
+        };
         for (address, kind) in [
             (site.address, ReturnSite::AfterCall),
             (pc, ReturnSite::Trampoline),
         ] {
             let place = Place::Module(Site { address, ..*site });
             let answer = self.at::<ShortRule>(image.arch(), place, Evidence::Tables)?;
-            if let (Outcome::End(End::Root), Evidence::Tables) = (answer.outcome, answer.evidence) {
+            if let (Outcome::End(End::Root), Evidence::Tables) = (answer.outcome, answer.evidence)
+                && !is_entry(address)
+            {
                 return Ok(kind);
             }
         }

@@ -10,6 +10,7 @@ mod space;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
+use core::ops::Range;
 
 pub use builder::ModuleBuilder;
 pub use generated::GeneratedCode;
@@ -18,6 +19,7 @@ pub(crate) use site::{Place, Site, Wanted};
 pub use space::{AddressSpace, Mapping};
 
 use crate::sources::{Binary, Image};
+use crate::support::overlap;
 use crate::{Arch, Bytes};
 
 /// One binary's unwind data, code, function starts and entry point.
@@ -74,6 +76,24 @@ impl Module {
     #[inline]
     pub(crate) fn with_debug<'a>(&'a self, debug: Option<&'a Self>) -> Image<'a> {
         Image::new(&self.0.binary, debug.map(|debug| &debug.0.binary))
+    }
+
+    /// The file offsets around this one over which [`module_address_of`](Self::module_address_of) is linear.
+    #[inline]
+    pub(crate) fn segment_around(&self, file_offset: u64) -> Range<u64> {
+        let mut around = 0..u64::MAX;
+        for segment in &self.0.segments {
+            let (start, end) = (
+                segment.file_offset,
+                segment.file_offset.saturating_add(segment.size),
+            );
+            match file_offset {
+                offset if offset < start => around.end = around.end.min(start),
+                offset if offset >= end => around.start = around.start.max(end),
+                _ => return overlap(&around, &(start..end)),
+            }
+        }
+        around
     }
 
     /// The module address at which this byte of the file is loaded.

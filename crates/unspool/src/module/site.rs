@@ -111,6 +111,19 @@ impl<'a> Site<'a> {
         self.address.address() & !self.main.arch().facts().state_bits
     }
 
+    /// The parts that the lookup reads at this address. A walk that has crossed it has loaded them, so this does
+    /// not depend on what else happens to be there.
+    pub fn walked_image(&self) -> Image<'a> {
+        let (main, address) = (self.main.image(), self.instruction());
+        let needs_debug = main.table_entry(address).is_none()
+            && !main.is_in_hole(address)
+            && crate::quirks::signal_trampoline(main, self.address).is_none();
+        self.whole_image()
+            .ok()
+            .filter(|_| needs_debug)
+            .unwrap_or(main)
+    }
+
     /// All that the binary can say of this address. An answer must not depend on whether the debug
     /// part happens to be there, so it comes from this or from the main part alone.
     #[inline]

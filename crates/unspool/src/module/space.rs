@@ -16,11 +16,9 @@ static VERSIONS: Counter = Counter::new();
 /// as at a fork, shares its mappings until either side changes them.
 #[derive(Clone, Debug, Default)]
 pub struct AddressSpace {
-    /// Equal in two address spaces only if their mappings are.
+    /// Equal in two address spaces only if their mappings and pieces are.
     version: u64,
     mappings: RangeMap<Mapping>,
-    /// Equal only if the pieces are too. It is zero until the first piece is added.
-    code_version: u64,
     pieces: Pieces,
 }
 
@@ -62,7 +60,7 @@ impl AddressSpace {
     /// overlaps.
     ///
     /// Neither this nor [`retire_code`](Self::retire_code) copies the other pieces, even from a clone.
-    /// An unwinder keeps all the rules that it knows, and what it has learnt of frames above generated code.
+    /// An unwinder keeps all the rules that it knows.
     pub fn add_code(&mut self, code: GeneratedCode) {
         let range = code.range();
         if range.is_empty() {
@@ -70,19 +68,14 @@ impl AddressSpace {
         }
         self.retire_code(range.clone());
         self.pieces.insert(code);
-        // What was learnt before the first piece, or of a module, was not marked as depending on pieces.
-        let is_first = core::mem::replace(&mut self.code_version, VERSIONS.next()) == 0;
-        let mut covered = self.mappings.within(range);
-        if is_first || covered.any(|(_, mapping)| mapping.module.is_some()) {
-            self.version = VERSIONS.next();
-        }
+        self.renew();
     }
 
     /// Removes every piece that has a byte at these addresses, and gives the span that they had.
     pub fn retire_code(&mut self, range: Range<u64>) -> Option<Range<u64>> {
         let removed = core::iter::from_fn(|| self.pieces.remove_last(&range));
         let span = removed.reduce(|higher, lower| lower.start..higher.end)?;
-        self.code_version = VERSIONS.next();
+        self.renew();
         Some(span)
     }
 
@@ -116,11 +109,12 @@ impl AddressSpace {
         Some((mapping, overlap(&range, &self.pieces.gap(address))))
     }
 
-    /// Whether adding or retiring a piece may change the rule at an address and leave the version as it is.
-    pub(crate) fn depends_on_pieces(&self, address: u64) -> bool {
-        let mapping = self.mappings.get(address);
-        mapping.is_none_or(|(_, mapping)| mapping.module.is_none())
-            || self.code_at(address).is_some()
+    /// The address after the highest mapping or piece.
+    pub(crate) fn end(&self) -> u64 {
+        let highest = self.mappings.within(0..u64::MAX).next();
+        highest
+            .map_or(0, |(range, _)| range.end)
+            .max(self.pieces.gap(u64::MAX).start)
     }
 
     /// Every mapping, by rising address, without the pieces of generated code.
@@ -133,16 +127,8 @@ impl AddressSpace {
         self.version
     }
 
-    #[inline]
-    pub(crate) fn code_version(&self) -> u64 {
-        self.code_version
-    }
-
     fn renew(&mut self) {
         self.version = VERSIONS.next();
-        if self.code_version != 0 {
-            self.code_version = VERSIONS.next();
-        }
     }
 
     fn insert(&mut self, mapping: Mapping) {

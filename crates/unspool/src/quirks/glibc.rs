@@ -10,9 +10,15 @@ use crate::sources::{Image, Row, Scratch};
 
 /// Whether the address is in `__start_context`, to which `makecontext` has a fiber's function return.
 ///
-/// Nothing called it, yet on x86 its CFI gives it a caller, which is whatever lies above the fiber's
-/// stack. It begins as no function can: by taking sp from the register in which `makecontext` left it.
-/// Test: `a_fiber_ends_at_its_entry`.
+/// ```text
+///     mov %rbx, %rsp      # where `makecontext` left the next context
+///     mov (%rsp), %rdi    # `pop %rdi` in old versions
+///     test %rdi, %rdi
+/// ```
+///
+/// Nothing called it, yet on x86 its CFI gives it a caller, which is whatever lies above the fiber's stack.
+/// The first instruction alone is no evidence: clang frees a variable-length array with it. Tests:
+/// `a_fiber_ends_at_its_entry` and `restoring_sp_from_rbx_is_no_root`.
 #[inline(always)]
 pub(super) fn is_start_context(
     image: Image<'_>,
@@ -25,37 +31,64 @@ pub(super) fn is_start_context(
         (None, CodeAddress::Exact(pc)) => pc,
         _ => return false,
     };
-    let first: &[u8] = match image.arch() {
-        Arch::X86_64 => &[0x48, 0x89, 0xdc], // mov %rbx, %rsp
-        Arch::X86 => &[0x8d, 0x24, 0x9c],    // lea (%esp,%ebx,4), %esp
+    let beginnings: &[&[u8]] = match image.arch() {
+        Arch::X86_64 => &[
+            b"\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff\x74",
+            b"\x48\x89\xdc\x5f\x48\x85\xff\x74",
+        ],
+        // `lea (%esp,%ebx,4), %esp`, then `cmpl $0, (%esp)`, or in old versions a call that reads the pc.
+        Arch::X86 => &[
+            b"\x8d\x24\x9c\x83\x3c\x24\0\x74",
+            b"\x8d\x24\x9c\xe8\0\0\0\0\x5b",
+        ],
         _ => return false,
     };
-    skip_endbr(image.code(start)).starts_with(first)
+    let code = skip_endbr(image.code(start));
+    beginnings
+        .iter()
+        .any(|beginning| code.starts_with(beginning))
 }
 
-/// Whether the pc is in `__wrap_main`, at the end of a static program's `_start` on aarch64:
+/// Whether the pc is in one of the two little functions at the end of `_start`:
 ///
 /// ```text
-///     bl abort
-/// __wrap_main:
-///     nop
+///     bl abort                    hlt
+/// __wrap_main:  // aarch64    1:  mov (%esp), %ebx    # x86
+///     nop                         ret
 ///     b main
 /// ```
 ///
-/// It is called like any function, yet lies inside the root's FDE, so a sample there would pass for
-/// a whole stack of one frame. Test: the static aarch64 runs in `emulated`.
+/// They are called like any function, yet lie inside the root's FDE, so a sample there would pass for a whole
+/// stack of one frame. Tests: `x86_programs_unwind`, and the static aarch64 runs in `emulated`.
 #[inline(always)]
-pub(super) fn is_wrap_main(image: Image<'_>, address: CodeAddress, function: &Range<u64>) -> bool {
+pub(super) fn is_called_part_of_start(
+    image: Image<'_>,
+    address: CodeAddress,
+    function: &Range<u64>,
+) -> bool {
     const BL: u32 = 0b100101;
     const B: u32 = 0b000101;
-    let opcode = |from_end: usize| {
-        word_before(image.code_before(function.end), 4 * from_end).map(|word| word >> 26)
-    };
-    image.arch() == Arch::Aarch64
-        && image.entry_point() == Some(function.start)
-        && address.is_exact()
-        && function.end - address.address() <= 8
-        && (opcode(2), opcode(0)) == (Some(BL), Some(B))
+    if image.entry_point() != Some(function.start) || !address.is_exact() {
+        return false;
+    }
+    let (code, left) = (
+        image.code_before(function.end),
+        function.end - address.address(),
+    );
+    let opcode = |from_end: usize| word_before(code, 4 * from_end).map(|word| word >> 26);
+    match image.arch() {
+        Arch::Aarch64 => left <= 8 && (opcode(2), opcode(0)) == (Some(BL), Some(B)),
+        Arch::X86 => left <= 4 && code.ends_with(b"\xf4\x8b\x1c\x24\xc3"),
+        _ => false,
+    }
+}
+
+/// Whether a rule is that of a stub such as `_L_lock_12`, which x86 glibc had until 2.19.
+///
+/// A function *jumps* to it when a lock is contended, and it jumps back. Its CFI computes that place from the pc
+/// and calls it the return address, so no call precedes it. Test: `a_computed_return_address_needs_no_call`.
+pub(crate) fn is_lock_stub(rule: &Rule) -> bool {
+    matches!(rule.return_address, Recover::Expression(_))
 }
 
 /// Whether `rule`, which is that of the `row`, is from aarch64's `_dl_runtime_resolve`.

@@ -4,6 +4,7 @@
 //! says what goes wrong without it, and names the test.
 
 mod assembly;
+mod bionic;
 mod boost;
 mod gcc;
 mod glibc;
@@ -14,6 +15,8 @@ mod llvm;
 
 use core::ops::Range;
 
+pub(crate) use bionic::is_root_at_zero;
+pub(crate) use glibc::is_lock_stub;
 pub(crate) use linux::signal::trampoline_rule as signal_trampoline;
 pub(crate) use linux::without_system_calls;
 pub(crate) use llvm::has_lost_link_register;
@@ -28,6 +31,8 @@ pub(crate) enum Question {
     SignalFrame,
     /// Is this the new thread of a `clone`, or its parent?
     NewThread,
+    /// The pc is in no code. Has a call just jumped there?
+    WildCall,
 }
 
 impl Question {
@@ -58,6 +63,7 @@ impl Question {
     ) -> Option<Result<Rule, End>> {
         match self {
             Self::SignalFrame => linux::signal::frame_rule(registers, is_exact, memory).map(Ok),
+            Self::WildCall => is_exact.then(|| Ok(Rule::at_entry(registers.arch().facts()))),
             Self::NewThread => linux::clone::is_child(registers).then_some(Err(End::Root)),
         }
     }
@@ -70,7 +76,7 @@ pub(crate) fn known_function(
     address: CodeAddress,
     function: Option<&Range<u64>>,
 ) -> Option<Result<Rule, End>> {
-    if function.is_some_and(|function| glibc::is_wrap_main(image, address, function)) {
+    if function.is_some_and(|function| glibc::is_called_part_of_start(image, address, function)) {
         return Some(Ok(Rule::at_entry(image.arch().facts())));
     }
     let is_root = glibc::is_start_context(image, address, function)

@@ -70,6 +70,15 @@ impl Frame {
         Self::at(address, 0, method)
     }
 
+    /// What stands for no frame, and holds only a rule.
+    pub(crate) fn unused(via: Packed) -> Self {
+        Self {
+            address: 0,
+            sp: 0,
+            via,
+        }
+    }
+
     /// A frame that no packed rule led to.
     #[inline]
     pub(crate) fn at(address: CodeAddress, sp: u64, method: Method) -> Self {

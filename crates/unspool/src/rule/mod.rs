@@ -14,7 +14,7 @@ pub use frame::{CodeAddress, Frame};
 pub use labels::{End, Method};
 pub(crate) use memory::read_integer;
 pub use memory::{Memory, Snapshot};
-pub(crate) use packed::{Kind, Packed};
+pub(crate) use packed::{FunctionTag, Kind, Packed};
 pub use registers::Registers;
 
 use crate::arch::Facts;

@@ -1,4 +1,12 @@
 //! The rule of nearly every frame, in one machine word.
+//!
+//! ```text
+//!  63        48 47      32 31      16 15   10 9      8 7      4 3    0
+//! | cfa offset | function | slot     | fp    | passed | method | kind |
+//! ```
+//!
+//! `slot` is the distance from the CFA to the return address, and `fp` that from there to the saved frame
+//! pointer, in fours. `function` and `passed` serve the cross-check of a sampled frame's rule.
 
 use crate::arch::Facts;
 use crate::rule::{Cfa, EnteredBy, Recover, ShortRule};
@@ -26,56 +34,56 @@ pub(crate) enum Kind {
     Exact,
 }
 
+/// The low bits of the module address at which a function starts: enough to tell that a call went elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FunctionTag(u16);
+
+impl FunctionTag {
+    /// For a call that may have gone anywhere.
+    pub const ANY: Self = Self(0);
+
+    #[inline]
+    pub fn of(start: u64) -> Self {
+        Self((start as u16).max(1))
+    }
+}
+
 /// A rule that needs only sp, the frame pointer and the return address.
 ///
 /// It is one integer and not a struct, so that it moves in one register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Packed(u64);
 
+const _: () = assert!(Method::ALL.len() <= 16);
+
 impl Packed {
     pub const FULL: Self = Self::only(Kind::Full, Method::Cfi);
     pub const UNCHECKED: Self = Self::only(Kind::Unchecked, Method::Cfi);
 
-    /// Stands for the slot of a frame pointer that is lost. Real slots lie below the CFA.
-    const FP_LOST: i16 = 1;
+    /// The `fp` of a frame pointer that is lost. Zero is for one that has not changed.
+    const FP_LOST: i32 = 1;
+    const PASSED: u64 = 3 << 8;
+    const FUNCTION: u64 = 0xffff << 32;
 
     #[inline]
     pub const fn only(kind: Kind, method: Method) -> Self {
-        Self(kind as u64 | (method as u64) << 8)
+        Self(kind as u64 | (method as u64) << 4 | Self::PASSED)
     }
 
     #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
-        self.0 as u8 == kind as u8
-    }
-
-    /// Whether it gives a caller.
-    #[inline(always)]
-    pub fn steps(self) -> bool {
-        self.0 as u8 <= Kind::Link as u8
-    }
-
-    /// Whether it follows a saved pointer to the CFA.
-    #[inline(always)]
-    pub fn follows_pointer(self) -> bool {
-        self.is(Kind::Fp) || self.is(Kind::Indirect)
-    }
-
-    /// Whether it gives a caller or an end, with no full step.
-    #[inline(always)]
-    pub fn is_rule(self) -> bool {
-        self.0 as u8 <= Kind::StackSwitch as u8
+        self.0 as u8 & 15 == kind as u8
     }
 
     /// The label of the caller's frame.
     #[inline(always)]
     pub fn method(self) -> Method {
-        Method::ALL[usize::from((self.0 >> 8) as u8)]
+        Method::ALL[usize::from(self.0 as u8 >> 4)]
     }
 
     #[inline(always)]
     pub fn is_by(self, method: Method) -> bool {
-        (self.0 >> 8) as u8 == method as u8
+        self.0 as u8 >> 4 == method as u8
     }
 
     #[inline(always)]
@@ -90,20 +98,47 @@ impl Packed {
     }
 
     #[inline(always)]
+    fn fp(self) -> i32 {
+        (self.0 as i16 >> 10).into()
+    }
+
+    /// Whether the caller's frame pointer is in a slot, or lost.
+    #[inline(always)]
     pub fn saves_fp(self) -> bool {
-        (self.0 >> 32) as u16 != 0
+        self.fp() != 0
     }
 
     /// The caller's frame pointer, under a rule that [saves](Self::saves_fp) or loses it.
     #[inline(always)]
     pub fn saved_fp(self, cfa: u64, read: impl FnOnce(u64) -> Option<u64>) -> Option<u64> {
-        ((self.0 >> 32) as i16 != Self::FP_LOST).then(|| read(self.fp_slot(cfa)))?
+        (self.fp() != Self::FP_LOST).then(|| read(self.fp_slot(cfa)))?
     }
 
-    /// Where the caller's frame pointer is, or the CFA itself if it has not changed.
+    /// Where the caller's frame pointer is. If it is in no slot, an address no lower than the return address's.
     #[inline(always)]
     pub fn fp_slot(self, cfa: u64) -> u64 {
-        cfa.wrapping_add_signed(((self.0 >> 32) as i16).into())
+        self.slot(cfa).wrapping_add_signed((4 * self.fp()).into())
+    }
+
+    /// At a pc, the function that holds it. At a return address, the function that the call entered.
+    #[inline(always)]
+    pub fn function(self) -> FunctionTag {
+        FunctionTag((self.0 >> 32) as u16)
+    }
+
+    /// The cross-checks that the rule has passed or has no need of, as two bits.
+    #[inline(always)]
+    pub fn passed(self) -> u8 {
+        (self.0 >> 8) as u8 & 3
+    }
+
+    #[inline(always)]
+    pub fn with_checks(self, function: FunctionTag, passed: u8) -> Self {
+        Self(
+            self.0 & !(Self::PASSED | Self::FUNCTION)
+                | u64::from(passed & 3) << 8
+                | u64::from(function.0) << 32,
+        )
     }
 
     #[inline]
@@ -115,39 +150,29 @@ impl Packed {
         }
     }
 
+    /// The rule, or [`FULL`](Self::FULL) if it does not fit.
     #[inline]
     pub fn new(facts: &Facts, rule: ShortRule, method: Method) -> Self {
-        let fitted = Self::fitted(facts, rule, method);
-        fitted
-            .filter(|_| rule.entered_by == EnteredBy::Call)
-            .unwrap_or(Self::FULL)
+        Self::fitted(facts, rule, method).unwrap_or(Self::FULL)
     }
 
     #[inline]
     fn fitted(facts: &Facts, rule: ShortRule, method: Method) -> Option<Self> {
-        let (kind, offset) = match (rule.cfa, rule.sp) {
-            (Cfa::Register { register, offset }, Recover::Same) if register == facts.sp => {
-                (Kind::Sp, offset)
-            }
-            (Cfa::Register { register, offset }, Recover::Same) if register == facts.fp => {
-                (Kind::Fp, offset)
-            }
-            (
-                Cfa::Deref {
-                    register,
-                    offset,
-                    add,
-                },
-                Recover::Same,
-            ) if register == facts.sp && add == facts.word.into() => (Kind::Indirect, offset),
+        let (kind, offset) = match rule.cfa {
+            _ if rule.entered_by != EnteredBy::Call || rule.sp != Recover::Same => return None,
+            Cfa::Register { register, offset } if register == facts.sp => (Kind::Sp, offset),
+            Cfa::Register { register, offset } if register == facts.fp => (Kind::Fp, offset),
+            Cfa::Deref {
+                register,
+                offset,
+                add,
+            } if register == facts.sp && add == facts.word.into() => (Kind::Indirect, offset),
             _ => return None,
         };
         let from_sp = kind == Kind::Sp;
         // Inside the frame: below the CFA and, as far as can be told yet, not below sp.
         let inside = |slot: i32| {
-            i16::try_from(slot)
-                .ok()
-                .filter(|_| slot < 0 && (!from_sp || -slot <= offset))
+            ((-0x8000..0).contains(&slot) && (!from_sp || -slot <= offset)).then_some(slot)
         };
         let (kind, slot) = match rule.return_address {
             Recover::AtCfa(slot) => (kind, inside(slot)?),
@@ -157,15 +182,18 @@ impl Packed {
             } if from_sp && Some(register) == facts.lr => (Kind::Link, 0),
             _ => return None,
         };
-        let fp_slot = match rule.fp {
+        let fp = match rule.fp {
             Recover::Same => 0,
             Recover::Undefined => Self::FP_LOST,
-            Recover::AtCfa(slot) => inside(slot)?,
+            Recover::AtCfa(at) => match inside(at)? - slot {
+                distance @ (-128..0 | 8..128) if distance % 4 == 0 => distance / 4,
+                _ => return None,
+            },
             _ => return None,
         };
-        let fields = [slot as u16, fp_slot as u16, offset.try_into().ok()?].map(u64::from);
+        let fields = [(fp << 10) as u16, slot as u16, offset.try_into().ok()?].map(u64::from);
         Some(Self(
-            Self::only(kind, method).0 | fields[0] << 16 | fields[1] << 32 | fields[2] << 48,
+            Self::only(kind, method).0 | fields[0] | fields[1] << 16 | fields[2] << 48,
         ))
     }
 }

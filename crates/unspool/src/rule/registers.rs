@@ -4,16 +4,34 @@ use core::fmt;
 
 use crate::Arch;
 
-/// How many registers the walk tracks: DWARF numbers 0 to 31, then aarch64's VG.
+/// How many registers the walk tracks: DWARF numbers 0 to 31, then the length of a vector.
 pub(crate) const SLOTS: usize = 33;
-const VG_SLOT: u8 = 32;
+const VECTOR_LENGTH_SLOT: u8 = 32;
+/// The DWARF numbers of that length: aarch64's VG, and RISC-V's `vlenb`.
 const VG_NUMBER: u16 = 46;
+const VLENB_NUMBER: u16 = 0x1c22;
+
+/// The name of the register with this DWARF number, if it is tracked.
+pub(crate) fn name_of(arch: Arch, number: u16) -> Option<&'static str> {
+    let facts = arch.facts();
+    match slot_of(arch, number) {
+        Some(slot) => facts.names.get(usize::from(slot)).copied(),
+        None => (facts.pc == Some(number)).then(|| {
+            facts
+                .names
+                .get(usize::from(number))
+                .copied()
+                .filter(|_| arch != Arch::Aarch64)
+                .unwrap_or("pc")
+        }),
+    }
+}
 
 /// Where the register with this DWARF number is tracked, if it is.
 #[inline]
 pub(crate) fn slot_of(arch: Arch, number: u16) -> Option<u8> {
     match (arch, number) {
-        (Arch::Aarch64, VG_NUMBER) => Some(VG_SLOT),
+        (Arch::Aarch64, VG_NUMBER) | (Arch::Riscv64, VLENB_NUMBER) => Some(VECTOR_LENGTH_SLOT),
         (Arch::Aarch64 | Arch::Riscv64, 0..32)
         | (Arch::X86_64 | Arch::Arm, 0..16)
         | (Arch::X86, 0..8) => Some(number as u8),
@@ -32,13 +50,15 @@ pub(crate) fn slot_of(arch: Arch, number: u16) -> Option<u8> {
 /// | x86 | eax, ecx, edx, ebx, esp, ebp, esi, edi are 0 to 7 | 5 | |
 /// | aarch64 | x0 to x30 are 0 to 30; sp is 31; VG is 46 | 29 | 30 |
 /// | ARM | r0 to r15 are 0 to 15 | 7 or 11 | 14 |
-/// | riscv64 | x1 to x31 are 1 to 31 | 8 | 1 |
+/// | riscv64 | x1 to x31 are 1 to 31; `vlenb` is 0x1c22 | 8 | 1 |
 #[derive(Clone, PartialEq, Eq)]
 #[repr(C)] // Keeps what every walk reads at the front.
 pub struct Registers {
     arch: Arch,
     /// A copy of the architecture's fact, which spares every walk two loads in a row.
     sp_slot: u8,
+    /// The signature bits are not the default, which the walk may refine.
+    has_mask: bool,
     pc: u64,
     known: u64,
     signature_bits: u64,
@@ -53,6 +73,7 @@ impl Registers {
         let mut registers = Self {
             arch,
             sp_slot: facts.sp,
+            has_mask: false,
             pc: 0,
             known: 0,
             signature_bits: facts.signature_bits,
@@ -83,10 +104,16 @@ impl Registers {
     }
 
     /// Names the bits of a return address that hold its pointer-authentication signature, as
-    /// `NT_ARM_PAC_MASK` gives them. The default on aarch64 is bits 48 and up, which no user
-    /// address has unless the program asked for 52-bit addresses.
+    /// `NT_ARM_PAC_MASK` gives them. Without it, a walk on aarch64 takes every bit that is above all the
+    /// mappings, from bit 39 at the lowest.
     pub fn set_pointer_auth_mask(&mut self, mask: u64) {
-        self.signature_bits = mask;
+        (self.signature_bits, self.has_mask) = (mask, true);
+    }
+
+    /// Whether addresses may be signed, and the mask has been given.
+    #[inline]
+    pub(crate) fn signing(&self) -> (bool, bool) {
+        (self.signature_bits != 0, self.has_mask)
     }
 
     /// The architecture of the thread.

@@ -135,6 +135,18 @@ impl<'a> Image<'a> {
         (facts.follows_call)(self.code_before(address & !facts.state_bits), address)
     }
 
+    /// Whether there are only zeros around `address`, as far as `reach` or the code goes each way. `perf inject
+    /// --jit` and some crash archives keep a binary's tables and blank out its code.
+    pub fn is_blank(self, address: u64, reach: usize) -> bool {
+        let (before, after) = (self.code_before(address), self.code(address));
+        before
+            .iter()
+            .rev()
+            .take(reach)
+            .chain(after.iter().take(reach))
+            .all(|&byte| byte == 0)
+    }
+
     /// Whether the linker made any of the code in `range`.
     pub fn has_stubs(self, range: &Range<u64>) -> bool {
         self.main

@@ -1,7 +1,12 @@
 //! What stands in for the code analysis in a build without it.
 
+#[path = "code/results.rs"]
+mod results;
+
+pub(crate) use results::{CallTarget, Run};
+
 use super::{Coverage, Image, Row, Source};
-use crate::rule::{CodeAddress, Columns};
+use crate::rule::{CodeAddress, Columns, Memory, Registers};
 
 pub(crate) struct Scratch;
 
@@ -37,4 +42,22 @@ pub(crate) fn call_stays_in_module(_: Image<'_>, _: u64) -> bool {
 
 pub(crate) fn leaves_stack(_: Image<'_>, _: u64) -> bool {
     false
+}
+
+pub(crate) fn follow_sp(_: Image<'_>, _: u64, _: u32) -> Option<Run> {
+    None
+}
+
+pub(crate) fn call_target(
+    _: Image<'_>,
+    _: u64,
+    _: u64,
+    _: &Registers,
+    _: &dyn Memory,
+) -> Option<CallTarget> {
+    None
+}
+
+pub(crate) fn may_return(_: &mut Scratch, _: Image<'_>, _: CodeAddress) -> bool {
+    true
 }

@@ -3,7 +3,6 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use crate::lookup::function_start;
 use crate::module::Site;
 use crate::{AddressSpace, End, Frame, Method, Trace};
 
@@ -35,6 +34,12 @@ impl Activation {
             function,
         }
     }
+}
+
+fn function_start(site: &Site<'_>) -> Option<u64> {
+    let (image, address) = (site.walked_image(), site.instruction());
+    let start = image.table_entry(address).map(|entry| entry.start);
+    start.or_else(|| Some(image.function(address)?.address))
 }
 
 fn module_of(space: &AddressSpace, frame: &Frame) -> Option<u64> {

@@ -68,7 +68,9 @@ impl Callee<'_> {
         let has_frame = rule.entered_by != EnteredBy::Signal
             && rule.registers[usize::from(sp_slot)] == Recover::Same;
         match rule.registers[usize::from(slot)] {
-            Recover::AtCfa(offset) => has_frame && !from_sp && self.at(cfa, offset) < sp,
+            Recover::AtCfa(offset) => {
+                has_frame && !from_sp && (self.at(cfa, offset)..cfa).contains(&sp.wrapping_sub(1))
+            }
             // A realigning function finds its slots by the frame pointer, even after popping that.
             Recover::AtRegister { register, offset } if register != sp_slot => {
                 has_frame

@@ -15,10 +15,12 @@ pub(crate) trait Observer {
     fn begin(&mut self, frame: Frame);
     /// A rule has been applied, which may yet be refused.
     fn tried(&mut self, place: Place<'_>, method: Method, rule: &Rule);
+    /// The last rule was refused.
+    fn refused(&mut self, why: &'static str);
 }
 
 /// One rule that a walk applied to one frame. When a frame has several steps, all but the last
-/// were refused.
+/// were [refused](Self::refusal).
 #[derive(Clone, Debug)]
 pub struct Step {
     frame: Frame,
@@ -26,6 +28,7 @@ pub struct Step {
     method: Method,
     rule: String,
     reads: Vec<(u64, Option<u64>)>,
+    refusal: Option<&'static str>,
 }
 
 impl Step {
@@ -47,6 +50,11 @@ impl Step {
     /// The rule as equations, such as `cfa=rsp+16 ra=[cfa-8] rbp=[cfa-16]`, for people to read.
     pub fn rule(&self) -> &str {
         &self.rule
+    }
+
+    /// Why the rule gave no caller, for people to read. `None` if it gave one.
+    pub fn refusal(&self) -> Option<&str> {
+        self.refusal
     }
 
     /// Each address that the rule read, with the value there if it could be read.
@@ -111,6 +119,13 @@ impl Observer for Log<'_> {
             method,
             rule,
             reads,
+            refusal: None,
         }));
+    }
+
+    fn refused(&mut self, why: &'static str) {
+        if let Some(step) = self.steps.last_mut() {
+            step.refusal = Some(why);
+        }
     }
 }

@@ -6,7 +6,7 @@
 use super::Walk;
 use crate::quirks::hotspot;
 use crate::rule::read_integer;
-use crate::{AddressSpace, Mapping, Registers};
+use crate::{Mapping, Registers};
 
 /// The frame through which a binary entered generated code is searched for others if it is larger
 /// than this. Smaller ones too often hold what earlier calls left behind.
@@ -66,25 +66,6 @@ impl ClaimedFrame {
     }
 }
 
-/// Whether a sampled x86 function seems to be in its prologue or at its return, where the frame pointer
-/// is its caller's: a return address is on top of the stack, or just under a copy of that pointer.
-#[inline]
-pub(super) fn is_outside_frame(
-    registers: &Registers,
-    read: impl Fn(u64) -> Option<u64>,
-    space: &AddressSpace,
-) -> bool {
-    let (sp, facts) = (registers.sp(), registers.arch().facts());
-    let fp = registers.slot(facts.fp);
-    let slot = match read(sp) == fp {
-        true => sp.wrapping_add(facts.word.into()),
-        false => sp,
-    };
-    registers.arch().is_x86()
-        && fp > Some(sp)
-        && read(slot).is_some_and(|address| space.lookup(address).is_some())
-}
-
 impl Walk<'_, '_> {
     /// Whether other frames seem to lie between this one and the `caller` that its frame pointer gives.
     pub(super) fn passes_over_frames(&self, caller: &Registers) -> bool {
@@ -108,7 +89,6 @@ impl Walk<'_, '_> {
             is_exact: self.exact,
             word: facts.word.into(),
         };
-        self.exact && is_outside_frame(&self.registers, read, self.space)
-            || frame.holds_frames(!is_generated(caller.pc()), read, is_generated)
+        frame.holds_frames(!is_generated(caller.pc()), read, is_generated)
     }
 }

@@ -2,14 +2,13 @@
 
 use alloc::boxed::Box;
 
+use super::Counters;
 use crate::lookup::{Answer, Evidence, Lookup, Outcome};
 use crate::module::{Place, Site, Wanted};
 use crate::rule::Rule;
 use crate::support::slots;
 use crate::{Arch, CodeAddress, End, Options};
 
-/// How many answers are kept, with a rule for every register.
-const ANSWERS: usize = 512;
 /// How many calls are remembered to stay in their module, or not to.
 const CALLS: usize = 128;
 
@@ -18,7 +17,9 @@ type Key = Option<(u64, CodeAddress, Evidence)>;
 
 pub(crate) struct Memo {
     pub lookup: Lookup,
-    answers: Box<[(Key, Answer<Rule>); ANSWERS]>,
+    pub pointer_auth_mask: Option<u64>,
+    pub counters: Counters,
+    answers: Box<[(Key, Answer<Rule>)]>,
     /// A handle's id, a module address, and the verdict.
     calls: [(u64, u64, bool); CALLS],
 }
@@ -28,7 +29,9 @@ impl Memo {
         let unused = Answer::new(Evidence::Nothing, Outcome::End(End::NoUnwindInfo));
         Self {
             lookup: Lookup::new(options),
-            answers: slots::filled((None, unused)),
+            pointer_auth_mask: options.pointer_auth_mask,
+            counters: Counters::default(),
+            answers: slots::within(options.cache_size / 40, (None, unused)),
             calls: [(0, 0, false); CALLS],
         }
     }
@@ -46,7 +49,7 @@ impl Memo {
         let mixed = key.map_or(0, |(id, address, _)| {
             address.address() ^ id << 40 ^ (from as u64) << 36
         });
-        let kept = &mut self.answers[slots::index::<ANSWERS>(mixed)];
+        let kept = &mut self.answers[slots::index(mixed, self.answers.len())];
         if key.is_none() || kept.0 != key {
             *kept = (key, self.lookup.at(arch, place, from)?);
         }
@@ -59,7 +62,7 @@ impl Memo {
     /// return address of a frame further up. Such an address mostly gives itself away by its call.
     pub fn call_stays_in_module(&mut self, site: &Site<'_>) -> bool {
         let (id, address) = (site.handle.id(), site.address.address());
-        let kept = &mut self.calls[slots::index::<CALLS>(address ^ id << 40)];
+        let kept = &mut self.calls[slots::index(address ^ id << 40, CALLS)];
         if (kept.0, kept.1) != (id, address) {
             let stays = crate::sources::code::call_stays_in_module(site.main.image(), address);
             *kept = (id, address, stays);

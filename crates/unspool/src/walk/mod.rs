@@ -1,18 +1,22 @@
 //! The walk: packed rules for as long as they last, and a full step wherever they do not.
 
 mod apply;
+mod counters;
 pub(crate) mod explain;
 pub(crate) mod fast;
 mod frame_pointer;
 pub(crate) mod memo;
 mod other_stack;
 mod step;
+mod wild_call;
 
 use crate::module::Wanted;
 use crate::{AddressSpace, CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
+pub use counters::Counters;
 use explain::Observer;
 use fast::{FastPath, Origin, Reached};
 use memo::Memo;
+use other_stack::Circles;
 
 /// Why and where a walk stopped.
 #[derive(Clone, Copy)]
@@ -40,6 +44,30 @@ impl<'a> Stop<'a> {
     }
 }
 
+/// The registers with a pc that has no state bits and no signature, and with the mask of signatures settled.
+pub(crate) fn without_signature(space: &AddressSpace, start: &Registers, memo: &Memo) -> Registers {
+    /// The narrowest addresses in use: those of Android's kernels.
+    const MIN_ADDRESS_BITS: u32 = 39;
+    let (mut registers, pc) = (start.clone(), start.pc() & !start.arch().facts().state_bits);
+    if start.signing() == (true, false) {
+        // A signature takes the bits above the kernel's address size, and no mapping has any of those.
+        let bits =
+            (u64::BITS - space.end().saturating_sub(1).leading_zeros()).max(MIN_ADDRESS_BITS);
+        registers.set_pointer_auth_mask(
+            memo.pointer_auth_mask
+                .unwrap_or(u64::MAX.unbounded_shl(bits)),
+        );
+    }
+    // A return that fails its authentication leaves a signed pc. A wild one stays as it is.
+    let stripped = pc & registers.address_bits();
+    registers.set_pc(if stripped == pc || space.lookup(stripped).is_some() {
+        stripped
+    } else {
+        pc
+    });
+    registers
+}
+
 /// A walk in progress.
 pub(crate) struct Walk<'a, 'w> {
     pub space: &'a AddressSpace,
@@ -56,6 +84,9 @@ pub(crate) struct Walk<'a, 'w> {
     pub switched: bool,
     /// The memory is more than a snapshot of one stack.
     pub has_all_memory: bool,
+    /// How the current frame was found.
+    pub method: Method,
+    pub circles: Circles,
 }
 
 impl<'a, 'w> Walk<'a, 'w> {
@@ -65,20 +96,19 @@ impl<'a, 'w> Walk<'a, 'w> {
         memory: &'w dyn Memory,
         memo: &'w mut Memo,
     ) -> Self {
-        let mut walk = Self {
+        Self {
             space,
             memory,
+            registers: without_signature(space, start, memo),
             memo,
             observer: None,
-            registers: start.clone(),
             exact: true,
             partial: false,
             switched: false,
             has_all_memory: false,
-        };
-        walk.registers
-            .set_pc(start.pc() & !start.arch().facts().state_bits);
-        walk
+            method: Method::Sampled,
+            circles: Circles::NONE,
+        }
     }
 
     /// Walks with full steps only. Gives the number of frames.
@@ -125,6 +155,7 @@ impl<'a, 'w> Walk<'a, 'w> {
                         count = 1;
                         self.registers.clone_from(&start);
                         (self.exact, self.partial, self.switched) = (true, false, false);
+                        self.circles = Circles::NONE;
                     }
                     Err(stop) => break 'walk stop,
                 }
@@ -140,13 +171,13 @@ impl<'a, 'w> Walk<'a, 'w> {
                 break Stop::new(end, reached.address);
             }
         };
-        fast.remember(space, start.arch(), &frames[..count], reached.end);
         (count, stop)
     }
 
     /// Takes one full step, and adds the caller to the frames.
     fn push(&mut self, frames: &mut [Frame], count: &mut usize) -> Result<(), Stop<'a>> {
         let (last, here) = (frames[*count - 1], self.stop(End::DepthLimit));
+        self.method = last.method();
         if let Some(observer) = &mut self.observer {
             observer.begin(last);
         }
@@ -154,7 +185,14 @@ impl<'a, 'w> Walk<'a, 'w> {
             Err(stop) if stop.end == End::StackSwitch => self.cross(&frames[..*count]).ok_or(stop),
             stepped => stepped,
         }?;
-        *frames.get_mut(*count).ok_or(here)? = self.frame(method);
+        let frame = self.frame(method);
+        if self.circles.is_closed_by(&frame, &frames[..*count]) {
+            return Err(Stop {
+                end: End::NoProgress,
+                ..here
+            });
+        }
+        *frames.get_mut(*count).ok_or(here)? = frame;
         *count += 1;
         Ok(())
     }

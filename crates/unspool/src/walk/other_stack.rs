@@ -14,10 +14,45 @@ pub(super) fn is_far(sp: u64, address: u64) -> bool {
     address.abs_diff(sp) > 1 << 16
 }
 
+/// The most times that a walk looks for a frame among those that it has. That happens once or twice for each stack.
+const MAX_SEARCHES: u32 = 4096;
+
+/// Ends a walk that comes back to a frame that it has had. While sp rises it cannot.
+pub(crate) struct Circles {
+    /// The lowest sp of an earlier frame that lies above the current one.
+    ceiling: u64,
+    searches: u32,
+}
+
+impl Circles {
+    pub const NONE: Self = Self {
+        ceiling: u64::MAX,
+        searches: 0,
+    };
+
+    /// Whether `frame`, which is to follow the `earlier` ones, may be one of them.
+    #[inline]
+    pub fn is_closed_by(&mut self, frame: &Frame, earlier: &[Frame]) -> bool {
+        if earlier
+            .last()
+            .is_none_or(|last| (last.sp..self.ceiling).contains(&frame.sp))
+        {
+            return false;
+        }
+        self.searches += 1;
+        let above = earlier.iter().map(|old| old.sp).filter(|&sp| sp > frame.sp);
+        self.ceiling = above.min().unwrap_or(u64::MAX);
+        self.searches > MAX_SEARCHES
+            || earlier
+                .iter()
+                .any(|old| (old.address, old.sp) == (frame.address, frame.sp))
+    }
+}
+
 impl Walk<'_, '_> {
     /// Whether a rule with this `cfa` led to another stack, where it found the `caller` or failed to.
     ///
-    /// It takes both the distance and the instruction that made the switch. A large `alloca` has only
+    /// It takes both a caller that is far or lower, and the instruction that made the switch. A large `alloca` has only
     /// the first, and a false rule or a garbage frame pointer can give any distance.
     pub(super) fn has_left_stack(
         &self,
@@ -25,25 +60,17 @@ impl Walk<'_, '_> {
         cfa: Cfa,
         caller: &Result<Registers, Fault>,
     ) -> bool {
+        let sp = self.registers.sp();
         let reached = match caller {
             Ok(caller) => caller.sp(),
             &Err(Fault::Unreadable(address)) => address,
             Err(_) => return false,
         };
-        let Some(site) = place
-            .site()
-            .filter(|_| is_far(self.registers.sp(), reached))
-        else {
+        let Some(site) = place.site().filter(|_| is_far(sp, reached) || reached < sp) else {
             return false;
         };
-        // The lookup has asked for the debug part, unless the main part has an entry here.
-        let (main, address) = (site.main.image(), site.instruction());
-        let image = match main.table_entry(address) {
-            Some(_) => main,
-            None if main.is_in_hole(address) => main,
-            None => site.whole_image().unwrap_or(main),
-        };
-        cfa.offset_from(main.arch().facts().sp).is_none() && leaves_stack(image, address)
+        cfa.offset_from(site.main.arch().facts().sp).is_none()
+            && leaves_stack(site.walked_image(), site.instruction())
     }
 
     /// Goes on from the last of the `frames`, which is known to switch stacks, if its runtime has kept

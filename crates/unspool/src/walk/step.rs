@@ -1,22 +1,65 @@
 //! One step of the plain walk: each answer of the lookup in turn, until one gives a caller that can be true.
 
 use super::apply::{Callee, Fault};
+use super::other_stack::is_far;
 use super::{Stop, Walk};
-use crate::lookup::{Evidence, Outcome, ReturnSite};
-use crate::module::{Place, Wanted};
-use crate::quirks::Question;
-use crate::rule::EnteredBy;
+use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
+use crate::module::{Place, Site, Wanted};
+use crate::quirks::{self, Question};
+use crate::rule::{Columns, EnteredBy, FunctionTag, Recover, ShortRule};
 use crate::{CodeAddress, End, Method, Registers};
 
-/// A signal frame is smaller than this, so an interrupted sp that is farther is on another stack.
-const MAX_SIGNAL_FRAME: u64 = 1 << 16;
+/// The bytes under sp that the x86-64 ABI keeps for a function. No snapshot has them.
+const RED_ZONE: u64 = 128;
+/// The usual limit on a whole stack. A CFA that is farther from sp came from a register with garbage in it.
+const MAX_FRAME: u64 = 8 << 20;
 
 /// Why a rule gave no caller.
-enum Failure<'a> {
-    /// Nothing can go further.
-    Final(Stop<'a>),
-    /// The rule cannot be right, or cannot be followed. Another may do better.
-    Impossible(Stop<'a>),
+struct Refusal<'a> {
+    /// How the walk ends if no other rule does better.
+    stop: Option<Stop<'a>>,
+    /// No other rule can.
+    is_final: bool,
+    why: &'static str,
+}
+
+impl<'a> Refusal<'a> {
+    fn new(stop: Stop<'a>, why: &'static str) -> Self {
+        Self {
+            stop: Some(stop),
+            is_final: false,
+            why,
+        }
+    }
+
+    fn last(stop: Stop<'a>, why: &'static str) -> Self {
+        Self {
+            is_final: true,
+            ..Self::new(stop, why)
+        }
+    }
+
+    /// For a rule that was only worth a try, so that its failure says nothing of the frame.
+    fn silent(why: &'static str) -> Self {
+        Self {
+            stop: None,
+            is_final: false,
+            why,
+        }
+    }
+}
+
+/// A rule that has been applied, with what is needed to judge its result.
+struct Trial<'a> {
+    place: Place<'a>,
+    rule: ShortRule,
+    method: Method,
+    /// The question that the rule was the answer to.
+    question: Option<Question>,
+    /// Present if the rule is subject to the cross-check.
+    function: Option<FunctionTag>,
+    /// The caller jumped here, so no call precedes its address.
+    is_jumped_to: bool,
 }
 
 impl<'a> Walk<'a, '_> {
@@ -26,16 +69,19 @@ impl<'a> Walk<'a, '_> {
         let want = |wanted| Stop::wanting(wanted, here.address);
         let place = Place::of(self.space, arch, self.address()).map_err(want)?;
         let (mut from, mut reason) = (Evidence::FIRST, None);
+        self.memo.counters.full_steps += 1;
         loop {
+            if self.observer.is_some() && from <= Evidence::Tables {
+                self.tell_of_overruled_row(place, from);
+            }
             let answer = self.memo.at(arch, place, from).map_err(want)?;
-            let evidence = answer.evidence;
-            from = evidence.next();
+            from = answer.evidence.next();
             if answer.is_damaged {
                 reason = Some(Stop::new(End::BadUnwindInfo, here.address));
             }
             let settled;
-            let rule = match answer.outcome {
-                Outcome::Rule(ref rule) => rule,
+            let (rule, question) = match answer.outcome {
+                Outcome::Rule(ref rule) => (rule, None),
                 Outcome::End(End::NoUnwindInfo) => return Err(reason.unwrap_or(here)),
                 Outcome::End(end) => return Err(Stop { end, ..here }),
                 // The answer may lie in a register that packed rules have skipped.
@@ -45,13 +91,21 @@ impl<'a> Walk<'a, '_> {
                 Outcome::Ask(question) => {
                     settled = question.settle(&self.registers, self.exact, self.memory);
                     match &settled {
-                        Some(Ok(rule)) => rule,
+                        Some(Ok(rule)) => (rule, Some(question)),
                         &Some(Err(end)) => return Err(Stop { end, ..here }),
                         None => continue,
                     }
                 }
             };
-            let (mut method, cfa) = (evidence.method(rule.entered_by), rule.cfa);
+            let evidence = answer.evidence;
+            let mut trial = Trial {
+                place,
+                rule: rule.short(arch.facts()),
+                method: evidence.method(rule.entered_by),
+                question,
+                function: answer.function.filter(|_| self.exact),
+                is_jumped_to: quirks::is_lock_stub(rule),
+            };
             let (registers, memory) = (&self.registers, self.memory);
             let caller = Callee {
                 registers,
@@ -60,78 +114,118 @@ impl<'a> Walk<'a, '_> {
             }
             .caller(rule);
             if let Some(observer) = &mut self.observer {
-                observer.tried(place, method, rule);
+                observer.tried(place, trial.method, rule);
             }
-            // What only looked like a signal frame is none, unless it leads to code.
-            let leads_to_code = |caller: &Registers| self.space.lookup(caller.pc()).is_some();
-            if evidence == Evidence::Thread && !caller.as_ref().is_ok_and(leads_to_code) {
-                continue;
+            // OCaml marks its switches as signal frames, so that gdb lets sp fall.
+            if question.is_none() && self.has_left_stack(place, trial.rule.cfa, &caller) {
+                (trial.rule.entered_by, self.switched) = (EnteredBy::StackSwitch, true);
+                trial.method = evidence.method(EnteredBy::StackSwitch);
             }
-            let is_switch = self.has_left_stack(place, cfa, &caller);
-            if is_switch {
-                // OCaml marks its switches as signal frames, so that gdb lets sp fall.
-                method = evidence.method(EnteredBy::StackSwitch);
-                self.switched = true;
-            }
-            match caller
-                .map_err(|fault| self.failure(fault))
-                .and_then(|to| self.enter(to, method, is_switch))
+            let refusal = match caller
+                .map_err(|fault| self.refusal(&trial, fault))
+                .and_then(|to| self.enter(&trial, to))
             {
-                Ok(()) => return Ok(method),
-                // A frame pointer that leads nowhere was probably none, and its fault means nothing.
-                Err(Failure::Impossible(_)) if method == Method::FramePointer => {}
-                Err(Failure::Impossible(stop)) => reason = reason.or(Some(stop)),
-                Err(Failure::Final(stop)) => return Err(stop),
+                Ok(()) => return Ok(trial.method),
+                Err(refusal) => refusal,
+            };
+            if let Some(observer) = &mut self.observer {
+                observer.refused(refusal.why);
+            }
+            match refusal.stop {
+                Some(stop) if refusal.is_final => return Err(stop),
+                // A frame pointer that leads nowhere was probably none, and the same goes for a guessed frame.
+                _ if trial.method == Method::FramePointer || question.is_some() => {}
+                stop => reason = reason.or(stop),
             }
         }
     }
 
+    /// Shows the observer the row of a table that the lookup has passed over for the code.
+    #[cold]
+    fn tell_of_overruled_row(&mut self, place: Place<'a>, from: Evidence) {
+        let answer = self.memo.at(self.registers.arch(), place, from);
+        if answer.is_ok_and(|answer| answer.evidence > Evidence::Tables)
+            && let Some(rule) = place
+                .site()
+                .and_then(|site| self.memo.lookup.table_rule(&site))
+            && let Some(observer) = &mut self.observer
+        {
+            observer.tried(place, Method::Cfi, &rule);
+            observer.refused("the code shows that the row does not hold at this instruction");
+        }
+    }
+
     /// Makes `caller` the current frame, if it can be true.
-    fn enter(
-        &mut self,
-        mut caller: Registers,
-        method: Method,
-        is_switch: bool,
-    ) -> Result<(), Failure<'a>> {
-        let (arch, sp) = (caller.arch(), self.registers.sp());
-        let exact = if method == Method::Signal {
-            self.switched |= caller.sp().wrapping_sub(sp) > MAX_SIGNAL_FRAME;
+    fn enter(&mut self, trial: &Trial<'a>, mut caller: Registers) -> Result<(), Refusal<'a>> {
+        let (sp, state_bits) = (self.registers.sp(), caller.arch().facts().state_bits);
+        let exact = if trial.rule.entered_by == EnteredBy::Signal {
+            if trial.question.is_some() && self.space.lookup(caller.pc()).is_none() {
+                return Err(Refusal::silent(
+                    "what looks like a signal frame leads to no code",
+                ));
+            }
+            // A signal frame is smaller than this distance, so the handler had a stack of its own.
+            self.switched |= caller.sp() < sp || is_far(sp, caller.sp());
             true
         } else {
             // A function that keeps its return address in a register may have no frame.
-            let frameless = caller.sp() == sp && (self.exact || caller.pc() != self.registers.pc());
-            if caller.sp() <= sp && !frameless && !is_switch {
-                return Err(Failure::Impossible(self.stop(End::NoProgress)));
+            let is_frameless =
+                caller.sp() == sp && (self.exact || caller.pc() != self.registers.pc());
+            let may_fall = trial.rule.entered_by == EnteredBy::StackSwitch
+                && (self.switched || self.has_all_memory);
+            if caller.sp() <= sp && !is_frameless && !may_fall {
+                return Err(Refusal::new(
+                    self.stop(End::NoProgress),
+                    "the caller's frame would not lie above this one",
+                ));
             }
-            if method == Method::FramePointer && self.passes_over_frames(&caller) {
-                return Err(Failure::Impossible(self.stop(End::NoUnwindInfo)));
+            if trial.method == Method::FramePointer && self.passes_over_frames(&caller) {
+                return Err(Refusal::silent(
+                    "other frames seem to lie between sp and the frame pointer",
+                ));
             }
-            self.is_trampoline(&caller, method)?
+            self.judge_return_address(trial, &caller)? == ReturnSite::Trampoline
         };
         if exact {
-            caller.set_pc(caller.pc() & !arch.facts().state_bits);
+            caller.set_pc(caller.pc() & !state_bits);
         }
         (self.registers, self.exact) = (caller, exact);
         Ok(())
     }
 
-    /// Whether the return address in `caller` is the start of a trampoline, and not the end of a call. It
-    /// is an error if it can be neither.
-    fn is_trampoline(&mut self, caller: &Registers, method: Method) -> Result<bool, Failure<'a>> {
-        let (arch, here) = (caller.arch(), self.stop(End::NoUnwindInfo));
-        match Place::of(self.space, arch, CodeAddress::Return(caller.pc())) {
-            Ok(Place::Module(site))
-                if method == Method::FramePointer && self.memo.call_stays_in_module(&site) =>
-            {
-                Err(Failure::Impossible(here))
+    /// What lies at the return address in `caller`. It is an error if no function can return there.
+    fn judge_return_address(
+        &mut self,
+        trial: &Trial<'a>,
+        caller: &Registers,
+    ) -> Result<ReturnSite, Refusal<'a>> {
+        let (arch, here) = (caller.arch(), self.stop(End::BadUnwindInfo));
+        let want = |wanted| {
+            Refusal::last(
+                Stop::wanting(wanted, here.address),
+                "a part of a binary is not loaded",
+            )
+        };
+        let is_wild = trial.question == Some(Question::WildCall);
+        let place = Place::of(self.space, arch, CodeAddress::Return(caller.pc()));
+        let found = match place {
+            Err(wanted) if is_wild => return Err(want(wanted)),
+            Ok(Place::Module(site)) if is_wild && self.was_called_from(&site, caller) => {
+                self.memo.lookup.return_site(&site).map_err(want)?
             }
-            Ok(Place::Module(site)) => match self.memo.lookup.return_site(&site) {
-                Ok(ReturnSite::Impossible) => {
-                    Err(Failure::Impossible(self.stop(End::BadUnwindInfo)))
-                }
-                Ok(site) => Ok(site == ReturnSite::Trampoline),
-                Err(wanted) => Err(Failure::Final(Stop::wanting(wanted, here.address))),
-            },
+            _ if is_wild => {
+                return Err(Refusal::silent("nothing shows that a call led to this pc"));
+            }
+            Ok(Place::Module(_)) if trial.is_jumped_to => ReturnSite::AfterCall,
+            Ok(Place::Module(site))
+                if trial.method == Method::FramePointer
+                    && self.memo.call_stays_in_module(&site) =>
+            {
+                return Err(Refusal::silent(
+                    "the call before the return address cannot have entered generated code",
+                ));
+            }
+            Ok(Place::Module(site)) => self.memo.lookup.return_site(&site).map_err(want)?,
             // No call ends at a mapping's first byte, but a page of trampolines may begin with one.
             Ok(Place::Unmapped)
                 if self.space.lookup(caller.pc()).is_some()
@@ -139,32 +233,133 @@ impl<'a> Walk<'a, '_> {
                         .settle(caller, false, self.memory)
                         .is_some() =>
             {
-                Ok(true)
+                ReturnSite::Trampoline
             }
             Ok(Place::Unmapped) => {
+                if let (0, Place::Module(site)) = (caller.pc(), trial.place)
+                    && trial.method != Method::FramePointer
+                    && self.memo.lookup.is_root_at_zero(&site).map_err(want)?
+                {
+                    return Err(Refusal::last(
+                        Stop {
+                            end: End::Root,
+                            ..here
+                        },
+                        "a thread began here, with no return address",
+                    ));
+                }
                 let address = caller.pc() & !arch.facts().state_bits;
-                Err(Failure::Impossible(Stop::new(End::Unmapped, address)))
+                return Err(Refusal::new(
+                    Stop::new(End::Unmapped, address),
+                    "the return address is not in executable memory",
+                ));
             }
             // With no code to check it by, the rule's word stands.
-            Ok(Place::Generated | Place::Missing) | Err(Wanted(..)) => Ok(false),
+            Ok(Place::Generated | Place::Missing) | Err(Wanted(..)) => ReturnSite::AfterCall,
+        };
+        if found == ReturnSite::Impossible {
+            return Err(Refusal::new(here, "no call precedes the return address"));
+        }
+        match self
+            .is_row_false(trial, place.ok().and_then(Place::site))
+            .map_err(want)?
+        {
+            true => Err(Refusal::new(
+                here,
+                "the code moves sp in a way that the CFI does not describe",
+            )),
+            false => Ok(found),
         }
     }
 
-    fn failure(&self, fault: Fault) -> Failure<'a> {
-        match fault {
-            Fault::Unreadable(at) if self.switched => {
-                Failure::Final(Stop::new(End::StackSwitch, at))
+    /// Whether the code shows that the row at a pc is false. `call` is the return address that the row gave.
+    fn is_row_false(
+        &mut self,
+        trial: &Trial<'a>,
+        call: Option<Site<'a>>,
+    ) -> Result<bool, Wanted<'a>> {
+        let (arch, rule) = (self.registers.arch(), &trial.rule);
+        let (Some(function), Some(site), Some(offset)) = (
+            trial.function,
+            trial.place.site(),
+            rule.cfa.offset_from(arch.facts().sp),
+        ) else {
+            return Ok(false);
+        };
+        let in_register = matches!(rule.return_address, Recover::Register { .. });
+        let check = CrossCheck::needed(
+            function,
+            in_register,
+            call.as_ref().map_or(FunctionTag::ANY, called_at),
+        );
+        let fit = check.map_or(Fit::Good, |check| {
+            self.memo.lookup.cross_check(&site, offset, check)
+        });
+        if fit == Fit::Good {
+            return Ok(false);
+        }
+        let answer = self.memo.at(arch, trial.place, Evidence::Code)?;
+        Ok(match (&answer.outcome, answer.evidence) {
+            (Outcome::Rule(code), Evidence::Code) => code.cfa != rule.cfa,
+            _ if fit == Fit::Bad => true,
+            // A function that jumps nowhere cannot have led here.
+            _ => {
+                check == Some(CrossCheck::Long)
+                    && call.is_some_and(|call| self.memo.call_stays_in_module(&call))
             }
-            Fault::Unreadable(at) if at < self.registers.sp() => {
-                Failure::Impossible(Stop::new(End::SnapshotExhausted, at))
+        })
+    }
+
+    fn refusal(&self, trial: &Trial<'a>, fault: Fault) -> Refusal<'a> {
+        let (sp, facts) = (self.registers.sp(), self.registers.arch().facts());
+        let at = match fault {
+            _ if trial.question.is_some() => {
+                return Refusal::silent("the stack does not hold such a frame");
             }
-            Fault::Unreadable(at) => Failure::Final(Stop::new(End::SnapshotExhausted, at)),
+            Fault::Unreadable(at) => at,
             // The register may only have been skipped, in which case the walk starts again.
-            Fault::RegisterMissing if self.partial => {
-                Failure::Final(self.stop(End::RegisterMissing))
+            Fault::RegisterMissing => {
+                let refusal = Refusal::new(
+                    self.stop(End::RegisterMissing),
+                    "it needs a register whose value is not known",
+                );
+                return Refusal {
+                    is_final: self.partial,
+                    ..refusal
+                };
             }
-            Fault::RegisterMissing => Failure::Impossible(self.stop(End::RegisterMissing)),
-            Fault::Damaged => Failure::Impossible(self.stop(End::BadUnwindInfo)),
+            Fault::Damaged => {
+                return Refusal::new(self.stop(End::BadUnwindInfo), "its expression is damaged");
+            }
+        };
+        // `snapshot_exhausted` promises that a larger snapshot would have gone on.
+        let (other_stack, is_off_stack) =
+            (Stop::new(End::StackSwitch, at), at < sp || is_far(sp, at));
+        let is_garbage = match trial.method {
+            Method::FramePointer => is_off_stack || !at.is_multiple_of(facts.word.into()),
+            _ => trial.rule.cfa.offset_from(facts.sp).is_none() && at.abs_diff(sp) > MAX_FRAME,
+        };
+        if self.switched {
+            Refusal::last(other_stack, "it reads a stack that is not at hand")
+        } else if trial.rule.entered_by == EnteredBy::StackSwitch && is_off_stack {
+            Refusal::new(other_stack, "it reads a stack that is not at hand")
+        } else if is_garbage {
+            Refusal::new(
+                self.stop(End::BadUnwindInfo),
+                "its register does not point into this stack",
+            )
+        } else if at >= sp {
+            Refusal::last(
+                Stop::new(End::SnapshotExhausted, at),
+                "it reads beyond the snapshot",
+            )
+        } else if sp - at <= RED_ZONE {
+            Refusal::new(
+                self.stop(End::RegisterMissing),
+                "the value is in the red zone, which the snapshot lacks",
+            )
+        } else {
+            Refusal::new(self.stop(End::NoProgress), "it reads below sp")
         }
     }
 }

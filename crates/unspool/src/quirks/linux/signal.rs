@@ -36,14 +36,21 @@ fn trampolines(arch: Arch) -> &'static [Trampoline] {
             &[(b"\xb8\xad\0\0\0", X86), (b"\xcd\x80", X86)],
         ],
         Arch::Aarch64 => &[&[(b"\x68\x11\x80\xd2", AARCH64), (b"\x01\0\0\xd4", AARCH64)]],
-        // Thumb-2, Thumb and ARM.
+        // The C libraries' and the kernels' in Thumb-2, Thumb and ARM. The kernels also put the number in the
+        // `svc`, for the old ABI (arch/arm/kernel/sigreturn_codes.S, arch/arm64/kernel/sigreturn32.S).
         Arch::Arm => &[
             &[(b"\x4f\xf0\x77\x07", ARM_PLAIN), (b"\0\xdf", ARM_PLAIN)],
             &[(b"\x77\x27", ARM_PLAIN), (b"\0\xdf", ARM_PLAIN)],
+            &[(b"\x77\x27", ARM_PLAIN), (b"\x77\xdf", ARM_PLAIN)],
             &[(b"\x77\x70\xa0\xe3", ARM_PLAIN), (b"\0\0\0\xef", ARM_PLAIN)],
+            &[(b"\x77\x70\xa0\xe3", ARM_PLAIN), (b"\x77\0\0\xef", ARM_PLAIN)],
+            &[(b"\x77\x70\xa0\xe3", ARM_PLAIN), (b"\x77\0\x90\xef", ARM_PLAIN)],
             &[(b"\x4f\xf0\xad\x07", ARM), (b"\0\xdf", ARM)],
             &[(b"\xad\x27", ARM), (b"\0\xdf", ARM)],
+            &[(b"\xad\x27", ARM), (b"\xad\xdf", ARM)],
             &[(b"\xad\x70\xa0\xe3", ARM), (b"\0\0\0\xef", ARM)],
+            &[(b"\xad\x70\xa0\xe3", ARM), (b"\xad\0\0\xef", ARM)],
+            &[(b"\xad\x70\xa0\xe3", ARM), (b"\xad\0\x90\xef", ARM)],
         ],
         Arch::Riscv64 => &[
             &[(b"\x93\x08\xb0\x08", RISCV64), (b"\x73\0\0\0", RISCV64)],

@@ -241,7 +241,7 @@ impl Query<'_> {
         if !self.is_proven(origin, start) && !start::is_called(program, origin) {
             return None;
         }
-        if !state.cloned {
+        if !state.circumstances.cloned {
             return derive::from_start(program, state).map(Analysis::Rule);
         }
         // After a clone, only the parent's path returns. The ABI has a new thread clear its frame pointer.

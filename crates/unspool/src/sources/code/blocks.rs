@@ -4,26 +4,28 @@ use alloc::vec::Vec;
 
 use super::ir::Position;
 use super::state::State;
+use super::stored::{Store, Stored};
 
 /// The most jump targets in one exploration. Paths to further ones are not followed.
 const MAX_BLOCKS: usize = 1024;
 
 /// A run of instructions from a jump target. It goes on past branches, up to the next target.
-pub(super) struct Block {
-    pub position: Position,
+struct Block {
+    position: Position,
     /// The address after the last instruction that has been run.
     end: u64,
     state: u16,
     waiting: bool,
     /// Another block had already run through here when this one was found.
-    pub splits: bool,
+    splits: bool,
 }
 
 /// Both lists keep the capacity that they are made with, so nothing here allocates.
 pub(super) struct Blocks {
     /// By position.
     blocks: Vec<Block>,
-    states: Vec<State>,
+    states: Vec<Stored>,
+    store: Store,
 }
 
 impl Blocks {
@@ -31,12 +33,14 @@ impl Blocks {
         Self {
             blocks: Vec::with_capacity(MAX_BLOCKS),
             states: Vec::with_capacity(MAX_BLOCKS),
+            store: Store::new(),
         }
     }
 
     pub fn clear(&mut self) {
         self.blocks.clear();
         self.states.clear();
+        self.store.clear();
     }
 
     fn search(&self, position: Position) -> Result<usize, usize> {
@@ -54,17 +58,35 @@ impl Blocks {
             .map_or(u64::MAX, |block| block.position.address)
     }
 
-    pub fn get(&mut self, position: Position) -> Option<(&mut Block, &mut State)> {
-        let index = self.search(position).ok()?;
-        let block = &mut self.blocks[index];
-        let state = &mut self.states[usize::from(block.state)];
-        Some((block, state))
+    pub fn contains(&self, position: Position) -> bool {
+        self.search(position).is_ok()
     }
 
-    /// Adds a block that waits to be run. False if there is no room.
-    pub fn insert(&mut self, position: Position, state: &State) -> bool {
+    /// Copies out the state of the block at a position, if there is one, and says whether another block had run through there.
+    pub fn load(&self, position: Position, state: &mut State) -> Option<bool> {
+        let block = &self.blocks[self.search(position).ok()?];
+        self.store
+            .load(&self.states[usize::from(block.state)], state);
+        Some(block.splits)
+    }
+
+    /// Gives a block the state that merging has made of its own, and has it run again.
+    pub fn update(&mut self, position: Position, state: &State) {
+        if let Ok(index) = self.search(position) {
+            let block = &mut self.blocks[index];
+            self.store
+                .update(&mut self.states[usize::from(block.state)], state);
+            block.waiting = true;
+        }
+    }
+
+    /// Adds a block that waits to be run, if there is room. `sp` is the number of that register.
+    pub fn insert(&mut self, position: Position, state: &State, sp: u8) {
         let (Err(index), true) = (self.search(position), self.blocks.len() < MAX_BLOCKS) else {
-            return false;
+            return;
+        };
+        let Some(stored) = self.store.add(state, sp) else {
+            return;
         };
         // A block that ran through here must run again, to bring its state to the new one.
         let mut splits = false;
@@ -81,8 +103,7 @@ impl Blocks {
             splits,
         };
         self.blocks.insert(index, block);
-        self.states.push(state.clone());
-        true
+        self.states.push(stored);
     }
 
     pub fn set_end(&mut self, position: Position, end: u64) {
@@ -93,20 +114,16 @@ impl Blocks {
 
     /// Takes the waiting block that is first from `origin` up: in compiled code, most of the paths
     /// to a block have then been seen.
-    pub fn take(&mut self, origin: u64) -> Option<(Position, &State)> {
+    pub fn take(&mut self, origin: u64, state: &mut State) -> Option<Position> {
         let first = self
             .blocks
             .partition_point(|block| block.position.address < origin);
         let (below, above) = self.blocks.split_at_mut(first);
         let block = above.iter_mut().chain(below).find(|block| block.waiting)?;
         block.waiting = false;
-        Some((block.position, &self.states[usize::from(block.state)]))
-    }
-}
-
-impl Block {
-    pub fn run_again(&mut self) {
-        self.waiting = true;
+        self.store
+            .load(&self.states[usize::from(block.state)], state);
+        Some(block.position)
     }
 }
 

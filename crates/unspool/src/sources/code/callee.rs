@@ -13,7 +13,7 @@ const MAX_DEPTH: u8 = 4;
 const MAX_PATHS: usize = 48;
 /// The most instructions read for one call, those of the callee's callees included.
 const MAX_STEPS: u16 = 1500;
-const REMEMBERED: usize = 1024;
+const REMEMBERED: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Outcome {

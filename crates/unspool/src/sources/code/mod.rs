@@ -6,6 +6,7 @@
 //! to believe. Nothing allocates once the [`Scratch`] exists, and all of it runs under one budget.
 
 mod aarch64;
+mod ahead;
 mod analysis;
 mod arm;
 mod blocks;
@@ -19,12 +20,14 @@ mod oracle;
 mod other_stack;
 mod program;
 pub(crate) mod reach;
+mod results;
 mod risc;
 #[cfg(test)]
 mod risc_tests;
 mod riscv64;
 mod start;
 mod state;
+mod stored;
 mod switch;
 #[cfg(test)]
 #[rustfmt::skip] // A line of code to a function reads better than a line to an instruction.
@@ -36,10 +39,12 @@ use alloc::boxed::Box;
 
 use super::{Coverage, Image, Row, Source, Validity};
 use crate::rule::{CodeAddress, Columns, End, Rule};
+pub(crate) use ahead::{call_target, follow_sp, may_return};
 use analysis::{BUDGET, Query};
 use ir::{Flow, Instruction, Reg};
 pub(crate) use other_stack::leaves_stack;
 pub(crate) use program::Program;
+pub(crate) use results::{CallTarget, Run};
 
 /// What the code says of the frame at an address.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -37,7 +37,10 @@ impl<'a> Program<'a> {
     /// Lowers the instruction at a position. False if there is none.
     pub fn decode(self, at: Position, instruction: &mut Instruction) -> bool {
         instruction.clear();
-        (self.isa.decode)(self.image, at, instruction) && instruction.next.address > at.address
+        // Zeros stand in for code that was left out, or lie between functions. On x86 and ARM they would decode.
+        !self.image.code(at.address).starts_with(&[0; 4])
+            && (self.isa.decode)(self.image, at, instruction)
+            && instruction.next.address > at.address
     }
 
     /// Splits a function's address or a return address from its state bits.

@@ -2,7 +2,7 @@
 
 use super::Program;
 use super::ir::{Condition, Op, Reg, T1};
-use super::value::{Base, Symbol, TableEntry, Value};
+use super::value::{Base, EntryFormat, Symbol, TableEntry, Value};
 
 const REGISTERS: usize = T1 as usize + 1;
 /// Stack slots remembered at once. No ABI has more than 14 registers to save.
@@ -41,10 +41,16 @@ pub(super) struct State {
     registers: [Value; REGISTERS],
     slots: [Slot; MAX_SLOTS],
     slot_count: u8,
+    last_load: Option<MemoryOperand>,
+    pub circumstances: Circumstances,
+}
+
+/// What a state has beside its registers and slots.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Circumstances {
     /// The exploration began at a function's start, so only what it stores is on the stack.
     from_start: bool,
     flags: Option<Comparison>,
-    last_load: Option<MemoryOperand>,
     /// A word of memory that a comparison has just shown to be an index.
     bounded: Option<(MemoryOperand, Value)>,
     pub suspect: Option<Suspect>,
@@ -71,20 +77,15 @@ impl State {
             }),
             slots: [empty; MAX_SLOTS],
             slot_count: 0,
-            from_start: false,
-            flags: None,
             last_load: None,
-            bounded: None,
-            suspect: None,
-            misaligned: false,
-            cloned: false,
+            circumstances: Circumstances::default(),
         }
     }
 
     /// The state at a function's first instruction.
     pub fn at_start(program: Program<'_>) -> Self {
         let mut state = Self::anywhere();
-        state.from_start = true;
+        state.circumstances.from_start = true;
         state.clobber(!program.kept_by_calls());
         let address = Base::RETURN_ADDRESS.value();
         match program.facts.lr {
@@ -92,6 +93,22 @@ impl State {
             None => state.store(program, program.first_sp(), address, program.facts.word),
         }
         state
+    }
+
+    /// Makes it know only these registers and slots.
+    pub fn restore(
+        &mut self,
+        registers: impl Iterator<Item = (Reg, Value)>,
+        slots: impl Iterator<Item = Slot>,
+        circumstances: Circumstances,
+    ) {
+        self.registers.fill(Value::Unknown);
+        registers.for_each(|(register, value)| self.registers[usize::from(register)] = value);
+        self.slot_count = 0;
+        for (place, slot) in self.slots.iter_mut().zip(slots) {
+            (*place, self.slot_count) = (slot, self.slot_count + 1);
+        }
+        (self.last_load, self.circumstances) = (None, circumstances);
     }
 
     pub fn get(&self, register: Reg) -> Value {
@@ -106,9 +123,12 @@ impl State {
             *place = value;
         }
         // A temporary is reused at once, and the comparison has what it needs of one.
-        self.flags
+        self.circumstances
+            .flags
             .take_if(|flags| register < 32 && (flags.left == register || flags.right == register));
-        self.bounded.take_if(|((base, _), _)| *base == register);
+        self.circumstances
+            .bounded
+            .take_if(|((base, _), _)| *base == register);
     }
 
     pub fn sp(&self, program: Program<'_>) -> Option<Symbol> {
@@ -229,7 +249,7 @@ impl State {
                     _ => None,
                 };
                 let place = self.last_load.filter(|_| left >= 32);
-                self.flags = Some(Comparison {
+                self.circumstances.flags = Some(Comparison {
                     left,
                     right,
                     place,
@@ -238,7 +258,7 @@ impl State {
                 return;
             }
             Op::ClobberFlags => {
-                self.flags = None;
+                self.circumstances.flags = None;
                 return;
             }
         };
@@ -252,7 +272,11 @@ impl State {
         size: u8,
         signed: bool,
     ) -> Value {
-        if let Some((_, index)) = self.bounded.filter(|&(bounded, _)| bounded == place) {
+        if let Some((_, index)) = self
+            .circumstances
+            .bounded
+            .filter(|&(bounded, _)| bounded == place)
+        {
             return index;
         }
         let whole = size == program.facts.word;
@@ -260,7 +284,7 @@ impl State {
             Value::Symbol(address) if whole => {
                 match self.slots().iter().find(|slot| slot.address == address) {
                     Some(slot) => slot.value,
-                    None if self.from_start => Value::Unknown,
+                    None if self.circumstances.from_start => Value::Unknown,
                     None => address.first_contents().map_or(Value::Unknown, Base::value),
                 }
             }
@@ -268,8 +292,7 @@ impl State {
             Value::InTable { table, count } => Value::Entry(TableEntry {
                 table,
                 count,
-                size,
-                signed,
+                format: EntryFormat::new(size, signed),
                 shift: 0,
                 plus: 0,
             }),
@@ -280,7 +303,7 @@ impl State {
     fn store(&mut self, program: Program<'_>, address: Symbol, value: Value, size: u8) {
         let word = program.facts.word;
         let overlap = 1 - i32::from(word)..i32::from(size);
-        self.bounded = None;
+        self.circumstances.bounded = None;
         self.retain(|slot| {
             !slot
                 .address
@@ -328,8 +351,8 @@ impl State {
     /// Forgets what a callee may change.
     pub fn enter_call(&mut self, program: Program<'_>) {
         self.clobber(!program.kept_by_calls());
-        self.flags = None;
-        self.bounded = None;
+        self.circumstances.flags = None;
+        self.circumstances.bounded = None;
         if let Some(sp) = self.sp(program) {
             self.retain(|slot| slot.address.above(sp).is_none_or(|distance| distance >= 0));
         }
@@ -337,13 +360,13 @@ impl State {
 
     /// Learns from a condition that holds on the path taken.
     pub fn assume(&mut self, program: Program<'_>, condition: Condition) {
-        self.bounded = None;
+        self.circumstances.bounded = None;
         let Some(Comparison {
             left,
             right,
             place,
             constant,
-        }) = self.flags
+        }) = self.circumstances.flags
         else {
             return;
         };
@@ -362,7 +385,7 @@ impl State {
             _ => return,
         };
         match (Value::index_below(count), place) {
-            (Some(index), Some(place)) => self.bounded = Some((place, index)),
+            (Some(index), Some(place)) => self.circumstances.bounded = Some((place, index)),
             (Some(index), None) if left < 32 && left != sp => {
                 self.registers[usize::from(left)] = index
             }
@@ -397,16 +420,19 @@ impl State {
         self.retain(|slot| other.slots().contains(slot));
         changed |= before != self.slot_count;
         changed |= self
+            .circumstances
             .flags
-            .take_if(|flags| Some(*flags) != other.flags)
+            .take_if(|flags| Some(*flags) != other.circumstances.flags)
             .is_some();
         changed |= self
+            .circumstances
             .bounded
-            .take_if(|bounded| Some(*bounded) != other.bounded)
+            .take_if(|bounded| Some(*bounded) != other.circumstances.bounded)
             .is_some();
-        changed |= (self.misaligned && !other.misaligned) || (other.cloned && !self.cloned);
-        self.misaligned &= other.misaligned;
-        self.cloned |= other.cloned;
+        changed |= (self.circumstances.misaligned && !other.circumstances.misaligned)
+            || (other.circumstances.cloned && !self.circumstances.cloned);
+        self.circumstances.misaligned &= other.circumstances.misaligned;
+        self.circumstances.cloned |= other.circumstances.cloned;
         changed
     }
 }

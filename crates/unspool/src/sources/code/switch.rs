@@ -43,11 +43,11 @@ impl Switch {
             Value::Entry(TableEntry {
                 table,
                 plus,
-                size,
                 shift,
-                signed,
+                format,
                 ..
             }) => {
+                let (size, signed) = (format.size(), format.is_signed());
                 let bytes = program
                     .image
                     .data(widen(table).wrapping_add(index * u64::from(size)));

@@ -9,6 +9,7 @@ const OPAQUE: u16 = 0x4000;
 
 /// A value in terms of the registers and memory at the point where an exploration began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)] // With that of `Base`, it leaves a `Value` room for its tag in sixteen bytes.
 pub(super) struct Symbol {
     pub base: Base,
     pub offset: i32,
@@ -16,11 +17,22 @@ pub(super) struct Symbol {
 
 /// A register's first value, then up to two loads: `*(*(root + path[0]) + path[1])`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub(super) struct Base {
+    loads: Loads,
     root: u16,
-    loads: u8,
     path: [i32; 2],
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+enum Loads {
+    None,
+    One,
+    Two,
+}
+
+const _: () = assert!(size_of::<Value>() == 16);
 
 impl Base {
     pub const RETURN_ADDRESS: Self = Self::named(RETURN_ADDRESS);
@@ -28,7 +40,7 @@ impl Base {
     const fn named(root: u16) -> Self {
         Self {
             root,
-            loads: 0,
+            loads: Loads::None,
             path: [0; 2],
         }
     }
@@ -49,7 +61,7 @@ impl Base {
 
     /// The register whose first value this is.
     pub fn register(self) -> Option<Reg> {
-        (self.loads == 0 && self.root < 32).then_some(self.root as Reg)
+        (self.loads == Loads::None && self.root < 32).then_some(self.root as Reg)
     }
 
     pub fn is_opaque(self) -> bool {
@@ -58,8 +70,8 @@ impl Base {
 
     /// The address that this was loaded from.
     pub fn source(mut self) -> Option<Symbol> {
-        self.loads = self.loads.checked_sub(1)?;
-        let offset = core::mem::take(&mut self.path[usize::from(self.loads)]);
+        self.loads = [None, Some(Loads::None), Some(Loads::One)][self.loads as usize]?;
+        let offset = core::mem::take(&mut self.path[self.loads as usize]);
         Some(Symbol { base: self, offset })
     }
 
@@ -76,8 +88,8 @@ impl Symbol {
     /// What this address held when the exploration began.
     pub fn first_contents(self) -> Option<Base> {
         let mut base = self.base;
-        *base.path.get_mut(usize::from(base.loads))? = self.offset;
-        base.loads += 1;
+        *base.path.get_mut(base.loads as usize)? = self.offset;
+        base.loads = [Loads::One, Loads::Two][base.loads as usize];
         (base.root < 32).then_some(base)
     }
 
@@ -100,9 +112,27 @@ pub(super) struct TableEntry {
     pub plus: u32,
     /// Zero if unknown.
     pub count: u16,
-    pub size: u8,
     pub shift: u8,
-    pub signed: bool,
+    pub format: EntryFormat,
+}
+
+/// The size of an entry, negated if it is signed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct EntryFormat(i8);
+
+impl EntryFormat {
+    pub fn new(size: u8, signed: bool) -> Self {
+        let size = size.min(64) as i8;
+        Self(if signed { -size } else { size })
+    }
+
+    pub fn size(self) -> u8 {
+        self.0.unsigned_abs()
+    }
+
+    pub fn is_signed(self) -> bool {
+        self.0 < 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -194,7 +224,7 @@ impl Value {
             Self::Constant(value) => Self::Constant(value.wrapping_shl(by.into())),
             Self::Index { .. } => self,
             Self::Entry(entry)
-                if entry.plus == 0 && entry.shift == 0 && entry.size < 4 && by < 3 =>
+                if entry.plus == 0 && entry.shift == 0 && entry.format.size() < 4 && by < 3 =>
             {
                 Self::Entry(TableEntry { shift: by, ..entry })
             }
@@ -206,10 +236,13 @@ impl Value {
         match self {
             Self::Constant(value) => Self::Constant(extend(value as u64, size, signed) as i64),
             Self::Index { .. } => self,
-            Self::Entry(entry) if entry.size == size && entry.plus == 0 => {
-                Self::Entry(TableEntry { signed, ..entry })
+            Self::Entry(entry) if entry.format.size() == size && entry.plus == 0 => {
+                Self::Entry(TableEntry {
+                    format: EntryFormat::new(size, signed),
+                    ..entry
+                })
             }
-            Self::Entry(entry) if entry.size < size => self,
+            Self::Entry(entry) if entry.format.size() < size => self,
             _ => Self::Unknown,
         }
     }

@@ -141,7 +141,7 @@ fn based_on_register(arch: Arch, block: Cursor<'_>) -> Option<(u8, i32, Slice<'_
     }
 }
 
-fn encoding(arch: Arch) -> gimli::Encoding {
+pub(super) fn encoding(arch: Arch) -> gimli::Encoding {
     gimli::Encoding {
         address_size: arch.facts().word,
         format: gimli::Format::Dwarf32,

@@ -9,6 +9,7 @@ mod cursor;
 mod decode;
 mod entry;
 pub(crate) mod expression;
+pub(crate) mod infix;
 mod program;
 mod table;
 #[cfg(test)]
@@ -24,8 +25,8 @@ use crate::support::overlap;
 type Slice<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 impl Source for Table {
-    fn function(&self, _: Image<'_>, address: u64) -> Coverage {
-        match self.find(address) {
+    fn function(&self, image: Image<'_>, address: u64) -> Coverage {
+        match self.find(image, address) {
             Some(fde) => Coverage::Function(fde.range),
             None => Coverage::Gap(self.gap(address)),
         }
@@ -39,7 +40,7 @@ impl Source for Table {
         address: CodeAddress,
     ) -> Option<Row<R>> {
         let (facts, instruction) = (self.arch.facts(), image.instruction(address));
-        let fde = self.find(instruction)?;
+        let fde = self.find(image, instruction)?;
         let (mut range, mut validity) = (0..0, Validity::Everywhere);
         let rule = match scratch.dwarf.row::<R>(&fde, instruction) {
             None => Err(End::BadUnwindInfo),

@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use super::cursor::{Bases, Cursor};
 use super::entry::{Cie, Dialect, Entry, read_fde};
-use crate::sources::Section;
+use crate::sources::{Image, Section};
 use crate::support::id::Counter;
 use crate::{Arch, Bytes};
 
@@ -21,6 +21,8 @@ pub(crate) struct Table {
     pub(super) section: Section,
     dialect: Dialect,
     index: Index,
+    /// The offset of the `.debug_frame` FDE at address 0 that may be of a real function.
+    at_zero: Option<usize>,
     /// The CIEs of a few FDEs, with their offsets. Most others are likely to share them.
     usual_cies: Vec<(usize, Cie)>,
 }
@@ -64,7 +66,7 @@ impl Table {
 
     /// The FDE that covers a module address. Of several, the one that starts last.
     #[inline]
-    pub(super) fn find(&self, address: u64) -> Option<Fde<'_>> {
+    pub(super) fn find(&self, image: Image<'_>, address: u64) -> Option<Fde<'_>> {
         let after = self.count_up_to(address);
         for position in (after.saturating_sub(MAX_HIDING_FDES)..after).rev() {
             let (start, offset) = self.entry(position)?;
@@ -75,7 +77,21 @@ impl Table {
                 return Some(fde);
             }
         }
-        None
+        self.at_zero
+            .and_then(|offset| self.find_at_zero(image, offset, address))
+    }
+
+    /// An FDE at address 0 counts only if the module has code there. Mostly it has none, or its ELF header.
+    #[cold]
+    fn find_at_zero(&self, image: Image<'_>, offset: usize, address: u64) -> Option<Fde<'_>> {
+        let has_code = !matches!(image.code(0), [] | [0x7f, b'E', b'L', b'F', ..]);
+        let fde = self
+            .read(offset)
+            .filter(|fde| has_code && fde.range.contains(&address))?;
+        Some(Fde {
+            unshadowed: fde.range.clone(),
+            ..fde
+        })
     }
 
     /// The number of FDEs.
@@ -104,13 +120,14 @@ impl Table {
             section,
             dialect,
             index: Index::Built(Vec::new()),
+            at_zero: None,
             usual_cies: Vec::new(),
         }
     }
 
     fn indexed(mut self) -> Self {
         let section = &*self.section.bytes;
-        let mut index = Vec::new();
+        let (mut index, mut at_zero) = (Vec::new(), Vec::new());
         let mut last_cie = (usize::MAX, None);
         let mut offset = 0;
         // After a damaged length, the next entry is looked for at each aligned offset.
@@ -134,15 +151,25 @@ impl Table {
             let fde = entry
                 .cie
                 .and_then(|_| read_fde(entry.body, cie, self.section.address));
-            if let Some((range, _)) =
-                fde.filter(|(range, _)| !range.is_empty() && !self.is_discarded(range))
-            {
-                index.push((range.start, offset));
+            match fde.filter(|(range, _)| !range.is_empty()) {
+                // Linkers leave the entries of functions that they dropped, at address 0.
+                Some((range, _)) if range.start == 0 && self.dialect == Dialect::DebugFrame => {
+                    at_zero.push((range.end, offset));
+                }
+                Some((range, _)) => index.push((range.start, offset)),
+                None => {}
             }
             offset = entry.body.end();
         }
         index.sort_unstable();
         index.shrink_to_fit();
+        // A real function at 0 ends where the next begins, but for padding, and no other can be as long.
+        at_zero.retain(|&(end, _)| index.first().is_none_or(|&(next, _)| end <= next));
+        at_zero.sort_unstable();
+        self.at_zero = match at_zero[..] {
+            [.., (shorter, _), (end, _)] if shorter == end => None,
+            _ => at_zero.last().map(|&(_, offset)| offset),
+        };
         self.index = Index::Built(index);
         self.with_usual_cies()
     }
@@ -163,11 +190,6 @@ impl Table {
     fn spread(&self) -> [usize; 4] {
         let count = self.len();
         [0, count / 3, count / 3 * 2, count.saturating_sub(1)]
-    }
-
-    /// Linkers leave the `.debug_frame` entries of functions that they dropped, at address 0.
-    fn is_discarded(&self, range: &Range<u64>) -> bool {
-        self.dialect == Dialect::DebugFrame && range.start == 0
     }
 
     /// Whether the linker's table describes this section, judged by a few of its entries.

@@ -2,9 +2,7 @@
 //! over to them wherever it cannot be sure of that.
 
 mod cache;
-mod confirm;
 mod history;
-mod rows;
 mod rules;
 mod run;
 mod stack;
@@ -12,13 +10,12 @@ mod windows;
 
 pub(crate) use run::Reached;
 
-use crate::rule::Packed;
 use crate::walk::memo::Memo;
-use crate::{AddressSpace, Arch, CodeAddress, End, Frame, Method, Registers, Snapshot};
+use crate::{AddressSpace, CodeAddress, Frame, Method, Registers, Snapshot};
 use history::History;
 use rules::{Caches, Rules};
 use stack::Stack;
-use windows::{Context, Spaces};
+use windows::Context;
 
 /// What packed rules start from.
 #[derive(Clone, Copy)]
@@ -45,18 +42,17 @@ impl Origin<'_> {
 
 pub(crate) struct FastPath {
     caches: Caches,
-    spaces: Spaces,
     history: History,
     /// How many snapshots have been prefetched and not yet walked.
     ahead: u8,
 }
 
 impl FastPath {
-    pub fn new() -> Self {
+    /// Takes about `bytes` of memory.
+    pub fn new(bytes: usize) -> Self {
         Self {
-            caches: Caches::new(),
-            spaces: Spaces::new(),
-            history: History::new(),
+            caches: Caches::new(bytes),
+            history: History::new(bytes / 9 * 2),
             ahead: 0,
         }
     }
@@ -73,21 +69,17 @@ impl FastPath {
     pub fn start(&mut self, memo: &mut Memo, origin: Origin<'_>, frames: &mut [Frame]) -> Reached {
         match self.ahead.checked_sub(1) {
             Some(ahead) => self.ahead = ahead,
+            // A thread's own stack is in the cache already.
+            None if origin.snapshot.raw().0.addr() as u64 == origin.snapshot.address() => {}
             None => self.history.prefetch(origin.snapshot),
         }
-        let (registers, arch) = (origin.registers, origin.registers.arch());
-        let (pc, sp) = (registers.pc() & !arch.facts().state_bits, registers.sp());
-        frames[0] = Frame::at(CodeAddress::Exact(pc), sp, Method::Sampled);
-        let reached = match arch.facts().word {
-            8 => self.run::<8>(memo, origin, frames, CodeAddress::Exact(pc)),
+        let (registers, facts) = (origin.registers, origin.registers.arch().facts());
+        let pc = CodeAddress::Exact(registers.pc() & !facts.state_bits);
+        frames[0] = Frame::at(pc, registers.sp(), Method::Sampled);
+        match facts.word {
+            8 => self.run::<8>(memo, origin, frames, pc),
             _ => self.resume(memo, origin, frames),
-        };
-        match reached.foretold {
-            _ if reached.end.is_none() => {}
-            Some(position) => self.history.note(sp, position),
-            None => self.remember(origin.space, arch, &frames[..reached.count], reached.end),
         }
-        reached
     }
 
     /// Adds to the first of the `frames`, which has the origin's registers.
@@ -103,63 +95,43 @@ impl FastPath {
         }
     }
 
-    /// Lets a finished walk predict later ones. An `end` is given if a packed rule led to it.
-    #[inline(never)]
-    pub fn remember(
-        &mut self,
-        space: &AddressSpace,
-        arch: Arch,
-        frames: &[Frame],
-        end: Option<End>,
-    ) {
-        let ending = end.map_or(Packed::FULL, Packed::ending);
-        let callers = &frames[1..];
-        let position = self.history.add(Context::new(space, arch), callers, ending);
-        // A frame's callers depend on the pieces of generated code if it or any of them lies in such code.
-        if space.code_version() != 0 {
-            let depends = |frame: &Frame| space.depends_on_pieces(frame.lookup_address());
-            let outer = callers.iter().rev().take_while(|frame| !depends(frame));
-            let context = Context::with_pieces(space, arch);
-            self.history.narrow(position, outer.count(), context);
-        }
-        self.history.note(frames[0].sp, position);
-    }
-
     #[inline(always)]
     fn run<const WORD: usize>(
         &mut self,
         memo: &mut Memo,
-        Origin {
-            space,
-            registers,
-            snapshot,
-        }: Origin<'_>,
+        origin: Origin<'_>,
         frames: &mut [Frame],
         pc: CodeAddress,
     ) -> Reached {
-        let top = snapshot
-            .address()
-            .saturating_add(snapshot.bytes().len() as u64);
-        if !run::is_clear_of_wrap(frames[0].sp) || !run::is_clear_of_wrap(top) {
+        let Origin {
+            space,
+            registers,
+            snapshot,
+        } = origin;
+        let (sp, top) = (
+            frames[0].sp,
+            snapshot.address().saturating_add(snapshot.raw().1 as u64),
+        );
+        if !run::is_clear_of_wrap(sp) || !run::is_clear_of_wrap(top) {
             return Reached {
                 count: 1,
                 end: None,
                 address: pc.address(),
-                foretold: None,
             };
         }
-        let arch = registers.arch();
+        let (arch, caches) = (registers.arch(), &mut self.caches);
+        let context = Context::new(space, arch);
         let rules = &mut Rules {
-            caches: &mut self.caches,
-            windows: self.spaces.get(space, arch),
+            caches,
             memo,
             space,
             arch,
+            context,
         };
         run::run(
             rules,
-            &self.history,
-            &Stack::<WORD>::new(snapshot, registers),
+            self.history.last(context, sp),
+            Stack::<WORD>::new(snapshot, registers),
             frames,
             pc,
         )

@@ -1,28 +1,32 @@
-//! The packed rule at a runtime address.
+//! The packed rule at a runtime address: from a cache, or else from the lookup.
 
-use super::cache::Cache;
-use super::rows::Rows;
-use super::windows::Windows;
-use crate::lookup::{Evidence, Outcome, ReturnSite};
-use crate::module::Place;
-use crate::rule::Packed;
-use crate::rule::ShortRule;
+use super::cache::{Cache, Rows};
+use super::windows::{Context, Window, Windows};
+use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
+use crate::module::{Place, Site};
+use crate::rule::{FunctionTag, Packed, ShortRule};
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, Arch, CodeAddress};
 
-/// The caches. A sampled pc is seldom seen twice, so those must not evict return addresses.
 pub(super) struct Caches {
-    calls: Cache<16384>,
-    leaves: Cache<8192>,
+    calls: Cache,
+    /// A sampled pc is seldom seen twice, so those must not evict return addresses.
+    leaves: Cache,
     rows: Rows,
+    windows: Windows,
+    /// The rule in generated code without bytes, by architecture.
+    generated: [Option<Packed>; Arch::ALL.len()],
 }
 
 impl Caches {
-    pub fn new() -> Self {
+    /// Takes three quarters of `bytes`.
+    pub fn new(bytes: usize) -> Self {
         Self {
-            calls: Cache::new(),
-            leaves: Cache::new(),
-            rows: Rows::new(),
+            calls: Cache::new(bytes / 2),
+            leaves: Cache::new(bytes / 8),
+            rows: Rows::new(bytes / 10),
+            windows: Windows::new(bytes / 64),
+            generated: [None; Arch::ALL.len()],
         }
     }
 }
@@ -30,19 +34,23 @@ impl Caches {
 /// All that is needed to look up rules during one walk.
 pub(super) struct Rules<'a> {
     pub caches: &'a mut Caches,
-    pub windows: &'a mut Windows,
     pub memo: &'a mut Memo,
     pub space: &'a AddressSpace,
     pub arch: Arch,
+    pub context: Context,
 }
 
-impl Rules<'_> {
-    /// The rule at `address`.
+impl<'a> Rules<'a> {
+    /// The rule at `address`. `window` is the module of the last one, and is moved to that of this.
     #[inline(always)]
-    pub fn at(&mut self, address: CodeAddress) -> Packed {
-        let Some(window) = self.windows.find(self.space, self.arch, address.address()) else {
-            return self.first_visit(address, None);
-        };
+    pub fn at(&mut self, window: &mut Window, address: CodeAddress) -> Packed {
+        if !window.holds(address.address()) {
+            match self.window(address.address()) {
+                Some(found) if found.is_generated() => return self.in_generated_code(),
+                Some(found) => *window = found,
+                None => return self.first_visit(address, None),
+            }
+        }
         let key = window.key(address.address());
         let cached = match address {
             CodeAddress::Exact(_) => self.caches.leaves.get(key),
@@ -51,76 +59,138 @@ impl Rules<'_> {
         cached.unwrap_or_else(|| self.first_visit(address, Some(key)))
     }
 
+    #[inline(always)]
+    fn window(&mut self, address: u64) -> Option<Window> {
+        self.caches
+            .windows
+            .find(self.context, self.space, self.arch, address)
+    }
+
+    #[inline(always)]
+    fn in_generated_code(&mut self) -> Packed {
+        self.caches.generated[self.arch as usize].unwrap_or_else(|| self.first_in_generated_code())
+    }
+
+    #[cold]
+    fn first_in_generated_code(&mut self) -> Packed {
+        let rule = self.look_up(Place::Generated, None).unwrap_or(Packed::FULL);
+        *self.caches.generated[self.arch as usize].insert(rule)
+    }
+
     /// Whether a frame pointer that leads to this return address must have skipped a frame.
     #[inline]
     pub fn call_stays_in_module(&mut self, address: u64) -> bool {
-        let window = self.windows.find(self.space, self.arch, address);
-        if window.is_some_and(|window| window.is_generated()) {
-            return false;
+        let is_generated = self
+            .window(address)
+            .is_some_and(|window| window.is_generated());
+        !is_generated
+            && self
+                .site(CodeAddress::Return(address))
+                .is_some_and(|site| self.memo.call_stays_in_module(&site))
+    }
+
+    /// Whether the `rule` at a pc passes a cross-check. The cache then remembers that it has.
+    #[cold]
+    #[inline(never)]
+    pub fn passes(&mut self, pc: u64, rule: Packed, check: CrossCheck) -> bool {
+        self.memo.counters.cross_checks += 1;
+        let offset = rule.cfa(0) as i32;
+        let site = self.site(CodeAddress::Exact(pc));
+        let passes = site
+            .is_some_and(|site| self.memo.lookup.cross_check(&site, offset, check) == Fit::Good);
+        if let Some(window) = self.window(pc) {
+            let passed = rule.with_checks(rule.function(), rule.passed() | check as u8);
+            self.caches
+                .leaves
+                .insert(window.key(pc), if passes { passed } else { Packed::FULL });
         }
-        let place = Place::of(self.space, self.arch, CodeAddress::Return(address));
-        matches!(place, Ok(Place::Module(site)) if self.memo.call_stays_in_module(&site))
+        passes
+    }
+
+    #[inline(always)]
+    fn site(&self, address: CodeAddress) -> Option<Site<'a>> {
+        Place::of(self.space, self.arch, address).ok()?.site()
     }
 
     #[cold]
     #[inline(never)]
     fn first_visit(&mut self, address: CodeAddress, key: Option<u64>) -> Packed {
-        let Some(rule) = self.look_up(address) else {
-            return Packed::UNCHECKED;
+        let rule = match address {
+            CodeAddress::Exact(_) => self.at_new_pc(address, key),
+            CodeAddress::Return(_) => self.at_new_call(address, key),
         };
-        match (key, address) {
-            (None, _) => {}
-            (Some(key), CodeAddress::Exact(_)) => self.caches.leaves.insert(key, rule),
-            (Some(key), CodeAddress::Return(_)) => self.caches.calls.insert(key, rule),
-        }
-        rule
+        rule.unwrap_or(Packed::UNCHECKED)
     }
 
-    /// Packs the first answer of the lookup. `None` if there is none that can be kept.
+    /// `None` if there is no answer that can be kept, as when a binary is not loaded.
     #[inline(always)]
-    fn look_up(&mut self, address: CodeAddress) -> Option<Packed> {
-        let (lookup, rows) = (&mut self.memo.lookup, &mut self.caches.rows);
-        let place = Place::of(self.space, self.arch, address).ok()?;
-        let site = match place {
-            Place::Module(site) => Some(site),
-            Place::Generated => None,
-            Place::Missing | Place::Unmapped => return None,
+    fn at_new_pc(&mut self, address: CodeAddress, key: Option<u64>) -> Option<Packed> {
+        self.memo.counters.leaf_misses += 1;
+        let rule = match key.and_then(|key| self.caches.rows.get(key)) {
+            Some(rule) => rule,
+            None => self.look_up(Place::Module(self.site(address)?), key)?,
         };
-        let call = site.filter(|_| !address.is_exact());
+        key.inspect(|&key| self.caches.leaves.insert(key, rule));
+        Some(rule)
+    }
+
+    #[inline(always)]
+    fn at_new_call(&mut self, address: CodeAddress, key: Option<u64>) -> Option<Packed> {
+        self.memo.counters.call_misses += 1;
+        let site = self.site(address)?;
         // The call is read after the tables, so that the two wait for memory together.
-        if let Some(byte) =
-            call.and_then(|site| site.main.image().code_before(site.stripped()).last())
-        {
+        if let Some(byte) = site.main.image().code_before(site.stripped()).last() {
             crate::support::prefetch::line(byte);
         }
-        let rule = match site.and_then(|site| rows.get(site.handle.id(), site.instruction())) {
+        let call = key.map(|key| site.main.image().instruction(address.at(key)));
+        let rule = match call.and_then(|key| self.caches.rows.get(key)) {
             Some(rule) => rule,
-            None => {
-                let answer = lookup
-                    .at::<ShortRule>(self.arch, place, Evidence::FIRST)
-                    .ok()?;
-                let rule = match answer.outcome {
-                    Outcome::Rule(rule) => Packed::new(
-                        self.arch.facts(),
-                        rule,
-                        answer.evidence.method(rule.entered_by),
-                    ),
-                    Outcome::End(end) => Packed::ending(end),
-                    Outcome::Ask(_) => Packed::FULL,
-                };
-                if let Some(site) = site {
-                    rows.insert(site.handle.id(), site.instruction(), answer.range, rule);
-                }
-                rule
-            }
+            None => self.look_up(Place::Module(site), call)?,
         };
-        match call
-            .map(|site| lookup.return_site(&site))
-            .transpose()
-            .ok()?
-        {
-            None | Some(ReturnSite::AfterCall) => Some(rule),
-            Some(_) => Some(Packed::UNCHECKED),
+        let rule = match self.memo.lookup.return_site(&site).ok()? {
+            ReturnSite::AfterCall => rule.with_checks(called_at(&site), CrossCheck::ALL_BITS),
+            _ => Packed::UNCHECKED,
+        };
+        key.inspect(|&key| self.caches.calls.insert(key, rule));
+        Some(rule)
+    }
+
+    /// Packs the lookup's first answer, and keeps it for its range. `key` is that of the running instruction.
+    #[inline(never)]
+    fn look_up(&mut self, place: Place<'a>, key: Option<u64>) -> Option<Packed> {
+        let answer = self
+            .memo
+            .lookup
+            .at::<ShortRule>(self.arch, place, Evidence::FIRST)
+            .ok()?;
+        self.memo.counters.lookups += 1;
+        self.memo.counters.code_lookups += u64::from(answer.evidence == Evidence::Code);
+        let rule = match answer.outcome {
+            Outcome::Rule(rule) => Packed::new(
+                self.arch.facts(),
+                rule,
+                answer.evidence.method(rule.entered_by),
+            ),
+            Outcome::End(end) => Packed::ending(end),
+            Outcome::Ask(_) => Packed::FULL,
+        };
+        let rule = answer
+            .function
+            .map_or(rule, |function: FunctionTag| rule.with_checks(function, 0));
+        if let (Some(key), Place::Module(site)) = (key, place) {
+            // Keys go by file offsets, which follow module addresses only within a segment.
+            let (address, offset) = (site.instruction(), Window::file_offset(key));
+            if answer.range.contains(&address) {
+                let segment = site.main.segment_around(offset);
+                let before = (address - answer.range.start).min(offset - segment.start);
+                let after = (answer.range.end - address)
+                    .min(segment.end - offset)
+                    .min(Window::file_offset(!key));
+                self.caches
+                    .rows
+                    .insert(key, key - before..key + after, rule);
+            }
         }
+        Some(rule)
     }
 }

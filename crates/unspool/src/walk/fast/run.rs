@@ -1,11 +1,12 @@
 //! The loop itself.
 
-use super::confirm::confirm;
-use super::history::{History, Position};
+use super::history::LastTrace;
 use super::rules::Rules;
 use super::stack::Stack;
+use super::windows::Window;
+use crate::lookup::CrossCheck;
 use crate::rule::{Kind, Packed};
-use crate::walk::frame_pointer::is_outside_frame;
+use crate::walk::frame_pointer::ClaimedFrame;
 use crate::walk::other_stack::is_far;
 use crate::{CodeAddress, End, Frame, Method};
 
@@ -13,7 +14,7 @@ use crate::{CodeAddress, End, Frame, Method};
 const MARGIN: u64 = 1 << 17;
 
 /// How far above a frame that was not predicted the stack is fetched.
-const LOOKAHEAD: u64 = 512;
+const LOOKAHEAD: u64 = 640;
 
 /// How far packed rules led.
 #[derive(Clone, Copy)]
@@ -23,8 +24,6 @@ pub(crate) struct Reached {
     pub end: Option<End>,
     /// The end's address, or else the last frame's with its state bits.
     pub address: u64,
-    /// Where the history has the callers, if it foretold them all.
-    pub(super) foretold: Option<Position>,
 }
 
 #[inline(always)]
@@ -36,8 +35,8 @@ pub(super) fn is_clear_of_wrap(address: u64) -> bool {
 #[inline(always)]
 pub(super) fn run<const WORD: usize>(
     rules: &mut Rules<'_>,
-    history: &History,
-    stack: &Stack<'_, WORD>,
+    last: &mut LastTrace,
+    stack: Stack<'_, WORD>,
     frames: &mut [Frame],
     pc: CodeAddress,
 ) -> Reached {
@@ -45,9 +44,10 @@ pub(super) fn run<const WORD: usize>(
         4 => stack.registers.arch().facts().state_bits,
         _ => 0,
     };
-    let (mut count, mut sp) = (1, frames[0].sp);
-    let (mut rule, mut pc) = (rules.at(pc), pc.address());
-    let mut foretold = None;
+    let (mut count, mut sp, mut window) = (1, frames[0].sp, Window::default());
+    let (mut rule, mut pc) = (rules.at(&mut window, pc), pc.address());
+    // Where the frames last joined the earlier trace, in each of the two, and how many there were when they parted.
+    let (mut joined, mut position, mut parted) = (0, 0, 0);
     let (end, address) = loop {
         let (cfa, caller) = if rule.is(Kind::Sp) {
             let cfa = rule.cfa(sp);
@@ -56,7 +56,7 @@ pub(super) fn run<const WORD: usize>(
             break (Some(End::Root), pc & !state_bits);
         } else if rule.is(Kind::StackSwitch) {
             break (Some(End::StackSwitch), pc & !state_bits);
-        } else if let Some(step) = by_register(rules, stack, rule, &frames[..count]) {
+        } else if let Some(step) = by_register(rules, &stack, rule, &frames[..count]) {
             step
         } else {
             break (None, pc);
@@ -75,45 +75,52 @@ pub(super) fn run<const WORD: usize>(
             sp: cfa,
             via: rule,
         };
+        let next = rules.at(&mut window, CodeAddress::Return(caller));
+        if next.is(Kind::Unchecked)
+            || rule.passed() != CrossCheck::ALL_BITS && !is_checked(rules, pc, rule, next)
+        {
+            break (None, pc);
+        }
+        (count, pc, sp, rule) = (count + 1, caller, cfa, next);
 
         // Frames do not keep the state bits, which a prediction would have to check.
         if state_bits == 0
-            && let Some((position, predicted)) = history.callers(rules.windows, caller, cfa)
+            && let Some(found) = last.find(caller, cfa)
         {
-            // An earlier walk accepted this address, so it needs no second look.
-            foretold = (count == 1).then_some(position);
-            let confirmed = confirm(stack, rules.windows.last(), predicted, frames, count + 1);
-            count += 1 + confirmed;
-            Frame {
-                address: pc,
-                sp,
-                ..
-            } = frames[count - 1];
-            rule = match predicted.get(confirmed).map(|entry| entry.frame.via) {
-                Some(next) if next.is_rule() => next,
-                _ => rules.at(CodeAddress::Return(pc)),
-            };
-            continue;
+            let confirmed;
+            (confirmed, rule) = last.confirm(found, &stack, frames, count);
+            (joined, position, count) = (count - 1, found, count + confirmed);
+            (parted, pc, sp) = (count, frames[count - 1].address, frames[count - 1].sp);
+            rules.memo.counters.predicted_frames += confirmed as u64;
+        } else {
+            stack.words.prefetch::<2>(cfa.wrapping_add(LOOKAHEAD));
         }
-
-        stack.words.prefetch::<6>(cfa.wrapping_add(LOOKAHEAD));
-        rule = rules.at(CodeAddress::Return(caller));
-        if rule.is(Kind::Unchecked) {
-            break (None, pc);
-        }
-        (count, pc, sp, foretold) = (count + 1, caller, cfa, None);
     };
+    if parted == count {
+        last.replace_from(position, &frames[1..=joined]);
+    } else if count > 1 {
+        last.replace(&frames[1..count], rule);
+    }
+    rules.memo.counters.fast_frames += count as u64 - 1;
     Reached {
         count,
         end,
         address,
-        foretold,
+    }
+}
+
+/// Whether the `rule` at a pc needs no cross-check for a caller with the rule `next`, or passes it.
+#[inline(always)]
+fn is_checked(rules: &mut Rules<'_>, pc: u64, rule: Packed, next: Packed) -> bool {
+    match CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.function()) {
+        Some(check) if rule.passed() & check as u8 == 0 => rules.passes(pc, rule, check),
+        _ => true,
     }
 }
 
 /// The CFA and the caller of the last frame, under a rule that needs more than sp. `None` where a full step must
 /// find them.
-#[inline(never)]
+#[inline(always)]
 fn by_register<const WORD: usize>(
     rules: &mut Rules<'_>,
     stack: &Stack<'_, WORD>,
@@ -121,24 +128,53 @@ fn by_register<const WORD: usize>(
     frames: &[Frame],
 ) -> Option<(u64, Option<u64>)> {
     let (last, registers) = (frames.last()?, stack.registers);
-    if rule.is(Kind::Link) && last.is_exact() {
+    let cfa = if rule.is(Kind::Fp) {
+        rule.cfa(stack.fp(frames)?)
+    } else if rule.is(Kind::Indirect) {
+        stack
+            .words
+            .word(rule.cfa(last.sp))?
+            .wrapping_add(WORD as u64)
+    } else if rule.is(Kind::Link) && last.is_exact() {
         let link = registers.slot(registers.arch().facts().lr?)?;
         return Some((rule.cfa(last.sp), Some(link & registers.address_bits())));
-    }
-    let cfa = stack
-        .words
-        .cfa_by_pointer(rule, last.sp, last.is_exact(), || stack.fp(frames))?;
-    let caller = stack.words.return_address(rule.slot(cfa));
+    } else {
+        return None;
+    };
     let is_above = is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= last.sp;
+    let caller = stack.words.return_address(rule.slot(cfa));
     let is_sound = match caller {
+        _ if !is_above => false,
         Some(caller) if rule.is_by(Method::FramePointer) => {
-            let read = |slot| stack.words.word(slot);
-            !(last.is_exact() && is_outside_frame(registers, read, rules.space)
-                || rules.call_stays_in_module(caller))
+            is_own_frame_pointer(rules, *stack, rule, last, cfa, caller)
         }
         Some(_) => true,
-        // A full step tells a snapshot that is too small from a CFA on another stack.
+        // A full step tells a snapshot that is too small from garbage, or a CFA on another stack.
         None => !rule.is_by(Method::FramePointer) && !is_far(last.sp, rule.slot(cfa)),
     };
-    (is_above && is_sound).then_some((cfa, caller))
+    is_sound.then_some((cfa, caller))
+}
+
+/// Whether nothing suggests that the frame pointer of generated code, which gave this `cfa`, is an outer function's.
+#[inline(never)]
+fn is_own_frame_pointer<const WORD: usize>(
+    rules: &mut Rules<'_>,
+    stack: Stack<'_, WORD>,
+    rule: Packed,
+    frame: &Frame,
+    cfa: u64,
+    caller: u64,
+) -> bool {
+    let read = |slot| stack.words.word(slot);
+    let (sp, fp, is_exact) = (frame.sp, cfa.wrapping_sub(rule.cfa(0)), frame.is_exact());
+    // Any address may be generated code, for all that is known here.
+    let holds_frames = ClaimedFrame {
+        sp,
+        fp,
+        cfa,
+        is_exact,
+        word: WORD as u64,
+    }
+    .holds_frames(true, read, |_| true);
+    !(holds_frames || rules.call_stays_in_module(caller))
 }

@@ -1,18 +1,19 @@
 //! What packed rules read: words of a snapshot, and the frame pointer.
 
-use crate::rule::{Kind, Packed};
-use crate::walk::frame_pointer::ClaimedFrame;
-use crate::{Frame, Method, Registers, Snapshot};
+use core::marker::PhantomData;
+
+use crate::{Frame, Registers, Snapshot};
 
 /// A snapshot of a stack whose words have `WORD` bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Words<'a, const WORD: usize> {
     address: u64,
-    bytes: &'a [u8],
+    bytes: *const u8,
     /// How many offsets a whole word can be read at.
     offsets: u64,
     /// The bits of a return address that are not its signature.
     address_bits: u64,
+    snapshot: PhantomData<Snapshot<'a>>,
 }
 
 impl<const WORD: usize> Words<'_, WORD> {
@@ -20,43 +21,12 @@ impl<const WORD: usize> Words<'_, WORD> {
     #[inline(always)]
     pub fn prefetch<const LINES: usize>(&self, address: u64) {
         let offset = address.wrapping_sub(self.address) as usize;
-        crate::support::prefetch::lines::<LINES>(self.bytes.as_ptr().wrapping_add(offset));
+        crate::support::prefetch::lines::<LINES>(self.bytes.wrapping_add(offset));
     }
 
     #[inline(always)]
     pub fn return_address(&self, slot: u64) -> Option<u64> {
         Some(self.word(slot)? & self.address_bits)
-    }
-
-    /// The CFA under a rule that follows a saved pointer, in a frame with this `sp` and `fp`. `None` too where a full
-    /// step must judge a frame pointer.
-    #[inline(always)]
-    pub fn cfa_by_pointer(
-        &self,
-        rule: Packed,
-        sp: u64,
-        is_exact: bool,
-        fp: impl FnOnce() -> Option<u64>,
-    ) -> Option<u64> {
-        if rule.is(Kind::Fp) {
-            let fp = fp()?;
-            let (cfa, word) = (rule.cfa(fp), WORD as u64);
-            let span = ClaimedFrame {
-                sp,
-                fp,
-                cfa,
-                is_exact,
-                word,
-            };
-            // Any address may be generated code, for all that is known here.
-            let is_doubtful = rule.is_by(Method::FramePointer)
-                && span.holds_frames(true, |at| self.word(at), |_| true);
-            (!is_doubtful).then_some(cfa)
-        } else if rule.is(Kind::Indirect) {
-            Some(self.word(rule.cfa(sp))?.wrapping_add(WORD as u64))
-        } else {
-            None
-        }
     }
 
     #[inline(always)]
@@ -65,9 +35,9 @@ impl<const WORD: usize> Words<'_, WORD> {
         if offset >= self.offsets {
             return None;
         }
-        // SAFETY: `offset < offsets` means `offset + WORD <= bytes.len()`.
+        // SAFETY: `offset < offsets` means that the word ends within the snapshot, whose bytes can be read.
         Some(unsafe {
-            let word = self.bytes.as_ptr().add(offset as usize);
+            let word = self.bytes.wrapping_add(offset as usize);
             match WORD {
                 8 => u64::from_le_bytes(word.cast::<[u8; 8]>().read()),
                 _ => u32::from_le_bytes(word.cast::<[u8; 4]>().read()).into(),
@@ -77,6 +47,7 @@ impl<const WORD: usize> Words<'_, WORD> {
 }
 
 /// A snapshot, and the registers from which packed rules start.
+#[derive(Clone, Copy)]
 pub(super) struct Stack<'a, const WORD: usize> {
     pub words: Words<'a, WORD>,
     pub registers: &'a Registers,
@@ -86,12 +57,13 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
     #[inline(always)]
     pub fn new(snapshot: Snapshot<'a>, registers: &'a Registers) -> Self {
         const { assert!(WORD == 4 || WORD == 8) };
-        let bytes = snapshot.bytes();
+        let (bytes, length) = snapshot.raw();
         let words = Words {
             address: snapshot.address(),
             bytes,
             address_bits: registers.address_bits(),
-            offsets: bytes.len().saturating_sub(WORD - 1) as u64,
+            offsets: length.saturating_sub(WORD - 1) as u64,
+            snapshot: PhantomData,
         };
         Self { words, registers }
     }

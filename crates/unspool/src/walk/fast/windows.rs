@@ -11,11 +11,8 @@ use crate::{AddressSpace, Arch, Part};
 /// A key has this many bits for the file offset, and the rest for the id. Code past 16 GiB in a
 /// file, or in any handle after the first billion, is not cached.
 const OFFSET_BITS: u32 = 34;
-/// How many address spaces are remembered, and how many mappings of each.
-const SPACES: usize = 64;
-const WINDOWS: usize = 15;
 
-/// One set of mappings, seen by one architecture.
+/// One set of mappings, seen by one architecture. It is never zero.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Context(u64);
 
@@ -25,42 +22,40 @@ impl Context {
         // Versions count up from zero, so the top bits are free.
         Self(space.version() | (arch as u64 + 1) << 60)
     }
-
-    /// The same mappings together with their pieces of generated code.
-    #[inline]
-    pub fn with_pieces(space: &AddressSpace, arch: Arch) -> Self {
-        Self(space.code_version() | (arch as u64 + 1) << 60)
-    }
 }
 
-/// A mapping, in which `key = (address & mask) + delta`.
+/// The addresses of one mapping, in which `key = address + delta`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Window {
     start: u64,
     length: u64,
-    mask: u64,
+    /// Zero for generated code without bytes, all of which has one rule.
     delta: u64,
 }
 
 impl Window {
-    #[inline]
+    #[inline(always)]
     pub fn holds(&self, address: u64) -> bool {
         address.wrapping_sub(self.start) < self.length
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_generated(&self) -> bool {
-        self.mask == 0
+        self.delta == 0
     }
 
-    /// Never zero.
-    #[inline]
+    /// Never zero in a module.
+    #[inline(always)]
     pub fn key(&self, address: u64) -> u64 {
-        (address & self.mask).wrapping_add(self.delta)
+        address.wrapping_add(self.delta)
+    }
+
+    #[inline(always)]
+    pub fn file_offset(key: u64) -> u64 {
+        key & ((1 << OFFSET_BITS) - 1)
     }
 
     /// The window of the mapping that holds `address`, once its module is loaded.
-    #[inline(never)]
     fn of(space: &AddressSpace, arch: Arch, address: u64) -> Option<Self> {
         let (mapping, range) = space.lookup_range(address)?;
         // A return address in the first two bytes stands for a call in the mapping before.
@@ -68,105 +63,78 @@ impl Window {
             .start
             .checked_add(2)
             .filter(|&start| start <= address)?;
-        let (mask, delta) = match mapping.module() {
-            // All generated code has one rule.
-            None => (0, arch as u64 + 1),
-            Some(handle) => {
-                handle
-                    .get(Part::Main)?
-                    .filter(|module| module.arch() == arch)?;
-                let offset = mapping.file_offset_of(range.start);
-                let end = offset.checked_add(range.end - range.start)?;
-                if end >> OFFSET_BITS != 0 || handle.id() >> (64 - OFFSET_BITS) != 0 {
-                    return None;
-                }
-                // The low bits of an address pick its rule, so they must agree with the key's.
-                if (offset ^ range.start) & arch.facts().state_bits != 0 {
-                    return None;
-                }
-                (
-                    !0,
-                    (handle.id() << OFFSET_BITS | offset).wrapping_sub(range.start),
-                )
-            }
-        };
-        Some(Self {
+        let mut window = Self {
             start,
             length: range.end - start,
-            mask,
-            delta,
-        })
+            delta: 0,
+        };
+        if let Some(handle) = mapping.module() {
+            handle
+                .get(Part::Main)?
+                .filter(|module| module.arch() == arch)?;
+            let offset = mapping.file_offset_of(range.start);
+            let end = offset.checked_add(range.end - range.start)?;
+            window.delta = (handle.id() << OFFSET_BITS | offset).wrapping_sub(range.start);
+            let fits = end >> OFFSET_BITS == 0 && handle.id() >> (64 - OFFSET_BITS) == 0;
+            // The low bits of an address pick its rule, so they must agree with the key's.
+            (fits && window.delta != 0 && window.delta & arch.facts().state_bits == 0)
+                .then_some(())?;
+        }
+        Some(window)
     }
 }
 
-/// The mappings that walks in one context have met.
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(64))]
-pub(super) struct Windows {
-    context: Context,
-    with_pieces: Context,
-    count: usize,
-    /// The last one used comes first.
-    windows: [Window; WINDOWS],
-}
+/// The windows that walks have met, in any context.
+pub(super) struct Windows(Box<[(Context, Window)]>);
 
 impl Windows {
+    /// A window is filed under the large block in which it was met or, if another has that place, under the small
+    /// one. Libraries lie side by side, and a JIT's pieces are a few hundred bytes each.
+    const BLOCK_BITS: [u32; 3] = [22, 16, 9];
+
+    pub fn new(bytes: usize) -> Self {
+        Self(slots::within(bytes, Default::default()))
+    }
+
+    /// The window that holds `address`, if there is one.
     #[inline(always)]
-    pub fn context(&self) -> Context {
-        self.context
+    pub fn find(
+        &mut self,
+        context: Context,
+        space: &AddressSpace,
+        arch: Arch,
+        address: u64,
+    ) -> Option<Window> {
+        for bits in Self::BLOCK_BITS {
+            let (known, window) = self.0[self.index(context, address, bits)];
+            if (known == context) & window.holds(address) {
+                return Some(window);
+            }
+        }
+        self.add(context, space, arch, address)
     }
 
     #[inline(always)]
-    pub fn context_with_pieces(&self) -> Context {
-        self.with_pieces
+    fn index(&self, context: Context, address: u64, bits: u32) -> usize {
+        slots::index(
+            (address >> bits).wrapping_add(context.0.wrapping_mul(0x1_0001)),
+            self.0.len(),
+        )
     }
 
-    /// The window that was last used.
-    #[inline(always)]
-    pub fn last(&self) -> &Window {
-        &self.windows[0]
-    }
-
-    #[inline(always)]
-    pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<&Window> {
-        (self.windows[0].holds(address) || self.switch(space, arch, address))
-            .then(|| &self.windows[0])
-    }
-
-    /// Puts the window that holds `address` first, if there is one.
+    #[cold]
     #[inline(never)]
-    fn switch(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> bool {
-        let known = &mut self.windows[..self.count.min(WINDOWS)];
-        if let Some(index) = known.iter().position(|window| window.holds(address)) {
-            known.swap(0, index);
-            return true;
-        }
-        let Some(window) = Window::of(space, arch, address) else {
-            return false;
-        };
-        // Past the last place, new ones replace old ones in turn.
-        self.windows[self.count % WINDOWS] = self.windows[0];
-        self.windows[0] = window;
-        self.count = self.count.wrapping_add(1);
-        true
-    }
-}
-
-pub(super) struct Spaces(Box<[Windows; SPACES]>);
-
-impl Spaces {
-    pub fn new() -> Self {
-        Self(slots::filled(Windows::default()))
-    }
-
-    #[inline]
-    pub fn get(&mut self, space: &AddressSpace, arch: Arch) -> &mut Windows {
-        let (context, with_pieces) = (Context::new(space, arch), Context::with_pieces(space, arch));
-        let windows = &mut self.0[slots::index::<SPACES>(context.0)];
-        if (windows.context, windows.with_pieces) != (context, with_pieces) {
-            windows.with_pieces = with_pieces;
-            (windows.context, windows.count, windows.windows[0]) = (context, 0, Window::default());
-        }
-        windows
+    fn add(
+        &mut self,
+        context: Context,
+        space: &AddressSpace,
+        arch: Arch,
+        address: u64,
+    ) -> Option<Window> {
+        let window = Window::of(space, arch, address)?;
+        let places = Self::BLOCK_BITS.map(|bits| self.index(context, address, bits));
+        let free = places.into_iter().find(|&place| self.0[place].0 != context);
+        self.0[free.unwrap_or(places[2])] = (context, window);
+        Some(window)
     }
 }

@@ -135,7 +135,7 @@ impl Explorer<'_> {
         match self.misalignment(sp) {
             0 => {
                 self.space.seen.aligned_call = true;
-                state.suspect = Some(Suspect {
+                state.circumstances.suspect = Some(Suspect {
                     call: at.address,
                     sp,
                 });
@@ -149,7 +149,7 @@ impl Explorer<'_> {
                     self.blame_misalignment(state, error)?;
                 }
                 self.space.seen.misaligned_call = true;
-                state.misaligned = true;
+                state.circumstances.misaligned = true;
             }
         }
         Ok(())
@@ -164,12 +164,12 @@ impl Explorer<'_> {
     }
 
     pub(super) fn blame_misalignment(&mut self, state: &State, error: i32) -> Result<(), Restart> {
-        let Some(Suspect { call, .. }) = state.suspect else {
+        let Some(Suspect { call, .. }) = state.circumstances.suspect else {
             return Ok(());
         };
         self.blame_unseen_pop(
             error - i32::from(self.program.isa.stack_alignment),
-            state.suspect,
+            state.circumstances.suspect,
             None,
         )?;
         self.correct(call, Correction::Never)
@@ -221,15 +221,13 @@ impl Explorer<'_> {
     /// call before the padding was its function's last instruction.
     pub(super) fn blame_padding(&mut self) -> Result<(), Restart> {
         let Workspace { padded, blocks, .. } = &mut *self.space;
-        let last = padded
-            .iter()
-            .find(|&(_, after)| blocks.get(after).is_none());
+        let last = padded.iter().find(|&(_, after)| !blocks.contains(after));
         last.map_or(Ok(()), |(call, _)| self.correct(call, Correction::Never))
     }
 
     /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.
     pub(super) fn ran_into_data(&mut self, state: &State) -> Result<(), Restart> {
-        match state.suspect {
+        match state.circumstances.suspect {
             Some(Suspect { call, .. }) if !self.program.image.arch().is_x86() => {
                 self.correct(call, Correction::Never)
             }
@@ -244,7 +242,7 @@ impl Explorer<'_> {
             self.space.seen.is_unsure = true;
             return true;
         };
-        state.cloned |= isa.clone_system_calls.contains(&number);
+        state.circumstances.cloned |= isa.clone_system_calls.contains(&number);
         !isa.final_system_calls.contains(&number)
     }
 }

@@ -124,7 +124,7 @@ impl Explorer<'_> {
         if let Some(first) = &self.space.at_dispatch {
             state.clone_from(first);
         }
-        state.suspect = None;
+        state.circumstances.suspect = None;
         // A handler may have changed any register that the function is free to.
         state.enter_call(program);
         state.forget_saved(program);
@@ -135,7 +135,7 @@ impl Explorer<'_> {
         (seen.contradicted, seen.aligned_call, seen.misaligned_call) = (false, false, false);
         // With the earlier blocks gone, every path runs on until it proves something.
         self.space.blocks.clear();
-        self.space.blocks.insert(at, state);
+        self.space.blocks.insert(at, state, program.facts.sp);
         self.assumption = Some(Assumption::default());
         self.run_blocks(state)?;
         Ok(self.assumption.unwrap_or_default())

@@ -114,7 +114,7 @@ impl Explorer<'_> {
             Goal::Reach { .. } => {
                 let restored =
                     |value| registers_in(saved).any(|register| state.get(register) == value);
-                let had_frame = state.suspect.is_some()
+                let had_frame = state.circumstances.suspect.is_some()
                     || state
                         .slots()
                         .iter()
@@ -165,7 +165,7 @@ impl Explorer<'_> {
             if let Some(assumption) = &mut self.assumption {
                 assumption.intact = true;
             }
-            self.space.seen.balanced_and_aligned |= !state.misaligned;
+            self.space.seen.balanced_and_aligned |= !state.circumstances.misaligned;
             return Ok(());
         }
         let Some(height) = height else {
@@ -174,7 +174,7 @@ impl Explorer<'_> {
             self.space.seen.unexplained = true;
             return Ok(());
         };
-        self.blame_unseen_pop(height, state.suspect, None)?;
+        self.blame_unseen_pop(height, state.circumstances.suspect, None)?;
         self.blame_fall_into_next_function(state, cfa)?;
         self.space.seen.contradicted = true;
         Ok(())
@@ -182,7 +182,7 @@ impl Explorer<'_> {
 
     /// A path that falls from a call into the next function returns with the sp of that call.
     fn blame_fall_into_next_function(&mut self, state: &State, cfa: Symbol) -> Result<(), Restart> {
-        match state.suspect {
+        match state.circumstances.suspect {
             Some(suspect) if cfa.above(suspect.sp) == Some(self.program.first_cfa().offset) => {
                 self.correct(suspect.call, Correction::Never)
             }
@@ -198,7 +198,7 @@ impl Explorer<'_> {
         cfa: Symbol,
     ) -> Result<(), Restart> {
         let error = self.misalignment(cfa);
-        if error != 0 || state.misaligned {
+        if error != 0 || state.circumstances.misaligned {
             return self.blame_misalignment(state, error);
         }
         let rule = derive::from_return(self.program, state, target, cfa);

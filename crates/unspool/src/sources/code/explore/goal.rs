@@ -21,7 +21,10 @@ impl Explorer<'_> {
     }
 
     pub(super) fn arrive(&mut self, state: &State) {
-        if self.is_anchored(state) && !state.cloned && self.space.seen.reached.is_none() {
+        if self.is_anchored(state)
+            && !state.circumstances.cloned
+            && self.space.seen.reached.is_none()
+        {
             // Other paths can only have changed the registers that are saved, so none need be run.
             let reached = self.space.seen.reached.insert(state.clone());
             reached.forget_saved(self.program);
@@ -31,8 +34,8 @@ impl Explorer<'_> {
         }
         // Little can be amiss where a symbol's function has done nothing to its stack yet.
         if self.goal.starts_at(Start::Symbol)
-            && state.suspect.is_none()
-            && !state.misaligned
+            && state.circumstances.suspect.is_none()
+            && !state.circumstances.misaligned
             && state.is_untouched(self.program)
         {
             self.steps = self.steps.min(STEPS_AFTER_ANSWER);

@@ -104,6 +104,8 @@ impl Observations {
 /// The fixed space that explorations work in.
 pub(super) struct Workspace {
     blocks: Blocks,
+    /// Room for the state of the block that a path has come to.
+    known: State,
     pub callees: Callees,
     pub bodies: framed::Bodies,
     corrections: List<(u64, Correction), MAX_CORRECTIONS>,
@@ -137,6 +139,7 @@ impl Workspace {
     pub fn new() -> Self {
         Self {
             blocks: Blocks::new(),
+            known: State::anywhere(),
             callees: Callees::new(),
             bodies: framed::Bodies::new(),
             corrections: List::new(),
@@ -192,7 +195,9 @@ impl Explorer<'_> {
         self.space.padded.clear();
         self.space.at_dispatch = None;
         self.assumption = None;
-        self.space.blocks.insert(self.origin, &state);
+        self.space
+            .blocks
+            .insert(self.origin, &state, program.facts.sp);
         self.run_blocks(&mut state)?;
         if self.space.seen.anchored {
             return Ok(());
@@ -203,11 +208,10 @@ impl Explorer<'_> {
 
     /// Runs blocks until none is waiting. `state` is only room to work in.
     fn run_blocks(&mut self, state: &mut State) -> Result<(), Restart> {
-        while let Some((position, first)) = self.space.blocks.take(self.origin.address) {
+        while let Some(position) = self.space.blocks.take(self.origin.address, state) {
             if self.steps == 0 || self.space.budget == 0 {
                 break;
             }
-            state.clone_from(first);
             self.run_block(position, state)?;
         }
         Ok(())
@@ -376,8 +380,9 @@ impl Explorer<'_> {
             .variable
             .iter()
             .any(|address| address == to.address);
-        let Some((block, known)) = self.space.blocks.get(to) else {
-            self.space.blocks.insert(to, state);
+        let known = &mut self.space.known;
+        let Some(splits) = self.space.blocks.load(to, known) else {
+            self.space.blocks.insert(to, state, program.facts.sp);
             return Ok(());
         };
         if self.assumption.is_some()
@@ -388,7 +393,7 @@ impl Explorer<'_> {
             return Ok(());
         }
         let merged = Base::merged_at(to.address).value();
-        let sp = program.facts.sp;
+        let (sp, mut is_changed) = (program.facts.sp, false);
         if known.get(sp) != state.get(sp) && known.get(sp) != merged && !is_variable {
             let framed = derive::has_frame_record(program, known)
                 && known.get(program.facts.fp) == state.get(program.facts.fp);
@@ -396,12 +401,12 @@ impl Explorer<'_> {
                 .sp(program)
                 .zip(known.sp(program))
                 .and_then(|(new, old)| new.above(old));
-            let (splits, earlier) = (block.splits, known.suspect);
+            let earlier = known.circumstances.suspect;
             if let (Some(gap), false) = (gap, framed) {
-                self.blame_unseen_pop(gap, state.suspect, earlier)?;
+                self.blame_unseen_pop(gap, state.circumstances.suspect, earlier)?;
                 // No function comes back to its start with a frame. The one after it may jump there.
                 if let (Goal::Reach { .. }, Some(suspect), true) =
-                    (self.goal, state.suspect, to == self.origin)
+                    (self.goal, state.circumstances.suspect, to == self.origin)
                 {
                     return self.correct(suspect.call, Correction::Never);
                 }
@@ -418,15 +423,11 @@ impl Explorer<'_> {
             if !framed && self.space.variable.push(to.address) {
                 return Err(Restart);
             }
-            if let Some((block, known)) = self.space.blocks.get(to) {
-                known.set(sp, merged);
-                block.run_again();
-            }
+            self.space.known.set(sp, merged);
+            is_changed = true;
         }
-        if let Some((block, known)) = self.space.blocks.get(to)
-            && known.merge(program, state)
-        {
-            block.run_again();
+        if self.space.known.merge(program, state) || is_changed {
+            self.space.blocks.update(to, &self.space.known);
         }
         Ok(())
     }

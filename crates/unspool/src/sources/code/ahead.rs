@@ -1,0 +1,156 @@
+//! Short looks at the instructions that follow an address. None needs an exploration.
+
+use super::callee::Outcome;
+use super::ir::{Flow, Instruction, Op, Position, T0, T1};
+use super::{CallTarget, Program, Run, Scratch};
+use crate::sources::Image;
+use crate::{CodeAddress, Memory, Registers};
+
+/// Follows sp from `pc`, through at most `limit` instructions. It takes no branch and every jump, and stops
+/// after the first call, since compiled code makes none with sp displaced. `None` if the code cannot be read.
+pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
+    let program = Program::new(image)?;
+    let mut at = None;
+    program.running_at(CodeAddress::Exact(pc), &mut |running| {
+        at = at.or(Some(running))
+    });
+    let (mut at, mut instruction, mut moved, mut call) = (at?, Instruction::new(), 0_i32, None);
+    for _ in 0..limit {
+        (program.decode(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
+        let Some(by) = movement(program, instruction.ops()) else {
+            let adds = |op: &Op| matches!(*op, Op::Add { to, left, .. } if to == program.facts.sp && left == to);
+            let (address, is_added) = (at.address, instruction.ops().iter().any(adds));
+            return Some(call.map_or(Run::Lost { address, is_added }, |call| {
+                Run::Reached(call, moved)
+            }));
+        };
+        // Assembly that calls puts sp back at once. Anything else after a call may be another function.
+        if let Some(call) = call.take().filter(|_| by <= 0) {
+            return Some(Run::Reached(call, moved));
+        }
+        moved = moved.checked_add(by)?;
+        at = match instruction.flow {
+            Flow::Return { .. } => return Some(Run::Returned(moved)),
+            Flow::Jump(target) => target,
+            Flow::Next | Flow::Padding | Flow::Branch(..) => instruction.next,
+            // On 32-bit x86 a callee may pop its arguments.
+            Flow::Call(_) | Flow::CallTo(_) if program.facts.word == 8 => {
+                call = Some(at.address);
+                instruction.next
+            }
+            _ => return Some(Run::Reached(at.address, moved - by)),
+        };
+    }
+    Some(Run::Reached(call.unwrap_or(at.address), moved))
+}
+
+/// How far an instruction's operations raise sp, if by a constant.
+#[inline]
+fn movement(program: Program<'_>, ops: &[Op]) -> Option<i32> {
+    let (sp, mut constant, mut moved) = (program.facts.sp, None, 0_i32);
+    for &op in ops {
+        let value_of = |register| {
+            constant
+                .filter(|&(holder, _)| holder == register)
+                .map(|(_, value)| value)
+        };
+        let by = match op {
+            Op::Constant {
+                to: to @ (T0 | T1),
+                value,
+            } => {
+                constant = i32::try_from(value).ok().map(|value| (to, value));
+                continue;
+            }
+            _ if op.writes() >> sp & 1 == 0 => continue,
+            Op::Move { from, offset, .. } if from == sp => offset,
+            Op::Add { left, right, .. } if left == sp => value_of(right)?,
+            Op::Subtract { left, right, .. } if left == sp => value_of(right)?.checked_neg()?,
+            _ => return None,
+        };
+        moved = moved.checked_add(by)?;
+    }
+    Some(moved)
+}
+
+/// Runs the call before a return address again, on the `registers` that it left. `bias` makes a runtime
+/// address of a module address.
+pub(crate) fn call_target(
+    image: Image<'_>,
+    return_address: u64,
+    bias: u64,
+    registers: &Registers,
+    memory: &dyn Memory,
+) -> Option<CallTarget> {
+    /// The call, and a PLT stub or a function that only jumps through a pointer.
+    const STEPS: usize = 8;
+    let (program, mut instruction) = (Program::new(image)?, Instruction::new());
+    let mut at: Position =
+        program.call_before(program.position(return_address), &mut instruction)?;
+    let is_pc = |value: u64| registers.wrap(value) & !program.facts.state_bits == registers.pc();
+    let mut values: [Option<u64>; T1 as usize + 1] =
+        core::array::from_fn(|slot| registers.slot(slot as u8).filter(|_| slot < 32));
+    let mut target = CallTarget::Other;
+    for _ in 0..STEPS {
+        program.decode(at, &mut instruction).then_some(())?;
+        for &op in instruction.ops() {
+            let get = |register: u8| values[usize::from(register)];
+            let value = match op {
+                Op::Move { from, offset, .. } => {
+                    get(from).map(|from| from.wrapping_add_signed(offset.into()))
+                }
+                Op::Address { address, .. } => Some(address.wrapping_add(bias)),
+                Op::Add { left, right, .. } => get(left)
+                    .zip(get(right))
+                    .map(|(left, right)| left.wrapping_add(right)),
+                Op::ShiftLeft { from, by, .. } => {
+                    get(from).map(|from| from.wrapping_shl(by.into()))
+                }
+                Op::Load {
+                    base, offset, size, ..
+                } => {
+                    let address = get(base)
+                        .map(|base| registers.wrap(base.wrapping_add_signed(offset.into())));
+                    let loaded = address.and_then(|address| {
+                        crate::rule::read_integer(memory, address, size.min(8))
+                    });
+                    target = match loaded {
+                        Some(value) if is_pc(value) => CallTarget::IsPc,
+                        Some(_) => CallTarget::Other,
+                        None => CallTarget::Unreadable,
+                    };
+                    loaded
+                }
+                _ => None,
+            };
+            for register in super::registers_in(op.writes() & ((1 << values.len()) - 1)) {
+                values[usize::from(register)] = value;
+            }
+        }
+        at = match instruction.flow {
+            Flow::Call(to) | Flow::Jump(to) if is_pc(to.address.wrapping_add(bias)) => {
+                return Some(CallTarget::IsPc);
+            }
+            Flow::Call(to) | Flow::Jump(to) => to,
+            Flow::Next | Flow::Padding => instruction.next,
+            Flow::CallTo(_) | Flow::JumpTo(_) | Flow::TailCall => return Some(target),
+            _ => break,
+        };
+    }
+    Some(CallTarget::Other)
+}
+
+/// Whether the code at an address can be read, and some path from there may come to a return. A return
+/// address keeps its state bits.
+pub(crate) fn may_return(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> bool {
+    let (Some(program), callees) = (Program::new(image), &mut scratch.0.callees) else {
+        return false;
+    };
+    let mut returns = false;
+    program.running_at(address, &mut |running| {
+        callees.begin_analysis();
+        let outcome = callees.outcome(program, running, &mut 0);
+        returns |= outcome != Outcome::Never && program.decode(running, &mut Instruction::new());
+    });
+    returns
+}
