@@ -98,15 +98,3 @@ fn a_record_in_a_large_frame_is_stale_unless_a_binary_called_that_frame() {
     assert_eq!(in_large_frame(record, BINARY + 2), []);
     assert_eq!(in_large_frame(|_| [0; 4], BINARY + 2), [BINARY + 2]);
 }
-
-#[test]
-fn a_frame_pointer_is_not_followed_from_a_prologue() {
-    assert_eq!(
-        in_large_frame(|_| [CODE + 0x100, 0, 0, 0], CODE + 0x200),
-        []
-    );
-    assert_eq!(
-        in_large_frame(|fp| [fp, CODE + 0x100, 0, 0], CODE + 0x200),
-        []
-    );
-}

@@ -73,6 +73,21 @@ fn a_return_into_generated_code_need_not_follow_a_call() {
     assert_eq!((outcome.frames.len(), outcome.end), (2, End::NoUnwindInfo));
 }
 
+#[test]
+fn bounds_with_no_code_give_the_callers_that_a_frame_pointer_would_skip() {
+    let module = Module::generated(Arch::X86_64, JIT, Vec::new()).segment(0, JIT, 0x20, true);
+    let module = module.functions([Function::new(JIT, 0x20)]).build();
+    let mut space = AddressSpace::new();
+    space.map_generated(JIT..JIT + 0x1000);
+    space.add_code(GeneratedCode::new(JIT..JIT + 0x20).with_module(module.into()));
+    let callers = [0, 1, 4, 0x1f].map(|offset| {
+        let top = if offset == 4 { 7 } else { JIT + 0x100 };
+let words = [top, JIT + 0x200, 0, JIT + 0x300];
+        walk(&mut Unwinder::new(), &space, JIT + offset, &words).frames[1].address() - JIT
+    });
+    assert_eq!(callers, [0x100, 0x200, 0x300, 0x100]);
+}
+
 fn range() -> impl Strategy<Value = Range<u64>> {
     let edge = || (0..3_usize, 0..24_u64).prop_map(|(at, by)| [0, 1 << 63, !23][at] + by);
     (edge(), edge(), 0..5_u64).prop_map(|(start, end, size)| match size {

@@ -12,6 +12,7 @@ mod arm;
 mod blocks;
 mod callee;
 mod derive;
+mod edges;
 mod explore;
 mod framed;
 pub(crate) mod ir;
@@ -97,7 +98,10 @@ impl Source for Code {
         let rule = match analysis {
             Analysis::Rule(rule) => Ok(R::from_rule(rule, image.arch().facts())),
             Analysis::Root => Err(End::Root),
-            Analysis::Unknown => return None,
+            Analysis::Unknown => Ok(R::from_rule(
+                edges::rule(image, address)?,
+                image.arch().facts(),
+            )),
         };
         // Each address is analysed by itself.
         let (range, function, validity) = (0..0, 0..0, Validity::Everywhere);

@@ -38,9 +38,14 @@ impl Source for GoTable {
         let function = self.function_at(instruction)?;
         // Go's linker also lists the C functions that it links, with no sizes of frames.
         let (delta, range) = function.sp_delta(instruction)?;
-        let rule = match self.end_at(&function) {
+        // What a signal handler returns to. It is known by its code, as the C library's is.
+        let name = function.name();
+        if name.starts_with(b"runtime.sigreturn") {
+            return None;
+        }
+        let rule = match self.end_at(function.flags(), name) {
             Some(end) => Err(end),
-            None => rule(arch, function.name(), delta).ok_or(End::NoUnwindInfo),
+            None => rule(arch, name, delta).ok_or(End::NoUnwindInfo),
         };
         Some(Row {
             rule: rule.map(|rule| R::from_rule(rule, arch.facts())),
@@ -54,9 +59,8 @@ impl Source for GoTable {
 
 impl GoTable {
     /// Why a walk goes no further than a function, if it does not.
-    fn end_at(&self, function: &GoFunction<'_>) -> Option<End> {
-        let (flags, name) = (function.flags(), function.name().strip_prefix(b"runtime."));
-        match name {
+    fn end_at(&self, flags: u8, name: &[u8]) -> Option<End> {
+        match name.strip_prefix(b"runtime.") {
             // Go's own walks stop at its signal handler. Ours go on through the kernel's frame.
             Some(b"sigtramp") => None,
             _ if flags & IS_TOP != 0 => Some(End::Root),
