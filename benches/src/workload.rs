@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use unspool::{AddressSpace, Arch, Module, ModuleHandle, Part, Registers, Snapshot};
-use unspool_elf::{Binaries, ElfFile, Search};
+use unspool_elf::{Binaries, ElfFile, ForeignFile, Search};
 use unspool_perf::{Recording, Session};
 
 use crate::layout::Layout;
@@ -17,6 +17,7 @@ pub struct Binary {
     pub name: String,
     file: Option<ElfFile>,
     debug_file: Option<ElfFile>,
+    pub(crate) foreign: Option<ForeignFile>,
     pub(crate) layout: Layout,
 }
 
@@ -31,7 +32,16 @@ impl Binary {
             name,
             file,
             debug_file,
+            foreign: None,
             layout,
+        }
+    }
+
+    /// A PE or Mach-O file, which of the peers only framehop reads.
+    pub fn foreign(name: String, file: ForeignFile) -> Self {
+        Self {
+            foreign: Some(file),
+            ..Self::new(name, None, None)
         }
     }
 
@@ -41,6 +51,12 @@ impl Binary {
 
     /// Makes a module from the file's bytes. The headers are parsed again, so that nothing is left from an earlier load.
     pub(crate) fn load(&self, part: Part) -> Option<Module> {
+        if let Some(file) = &self.foreign {
+            let mut files = ForeignFile::all_from_bytes(file.data().clone())
+                .ok()?
+                .into_iter();
+            return files.find(|it| it.arch() == file.arch())?.module(part);
+        }
         let reparse =
             |file: &Option<ElfFile>| ElfFile::from_bytes(file.as_ref()?.data().clone()).ok();
         match part {
@@ -120,7 +136,10 @@ impl Workload {
         for (slot, handle) in workload.binaries.iter_mut().zip(&handles) {
             if let Some(binary) = recording.session().binaries().by_handle(handle) {
                 let name = String::from_utf8_lossy(binary.identity().path()).into_owned();
-                *slot = Binary::new(name, binary.file().cloned(), binary.debug_file().cloned());
+                *slot = match binary.foreign_file() {
+                    Some(file) => Binary::foreign(name, file.clone()),
+                    None => Binary::new(name, binary.file().cloned(), binary.debug_file().cloned()),
+                };
             }
         }
         Ok(workload)

@@ -132,7 +132,9 @@ FN void everything(long n) {
     sink = interpreter("\0\1\1\0\0\2") + by_value(1, wide) + cold_part(n) + vectors(n);
 }
 
-#ifndef ALONE
+#ifdef SHAPES_ONLY
+// formats/program.c has the rest.
+#elif !defined ALONE
 #include <unistd.h>
 static void leave(void) { _exit(0); }
 

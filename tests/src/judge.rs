@@ -94,9 +94,16 @@ impl Replay {
     }
 
     fn handle(&mut self, backing: &Backing) -> ModuleHandle {
-        let handle = self.handles.entry(backing.clone()).or_default();
+        let loaded = || {
+            backing
+                .foreign_file()
+                .map(|it| it.handle())
+                .unwrap_or_default()
+        };
+        let handle = self.handles.entry(backing.clone()).or_insert_with(loaded);
         self.files.entry(handle.id()).or_insert_with(|| {
             let file = match backing {
+                _ if handle.is_filled(Part::Main) => None,
                 Backing::File(path) => Some(ElfFile::open(path).expect("a mapped file is ELF")),
                 Backing::Image(image) => {
                     Some(ElfFile::from_bytes(Bytes::new(image.clone())).expect("an image is ELF"))

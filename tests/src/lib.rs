@@ -4,6 +4,8 @@
 //! signals that it sees, and writes a [`Run`]. The judge then gives the unwinder only what perf would give it,
 //! registers and the stack from sp up, and compares the answer with the truth.
 
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+pub mod formats;
 pub mod judge;
 #[cfg(target_os = "linux")]
 pub mod peers;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use unspool_bench::contenders;
 use unspool_bench::workload::{Binary, Workload};
 
-/// The run's samples, which must all be of x86-64.
+/// The run's samples, which must all be of x86-64, or for framehop alone all of aarch64.
 pub fn workload(run: &Run) -> Workload {
     let mut workload = Workload::default();
     Replay::each_sample(run, |replay, sample| {
@@ -16,6 +16,9 @@ pub fn workload(run: &Run) -> Workload {
             &sample.registers(),
             sample.snapshot(),
             |handle| {
+                if let Some(file) = replay.backing(handle).foreign_file() {
+                    return Binary::foreign(String::new(), file);
+                }
                 let (file, debug_file) = replay.files(handle);
                 let name = match replay.backing(handle) {
                     Backing::File(path) => path.display().to_string(),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
+use unspool_elf::ForeignFile;
 
 /// One execution of a program.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,7 +50,7 @@ pub enum Event {
 pub enum Backing {
     /// The code of an ELF file.
     File(PathBuf),
-    /// The code of an ELF file that the run carries: a vdso, or the program of a committed run.
+    /// The code of a file that the run carries, in any format: a vdso, or the program of a committed run.
     Image(Vec<u8>),
     /// The code of a file that cannot be had any more.
     Lost,
@@ -57,6 +58,16 @@ pub enum Backing {
     Generated,
     /// Memory that is not executable.
     Data,
+}
+
+impl Backing {
+    /// The PE or Mach-O file that it is, if any.
+    pub fn foreign_file(&self) -> Option<ForeignFile> {
+        match self {
+            Self::Image(image) => ForeignFile::all_from_bytes(image.clone()).ok()?.pop(),
+            _ => None,
+        }
+    }
 }
 
 /// The state of a thread before one instruction, and the right answer.

@@ -95,7 +95,7 @@ pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contend
         )),
         #[cfg(feature = "c-api")]
         "c-api" => Box::new(c_api::CApi::new(workload)),
-        "framehop" => Box::new(framehop::Framehop::new(workload)),
+        "framehop" => framehop::new(workload),
         #[cfg(feature = "c-peers")]
         "libunwind" => Box::new(c::Peer::new(workload, c::LIBUNWIND)?),
         #[cfg(feature = "c-peers")]

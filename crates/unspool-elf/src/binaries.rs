@@ -9,7 +9,7 @@ use unspool::{AddressSpace, Mapping, ModuleHandle, Part};
 use crate::file::opened::{OpenFiles, Opened};
 use crate::identity::Key;
 use crate::problem::printable;
-use crate::{Attempt, ElfFile, Finder, Identity, Link, Problem};
+use crate::{Attempt, ElfFile, Finder, ForeignFile, Identity, Link, Problem};
 
 /// The problems that are kept until [`Binaries::take_problems`] is called.
 const MAX_PROBLEMS: usize = 10_000;
@@ -79,6 +79,7 @@ impl Binaries {
             source: self.source.clone(),
             file: OnceLock::new(),
             debug_file: OnceLock::new(),
+            foreign_file: OnceLock::new(),
         }));
         known
             .by_key
@@ -207,6 +208,7 @@ struct Entry {
     source: Arc<Source>,
     file: FileCell,
     debug_file: FileCell,
+    foreign_file: OnceLock<Option<ForeignFile>>,
 }
 
 /// A file as it was found, and what is shared with all that have the same contents.
@@ -231,9 +233,27 @@ impl Binary {
         &self.0.handle
     }
 
-    /// The file. If it cannot be had, [`Binaries::problems`] says why.
+    /// The ELF file. If it cannot be had, and is no [foreign file](Self::foreign_file) either,
+    /// [`Binaries::problems`] says why.
     pub fn file(&self) -> Option<&ElfFile> {
         Some(&self.opened()?.0)
+    }
+
+    /// The file, if it is in the PE or the Mach-O format.
+    pub fn foreign_file(&self) -> Option<&ForeignFile> {
+        if let Some(Some(_)) = self.0.file.get() {
+            return None;
+        }
+        let find = || self.0.source.finder.find_foreign(&self.latest());
+        self.0.foreign_file.get_or_init(find).as_ref()
+    }
+
+    /// The module address at which this byte of the file is loaded, whatever its format.
+    pub fn module_address_of(&self, file_offset: u64) -> Option<u64> {
+        match self.file() {
+            Some(file) => file.module_address_of(file_offset),
+            None => self.foreign_file()?.module_address_of(file_offset),
+        }
     }
 
     /// The separate debug file, if there is one.
@@ -256,8 +276,13 @@ impl Binary {
     }
 
     fn opened(&self) -> Option<&(ElfFile, Arc<Opened>)> {
+        let fail = |attempts| {
+            if self.foreign_file().is_none() {
+                self.report(attempts);
+            }
+        };
         let find = || {
-            let file = self.find().map_err(|attempts| self.report(attempts)).ok()?;
+            let file = self.find().map_err(fail).ok()?;
             Some(self.0.source.files.add(file))
         };
         self.0.file.get_or_init(find).as_ref()
@@ -289,6 +314,7 @@ impl Binary {
             Part::Debug => file.debug(self.opened_debug().map(|(_, debug)| &**debug)),
             _ => None,
         });
+        let module = module.or_else(|| self.foreign_file()?.module(part));
         self.handle().fill(part, module);
     }
 

@@ -41,6 +41,7 @@ mod error;
 mod file;
 mod find;
 mod fit;
+mod foreign;
 mod identity;
 #[cfg(target_os = "linux")]
 mod live;
@@ -49,6 +50,7 @@ mod open;
 mod problem;
 mod running;
 mod saved;
+mod wine;
 
 pub use binaries::{Binaries, Binary};
 pub use build_id::BuildId;
@@ -56,6 +58,7 @@ pub use dump::{CoreDump, DumpWarning, Thread};
 pub use error::Error;
 pub use file::{Binding, ElfFile, ElfSymbol, SymbolKind};
 pub use find::{Attempt, Finder, Search};
+pub use foreign::ForeignFile;
 pub use identity::Identity;
 #[cfg(target_os = "linux")]
 pub use live::{ThreadStack, interrupted_registers};
@@ -74,4 +77,5 @@ pub use {
     maps::line_end,
     open::{map_or_read, open_regular},
     running::{kernel_build_id, kernel_release},
+    wine::ImageHeaders,
 };

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use unspool::AddressSpace;
 
-use crate::{Binaries, Identity};
+use crate::{Binaries, Identity, ImageHeaders};
 
 /// One line of `/proc/PID/maps`.
 #[derive(Clone, Debug)]
@@ -67,9 +67,17 @@ impl Binaries {
         complete: impl Fn(Identity, Range<u64>) -> Identity,
     ) -> AddressSpace {
         let mut space = AddressSpace::new();
-        for entry in entries.filter(MapsEntry::is_executable) {
+        let mut headers = ImageHeaders::default();
+        for entry in entries {
             let identity = complete(entry.identity, entry.range.clone());
-            self.map(&mut space, entry.range, entry.file_offset, identity);
+            headers.note(entry.range.clone(), entry.file_offset, &identity);
+            if entry.is_executable {
+                let code = headers.code_in(&entry.range, &identity, |header| self.get(header));
+                let own = (entry.range, entry.file_offset, identity);
+                for (range, file_offset, identity) in [own].into_iter().chain(code) {
+                    self.map(&mut space, range, file_offset, identity);
+                }
+            }
         }
         space
     }

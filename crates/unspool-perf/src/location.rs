@@ -78,7 +78,7 @@ impl<'a> Location<'a> {
     /// This opens the file, and is `None` if that cannot be had.
     pub fn module_address(&self) -> Option<u64> {
         match self.region {
-            Region::Binary(binary) => binary.file()?.module_address_of(self.offset),
+            Region::Binary(binary) => binary.module_address_of(self.offset),
             _ => None,
         }
     }

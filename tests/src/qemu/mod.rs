@@ -93,6 +93,11 @@ impl Plan {
     }
 }
 
+/// Steps a static program that has been built by other means.
+pub fn step(target: Target, program: &Path) -> Result<Run> {
+    stepper::Stepper::run(&Plan::new(target, "", ""), program)
+}
+
 /// The programs that any architecture can build, and that need no shared library.
 const PORTABLE: &[&str] = &[
     "debug_frame.1",

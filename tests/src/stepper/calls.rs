@@ -26,7 +26,7 @@ impl Instruction {
             [0xe8, ..] => Self::Call,
             [0xff, modrm, ..] if modrm >> 3 & 7 == 2 => Self::Call,
             [0xff, modrm, ..] if modrm >> 3 & 7 == 4 => Self::IndirectJump,
-            [0xc2 | 0xc3, ..] => Self::Return,
+            [0xc2 | 0xc3 | 0xcf, ..] => Self::Return,
             [0x0f, 0x05 | 0x34, ..] | [0xcd, 0x80, ..] => Self::SystemCall,
             _ => Self::Other,
         }

@@ -6,6 +6,7 @@
 mod abi;
 mod cfi;
 mod dice;
+mod foreign;
 mod go;
 mod library;
 mod mappings;
@@ -16,6 +17,7 @@ mod thread;
 mod walks;
 
 pub use dice::Dice;
+pub use foreign::{check_macho, check_pe};
 pub use go::{GO_FORMS, GO_TREE, GoSpec, go_table};
 pub use library::{Library, Variety};
 pub use mappings::check_mappings;

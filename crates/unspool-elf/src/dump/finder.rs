@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Attempt, ElfFile, Finder, Identity, Link};
+use crate::{Attempt, ElfFile, Finder, ForeignFile, Identity, Link};
 
 /// Gives the dump's own vdso and the program that the user named, and asks `others` for the rest.
 pub(super) struct DumpFinder {
@@ -41,6 +41,10 @@ impl Finder for DumpFinder {
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         self.others.find_debug(identity, file)
+    }
+
+    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
+        self.others.find_foreign(identity)
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {

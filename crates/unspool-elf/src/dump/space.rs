@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use unspool::{AddressSpace, Arch, Module};
+use unspool::{AddressSpace, Arch, Mapping, Module};
 
 use super::finder::DumpFinder;
 use super::loader::{Loader, program_name};
 use super::memory::Dumped;
 use super::notes::{AT_ENTRY, AT_SYSINFO_EHDR, Notes};
 use crate::error::Cause;
-use crate::{Binaries, ElfFile, Finder, Identity};
+use crate::{Binaries, ElfFile, Finder, Identity, ImageHeaders};
 
 /// ARM's kernel and QEMU put their signal trampolines in one read-only page with no file. As a
 /// module, its code is read. Larger ranges are a JIT's, where frame pointers serve better.
@@ -110,6 +110,25 @@ pub(super) fn build(
                 file.offset,
                 binaries.get(identity).handle().clone(),
             );
+        }
+    }
+
+    // Wine's anonymous copies of PE code.
+    let mut headers = ImageHeaders::default();
+    for file in &notes.files {
+        if ImageHeaders::may_be_header(&file.range, file.offset) {
+            headers.note(file.range.clone(), 0, &Identity::new(file.path));
+        }
+    }
+    let anonymous = Identity::new("");
+    for segment in memory.segments().iter().filter(|it| it.executable) {
+        let range = segment.address..segment.address.saturating_add(segment.memory_size);
+        let handle = space.lookup(range.start).and_then(Mapping::module);
+        if handle.is_none_or(|handle| binaries.by_handle(handle).is_none()) {
+            for (range, offset, file) in headers.code_in(&range, &anonymous, |it| binaries.get(it))
+            {
+                space.map(range, offset, binaries.get(file).handle().clone());
+            }
         }
     }
     Ok((binaries, space))

@@ -10,12 +10,14 @@ use crate::fit::Fit;
 use crate::identity::Inode;
 use crate::maps::parse_range;
 use crate::open::{Access, resolve_within};
-use crate::{ElfFile, Identity, open_regular};
+use crate::{ElfFile, ForeignFile, Identity, open_regular};
 
 pub(super) struct Hunt<'a> {
     pub identity: &'a Identity,
     pub access: Access,
     pub attempts: Vec<Attempt>,
+    /// The first file that would have served but for being a PE or Mach-O file.
+    pub foreign: Option<ForeignFile>,
     /// The files that claim to be the binary, but are damaged or laid out otherwise.
     flawed: Vec<Attempt>,
     /// The best of those that can serve if no sound one turns up.
@@ -50,6 +52,7 @@ impl<'a> Hunt<'a> {
             identity,
             access,
             attempts: Vec::new(),
+            foreign: None,
             flawed: Vec::new(),
             reserve: None,
         }
@@ -137,6 +140,12 @@ impl<'a> Hunt<'a> {
         let offset = self.identity.mapping.as_ref();
         let offset = offset.map_or(0, |mapping| mapping.offsets.start);
         let file = ElfFile::around(&file, path, self.access, offset).map_err(|cause| {
+            if matches!(cause, Cause::NotElf) && self.foreign.is_none() {
+                match ForeignFile::mapped_as(&file, self.access, self.identity) {
+                    Ok(foreign) => self.foreign = foreign,
+                    Err(reason) => return reason,
+                }
+            }
             if matches!(cause, Cause::Damaged(_)) {
                 self.flawed.push(Attempt::new(path.display(), &cause));
             }

@@ -16,7 +16,7 @@ use std::sync::Arc;
 pub use link::Link;
 pub use search::Search;
 
-use crate::{ElfFile, Identity};
+use crate::{ElfFile, ForeignFile, Identity};
 
 /// A way to find binaries. [`Search`] is the standard one, and a finder of your own can fall back
 /// on it.
@@ -30,6 +30,12 @@ pub trait Finder: Send + Sync {
     /// The separate debug file of `file`, which [`find`](Self::find) gave for `identity`.
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         let _ = (identity, file);
+        None
+    }
+
+    /// The binary, if it is a PE or Mach-O file.
+    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
+        let _ = identity;
         None
     }
 
@@ -47,6 +53,10 @@ impl<F: Finder + ?Sized> Finder for Arc<F> {
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         (**self).find_debug(identity, file)
+    }
+
+    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
+        (**self).find_foreign(identity)
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {

@@ -9,7 +9,7 @@ use super::folder::Folder;
 use super::hunt::{Hunt, Trust};
 use super::{Attempt, Finder, Link, perfconfig, vdso};
 use crate::open::Access;
-use crate::{BuildId, ElfFile, Identity};
+use crate::{BuildId, ElfFile, ForeignFile, Identity};
 
 /// How much of each code segment is compared, to tell two programs with one build id apart.
 const COMPARED_CODE: u64 = 64 << 10;
@@ -140,7 +140,6 @@ impl Search {
                     self.by_path(hunt)
                 }
             })
-            .or_else(|| self.download(hunt))
     }
 
     /// Two small programs with one build id can fit the same mapping. If the file at the recorded
@@ -246,12 +245,18 @@ impl Default for Search {
 impl Finder for Search {
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
         let mut hunt = Hunt::new(identity, self.access);
-        let found = self.hunt(&mut hunt);
+        let found = self.hunt(&mut hunt).or_else(|| self.download(&mut hunt));
         hunt.finish(found)
     }
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         self.debug_file(identity, file)
+    }
+
+    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
+        let mut hunt = Hunt::new(identity, self.access);
+        let is_elf = identity.is_vdso() || self.hunt(&mut hunt).is_some();
+        hunt.foreign.filter(|_| !is_elf)
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use unspool::Frame;
-use unspool_elf::{BuildId, Identity, parse_maps};
+use unspool_elf::{BuildId, Identity, ImageHeaders, parse_maps};
 
 use super::Session;
 use crate::error::Cause;
@@ -26,13 +26,12 @@ impl Session {
         self.tasks.edit(task, |process| {
             (process.image, process.before_exec) = Default::default()
         });
-        for entry in parse_maps(maps).filter(|entry| entry.is_executable()) {
-            self.map_code(
-                task,
-                entry.range(),
-                entry.file_offset(),
-                entry.identity().clone(),
-            );
+        for entry in parse_maps(maps) {
+            let identity = || entry.identity().clone();
+            self.follow_headers(task, entry.range(), entry.file_offset(), identity);
+            if entry.is_executable() {
+                self.map_code(task, entry.range(), entry.file_offset(), identity());
+            }
         }
     }
 
@@ -50,6 +49,9 @@ impl Session {
             Mode::Foreign => return Ok(()),
             Mode::User => {}
         }
+        self.follow_headers(mmap.task, mmap.range.clone(), mmap.file_offset, || {
+            identity_of(mmap)
+        });
         let process = self.tasks.process(mmap.task.pid);
         // Most mappings are of data, and cover no code.
         if !mmap.executable
@@ -71,22 +73,45 @@ impl Session {
                 .edit(mmap.task, |process| process.image.unmap(mmap.range.clone()));
             return Ok(());
         }
-        let identity = match mmap.file {
-            FileId::Unknown => identity(),
-            FileId::BuildId(id) => identity().with_build_id(BuildId::new(id)),
-            FileId::Inode {
-                major,
-                minor,
-                number,
-                generation,
-            } => {
-                self.files
-                    .note_file(mmap.path, ((major, minor), number, generation));
-                identity().with_inode(major, minor, number, generation)
-            }
-        };
-        self.map_code(mmap.task, mmap.range.clone(), mmap.file_offset, identity);
+        if let FileId::Inode {
+            major,
+            minor,
+            number,
+            generation,
+        } = mmap.file
+        {
+            self.files
+                .note_file(mmap.path, ((major, minor), number, generation));
+        }
+        self.map_code(
+            mmap.task,
+            mmap.range.clone(),
+            mmap.file_offset,
+            identity_of(mmap),
+        );
         Ok(())
+    }
+
+    /// Keeps track of the mappings that may be PE headers, by which Wine's anonymous code is known.
+    #[inline]
+    fn follow_headers(
+        &mut self,
+        task: Task,
+        range: Range<u64>,
+        file_offset: u64,
+        identity: impl FnOnce() -> Identity,
+    ) {
+        let covers = || {
+            self.tasks
+                .process(task.pid)
+                .is_some_and(|it| it.image.headers().overlaps(&range))
+        };
+        if ImageHeaders::may_be_header(&range, file_offset) || covers() {
+            let identity = identity().with_process(task.pid.cast_unsigned(), range.clone());
+            self.tasks.edit(task, |process| {
+                process.image.note_header(range, file_offset, &identity)
+            });
+        }
     }
 
     fn map_code(
@@ -98,9 +123,18 @@ impl Session {
     ) {
         let pid = task.pid.cast_unsigned();
         if !identity.is_file() {
-            return self.tasks.edit(task, |process| {
+            let (files, mut read_from_files) = (&mut self.files, Vec::new());
+            self.tasks.edit(task, |process| {
+                read_from_files = process
+                    .image
+                    .headers()
+                    .code_in(&range, &identity, |it| files.get(it));
                 process.image.map_generated(range, pid, identity.path())
             });
+            for (range, file_offset, identity) in read_from_files {
+                self.map_code(task, range, file_offset, identity);
+            }
+            return;
         }
         let is_vdso = identity.path() == VDSO;
         let is_low = range.end <= LOW_END;
@@ -137,7 +171,7 @@ impl Session {
             let binary = files.get(identity.with_process(pid, range.clone()));
             process.image.map_binary(range, file_offset, binary);
             process.has_vdso |= is_vdso;
-            if process.image.len() > MAX_EXEC_MAPPINGS {
+            if process.image.code_mappings() > MAX_EXEC_MAPPINGS {
                 process.before_exec = None;
             }
         });
@@ -189,5 +223,19 @@ impl Session {
             }
             self.tasks.forget_some_mappings();
         }
+    }
+}
+
+fn identity_of(mmap: &Mmap<'_>) -> Identity {
+    let identity = Identity::new(mmap.path);
+    match mmap.file {
+        FileId::Unknown => identity,
+        FileId::BuildId(id) => identity.with_build_id(BuildId::new(id)),
+        FileId::Inode {
+            major,
+            minor,
+            number,
+            generation,
+        } => identity.with_inode(major, minor, number, generation),
     }
 }

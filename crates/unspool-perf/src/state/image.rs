@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unspool::internal::RangeMap;
 use unspool::{AddressSpace, Arch};
-use unspool_elf::Binary;
+
+use unspool_elf::{Binary, ForeignFile, Identity, ImageHeaders};
 
 use super::files::Files;
 use crate::{Location, Region};
@@ -27,6 +28,7 @@ pub struct Image {
     /// The same by rising address, which is faster to search. A change drops it.
     flat: Option<Arc<[Placed]>>,
     samples_since_change: usize,
+    headers: ImageHeaders,
     arch: Option<Arch>,
     arch_changes: u8,
     edition: usize,
@@ -53,8 +55,23 @@ impl Image {
         &self.space
     }
 
+    /// How many mappings are kept.
     pub fn len(&self) -> usize {
+        self.code_mappings() + self.headers.count()
+    }
+
+    pub fn code_mappings(&self) -> usize {
         self.contents.iter().len()
+    }
+
+    #[inline]
+    pub fn headers(&self) -> &ImageHeaders {
+        &self.headers
+    }
+
+    pub fn note_header(&mut self, range: Range<u64>, file_offset: u64, identity: &Identity) {
+        self.edit();
+        self.headers.note(range, file_offset, identity);
     }
 
     /// Equal in the clones that still share their mappings, and in no other two images.
@@ -189,7 +206,12 @@ impl Image {
             return None;
         };
         let offset = usize::try_from(address.wrapping_add(*bias)).ok()?;
-        let bytes = binary.file()?.data().get(offset..)?;
+        let foreign = || binary.foreign_file().map(ForeignFile::data);
+        let bytes = binary
+            .file()
+            .map(|file| file.data())
+            .or_else(foreign)?
+            .get(offset..)?;
         Some(&bytes[..(range.end - address).min(bytes.len() as u64) as usize])
     }
 }

@@ -18,3 +18,4 @@ mod real;
 mod soak;
 mod tail;
 mod threads;
+mod wine;

@@ -9,7 +9,7 @@ use addr2line::gimli::{
     self, DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
 };
 use unspool::Bytes;
-use unspool_elf::{Binary, BuildId, ElfFile, Link};
+use unspool_elf::{Binary, BuildId, ElfFile, ForeignFile, Link};
 
 pub(super) type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 pub(super) type Dwarf<'a> = gimli::Dwarf<Slice<'a>>;
@@ -17,7 +17,8 @@ type Sections = DwarfSections<Option<Bytes>>;
 type Package = DwarfPackageSections<Option<Bytes>>;
 
 pub(super) struct Files {
-    file: ElfFile,
+    /// `None` for a PE file, which has all its DWARF in itself.
+    file: Option<ElfFile>,
     /// It knows more places to look than the folder of the file.
     binary: Option<Binary>,
     own: Sections,
@@ -34,7 +35,7 @@ impl Files {
         file.section_range(".debug_info")
             .or_else(|| file.section_range(".zdebug_info"))?;
         let mut files = Self {
-            file: file.clone(),
+            file: Some(file.clone()),
             binary: binary.cloned(),
             own: sections(file, |id| Some(id.name())),
             shared: None,
@@ -47,6 +48,19 @@ impl Files {
         Some(files)
     }
 
+    pub fn foreign(file: &ForeignFile) -> Option<Self> {
+        file.debug_section(".debug_info")?;
+        Some(Self {
+            file: None,
+            binary: None,
+            own: Sections::load(|id| Ok::<_, ()>(file.debug_section(id.name()))).ok()?,
+            shared: None,
+            package: OnceCell::new(),
+            split: OnceCell::new(),
+            split_count: Cell::new(0),
+        })
+    }
+
     pub fn dwarf(&self) -> Dwarf<'_> {
         let shared = self.shared.as_ref();
         self.own.borrow_with_sup(shared, |bytes| self.slice(bytes))
@@ -57,7 +71,7 @@ impl Files {
         let name = unit.path.map_or(&[][..], |name| name.slice());
         let found = self.in_package(unit).or_else(|| self.in_dwo(unit, name));
         if found.is_none() {
-            self.file.warn(format_args!(
+            self.file.as_ref()?.warn(format_args!(
                 "inlined calls are missing: no {} and no .dwp of this build was found",
                 String::from_utf8_lossy(name)
             ));
@@ -76,6 +90,7 @@ impl Files {
             let recorded = self.binary.as_ref().map(|binary| binary.identity().path());
             let opened = self
                 .file
+                .as_ref()?
                 .path()
                 .map(|path| path.as_os_str().as_encoded_bytes());
             let file = [recorded, opened].into_iter().flatten().find_map(|path| {
@@ -124,12 +139,12 @@ impl Files {
     /// `.gnu_debugaltlink` holds the shared file's path and its build id. DWARF 5's `.debug_sup`
     /// holds the path and a checksum, which the shared file repeats in its own `.debug_sup`.
     fn shared_file(&self) -> Option<ElfFile> {
-        let (path, id) = match self.file.section(".gnu_debugaltlink") {
+        let (path, id) = match self.file.as_ref()?.section(".gnu_debugaltlink") {
             Some(link) => {
                 let path = CStr::from_bytes_until_nul(&link).ok()?.to_bytes();
                 (path.to_vec(), BuildId::new(&link[path.len() + 1..]))
             }
-            None => supplement(&self.file)?,
+            None => supplement(self.file.as_ref()?)?,
         };
         let has_id = |file: &ElfFile| {
             let own = supplement(file).filter(|(path, _)| path.is_empty());
@@ -140,7 +155,7 @@ impl Files {
         };
         let shared = self.follow(&path, Some(&id), &has_id);
         if shared.is_none() {
-            self.file.warn(format_args!(
+            self.file.as_ref()?.warn(format_args!(
                 "names of inlined calls are missing: no {} with the id {id} was found",
                 String::from_utf8_lossy(&path)
             ));
@@ -155,7 +170,7 @@ impl Files {
         accepts: &dyn Fn(&ElfFile) -> bool,
     ) -> Option<ElfFile> {
         let link = Link {
-            holder: &self.file,
+            holder: self.file.as_ref()?,
             path,
             build_id,
             accepts,
@@ -167,7 +182,7 @@ impl Files {
     }
 
     fn slice<'a>(&self, bytes: &'a Option<Bytes>) -> Slice<'a> {
-        let endian = if self.file.is_big_endian() {
+        let endian = if self.file.as_ref().is_some_and(ElfFile::is_big_endian) {
             RunTimeEndian::Big
         } else {
             RunTimeEndian::Little

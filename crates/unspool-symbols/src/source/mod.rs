@@ -70,6 +70,9 @@ impl SourceTable {
     /// Reads the DWARF in a binary's file, or else in its debug file.
     pub fn of_binary(binary: &Binary) -> Option<Self> {
         let read = |file| Self::parse(Files::new(file, Some(binary))?);
+        if let Some(file) = binary.foreign_file() {
+            return Self::parse(Files::foreign(file)?);
+        }
         read(binary.file()?).or_else(|| read(binary.debug_file()?))
     }
 

@@ -5,7 +5,7 @@
 
 mod folded;
 
-use unspool_elf::Binary;
+use unspool_elf::{Binary, ForeignFile};
 
 use self::folded::described_symbol;
 use super::{Detail, Function, Names, Symbolizer};
@@ -42,7 +42,10 @@ trait Sources: Send {
 type Load<T> = fn(&Binary) -> Option<Box<T>>;
 
 /// The first table that knows an address names it. A later one is read only when it is asked.
-const SYMBOLS: &[Load<dyn Symbols>] = &[|binary| Some(Box::new(SymbolTable::of_binary(binary)?))];
+const SYMBOLS: &[Load<dyn Symbols>] = &[
+    |binary| Some(Box::new(SymbolTable::of_binary(binary)?)),
+    |binary| Some(Box::new(binary.foreign_file()?.clone())),
+];
 
 /// The same for inlined calls and lines.
 const SOURCES: &[Load<dyn Sources>] = &[
@@ -58,6 +61,13 @@ impl Symbols for SymbolTable {
     fn alias(&self, module_address: u64, wanted: &dyn Fn(&[u8]) -> bool) -> Option<Symbol<'_>> {
         self.aliases(module_address)
             .find(|symbol| wanted(symbol.name()))
+    }
+}
+
+impl Symbols for ForeignFile {
+    fn symbol(&self, module_address: u64) -> Option<Symbol<'_>> {
+        let (name, range) = self.symbol_at(module_address)?;
+        Some(Symbol::new(name, module_address - range.start))
     }
 }
 
@@ -105,10 +115,7 @@ impl Symbolizer {
     /// Names the byte at this offset in a binary's file.
     pub fn in_binary(&mut self, binary: &Binary, file_offset: u64) -> Names {
         let mut names = self.unnamed(binary.identity().path(), file_offset);
-        let Some(address) = binary
-            .file()
-            .and_then(|file| file.module_address_of(file_offset))
-        else {
+        let Some(address) = binary.module_address_of(file_offset) else {
             return names;
         };
         let tables = self.binaries.get(contents_of(binary), || {

@@ -5,7 +5,7 @@ use core::ops::Range;
 use crate::Arch;
 use crate::arch::bits::word_before;
 use crate::arch::x86_encoding::skip_endbr;
-use crate::rule::{Cfa, CodeAddress, Recover, Rule, ShortRule};
+use crate::rule::{Cfa, CodeAddress, EnteredBy, Recover, Rule, ShortRule};
 use crate::sources::{Image, Row, Scratch};
 
 /// Whether the address is in `__start_context`, to which `makecontext` has a fiber's function return.
@@ -104,7 +104,9 @@ pub(super) fn is_lazy_resolver<R>(
 ) -> bool {
     let sp = image.arch().facts().sp;
     let is_above = |rule: &ShortRule| {
-        rule.cfa.offset_from(sp).is_some() && rule.return_address == Recover::AtCfa(8)
+        rule.cfa.offset_from(sp).is_some()
+            && rule.return_address == Recover::AtCfa(8)
+            && rule.entered_by == EnteredBy::Call
     };
     // Two rows do not show it themselves: that of a leading `bti` or `nop`, and that after the pair is popped.
     let second = row.function.start.wrapping_add(4);
