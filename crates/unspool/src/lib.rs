@@ -70,9 +70,12 @@ mod stitch;
 mod trace;
 mod unwinder;
 
-pub use arch::Arch;
+mod cursor;
+
+pub use arch::{Arch, register};
 #[cfg(feature = "code-analysis")]
 pub use check::{Call, CallChecker, Verdict};
+pub use cursor::Cursor;
 pub use module::{AddressSpace, GeneratedCode, Mapping, Module, ModuleBuilder, ModuleHandle, Part};
 pub use options::Options;
 pub use rule::{CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
@@ -81,7 +84,7 @@ pub use sources::go::{GoFunction, GoTable};
 pub use sources::{CallingConvention, Function, Role};
 pub use stitch::Stitcher;
 pub use support::bytes::Bytes;
-pub use trace::Trace;
+pub use trace::{OwnedTrace, Trace};
 pub use unwinder::Unwinder;
 pub use walk::Counters;
 pub use walk::explain::Step;

@@ -101,18 +101,24 @@ impl Unwinder {
         memory: &dyn Memory,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        let (memo, frames) = (&mut self.memo, &mut self.frames[..self.depth]);
-        let walked = loading(
-            || {
-                Walk {
-                    has_all_memory: true,
-                    ..Walk::new(space, registers, memory, memo)
-                }
-                .plain(frames)
-            },
-            load,
-        );
+        let walk = || {
+            let (walk, frames) = self.over_memory(space, registers, memory);
+            walk.plain(frames)
+        };
+        let walked = loading(walk, load);
         self.trace(walked)
+    }
+
+    /// A walk over all of a process's memory, and the room for its frames.
+    pub(crate) fn over_memory<'a, 'w>(
+        &'w mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        memory: &'w dyn Memory,
+    ) -> (Walk<'a, 'w>, &'w mut [Frame]) {
+        let mut walk = Walk::new(space, registers, memory, &mut self.memo);
+        walk.has_all_memory = true;
+        (walk, &mut self.frames[..self.depth])
     }
 
     /// Walks, and tells each rule that was applied and what it read. Unlike the other walks, this

@@ -135,6 +135,39 @@ impl Memory for Opaque<'_> {
     }
 }
 
+/// A cursor gives the frames of a whole walk, and so does a second one that takes over halfway.
+fn check_cursor(unwinder: &mut Unwinder, space: &AddressSpace, state: &State, whole: &Outcome) {
+    let memory = state.snapshot();
+    let mut cursor = unwinder.cursor(space, &state.registers(), &memory);
+    let (middle, mut halfway) = (whole.frames.len() / 2, None);
+    for (depth, &frame) in whole.frames.iter().enumerate() {
+        let found = if depth == 0 {
+            Ok(cursor.frame())
+        } else {
+            cursor.step()
+        };
+        assert_eq!(
+            (found, Some(cursor.registers().sp())),
+            (Ok(frame), frame.stack_pointer())
+        );
+        if depth == middle && frame.lookup_address() != frame.address() {
+            halfway = Some(cursor.registers().clone());
+        }
+    }
+    assert_eq!(
+        (cursor.step(), cursor.end_address()),
+        (Err(whole.end), Some(whole.end_address))
+    );
+    if let Some(registers) = halfway {
+        let mut cursor = unwinder.cursor_at_return(space, &registers, &memory);
+        let rest = &whole.frames[middle + 1..];
+        let found: Vec<_> = std::iter::from_fn(|| cursor.step().ok())
+            .take(rest.len())
+            .collect();
+        assert_eq!(found, rest, "a cursor from a return address (left) differs");
+    }
+}
+
 struct Checker {
     used: Unwinder,
     plain: Unwinder,
@@ -207,6 +240,7 @@ impl Checker {
             outcome.frames,
             "unwind_memory (left) and unwind differ"
         );
+        check_cursor(&mut self.used, space, state, &outcome);
         chain.len()
     }
 

@@ -3,6 +3,7 @@
 mod aarch64;
 mod arm;
 pub(crate) mod bits;
+pub mod register;
 mod riscv64;
 mod x86;
 mod x86_64;

@@ -175,7 +175,7 @@ impl<'a, 'w> Walk<'a, 'w> {
     }
 
     /// Takes one full step, and adds the caller to the frames.
-    fn push(&mut self, frames: &mut [Frame], count: &mut usize) -> Result<(), Stop<'a>> {
+    pub fn push(&mut self, frames: &mut [Frame], count: &mut usize) -> Result<(), Stop<'a>> {
         let (last, here) = (frames[*count - 1], self.stop(End::DepthLimit));
         self.method = last.method();
         if let Some(observer) = &mut self.observer {
@@ -206,7 +206,7 @@ impl<'a, 'w> Walk<'a, 'w> {
         }
     }
 
-    fn frame(&self, method: Method) -> Frame {
+    pub fn frame(&self, method: Method) -> Frame {
         let address = self.registers.pc() & !self.registers.arch().facts().state_bits;
         Frame::at(self.address().at(address), self.registers.sp(), method)
     }
