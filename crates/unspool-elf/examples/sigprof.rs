@@ -44,7 +44,7 @@ mod profiler {
             samples,
         } = sampler;
         // SAFETY: as above.
-        let trace = unwinder.unwind(space, &registers, unsafe { stack.snapshot(registers.sp()) });
+        let trace = unwinder.unwind(space, &registers, unsafe { stack.in_place(registers.sp()) });
         let place = addresses.len()..addresses.len() + trace.frames().len();
         if place.end <= addresses.capacity() && samples.len() < samples.capacity() {
             addresses.extend(trace.frames().iter().map(|frame| frame.lookup_address()));

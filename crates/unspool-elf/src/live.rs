@@ -68,13 +68,31 @@ impl ThreadStack {
         }
     }
 
-    /// The stack from `sp` to its top, in place. It is empty if `sp` lies on some other stack,
-    /// such as a fiber's. This is safe to call in a signal handler.
+    /// The stack from `sp` to its top, which a walk reads where it is. It is empty if `sp` lies on
+    /// some other stack, such as a fiber's. This is safe to call in a signal handler.
+    ///
+    /// The crate `unspool-live` does all this for any thread and stack, in safe code.
+    ///
+    /// # Safety
+    ///
+    /// `sp` is a stack pointer of this stack's thread, which lives while the snapshot is in use.
+    pub unsafe fn in_place(&self, sp: u64) -> Snapshot<'_> {
+        let end = if (self.low..self.high).contains(&sp) {
+            self.high
+        } else {
+            sp
+        };
+        // SAFETY: a stack is mapped from its pointer to its top.
+        unsafe { Snapshot::in_place(sp..end) }
+    }
+
+    /// The same as borrowed bytes.
     ///
     /// # Safety
     ///
     /// `sp` is a stack pointer of this stack's thread, and none of the frames above it runs while
     /// the snapshot is in use. That holds inside a handler for the `sp` that it interrupted.
+    #[deprecated = "a `&[u8]` of a live stack is unsound, as it holds uninitialised and borrowed bytes: use `in_place`"]
     pub unsafe fn snapshot(&self, sp: u64) -> Snapshot<'_> {
         if !(self.low..self.high).contains(&sp) {
             return Snapshot::new(sp, &[]);

@@ -9,6 +9,8 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use unspool::Bytes;
 
+use crate::{Attempt, Binaries, Binary, ElfFile, Finder, Identity, Link, Search};
+
 /// Files up to this size are read, not mapped. A JIT can leave more small files than a process
 /// may have mappings.
 pub(crate) const SMALL_FILE: u64 = 64 << 10;
@@ -142,4 +144,31 @@ pub(crate) fn host_path(bytes: &[u8]) -> PathBuf {
     return <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into();
     #[cfg(not(unix))]
     return String::from_utf8_lossy(bytes).into_owned().into();
+}
+
+impl Binary {
+    /// The binary of an open file, in a set of its own. `search` looks for its debug files.
+    #[doc(hidden)]
+    pub fn of_file(identity: Identity, file: ElfFile, search: Search) -> Self {
+        Binaries::new(Known { file, search }).get(identity)
+    }
+}
+
+struct Known {
+    file: ElfFile,
+    search: Search,
+}
+
+impl Finder for Known {
+    fn find(&self, _: &Identity) -> Result<ElfFile, Vec<Attempt>> {
+        Ok(self.file.clone())
+    }
+
+    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
+        self.search.find_debug(identity, file)
+    }
+
+    fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
+        self.search.find_linked(identity, link)
+    }
 }

@@ -1,11 +1,39 @@
 //! Stacks of running processes, on Linux. On other systems the crate is empty.
 //!
+//! ```
+//! # #[cfg(all(feature = "names", any(target_arch = "x86_64", target_arch = "aarch64")))]
+//! println!("{}", unspool_live::Backtrace::capture());
+//! ```
+//!
+//! | To get the stack of | Use |
+//! |---|---|
+//! | this thread, to keep and print | `Backtrace` |
+//! | this thread, fast, as from an allocator | [`trace`] |
+//! | the code that a signal interrupted | [`prepare`], then [`trace_interrupted`] |
+//! | each thread of another process | [`Process`] |
+//!
+//! A process can trace itself on x86-64 and aarch64.
+//!
 //! # Features
 //!
 //! - `code-analysis` (default): reads the machine code where CFI is missing or false.
+//! - `names` (default): `Backtrace` and `names_at`.
 //! - `record`: the module `record`, a sampling profiler that unwinds as it records.
 
 #![cfg(target_os = "linux")]
 
+#[cfg(all(
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64"
+))]
+mod own;
+mod process;
 #[cfg(feature = "record")]
 pub mod record;
+
+#[cfg(all(
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64"
+))]
+pub use own::*;
+pub use process::{Process, Thread};

@@ -1,0 +1,145 @@
+//! The memory that is copied while a thread stands, and what to copy the next time.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::time::Duration;
+
+use unspool::{Memory, Registers};
+
+use super::procfs::Maps;
+
+/// How much of a stack is copied at first. Its mapping may be a whole heap, as a goroutine's is.
+const FIRST_STACK: u64 = 256 << 10;
+/// How much is copied at first around another address that a walk wanted.
+const FIRST_OTHER: u64 = 32 << 10;
+/// A part that proves too short grows by this factor, up to the limit.
+const GROWTH: u64 = 16;
+const MAX_PART: u64 = 256 << 20;
+/// x86-64's red zone, and room for the other fields of a struct.
+const LEAD: u64 = 256;
+/// The failed reads of one walk that are acted on.
+const MAX_MISSES: usize = 16;
+
+/// Copies from another process as far as it can be read.
+pub(super) fn read(tid: u32, range: Range<u64>) -> Vec<u8> {
+    let size = range.end.saturating_sub(range.start) as usize;
+    let mut bytes = Vec::<u8>::with_capacity(size);
+    let local = libc::iovec {
+        iov_base: bytes.as_mut_ptr().cast(),
+        iov_len: size,
+    };
+    let remote = libc::iovec {
+        iov_base: std::ptr::without_provenance_mut(range.start as usize),
+        iov_len: size,
+    };
+    // SAFETY: the kernel writes no more than the capacity, and says how much.
+    unsafe {
+        let count = libc::process_vm_readv(tid as libc::pid_t, &local, 1, &remote, 1, 0);
+        bytes.set_len(usize::try_from(count).unwrap_or(0));
+    }
+    bytes
+}
+
+/// What to copy of one thread.
+#[derive(Clone)]
+pub(super) struct Plan {
+    /// From sp, wherever that will be.
+    stack_size: u64,
+    others: Vec<Range<u64>>,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        Self {
+            stack_size: FIRST_STACK,
+            others: Vec::new(),
+        }
+    }
+}
+
+/// From a little before an address to `size` bytes after it, within its mapping.
+fn around(address: u64, size: u64, maps: &Maps) -> Range<u64> {
+    // A stack that has grown since the mappings were read is in none.
+    let mapping = maps.range_at(address).unwrap_or(address..u64::MAX);
+    address.saturating_sub(LEAD).max(mapping.start)..address.saturating_add(size).min(mapping.end)
+}
+
+impl Plan {
+    /// Copies what is planned. The thread stands meanwhile.
+    pub fn carry_out(&self, tid: u32, registers: Registers, maps: &Maps) -> Copied {
+        let stack = around(registers.sp(), self.stack_size, maps);
+        let ranges = [stack].into_iter().chain(self.others.iter().cloned());
+        Copied {
+            parts: ranges
+                .map(|range| (range.start, read(tid, range)))
+                .collect(),
+            registers,
+            misses: RefCell::default(),
+            stopped_for: Duration::ZERO,
+            is_asleep: false,
+        }
+    }
+
+    /// Adds what the walk of a copy could not read, and says whether there was anything.
+    pub fn extend(&mut self, copy: &Copied, maps: &Maps) -> bool {
+        let before = (self.stack_size, self.others.clone());
+        let sp = copy.registers.sp();
+        for address in copy.misses.take() {
+            let Some(mapping) = maps.range_at(address) else {
+                continue;
+            };
+            let grown = |size: u64| size.saturating_mul(GROWTH).min(MAX_PART);
+            let continues = |start: u64, size| {
+                mapping.contains(&start) && address.wrapping_sub(start) < grown(size)
+            };
+            if continues(sp, before.0) {
+                self.stack_size = grown(before.0);
+            } else if let Some(index) = before
+                .1
+                .iter()
+                .position(|part| continues(part.start, part.end - part.start))
+            {
+                let part = &before.1[index];
+                self.others[index].end = part
+                    .start
+                    .saturating_add(grown(part.end - part.start))
+                    .min(mapping.end);
+            } else if !self.others.iter().any(|part| part.contains(&address)) {
+                self.others.push(around(address, FIRST_OTHER, maps));
+            }
+        }
+        (self.stack_size, &self.others) != (before.0, &before.1)
+    }
+}
+
+/// A thread at one instant.
+pub(super) struct Copied {
+    pub registers: Registers,
+    /// The address of each part, and its bytes.
+    parts: Vec<(u64, Vec<u8>)>,
+    misses: RefCell<Vec<u64>>,
+    pub stopped_for: Duration,
+    /// Whether it did not stop, and was read as it slept.
+    pub is_asleep: bool,
+}
+
+impl Copied {
+    pub fn forget_misses(&self) {
+        self.misses.take();
+    }
+}
+
+impl Memory for Copied {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let mut parts = self
+            .parts
+            .iter()
+            .map(|(start, bytes)| unspool::Snapshot::new(*start, bytes));
+        let is_read = parts.any(|part| part.read(address, buffer));
+        let mut misses = self.misses.borrow_mut();
+        if !is_read && misses.len() < MAX_MISSES {
+            misses.push(address);
+        }
+        is_read
+    }
+}

@@ -1,0 +1,145 @@
+//! What `/proc` says of a process, and why one may not be traced.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::{Error, ErrorKind, Result};
+use std::ops::Range;
+use std::sync::Arc;
+
+use unspool::AddressSpace;
+use unspool_elf::{Binaries, MapsEntry, parse_maps};
+
+/// The first word after `name:` in a thread's `status`.
+pub(super) fn status(tid: u32, name: &str) -> Option<String> {
+    let text = fs::read(format!("/proc/{tid}/status")).ok()?;
+    let text = String::from_utf8_lossy(&text);
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+    value.split_whitespace().next().map(str::to_owned)
+}
+
+pub(super) fn comm(tid: u32) -> Vec<u8> {
+    let mut comm = fs::read(format!("/proc/{tid}/comm")).unwrap_or_default();
+    comm.pop();
+    comm
+}
+
+/// The process that a thread belongs to, and all its threads.
+pub(super) fn threads_of(tid: u32) -> Result<(u32, Vec<u32>)> {
+    let none = || {
+        of_process(
+            tid,
+            &Error::new(ErrorKind::NotFound, "there is no such process"),
+        )
+    };
+    let pid = status(tid, "Tgid")
+        .and_then(|pid| pid.parse().ok())
+        .ok_or_else(none)?;
+    if pid == std::process::id() {
+        return Err(of_process(
+            pid,
+            &Error::new(
+                ErrorKind::InvalidInput,
+                "a process cannot stop its own threads",
+            ),
+        ));
+    }
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).map_err(|_| none())?;
+    let tids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    Ok((pid, tids.collect()))
+}
+
+pub(super) fn of_process(pid: u32, error: &Error) -> Error {
+    Error::new(error.kind(), format!("process {pid}: {error}"))
+}
+
+pub(super) fn ended() -> Error {
+    Error::new(ErrorKind::NotFound, "it has ended, or is a kernel thread")
+}
+
+/// Puts the likely cause of a refusal in words. The kernel gives the same code for all of them.
+pub(super) fn explain(error: Error, tid: u32) -> Error {
+    if error.kind() != ErrorKind::PermissionDenied {
+        return error;
+    }
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let tracer = status(tid, "TracerPid").filter(|tracer| tracer != "0");
+    let cause = match (tracer, scope.trim()) {
+        (Some(tracer), _) => format!("process {tracer} is already tracing it"),
+        (_, "3") => "kernel.yama.ptrace_scope is 3, which forbids all tracing until the next boot"
+            .to_owned(),
+        _ if status(tid, "Uid") != status(std::process::id(), "Uid") => {
+            "it belongs to another user; run as that user, or as root with CAP_SYS_PTRACE"
+                .to_owned()
+        }
+        (_, scope @ ("1" | "2")) => {
+            format!("kernel.yama.ptrace_scope is {scope}; run as root, or set that to 0")
+        }
+        _ => "it is not dumpable, or a security policy forbids ptrace; that takes CAP_SYS_PTRACE"
+            .to_owned(),
+    };
+    Error::new(error.kind(), format!("no permission to trace it: {cause}"))
+}
+
+/// The mappings of a process at one moment.
+#[derive(Clone)]
+pub(super) struct Maps {
+    /// The thread that they were read through. The first has none if it has left before the others.
+    pub tid: u32,
+    /// By rising address.
+    entries: Arc<[MapsEntry]>,
+}
+
+impl Maps {
+    pub fn read(pid: u32, tids: &[u32]) -> Result<Self> {
+        for &tid in tids {
+            match fs::read(format!("/proc/{tid}/maps")) {
+                Ok(text) if !text.is_empty() => {
+                    return Ok(Self {
+                        tid,
+                        entries: parse_maps(&text).collect(),
+                    });
+                }
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    return Err(of_process(pid, &explain(error, tid)));
+                }
+                _ => {}
+            }
+        }
+        Err(of_process(pid, &ended()))
+    }
+
+    /// The mapping that holds an address.
+    pub fn range_at(&self, address: u64) -> Option<Range<u64>> {
+        let next = self
+            .entries
+            .partition_point(|entry| entry.range().end <= address);
+        self.entries
+            .get(next)
+            .map(MapsEntry::range)
+            .filter(|range| range.contains(&address))
+    }
+
+    /// The executable memory, without the files that have been mapped since `before`, and whether
+    /// there are any. A thread that was stopped in between may have had other code there.
+    pub fn address_space(&self, before: &Self, binaries: &Binaries) -> (AddressSpace, bool) {
+        let (old, new) = (before.files(), self.files());
+        let is_steady =
+            |entry: &&MapsEntry| !entry.identity().is_file() || old.contains(&key(entry));
+        let steady = self.entries.iter().filter(is_steady).cloned();
+        (
+            binaries.address_space_of_entries(self.tid, steady),
+            old != new,
+        )
+    }
+
+    fn files(&self) -> HashSet<(Range<u64>, u64, &[u8])> {
+        let is_code = |entry: &&MapsEntry| entry.is_executable() && entry.identity().is_file();
+        self.entries.iter().filter(is_code).map(key).collect()
+    }
+}
+
+fn key(entry: &MapsEntry) -> (Range<u64>, u64, &[u8]) {
+    (entry.range(), entry.file_offset(), entry.identity().path())
+}

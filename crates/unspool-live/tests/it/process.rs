@@ -1,0 +1,197 @@
+//! The stacks of another process.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, ErrorKind, Lines};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::{fs, thread};
+
+use unspool::{End, Unwinder};
+use unspool_elf::{Binaries, Search};
+use unspool_live::Process;
+use unspool_symbols::{Detail, Symbolizer};
+
+use crate::{plugin, turn};
+
+/// `threads.c`, with each of its threads in place.
+struct Target {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+    binaries: Binaries,
+    unwinder: Unwinder,
+    _folder: tempfile::TempDir,
+}
+
+impl Target {
+    fn start(mode: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("threads");
+        plugin::compile("threads.c", "-O1 -pthread", &path);
+        let mut command = Command::new(path);
+        let mut child = command
+            .arg(mode)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "ready");
+        Self {
+            child,
+            lines,
+            binaries: Binaries::new(Search::new()),
+            unwinder: Unwinder::new(),
+            _folder: folder,
+        }
+    }
+
+    fn capture(&mut self) -> std::io::Result<Process> {
+        Process::capture(self.child.id(), &self.binaries, &mut self.unwinder)
+    }
+
+    /// By the thread's name, its end and the program's own functions, from the outermost.
+    fn stacks(&self, process: &Process) -> BTreeMap<String, (End, String)> {
+        let mut symbolizer = Symbolizer::new().with_detail(Detail::Symbols);
+        let stacks = process.threads().iter().map(|thread| {
+            let names = thread.trace().frames().iter().rev().filter_map(|frame| {
+                let names = symbolizer.in_space(
+                    &self.binaries,
+                    thread.address_space(),
+                    None,
+                    frame.lookup_address(),
+                );
+                Some(names.function().name()?.to_owned())
+                    .filter(|_| names.dso().ends_with("/threads"))
+            });
+            let names = names.collect::<Vec<_>>().join(" ");
+            (
+                String::from_utf8(thread.comm().to_vec()).unwrap(),
+                (thread.trace().end(), names),
+            )
+        });
+        stacks.collect()
+    }
+
+    /// Waits for the first thread to be in this state.
+    fn await_state(&self, state: &str) {
+        let path = format!("/proc/{}/status", self.child.id());
+        let is_so = || {
+            fs::read_to_string(&path)
+                .unwrap()
+                .contains(&format!("State:\t{state}"))
+        };
+        let pause = |_: &_| thread::sleep(std::time::Duration::from_millis(5));
+        assert!(
+            (0..4000).inspect(pause).any(|_| is_so()),
+            "not in state {state}"
+        );
+    }
+
+    fn signal(&self, signal: i32) {
+        // SAFETY: the process is our child.
+        unsafe { libc::kill(self.child.id() as i32, signal) };
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+#[test]
+fn every_thread_is_whole_through_large_frames_other_stacks_and_generated_code() {
+    let (_turn, mut target) = (turn(), Target::start(""));
+    let process = target.capture().unwrap();
+    let stacks = target.stacks(&process);
+    assert!(
+        stacks.values().all(|(end, _)| *end == End::Root),
+        "{stacks:#?}"
+    );
+    assert_eq!(
+        stacks["deep"].1,
+        format!("begin deep {}rest", "large_frames ".repeat(5))
+    );
+    assert_eq!(stacks["alternate"].1, "begin alternate on_other_stack rest");
+    #[cfg(feature = "code-analysis")]
+    assert_eq!(stacks["generated"].1, "begin generated rest");
+    assert!(stacks["threads"].1.starts_with("_start main"));
+    assert_eq!(
+        (process.threads()[0].tid(), process.threads().len()),
+        (process.pid(), 6)
+    );
+    assert_eq!(process.warnings(), [""; 0]);
+}
+
+#[test]
+fn a_thread_that_keeps_taking_signals_loses_none() {
+    let (_turn, mut target) = (turn(), Target::start(""));
+    for _ in 0..60 {
+        let process = target.capture().unwrap();
+        let busy = process
+            .threads()
+            .iter()
+            .find(|thread| thread.comm() == b"busy");
+        assert_eq!(busy.unwrap().trace().end(), End::Root);
+    }
+    drop(target.child.stdin.take());
+    assert_eq!(target.lines.next().unwrap().unwrap(), "0");
+}
+
+#[test]
+fn a_process_that_was_stopped_stays_so_and_can_be_continued() {
+    let (_turn, mut target) = (turn(), Target::start(""));
+    target.signal(libc::SIGSTOP);
+    target.await_state("T");
+    assert_eq!(target.capture().unwrap().threads().len(), 6);
+    target.await_state("T");
+    target.signal(libc::SIGCONT);
+    target.await_state("S");
+}
+
+#[test]
+fn a_process_whose_first_thread_has_left_gives_the_others() {
+    let (_turn, mut target) = (turn(), Target::start("headless"));
+    target.await_state("Z");
+    let process = target.capture().unwrap();
+    let stacks = target.stacks(&process);
+    assert!(
+        stacks.len() == 5 && stacks.values().all(|(end, _)| *end == End::Root),
+        "{stacks:#?}"
+    );
+}
+
+#[test]
+fn a_thread_that_cannot_be_stopped_is_read_as_it_sleeps() {
+    let (_turn, mut target) = (turn(), Target::start("vfork"));
+    for _ in 0..2 {
+        let process = target.capture().unwrap();
+        assert_eq!(process.threads().len(), 7);
+        assert!(
+            process.warnings()[0].contains("asleep in the kernel"),
+            "{process:?}"
+        );
+    }
+}
+
+#[test]
+fn a_refusal_names_its_cause() {
+    let (_turn, mut target) = (turn(), Target::start("traced"));
+    let error = target.capture().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+    assert!(
+        error.to_string().ends_with("is already tracing it"),
+        "{error}"
+    );
+
+    let mut capture = |pid| {
+        Process::capture(pid, &target.binaries, &mut target.unwinder)
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        capture(1 << 30),
+        "process 1073741824: there is no such process"
+    );
+    assert!(capture(std::process::id()).ends_with("cannot stop its own threads"));
+}
