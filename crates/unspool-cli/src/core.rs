@@ -6,17 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
-use unspool::Unwinder;
 use unspool_elf::{CoreDump, ElfFile, map_or_read};
 
-use crate::input::{Lookup, Walk};
-use crate::names::{NameOptions, Namer, Site};
-use crate::output::{print, report_problems, warn};
-use crate::script::detail;
-use crate::script::fields::Choice;
-use crate::script::frames::FrameLines;
-use crate::stacks::{Format, Shown, check_size};
+use crate::output::{report_problems, warn};
 use crate::text::printable;
+use crate::threads::ThreadOptions;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,69 +29,27 @@ pub struct Core {
     /// The program that dumped it, if that is not where the dump says
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     exe: Option<PathBuf>,
-    /// What to print of each frame, or +field and -field to change the default: ip, sym, symoff,
-    /// dso, dsoff, srcline, method
-    #[arg(short = 'F', long, value_name = "FIELD,...", allow_hyphen_values = true, value_parser = Choice::parse)]
-    fields: Vec<Choice>,
     #[command(flatten)]
-    lookup: Lookup,
-    #[command(flatten)]
-    walk: Walk,
-    #[command(flatten)]
-    names: NameOptions,
+    options: ThreadOptions,
 }
 
 impl Core {
     pub fn run(&self) -> Result<()> {
         let core = self.open()?;
-        self.lookup.check_folders();
-        let fields = self
-            .fields
-            .iter()
-            .copied()
-            .fold(Choice::default(), Choice::then)
-            .for_frames();
-        let mut namer = Namer::new(self.names, detail(fields), &self.lookup, None);
-        let mut unwinder = Unwinder::with_options(self.walk.options());
+        let (comm, pid) = (printable(core.comm()), core.pid());
+        let mut printer = self.options.printer(pid, core.binaries());
+        let mut unwinder = self.options.unwinder();
         for thread in core.threads() {
-            let mut lines = FrameLines::new(fields);
-            let trace = core.unwind(&mut unwinder, thread);
-            let signal = thread
-                .signal()
-                .map(|signal| format!(" signal: {signal}"))
-                .unwrap_or_default();
-            writeln!(
-                lines.out,
-                "{} {}/{}{signal} end: {}",
-                printable(core.comm()),
-                core.pid(),
-                thread.tid(),
-                trace.end()
+            let signal = thread.signal().map(|signal| format!(" signal: {signal}"));
+            printer.print(
+                format_args!(
+                    "{comm} {pid}/{}{}",
+                    thread.tid(),
+                    signal.unwrap_or_default()
+                ),
+                core.unwind(&mut unwinder, thread),
+                core.address_space(),
             )?;
-            for &frame in trace.frames() {
-                let site = match core.locate(frame.lookup_address()) {
-                    Some((binary, offset)) => namer.in_binary(&binary, offset),
-                    None if core
-                        .address_space()
-                        .lookup(frame.lookup_address())
-                        .is_some() =>
-                    {
-                        namer.in_generated(core.pid(), frame.lookup_address())
-                    }
-                    None => Site::new(b"[unknown]", frame.lookup_address()),
-                };
-                let text = lines.text(&site);
-                lines.add_frame(
-                    Shown {
-                        frame,
-                        is_tail_caller: false,
-                    },
-                    text,
-                );
-                check_size(lines.out.len())?;
-            }
-            lines.out.push(b'\n');
-            print(&lines.out)?;
         }
         report_problems(core.binaries());
         for warning in core.warnings() {
@@ -121,8 +73,8 @@ impl Core {
     fn open(&self) -> Result<CoreDump> {
         let program = self.exe.as_ref().map(ElfFile::open).transpose()?;
         let parse = |dump| match program {
-            Some(program) => CoreDump::with_program(dump, program, self.lookup.search()),
-            None => CoreDump::new(dump, self.lookup.search()),
+            Some(program) => CoreDump::with_program(dump, program, self.options.lookup.search()),
+            None => CoreDump::new(dump, self.options.lookup.search()),
         };
         let copy = if self.is_stdin() {
             ensure!(

@@ -13,8 +13,11 @@ mod record;
 mod report;
 mod script;
 mod select;
+#[cfg(target_os = "linux")]
+mod stack;
 mod stacks;
 mod text;
+mod threads;
 
 use std::process::ExitCode;
 
@@ -29,6 +32,7 @@ Examples:
   unspool report                           List the hottest functions
   unspool flame -o flame.svg               Draw a flame graph
   unspool core core.4242                   Print every thread of a core dump
+  unspool stack 4242                       Or of a running process
 
 Exit status: 0 on success, 1 on failure, 2 on wrong usage.";
 
@@ -54,6 +58,8 @@ enum Command {
     Pprof(report::pprof::Pprof),
     Inject(inject::Inject),
     Core(core::Core),
+    #[cfg(target_os = "linux")]
+    Stack(stack::Stack),
     /// Print a completion script for a shell
     #[command(
         after_help = "Examples:\n  unspool completions bash > ~/.local/share/bash-completion/completions/unspool"
@@ -81,6 +87,8 @@ fn main() -> ExitCode {
         Command::Pprof(pprof) => pprof.run(),
         Command::Inject(inject) => inject.run(),
         Command::Core(core) => core.run(),
+        #[cfg(target_os = "linux")]
+        Command::Stack(stack) => stack.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "unspool", &mut script);

@@ -11,6 +11,7 @@ mod record;
 mod reports;
 mod script;
 mod select;
+mod stack;
 
 #[allow(dead_code, unused_imports)]
 #[path = "../../../unspool-perf/tests/it/build/mod.rs"]

@@ -1,0 +1,48 @@
+//! `unspool stack`.
+
+use anyhow::Result;
+use clap::Args;
+use unspool_elf::Binaries;
+use unspool_live::Process;
+
+use crate::output::{report_problems, warn};
+use crate::text::printable;
+use crate::threads::ThreadOptions;
+
+const EXAMPLES: &str = "\
+Examples:
+  unspool stack 4242
+  unspool stack $(pidof -s app) --inline -F +srcline
+
+Each thread is stopped only while its stack is copied. The process runs on whatever happens.";
+
+/// Print every thread's stack from a running process
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Stack {
+    /// The process, or any of its threads
+    pid: u32,
+    #[command(flatten)]
+    options: ThreadOptions,
+}
+
+impl Stack {
+    pub fn run(&self) -> Result<()> {
+        let binaries = Binaries::new(self.options.lookup.search());
+        let process = Process::capture(self.pid, &binaries, &mut self.options.unwinder())?;
+        let pid = process.pid();
+        let mut printer = self.options.printer(pid, &binaries);
+        for thread in process.threads() {
+            printer.print(
+                format_args!("{} {pid}/{}", printable(thread.comm()), thread.tid()),
+                thread.trace().as_trace(),
+                thread.address_space(),
+            )?;
+        }
+        report_problems(&binaries);
+        for warning in process.warnings() {
+            warn(format_args!("process {pid}: {warning}"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! What `core` and `stack` share: the options, and the text of one thread's stack.
+
+use std::fmt::Arguments;
+use std::io::Write;
+
+use anyhow::Result;
+use clap::Args;
+use unspool::{AddressSpace, Trace, Unwinder};
+use unspool_elf::Binaries;
+
+use crate::input::{Lookup, Walk};
+use crate::names::{NameOptions, Namer, Site};
+use crate::output::print;
+use crate::script::detail;
+use crate::script::fields::{Choice, Fields};
+use crate::script::frames::FrameLines;
+use crate::stacks::{Format, Shown, check_size};
+
+#[derive(Args)]
+pub struct ThreadOptions {
+    /// What to print of each frame, or +field and -field to change the default: ip, sym, symoff,
+    /// dso, dsoff, srcline, method
+    #[arg(short = 'F', long, value_name = "FIELD,...", allow_hyphen_values = true, value_parser = Choice::parse)]
+    fields: Vec<Choice>,
+    #[command(flatten)]
+    pub lookup: Lookup,
+    #[command(flatten)]
+    walk: Walk,
+    #[command(flatten)]
+    names: NameOptions,
+}
+
+impl ThreadOptions {
+    pub fn unwinder(&self) -> Unwinder {
+        Unwinder::with_options(self.walk.options())
+    }
+
+    pub fn printer<'a>(&self, pid: u32, binaries: &'a Binaries) -> ThreadPrinter<'a> {
+        self.lookup.check_folders();
+        let choices = self.fields.iter().copied();
+        let fields = choices.fold(Choice::default(), Choice::then).for_frames();
+        ThreadPrinter {
+            namer: Namer::new(self.names, detail(fields), &self.lookup, None),
+            fields,
+            pid,
+            binaries,
+        }
+    }
+}
+
+/// Prints the threads of one process.
+pub struct ThreadPrinter<'a> {
+    namer: Namer,
+    fields: Fields,
+    pid: u32,
+    binaries: &'a Binaries,
+}
+
+impl ThreadPrinter<'_> {
+    pub fn print(
+        &mut self,
+        title: Arguments<'_>,
+        trace: Trace<'_>,
+        space: &AddressSpace,
+    ) -> Result<()> {
+        let mut lines = FrameLines::new(self.fields);
+        writeln!(lines.out, "{title} end: {}", trace.end())?;
+        for &frame in trace.frames() {
+            let address = frame.lookup_address();
+            let site = match self.binaries.locate(space, address) {
+                Some((binary, offset)) => self.namer.in_binary(&binary, offset),
+                None if space.lookup(address).is_some() => {
+                    self.namer.in_generated(self.pid, address)
+                }
+                None => Site::new(b"[unknown]", address),
+            };
+            let (text, is_tail_caller) = (lines.text(&site), false);
+            lines.add_frame(
+                Shown {
+                    frame,
+                    is_tail_caller,
+                },
+                text,
+            );
+            check_size(lines.out.len())?;
+        }
+        lines.out.push(b'\n');
+        print(&lines.out)
+    }
+}

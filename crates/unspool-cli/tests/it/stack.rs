@@ -1,0 +1,57 @@
+//! `unspool stack`.
+
+use crate::Folder;
+
+/// Starts a process with threads in many places, and runs commands with `$pid` set. The output ends
+/// with the number of signals that the process lost, which it prints only if it is still running.
+fn with_process(folder: &Folder, commands: &str) -> String {
+    let source = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../unspool-live/tests/programs/threads.c"
+    );
+    folder.ok(&format!(
+        "set -e; cc -O1 -pthread '{source}' -o threads; mkfifo input output
+        ./threads <input >output & pid=$!
+        trap 'kill -KILL $pid 2>/dev/null || true' EXIT
+        exec 3>input 4<output; read -r ready <&4
+        {commands}
+        exec 3>&-; timeout 20 cat <&4"
+    ))
+}
+
+#[test]
+fn every_thread_is_printed_as_in_a_core_dump() {
+    let text = with_process(&Folder::new(), "unspool stack $pid -F sym 2>&1");
+    let threads: Vec<_> = text.split("\n\n").collect();
+    assert_eq!((threads.len(), threads[6]), (7, "0\n"), "{text}");
+    assert!(
+        threads[0].starts_with("threads ") && threads[0].contains("\t main\n"),
+        "{text}"
+    );
+    assert_eq!(text.matches(" end: root\n").count(), 6, "{text}");
+    let alternate = threads
+        .iter()
+        .find(|thread| thread.starts_with("alternate "))
+        .unwrap();
+    assert!(
+        alternate.contains("\t on_other_stack\n") && alternate.contains("\t alternate\n"),
+        "{text}"
+    );
+}
+
+#[test]
+fn the_process_runs_on_and_loses_no_signal_when_we_are_killed() {
+    let kill = "for time in $(seq 0.0004 0.0002 0.012); do
+        timeout -s KILL $time unspool stack $pid >/dev/null 2>&1 || true
+    done 2>/dev/null";
+    assert_eq!(with_process(&Folder::new(), kill), "0\n");
+}
+
+#[test]
+fn a_process_that_is_not_there_is_an_error() {
+    let message = Folder::new().fails("unspool stack 1073741824");
+    assert_eq!(
+        message,
+        "unspool: process 1073741824: there is no such process\n"
+    );
+}
