@@ -35,6 +35,10 @@ typedef enum unspool_status {
   UNSPOOL_ERROR_UNSUPPORTED = 4,
   // A bug in the library. Do nothing with the handles of this call but free them.
   UNSPOOL_ERROR_INTERNAL = 5,
+  // The process may not be traced.
+  UNSPOOL_ERROR_PERMISSION = 6,
+  // No unwinder is ready for this thread's backtrace.
+  UNSPOOL_ERROR_UNAVAILABLE = 7,
   // Never returned. It keeps the type 32 bits wide, with room for later errors.
   UNSPOOL_ERROR_RESERVED = 2147483647,
 } unspool_status;
@@ -101,6 +105,9 @@ typedef enum unspool_method {
   UNSPOOL_METHOD_STITCHED = 7,
 } unspool_method;
 
+// A set of binaries, each of which is opened once for all who share the set, on any thread.
+typedef struct unspool_binaries unspool_binaries;
+
 // One binary's unwind data and code, with no load address. Make one for each binary and map it in
 // every address space: what a walk learns about it then serves them all.
 typedef struct unspool_module unspool_module;
@@ -111,6 +118,10 @@ typedef struct unspool_session unspool_session;
 
 // The executable memory of one process.
 typedef struct unspool_space unspool_space;
+
+// Turns addresses into names, and keeps a bounded number of tables to do so. Keep one for each
+// thread that names.
+typedef struct unspool_symbolizer unspool_symbolizer;
 
 // The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
 typedef struct unspool_unwinder unspool_unwinder;
@@ -137,6 +148,13 @@ typedef struct unspool_options {
   const char *binaries;
   // A folder of separate debug files.
   const char *debug_dir;
+  // Binaries to share with other sessions and address spaces. They are looked for as their own
+  // options said, whatever the fields above say.
+  const struct unspool_binaries *shared;
+  // For a symbolizer: leave out inlined calls and lines, which are slow to read.
+  bool no_source;
+  // For a symbolizer: give C++ and Rust names as they are stored.
+  bool no_demangle;
 } unspool_options;
 
 // Some bytes of a module.
@@ -194,6 +212,32 @@ typedef struct unspool_trace {
   uint64_t end_address;
 } unspool_trace;
 
+// One function at an address. Its text is UTF-8 from a file, and may hold control characters.
+typedef struct unspool_function {
+  // Its name, or NULL.
+  const char *name;
+  // The path of its source file, or NULL.
+  const char *file;
+  // The line that it had reached, or zero.
+  uint32_t line;
+} unspool_function;
+
+// What is at an address. It is valid until the next call on the symbolizer.
+typedef struct unspool_names {
+  // The library's `sizeof(unspool_names)`, which tells what fields it has.
+  size_t size;
+  // Those that were inlined there, innermost first, and then the one whose code it is.
+  const struct unspool_function *functions;
+  // How many: at least one.
+  size_t count;
+  // How far into that last function's symbol the address lies.
+  uint64_t symbol_offset;
+  // The binary's path, or a name such as `[kernel.kallsyms]` or `[unknown]`.
+  const char *path;
+  // The offset in that file. Elsewhere, mostly the runtime address.
+  uint64_t file_offset;
+} unspool_names;
+
 // A sample, which is valid during the callback that is given it.
 typedef struct unspool_sample {
   // The library's `sizeof(unspool_sample)`, which tells what fields it has.
@@ -243,6 +287,25 @@ typedef struct unspool_location {
   size_t build_id_length;
 } unspool_location;
 
+// A thread of another process, which is valid during the callback that is given it.
+typedef struct unspool_thread {
+  // The library's `sizeof(unspool_thread)`, which tells what fields it has.
+  size_t size;
+  // The thread's id.
+  uint32_t tid;
+  // Its name. It does not end in a NUL.
+  const char *comm;
+  // The length of the name.
+  size_t comm_length;
+  // Your trace, filled with its frames.
+  const struct unspool_trace *trace;
+  // What the process had mapped, for `unspool_symbolize`.
+  const struct unspool_space *space;
+} unspool_thread;
+
+// Takes one thread. It must not throw, or leave by `longjmp`.
+typedef void (*unspool_thread_callback)(const struct unspool_thread *thread, void *context);
+
 // A thread's registers at one instant. It may be copied, and needs no freeing.
 typedef struct unspool_registers {
   uint64_t opaque[80];
@@ -267,6 +330,40 @@ enum unspool_status unspool_module_new(const struct unspool_sections *sections,
 
 // Frees a module. The address spaces that map it keep it for as long as they need it.
 void unspool_module_free(struct unspool_module *module);
+
+// Makes an empty set, for `shared` in other options.
+enum unspool_status unspool_binaries_new(const struct unspool_options *options,
+                                         struct unspool_binaries **out);
+
+// Frees a set of binaries. Those who share it keep it for as long as they need it.
+void unspool_binaries_free(struct unspool_binaries *binaries);
+
+// As glibc's `backtrace`: stores up to `size` return addresses, from the one into the caller
+// outwards, and returns how many. It needs no set-up, works on any thread and stack, crosses signal
+// frames, and notices `dlopen` and `dlclose`. It never calls `malloc`, so a `malloc` hook may call
+// it. It may take the dynamic loader's lock: a profiler's signal handler should use
+// `unspool_trace_interrupted`. For Linux on x86-64 and aarch64, as are the next four.
+int unspool_backtrace(void **buffer, int size);
+
+// As `unspool_backtrace`, with each frame's method and the reason why the chain ends.
+enum unspool_status unspool_trace_here(struct unspool_trace *trace);
+
+// Loads all that `unspool_trace_interrupted` needs, for every thread. Call it again after a
+// `dlopen`, or when a JIT compiler has mapped more memory: until then a stack ends where it meets
+// that code.
+void unspool_prepare(void);
+
+// Walks the stack that a signal interrupted, given the third argument of an `SA_SIGINFO` handler.
+// Safe in a signal handler on any thread: it does not allocate, lock, change `errno` or read memory
+// that could fault, and needs 2 KiB of stack. It gives `UNSPOOL_ERROR_UNAVAILABLE` before
+// `unspool_prepare`, or if more handlers are running than there are processors, plus two.
+enum unspool_status unspool_trace_interrupted(const void *context, struct unspool_trace *trace);
+
+// Names an address in what this process has loaded now, with inlined calls and lines whatever the
+// symbolizer's options. For a return address, pass one less.
+enum unspool_status unspool_symbolize_own(struct unspool_symbolizer *symbolizer,
+                                          uint64_t address,
+                                          const struct unspool_names **names);
 
 // Makes a session for records from the running kernel, unless `options->arch` names another machine.
 enum unspool_status unspool_session_new(const struct unspool_options *options,
@@ -328,6 +425,15 @@ enum unspool_status unspool_session_problems(struct unspool_session *session, co
 // Frees a session.
 void unspool_session_free(struct unspool_session *session);
 
+// Stops each thread of another process for as long as it takes to copy its stack. When all run
+// again, fills `trace` and calls `callback` for each. The process runs on whatever happens, even if
+// this one is killed. For Linux.
+enum unspool_status unspool_process_stacks(uint32_t pid,
+                                           const struct unspool_options *options,
+                                           struct unspool_trace *trace,
+                                           unspool_thread_callback callback,
+                                           void *context);
+
 // Fills in registers. For each bit N that is set in `known`, `values[N]` is the register whose
 // DWARF number is N; the array reaches to the highest such bit. Give all that you have, and at
 // least the frame pointer and any link register. On aarch64, `pointer_auth_mask` names the bits of
@@ -356,6 +462,12 @@ enum unspool_status unspool_space_of_process(uint32_t pid,
                                              const struct unspool_options *options,
                                              struct unspool_space **out);
 
+// The same from a saved copy of `/proc/PID/maps`.
+enum unspool_status unspool_space_of_maps(const char *maps,
+                                          size_t maps_length,
+                                          const struct unspool_options *options,
+                                          struct unspool_space **out);
+
 // Maps a module's code, from `file_offset` on, at the runtime addresses from `start` up to `end`,
 // in place of what was there. A NULL module stands for generated code, which only frame pointers
 // lead through.
@@ -370,6 +482,36 @@ enum unspool_status unspool_space_unmap(struct unspool_space *space, uint64_t st
 
 // Frees an address space.
 void unspool_space_free(struct unspool_space *space);
+
+// Makes a symbolizer.
+enum unspool_status unspool_symbolizer_new(const struct unspool_options *options,
+                                           struct unspool_symbolizer **out);
+
+// Names a runtime address of an address space. For a frame, pass its lookup address. Generated
+// code is named by `perf-PID.map`, if the space was made from a running process.
+enum unspool_status unspool_symbolize(struct unspool_symbolizer *symbolizer,
+                                      const struct unspool_space *space,
+                                      uint64_t address,
+                                      const struct unspool_names **names);
+
+// Names a sample's frame, counted from zero, whether it is in a binary, the kernel or generated code.
+enum unspool_status unspool_symbolize_frame(struct unspool_symbolizer *symbolizer,
+                                            const struct unspool_sample *sample,
+                                            size_t index,
+                                            const struct unspool_names **names);
+
+// Names a runtime address of the running kernel.
+enum unspool_status unspool_symbolize_kernel(struct unspool_symbolizer *symbolizer,
+                                             uint64_t address,
+                                             const struct unspool_names **names);
+
+// Stores in `text` a line for each table of names that could not be had since the last call. The
+// text may be empty, and is valid until the next call on the symbolizer.
+enum unspool_status unspool_symbolizer_problems(struct unspool_symbolizer *symbolizer,
+                                                const char **text);
+
+// Frees a symbolizer.
+void unspool_symbolizer_free(struct unspool_symbolizer *symbolizer);
 
 // The name of an `unspool_end`, such as "snapshot_exhausted".
 const char *unspool_end_name(uint32_t end);

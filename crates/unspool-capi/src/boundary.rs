@@ -1,11 +1,12 @@
 //! What crosses between C and Rust: errors, pointers, and structs of another version.
 
-use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::slice;
+
+use crate::message::Message;
 
 /// How a call went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,19 +25,23 @@ pub enum unspool_status {
     UNSPOOL_ERROR_UNSUPPORTED = 4,
     /// A bug in the library. Do nothing with the handles of this call but free them.
     UNSPOOL_ERROR_INTERNAL = 5,
+    /// The process may not be traced.
+    UNSPOOL_ERROR_PERMISSION = 6,
+    /// No unwinder is ready for this thread's backtrace.
+    UNSPOOL_ERROR_UNAVAILABLE = 7,
     /// Never returned. It keeps the type 32 bits wide, with room for later errors.
     UNSPOOL_ERROR_RESERVED = 0x7fff_ffff,
 }
 
 use unspool_status::*;
 
-pub(crate) struct Failure(unspool_status, String);
+pub(crate) struct Failure(unspool_status, Message);
 
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 
 #[cold]
 pub(crate) fn failure(status: unspool_status, message: impl Display) -> Failure {
-    Failure(status, message.to_string())
+    Failure(status, Message::new(message))
 }
 
 impl From<unspool_elf::Error> for Failure {
@@ -58,32 +63,26 @@ impl From<unspool_perf::Error> for Failure {
     }
 }
 
-thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
-}
-
-/// The message of this thread's last failed call. It is valid until the next one fails.
-#[unsafe(no_mangle)]
-pub extern "C" fn unspool_last_error() -> *const c_char {
-    LAST_ERROR
-        .try_with(|message| message.borrow().as_ptr())
-        .unwrap_or(c"".as_ptr())
-}
-
 /// Runs the body of a C function, so that no panic reaches the caller.
 #[inline]
 pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> unspool_status {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => UNSPOOL_OK,
-        Ok(Err(failure)) => remember(failure),
-        Err(_) => remember(failure(UNSPOOL_ERROR_INTERNAL, "the library panicked")),
-    }
+    guard_with(Message::keep, body)
 }
 
-#[cold]
-fn remember(Failure(status, message): Failure) -> unspool_status {
-    let message = CString::new(message.replace('\0', "?")).unwrap_or_default();
-    LAST_ERROR.try_with(|last| last.replace(message)).ok();
+/// The same for a function that is safe in a signal handler, even when it fails.
+#[inline]
+pub(crate) fn guard_in_handler(body: impl FnOnce() -> Outcome) -> unspool_status {
+    guard_with(Message::keep_in_handler, body)
+}
+
+#[inline]
+fn guard_with(keep: fn(Message), body: impl FnOnce() -> Outcome) -> unspool_status {
+    let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return UNSPOOL_OK,
+        Ok(Err(failure)) => failure,
+        Err(_) => failure(UNSPOOL_ERROR_INTERNAL, "the library panicked"),
+    };
+    keep(message);
     status
 }
 
@@ -153,27 +152,55 @@ pub(crate) unsafe fn path(pointer: *const c_char) -> Option<PathBuf> {
 /// How much larger a later header's struct can be. A larger `size` was never set.
 const MAX_GROWTH: usize = 4096;
 
-/// Copies a struct that begins with its size. One from a later header is accepted if the fields
-/// that this version does not know are zero. A version that adds a field must still accept the
-/// struct without it.
+/// A struct that the caller makes, and that begins with its size.
+///
+/// # Safety
+///
+/// Zero is valid for every field.
+pub(crate) unsafe trait Growing: Copy {
+    /// Its size in the first header that had it. This never changes, so that programs built with
+    /// that header go on working.
+    const FIRST_SIZE: usize;
+}
+
+/// Implements [`Growing`], given the last field of the struct's first version and that field's type.
+macro_rules! growing {
+    ($name:ident up to $last:ident: $kind:ty) => {
+        // SAFETY: the fields are numbers, flags and raw pointers.
+        unsafe impl $crate::boundary::Growing for $name {
+            const FIRST_SIZE: usize = std::mem::offset_of!($name, $last) + size_of::<$kind>();
+        }
+    };
+}
+pub(crate) use growing;
+
+/// Copies such a struct. One from an earlier header has zero in the fields that it lacks. One from
+/// a later header is accepted if the fields that this version does not know are zero.
 #[inline]
-pub(crate) unsafe fn sized<T: Copy>(pointer: *const T, name: &str) -> Outcome<T> {
+pub(crate) unsafe fn sized<T: Growing>(pointer: *const T, name: &str) -> Outcome<T> {
     // SAFETY: the caller gives such a struct, or NULL.
     let size = *required(unsafe { pointer.cast::<usize>().as_ref() }, name)?;
-    let Some(excess) = size
-        .checked_sub(size_of::<T>())
-        .filter(|&excess| excess <= MAX_GROWTH)
-    else {
+    if size == size_of::<T>() {
+        // SAFETY: the struct is a whole `T`.
+        return Ok(unsafe { pointer.read() });
+    }
+    if !(T::FIRST_SIZE..=size_of::<T>() + MAX_GROWTH).contains(&size) {
         return Err(failure(
             UNSPOOL_ERROR_ARGUMENT,
             format_args!("`{name}->size` is not its sizeof"),
         ));
-    };
-    // SAFETY: the struct has `size` bytes, and begins with a whole `T`.
+    }
+    let (mut known, shared) = (
+        std::mem::MaybeUninit::<T>::zeroed(),
+        size.min(size_of::<T>()),
+    );
+    // SAFETY: the struct has `size` bytes, which begin as a `T` does, and zero is valid for the rest.
     let (known, unknown) = unsafe {
+        let bytes = pointer.cast::<u8>();
+        bytes.copy_to_nonoverlapping(known.as_mut_ptr().cast(), shared);
         (
-            pointer.read(),
-            slice::from_raw_parts(pointer.add(1).cast::<u8>(), excess),
+            known.assume_init(),
+            slice::from_raw_parts(bytes.add(shared), size - shared),
         )
     };
     if unknown.iter().any(|&byte| byte != 0) {
@@ -193,7 +220,7 @@ mod tests {
     fn a_panic_becomes_a_status() {
         assert_eq!(guard(|| panic!("a bug")), UNSPOOL_ERROR_INTERNAL);
         // SAFETY: the message is a C string, and no call fails while it is read.
-        let message = unsafe { CStr::from_ptr(unspool_last_error()) };
+        let message = unsafe { CStr::from_ptr(crate::unspool_last_error()) };
         assert_eq!(message, c"the library panicked");
     }
 }

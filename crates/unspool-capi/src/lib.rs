@@ -30,19 +30,46 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod boundary;
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64",
+    not(feature = "system-heap")
+))]
+mod heap;
+mod message;
 mod module;
 mod options;
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64"
+))]
+mod own;
 mod perf;
+#[cfg(target_os = "linux")]
+mod process;
 mod registers;
 mod space;
+mod symbolizer;
 mod trace;
 mod walk;
 
-pub use boundary::{unspool_last_error, unspool_status};
+pub use boundary::unspool_status;
+pub use message::unspool_last_error;
 pub use module::*;
 pub use options::*;
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_pointer_width = "64"
+))]
+pub use own::*;
 pub use perf::*;
+#[cfg(target_os = "linux")]
+pub use process::*;
 pub use registers::*;
 pub use space::*;
+pub use symbolizer::*;
 pub use trace::*;
 pub use walk::*;

@@ -3,17 +3,21 @@
 use std::ffi::{c_char, c_void};
 
 use unspool::{Module, ModuleBuilder, ModuleHandle};
-use unspool_elf::{ElfFile, Finder, Identity};
+use unspool_elf::{Binary, ElfFile, Finder, Identity};
 
-use crate::boundary::{self, bytes, create, destroy, failure, required, sized};
-use crate::options::settings;
+use crate::boundary::{self, bytes, create, destroy, failure, growing, required, sized};
+use crate::options::{read, settings};
 use crate::registers::arch_of;
 use crate::{unspool_options, unspool_status};
 
 /// One binary's unwind data and code, with no load address. Make one for each binary and map it in
 /// every address space: what a walk learns about it then serves them all.
 #[derive(Debug)]
-pub struct unspool_module(pub(crate) ModuleHandle);
+pub struct unspool_module {
+    pub(crate) handle: ModuleHandle,
+    /// For names, if it came from a file.
+    pub(crate) binary: Option<Binary>,
+}
 
 /// Some bytes of a module.
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,6 +55,8 @@ pub struct unspool_sections {
     pub arm_extab: unspool_section,
 }
 
+growing!(unspool_sections up to arm_extab: unspool_section);
+
 /// Loads an ELF file, with its separate debug file if one is found.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_module_open(
@@ -63,7 +69,7 @@ pub unsafe extern "C" fn unspool_module_open(
         create(out, || {
             let path = required(boundary::path(path), "path")?;
             let (_, search) = settings(options)?;
-            let copy = options.as_ref().is_some_and(|options| options.copy_files);
+            let copy = read(options)?.copy_files;
             let file = if copy {
                 ElfFile::read(&path)
             } else {
@@ -78,9 +84,10 @@ pub unsafe extern "C" fn unspool_module_open(
                 return Err(failure(unspool_status::UNSPOOL_ERROR_UNSUPPORTED, message));
             }
             let identity = Identity::new(path.as_os_str().as_encoded_bytes());
-            Ok(unspool_module(
-                file.handle(search.find_debug(&identity, &file).as_ref()),
-            ))
+            Ok(unspool_module {
+                handle: file.handle(search.find_debug(&identity, &file).as_ref()),
+                binary: Some(Binary::of_file(identity, file, search)),
+            })
         })
     }
 }
@@ -118,7 +125,10 @@ pub unsafe extern "C" fn unspool_module_new(
             if sections.entry_point != 0 {
                 module = module.entry_point(sections.entry_point);
             }
-            Ok(unspool_module(module.build().into()))
+            Ok(unspool_module {
+                handle: module.build().into(),
+                binary: None,
+            })
         })
     }
 }

@@ -3,9 +3,10 @@
 use std::ffi::c_char;
 
 use unspool::Options;
-use unspool_elf::Search;
+use unspool_elf::{Binaries, Search};
 
-use crate::boundary::{Outcome, path, sized};
+use crate::boundary::{Outcome, create, destroy, growing, path, sized};
+use crate::unspool_status;
 
 /// Settings. Wherever they are taken, NULL gives the defaults.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,16 +32,63 @@ pub struct unspool_options {
     pub binaries: *const c_char,
     /// A folder of separate debug files.
     pub debug_dir: *const c_char,
+    /// Binaries to share with other sessions and address spaces. They are looked for as their own
+    /// options said, whatever the fields above say.
+    pub shared: *const unspool_binaries,
+    /// For a symbolizer: leave out inlined calls and lines, which are slow to read.
+    pub no_source: bool,
+    /// For a symbolizer: give C++ and Rust names as they are stored.
+    pub no_demangle: bool,
+}
+
+growing!(unspool_options up to debug_dir: *const c_char);
+
+/// A set of binaries, each of which is opened once for all who share the set, on any thread.
+#[derive(Debug)]
+pub struct unspool_binaries(Binaries);
+
+/// Makes an empty set, for `shared` in other options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_binaries_new(
+    options: *const unspool_options,
+    out: *mut *mut unspool_binaries,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    unsafe { create(out, || binaries(options).map(unspool_binaries)) }
+}
+
+/// Frees a set of binaries. Those who share it keep it for as long as they need it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_binaries_free(binaries: *mut unspool_binaries) {
+    // SAFETY: the header's rules.
+    unsafe { destroy(binaries) }
+}
+
+/// The options with every field of this version. The caller's may be NULL, or shorter.
+pub(crate) unsafe fn read(options: *const unspool_options) -> Outcome<unspool_options> {
+    if options.is_null() {
+        return Ok(unspool_options::default());
+    }
+    // SAFETY: the caller gives options.
+    unsafe { sized(options, "options") }
+}
+
+/// The shared binaries, or else a new set.
+pub(crate) unsafe fn binaries(options: *const unspool_options) -> Outcome<Binaries> {
+    // SAFETY: the caller gives options, whose `shared` is a handle or NULL.
+    unsafe {
+        Ok(match read(options)?.shared.as_ref() {
+            Some(shared) => shared.0.clone(),
+            None => Binaries::new(settings(options)?.1),
+        })
+    }
 }
 
 /// The settings as Rust takes them.
 pub(crate) unsafe fn settings(options: *const unspool_options) -> Outcome<(Options, Search)> {
     let (mut walk, mut search) = (Options::new(), Search::new());
-    if options.is_null() {
-        return Ok((walk, search));
-    }
     // SAFETY: the caller gives options.
-    let options = unsafe { sized(options, "options") }?;
+    let options = unsafe { read(options) }?;
     if options.max_depth != 0 {
         walk = walk.max_depth(options.max_depth);
     }

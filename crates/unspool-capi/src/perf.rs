@@ -3,11 +3,10 @@
 use std::ffi::{CString, c_char, c_void};
 
 use unspool::Arch;
-use unspool_elf::Binaries;
 use unspool_perf::{Region, Sample, Session};
 
-use crate::boundary::{Outcome, array, bytes, create, destroy, guard, required, sized};
-use crate::options::settings;
+use crate::boundary::{Outcome, array, bytes, create, destroy, growing, guard, required, sized};
+use crate::options::{binaries, read, settings};
 use crate::registers::arch_of;
 use crate::{unspool_options, unspool_status, unspool_trace};
 
@@ -70,6 +69,8 @@ pub struct unspool_location {
     pub build_id_length: usize,
 }
 
+growing!(unspool_location up to build_id_length: usize);
+
 /// Takes one sample. It must not use the session, throw, or leave by `longjmp`.
 pub type unspool_sample_callback =
     Option<unsafe extern "C" fn(sample: *const unspool_sample, context: *mut c_void)>;
@@ -83,13 +84,8 @@ pub unsafe extern "C" fn unspool_session_new(
     // SAFETY: the header's rules.
     unsafe {
         create(out, || {
-            let (walk, search) = settings(options)?;
-            let mut session = Session::new(Binaries::new(search)).with_options(walk);
-            if let Some(arch) = options
-                .as_ref()
-                .map(|options| options.arch)
-                .filter(|&arch| arch != 0)
-            {
+            let mut session = Session::new(binaries(options)?).with_options(settings(options)?.0);
+            if let arch @ 1.. = read(options)?.arch {
                 session = session.with_arch(arch_of(arch)?);
             } else if let Some(arch) = Arch::from_name(std::env::consts::ARCH) {
                 session = session

@@ -2,7 +2,7 @@
 
 use unspool::{Arch, Registers};
 
-use crate::boundary::{Outcome, array, failure, guard, required};
+use crate::boundary::{Outcome, array, failure, guard_in_handler, required};
 use crate::unspool_status::{self, UNSPOOL_ERROR_ARGUMENT, UNSPOOL_ERROR_UNSUPPORTED};
 
 /// An architecture that can be unwound, from any host.
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn unspool_registers_init(
     known: u64,
     pointer_auth_mask: u64,
 ) -> unspool_status {
-    guard(|| {
+    guard_in_handler(|| {
         let mut registers = Registers::new(arch_of(arch)?, pc, sp);
         // SAFETY: the array reaches to the highest known register.
         let values = unsafe {
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn unspool_registers_of_context(
     sp: *mut u64,
 ) -> unspool_status {
     // SAFETY: the header's rules.
-    guard(|| unsafe {
+    guard_in_handler(|| unsafe {
         let registers = unspool_elf::interrupted_registers(required(
             (!context.is_null()).then_some(context),
             "context",

@@ -1,20 +1,76 @@
 //! Address spaces.
 
-use unspool::AddressSpace;
+use std::collections::HashMap;
+use std::ffi::c_char;
+use std::sync::{Arc, LazyLock};
 
-use crate::boundary::{create, destroy, guard, required};
+use unspool::{AddressSpace, Mapping, ModuleHandle};
+use unspool_elf::{Binaries, Binary, Search};
+use unspool_symbols::{Names, Symbolizer};
+
+use crate::boundary::{bytes, create, destroy, guard, required};
+use crate::options::binaries;
 use crate::{unspool_module, unspool_options, unspool_status};
 
 /// The executable memory of one process.
-#[derive(Debug)]
-pub struct unspool_space(pub(crate) AddressSpace);
+#[derive(Clone, Debug, Default)]
+pub struct unspool_space {
+    pub(crate) space: AddressSpace,
+    /// For names: the binaries that are mapped, by the ids of their handles, and perhaps some that were.
+    binaries: Arc<HashMap<u64, Binary>>,
+    pid: Option<u32>,
+}
 
 // For the benchmark, which makes its address spaces in Rust.
 #[doc(hidden)]
 impl From<AddressSpace> for unspool_space {
     fn from(space: AddressSpace) -> Self {
-        Self(space)
+        Self {
+            space,
+            ..Self::default()
+        }
     }
+}
+
+impl unspool_space {
+    pub(crate) fn new(space: AddressSpace, all: &Binaries, pid: Option<u32>) -> Self {
+        let mapped = handles(&space).filter_map(|handle| all.by_handle(handle));
+        let binaries = Arc::new(mapped.map(|binary| (binary.id(), binary)).collect());
+        Self {
+            space,
+            binaries,
+            pid,
+        }
+    }
+
+    /// Keeps a binary that has just been mapped. Those that no longer are go once they outnumber the mappings.
+    fn keep(&mut self, handle: &ModuleHandle, binary: &Binary) {
+        let binaries = Arc::make_mut(&mut self.binaries);
+        binaries.insert(handle.id(), binary.clone());
+        if binaries.len() > 2 * self.space.mappings().len() {
+            *binaries = handles(&self.space)
+                .filter_map(|handle| binaries.remove_entry(&handle.id()))
+                .collect();
+        }
+    }
+
+    pub(crate) fn name(&self, symbolizer: &mut Symbolizer, address: u64) -> Names {
+        static NONE: LazyLock<Binaries> = LazyLock::new(|| Binaries::new(Search::new()));
+        let found = self.space.lookup(address).and_then(|mapping| {
+            Some((
+                self.binaries.get(&mapping.module()?.id())?,
+                mapping.file_offset_of(address),
+            ))
+        });
+        match found {
+            Some((binary, offset)) => symbolizer.in_binary(binary, offset),
+            None => symbolizer.in_space(&NONE, &self.space, self.pid, address),
+        }
+    }
+}
+
+fn handles(space: &AddressSpace) -> impl Iterator<Item = &ModuleHandle> {
+    space.mappings().filter_map(Mapping::module)
 }
 
 /// Makes a cheap copy of `parent`, as a fork does, or an empty address space if that is NULL.
@@ -24,16 +80,7 @@ pub unsafe extern "C" fn unspool_space_new(
     out: *mut *mut unspool_space,
 ) -> unspool_status {
     // SAFETY: the header's rules.
-    unsafe {
-        create(out, || {
-            Ok(unspool_space(
-                parent
-                    .as_ref()
-                    .map(|parent| parent.0.clone())
-                    .unwrap_or_default(),
-            ))
-        })
-    }
+    unsafe { create(out, || Ok(parent.as_ref().cloned().unwrap_or_default())) }
 }
 
 /// Makes the address space of a running process, which may be this one, and loads its modules. A
@@ -48,10 +95,29 @@ pub unsafe extern "C" fn unspool_space_of_process(
     // SAFETY: the header's rules.
     unsafe {
         create(out, || {
-            let binaries = unspool_elf::Binaries::new(crate::options::settings(options)?.1);
+            let binaries = binaries(options)?;
             let space = binaries.address_space_of(pid)?;
             binaries.load_all(&space);
-            Ok(unspool_space(space))
+            Ok(unspool_space::new(space, &binaries, Some(pid)))
+        })
+    }
+}
+
+/// The same from a saved copy of `/proc/PID/maps`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_space_of_maps(
+    maps: *const c_char,
+    maps_length: usize,
+    options: *const unspool_options,
+    out: *mut *mut unspool_space,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        create(out, || {
+            let binaries = binaries(options)?;
+            let space = binaries.address_space_from_maps(bytes(maps.cast(), maps_length, "maps")?);
+            binaries.load_all(&space);
+            Ok(unspool_space::new(space, &binaries, None))
         })
     }
 }
@@ -70,10 +136,17 @@ pub unsafe extern "C" fn unspool_space_map(
     // SAFETY: the header's rules.
     let (space, module) = unsafe { (space.as_mut(), module.as_ref()) };
     guard(|| {
-        let space = &mut required(space, "space")?.0;
+        let this = required(space, "space")?;
         match module {
-            Some(module) => space.map(start..end, file_offset, module.0.clone()),
-            None => space.map_generated(start..end),
+            Some(module) => {
+                this.space
+                    .map(start..end, file_offset, module.handle.clone());
+                module
+                    .binary
+                    .iter()
+                    .for_each(|binary| this.keep(&module.handle, binary));
+            }
+            None => this.space.map_generated(start..end),
         }
         Ok(())
     })
@@ -88,7 +161,7 @@ pub unsafe extern "C" fn unspool_space_unmap(
 ) -> unspool_status {
     // SAFETY: the header's rules.
     let space = unsafe { space.as_mut() };
-    guard(|| required(space, "space").map(|space| space.0.unmap(start..end)))
+    guard(|| required(space, "space").map(|space| space.space.unmap(start..end)))
 }
 
 /// Frees an address space.

@@ -136,6 +136,8 @@ pub struct unspool_trace {
     pub end_address: u64,
 }
 
+crate::boundary::growing!(unspool_trace up to end_address: u64);
+
 impl unspool_trace {
     /// The arrays must be as the struct says.
     #[inline]

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use unspool::{Snapshot, Unwinder};
 
-use crate::boundary::{bytes, create, destroy, guard, required, sized};
+use crate::boundary::{bytes, create, destroy, guard, guard_in_handler, required, sized};
 use crate::options::settings;
 use crate::registers::stored;
 use crate::{unspool_options, unspool_registers, unspool_space, unspool_status, unspool_trace};
@@ -70,14 +70,16 @@ pub unsafe extern "C" fn unspool_unwind(
     trace: *mut unspool_trace,
 ) -> unspool_status {
     // SAFETY: the header's rules.
-    guard(|| unsafe {
+    guard_in_handler(|| unsafe {
         sized(trace, "trace")?;
         let (unwinder, space) = (
             required(unwinder.as_mut(), "unwinder")?,
             required(space.as_ref(), "space")?,
         );
         let snapshot = Snapshot::new(stack_address, bytes(stack, stack_size, "stack")?);
-        let found = unwinder.0.unwind(&space.0, stored(registers)?, snapshot);
+        let found = unwinder
+            .0
+            .unwind(&space.space, stored(registers)?, snapshot);
         (*trace).fill(found.frames(), found.end(), found.end_address());
         Ok(())
     })

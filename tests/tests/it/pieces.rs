@@ -82,7 +82,7 @@ fn bounds_with_no_code_give_the_callers_that_a_frame_pointer_would_skip() {
     space.add_code(GeneratedCode::new(JIT..JIT + 0x20).with_module(module.into()));
     let callers = [0, 1, 4, 0x1f].map(|offset| {
         let top = if offset == 4 { 7 } else { JIT + 0x100 };
-let words = [top, JIT + 0x200, 0, JIT + 0x300];
+        let words = [top, JIT + 0x200, 0, JIT + 0x300];
         walk(&mut Unwinder::new(), &space, JIT + offset, &words).frames[1].address() - JIT
     });
     assert_eq!(callers, [0x100, 0x200, 0x300, 0x100]);

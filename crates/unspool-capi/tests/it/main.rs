@@ -66,11 +66,16 @@ fn c_programs_use_the_shared_library() {
     let run = |source| {
         let link = r#"-L"$BUILT" -Wl,-rpath,"$BUILT" -lunspool_capi -pthread -ldl"#;
         run(&format!(
-            r#"cc -O2 $WARN -rdynamic -I"$CRATE/include" "$CRATE/{source}" {link}; ./a.out"#
+            r#"cc -O2 -g $WARN -rdynamic -I"$CRATE/include" "$CRATE/{source}" {link}; ./a.out"#
         ))
     };
     assert_is_the_examples_stack(&run("examples/backtrace.c"));
     assert_eq!(run("tests/programs/api.c"), "done\n");
+    #[cfg(all(
+        not(feature = "system-heap"),
+        any(target_arch = "x86_64", target_arch = "aarch64")
+    ))]
+    assert_eq!(run("tests/programs/live.c"), "done\n");
 }
 
 #[test]

@@ -90,6 +90,27 @@ static void structs_can_grow(void) {
     FAILS(unspool_unwinder_new(&options.known, &unwinder), UNSPOOL_ERROR_ARGUMENT, "sizeof");
 }
 
+// The options of version 0.1.0, followed by what is not theirs.
+static void older_structs_are_accepted(const char *program) {
+    struct first {
+        size_t size, max_depth;
+        uint32_t arch;
+        bool no_frame_pointers, no_code_analysis, copy_files;
+        const char *buildid_dir, *symfs, *binaries, *debug_dir;
+    };
+    union { struct first first; unspool_options today; } options;
+    memset(&options, 0xff, sizeof options);
+    options.first = (struct first){.size = sizeof(struct first)};
+    assert(sizeof options.today > sizeof options.first);
+    unspool_session *session;
+    unspool_module *module;
+    OK(unspool_session_new(&options.today, &session));
+    OK(unspool_module_open(program, &options.today, &module));
+    unspool_session_free(session), unspool_module_free(module);
+    options.first.size -= sizeof(void *);
+    FAILS(unspool_session_new(&options.today, &session), UNSPOOL_ERROR_ARGUMENT, "sizeof");
+}
+
 static void on_sample(const unspool_sample *sample, void *seen) {
     unspool_location location = {.size = sizeof location};
     assert(sample->pid == 1 << 30 && sample->time == 99 && sample->cpu == -1 && sample->kernel_frames == 0);
@@ -97,10 +118,18 @@ static void on_sample(const unspool_sample *sample, void *seen) {
     assert(sample->trace->count == 1 && sample->trace->end == UNSPOOL_END_MODULE_MISSING);
     OK(unspool_sample_locate(sample, sample->trace->addresses[0], &location));
     assert(location.path_length == 12 && !memcmp(location.path, "/nonexistent", 12) && location.file_offset == 0x3004);
+    unspool_symbolizer *symbolizer;
+    const unspool_names *names;
+    OK(unspool_symbolizer_new(NULL, &symbolizer));
+    OK(unspool_symbolize_frame(symbolizer, sample, 0, &names));
+    assert(!strcmp(names->path, "/nonexistent") && names->file_offset == 0x3004 && names->count == 1 && !names->functions->name);
+    FAILS(unspool_symbolize_frame(symbolizer, sample, 1, &names), UNSPOOL_ERROR_ARGUMENT, "no frame 1");
+    unspool_symbolizer_free(symbolizer);
     ++*(int *)seen;
 }
 
-static void records_give_samples(void) {
+// Returns whether the session was the first to look for the binary.
+static bool records_give_samples(const unspool_options *options) {
     // The registers are the host's. With one value in them all, any layout has it as the pc.
     struct perf_event_attr attr = {
         .size = sizeof attr,
@@ -120,7 +149,7 @@ static void records_give_samples(void) {
     const char *maps = "5000-6000 r-xp 00003000 00:00 0 /nonexistent\n", *problems;
     unspool_session *session;
     int seen = 0;
-    OK(unspool_session_new(NULL, &session));
+    OK(unspool_session_new(options, &session));
     OK(unspool_session_add_event(session, &attr, sizeof attr, NULL, 0));
     OK(unspool_session_add_process(session, 1 << 30, maps, strlen(maps)));
     OK(unspool_session_add_thread(session, 1 << 30, 1 << 30, "worker\n", 7));
@@ -131,8 +160,18 @@ static void records_give_samples(void) {
     OK(unspool_session_time_of(session, &record, sizeof record, &time));
     assert(time == 99);
     OK(unspool_session_problems(session, &problems));
-    assert(seen == 1 && strstr(problems, "cannot use /nonexistent"));
+    bool has_looked = strstr(problems, "cannot use /nonexistent");
+    assert(seen == 1);
     unspool_session_free(session);
+    return has_looked;
+}
+
+static void sessions_share_binaries(void) {
+    unspool_binaries *binaries;
+    OK(unspool_binaries_new(NULL, &binaries));
+    unspool_options options = {.size = sizeof options, .shared = binaries};
+    assert(records_give_samples(&options) && !records_give_samples(&options));
+    unspool_binaries_free(binaries);
 }
 
 int main(int argc, char **argv) {
@@ -140,6 +179,8 @@ int main(int argc, char **argv) {
     bare_sections_unwind();
     files_open_or_say_why(argv[0]);
     structs_can_grow();
-    records_give_samples();
+    older_structs_are_accepted(argv[0]);
+    assert(records_give_samples(NULL) && records_give_samples(NULL));
+    sessions_share_binaries();
     puts("done");
 }
