@@ -262,7 +262,9 @@ fn inode_of(file: &File) -> Option<Inode> {
             generation.as_mut_ptr(),
         )
     };
-    let device = (libc::major(metadata.dev()), libc::minor(metadata.dev()));
+    #[allow(unused_unsafe)]
+    // SAFETY: both only shift bits. Older versions of libc declare them unsafe all the same.
+    let device = unsafe { (libc::major(metadata.dev()), libc::minor(metadata.dev())) };
     Some(Inode {
         device,
         number: metadata.ino(),
