@@ -1,13 +1,14 @@
 //! `unspool core`.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
 use unspool_elf::{CoreDump, ElfFile, map_or_read};
 
+use crate::input::packed;
 use crate::output::{report_problems, warn};
 use crate::text::printable;
 use crate::threads::ThreadOptions;
@@ -76,24 +77,11 @@ impl Core {
             Some(program) => CoreDump::with_program(dump, program, self.options.lookup.search()),
             None => CoreDump::new(dump, self.options.lookup.search()),
         };
-        let copy = if self.is_stdin() {
-            ensure!(
-                !io::stdin().is_terminal(),
-                "standard input is a terminal, not a core dump"
-            );
-            seekable_copy(io::stdin().lock())
-        } else if self
-            .file
-            .metadata()
-            .is_ok_and(|file| !file.is_file() && !file.is_dir())
-        {
-            File::open(&self.file)
-                .map_err(Into::into)
-                .and_then(seekable_copy)
-        } else {
+        let Some(stream) = packed::open(&self.file, &self.name())? else {
             return Ok(parse(ElfFile::open(&self.file)?)?);
         };
-        copy.and_then(|copy| Ok(parse(ElfFile::from_bytes(map_or_read(&copy)?)?)?))
+        seekable_copy(stream)
+            .and_then(|copy| Ok(parse(ElfFile::from_bytes(map_or_read(&copy)?)?)?))
             .with_context(|| self.name())
     }
 }

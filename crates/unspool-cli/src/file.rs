@@ -29,7 +29,6 @@ pub struct Output {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Contents {
     Text,
-    #[cfg(any(feature = "flame", feature = "pprof"))]
     Binary,
     /// Like perf's own, a new one is for its owner alone.
     Recording,

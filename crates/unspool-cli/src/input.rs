@@ -1,10 +1,13 @@
 //! The options that say what to read and where its binaries are, and the loop over its samples.
 
-use std::io::{self, IsTerminal};
+pub mod archive;
+pub mod packed;
+
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use unspool::{Arch, Options};
@@ -24,8 +27,8 @@ pub struct Lookup {
     /// Look in this folder, by build id and else by file name (repeatable)
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub binaries: Vec<PathBuf>,
-    /// perf's build-id cache, or an unpacked `perf archive` [default: ~/.debug]
-    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    /// perf's build-id cache, or the tarball of `perf archive` [default: ~/.debug]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::AnyPath)]
     buildid_dir: Option<PathBuf>,
     /// Look for the recorded paths under this root
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
@@ -44,7 +47,7 @@ impl Lookup {
         let folders = self
             .binaries
             .iter()
-            .chain(&self.buildid_dir)
+            .chain(self.buildid_dir.iter().filter(|path| !path.exists()))
             .chain(&self.symfs)
             .chain(&self.debug_dir);
         for folder in folders.filter(|folder| !folder.is_dir()) {
@@ -55,7 +58,11 @@ impl Lookup {
     pub fn search(&self) -> Search {
         let search = Search::from_env().copy_files(self.copy_files);
         let search = self.binaries.iter().fold(search, Search::binaries);
-        let search = self.buildid_dir.iter().fold(search, Search::buildid_dir);
+        let cache = match self.buildid_dir.as_deref() {
+            Some(path) if path.exists() && !path.is_dir() => archive::folder(path),
+            folder => folder,
+        };
+        let search = cache.into_iter().fold(search, Search::buildid_dir);
         let search = self.symfs.iter().fold(search, Search::symfs);
         self.debug_dir.iter().fold(search, Search::debug_dir)
     }
@@ -161,15 +168,12 @@ impl Input {
     }
 
     pub fn open(&self, session: Session) -> Result<Recording> {
-        let recording = if self.is_stdin() {
-            ensure!(
-                !io::stdin().is_terminal(),
-                "standard input is a terminal, not a recording"
-            );
+        if self.is_stdin() {
             outlast_first_interrupt()?;
-            Recording::from_reader(io::stdin(), &self.name(), session)?
-        } else {
-            Recording::open(self.path(), session)?
+        }
+        let recording = match packed::open(self.path(), &self.name())? {
+            Some(stream) => Recording::from_reader(stream, &self.name(), session)?,
+            None => Recording::open(self.path(), session)?,
         };
         self.lookup.check_folders();
         Ok(recording)

@@ -56,6 +56,7 @@ enum Command {
     Flame(report::flame::Flame),
     #[cfg(feature = "pprof")]
     Pprof(report::pprof::Pprof),
+    Firefox(report::firefox::Firefox),
     Inject(inject::Inject),
     Core(core::Core),
     #[cfg(target_os = "linux")]
@@ -85,6 +86,7 @@ fn main() -> ExitCode {
         Command::Flame(flame) => flame.run(),
         #[cfg(feature = "pprof")]
         Command::Pprof(pprof) => pprof.run(),
+        Command::Firefox(firefox) => firefox.run(),
         Command::Inject(inject) => inject.run(),
         Command::Core(core) => core.run(),
         #[cfg(target_os = "linux")]
@@ -95,6 +97,7 @@ fn main() -> ExitCode {
             output::print(&script)
         }
     };
+    input::archive::remove();
     match result {
         Err(error) if !output::is_closed_pipe(&error) => {
             output::warn(format_args!("{error:#}"));

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use clap::Args;
-use unspool::{Frame, Method};
+use unspool::{Frame, Method, Part};
 use unspool_elf::Binary;
 use unspool_perf::{Kernel, Location, Region};
 use unspool_symbols::{Kallsyms, Names, Symbolizer};
@@ -27,6 +27,9 @@ pub struct NameOptions {
     no_demangle: bool,
     #[arg(long, hide = true)]
     demangle: bool,
+    /// Tell functions without a name apart by their start address, as [libz.so+0x3a40]
+    #[arg(long)]
+    split_unnamed: bool,
 }
 
 /// How much is looked up for an address. Each level opens more files than the one before.
@@ -110,6 +113,7 @@ pub struct Namer {
     symbolizer: Symbolizer,
     detail: Detail,
     inline: bool,
+    split_unnamed: bool,
 }
 
 impl Namer {
@@ -139,6 +143,7 @@ impl Namer {
                 .fold(symbolizer, Symbolizer::with_kallsyms),
             detail,
             inline: options.inline,
+            split_unnamed: options.split_unnamed,
         }
     }
 
@@ -180,7 +185,11 @@ impl Namer {
         let names = self
             .symbolizer
             .at_location(location, kernel, address, shift);
-        self.printable(&names)
+        let site = self.printable(&names);
+        match location.region() {
+            Region::Binary(binary) => self.name_by_start(site, binary),
+            _ => site,
+        }
     }
 
     /// Names the byte at this offset in a binary's file.
@@ -189,7 +198,24 @@ impl Namer {
             return Site::new(binary.identity().path(), file_offset);
         }
         let names = self.symbolizer.in_binary(binary, file_offset);
-        self.printable(&names)
+        let site = self.printable(&names);
+        self.name_by_start(site, binary)
+    }
+
+    /// With `--split-unnamed`, names a function that has no symbol by the start of its unwind entry.
+    fn name_by_start(&self, mut site: Site, binary: &Binary) -> Site {
+        if !self.split_unnamed || site.function.name.is_some() {
+            return site;
+        }
+        let start = [Part::Main, Part::Debug].into_iter().find_map(|part| {
+            binary.load(part);
+            binary.handle().function_start(site.dso_offset)
+        });
+        if let Some((start, address)) = start.zip(binary.module_address_of(site.dso_offset)) {
+            site.function.name = Some(format!("[{}+{start:#x}]", file_name(&site.dso)));
+            site.offset = address.wrapping_sub(start);
+        }
+        site
     }
 
     /// Names an address in a process's generated code.

@@ -11,7 +11,7 @@ use unspool_perf::Sample;
 
 use super::lines::{Label, Lines, ends_in_number};
 use super::{Budget, Interner, Kind, Mark, OneEvent, Tally, Total, read};
-use crate::names::{Function, Site};
+use crate::names::{Detail, Function, Site};
 use crate::stacks::{Format, Shown, StackOptions};
 use crate::text::{file_name, printable};
 
@@ -78,7 +78,7 @@ impl Folder {
     /// Adds a recording's samples, with the outcome of [`read`].
     pub fn read(&mut self, options: &StackOptions) -> Result<Result<Option<String>>> {
         let mut event = std::mem::take(&mut self.event);
-        let outcome = read(options, &mut event, self, Self::count);
+        let outcome = read(options, Detail::Symbols, &mut event, self, Self::count);
         self.event = event;
         outcome
     }

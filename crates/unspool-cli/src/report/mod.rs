@@ -1,5 +1,6 @@
-//! The reports, which add up equal stacks: `report`, `fold`, `flame` and `pprof`.
+//! The reports, which add up equal stacks: `report`, `fold`, `flame`, `pprof` and `firefox`.
 
+pub mod firefox;
 #[cfg(feature = "flame")]
 pub mod flame;
 pub mod fold;
@@ -78,11 +79,12 @@ impl OneEvent {
 /// The inner error stopped the reading early. If there was none, and no sample, the text says why.
 fn read<F: Format>(
     options: &StackOptions,
+    detail: Detail,
     event: &mut OneEvent,
     format: &mut F,
     mut count: impl FnMut(&mut F, &Sample<'_>, End) -> Result<()>,
 ) -> Result<Result<Option<String>>> {
-    let (mut recording, mut stacks) = options.open(Detail::Symbols)?;
+    let (mut recording, mut stacks) = options.open(detail)?;
     let (mut left_out, mut is_empty) = (BTreeSet::new(), true);
     let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
         if !stacks.takes(sample) {

@@ -204,6 +204,7 @@ fn a_report_gives_up_past_its_memory_and_fold_keeps_no_text() {
     let reports = [
         "fold",
         "report",
+        "firefox",
         #[cfg(feature = "flame")]
         "flame",
         #[cfg(feature = "pprof")]

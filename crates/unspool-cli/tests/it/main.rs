@@ -6,6 +6,7 @@ mod damage;
 mod inject;
 mod limits;
 mod outputs;
+mod packed;
 mod peers;
 mod record;
 mod reports;

@@ -1,5 +1,7 @@
 use std::fs;
 
+use serde_json::{Value, json};
+
 use crate::build::*;
 use crate::select::letters;
 use crate::{CUT, Folder, PERIOD, SAMPLES};
@@ -105,6 +107,32 @@ fn stacks_can_be_reversed_and_their_recursion_folded() {
         folder.unspool("fold --fold-recursion"),
         "app;m;[perf-10.map];a;[perf-10.map];b 250\napp;m;a;b 250\napp;m;a;b;c 250\napp;m;a;c;b;d 250\n"
     );
+}
+
+#[test]
+fn functions_without_a_name_can_be_told_apart_by_their_start() {
+    let (folder, e) = (Folder::new(), Attr::dwarf());
+    fs::write(folder.path("bin/1"), program(1, 2 * CODE)).unwrap();
+    let records = vec![e.load(P, 1, "/bin/1"), e.work(P, 2, "/bin/1")];
+    fs::write(folder.path("perf.data"), Container::new(&e, records).file()).unwrap();
+    assert_eq!(folder.unspool("fold"), ":10;[1];[1] 250\n");
+    assert_eq!(
+        folder.unspool("fold --split-unnamed"),
+        ":10;[1+0x1000];[1+0x1010] 250\n"
+    );
+    assert!(
+        folder
+            .unspool("script --split-unnamed")
+            .contains(" [1+0x1010]+0x8 ")
+    );
+}
+
+#[test]
+fn source_paths_are_whole_on_request() {
+    let folder = Folder::new();
+    let [short, whole] = ["", "--full-source-path"]
+        .map(|option| folder.unspool(&format!("script -F ip,srcline {option}")));
+    assert!(short.contains("  demo.c:") && !short.contains('/') && whole.contains("/demo.c:"));
 }
 
 #[test]
@@ -240,6 +268,113 @@ fn a_difference_is_red_where_there_is_more_and_blue_where_less() {
     );
     fs::remove_file(folder.path("old")).unwrap();
     assert!(folder.fails("unspool flame new --diff old").contains("old"));
+}
+
+/// A thread's samples, each as its frames from the root: the name, the category, the line and the depth of inlining.
+fn firefox_stacks(profile: &Value, thread: &Value) -> Vec<Vec<String>> {
+    let cell = |table: &str, column: &str, row: &Value| {
+        &thread[table][column][row.as_u64().unwrap() as usize]
+    };
+    let frames = |mut stack| {
+        let mut frames = Vec::new();
+        while stack != &Value::Null {
+            let of = |column| cell("frameTable", column, cell("stackTable", "frame", stack));
+            let name = &thread["stringArray"]
+                [cell("funcTable", "name", of("func")).as_u64().unwrap() as usize];
+            let category =
+                &profile["meta"]["categories"][of("category").as_u64().unwrap() as usize]["name"];
+            let [name, category] = [name, category].map(|text| text.as_str().unwrap());
+            frames.insert(
+                0,
+                format!("{name} {category} {} {}", of("line"), of("inlineDepth")),
+            );
+            stack = cell("stackTable", "prefix", stack);
+        }
+        frames
+    };
+    thread["samples"]["stack"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(frames)
+        .collect()
+}
+
+#[test]
+fn the_firefox_profile_has_each_sample_with_its_inlined_calls_and_lines() {
+    let folder = with_odd_names();
+    folder.unspool("firefox --inline -o a.json.gz");
+    let profile: Value =
+        serde_json::from_reader(flate2::read::GzDecoder::new(&folder.read("a.json.gz")[..]))
+            .unwrap();
+    let thread = &profile["threads"][0];
+    let stacks = firefox_stacks(&profile, thread);
+    assert_eq!(
+        (stacks.len(), &profile["meta"]["interval"]),
+        (SAMPLES, &json!(2.004008))
+    );
+    assert_eq!(
+        stacks
+            .iter()
+            .filter(|stack| stack[0] == "[snapshot_exhausted] Cut null 0")
+            .count(),
+        CUT
+    );
+    let inlined = stacks
+        .iter()
+        .find(|stack| stack.last().unwrap() == "next_random Inlined 10 1")
+        .unwrap();
+    assert!(inlined[3].starts_with("<b>&\";\\n Native "), "{inlined:?}");
+    for table in thread
+        .as_object()
+        .unwrap()
+        .values()
+        .filter(|table| table.is_object())
+    {
+        let mut columns = table
+            .as_object()
+            .unwrap()
+            .values()
+            .filter_map(Value::as_array);
+        assert!(columns.all(|column| column.len() == table["length"]));
+    }
+}
+
+#[test]
+fn the_firefox_profile_has_a_timeline_for_each_thread() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let worker = |time| {
+        e.sample(&Spec {
+            task: (10, 11),
+            time,
+            ..Spec::default()
+        })
+    };
+    let records = vec![
+        letters(&e, 1_000_000, "ab"),
+        worker(3_000_000),
+        letters(&e, 5_000_000, "a"),
+        worker(3_500_000),
+    ];
+    folder.record_letters("perf.data", Container::new(&e, records));
+    folder.unspool("firefox -o a.json");
+    let profile: Value = serde_json::from_slice(&folder.read("a.json")).unwrap();
+    let threads = profile["threads"].as_array().unwrap().iter();
+    let timelines = threads.map(|thread| {
+        json!([
+            thread["processName"],
+            thread["tid"],
+            thread["samples"]["timeDeltas"]
+        ])
+    });
+    assert_eq!(
+        Value::from_iter(timelines),
+        json!([["app", 10, [0.0, 4.0]], ["app", 11, [2.0, 0.5]]])
+    );
+    assert_eq!(
+        firefox_stacks(&profile, &profile["threads"][0])[0],
+        ["a Generated null 0", "b Generated null 0"]
+    );
 }
 
 #[test]

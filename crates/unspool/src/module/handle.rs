@@ -7,6 +7,7 @@ use core::fmt;
 use once_cell::race::OnceBox;
 
 use super::Module;
+use crate::sources::Source;
 use crate::support::id::Counter;
 
 static IDS: Counter = Counter::new();
@@ -62,6 +63,20 @@ impl ModuleHandle {
     /// Whether [`fill`](Self::fill) has been called for this part.
     pub fn is_filled(&self, part: Part) -> bool {
         self.get(part).is_some()
+    }
+
+    /// The module address at which the function starts that holds the byte at this file offset, by the
+    /// unwind tables of the parts that are filled. It tells apart functions that have no symbol.
+    pub fn function_start(&self, file_offset: u64) -> Option<u64> {
+        let main = self.get(Part::Main)??;
+        let address = main.module_address_of(file_offset)?;
+        let image = main.with_debug(self.get(Part::Debug).flatten());
+        let mut tables = image.tables();
+        Some(
+            tables
+                .find_map(|table| table.function(image, address).function())?
+                .start,
+        )
     }
 
     /// The outer `None` means not looked for yet; the inner, absent.

@@ -1,0 +1,85 @@
+//! The tarball that `perf archive` writes, unpacked for the length of the run.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, OnceLock};
+
+use anyhow::Result;
+
+use super::packed;
+use crate::output::warn;
+
+/// `perf archive --all` packs the recording, and beside it an ordinary archive under this name.
+const INNER_ARCHIVE: &str = "perf.symbols.tar.bz2";
+
+static FOLDER: OnceLock<Option<PathBuf>> = OnceLock::new();
+static REMOVER: Mutex<Option<Child>> = Mutex::new(None);
+
+/// The folder with the contents of the run's one archive. If that is damaged, it has what came before.
+pub fn folder(archive: &Path) -> Option<&'static Path> {
+    let unpack_once = || {
+        let folder = temporary_folder()
+            .map_err(|error| {
+                warn(format_args!(
+                    "cannot unpack {} in TMPDIR: {error}",
+                    archive.display()
+                ))
+            })
+            .ok()?;
+        let inner = folder.join(INNER_ARCHIVE);
+        let unpacked = unpack(archive, &folder).and_then(|()| match inner.is_file() {
+            true => unpack(&inner, &folder),
+            false => Ok(()),
+        });
+        if let Err(error) = unpacked {
+            warn(format_args!(
+                "{}: cannot unpack it as a tar archive: {}",
+                archive.display(),
+                error.root_cause()
+            ));
+        }
+        Some(folder)
+    };
+    FOLDER.get_or_init(unpack_once).as_deref()
+}
+
+fn unpack(archive: &Path, folder: &Path) -> Result<()> {
+    let stream = match packed::open(archive, &archive.display().to_string())? {
+        Some(stream) => stream,
+        None => Box::new(File::open(archive)?),
+    };
+    // It writes nothing outside the folder, whatever the paths and links in the archive.
+    Ok(tar::Archive::new(io::BufReader::new(stream)).unpack(folder)?)
+}
+
+/// A shell waits for the end of its input, which we hold, and then removes the folder. So the folder
+/// goes however this process ends, even by `SIGKILL`.
+fn temporary_folder() -> io::Result<PathBuf> {
+    let folder = tempfile::Builder::new().prefix("unspool-").tempdir()?;
+    let mut remover = Command::new("/bin/sh");
+    remover.args([
+        "-c",
+        r#"trap '' HUP INT TERM; read -r _; chmod -R u+rwX "$0"; rm -rf "$0""#,
+    ]);
+    remover
+        .arg(folder.path())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null());
+    #[cfg(unix)]
+    std::os::unix::process::CommandExt::process_group(&mut remover, 0);
+    let remover = remover.spawn()?;
+    if let Ok(mut slot) = REMOVER.lock() {
+        *slot = Some(remover);
+    }
+    Ok(folder.keep())
+}
+
+/// Removes the folder now, so that it is gone by the time that the command exits.
+pub fn remove() {
+    if let Ok(Some(mut remover)) = REMOVER.lock().map(|mut slot| slot.take()) {
+        // Waiting closes its input.
+        let _ = remover.wait();
+    }
+}
