@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use clap::Args;
-use unspool::{Frame, Method, Part};
-use unspool_elf::Binary;
+use unspool::{AddressSpace, Frame, Method, Part};
+use unspool_elf::{Binaries, Binary};
 use unspool_perf::{Kernel, Location, Region};
 use unspool_symbols::{Kallsyms, Names, Symbolizer};
 
@@ -154,7 +154,12 @@ impl Namer {
         // perf names a recorded chain's addresses as they are, and the kernel does not say which of them
         // are exact. Inlined calls and lines must still come from the call instruction.
         let has_source = self.inline || self.detail == Detail::Lines;
-        if !has_source || !matches!(location.region(), Region::Binary(_)) {
+        let region = location.region();
+        let may_have_lines = matches!(
+            region,
+            Region::Binary(_) | Region::Generated { code: Some(_), .. }
+        );
+        if !has_source || !may_have_lines {
             return self.shifted(frame.lookup_address(), shift, location, kernel);
         }
         let site = self.site(frame.lookup_address(), location, kernel);
@@ -219,8 +224,16 @@ impl Namer {
     }
 
     /// Names an address in a process's generated code.
-    pub fn in_generated(&mut self, pid: u32, address: u64) -> Site {
-        let names = self.symbolizer.in_generated(pid, address);
+    pub fn in_generated(
+        &mut self,
+        binaries: &Binaries,
+        space: &AddressSpace,
+        pid: u32,
+        address: u64,
+    ) -> Site {
+        let names = self
+            .symbolizer
+            .in_space(binaries, space, Some(pid), address);
         self.printable(&names)
     }
 

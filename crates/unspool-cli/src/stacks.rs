@@ -281,6 +281,13 @@ fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
     const BY_NAME: u64 = 1 << 63;
     let (mapping, place) = match location.region() {
         Region::Binary(binary) => (binary.id(), location.dso_offset()),
+        // An address that is used again has other names.
+        Region::Generated {
+            code: Some(code), ..
+        } => (
+            BY_NAME | FixedState::default().hash_one((location.dso(), code.id())),
+            frame.lookup_address(),
+        ),
         Region::Kernel => (KERNEL, frame.lookup_address()),
         _ => (
             BY_NAME | FixedState::default().hash_one((location.dso(), location.dso_offset())),

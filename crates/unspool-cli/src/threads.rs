@@ -70,7 +70,8 @@ impl ThreadPrinter<'_> {
             let site = match self.binaries.locate(space, address) {
                 Some((binary, offset)) => self.namer.in_binary(&binary, offset),
                 None if space.lookup(address).is_some() => {
-                    self.namer.in_generated(self.pid, address)
+                    self.namer
+                        .in_generated(self.binaries, space, self.pid, address)
                 }
                 None => Site::new(b"[unknown]", address),
             };

@@ -90,6 +90,12 @@ impl Binaries {
         binary
     }
 
+    /// What the finder [says](Finder::find_data) of a jitdump file or a perf map.
+    #[doc(hidden)]
+    pub fn find_data(&self, identity: &Identity) -> Result<std::path::PathBuf, Vec<Attempt>> {
+        self.source.finder.find_data(identity)
+    }
+
     /// The binary that a mapping's handle stands for.
     pub fn by_handle(&self, handle: &ModuleHandle) -> Option<Binary> {
         lock(&self.known).by_handle.get(&handle.id()).cloned()
@@ -253,6 +259,15 @@ impl Binary {
         match self.file() {
             Some(file) => file.module_address_of(file_offset),
             None => self.foreign_file()?.module_address_of(file_offset),
+        }
+    }
+
+    /// Whether the [`file`](Self::file) can be had. If not, no problem is reported.
+    #[doc(hidden)]
+    pub fn is_found(&self) -> bool {
+        match self.0.file.get() {
+            Some(file) => file.is_some(),
+            None => self.find().is_ok(),
         }
     }
 

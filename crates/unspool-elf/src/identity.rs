@@ -60,6 +60,11 @@ impl Identity {
         }
     }
 
+    /// The `perf-PID.map` in which this process may name its generated code.
+    pub fn perf_map(pid: u32) -> Self {
+        Self::new(format!("/tmp/perf-{pid}.map")).with_process(pid, 0..0)
+    }
+
     /// Accepts only this build. An id of nothing but zeros counts as none.
     pub fn with_build_id(mut self, id: BuildId) -> Self {
         self.key.build_id = id.as_bytes().iter().any(|&byte| byte != 0).then_some(id);
@@ -144,6 +149,15 @@ impl Identity {
         let path = self.path();
         self.is_vdso()
             || path.starts_with(b"/") && !ANONYMOUS.iter().any(|name| path.starts_with(name))
+    }
+
+    /// Whether it is a memfd, shared memory or a deleted file, and has no build id. A JIT compiler maps
+    /// such a file twice, to write code and to run it. But a binary can be loaded from one too.
+    #[doc(hidden)]
+    pub fn is_nameless(&self) -> bool {
+        const SHARED: [&[u8]; 3] = [b"/memfd:", b"/dev/shm/", b"/run/shm/"];
+        let is_shared = SHARED.iter().any(|start| self.path().starts_with(start));
+        self.is_file() && (is_shared || self.is_deleted()) && self.build_id().is_none()
     }
 
     pub(crate) fn is_vdso(&self) -> bool {

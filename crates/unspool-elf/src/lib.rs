@@ -72,8 +72,9 @@ pub use problem::Problem;
 pub use live::traced_registers;
 #[doc(hidden)]
 pub use {
-    file::Import,
+    file::{GoProgram, Import},
     find::Link,
+    find::perf_map_of_process,
     maps::line_end,
     open::{map_or_read, open_regular},
     running::{kernel_build_id, kernel_release},

@@ -12,6 +12,7 @@ pub struct MapsEntry {
     range: Range<u64>,
     file_offset: u64,
     is_executable: bool,
+    is_shared_or_writable: bool,
     identity: Identity,
 }
 
@@ -29,6 +30,12 @@ impl MapsEntry {
     /// Whether code can run there.
     pub fn is_executable(&self) -> bool {
         self.is_executable
+    }
+
+    /// Whether code there is generated: it is anonymous memory, or a memfd, shared memory or a deleted
+    /// file that is mapped shared or writable, as no loader maps a binary.
+    pub fn is_generated(&self) -> bool {
+        !self.identity.is_file() || self.is_shared_or_writable && self.identity.is_nameless()
     }
 
     /// The path, the inode and the mapping. See [`Identity::is_file`].
@@ -69,7 +76,12 @@ impl Binaries {
         let mut space = AddressSpace::new();
         let mut headers = ImageHeaders::default();
         for entry in entries {
-            let identity = complete(entry.identity, entry.range.clone());
+            let stored =
+                match entry.identity.is_file() && entry.is_executable && entry.is_generated() {
+                    true => Identity::new("//anon"),
+                    false => entry.identity,
+                };
+            let identity = complete(stored, entry.range.clone());
             headers.note(entry.range.clone(), entry.file_offset, &identity);
             if entry.is_executable {
                 let code = headers.code_in(&entry.range, &identity, |header| self.get(header));
@@ -115,7 +127,7 @@ fn parse_line(line: &[u8]) -> Option<MapsEntry> {
         str::from_utf8(field).ok()
     };
     let range = parse_range(field()?)?;
-    let is_executable = field()?.contains('x');
+    let permissions = field()?;
     let file_offset = hex(field()?)?;
     let (major, minor) = field()?.split_once(':')?;
     let (major, minor) = (hex(major)?.try_into().ok()?, hex(minor)?.try_into().ok()?);
@@ -126,7 +138,8 @@ fn parse_line(line: &[u8]) -> Option<MapsEntry> {
     Some(MapsEntry {
         range,
         file_offset,
-        is_executable,
+        is_executable: permissions.contains('x'),
+        is_shared_or_writable: permissions.contains(['s', 'w']),
         identity,
     })
 }

@@ -49,6 +49,7 @@ mod event;
 mod event_name;
 #[cfg(feature = "file")]
 mod file;
+mod jit;
 mod location;
 mod machine;
 mod sample;

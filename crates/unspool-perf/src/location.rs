@@ -1,5 +1,6 @@
 //! What lies at an address.
 
+use unspool::GeneratedCode;
 use unspool_elf::Binary;
 
 /// What is mapped at a runtime address, and where in it the address is.
@@ -21,6 +22,8 @@ pub enum Region<'a> {
     Generated {
         /// The process that mapped it, whose `perf-PID.map` may name it.
         pid: u32,
+        /// The piece that its jitdump had at the address when the sample was taken.
+        code: Option<&'a GeneratedCode>,
     },
     /// The kernel, outside its known modules and symbols.
     Kernel,

@@ -87,6 +87,21 @@ pub enum Warning {
         /// Its path.
         path: String,
     },
+    /// A jitdump file gave less than all of its code.
+    #[non_exhaustive]
+    Jitdump {
+        /// Its path in the recording.
+        path: String,
+        /// Why.
+        reason: String,
+    },
+    /// A jitdump file's times cannot be compared with the recording's, so code at an address that was
+    /// used more than once is not known.
+    #[non_exhaustive]
+    JitdumpClock {
+        /// Its path in the recording.
+        path: String,
+    },
     /// Threads were forgotten while they may have been alive, to bound memory.
     #[non_exhaustive]
     ThreadsForgotten {
@@ -136,6 +151,17 @@ impl fmt::Display for Warning {
             Self::SleepsUnended { count } => write!(
                 f,
                 "left out {count} sleeps whose end was not recorded; record with --switch-events"
+            ),
+            Self::Jitdump { path, reason } => write!(
+                f,
+                "{}: {}; some generated code has no names and needs frame pointers",
+                path.escape_debug(),
+                reason.escape_debug()
+            ),
+            Self::JitdumpClock { path } => write!(
+                f,
+                "{}: its clock is not the recording's, so code at reused addresses is left out; record with -k 1",
+                path.escape_debug()
             ),
             Self::ThreadsForgotten { count } => write!(
                 f,

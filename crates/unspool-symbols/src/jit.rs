@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 use unspool::Bytes;
 
@@ -40,15 +40,7 @@ impl JitMap {
     /// Where a running process would have its map. In a container that is under another root, and
     /// named for the process's id there.
     pub fn path_of_process(pid: u32) -> Option<PathBuf> {
-        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-        let (_, ids) = text::lines(&status).find(|(_, line)| line.starts_with(b"NSpid:"))?;
-        let inner: u32 = str::from_utf8(ids)
-            .ok()?
-            .split_whitespace()
-            .last()?
-            .parse()
-            .ok()?;
-        Some(format!("/proc/{pid}/root/tmp/perf-{inner}.map").into())
+        unspool_elf::perf_map_of_process(pid)
     }
 
     /// Takes the contents of a map file. Lines of any other form are skipped.

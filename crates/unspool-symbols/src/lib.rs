@@ -30,6 +30,7 @@
 //! - `debugdata` (default): the compressed symbols of `.gnu_debugdata`.
 
 mod demangle;
+mod go;
 mod jit;
 mod kallsyms;
 mod kernel;

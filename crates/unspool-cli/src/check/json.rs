@@ -4,10 +4,11 @@ use serde_json::{Map, Value, json};
 use unspool::{End, Verdict};
 use unspool_perf::{Audit, CodePlace, Recording};
 
+use super::Generated;
 use super::size::{SHARES, flag};
 use crate::text::seconds;
 
-pub fn json(audit: &Audit, recording: &Recording) -> Value {
+pub fn json(audit: &Audit, generated: &Generated, recording: &Recording) -> Value {
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     let place = |place: &CodePlace| {
         let offset = place.dso_offset().map(|offset| format!("{offset:#x}"));
@@ -55,6 +56,7 @@ pub fn json(audit: &Audit, recording: &Recording) -> Value {
         "snapshot_size": Map::from_iter(sizes),
         "cut_by_untouched_page": audit.cut_by_untouched_page(),
         "mismatches": mismatches.collect::<Value>(),
+        "generated": generated.json(),
         "missing_binaries": missing.collect::<Value>(),
         "lost_records": stats.lost_records(),
         "replaced_mappings": stats.replaced_mappings(),

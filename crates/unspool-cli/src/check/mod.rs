@@ -1,14 +1,16 @@
 //! `unspool check`.
 
 mod explain;
+mod generated;
 mod json;
 mod size;
 mod summary;
 
 use anyhow::Result;
 use clap::Args;
-use unspool_perf::{Audit, Recording, SampleChecker};
+use unspool_perf::{Audit, Location, Recording, SampleChecker};
 
+use self::generated::Generated;
 use crate::input::{Input, read_samples};
 use crate::names::{Detail, NameOptions, Namer};
 use crate::output::{print, report_problems, warn};
@@ -62,11 +64,18 @@ impl Check {
                 &mut calls,
             );
         }
-        let (audit, outcome) = Self::audit(&mut selection, &mut recording, &mut namer, &mut calls)?;
+        let mut generated = Generated::new(recording.session().binaries().clone());
+        let (audit, outcome) = Self::audit(
+            &mut selection,
+            &mut recording,
+            &mut namer,
+            &mut calls,
+            &mut generated,
+        )?;
         let text = if self.json {
-            format!("{:#}\n", json::json(&audit, &recording))
+            format!("{:#}\n", json::json(&audit, &generated, &recording))
         } else {
-            self.text(&audit, &recording)?
+            self.text(&audit, &generated, &recording)?
         };
         print(text.as_bytes())?;
         if self.json {
@@ -82,12 +91,17 @@ impl Check {
         recording: &mut Recording,
         namer: &mut Namer,
         calls: &mut SampleChecker,
+        generated: &mut Generated,
     ) -> Result<(Audit, Result<()>)> {
         let mut audit = Audit::new();
         let outcome = read_samples(recording, Progress::new(false), |sample| {
             if selection.takes(sample) {
-                audit.add(sample, calls, |address, location| {
+                let mut name = |address, location: &Location<'_>| {
                     namer.site(address, location, sample.kernel()).function.name
+                };
+                audit.add(sample, calls, &mut name);
+                generated.add(sample, |address, location| {
+                    name(address, location).is_some()
                 });
             }
             Ok(())

@@ -7,6 +7,7 @@ use unspool::{End, Verdict};
 use unspool_perf::{Audit, CodePlace, Recording};
 
 use super::Check;
+use super::Generated;
 use super::size::write_sizes;
 use crate::text::{file_name, printable, seconds};
 
@@ -19,7 +20,12 @@ const TOO_DEEP: &str = "deeper than the snapshot";
 const UNTOUCHED: &str = "the kernel's copy stops at an untouched page";
 
 impl Check {
-    pub(super) fn text(&self, audit: &Audit, recording: &Recording) -> Result<String> {
+    pub(super) fn text(
+        &self,
+        audit: &Audit,
+        generated: &Generated,
+        recording: &Recording,
+    ) -> Result<String> {
         let mut out = String::new();
         let samples = audit.samples();
         let complete = share(
@@ -41,6 +47,7 @@ impl Check {
         writeln!(out)?;
         if samples > 0 {
             self.write_ends(&mut out, audit)?;
+            generated.write(&mut out)?;
             write_sizes(&mut out, audit, recording)?;
             self.write_calls(&mut out, audit)?;
         }
@@ -187,6 +194,7 @@ fn advice(end: End, audit: &Audit) -> &'static str {
         End::StackSwitch => "the callers are on another stack",
         End::NoUnwindInfo => "needs CFI, or frame pointers in JIT code",
         End::BadUnwindInfo => "the CFI is damaged or false",
+        End::ModuleMissing if is_all_memfd(audit) => "a memfd, which is gone with its process",
         End::ModuleMissing => "try --binaries, --symfs or --buildid-dir",
         End::Unmapped => "an exec under way, or a lost mapping",
         End::RegisterMissing => "a register was not recorded",
@@ -195,6 +203,13 @@ fn advice(end: End, audit: &Audit) -> &'static str {
         End::NoUserStack => "a kernel thread, or no snapshot was taken",
         _ => "",
     }
+}
+
+fn is_all_memfd(audit: &Audit) -> bool {
+    let missing = audit.binaries_to_blame(End::ModuleMissing);
+    missing
+        .iter()
+        .all(|(place, _)| place.dso().starts_with(b"/memfd:"))
 }
 
 fn share(part: u64, whole: u64) -> String {

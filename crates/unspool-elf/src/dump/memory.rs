@@ -48,6 +48,15 @@ impl Dumped {
         )
     }
 
+    /// The `size` bytes from `address`, which may lie in several mappings.
+    pub fn range(&self, address: u64, size: u64) -> Option<Bytes> {
+        let (first, size) = (self.bytes_at(address)?, usize::try_from(size).ok()?);
+        first.slice(0..size).or_else(|| {
+            let mut bytes = vec![0; Some(size).filter(|&size| size <= self.file.data().len())?];
+            self.read(address, &mut bytes).then(|| bytes.into())
+        })
+    }
+
     /// The headers of the binary that is mapped from `address` on. By default a dump has the first
     /// page of each, so that it can be identified.
     pub fn headers_at(&self, address: u64) -> Option<ElfFile> {

@@ -6,17 +6,13 @@ use std::sync::Arc;
 use unspool::{AddressSpace, Arch, Mapping, Module};
 
 use super::finder::DumpFinder;
+use super::gdb_jit;
 use super::loader::{Loader, program_name};
 use super::memory::Dumped;
 use super::notes::{AT_ENTRY, AT_SYSINFO_EHDR, Notes};
 use crate::error::Cause;
 use crate::{Binaries, ElfFile, Finder, Identity, ImageHeaders};
 
-/// ARM's kernel and QEMU put their signal trampolines in one read-only page with no file. As a
-/// module, its code is read. Larger ranges are a JIT's, where frame pointers serve better.
-const TRAMPOLINE_PAGE: u64 = 4096;
-/// Such pages that become modules. The rest count as generated code.
-const MAX_TRAMPOLINES: usize = 1024;
 /// The mappings that hold code, or in a dump of gdb's may do.
 pub(super) const MAX_MAPPINGS: usize = 1 << 18;
 
@@ -34,7 +30,7 @@ pub(super) fn build(
         program: program.map(|file| (program_path(notes, memory), file)),
         others: finder,
     });
-    let (mut space, mut trampolines) = (AddressSpace::new(), 0);
+    let mut space = AddressSpace::new();
     let mut room = 0..MAX_MAPPINGS;
     let mut count_mapping = || {
         room.next().ok_or(Cause::TooMany {
@@ -58,13 +54,12 @@ pub(super) fn build(
                     .handle()
                     .clone(),
             );
-        } else if segment.memory_size <= TRAMPOLINE_PAGE
-            && !segment.writable
-            && trampolines < MAX_TRAMPOLINES
-            && let Some(code) = memory.bytes_at(segment.address)
-        {
-            trampolines += 1;
-            space.map(range, 0, Module::builder(arch).code(0, code).build().into());
+        } else if let Some(code) = memory.bytes_at(segment.address) {
+            // A file that is listed below takes its place. What stays is a JIT compiler's output, or
+            // the page in which ARM's kernel and QEMU have their signal trampolines.
+            let module = Module::generated(arch, segment.address, code);
+            let module = module.segment(0, segment.address, segment.memory_size, true);
+            space.map(range, 0, module.build().into());
         } else {
             space.map_generated(range);
         }
@@ -94,7 +89,11 @@ pub(super) fn build(
         let executable = memory
             .segment_at(file.range.start)
             .is_none_or(|segment| segment.executable);
-        if executable && new_identity().is_file() {
+        // A dump holds all of a file that has no name. If no ELF header was mapped, it is no binary.
+        let is_generated = new_identity().is_nameless()
+            && !described.contains_key(file.path)
+            && memory.bytes_at(file.range.start).is_some();
+        if executable && new_identity().is_file() && !is_generated {
             count_mapping()?;
             let identity = match described.get(file.path) {
                 Some((identity, size)) if file.offset < *size => identity.clone(),
@@ -131,6 +130,7 @@ pub(super) fn build(
             }
         }
     }
+    gdb_jit::add_code(arch, memory, &binaries, &mut space);
     Ok((binaries, space))
 }
 

@@ -248,6 +248,12 @@ impl<'a> Dynamic<'a> {
         })
     }
 
+    /// The places that the loader fills with the load bias plus a constant, and those constants.
+    pub fn relative_addends(self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+        let relative = self.relocations(false).filter(|it| it.symbol == 0);
+        relative.filter_map(|relocation| Some((relocation.address, relocation.addend?)))
+    }
+
     /// The functions that the loader calls before `main` and at exit.
     pub fn initializers(self) -> Vec<u64> {
         const ARRAYS: [(elf::DynamicTag, elf::DynamicTag, &str); 3] = [

@@ -3,6 +3,7 @@
 mod dynamic;
 mod embedded;
 mod functions;
+mod go;
 pub(crate) mod layout;
 mod module;
 pub(crate) mod opened;
@@ -21,6 +22,7 @@ use object::{Endianness, elf};
 use unspool::{Arch, Bytes};
 
 pub use dynamic::Import;
+pub use go::GoProgram;
 use layout::{Layout, clip};
 pub use symbols::{Binding, ElfSymbol, SymbolKind};
 

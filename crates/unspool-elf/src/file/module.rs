@@ -67,6 +67,9 @@ impl ElfFile {
             .iter()
             .filter_map(|name| self.section_range(name));
         module = stubs.fold(module, ModuleBuilder::stubs);
+        if let Some(program) = self.go_program() {
+            module = module.go_table(program.table().clone());
+        }
         if let Some(address) = self.entry_point() {
             module = module.entry_point(address);
         }

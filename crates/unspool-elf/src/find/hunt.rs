@@ -101,6 +101,14 @@ impl<'a> Hunt<'a> {
             .ok()
     }
 
+    /// Whether there is a file at `path` that can be the one that was recorded, whatever it holds.
+    pub fn is_data_file(&mut self, path: &Path, trust: Trust) -> bool {
+        let file = open_regular(path).map_err(|error| Cause::Io(error).to_string());
+        file.and_then(|file| self.check_inode(inode_of(&file), trust))
+            .map_err(|reason| self.refuse(path.display(), reason))
+            .is_ok()
+    }
+
     /// Tries `path` as a process whose root is `root` would see it.
     pub fn within(&mut self, root: &Path, path: &Path, trust: Trust) -> Option<ElfFile> {
         let shown = root.join(path.strip_prefix("/").unwrap_or(path));

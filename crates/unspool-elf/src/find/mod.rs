@@ -1,5 +1,6 @@
 //! Finding the file that a process mapped, and no other.
 
+mod data;
 mod debug;
 #[cfg(feature = "debuginfod")]
 mod debuginfod;
@@ -11,8 +12,10 @@ mod search;
 mod vdso;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use data::perf_map_of_process;
 pub use link::Link;
 pub use search::Search;
 
@@ -39,6 +42,13 @@ pub trait Finder: Send + Sync {
         None
     }
 
+    /// Where to read a jitdump file or a [perf map](Identity::perf_map), or else each place that was
+    /// tried. A finder that does not answer leaves generated code to its frame pointers.
+    fn find_data(&self, identity: &Identity) -> Result<PathBuf, Vec<Attempt>> {
+        let _ = identity;
+        Err(vec![Attempt::new("the finder", "it finds only binaries")])
+    }
+
     /// A file that the DWARF of the binary refers to.
     #[doc(hidden)]
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
@@ -49,6 +59,10 @@ pub trait Finder: Send + Sync {
 impl<F: Finder + ?Sized> Finder for Arc<F> {
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
         (**self).find(identity)
+    }
+
+    fn find_data(&self, identity: &Identity) -> Result<PathBuf, Vec<Attempt>> {
+        (**self).find_data(identity)
     }
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {

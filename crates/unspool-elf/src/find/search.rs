@@ -249,6 +249,10 @@ impl Finder for Search {
         hunt.finish(found)
     }
 
+    fn find_data(&self, identity: &Identity) -> Result<PathBuf, Vec<Attempt>> {
+        self.data_file(identity)
+    }
+
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         self.debug_file(identity, file)
     }

@@ -58,19 +58,11 @@ fn program_headers_are_limited() {
 }
 
 #[test]
-fn only_so_many_note_segments_and_trampolines_are_read() {
+fn only_so_many_note_segments_are_read() {
     let image = (0..20).fold(with_thread(Vec::new()), |image, _| {
         image.segment(PT_NOTE, 0, 0, 0, thread(Arch::X86, 2))
     });
-    let image = (1..1100).fold(image, |image, page| {
-        image.segment(PT_LOAD, READ_EXECUTE, page << 12, 1, [0xc3])
-    });
-    let core = open(image.bytes()).unwrap();
-    let modules = core
-        .address_space()
-        .mappings()
-        .filter_map(|mapping| mapping.module());
-    assert_eq!((core.threads().len(), modules.count()), (16, 1024));
+    assert_eq!(open(image.bytes()).unwrap().threads().len(), 16);
 }
 
 /// How many mappings come of a loader's list in which a program with so many segments of code

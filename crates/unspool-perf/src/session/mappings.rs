@@ -8,6 +8,7 @@ use unspool_elf::{BuildId, Identity, ImageHeaders, parse_maps};
 
 use super::Session;
 use crate::error::Cause;
+use crate::jit;
 use crate::state::image::LOW_END;
 use crate::wire::Mode;
 use crate::wire::sample::abi;
@@ -24,13 +25,19 @@ impl Session {
     pub fn add_process(&mut self, pid: i32, maps: &[u8]) {
         let task = Task { pid, tid: pid };
         self.tasks.edit(task, |process| {
-            (process.image, process.before_exec) = Default::default()
+            (process.image, process.before_exec, process.generated) = Default::default()
         });
         for entry in parse_maps(maps) {
             let identity = || entry.identity().clone();
             self.follow_headers(task, entry.range(), entry.file_offset(), identity);
             if entry.is_executable() {
-                self.map_code(task, entry.range(), entry.file_offset(), identity());
+                self.map_code(
+                    task,
+                    entry.range(),
+                    entry.file_offset(),
+                    identity(),
+                    entry.is_generated(),
+                );
             }
         }
     }
@@ -88,6 +95,7 @@ impl Session {
             mmap.range.clone(),
             mmap.file_offset,
             identity_of(mmap),
+            mmap.is_shared_or_writable,
         );
         Ok(())
     }
@@ -120,9 +128,13 @@ impl Session {
         range: Range<u64>,
         mut file_offset: u64,
         mut identity: Identity,
+        is_shared_or_writable: bool,
     ) {
         let pid = task.pid.cast_unsigned();
-        if !identity.is_file() {
+        if jit::is_dump(identity.path()) {
+            return self.follow_dump(task, identity.with_process(pid, range));
+        }
+        if self.note_generated(task, &range, &identity, is_shared_or_writable) {
             let (files, mut read_from_files) = (&mut self.files, Vec::new());
             self.tasks.edit(task, |process| {
                 read_from_files = process
@@ -132,7 +144,7 @@ impl Session {
                 process.image.map_generated(range, pid, identity.path())
             });
             for (range, file_offset, identity) in read_from_files {
-                self.map_code(task, range, file_offset, identity);
+                self.map_code(task, range, file_offset, identity, false);
             }
             return;
         }

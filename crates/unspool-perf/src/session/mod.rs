@@ -1,6 +1,7 @@
 //! Raw records in, samples out.
 
 mod deferred;
+mod generated;
 mod mappings;
 mod records;
 mod sleeps;
@@ -39,6 +40,7 @@ pub struct Session {
     pub(crate) machine: Option<Machine>,
     pub(crate) stats: Stats,
     tasks: Tasks,
+    jits: crate::jit::Jits,
     walker: Walker,
     /// The last value of each counter that is not inherited, by id.
     counters: HashMap<u64, u64>,
@@ -66,6 +68,7 @@ impl Session {
             machine: None,
             stats: Stats::default(),
             tasks: Tasks::default(),
+            jits: Default::default(),
             walker: Walker::new(binaries, Options::new(), false),
             counters: HashMap::default(),
             deferred: Deferred::default(),
@@ -242,7 +245,8 @@ impl Session {
             some(self.sleeps.as_ref().map_or(0, |sleeps| sleeps.unended))
                 .map(|count| Warning::SleepsUnended { count }),
         ];
-        warnings.into_iter().flatten().collect()
+        let warnings = warnings.into_iter().flatten();
+        warnings.chain(self.jits.warnings()).collect()
     }
 
     pub(crate) fn kernel_mut(&mut self) -> &mut Kernel {

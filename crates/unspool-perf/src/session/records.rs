@@ -47,7 +47,12 @@ impl Session {
                 is_made_up,
             } => {
                 self.forget_stack(task.tid);
-                self.tasks.fork(task, parent, !is_made_up);
+                self.fork(
+                    task,
+                    parent,
+                    !is_made_up,
+                    self.events.time_of(record, header),
+                );
             }
             Sideband::Exit(task) => {
                 if let Some(sleeps) = &mut self.sleeps {

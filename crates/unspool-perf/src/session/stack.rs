@@ -134,12 +134,13 @@ impl Session {
                 .thread(fields.tid)
                 .map_or(-1, |thread| thread.pid);
         }
-        let attr = &self.events.list[event].attr;
-        let cursor = Cursor::new(record, self.events.endian);
         let task = Task {
             pid: fields.pid,
             tid: fields.tid,
         };
+        self.follow_generated(task, fields.time);
+        let attr = &self.events.list[event].attr;
+        let cursor = Cursor::new(record, self.events.endian);
         let stack = &mut self.stack;
         stack.frames.clear();
         (stack.kernel_depth, stack.end, stack.end_address) = (0, End::NoUserStack, 0);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unspool::internal::RangeMap;
-use unspool::{AddressSpace, Arch};
+use unspool::{AddressSpace, Arch, GeneratedCode};
 
 use unspool_elf::{Binary, ForeignFile, Identity, ImageHeaders};
 
@@ -100,11 +100,7 @@ impl Image {
 
     pub fn map_generated(&mut self, range: Range<u64>, pid: u32, path: &[u8]) {
         // The kernel's own pages keep their names. perf calls the rest by their map (`map__new`).
-        let is_special = path.starts_with(b"[")
-            && ![&b"[heap"[..], b"[stack", b"[anon"]
-                .iter()
-                .any(|name| path.starts_with(name));
-        let name = if is_special {
+        let name = if crate::jit::is_kernel_page(path) {
             path[..path.len().min(MAX_SPECIAL_NAME)].into()
         } else {
             format!("/tmp/perf-{pid}.map").into_bytes().into()
@@ -114,7 +110,37 @@ impl Image {
             .insert(range, Arc::new(Content::Generated { pid, name }));
     }
 
+    /// Adds a piece of generated code, unless it lies in a binary, which knows better: V8 reports its
+    /// built-in functions too.
+    pub fn add_code(&mut self, pid: u32, code: GeneratedCode) {
+        if self.claim(pid, code.range().start) {
+            self.space.add_code(code);
+        }
+    }
+
+    pub fn retire_code(&mut self, range: Range<u64>) -> Option<Range<u64>> {
+        self.space.retire_code(range)
+    }
+
+    /// Says whether a JIT compiler can have put code at an address. If that is in a file with no
+    /// name, which cannot be found, the mapping was no binary after all.
+    pub fn claim(&mut self, pid: u32, address: u64) -> bool {
+        let content = self.contents.get(address).map(|(range, it)| (range, &**it));
+        let Some((range, Content::Binary { binary, .. })) = content else {
+            return true;
+        };
+        let is_generated = binary.identity().is_nameless() && !binary.is_found();
+        if is_generated {
+            self.map_generated(range, pid, b"");
+        }
+        is_generated
+    }
+
     pub fn unmap(&mut self, range: Range<u64>) {
+        // A JIT compiler makes its code writable for a moment, which looks the same as new data.
+        if self.space.has_code() && self.binaries(range.clone()).next().is_none() {
+            return;
+        }
         self.edit().unmap(range.clone());
         self.contents.remove(range);
     }
@@ -239,7 +265,10 @@ impl<'a> Locator<'a> {
                 offset: address.wrapping_add(*bias),
             },
             Some((_, Content::Generated { pid, name })) => Location {
-                region: Region::Generated { pid: *pid },
+                region: Region::Generated {
+                    pid: *pid,
+                    code: self.image.space.code_at(address),
+                },
                 dso: name,
                 offset: address,
             },

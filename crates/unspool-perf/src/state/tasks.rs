@@ -55,6 +55,8 @@ pub struct Process {
     pub before_exec: Option<Image>,
     /// Whether the vdso has been mapped since the exec, which is the last of its steps to be reported.
     pub has_vdso: bool,
+    /// Present once it has mapped generated code.
+    pub generated: Option<Box<crate::jit::Sources>>,
     threads: HashSet<i32>,
     /// What `Tasks::mappings` holds for its two images.
     counted: [Share; 2],
@@ -268,6 +270,7 @@ impl Tasks {
         self.edit(task, |process| {
             process.before_exec = Some(std::mem::take(&mut process.image));
             process.has_vdso = false;
+            process.generated = None;
         });
     }
 

@@ -34,6 +34,7 @@ pub mod flag {
     pub const SAMPLE_ID_ALL: u32 = 18;
     pub const EXCLUDE_HOST: u32 = 19;
     pub const EXCLUDE_GUEST: u32 = 20;
+    pub const USE_CLOCKID: u32 = 25;
 }
 
 /// The offsets of the members.
@@ -47,6 +48,7 @@ pub mod offset {
     pub const BRANCH_SAMPLE_TYPE: usize = 72;
     pub const REGS_USER: usize = 80;
     pub const STACK_USER: usize = 88;
+    pub const CLOCKID: usize = 92;
 }
 
 /// `PERF_ATTR_SIZE_VER0`, which a size of 0 stands for.
@@ -64,6 +66,7 @@ pub struct Attr {
     pub branch_sample_type: u64,
     pub register_mask: u64,
     pub stack_size: u32,
+    clock: u32,
     flags: u64,
 }
 
@@ -91,6 +94,7 @@ impl Attr {
             branch_sample_type: word(offset::BRANCH_SAMPLE_TYPE),
             register_mask: word(offset::REGS_USER),
             stack_size: half(offset::STACK_USER),
+            clock: half(offset::CLOCKID),
             // A big-endian compiler fills a bit field from the top.
             flags: match endian {
                 Endian::Little => word(offset::FLAGS),
@@ -132,6 +136,11 @@ impl Attr {
     #[inline]
     pub fn flag(&self, position: u32) -> bool {
         self.flags >> position & 1 != 0
+    }
+
+    /// Whether times are of `CLOCK_MONOTONIC`, as with `perf record -k 1`.
+    pub fn is_monotonic(&self) -> bool {
+        self.flag(flag::USE_CLOCKID) && self.clock == 1
     }
 
     /// The bytes taken by those of these one-word fields that are present.

@@ -8,6 +8,8 @@ use super::{Cursor, Header, Mode, kind, until_nul};
 const MISC_VARIANT: u32 = 13;
 const MISC_MMAP_BUILD_ID: u32 = 14;
 const MISC_SWITCH_OUT_PREEMPT: u32 = 14;
+const MAP_SHARED: u32 = 1;
+const PROT_WRITE: u32 = 2;
 const PROT_READ_WRITE: u32 = 3;
 const PROT_ALL: u32 = 7;
 const KSYMBOL_UNREGISTER: u16 = 1;
@@ -61,6 +63,7 @@ pub struct Mmap<'a> {
     pub range: Range<u64>,
     pub file_offset: u64,
     pub executable: bool,
+    pub is_shared_or_writable: bool,
     pub file: FileId<'a>,
     pub path: &'a [u8],
 }
@@ -149,6 +152,7 @@ impl<'a> Mmap<'a> {
         let (start, length, file_offset) = (cursor.u64()?, cursor.u64()?, cursor.u64()?);
         let mut executable = !header.has(MISC_VARIANT);
         let mut file = FileId::Unknown;
+        let mut is_shared_or_writable = false;
         if header.kind == kind::MMAP2 {
             file = if header.has(MISC_MMAP_BUILD_ID) {
                 let bytes = cursor.take(24)?;
@@ -162,7 +166,8 @@ impl<'a> Mmap<'a> {
                     generation: cursor.u64()?,
                 }
             };
-            let (protection, _flags) = (cursor.u32()?, cursor.u32()?);
+            let (protection, flags) = (cursor.u32()?, cursor.u32()?);
+            is_shared_or_writable = flags & MAP_SHARED != 0 || protection & PROT_WRITE != 0;
             // `perf inject --jit` puts the file's mode here, and makes up the inode's generation.
             match (protection, &mut file) {
                 (1..=PROT_READ_WRITE, _) => executable = false,
@@ -178,6 +183,7 @@ impl<'a> Mmap<'a> {
             range,
             file_offset,
             executable,
+            is_shared_or_writable,
             file,
             path: name(cursor)?,
         })

@@ -7,6 +7,7 @@ mod chains;
 mod damage;
 mod detached;
 mod forms;
+mod generated;
 mod heap;
 mod inject;
 mod layout;

@@ -9,6 +9,7 @@ use unspool_elf::{Binary, ForeignFile};
 
 use self::folded::described_symbol;
 use super::{Detail, Function, Names, Symbolizer};
+use crate::go::GoNames;
 use crate::symbol::Visit;
 use crate::{Symbol, SymbolTable};
 
@@ -43,6 +44,11 @@ type Load<T> = fn(&Binary) -> Option<Box<T>>;
 
 /// The first table that knows an address names it. A later one is read only when it is asked.
 const SYMBOLS: &[Load<dyn Symbols>] = &[
+    // Before the dynamic symbols, of which one with no size would claim all that follows it.
+    |binary| {
+        let stripped = binary.file().filter(|file| file.symbols().next().is_none());
+        Some(Box::new(GoNames::new(stripped?)?))
+    },
     |binary| Some(Box::new(SymbolTable::of_binary(binary)?)),
     |binary| Some(Box::new(binary.foreign_file()?.clone())),
 ];
@@ -51,6 +57,7 @@ const SYMBOLS: &[Load<dyn Symbols>] = &[
 const SOURCES: &[Load<dyn Sources>] = &[
     #[cfg(feature = "source")]
     |binary| Some(Box::new(crate::SourceTable::of_binary(binary)?)),
+    |binary| Some(Box::new(GoNames::new(binary.file()?)?)),
 ];
 
 impl Symbols for SymbolTable {
@@ -92,6 +99,20 @@ pub(super) type Contents = Result<(usize, Option<usize>), u64>;
 
 fn contents_of(binary: &Binary) -> Contents {
     binary.contents_id().ok_or(binary.id())
+}
+
+impl Symbols for GoNames {
+    fn symbol(&self, module_address: u64) -> Option<Symbol<'_>> {
+        self.lookup(module_address)
+    }
+}
+
+impl Sources for GoNames {
+    fn functions(&self, module_address: u64, visit: Visit<'_>) {
+        for (name, file, line) in self.calls(module_address) {
+            visit(Some(name), Some(&String::from_utf8_lossy(file)), Some(line));
+        }
+    }
 }
 
 /// The tables of one binary. The outer `None` means not read yet.

@@ -3,20 +3,32 @@
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use super::{Names, Symbolizer, Warnings};
-use crate::JitMap;
+use unspool::GeneratedCode;
+
+use super::{Detail, Names, Symbolizer, Warnings};
+use crate::{JitMap, Symbol};
 
 impl Symbolizer {
     /// Names a runtime address in a process's generated code, by its `perf-PID.map`. The file is
     /// read once: see [`forget_process`](Self::forget_process).
     pub fn in_generated(&mut self, pid: u32, address: u64) -> Names {
+        self.in_piece(pid, None, address)
+    }
+
+    /// The same, where the piece of code that holds the address may be known.
+    pub(super) fn in_piece(
+        &mut self,
+        pid: u32,
+        code: Option<&GeneratedCode>,
+        address: u64,
+    ) -> Names {
         let mut buffer = [0; 32];
         let mut dso = std::io::Cursor::new(&mut buffer[..]);
         // Any `u32` fits.
         let _ = write!(dso, "/tmp/perf-{pid}.map");
         let length = dso.position() as usize;
         let mut names = self.unnamed(&buffer[..length], address);
-        self.name_generated(&mut names, pid, address);
+        self.name_generated(&mut names, pid, code, address);
         names
     }
 
@@ -26,7 +38,38 @@ impl Symbolizer {
         self.jit_maps.forget(&pid);
     }
 
-    pub(super) fn name_generated(&mut self, names: &mut Names, pid: u32, address: u64) {
+    /// Names an address by its piece, and says whether that has a name.
+    pub(super) fn name_piece(
+        &mut self,
+        names: &mut Names,
+        code: &GeneratedCode,
+        address: u64,
+    ) -> bool {
+        let offset = address.wrapping_sub(code.range().start);
+        names.set_symbol(
+            code.name().map(|name| Symbol::new(name, offset)),
+            &mut self.strings,
+        );
+        if let Some((file, line)) = code
+            .line(address)
+            .filter(|_| self.detail != Detail::Symbols)
+        {
+            (names.function.file, names.function.line) =
+                (Some(self.strings.path(file)), Some(line));
+        }
+        code.name().is_some()
+    }
+
+    pub(super) fn name_generated(
+        &mut self,
+        names: &mut Names,
+        pid: u32,
+        code: Option<&GeneratedCode>,
+        address: u64,
+    ) {
+        if code.is_some_and(|code| self.name_piece(names, code, address)) {
+            return;
+        }
         let find = || {
             let map = find_map(pid, &self.jit_folders, &mut self.warnings);
             let bytes = map.as_ref().map_or(0, JitMap::bytes);

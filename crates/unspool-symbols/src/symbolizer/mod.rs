@@ -122,8 +122,8 @@ impl Symbolizer {
     }
 
     /// Names a runtime address of a process whose handles came from `binaries`. For a frame, pass
-    /// its [`lookup_address`](unspool::Frame::lookup_address). Generated code has names only if
-    /// `pid` says whose it is.
+    /// its [`lookup_address`](unspool::Frame::lookup_address). Generated code that no piece
+    /// names is looked up in the perf map of `pid`.
     pub fn in_space(
         &mut self,
         binaries: &Binaries,
@@ -133,8 +133,16 @@ impl Symbolizer {
     ) -> Names {
         match (binaries.locate(space, address), pid) {
             (Some((binary, offset)), _) => self.in_binary(&binary, offset),
-            (None, Some(pid)) if space.lookup(address).is_some() => self.in_generated(pid, address),
-            (None, _) => self.unnamed(UNKNOWN, address),
+            (None, Some(pid)) if space.lookup(address).is_some() => {
+                self.in_piece(pid, space.code_at(address), address)
+            }
+            (None, _) => {
+                let mut names = self.unnamed(UNKNOWN, address);
+                if let Some(code) = space.code_at(address) {
+                    self.name_piece(&mut names, code, address);
+                }
+                names
+            }
         }
     }
 

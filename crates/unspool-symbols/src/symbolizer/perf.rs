@@ -41,7 +41,9 @@ impl Symbolizer {
         }
         let mut names = Names::new(dso, offset);
         match region {
-            Region::Generated { pid, .. } => self.name_generated(&mut names, pid, address),
+            Region::Generated { pid, code, .. } => {
+                self.name_generated(&mut names, pid, code, address)
+            }
             Region::Kernel | Region::KernelModule => {
                 self.kallsyms_of(kernel);
                 let symbols = self.kallsyms.as_ref().and_then(Option::as_ref);

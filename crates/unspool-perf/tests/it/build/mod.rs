@@ -1,11 +1,13 @@
 //! Small builders for events, records, recordings and the binaries that they map.
 
 mod container;
+mod jitdump;
 mod program;
 mod properties;
 mod records;
 
 pub use container::*;
+pub use jitdump::*;
 pub use program::*;
 pub use properties::*;
 pub use records::*;

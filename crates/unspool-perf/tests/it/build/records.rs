@@ -23,6 +23,8 @@ pub const IN_KERNEL: u64 = -128i64 as u64;
 pub const IN_USER: u64 = -512i64 as u64;
 pub const DEFERRED: u64 = -640i64 as u64;
 
+const USE_CLOCKID: u64 = 1 << 25;
+
 pub const KERNEL_MODE: u16 = 1;
 pub const USER_MODE: u16 = 2;
 /// MMAP_DATA, COMM_EXEC, FORK_EXEC or SWITCH_OUT.
@@ -137,6 +139,14 @@ impl Attr {
         }
     }
 
+    /// As with `perf record -k 1`.
+    pub fn monotonic(self) -> Self {
+        Self {
+            flags: self.flags | USE_CLOCKID,
+            ..self
+        }
+    }
+
     pub fn out(&self) -> Out {
         Out::new(self.big)
     }
@@ -157,6 +167,7 @@ impl Attr {
         let mut bytes = out
             .words(&[0, 0, 0, self.branch_type, self.mask])
             .u32(8192)
+            .u32((self.flags & USE_CLOCKID != 0).into())
             .bytes;
         bytes.resize(self.size, 0);
         bytes
@@ -264,6 +275,12 @@ impl Attr {
             .u32(2)
             .text(path);
         self.sideband(10, USER_MODE | misc, body, task, time)
+    }
+
+    /// An executable mapping with `MAP_SHARED`.
+    pub fn mmap_shared(&self, task: Task, time: u64, place: [u64; 3], path: &str) -> Vec<u8> {
+        let body = self.task(task).words(&place).words(&[0; 3]).u32(5).u32(1);
+        self.sideband(10, USER_MODE, body.text(path), task, time)
     }
 
     /// Maps the whole of a program at [`BASE`].

@@ -1,0 +1,82 @@
+//! Where the records meet the files that describe generated code.
+
+use std::ops::Range;
+
+use unspool_elf::Identity;
+
+use super::Session;
+use crate::jit;
+use crate::wire::sideband::Task;
+
+impl Session {
+    /// Starts to follow a jitdump file that a task has mapped.
+    pub(super) fn follow_dump(&mut self, task: Task, identity: Identity) {
+        let (jits, binaries) = (&mut self.jits, &self.files.binaries);
+        jits.is_used = true;
+        self.tasks.edit(task, |process| {
+            jits.add_dump(
+                process.generated.get_or_insert_default(),
+                &identity,
+                binaries,
+            );
+        });
+    }
+
+    /// Says whether an executable mapping holds generated code, and has its process followed if it
+    /// may. No loader maps a binary's code shared or writable.
+    pub(super) fn note_generated(
+        &mut self,
+        task: Task,
+        range: &Range<u64>,
+        identity: &Identity,
+        is_shared_or_writable: bool,
+    ) -> bool {
+        let is_nameless = identity.is_nameless() && self.files.listed(identity.path()).is_empty();
+        let is_generated = !identity.is_file() || is_nameless && is_shared_or_writable;
+        // The kernel's own pages are in every process, and no file describes them.
+        if (is_generated || is_nameless) && !jit::is_kernel_page(identity.path()) {
+            self.jits.is_used = true;
+            self.tasks.edit(task, |process| {
+                let sources = process.generated.get_or_insert_default();
+                if !is_generated {
+                    sources.suspect(range.clone());
+                }
+            });
+        }
+        is_generated
+    }
+
+    /// Brings a task's generated code up to a time of the recording.
+    #[inline]
+    pub(super) fn follow_generated(&mut self, task: Task, time: Option<u64>) {
+        if self.jits.is_used && self.has_generated(task.pid) {
+            // The kernel does not let the events of one recording have different clocks.
+            let now = time.filter(|_| self.events.list.iter().any(|it| it.attr.is_monotonic()));
+            let (jits, binaries) = (&mut self.jits, &self.files.binaries);
+            self.tasks.edit(task, |process| {
+                if let Some(sources) = &mut process.generated {
+                    let image = (task.pid.cast_unsigned(), &mut process.image);
+                    jits.advance(sources, image, now, binaries);
+                }
+            });
+        }
+    }
+
+    /// Forks a task. A new process has its parent's code as it is now, and writes files of its own.
+    pub(super) fn fork(&mut self, task: Task, parent: Task, inherits: bool, time: Option<u64>) {
+        let has_code = inherits && task.pid == task.tid && self.has_generated(parent.pid);
+        if has_code {
+            self.follow_generated(parent, time);
+        }
+        self.tasks.fork(task, parent, inherits);
+        if has_code {
+            self.tasks
+                .edit(task, |process| process.generated = Some(Box::default()));
+        }
+    }
+
+    fn has_generated(&self, pid: i32) -> bool {
+        let process = self.tasks.process(pid);
+        process.is_some_and(|process| process.generated.is_some())
+    }
+}
