@@ -5,6 +5,8 @@
 //! the code at each new pc would double the cost of a first visit, so that return address decides how much is read.
 //! Test: `false_cfi_leads_to_no_old_return_address`.
 
+use core::ops::Range;
+
 use super::Lookup;
 use crate::module::Site;
 use crate::rule::{CodeAddress, FunctionTag, ShortRule};
@@ -62,8 +64,15 @@ pub(crate) fn called_at(site: &Site<'_>) -> FunctionTag {
 
 impl Lookup {
     /// Follows sp from a pc whose row puts the CFA `offset` above it, and compares it with the row where it stops.
+    /// `row` has module addresses that are known to share the row, which spares a search. It changes no result.
     #[inline(never)]
-    pub fn cross_check(&mut self, site: &Site<'_>, offset: i32, check: CrossCheck) -> Fit {
+    pub fn cross_check(
+        &mut self,
+        site: &Site<'_>,
+        offset: i32,
+        row: Range<u64>,
+        check: CrossCheck,
+    ) -> Fit {
         let (main, facts) = (site.main.image(), site.main.arch().facts());
         let (stop, moved) = match follow_sp(main, site.stripped(), check.instructions()) {
             None => return Fit::Good,
@@ -73,6 +82,9 @@ impl Lookup {
             Some(Run::Reached(stop, moved)) => (stop, Ok(offset.wrapping_sub(moved))),
             Some(Run::Lost { address, is_added }) => (address, Err(is_added)),
         };
+        if row.contains(&stop) && moved == Ok(offset) {
+            return Fit::Good;
+        }
         // As a return address, which spares the table a search for epilogues.
         let during = CodeAddress::Return(stop.wrapping_add(1 + facts.state_bits));
         let row = main.row::<ShortRule>(&mut self.scratch, during);

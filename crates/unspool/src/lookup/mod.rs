@@ -7,7 +7,7 @@ mod cross_check;
 mod equations;
 mod return_site;
 
-use core::ops::Range;
+use core::ops::{ControlFlow, Range};
 
 pub(crate) use cross_check::{CrossCheck, Fit, called_at};
 pub(crate) use equations::Equations;
@@ -165,7 +165,7 @@ impl Lookup {
     #[inline(always)]
     fn by_tables<'a, R: Columns>(&mut self, site: &Site<'a>, from: Evidence) -> Attempt<'a, R> {
         let (main, address, facts) = (site.main.image(), site.address, site.main.arch().facts());
-        let row = main.row::<R>(&mut self.scratch, address);
+        let row = main.row_inlined::<R>(&mut self.scratch, address);
         if from == Evidence::Thread
             && address.is_exact()
             && let Some(question) = Question::at(main, address.address(), row.is_some())
@@ -182,12 +182,13 @@ impl Lookup {
     }
 
     /// Where the main part's tables have no entry, or one for a signal frame.
+    ///
+    /// Its parts are functions of their own, so that their rules do not lie on the stack under the code analysis.
     #[inline(never)]
     fn by_other_tables<'a, R: Columns>(&mut self, site: &Site<'a>) -> Attempt<'a, R> {
-        let (main, address, facts) = (site.main.image(), site.address, site.main.arch().facts());
-        let by_tables = |rule| Answer::of(Evidence::Tables, rule);
-        if let Some(rule) = quirks::signal_trampoline(main, address) {
-            return Ok(Some(by_tables(Ok(R::from_rule(rule, facts)))));
+        let (main, address) = (site.main.image(), site.address);
+        if let answer @ Some(_) = by_signal_trampoline(site) {
+            return Ok(answer);
         }
         let is_described = main.table_entry(site.instruction()).is_some();
         // One sample in `frame_dummy` must not cost a large binary's whole symbol table.
@@ -201,20 +202,37 @@ impl Lookup {
         } else {
             site.whole_image()?
         };
+        match self.other_row(site, image, is_in_hole) {
+            ControlFlow::Continue(row) => self.by_row(site, image, row, false),
+            ControlFlow::Break(answer) => Ok(answer),
+        }
+    }
+
+    /// A row of `image` that is still to be weighed, or else the answer.
+    #[inline(never)]
+    fn other_row<R: Columns>(
+        &mut self,
+        site: &Site<'_>,
+        image: Image<'_>,
+        is_in_hole: bool,
+    ) -> ControlFlow<Option<Answer<R>>, Row<R>> {
+        let (address, by_tables) = (site.address, |rule| Answer::of(Evidence::Tables, rule));
         if let Some(mut row) = image.row::<R>(&mut self.scratch, address) {
-            if is_in_hole || main.has_stubs(&row.range) {
+            if is_in_hole || site.main.image().has_stubs(&row.range) {
                 row.range = 0..0;
             }
-            return self.by_row(site, image, row, false);
+            return ControlFlow::Continue(row);
         }
         if let Some(rule) = known_function(site, image, None) {
-            return Ok(Some(by_tables(rule)));
+            return ControlFlow::Break(Some(by_tables(rule)));
         }
         let mut coarse = image.coarse_tables();
         match coarse.find_map(|table| table.row::<R>(image, &mut self.scratch, address)) {
-            Some(row) if row.validity == Validity::Presumed => self.by_row(site, image, row, false),
-            Some(row) if row.validity == Validity::AtCalls && address.is_exact() => Ok(None),
-            row => Ok(row.map(|row| by_tables(row.rule))),
+            Some(row) if row.validity == Validity::Presumed => ControlFlow::Continue(row),
+            Some(row) if row.validity == Validity::AtCalls && address.is_exact() => {
+                ControlFlow::Break(None)
+            }
+            row => ControlFlow::Break(row.map(|row| by_tables(row.rule))),
         }
     }
 
@@ -389,6 +407,13 @@ impl Lookup {
             None => Answer::of(Evidence::Nothing, Err(End::NoUnwindInfo)),
         }
     }
+}
+
+#[inline(never)]
+fn by_signal_trampoline<R: Columns>(site: &Site<'_>) -> Option<Answer<R>> {
+    let rule = quirks::signal_trampoline(site.main.image(), site.address)?;
+    let rule = R::from_rule(rule, site.main.arch().facts());
+    Some(Answer::of(Evidence::Tables, Ok(rule)))
 }
 
 /// The rule or the end that a function's role gives, whatever the tables say. `entry` is theirs for the site.

@@ -226,8 +226,18 @@ impl<'a> Image<'a> {
     }
 
     /// The row of the first of the [`tables`](Self::tables) that has one.
-    #[inline(always)]
+    #[inline(never)]
     pub fn row<R: Columns>(self, scratch: &mut Scratch, address: CodeAddress) -> Option<Row<R>> {
+        self.row_inlined(scratch, address)
+    }
+
+    /// The same for the one caller that every first visit passes through.
+    #[inline(always)]
+    pub fn row_inlined<R: Columns>(
+        self,
+        scratch: &mut Scratch,
+        address: CodeAddress,
+    ) -> Option<Row<R>> {
         for (index, table) in self.tables().enumerate() {
             if let Some(mut row) = table.row(self, scratch, address) {
                 for earlier in self.tables().take(index) {

@@ -10,10 +10,14 @@ pub(crate) fn filled<T: Clone, const N: usize>(value: T) -> Box<[T; N]> {
         .unwrap_or_else(|_| unreachable!("the vector has N elements"))
 }
 
-/// A table of as many copies as fit in `bytes`, rounded down to a power of two. It has two at least. All its
-/// memory is written here, so that no walk takes a page fault.
+/// How many entries fit in `bytes`, rounded down to a power of two. It is two at least.
+pub(crate) fn count<T>(bytes: usize) -> usize {
+    1 << (bytes / size_of::<T>()).max(2).ilog2()
+}
+
+/// A table of [`count`] copies.
 pub(crate) fn within<T: Clone>(bytes: usize, value: T) -> Box<[T]> {
-    vec![value; 1 << (bytes / size_of::<T>()).max(2).ilog2()].into()
+    vec![value; count::<T>(bytes)].into()
 }
 
 /// Spreads keys over a table whose `length` is a power of two, up to 2^24.

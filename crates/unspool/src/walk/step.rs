@@ -293,7 +293,7 @@ impl<'a> Walk<'a, '_> {
             call.as_ref().map_or(FunctionTag::ANY, called_at),
         );
         let fit = check.map_or(Fit::Good, |check| {
-            self.memo.lookup.cross_check(&site, offset, check)
+            self.memo.lookup.cross_check(&site, offset, 0..0, check)
         });
         if fit == Fit::Good {
             return Ok(false);

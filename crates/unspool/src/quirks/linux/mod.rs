@@ -18,11 +18,12 @@ pub(crate) fn without_system_calls(
     /// How far from a system call the quirks reach, and how far from the address one is looked for.
     const NEAR: u64 = 16;
     const SEARCH: u64 = 256;
-    let system_call: &[u8] = match image.arch() {
-        Arch::X86_64 => &[0x0f, 0x05],
-        Arch::X86 => &[0xcd, 0x80],
-        Arch::Aarch64 => &[0x01, 0, 0, 0xd4],
-        Arch::Riscv64 => &[0x73, 0, 0, 0],
+    // The first and the last byte of the instruction, and its length.
+    let (first, last, length) = match image.arch() {
+        Arch::X86_64 => (0x0f, 0x05, 2),
+        Arch::X86 => (0xcd, 0x80, 2),
+        Arch::Aarch64 => (0x01, 0xd4, 4),
+        Arch::Riscv64 => (0x73, 0, 4),
         Arch::Arm => return 0..0,
     };
     let range = overlap(
@@ -37,11 +38,14 @@ pub(crate) fn without_system_calls(
         .len()
         .min((range.end.saturating_sub(address) + NEAR) as usize);
     let code = image.code(address - back as u64).get(..back + ahead);
-    match code.map(|code| {
-        code.windows(system_call.len())
-            .any(|bytes| bytes == system_call)
-    }) {
-        Some(false) => range,
-        _ => 0..0,
+    // With no early way out, the compiler can test many bytes at once.
+    let has_call = |code: &[u8]| {
+        let ends = code.iter().zip(code.get(length - 1..).unwrap_or_default());
+        ends.fold(false, |found, (&a, &b)| found | (a == first) & (b == last))
+    };
+    if code.is_none_or(has_call) {
+        0..0
+    } else {
+        range
     }
 }

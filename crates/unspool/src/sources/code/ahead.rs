@@ -2,9 +2,47 @@
 
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position, T0, T1};
+use super::x86::skim;
 use super::{CallTarget, Program, Run, Scratch};
 use crate::sources::Image;
 use crate::{CodeAddress, Memory, Registers};
+
+/// Reads instructions quicker than [`Program::decode`], and is exact only about these: where control can go,
+/// which general registers are written or stored, and what happens to sp.
+pub(super) struct Skimmer<'a> {
+    program: Program<'a>,
+    /// The code from this module address on, if there is a quick way to read it.
+    start: u64,
+    code: &'a [u8],
+}
+
+impl<'a> Skimmer<'a> {
+    /// It is quickest in the segment that holds `address`.
+    pub fn new(program: Program<'a>, address: u64) -> Self {
+        let start = address - program.image.code_before(address).len() as u64;
+        let is_quick = program.image.arch() == crate::Arch::X86_64;
+        Self {
+            program,
+            start,
+            code: if is_quick {
+                program.image.code(start)
+            } else {
+                &[]
+            },
+        }
+    }
+
+    #[inline(always)]
+    pub fn read(&self, at: Position, instruction: &mut Instruction) -> bool {
+        instruction.clear();
+        let code = usize::try_from(at.address.wrapping_sub(self.start))
+            .ok()
+            .and_then(|offset| self.code.get(offset..));
+        code.and_then(|code| skim(code, at.address, instruction))
+            .is_some()
+            || self.program.decode(at, instruction)
+    }
+}
 
 /// Follows sp from `pc`, through at most `limit` instructions. It takes no branch and every jump, and stops
 /// after the first call, since compiled code makes none with sp displaced. `None` if the code cannot be read.
@@ -15,8 +53,9 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
         at = at.or(Some(running))
     });
     let (mut at, mut instruction, mut moved, mut call) = (at?, Instruction::new(), 0_i32, None);
+    let code = Skimmer::new(program, pc);
     for _ in 0..limit {
-        (program.decode(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
+        (code.read(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
         let Some(by) = movement(program, instruction.ops()) else {
             let adds = |op: &Op| matches!(*op, Op::Add { to, left, .. } if to == program.facts.sp && left == to);
             let (address, is_added) = (at.address, instruction.ops().iter().any(adds));
@@ -46,7 +85,7 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
 
 /// How far an instruction's operations raise sp, if by a constant.
 #[inline]
-fn movement(program: Program<'_>, ops: &[Op]) -> Option<i32> {
+pub(super) fn movement(program: Program<'_>, ops: &[Op]) -> Option<i32> {
     let (sp, mut constant, mut moved) = (program.facts.sp, None, 0_i32);
     for &op in ops {
         let value_of = |register| {

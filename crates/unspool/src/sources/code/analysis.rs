@@ -3,7 +3,7 @@
 use super::explore::{Goal, Start, Workspace};
 use super::ir::{Flow, Instruction, Op, Position};
 use super::value::{Base, Value};
-use super::{Analysis, Program, derive, start};
+use super::{Analysis, Program, derive, framed, start};
 use crate::rule::Rule;
 use crate::{Arch, CodeAddress, Role};
 
@@ -29,6 +29,13 @@ impl Query<'_> {
         }
         if self.is_in_millicode() {
             return Analysis::Unknown;
+        }
+        // A rule from sp is the better one, as the frame pointer may not be known. A return would give no other.
+        let (program, here) = (self.program, self.running.address);
+        if !framed::keeps_frame_pointer(program, here)
+            && let Some(rule) = self.space.bodies.rule(program, here)
+        {
+            return Analysis::Rule(rule);
         }
         let unconfirmed = match self.by_plain_return() {
             Ok(rule) => return Analysis::Rule(rule),

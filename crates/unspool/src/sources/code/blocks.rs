@@ -5,6 +5,7 @@ use alloc::vec::Vec;
 use super::ir::Position;
 use super::state::State;
 use super::stored::{Store, Stored};
+use crate::arch::Facts;
 
 /// The most jump targets in one exploration. Paths to further ones are not followed.
 const MAX_BLOCKS: usize = 1024;
@@ -80,12 +81,12 @@ impl Blocks {
         }
     }
 
-    /// Adds a block that waits to be run, if there is room. `sp` is the number of that register.
-    pub fn insert(&mut self, position: Position, state: &State, sp: u8) {
+    /// Adds a block that waits to be run, if there is room.
+    pub fn insert(&mut self, position: Position, state: &State, facts: &Facts) {
         let (Err(index), true) = (self.search(position), self.blocks.len() < MAX_BLOCKS) else {
             return;
         };
-        let Some(stored) = self.store.add(state, sp) else {
+        let Some(stored) = self.store.add(state, facts) else {
             return;
         };
         // A block that ran through here must run again, to bring its state to the new one.

@@ -1,11 +1,14 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
 
 use super::Program;
+use super::ahead::Skimmer;
 use super::blocks::List;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
 use crate::Role;
+use crate::support::slots;
 
 /// How many calls deep the search for a return goes.
 const MAX_DEPTH: u8 = 4;
@@ -47,6 +50,8 @@ pub(super) struct Callees {
     analysis: u64,
     /// The outcomes met on the way to the one being found.
     inner: List<(u64, Outcome), 32>,
+    /// Those of the search at each depth. They would take too much of a signal handler's stack.
+    paths: Box<[Paths; MAX_DEPTH as usize]>,
     instruction: Instruction,
     steps: u16,
 }
@@ -57,6 +62,7 @@ impl Callees {
             known: Vec::with_capacity(REMEMBERED),
             analysis: 0,
             inner: List::new(),
+            paths: slots::filled(Paths::new()),
             instruction: Instruction::new(),
             steps: 0,
         }
@@ -139,9 +145,10 @@ impl Callees {
 
     /// Looks for a return, by control flow alone.
     fn search(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
-        let mut paths = Paths::new(callee);
+        let (level, code) = (usize::from(depth), Skimmer::new(program, callee.address));
+        self.paths[level].begin(callee);
         let mut outcome = Outcome::Never;
-        while let Some((mut at, mut sure)) = paths.next() {
+        while let Some((mut at, mut sure)) = self.paths[level].next() {
             let mut slot = SlotFinder::default();
             let mut called = None;
             loop {
@@ -152,7 +159,7 @@ impl Callees {
                 if called.is_some_and(|call| program.leaves_function(call, at.address)) {
                     break;
                 }
-                if !program.decode(at, &mut self.instruction) {
+                if !code.read(at, &mut self.instruction) {
                     outcome = Outcome::Unknown;
                     break;
                 }
@@ -163,15 +170,15 @@ impl Callees {
                 let never =
                     || slot.is_some_and(|slot| program.role_at(slot) == Some(Role::NoReturn));
                 if let Some((_, skipped)) = guard {
-                    paths.add(skipped, sure);
+                    self.paths[level].add(skipped, sure);
                 }
                 called = called.filter(|_| flow == Flow::Padding);
                 match flow {
                     Flow::Next | Flow::Padding | Flow::SystemCall(_) => {}
-                    Flow::Branch(_, target) => paths.add(target, sure),
+                    Flow::Branch(_, target) => self.paths[level].add(target, sure),
                     Flow::Jump(target) => {
                         if program.role_at(target.address) != Some(Role::NoReturn) {
-                            paths.add(target, sure);
+                            self.paths[level].add(target, sure);
                         }
                         break;
                     }
@@ -202,7 +209,7 @@ impl Callees {
                 at = next;
             }
         }
-        if paths.overflowed {
+        if self.paths[level].overflowed {
             Outcome::Unknown
         } else {
             outcome
@@ -228,6 +235,7 @@ impl Callees {
 }
 
 /// The places still to search from, each with whether every call on the way there returns.
+#[derive(Clone)]
 struct Paths {
     starts: [(Position, bool); MAX_PATHS],
     count: usize,
@@ -236,13 +244,18 @@ struct Paths {
 }
 
 impl Paths {
-    fn new(first: Position) -> Self {
+    fn new() -> Self {
         Self {
-            starts: [(first, true); MAX_PATHS],
-            count: 1,
+            starts: [(Position::at(0), true); MAX_PATHS],
+            count: 0,
             taken: 0,
             overflowed: false,
         }
+    }
+
+    fn begin(&mut self, first: Position) {
+        self.starts[0] = (first, true);
+        (self.count, self.taken, self.overflowed) = (1, 0, false);
     }
 
     fn add(&mut self, start: Position, sure: bool) {

@@ -397,7 +397,7 @@ impl State {
     /// anything changed.
     pub fn merge(&mut self, program: Program<'_>, other: &Self) -> bool {
         let mut changed = false;
-        for (register, (mine, theirs)) in self.registers[..32]
+        for (register, (mine, theirs)) in self.registers[..program.facts.names.len().min(32)]
             .iter_mut()
             .zip(&other.registers)
             .enumerate()

@@ -9,6 +9,7 @@ use core::ops::Range;
 use super::registers_in;
 use super::state::{Circumstances, Slot, State};
 use super::value::{Base, Value};
+use crate::arch::Facts;
 
 /// Room for the registers and the slots of all states. No compiled function has come near either.
 const MAX_VALUES: usize = 6 << 10;
@@ -48,10 +49,11 @@ impl Store {
         self.last_slots = 0..0;
     }
 
-    /// `None` if there is no room. `sp` is always listed, as merging may give it a new value.
-    pub fn add(&mut self, state: &State, sp: u8) -> Option<Stored> {
+    /// `None` if there is no room. sp is always listed, as merging may give it a new value.
+    pub fn add(&mut self, state: &State, facts: &Facts) -> Option<Stored> {
+        let (sp, registers) = (facts.sp, facts.names.len().min(32) as u8);
         let (mut untouched, mut listed) = (0, 0_u32);
-        for register in 0..32 {
+        for register in 0..registers {
             match state.get(register) {
                 value if value == Base::first(register).value() && register != sp => {
                     untouched |= 1 << register

@@ -379,13 +379,23 @@ fn a_call_is_checked_through_300_000_instructions() {
 }
 
 #[test]
-fn a_function_of_over_16_kibibytes_is_not_read_in_one_pass() {
+fn a_function_of_over_192_kibibytes_is_not_read_in_one_pass() {
     let with_size = |size: usize| {
         let body = (0..size - 8).map(|_| Raw(&[0xfc])); // cld
         let lines: Vec<_> = [function("f"), ENTER_FRAME].into_iter().chain(body).chain([CALL_AX, Label("a"), TRAP]).collect();
         let code = x86_64(&lines);
-        assert_cfa(code.returning_to("a"), RBP, 16);
-        super::framed::function(super::Program::new(code.module.image()).unwrap(), BASE).is_some()
+        // The explorer gives up before it gets this far.
+        matches!(code.returning_to("a"), Analysis::Rule(rule) if rule.cfa == Cfa::Register { register: RBP, offset: 16 })
     };
-    assert_eq!([16 << 10, (16 << 10) + 1].map(with_size), [true, false]);
+    assert_eq!([192 << 10, (192 << 10) + 1].map(with_size), [true, false]);
+}
+
+#[test]
+fn a_long_function_without_a_frame_pointer_has_one_rule_for_its_body() {
+    // More branch targets than the explorer follows.
+    let body = (0..3000).flat_map(|_| [Raw(&[0x74, 2]), CLEAR_BX]);
+    let end = [CALL_AX, Label("a"), PUSH_AX, Label("b"), MoveSp(8), POP_BX, RET];
+    let code = x86_64(&[function("f"), PUSH_BX].into_iter().chain(body).chain(end).collect::<Vec<_>>());
+    assert_cfa(code.returning_to("a"), RSP, 16);
+    assert_cfa(code.at("b"), RSP, 24);
 }

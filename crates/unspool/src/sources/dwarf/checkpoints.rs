@@ -2,55 +2,49 @@
 //!
 //! A function that passes arguments on the stack has a row for each push: some in cc1 have thousands.
 
-use super::program::Checkpoint;
+use super::short::State;
 use super::table::Fde;
+use crate::support::slots;
 
 /// A run of this many bytes is worth a checkpoint.
-const LONG: usize = 192;
-const KEPT: usize = 64;
+pub(super) const LONG: usize = 96;
+/// An FDE's checkpoints are all in one of the groups.
+const GROUPS: usize = 8;
+const IN_GROUP: usize = 8;
 
+/// The table's id, which is never zero, and where the FDE's program starts.
+type Key = (u64, usize);
+
+#[derive(Default)]
 pub(super) struct Checkpoints {
-    /// The table's id, which is never zero, and where the FDE's program starts.
-    keys: [(u64, usize); KEPT],
-    checkpoints: [Checkpoint<3>; KEPT],
+    groups: [[(Key, State); IN_GROUP]; GROUPS],
     next: usize,
 }
 
 impl Checkpoints {
-    pub fn new() -> Self {
-        Self {
-            keys: [(0, 0); KEPT],
-            checkpoints: [Checkpoint::EMPTY; KEPT],
-            next: 0,
-        }
-    }
-
     /// The last checkpoint in the FDE at or before a module address.
-    #[inline(always)]
-    pub fn before(&self, fde: &Fde<'_>, address: u64) -> Option<Checkpoint<3>> {
-        if fde.program.len() <= LONG {
-            return None;
-        }
-        let checkpoints = self.keys.iter().zip(&self.checkpoints);
-        checkpoints
-            .filter(|(known, checkpoint)| **known == key(fde) && checkpoint.location <= address)
-            .map(|(_, checkpoint)| checkpoint)
-            .max_by_key(|checkpoint| checkpoint.location)
-            .copied()
+    #[inline(never)]
+    pub fn before(&self, fde: &Fde<'_>, address: u64) -> Option<State> {
+        let (key, group) = place(fde);
+        let earlier = self.groups[group]
+            .iter()
+            .filter(|(known, state)| *known == key && state.location <= address);
+        earlier
+            .max_by_key(|(_, state)| state.location)
+            .map(|&(_, state)| state)
     }
 
-    /// Keeps the checkpoint at which a run ended, if it went far from where it began.
-    #[inline]
-    pub fn keep(&mut self, fde: &Fde<'_>, began: Option<Checkpoint<3>>, ended: Checkpoint<3>) {
-        let start = began.map_or(fde.program.start, |checkpoint| checkpoint.position);
-        if ended.position.saturating_sub(start) > LONG {
-            (self.keys[self.next], self.checkpoints[self.next]) = (key(fde), ended);
-            self.next = (self.next + 1) % KEPT;
-        }
+    #[inline(never)]
+    pub fn keep(&mut self, fde: &Fde<'_>, state: State) {
+        let (key, group) = place(fde);
+        self.next = (self.next + 1) % IN_GROUP;
+        self.groups[group][self.next] = (key, state);
     }
 }
 
-#[inline]
-fn key(fde: &Fde<'_>) -> (u64, usize) {
-    (fde.table.id, fde.program.start)
+fn place(fde: &Fde<'_>) -> (Key, usize) {
+    (
+        (fde.table.id, fde.program.start),
+        slots::index(fde.program.start as u64, GROUPS),
+    )
 }

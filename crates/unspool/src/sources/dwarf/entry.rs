@@ -3,6 +3,8 @@
 use core::ops::Range;
 
 use super::cursor::{Bases, Cursor, OMITTED};
+use super::short::State;
+use crate::Arch;
 
 /// The two sections differ in how an FDE names its CIE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,10 +60,17 @@ pub(super) struct Cie {
     pub signal: bool,
     /// Where the initial instructions lie in the section.
     pub program: Range<usize>,
+    /// What they leave, if the short way of decoding serves.
+    pub initial: Option<State>,
 }
 
 impl Cie {
-    pub(super) fn read(section: &[u8], offset: usize, dialect: Dialect, word: u8) -> Option<Self> {
+    pub(super) fn read(
+        section: &[u8],
+        offset: usize,
+        dialect: Dialect,
+        arch: Arch,
+    ) -> Option<Self> {
         let Entry {
             cie: None,
             mut body,
@@ -78,7 +87,7 @@ impl Cie {
             .position(|&letter| letter == 0)?;
         let augmentation = &body.take(length as u64 + 1)?.rest()[..length];
         let word = match version {
-            1 | 3 => word,
+            1 | 3 => arch.facts().word,
             4 => match (body.u8()?, body.u8()?) {
                 (address_size @ (4 | 8), 0) => address_size,
                 _ => return None,
@@ -97,6 +106,7 @@ impl Cie {
             has_augmentation_data: augmentation.starts_with(b"z"),
             signal: false,
             program: 0..0,
+            initial: None,
         };
         let mut data = if cie.has_augmentation_data {
             body.block()?
@@ -118,6 +128,7 @@ impl Cie {
             }
         }
         cie.program = body.position..body.end();
+        cie.initial = State::initial(arch, section, &cie);
         Some(cie)
     }
 }

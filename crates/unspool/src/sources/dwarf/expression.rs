@@ -1,5 +1,7 @@
 //! DWARF expressions, as CFI uses them (DWARF 5, 2.5 and 6.4.2).
 
+use core::ops::Range;
+
 use gimli::{EvaluationResult, Location, Operation, Piece, Value};
 
 use super::Slice;
@@ -112,6 +114,65 @@ pub(super) fn cfa(arch: Arch, block: Cursor<'_>) -> Option<Cfa> {
         }
     };
     simple().or_else(|| Expression::at(block).map(Cfa::Expression))
+}
+
+/// The CFA at `address` under the expression that linkers write for a whole x86 PLT, and the addresses that share it:
+/// `sp + word`, and one word more from the end of each 16-byte stub's `push` on. Few expressions are so often met.
+pub(super) fn in_plt(arch: Arch, bytes: &[u8], address: u64) -> Option<(Cfa, Range<u64>)> {
+    // breg sp; breg pc; lit15; and; lit N; ge; lit log2(word); shl; plus
+    let ((
+        Arch::X86_64,
+        &[
+            0x77,
+            8,
+            0x80,
+            0,
+            0x3f,
+            0x1a,
+            pushed @ 0x30..0x40,
+            0x2a,
+            0x33,
+            0x24,
+            0x22,
+        ],
+    )
+    | (
+        Arch::X86,
+        &[
+            0x74,
+            4,
+            0x78,
+            0,
+            0x3f,
+            0x1a,
+            pushed @ 0x30..0x40,
+            0x2a,
+            0x32,
+            0x24,
+            0x22,
+        ],
+    )) = (arch, bytes)
+    else {
+        return None;
+    };
+    let (register, word, stub) = (arch.facts().sp, i32::from(arch.facts().word), address & !15);
+    let middle = stub + u64::from(pushed & 15);
+    Some(match address < middle {
+        true => (
+            Cfa::Register {
+                register,
+                offset: word,
+            },
+            stub..middle,
+        ),
+        false => (
+            Cfa::Register {
+                register,
+                offset: 2 * word,
+            },
+            middle..stub.saturating_add(16),
+        ),
+    })
 }
 
 /// The rule of a `DW_CFA_expression`, in its simplest form.

@@ -11,6 +11,7 @@ mod entry;
 pub(crate) mod expression;
 pub(crate) mod infix;
 mod program;
+mod short;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -32,7 +33,7 @@ impl Source for Table {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn row<R: Columns>(
         &self,
         image: Image<'_>,

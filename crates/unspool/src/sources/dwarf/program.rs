@@ -5,7 +5,7 @@ use core::ops::{ControlFlow, Range};
 use super::cursor::{Bases, Cursor};
 use super::table::Fde;
 use crate::Arch;
-use crate::rule::registers::slot_of;
+use crate::rule::registers::{SLOTS, slot_of};
 use crate::rule::{Cfa, Expression, Recover};
 
 /// How deeply `DW_CFA_remember_state` may nest. Compilers use one level.
@@ -14,16 +14,20 @@ pub(crate) const MAX_REMEMBERED_STATES: usize = 64;
 /// Stands for a register that the walk does not track, and so never knows.
 const UNTRACKED: u8 = u8::MAX;
 
-/// One row of the table, for `N` chosen columns.
+/// The column of the return address. The others are the registers' slots.
+pub(super) const RETURN_ADDRESS: usize = SLOTS;
+const N: usize = SLOTS + 1;
+
+/// One row of the table.
 #[derive(Clone, Copy)]
-pub(super) struct Row<const N: usize> {
+pub(super) struct Row {
     pub cfa: Cfa,
     pub columns: [Recover; N],
     /// The offset last given for a CFA in a register, which outlives an expression.
     cfa_offset: i32,
 }
 
-impl<const N: usize> Row<N> {
+impl Row {
     pub const EMPTY: Self = Self {
         cfa: Cfa::Register {
             register: UNTRACKED,
@@ -34,35 +38,12 @@ impl<const N: usize> Row<N> {
     };
 }
 
-/// The state at the start of a row, with nothing remembered.
-#[derive(Clone, Copy)]
-pub(super) struct Checkpoint<const N: usize> {
-    /// Where the next instruction lies in the section.
-    pub position: usize,
-    pub location: u64,
-    row: Row<N>,
-    deepest: i32,
-    follows_epilogue: bool,
-}
-
-impl<const N: usize> Checkpoint<N> {
-    pub const EMPTY: Self = Self {
-        position: 0,
-        location: 0,
-        row: Row::EMPTY,
-        deepest: 0,
-        follows_epilogue: false,
-    };
-}
-
 /// The state of a run.
-pub(super) struct Machine<'a, const N: usize, C> {
+pub(super) struct Machine<'a> {
     fde: &'a Fde<'a>,
-    /// Where in a row the register with this DWARF number is, if it is among the chosen.
-    column_of: C,
-    row: Row<N>,
+    row: Row,
     initial: [Recover; N],
-    remembered: &'a mut [Row<N>; MAX_REMEMBERED_STATES],
+    remembered: &'a mut [Row; MAX_REMEMBERED_STATES],
     depth: usize,
     /// The most that the frame has held so far.
     deepest: i32,
@@ -71,17 +52,12 @@ pub(super) struct Machine<'a, const N: usize, C> {
     location: u64,
 }
 
-impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
+impl<'a> Machine<'a> {
     #[inline]
-    pub fn new(
-        fde: &'a Fde<'a>,
-        remembered: &'a mut [Row<N>; MAX_REMEMBERED_STATES],
-        column_of: C,
-    ) -> Self {
+    pub fn new(fde: &'a Fde<'a>, remembered: &'a mut [Row; MAX_REMEMBERED_STATES]) -> Self {
         let (row, initial, location) = (Row::EMPTY, [Recover::Same; N], fde.range.start);
         Self {
             fde,
-            column_of,
             row,
             initial,
             remembered,
@@ -94,13 +70,10 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
 
     /// Shows `visit` each row that ends after `from`, with its module addresses, until it breaks. `None` means that the
     /// program ended first, or is damaged from there on.
-    ///
-    /// The FDE is run from `checkpoint`, if there is one. That is then moved to the next row, if it can be.
     #[inline(always)]
     pub(super) fn run<T>(
         &mut self,
         from: u64,
-        checkpoint: &mut Option<Checkpoint<N>>,
         mut visit: impl FnMut(Range<u64>, &Self) -> ControlFlow<T>,
     ) -> Option<T> {
         let fde @ Fde { table, cie, .. } = self.fde;
@@ -114,11 +87,6 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
                 }
                 (self.initial, self.follows_epilogue) = (self.row.columns, false);
                 cursor = Cursor::new(section.get(..fde.program.end)?, fde.program.start);
-                if let Some(checkpoint) = checkpoint {
-                    (self.row, self.deepest, self.depth) = (checkpoint.row, checkpoint.deepest, 0);
-                    (self.location, cursor.position) = (checkpoint.location, checkpoint.position);
-                    self.follows_epilogue = checkpoint.follows_epilogue;
-                }
                 continue;
             };
             // Padding is common, and not worth the dispatch.
@@ -131,51 +99,14 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
                 if next > from
                     && let ControlFlow::Break(value) = visit(range, self)
                 {
-                    if in_fde && self.depth == 0 {
-                        *checkpoint = Some(Checkpoint {
-                            position: cursor.position,
-                            location: next,
-                            row: self.row,
-                            deepest: self.deepest,
-                            follows_epilogue: self.follows_epilogue,
-                        });
-                    }
                     return Some(value);
                 }
                 if next >= fde.range.end {
                     return None;
                 }
                 self.location = next;
-                self.run_pushes(&mut cursor, from.min(fde.range.end - 1))?;
             }
         }
-    }
-
-    /// Runs the pushes and pops that most programs consist of, as long as their rows end by `limit`. In this fixed
-    /// order the processor foresees them, as it cannot the jump in [`execute`](Self::execute).
-    #[inline(always)]
-    fn run_pushes(&mut self, cursor: &mut Cursor<'_>, limit: u64) -> Option<()> {
-        use gimli::{DW_CFA_advance_loc, DW_CFA_def_cfa_offset, DW_CFA_offset};
-        while cursor.peek() == DW_CFA_def_cfa_offset.0 {
-            cursor.position += 1;
-            self.move_cfa(narrow(cursor.uleb()? as i64)?);
-            if let register @ ..0x40 = cursor.peek() ^ DW_CFA_offset.0 {
-                cursor.position += 1;
-                self.set(
-                    register.into(),
-                    Recover::AtCfa(self.scaled(cursor.uleb()? as i64)?),
-                );
-            }
-            let delta @ ..0x40 = cursor.peek() ^ DW_CFA_advance_loc.0 else {
-                break;
-            };
-            let Some(next) = self.advanced(delta.into()).filter(|&next| next <= limit) else {
-                break;
-            };
-            cursor.position += 1;
-            self.location = next;
-        }
-        Some(())
     }
 
     #[inline]
@@ -358,15 +289,23 @@ impl<'a, const N: usize, C: Fn(u64) -> Option<usize>> Machine<'a, N, C> {
     }
 
     #[inline]
+    fn column_of(&self, number: u64) -> Option<usize> {
+        match u16::try_from(number).ok()? {
+            number if number == self.fde.cie.return_column => Some(RETURN_ADDRESS),
+            number => slot_of(self.arch(), number).map(usize::from),
+        }
+    }
+
+    #[inline]
     fn set(&mut self, number: u64, recover: Recover) {
-        if let Some(column) = (self.column_of)(number) {
+        if let Some(column) = self.column_of(number) {
             self.row.columns[column] = recover;
         }
     }
 
     #[inline]
     fn restore(&mut self, number: u64) {
-        if let Some(column) = (self.column_of)(number) {
+        if let Some(column) = self.column_of(number) {
             self.row.columns[column] = self.initial[column];
         }
     }

@@ -1,5 +1,6 @@
 //! Finds the FDE that covers an address.
 
+use alloc::borrow::Cow;
 use alloc::vec::Vec;
 use core::ops::Range;
 
@@ -39,7 +40,7 @@ enum Index {
 /// An FDE with its CIE.
 pub(super) struct Fde<'a> {
     pub table: &'a Table,
-    pub cie: Cie,
+    pub cie: Cow<'a, Cie>,
     /// The module addresses that it covers.
     pub range: Range<u64>,
     /// Where its instructions lie in the section.
@@ -65,7 +66,7 @@ impl Table {
     }
 
     /// The FDE that covers a module address. Of several, the one that starts last.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, image: Image<'_>, address: u64) -> Option<Fde<'_>> {
         let after = self.count_up_to(address);
         for position in (after.saturating_sub(MAX_HIDING_FDES)..after).rev() {
@@ -139,7 +140,10 @@ impl Table {
             let entry = Entry::read(section, offset, self.dialect).filter(|entry| {
                 let cie_offset = entry.cie.unwrap_or(offset);
                 if last_cie.0 != cie_offset {
-                    last_cie = (cie_offset, self.cie(section, cie_offset));
+                    last_cie = (
+                        cie_offset,
+                        self.cie(section, cie_offset).map(Cow::into_owned),
+                    );
                 }
                 last_cie.1.is_some()
             });
@@ -180,7 +184,8 @@ impl Table {
             let offset = self
                 .entry(position)
                 .and_then(|(_, fde)| Entry::read(section, fde, self.dialect)?.cie);
-            let cie = offset.and_then(|offset| Some((offset, self.cie(section, offset)?)));
+            let cie =
+                offset.and_then(|offset| Some((offset, self.cie(section, offset)?.into_owned())));
             self.usual_cies.extend(cie);
         }
         self
@@ -249,10 +254,10 @@ impl Table {
     }
 
     #[inline]
-    fn cie(&self, section: &[u8], offset: usize) -> Option<Cie> {
+    fn cie(&self, section: &[u8], offset: usize) -> Option<Cow<'_, Cie>> {
         match self.usual_cies.iter().find(|(usual, _)| *usual == offset) {
-            Some((_, cie)) => Some(cie.clone()),
-            None => Cie::read(section, offset, self.dialect, self.arch.facts().word),
+            Some((_, cie)) => Some(Cow::Borrowed(cie)),
+            None => Cie::read(section, offset, self.dialect, self.arch).map(Cow::Owned),
         }
     }
 }

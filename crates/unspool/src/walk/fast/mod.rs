@@ -2,6 +2,7 @@
 //! over to them wherever it cannot be sure of that.
 
 mod cache;
+mod hints;
 mod history;
 mod rules;
 mod run;
@@ -12,6 +13,7 @@ pub(crate) use run::Reached;
 
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, CodeAddress, Frame, Method, Registers, Snapshot};
+use hints::Hints;
 use history::History;
 use rules::{Caches, Rules};
 use stack::Stack;
@@ -43,6 +45,7 @@ impl Origin<'_> {
 pub(crate) struct FastPath {
     caches: Caches,
     history: History,
+    hints: Hints,
     /// How many snapshots have been prefetched and not yet walked.
     ahead: u8,
 }
@@ -52,7 +55,8 @@ impl FastPath {
     pub fn new(bytes: usize) -> Self {
         Self {
             caches: Caches::new(bytes),
-            history: History::new(bytes / 9 * 2),
+            history: History::new(bytes / 7),
+            hints: Hints::new(bytes / 16),
             ahead: 0,
         }
     }
@@ -61,25 +65,39 @@ impl FastPath {
     #[inline]
     pub fn prefetch(&mut self, snapshot: Snapshot<'_>) {
         self.ahead = self.ahead.saturating_add(1);
-        self.history.prefetch(snapshot);
+        self.prefetch_lines(snapshot);
+    }
+
+    #[inline(always)]
+    fn prefetch_lines(&self, snapshot: Snapshot<'_>) {
+        let (sp, (bytes, length)) = (snapshot.address(), snapshot.raw());
+        if let Some(known) = self.hints.prefetch(sp, bytes) {
+            self.history.prefetch(sp, bytes, known..length);
+        }
     }
 
     /// Walks from the sampled frame, for as long as packed rules last.
     #[inline(always)]
     pub fn start(&mut self, memo: &mut Memo, origin: Origin<'_>, frames: &mut [Frame]) -> Reached {
+        // A thread's own stack is in the cache already.
+        let is_copy = origin.snapshot.raw().0.addr() as u64 != origin.snapshot.address();
         match self.ahead.checked_sub(1) {
             Some(ahead) => self.ahead = ahead,
-            // A thread's own stack is in the cache already.
-            None if origin.snapshot.raw().0.addr() as u64 == origin.snapshot.address() => {}
-            None => self.history.prefetch(origin.snapshot),
+            None if is_copy => self.prefetch_lines(origin.snapshot),
+            None => {}
         }
         let (registers, facts) = (origin.registers, origin.registers.arch().facts());
         let pc = CodeAddress::Exact(registers.pc() & !facts.state_bits);
         frames[0] = Frame::at(pc, registers.sp(), Method::Sampled);
-        match facts.word {
+        let reached = match facts.word {
             8 => self.run::<8>(memo, origin, frames, pc),
             _ => self.resume(memo, origin, frames),
+        };
+        if is_copy {
+            self.hints
+                .note(origin.snapshot.address(), &frames[1..reached.count]);
         }
+        reached
     }
 
     /// Adds to the first of the `frames`, which has the origin's registers.
@@ -112,7 +130,10 @@ impl FastPath {
             frames[0].sp,
             snapshot.address().saturating_add(snapshot.raw().1 as u64),
         );
-        if !run::is_clear_of_wrap(sp) || !run::is_clear_of_wrap(top) {
+        if ![sp, snapshot.address(), top]
+            .into_iter()
+            .all(run::is_clear_of_wrap)
+        {
             return Reached {
                 count: 1,
                 end: None,

@@ -1,6 +1,6 @@
 //! The packed rule at a runtime address: from a cache, or else from the lookup.
 
-use super::cache::{Cache, Rows};
+use super::cache::{Cache, LEAF, Rows, Table};
 use super::windows::{Context, Window, Windows};
 use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
 use crate::module::{Place, Site};
@@ -9,11 +9,13 @@ use crate::walk::memo::Memo;
 use crate::{AddressSpace, Arch, CodeAddress};
 
 pub(super) struct Caches {
-    calls: Cache,
-    /// A sampled pc is seldom seen twice, so those must not evict return addresses.
-    leaves: Cache,
+    rules: Cache,
     rows: Rows,
     windows: Windows,
+    /// The module in which the last walk began, and the generated code that it last met.
+    context: Context,
+    first: Window,
+    last_generated: Window,
     /// The rule in generated code without bytes, by architecture.
     generated: [Option<Packed>; Arch::ALL.len()],
 }
@@ -22,12 +24,34 @@ impl Caches {
     /// Takes three quarters of `bytes`.
     pub fn new(bytes: usize) -> Self {
         Self {
-            calls: Cache::new(bytes / 2),
-            leaves: Cache::new(bytes / 8),
-            rows: Rows::new(bytes / 10),
+            rules: Cache::new(bytes / 2),
+            rows: Rows::new(bytes / 5),
             windows: Windows::new(bytes / 64),
+            context: Context::default(),
+            first: Window::default(),
+            last_generated: Window::default(),
             generated: [None; Arch::ALL.len()],
         }
+    }
+
+    #[inline(always)]
+    pub fn calls(&self) -> Table<'_> {
+        self.rules.table()
+    }
+
+    /// Begins a walk, and gives the window in which the last one in this context began.
+    #[inline(always)]
+    pub fn first_window(&mut self, context: Context) -> Window {
+        if self.context != context {
+            (self.context, self.first, self.last_generated) =
+                (context, Window::default(), Window::default());
+        }
+        self.first
+    }
+
+    #[inline(always)]
+    pub fn set_first_window(&mut self, window: Window) {
+        self.first = window;
     }
 }
 
@@ -45,21 +69,27 @@ impl<'a> Rules<'a> {
     #[inline(always)]
     pub fn at(&mut self, window: &mut Window, address: CodeAddress) -> Packed {
         if !window.holds(address.address()) {
+            if self.caches.last_generated.holds(address.address()) {
+                return self.in_generated_code();
+            }
             match self.window(address.address()) {
-                Some(found) if found.is_generated() => return self.in_generated_code(),
+                Some(found) if found.is_generated() => {
+                    self.caches.last_generated = found;
+                    return self.in_generated_code();
+                }
                 Some(found) => *window = found,
                 None => return self.first_visit(address, None),
             }
         }
         let key = window.key(address.address());
         let cached = match address {
-            CodeAddress::Exact(_) => self.caches.leaves.get(key),
-            CodeAddress::Return(_) => self.caches.calls.get(key),
+            CodeAddress::Exact(_) => self.caches.rules.table().get(key | LEAF),
+            CodeAddress::Return(_) => self.caches.rules.table().get(key),
         };
         cached.unwrap_or_else(|| self.first_visit(address, Some(key)))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn window(&mut self, address: u64) -> Option<Window> {
         self.caches
             .windows
@@ -80,9 +110,10 @@ impl<'a> Rules<'a> {
     /// Whether a frame pointer that leads to this return address must have skipped a frame.
     #[inline]
     pub fn call_stays_in_module(&mut self, address: u64) -> bool {
-        let is_generated = self
-            .window(address)
-            .is_some_and(|window| window.is_generated());
+        let is_generated = self.caches.last_generated.holds(address)
+            || self
+                .window(address)
+                .is_some_and(|window| window.is_generated());
         !is_generated
             && self
                 .site(CodeAddress::Return(address))
@@ -94,15 +125,20 @@ impl<'a> Rules<'a> {
     #[inline(never)]
     pub fn passes(&mut self, pc: u64, rule: Packed, check: CrossCheck) -> bool {
         self.memo.counters.cross_checks += 1;
-        let offset = rule.cfa(0) as i32;
-        let site = self.site(CodeAddress::Exact(pc));
-        let passes = site
-            .is_some_and(|site| self.memo.lookup.cross_check(&site, offset, check) == Fit::Good);
-        if let Some(window) = self.window(pc) {
+        let key = self.window(pc).map(|window| window.key(pc));
+        let (before, after) = key.map_or((0, 0), |key| self.caches.rows.around(key));
+        let passes = self.site(CodeAddress::Exact(pc)).is_some_and(|site| {
+            let row = site.stripped().wrapping_sub(before)..site.stripped().wrapping_add(after);
+            self.memo
+                .lookup
+                .cross_check(&site, rule.cfa(0) as i32, row, check)
+                == Fit::Good
+        });
+        if let Some(key) = key {
             let passed = rule.with_checks(rule.function(), rule.passed() | check as u8);
             self.caches
-                .leaves
-                .insert(window.key(pc), if passes { passed } else { Packed::FULL });
+                .rules
+                .insert(key | LEAF, if passes { passed } else { Packed::FULL });
         }
         passes
     }
@@ -130,7 +166,7 @@ impl<'a> Rules<'a> {
             Some(rule) => rule,
             None => self.look_up(Place::Module(self.site(address)?), key)?,
         };
-        key.inspect(|&key| self.caches.leaves.insert(key, rule));
+        key.inspect(|&key| self.caches.rules.insert(key | LEAF, rule));
         Some(rule)
     }
 
@@ -151,7 +187,7 @@ impl<'a> Rules<'a> {
             ReturnSite::AfterCall => rule.with_checks(called_at(&site), CrossCheck::ALL_BITS),
             _ => Packed::UNCHECKED,
         };
-        key.inspect(|&key| self.caches.calls.insert(key, rule));
+        key.inspect(|&key| self.caches.rules.insert(key, rule));
         Some(rule)
     }
 

@@ -1,8 +1,9 @@
 //! The loop itself.
 
+use super::cache::Table;
 use super::history::LastTrace;
 use super::rules::Rules;
-use super::stack::Stack;
+use super::stack::{Stack, Words};
 use super::windows::Window;
 use crate::lookup::CrossCheck;
 use crate::rule::{Kind, Packed};
@@ -15,6 +16,9 @@ const MARGIN: u64 = 1 << 17;
 
 /// How far above a frame that was not predicted the stack is fetched.
 const LOOKAHEAD: u64 = 640;
+
+/// How many new frames are remembered even if none was foretold.
+const KEPT: usize = 8;
 
 /// How far packed rules led.
 #[derive(Clone, Copy)]
@@ -44,10 +48,12 @@ pub(super) fn run<const WORD: usize>(
         4 => stack.registers.arch().facts().state_bits,
         _ => 0,
     };
-    let (mut count, mut sp, mut window) = (1, frames[0].sp, Window::default());
+    let (mut count, mut sp, mut window) =
+        (1, frames[0].sp, rules.caches.first_window(rules.context));
     let (mut rule, mut pc) = (rules.at(&mut window, pc), pc.address());
-    // Where the frames last joined the earlier trace, in each of the two, and how many there were when they parted.
-    let (mut joined, mut position, mut parted) = (0, 0, 0);
+    rules.caches.set_first_window(window);
+    // Where the frames last joined the earlier trace, in each of the two, and how many more that foretold.
+    let (mut joined, mut position, mut confirmed) = (0, 0, 0);
     let (end, address) = loop {
         let (cfa, caller) = if rule.is(Kind::Sp) {
             let cfa = rule.cfa(sp);
@@ -83,23 +89,44 @@ pub(super) fn run<const WORD: usize>(
         }
         (count, pc, sp, rule) = (count + 1, caller, cfa, next);
 
-        // Frames do not keep the state bits, which a prediction would have to check.
-        if state_bits == 0
-            && let Some(found) = last.find(caller, cfa)
-        {
-            let confirmed;
-            (confirmed, rule) = last.confirm(found, &stack, frames, count);
-            (joined, position, count) = (count - 1, found, count + confirmed);
-            (parted, pc, sp) = (count, frames[count - 1].address, frames[count - 1].sp);
-            rules.memo.counters.predicted_frames += confirmed as u64;
-        } else {
-            stack.words.prefetch::<2>(cfa.wrapping_add(LOOKAHEAD));
+        // Frames do not keep the state bits, which the inner loop and a prediction would need.
+        if state_bits != 0 {
+            continue;
         }
+        let mut found = last.find(caller, cfa);
+        if found.is_none() {
+            let inner = Cached {
+                calls: rules.caches.calls(),
+                window,
+                last,
+                words: stack.words,
+            };
+            (count, rule) = inner.run(frames, count, rule);
+            found = last.find(frames[count - 1].address, frames[count - 1].sp);
+        }
+        if let Some(found) = found {
+            (joined, position) = (count - 1, found);
+            (confirmed, rule) = last.confirm(found, &stack, frames, count);
+            count += confirmed;
+            rules.memo.counters.predicted_frames += confirmed as u64;
+        }
+        Frame {
+            address: pc,
+            sp,
+            ..
+        } = frames[count - 1];
     };
-    if parted == count {
-        last.replace_from(position, &frames[1..=joined]);
+    // New frames are kept in proportion to those that were foretold, so stacks that never repeat cost little.
+    if joined > 0 && joined + confirmed + 1 == count {
+        last.replace_up_to(
+            position,
+            &frames[joined.saturating_sub(KEPT + confirmed) + 1..=joined],
+        );
     } else if count > 1 {
-        last.replace(&frames[1..count], rule);
+        last.replace(
+            &frames[count.saturating_sub(2 * KEPT + confirmed).max(1)..count],
+            rule,
+        );
     }
     rules.memo.counters.fast_frames += count as u64 - 1;
     Reached {
@@ -107,6 +134,86 @@ pub(super) fn run<const WORD: usize>(
         end,
         address,
     }
+}
+
+/// What the inner loop reads.
+struct Cached<'a, const WORD: usize> {
+    calls: Table<'a>,
+    window: Window,
+    last: &'a LastTrace,
+    words: Words<'a, WORD>,
+}
+
+impl<const WORD: usize> Cached<'_, WORD> {
+    /// Adds to the first `count` of the `frames`, the last of which has this `rule`, as long as all goes as it mostly
+    /// does: the caller is in the same module, and its rule is cached. It stops at a frame that the last trace has.
+    /// Gives the new count and rule.
+    ///
+    /// It is the outer loop less every other case, in a function of its own so that it fits the registers.
+    #[inline(never)]
+    fn run(self, frames: &mut [Frame], count: usize, mut rule: Packed) -> (usize, Packed) {
+        let Self {
+            calls,
+            window,
+            last,
+            words,
+        } = self;
+        let (inner, outer) = frames.split_at_mut(count);
+        let Some(&Frame {
+            mut sp, mut via, ..
+        }) = inner.last()
+        else {
+            return (count, rule);
+        };
+        let (total, mut places) = (count + outer.len(), outer.iter_mut());
+        while places.len() > 0 {
+            let cfa = match rule.is(Kind::Sp) {
+                true => Some(rule.cfa(sp)),
+                false
+                    if rule.is(Kind::Fp) && !rule.is_by(Method::FramePointer) && via.saves_fp() =>
+                {
+                    let cfa = via
+                        .saved_fp(sp, |slot| words.word(slot))
+                        .map(|fp| rule.cfa(fp));
+                    cfa.filter(|&cfa| is_above(rule, cfa, sp))
+                }
+                false => None,
+            };
+            let Some(cfa) = cfa.filter(|&cfa| WORD == 8 || cfa <= u32::MAX.into()) else {
+                break;
+            };
+            let Some(address) = words
+                .return_address(rule.slot(cfa))
+                .filter(|&address| window.holds(address))
+            else {
+                break;
+            };
+            let Some(next) = calls
+                .get(window.key(address))
+                .filter(|next| !next.is(Kind::Unchecked))
+            else {
+                break;
+            };
+            let Some(place) = places.next() else { break };
+            *place = Frame {
+                address,
+                sp: cfa,
+                via: rule,
+            };
+            (sp, via, rule) = (cfa, rule, next);
+            if last.find(address, cfa).is_some() {
+                break;
+            }
+            words.prefetch::<2>(cfa.wrapping_add(LOOKAHEAD));
+        }
+        (total - places.len(), rule)
+    }
+}
+
+/// Whether a CFA that came from a pointer has all the rule's slots at or above `sp`.
+#[inline(always)]
+fn is_above(rule: Packed, cfa: u64, sp: u64) -> bool {
+    is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= sp
 }
 
 /// Whether the `rule` at a pc needs no cross-check for a caller with the rule `next`, or passes it.
@@ -141,10 +248,9 @@ fn by_register<const WORD: usize>(
     } else {
         return None;
     };
-    let is_above = is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= last.sp;
     let caller = stack.words.return_address(rule.slot(cfa));
     let is_sound = match caller {
-        _ if !is_above => false,
+        _ if !is_above(rule, cfa, last.sp) => false,
         Some(caller) if rule.is_by(Method::FramePointer) => {
             is_own_frame_pointer(rules, *stack, rule, last, cfa, caller)
         }

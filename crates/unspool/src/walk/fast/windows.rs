@@ -9,7 +9,7 @@ use crate::support::slots;
 use crate::{AddressSpace, Arch, Part};
 
 /// A key has this many bits for the file offset, and the rest for the id. Code past 16 GiB in a
-/// file, or in any handle after the first billion, is not cached.
+/// file, or in any handle after the first 500 million, is not cached.
 const OFFSET_BITS: u32 = 34;
 
 /// One set of mappings, seen by one architecture. It is never zero.
@@ -75,7 +75,7 @@ impl Window {
             let offset = mapping.file_offset_of(range.start);
             let end = offset.checked_add(range.end - range.start)?;
             window.delta = (handle.id() << OFFSET_BITS | offset).wrapping_sub(range.start);
-            let fits = end >> OFFSET_BITS == 0 && handle.id() >> (64 - OFFSET_BITS) == 0;
+            let fits = end >> OFFSET_BITS == 0 && handle.id() >> (63 - OFFSET_BITS) == 0;
             // The low bits of an address pick its rule, so they must agree with the key's.
             (fits && window.delta != 0 && window.delta & arch.facts().state_bits == 0)
                 .then_some(())?;

@@ -135,7 +135,7 @@ impl Explorer<'_> {
         (seen.contradicted, seen.aligned_call, seen.misaligned_call) = (false, false, false);
         // With the earlier blocks gone, every path runs on until it proves something.
         self.space.blocks.clear();
-        self.space.blocks.insert(at, state, program.facts.sp);
+        self.space.blocks.insert(at, state, program.facts);
         self.assumption = Some(Assumption::default());
         self.run_blocks(state)?;
         Ok(self.assumption.unwrap_or_default())

@@ -157,7 +157,7 @@ impl Workspace {
         self.variable.clear();
         let steps = match goal {
             Goal::Return { past_calls: false }
-                if framed::function(program, origin.address).is_some() =>
+                if framed::keeps_frame_pointer(program, origin.address) =>
             {
                 FRAMED_STEPS
             }
@@ -195,9 +195,7 @@ impl Explorer<'_> {
         self.space.padded.clear();
         self.space.at_dispatch = None;
         self.assumption = None;
-        self.space
-            .blocks
-            .insert(self.origin, &state, program.facts.sp);
+        self.space.blocks.insert(self.origin, &state, program.facts);
         self.run_blocks(&mut state)?;
         if self.space.seen.anchored {
             return Ok(());
@@ -315,6 +313,11 @@ impl Explorer<'_> {
                 state.assume(program, condition.inverse());
                 return Ok(true);
             }
+            // The path ends here whatever the callee does, unless it is one of 32-bit code's thunks that read the pc.
+            Flow::Call(_) | Flow::CallTo(_)
+                if self.goal == (Goal::Return { past_calls: false })
+                    && program.facts.word == 8
+                    && program.image.coarse_tables().next().is_none() => {}
             Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction),
             Flow::Jump(target) => self.jump(state, at, target)?,
             Flow::JumpTo(register) => match state.get(register) {
@@ -382,7 +385,7 @@ impl Explorer<'_> {
             .any(|address| address == to.address);
         let known = &mut self.space.known;
         let Some(splits) = self.space.blocks.load(to, known) else {
-            self.space.blocks.insert(to, state, program.facts.sp);
+            self.space.blocks.insert(to, state, program.facts);
             return Ok(());
         };
         if self.assumption.is_some()

@@ -2,7 +2,10 @@
 
 mod decode;
 mod lower;
+mod skim;
 mod vector;
+
+pub(super) use skim::skim;
 
 use super::ir::{Instruction, Isa, Op, Position};
 use crate::arch::x86_encoding;

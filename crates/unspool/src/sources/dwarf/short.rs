@@ -1,0 +1,205 @@
+//! Decodes the CFA, the return address and the frame pointer alone, from the instructions that compilers emit.
+//!
+//! Its state fits the processor's registers, so it is several times as fast as `program`, to which it leaves
+//! every other instruction. The plain walk uses only that one, so the tests compare the two.
+
+use core::ops::Range;
+
+use gimli::constants::*;
+
+use super::cursor::Cursor;
+use super::entry::Cie;
+use crate::Arch;
+use crate::rule::registers::slot_of;
+use crate::rule::{Cfa, EnteredBy, Recover, ShortRule};
+
+/// The slots are distances from the CFA, and zero while the register is not saved.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Columns {
+    cfa_register: u8,
+    cfa_offset: i32,
+    fp: i32,
+    return_address: i32,
+}
+
+/// The state at the start of a row.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct State {
+    /// Where the next instruction lies in the section.
+    pub position: usize,
+    pub location: u64,
+    columns: Columns,
+    /// As in `program`.
+    deepest: i32,
+    pub follows_epilogue: bool,
+}
+
+impl State {
+    /// What a CIE's instructions leave, if they and the CIE are of the usual kind.
+    pub fn initial(arch: Arch, section: &[u8], cie: &Cie) -> Option<Self> {
+        let facts = arch.facts();
+        let is_usual = (1..=16).contains(&cie.code_alignment)
+            && (-16..0).contains(&cie.data_alignment)
+            && !cie.signal
+            && ![facts.fp.into(), facts.sp.into()].contains(&cie.return_column);
+        let columns = Columns {
+            cfa_register: u8::MAX,
+            ..Columns::default()
+        };
+        let mut state = Self {
+            position: cie.program.start,
+            columns,
+            ..Self::default()
+        };
+        let program = section.get(..cie.program.end).filter(|_| is_usual)?;
+        let (end, is_resumable) = state.run(arch, cie, &columns, program, 0)?;
+        let is_plain = end == u64::MAX && is_resumable && state.columns.cfa_register != u8::MAX;
+        is_plain.then_some(Self {
+            follows_epilogue: false,
+            ..state
+        })
+    }
+
+    pub fn columns(&self) -> &Columns {
+        &self.columns
+    }
+
+    /// Runs a `program`, which is a section up to the end of an entry, as far as the row that holds `address`. Gives
+    /// the end of that row, and whether a later run can go on from there. `None` at an instruction that it leaves.
+    #[inline(always)]
+    #[expect(non_upper_case_globals, reason = "the names are those of the standard")]
+    pub fn run(
+        &mut self,
+        arch: Arch,
+        cie: &Cie,
+        initial: &Columns,
+        program: &[u8],
+        address: u64,
+    ) -> Option<(u64, bool)> {
+        let facts = arch.facts();
+        let (fp, sp, word) = (
+            u64::from(facts.fp),
+            u64::from(facts.sp),
+            i32::from(cie.word),
+        );
+        // Operands this small cannot overflow once they are scaled.
+        let small = |value: u64| (value < 1 << 24).then_some(value as i32);
+        let Self {
+            mut location,
+            mut columns,
+            mut deepest,
+            mut follows_epilogue,
+            ..
+        } = *self;
+        let (mut cursor, mut remembered) = (Cursor::new(program, self.position), None);
+        let end = loop {
+            let Some(opcode) = cursor.u8() else {
+                break u64::MAX;
+            };
+            let operand = u64::from(opcode & 0x3f);
+            // The commonest are tested first, which the processor foresees better than a jump through a table.
+            let delta = if opcode & 0xc0 == DW_CFA_advance_loc.0 {
+                operand
+            } else if opcode == DW_CFA_def_cfa_offset.0 {
+                columns.cfa_offset = small(cursor.uleb()?)?;
+                deepest = deepest.max(columns.cfa_offset);
+                follows_epilogue |= columns.cfa_offset <= word;
+                continue;
+            } else if opcode >= DW_CFA_offset.0 {
+                let slot = match opcode < DW_CFA_restore.0 {
+                    true => Some(
+                        small(cursor.uleb()?).filter(|&slot| slot != 0)?
+                            * cie.data_alignment as i32,
+                    ),
+                    false => None,
+                };
+                match operand {
+                    _ if operand == fp => columns.fp = slot.unwrap_or(initial.fp),
+                    _ if operand == cie.return_column.into() => {
+                        columns.return_address = slot.unwrap_or(initial.return_address)
+                    }
+                    _ if operand == sp => return None,
+                    _ => {}
+                }
+                continue;
+            } else {
+                match DwCfa(opcode) {
+                    DW_CFA_advance_loc1 => cursor.u8()?.into(),
+                    DW_CFA_advance_loc2 => cursor.u16()?.into(),
+                    DW_CFA_advance_loc4 => cursor.u32()?.into(),
+                    other => {
+                        match other {
+                            DW_CFA_nop => {}
+                            DW_CFA_remember_state if remembered.is_none() => {
+                                remembered = Some(columns)
+                            }
+                            DW_CFA_restore_state => columns = remembered.take()?,
+                            DW_CFA_def_cfa | DW_CFA_def_cfa_register => {
+                                columns.cfa_register =
+                                    slot_of(arch, cursor.uleb()?.try_into().ok()?)?;
+                                if other == DW_CFA_def_cfa {
+                                    columns.cfa_offset = small(cursor.uleb()?)?;
+                                }
+                                let in_sp = columns.cfa_register == facts.sp;
+                                follows_epilogue |= in_sp && columns.cfa_offset <= word;
+                                deepest = if in_sp {
+                                    deepest.max(columns.cfa_offset)
+                                } else {
+                                    i32::MAX
+                                };
+                            }
+                            DW_CFA_GNU_args_size => _ = cursor.uleb()?,
+                            DW_CFA_AARCH64_negate_ra_state if arch == Arch::Aarch64 => {}
+                            _ => return None,
+                        }
+                        continue;
+                    }
+                }
+            };
+            let next = location.checked_add(delta * cie.code_alignment)?;
+            if next > address {
+                break next;
+            }
+            location = next;
+        };
+        *self = Self {
+            position: cursor.position,
+            location,
+            columns,
+            deepest,
+            follows_epilogue,
+        };
+        Some((end, remembered.is_none()))
+    }
+
+    /// The rule of the row, with the slots that an epilogue has popped [put back](super::program::Machine::column_after_pops).
+    #[inline(always)]
+    pub fn rule(&self, arch: Arch, cie: &Cie) -> ShortRule {
+        let Columns {
+            cfa_register: register,
+            cfa_offset: offset,
+            fp,
+            return_address,
+        } = self.columns;
+        let popped: Range<i64> = match register == arch.facts().sp {
+            true => i64::from(offset) + 1..i64::from(self.deepest) + 1,
+            false => 0..0,
+        };
+        let is_in_place = |slot: i32| slot == 0 || popped.contains(&-i64::from(slot));
+        ShortRule {
+            cfa: Cfa::Register { register, offset },
+            return_address: match slot_of(arch, cie.return_column) {
+                Some(link) if is_in_place(return_address) => Recover::in_register(link),
+                None if return_address == 0 => Recover::Same,
+                _ => Recover::AtCfa(return_address),
+            },
+            fp: if is_in_place(fp) {
+                Recover::Same
+            } else {
+                Recover::AtCfa(fp)
+            },
+            sp: Recover::Same,
+            entered_by: EnteredBy::Call,
+        }
+    }
+}
