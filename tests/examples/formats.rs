@@ -29,7 +29,17 @@ fn main() -> anyhow::Result<()> {
                 for name in unwinders(target) {
                     let mut total = Score::default();
                     for run in &runs {
-                        total += peers::score(name, run, &peers::workload(run))?;
+                        let workload = peers::workload(run);
+                        let mut contender = by_name(name, &workload)?;
+                        for (sample, truth) in workload.samples.iter().zip(run.samples()) {
+                            // framehop knows a root by the zeros that the system puts above it. These
+                            // programs have none, so the root's frame is not judged.
+                            let mut truth = truth.clone();
+                            truth.callers.pop();
+                            let mut found = contender.addresses(sample);
+                            found.truncate(1 + truth.callers.len());
+                            total.count(truth.verdict(&found[1..]));
+                        }
                     }
                     println!("{target:14} {name:9} {total}");
                 }

@@ -17,11 +17,13 @@ use crate::headers::Headers;
 /// How much of a name is read.
 const MAX_NAME: usize = 64 << 10;
 
-/// Where threads and fibers begin, and where the loader runs before a thread does.
-const ROOTS: [&[u8]; 3] = [
+/// Where threads and fibers begin, and what runs before a thread does: the loader, and Wine's move
+/// to the thread's stack.
+const ROOTS: [&[u8]; 4] = [
     b"RtlUserThreadStart",
     b"RtlUserFiberStart",
     b"LdrInitializeThunk",
+    b"signal_start_thread",
 ];
 
 /// A function's name and place.

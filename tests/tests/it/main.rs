@@ -6,6 +6,8 @@ mod api;
 mod dumps;
 #[cfg(target_os = "linux")]
 mod emulated;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod formats;
 mod frame_records;
 mod go;
 mod other_stacks;

@@ -121,3 +121,33 @@ fn with_all_of_memory_a_walk_follows_a_switch_downwards() {
         (IN_ROOT, Method::Code, End::Root)
     );
 }
+
+#[test]
+fn the_other_stack_may_wait_in_the_frame_pointer_as_under_wine() {
+    // mov %rcx, %rbp; je 1f; 1: mov %rbp, %rsp; nop
+    let code = vec![0x48, 0x89, 0xcd, 0x74, 0, 0x48, 0x89, 0xec, 0x90];
+    let entry = [0x1000_u32, 0x1009, 0x3000].map(u32::to_le_bytes).concat();
+    let in_rbp = vec![1, 0, 2, 5, 0, 0x03, 0, 0x50];
+    let module = Module::builder(Arch::X86_64).code(CODE, code);
+    let space = space(module.pdata(0, entry).xdata(0x3000, in_rbp));
+    let mut registers = Registers::new(Arch::X86_64, CODE + 8, STACK);
+    registers.set(6, STACK - (1 << 20));
+    assert_eq!(walk(&space, &registers, &[0; 8]).end, End::StackSwitch);
+}
+
+#[test]
+fn wines_dispatcher_returns_to_a_system_call() {
+    let callers = |shared_page: u8| {
+        // A root that calls the function after it, and a `ret` that stands in for the dispatcher.
+        let root = [0xe8, 1, 0, 0, 0, 0xf4];
+        let test = [0xf6, 0x04, 0x25, 0x08, 0x03, shared_page, 0x7f, 1];
+        let code = [&root[..], &test, &[0x75, 3, 0x0f, 0x05, 0xc3, 0xc3]].concat();
+        let module = Module::builder(Arch::X86_64).code(CODE, code);
+        let space = space(module.functions([Function::new(CODE, 6).with_role(Role::Root)]));
+        let registers = Registers::new(Arch::X86_64, CODE + 19, STACK);
+        let outcome = walk(&space, &registers, &[CODE + 18, IN_ROOT]);
+        (outcome.frames.len() - 1, outcome.end == End::Root)
+    };
+    assert_eq!(callers(0xfe), (2, true));
+    assert_eq!(callers(0xfd), (0, false));
+}

@@ -20,7 +20,7 @@ use crate::rule::{Columns, End, EnteredBy, FunctionTag, Method, Recover, Rule, S
 use crate::sources::code::Code;
 use crate::sources::{Image, Role, Row, Scratch, Source, Validity};
 use crate::support::overlap;
-use crate::{Arch, Options};
+use crate::{Arch, CallingConvention, Options};
 
 /// What an answer rests on, in the order in which each is tried. A walk whose rule gives an impossible
 /// caller looks the address up again from the next.
@@ -253,7 +253,10 @@ impl Lookup {
         let mut function = None;
         if let Ok(rule) = &row.rule {
             let short = rule.short(facts);
-            function = self.checked_function(&row, &short, facts);
+            // MSVC's helpers for stack cookies return with sp moved, which their tables mean them to.
+            if image.arch() != Arch::Aarch64 || image.convention() != CallingConvention::Windows {
+                function = self.checked_function(&row, &short, facts);
+            }
             match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
                 _ if row.validity == Validity::AtCalls && address.is_exact() => return Ok(None),
                 _ if row.validity == Validity::Presumed && address.is_exact() => {

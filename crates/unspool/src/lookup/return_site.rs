@@ -38,6 +38,9 @@ impl Lookup {
         {
             return Ok(ReturnSite::Trampoline);
         }
+        if quirks::follows_wine_system_call(image, site.stripped()) {
+            return Ok(ReturnSite::AfterCall);
+        }
         // Zeros are no evidence. Where no function is known to lie, they are more likely data than blanked code.
         let address = site.instruction();
         if image.is_blank(address, 6) {

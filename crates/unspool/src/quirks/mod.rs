@@ -12,6 +12,7 @@ pub(crate) mod go;
 pub(crate) mod hotspot;
 mod linux;
 mod llvm;
+mod wine;
 
 use core::ops::Range;
 
@@ -20,6 +21,7 @@ pub(crate) use glibc::is_lock_stub;
 pub(crate) use linux::signal::trampoline_rule as signal_trampoline;
 pub(crate) use linux::without_system_calls;
 pub(crate) use llvm::has_lost_link_register;
+pub(crate) use wine::follows_system_call as follows_wine_system_call;
 
 use crate::rule::{CodeAddress, End, Memory, Registers, Rule, ShortRule};
 use crate::sources::{Image, Row};
@@ -76,7 +78,11 @@ pub(crate) fn known_function(
     address: CodeAddress,
     function: Option<&Range<u64>>,
 ) -> Option<Result<Rule, End>> {
-    if function.is_some_and(|function| glibc::is_called_part_of_start(image, address, function)) {
+    let is_frameless = match function {
+        Some(function) => glibc::is_called_part_of_start(image, address, function),
+        None => wine::follows_system_call(image, address.address()),
+    };
+    if is_frameless {
         return Some(Ok(Rule::at_entry(image.arch().facts())));
     }
     let is_root = glibc::is_start_context(image, address, function)

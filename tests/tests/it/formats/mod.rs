@@ -6,7 +6,7 @@ mod files;
 mod pdata_aarch64;
 mod pdata_x86_64;
 
-use unspool::{AddressSpace, End, Method, Module, Options, Registers, Snapshot, Unwinder};
+use unspool::{AddressSpace, End, Method, Module, Options, Registers, Snapshot, Step, Unwinder};
 use unspool_bench::contenders::by_name;
 use unspool_tests::formats::{self, kept_runs};
 use unspool_tests::{Backing, Event, Run, Score, Verdict, judge, peers};
@@ -111,7 +111,12 @@ fn first_rule(module: &Module, stack: &[u8], registers: Registers) -> String {
     space.map(LEAF..LEAF + 4, 0, leaf.build().into());
     let mut unwinder = Unwinder::with_options(Options::new().code_analysis(false));
     let (trace, steps) = unwinder.explain(&space, &registers, &Snapshot::new(0x7000, stack));
-    match steps.iter().find(|step| step.frame().address() != LEAF) {
+    let is_used = |step: &&Step| {
+        step.refusal()
+            .is_none_or(|why| !why.contains("does not hold at"))
+    };
+    let mut used = steps.iter().filter(is_used);
+    match used.find(|step| step.frame().address() != LEAF) {
         Some(step) if step.method() == Method::Signal => format!("interrupted: {}", step.rule()),
         Some(step) => step.rule().to_owned(),
         None => trace.end().to_string(),

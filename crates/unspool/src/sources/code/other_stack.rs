@@ -49,8 +49,12 @@ pub(crate) fn leaves_stack(image: Image<'_>, address: u64) -> bool {
                 _ => local |= op.writes(),
             }
         }
-        // What follows is reached by a jump, from where the frame pointer was still one.
-        if !matches!(instruction.flow, Flow::Next) {
+        // What follows an exit is reached by a jump, from where the frame pointer was still one. Across
+        // a branch it keeps what it holds: in Wine's system call dispatcher, the other stack.
+        if matches!(
+            instruction.flow,
+            Flow::Return { .. } | Flow::TailCall | Flow::JumpTo(_)
+        ) {
             local |= fp;
         }
         at = instruction.next;
