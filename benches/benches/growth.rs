@@ -22,6 +22,7 @@ struct Shape {
     processes: usize,
     mappings: usize,
     depth: usize,
+    stacks: usize,
 }
 
 const BASE: Shape = Shape {
@@ -29,14 +30,11 @@ const BASE: Shape = Shape {
     processes: 100,
     mappings: 100,
     depth: 50,
+    stacks: 997,
 };
 
-/// At every depth, more distinct stacks than an unwinder remembers. With fewer, it would foretell all of the shallow
-/// ones and only part of the deep ones.
-const STACKS: usize = 997;
-
 /// A thread's stacks: each shares a random part of its outer frames with the one before.
-fn stacks(depth: usize) -> (AddressSpace, Vec<(Registers, State)>) {
+fn stacks(Shape { depth, stacks, .. }: Shape) -> (AddressSpace, Vec<(Registers, State)>) {
     let noise = Dice::noise(1, 1 << 24);
     let dice = &mut Dice::new(&noise);
     let mut process = Process::new(vec![Library::generate(
@@ -51,7 +49,7 @@ fn stacks(depth: usize) -> (AddressSpace, Vec<(Registers, State)>) {
         let state = process.sample(dice);
         (state.registers(), state)
     };
-    let states = (0..STACKS).map(stack).collect();
+    let states = (0..stacks).map(stack).collect();
     (process.space, states)
 }
 
@@ -83,12 +81,17 @@ fn cost(shape: Shape, (parent, states): &(AddressSpace, Vec<(Registers, State)>)
 }
 
 fn growth() {
-    let measure = |shape: Shape| cost(shape, &stacks(shape.depth));
+    let measure = |shape: Shape| cost(shape, &stacks(shape));
     // Each base is one in which the quantity that grows takes most of the time.
     let few_mappings = Shape {
         processes: 1,
         mappings: 10,
         ..BASE
+    };
+    // So few stacks that the processor's caches and branch predictor hold the shallow ones.
+    let few_stacks = Shape {
+        stacks: 97,
+        ..few_mappings
     };
     let few_samples = Shape {
         samples: 100,
@@ -104,11 +107,19 @@ fn growth() {
             },
         ),
         (
-            "depth",
+            "depth, of 997 stacks",
             few_mappings,
             Shape {
                 depth: BASE.depth * 10,
                 ..few_mappings
+            },
+        ),
+        (
+            "depth, of 97 stacks",
+            few_stacks,
+            Shape {
+                depth: BASE.depth * 10,
+                ..few_stacks
             },
         ),
         (
@@ -131,7 +142,7 @@ fn growth() {
     ] {
         let (small, large) = (measure(small) / 1e6, measure(large) / 1e6);
         println!(
-            "ten times the {name:9}: {small:7.2} ms to {large:7.2} ms, {:.1}x",
+            "ten times the {name:20}: {small:7.2} ms to {large:7.2} ms, {:.1}x",
             large / small
         );
     }
@@ -146,7 +157,7 @@ fn threads() {
             mappings: 0,
             ..BASE
         },
-        &stacks(BASE.depth),
+        &stacks(BASE),
     );
     let (alone, count) = (
         cost(shape, shared),

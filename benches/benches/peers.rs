@@ -15,7 +15,7 @@ cargo bench -p unspool-bench [--features c-peers,c-api] --bench peers -- [OPTION
   FILE...          perf recordings of x86-64 programs; by default a small committed one
   --record DIR     record the standard workloads into DIR, and use them
   --columns A,B    from unspool, framehop, libunwind, libdw, floor, c-api and plain
-  --modes A,B      from cold, warm and hot
+  --modes A,B      from cold, warm, hot and live
   --rounds N       keep the best of N rounds (default 9)
   --no-check       do not compare the stacks
   --loads          list the modules that a cold pass loads, and their times";
@@ -32,7 +32,7 @@ struct Plan {
 }
 
 /// Nanoseconds per frame, by column and mode.
-type Times = Vec<[f64; 3]>;
+type Times = Vec<[f64; 4]>;
 
 fn main() -> Result<()> {
     let mut arguments = pico_args::Arguments::from_env();
@@ -51,7 +51,7 @@ fn main() -> Result<()> {
     };
     let (columns, modes) = (
         list("--columns", contenders::NAMES.join(","))?,
-        list("--modes", "cold,warm,hot".into())?,
+        list("--modes", "cold,warm,hot,live".into())?,
     );
     let mode = |name: &String| {
         Mode::ALL
@@ -119,7 +119,7 @@ fn measure(plan: &Plan, name: &str, workload: &Workload) -> Result<Times> {
         .map(|column| column.pass(&workload.samples))
         .collect();
 
-    let mut best: Times = vec![[f64::INFINITY; 3]; columns.len()];
+    let mut best: Times = vec![[f64::INFINITY; 4]; columns.len()];
     let mut spent = vec![Duration::ZERO; columns.len()];
     for _ in 0..plan.rounds {
         for ((column, best), spent) in columns.iter_mut().zip(&mut best).zip(&mut spent) {
@@ -146,6 +146,14 @@ fn measure(plan: &Plan, name: &str, workload: &Workload) -> Result<Times> {
             .map(|times| format!("{:11.1}", times[mode as usize]))
             .collect();
         println!("{:14}{:8}{cells}", "", mode.name());
+    }
+    if plan.modes.contains(&Mode::Live) {
+        let cells: String = columns
+            .iter_mut()
+            .map(|column| timing::slowest_call(column.as_mut(), &workload.samples) / 1e3)
+            .map(|time| format!("{time:11.1}"))
+            .collect();
+        println!("{:>22}{cells}", "slowest call, us  ");
     }
     if plan.loads {
         let mut ours = Ours::new(workload, unspool::Options::new());

@@ -1,6 +1,6 @@
-//! The three ways to time a contender.
+//! The ways to time a contender.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::contenders::Contender;
 use crate::workload::{Sample, Workload};
@@ -10,6 +10,8 @@ pub const HOT_SAMPLES: usize = 64;
 /// The hot loop runs at this many places, spread over the recording.
 const HOT_WINDOWS: usize = 8;
 const HOT_REPEATS: usize = 16;
+/// The samples that a live pass finds in its ring at a time.
+const BATCH: usize = 8;
 
 /// How much of what a walk needs is at hand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,15 +22,17 @@ pub enum Mode {
     Warm,
     /// A few consecutive samples in a loop.
     Hot,
+    /// A new unwinder with its modules loaded, and snapshots that have just been written.
+    Live,
 }
 
 impl Mode {
     /// Every mode, in the order of [`round`]'s results.
-    pub const ALL: [Self; 3] = [Self::Cold, Self::Warm, Self::Hot];
+    pub const ALL: [Self; 4] = [Self::Cold, Self::Warm, Self::Hot, Self::Live];
 
     /// The mode's name.
     pub fn name(self) -> &'static str {
-        ["cold", "warm", "hot"][self as usize]
+        ["cold", "warm", "hot", "live"][self as usize]
     }
 }
 
@@ -51,19 +55,66 @@ pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
 }
 
 /// Nanoseconds per frame in each mode, from one run of each. A mode that is not asked for gives infinity.
-pub fn round(contender: &mut dyn Contender, workload: &Workload, modes: &[Mode]) -> [f64; 3] {
+pub fn round(contender: &mut dyn Contender, workload: &Workload, modes: &[Mode]) -> [f64; 4] {
     let per_frame = |(frames, nanoseconds): (usize, f64)| nanoseconds / frames as f64;
     contender.forget();
     let cold = per_frame(timed(|| {
         contender.index();
-        contender.stream(workload)
+        contender.stream(workload, &workload.samples)
     }));
     Mode::ALL.map(|mode| match mode {
         _ if !modes.contains(&mode) => f64::INFINITY,
         Mode::Cold => cold,
-        Mode::Warm => per_frame(timed(|| contender.stream(workload))),
+        Mode::Warm => per_frame(timed(|| contender.stream(workload, &workload.samples))),
         Mode::Hot => per_frame(hot(contender, &workload.samples)),
+        Mode::Live => per_frame(live(contender, workload)),
     })
+}
+
+/// The same for work so short that asking the kernel for the CPU time would outweigh it.
+fn timed_by_wall<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let start = Instant::now();
+    let result = work();
+    (result, start.elapsed().as_nanos() as f64)
+}
+
+/// The least time that each of some steps takes in three passes with new caches, so that no pause of the thread counts.
+fn least_times(
+    contender: &mut dyn Contender,
+    steps: usize,
+    mut step: impl FnMut(&mut dyn Contender, usize) -> f64,
+) -> Vec<f64> {
+    let mut least = vec![f64::INFINITY; steps];
+    for _ in 0..3 {
+        contender.renew();
+        for (index, least) in least.iter_mut().enumerate() {
+            *least = least.min(step(contender, index));
+        }
+    }
+    least
+}
+
+fn live(contender: &mut dyn Contender, workload: &Workload) -> (usize, f64) {
+    let batches: Vec<_> = workload.samples.chunks(BATCH).collect();
+    let (mut ring, mut frames) = (batches[0].to_vec(), vec![0; batches.len()]);
+    let times = least_times(contender, batches.len(), |contender, index| {
+        let ring = &mut ring[..batches[index].len()];
+        for (sample, slot) in batches[index].iter().zip(&mut *ring) {
+            workload.copy(sample, slot);
+        }
+        let (count, time) = timed_by_wall(|| contender.stream(workload, ring));
+        frames[index] = count;
+        time
+    });
+    (frames.iter().sum(), times.iter().sum())
+}
+
+/// The nanoseconds of a new unwinder's slowest call, with its modules loaded.
+pub fn slowest_call(contender: &mut dyn Contender, samples: &[Sample]) -> f64 {
+    let times = least_times(contender, samples.len(), |contender, index| {
+        timed_by_wall(|| contender.unwind(&samples[index])).1
+    });
+    times.into_iter().fold(0.0, f64::max)
 }
 
 fn hot(contender: &mut dyn Contender, samples: &[Sample]) -> (usize, f64) {

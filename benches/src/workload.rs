@@ -76,6 +76,7 @@ pub struct Mapping {
 }
 
 /// One sample.
+#[derive(Clone)]
 pub struct Sample {
     /// The registers.
     pub registers: Registers,
@@ -84,6 +85,8 @@ pub struct Sample {
     pub(crate) index: usize,
     pub(crate) space: usize,
     pub(crate) stack: Range<usize>,
+    /// The stack, if the sample lies in a ring.
+    copy: Option<Vec<u8>>,
 }
 
 /// What every contender is given.
@@ -186,12 +189,24 @@ impl Workload {
             index: self.samples.len(),
             space,
             stack,
+            copy: None,
         });
     }
 
     /// A sample's stack.
     #[inline]
-    pub fn snapshot(&self, sample: &Sample) -> Snapshot<'_> {
-        Snapshot::new(sample.registers.sp(), &self.stacks[sample.stack.clone()])
+    pub fn snapshot<'a>(&'a self, sample: &'a Sample) -> Snapshot<'a> {
+        let recorded = || &self.stacks[sample.stack.clone()];
+        let stack = sample.copy.as_deref().unwrap_or_else(recorded);
+        Snapshot::new(sample.registers.sp(), stack)
+    }
+
+    /// Writes a sample and its stack over a slot of a ring, as the kernel does.
+    pub fn copy(&self, sample: &Sample, slot: &mut Sample) {
+        let mut stack = slot.copy.take().unwrap_or_default();
+        stack.clear();
+        stack.extend(self.snapshot(sample).bytes());
+        *slot = sample.clone();
+        slot.copy = Some(stack);
     }
 }

@@ -53,7 +53,7 @@ fn main() -> anyhow::Result<()> {
                     let frames = contender.pass(&workload.samples);
                     let mut best = [f64::INFINITY; 3];
                     for _ in 0..ROUNDS {
-                        let times = timing::round(contender.as_mut(), &workload, &Mode::ALL);
+                        let times = timing::round(contender.as_mut(), &workload, &Mode::ALL[..3]);
                         best = std::array::from_fn(|mode| best[mode].min(times[mode]));
                     }
                     let (run, [cold, warm, hot]) = (path.file_stem().unwrap_or_default(), best);

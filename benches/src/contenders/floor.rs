@@ -65,8 +65,8 @@ impl Contender for Floor<'_> {
     }
 
     /// It knows its slots, so fetching anything else would only slow it.
-    fn stream(&mut self, workload: &Workload) -> usize {
-        self.pass(&workload.samples)
+    fn stream(&mut self, _: &Workload, samples: &[Sample]) -> usize {
+        self.pass(samples)
     }
 
     fn addresses(&mut self, sample: &Sample) -> Vec<u64> {

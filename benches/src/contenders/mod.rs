@@ -39,6 +39,11 @@ pub trait Contender {
     /// Drops all that it has learnt, opens its files again and makes empty caches. This is not timed.
     fn forget(&mut self);
 
+    /// Makes empty caches, and keeps its modules if it can.
+    fn renew(&mut self) {
+        self.forget();
+    }
+
     /// Does again the decompressing and indexing that its set-up needed. A cold pass counts this, as it does ours.
     fn index(&mut self) {}
 
@@ -71,17 +76,17 @@ pub trait Contender {
         }
     }
 
-    /// Unwinds the whole recording as a profiler with a queue of samples does: while one is
+    /// Unwinds samples as a profiler with a queue of them does: while one is
     /// unwound, the next is fetched from memory.
-    fn stream(&mut self, workload: &Workload) -> usize {
-        let mut following = workload.samples.iter().skip(1);
+    fn stream(&mut self, workload: &Workload, samples: &[Sample]) -> usize {
+        let mut following = samples.iter().skip(1);
         let unwind = |sample| {
             if let Some(next) = following.next() {
                 self.prefetch(workload.snapshot(next));
             }
             black_box(self.unwind(sample))
         };
-        workload.samples.iter().map(unwind).sum()
+        samples.iter().map(unwind).sum()
     }
 }
 

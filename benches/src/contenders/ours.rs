@@ -82,6 +82,10 @@ impl Contender for Ours<'_> {
             self.spaces.push(space);
         }
         self.loads.clear();
+        self.renew();
+    }
+
+    fn renew(&mut self) {
         self.unwinder = Unwinder::with_options(self.options.clone());
     }
 
