@@ -35,6 +35,8 @@
 //!
 //! - `code-analysis` (default): reads the machine code where CFI is missing or false, and checks
 //!   calls against it.
+//! - `analysis-x86` (both modes), `analysis-aarch64`, `analysis-arm`, `analysis-riscv64`: the same
+//!   for one architecture, in place of all. The others are then unwound by their tables alone.
 //! - `pe`, `macho`: the unwind tables of those formats. `unspool-pe` and `unspool-macho` switch
 //!   them on, and make modules from files.
 //! - `std`: builds the instruction decoders with `std`, and changes nothing else. They need that if
@@ -64,7 +66,7 @@ mod lookup;
 
 mod walk;
 
-#[cfg(feature = "code-analysis")]
+#[cfg(feature = "analysis")]
 mod check;
 mod stitch;
 mod trace;
@@ -73,7 +75,7 @@ mod unwinder;
 mod cursor;
 
 pub use arch::{Arch, register};
-#[cfg(feature = "code-analysis")]
+#[cfg(feature = "analysis")]
 pub use check::{Call, CallChecker, Verdict};
 pub use cursor::Cursor;
 pub use module::{AddressSpace, GeneratedCode, Mapping, Module, ModuleBuilder, ModuleHandle, Part};

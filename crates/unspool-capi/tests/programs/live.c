@@ -149,8 +149,7 @@ KEEP void another_process_has_its_stack(void) {
     assert(strstr(unspool_last_error(), "no such process"));
 }
 
-int main(int count, char **arguments) {
-    (void)arguments;
+int main(void) {
     a_hook_can_trace_from_the_first_call_and_inside_the_loader();
     the_backtrace_is_glibcs();
     pthread_t thread;
@@ -159,7 +158,6 @@ int main(int count, char **arguments) {
     a_handler_needs_2_kib_and_no_malloc();
     OK(unspool_symbolizer_new(NULL, &symbolizer));
     names_have_inlined_calls_and_cost_no_malloc_again();
-    // QEMU has no ptrace, and a run under it passes an argument.
-    if (count == 1) another_process_has_its_stack();
+    another_process_has_its_stack();
     puts("done");
 }

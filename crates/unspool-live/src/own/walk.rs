@@ -19,6 +19,10 @@ const MAX_DEPTH: usize = 1 << 20;
 /// A finished walk, which keeps the unwinder that has its frames.
 pub(super) struct Walked {
     found: Found,
+    #[cfg_attr(
+        not(feature = "names"),
+        expect(dead_code, reason = "it keeps the slot")
+    )]
     pub hold: Hold,
 }
 

@@ -1,7 +1,7 @@
 //! Where rules come from. Each format is a folder that turns its bytes into [`Row`]s, and decides
 //! nothing else: `lookup` weighs one source against another.
 
-#[cfg_attr(not(feature = "code-analysis"), path = "no_code.rs")]
+#[cfg_attr(not(feature = "analysis"), path = "no_code.rs")]
 pub(crate) mod code;
 pub(crate) mod dwarf;
 pub(crate) mod exidx;
@@ -108,7 +108,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub fn new(options: &crate::Options) -> Self {
-        let reads_code = options.code_analysis && cfg!(feature = "code-analysis");
+        let reads_code = options.code_analysis && cfg!(feature = "analysis");
         Self {
             dwarf: dwarf::Decoder::new(),
             code: reads_code.then(code::Scratch::new),

@@ -86,7 +86,7 @@ pub(in crate::quirks) fn is_child(registers: &Registers) -> bool {
 
 /// Whether the address lies in the code that a `clone` just before branches to when it gives zero, as far
 /// as its `exit`. ARM's lies outside the function's symbol, so no analysis from a start leads there.
-#[cfg(feature = "code-analysis")]
+#[cfg(feature = "analysis")]
 pub(in crate::quirks) fn is_in_thread_entry(image: Image<'_>, address: CodeAddress) -> bool {
     use crate::sources::code::Program;
     use crate::sources::code::ir::{Condition, Flow, Instruction, Position};
@@ -127,7 +127,7 @@ pub(in crate::quirks) fn is_in_thread_entry(image: Image<'_>, address: CodeAddre
     all == Some(true)
 }
 
-#[cfg(not(feature = "code-analysis"))]
+#[cfg(not(feature = "analysis"))]
 pub(in crate::quirks) fn is_in_thread_entry(_: Image<'_>, _: CodeAddress) -> bool {
     false
 }

@@ -5,9 +5,11 @@
 //! function's start to the instruction, it sees how the frame was built. [`analysis`] decides what
 //! to believe. Nothing allocates once the [`Scratch`] exists, and all of it runs under one budget.
 
+#[cfg(feature = "analysis-aarch64")]
 mod aarch64;
 mod ahead;
 mod analysis;
+#[cfg(feature = "analysis-arm")]
 mod arm;
 mod blocks;
 mod callee;
@@ -16,24 +18,25 @@ mod edges;
 mod explore;
 mod framed;
 pub(crate) mod ir;
-#[cfg(test)]
+#[cfg(all(test, feature = "code-analysis"))]
 mod oracle;
 mod other_stack;
 mod program;
 pub(crate) mod reach;
 mod results;
 mod risc;
-#[cfg(test)]
+#[cfg(all(test, feature = "code-analysis"))]
 mod risc_tests;
 mod riscv64;
 mod start;
 mod state;
 mod stored;
 mod switch;
-#[cfg(test)]
+#[cfg(all(test, feature = "code-analysis"))]
 #[rustfmt::skip] // A line of code to a function reads better than a line to an instruction.
 mod tests;
 mod value;
+#[cfg(feature = "analysis-x86")]
 mod x86;
 
 use alloc::boxed::Box;

@@ -6,7 +6,7 @@ use super::ir::{Flow, Instruction, Isa, Position};
 use super::value::{Base, Symbol};
 use crate::arch::Facts;
 use crate::sources::{Image, Source};
-use crate::{Arch, CallingConvention, CodeAddress, Role};
+use crate::{Arch, CodeAddress, Role};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Program<'a> {
@@ -16,16 +16,27 @@ pub(crate) struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
+    /// `None` if this build leaves out the architecture's decoder.
     pub fn new(image: Image<'a>) -> Option<Self> {
-        let is_windows = image.convention() == CallingConvention::Windows;
+        #[cfg(feature = "analysis-x86")]
+        let is_windows = image.convention() == crate::CallingConvention::Windows;
         let isa = match image.arch() {
+            #[cfg(feature = "analysis-x86")]
             Arch::X86_64 if is_windows => &super::x86::WINDOWS_64,
+            #[cfg(feature = "analysis-x86")]
             Arch::X86 if is_windows => &super::x86::WINDOWS_32,
+            #[cfg(feature = "analysis-x86")]
             Arch::X86_64 => &super::x86::ISA_64,
+            #[cfg(feature = "analysis-x86")]
             Arch::X86 => &super::x86::ISA_32,
+            #[cfg(feature = "analysis-aarch64")]
             Arch::Aarch64 => &super::aarch64::ISA,
+            #[cfg(feature = "analysis-arm")]
             Arch::Arm => &super::arm::ISA,
+            #[cfg(feature = "analysis-riscv64")]
             Arch::Riscv64 => &super::riscv64::ISA,
+            #[allow(unreachable_patterns)]
+            _ => None?,
         };
         Some(Self {
             image,
