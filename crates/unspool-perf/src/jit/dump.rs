@@ -188,13 +188,13 @@ impl Dump {
             Some(Record::Lines { start, lines }) if start == range.start => lines,
             _ => Vec::new(),
         };
-        let files = lines.chunk_by(|a, b| std::ptr::eq(a.file, b.file) || a.file == b.file);
-        let file_bytes = files.clone().map(|run| LINE_BYTES + run[0].file.len());
+        let files = || lines.chunk_by(|a, b| std::ptr::eq(a.file, b.file) || a.file == b.file);
+        let file_bytes = files().map(|run| LINE_BYTES + run[0].file.len());
         let others = PIECE_BYTES + eh_frame.len() + LINE_BYTES * lines.len();
         let bytes = budget.keep(&[name, code], others + file_bytes.sum::<usize>())?;
 
         let first = range.start.wrapping_add(header.line_shift(&range, &lines));
-        let lines = files.flat_map(|run| {
+        let lines = files().flat_map(|run| {
             let file = Bytes::from(run[0].file.to_vec());
             run.iter().map(move |line| {
                 (

@@ -37,16 +37,18 @@ pub fn write(payload: &[u8], frames: &[Frame], end: End, end_address: u64, out: 
             matches!(frame.code_address(), CodeAddress::Exact(_)),
         )
     };
-    let runs = frames
-        .chunk_by(|a, b| kind(a) == kind(b))
-        .flat_map(|run| run.chunks(255));
-    let count = runs.clone().count();
+    let runs = || {
+        frames
+            .chunk_by(|a, b| kind(a) == kind(b))
+            .flat_map(|run| run.chunks(255))
+    };
+    let count = runs().count();
 
     let size = (4 + payload.len() + 2 * count + FOOTER).next_multiple_of(8) - 4;
     out.extend((size as u32).to_ne_bytes());
     out.extend_from_slice(payload);
     out.resize(out.len() + size - payload.len() - 2 * count - FOOTER, 0);
-    for run in runs {
+    for run in runs() {
         let (method, is_exact) = kind(&run[0]);
         out.extend([
             number(Method::ALL, method) | if is_exact { EXACT } else { 0 },
