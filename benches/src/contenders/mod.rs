@@ -64,16 +64,7 @@ pub trait Contender {
     /// Starts loading a snapshot that is about to be unwound. An unwinder with no way of its own has the top fetched.
     #[inline]
     fn prefetch(&mut self, snapshot: Snapshot) {
-        #[cfg(target_arch = "x86_64")]
-        for line in 0..PREFETCHED_LINES {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            // SAFETY: a prefetch neither faults nor changes memory, whatever the address.
-            unsafe {
-                _mm_prefetch::<_MM_HINT_T0>(
-                    snapshot.bytes().as_ptr().wrapping_add(64 * line).cast(),
-                )
-            };
-        }
+        unspool::internal::prefetch::lines::<PREFETCHED_LINES>(snapshot.bytes().as_ptr());
     }
 
     /// Unwinds samples as a profiler with a queue of them does: while one is
