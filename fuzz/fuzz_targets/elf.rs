@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use unspool::{AddressSpace, Options, Registers, Snapshot, Unwinder};
+use unspool::{AddressSpace, Options, Registers, RuleTable, Snapshot, Unwinder};
 use unspool_elf::ElfFile;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -23,6 +23,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (Some(arch), Some(module)) = (file.arch(), file.module()) else {
         return;
     };
+
+    let table = || RuleTable::new(file.handle(None), &Options::new());
+    let rows: Vec<_> = table().take(256).map(|row| row.range()).collect();
+    assert!(
+        rows.windows(2)
+            .all(|pair| pair[0].start < pair[0].end && pair[0].end <= pair[1].start)
+    );
+    table()
+        .disagreements()
+        .take(16)
+        .for_each(|found| drop(found.to_string()));
 
     const BASE: u64 = 0x40_0000;
     let size = bytes.len() as u64;

@@ -15,7 +15,9 @@ pub mod qemu;
 pub mod run;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 pub mod stepper;
+pub mod table;
 
 pub use judge::{Replay, Score, Verdict, judge};
 pub use program::Program;
 pub use run::{Backing, Event, Run, Sample};
+pub use table::{TableScore, judge_tables};

@@ -43,6 +43,16 @@ typedef enum unspool_status {
   UNSPOOL_ERROR_RESERVED = 2147483647,
 } unspool_status;
 
+// What an unwinder is to do at the addresses of a row.
+typedef enum unspool_action {
+  // Only `unspool_unwind` can go on from here. Treat a value that you do not know likewise.
+  UNSPOOL_ACTION_FULL_WALK = 0,
+  // Go to the caller that the row's formulas give.
+  UNSPOOL_ACTION_STEP = 1,
+  // Stop, for the reason in the row's `end`.
+  UNSPOOL_ACTION_END = 2,
+} unspool_action;
+
 // An architecture that can be unwound, from any host.
 typedef enum unspool_arch {
   // x86-64.
@@ -56,6 +66,16 @@ typedef enum unspool_arch {
   // 64-bit RISC-V.
   UNSPOOL_ARCH_RISCV64 = 5,
 } unspool_arch;
+
+// What a formula starts from.
+typedef enum unspool_base {
+  // Nothing: the value is lost.
+  UNSPOOL_BASE_NONE = 0,
+  // The value of the row's `cfa`.
+  UNSPOOL_BASE_CFA = 1,
+  // A register, as it is in the frame being left.
+  UNSPOOL_BASE_REGISTER = 2,
+} unspool_base;
 
 // Why a walk stopped.
 typedef enum unspool_end {
@@ -122,6 +142,9 @@ typedef struct unspool_space unspool_space;
 // Turns addresses into names, and keeps a bounded number of tables to do so. Keep one for each
 // thread that names.
 typedef struct unspool_symbolizer unspool_symbolizer;
+
+// The rows of a module that have not been read yet.
+typedef struct unspool_table unspool_table;
 
 // The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
 typedef struct unspool_unwinder unspool_unwinder;
@@ -310,6 +333,43 @@ typedef void (*unspool_thread_callback)(const struct unspool_thread *thread, voi
 typedef struct unspool_registers {
   uint64_t opaque[80];
 } unspool_registers;
+
+// `base + offset` or, if it is loaded, `*(base + offset) + addend`.
+typedef struct unspool_formula {
+  // An `unspool_base`.
+  uint8_t base;
+  // Whether a word is read.
+  bool is_loaded;
+  // The DWARF number of the register, if that is the base.
+  uint16_t number;
+  // What is added to the base.
+  int32_t offset;
+  // What is added to the word that was read.
+  int32_t addend;
+} unspool_formula;
+
+// What holds over a range of module addresses. Look a sampled pc up as it is, and a return address
+// minus one.
+typedef struct unspool_row {
+  // The first module address.
+  uint64_t start;
+  // The module address after the last.
+  uint64_t limit;
+  // The caller's sp.
+  struct unspool_formula cfa;
+  // The caller's pc. It may have a signature on aarch64, and the Thumb bit on ARM.
+  struct unspool_formula return_address;
+  // The caller's frame pointer.
+  struct unspool_formula frame_pointer;
+  // An `unspool_action`.
+  uint8_t action;
+  // An `unspool_end`, if the action is to stop.
+  uint8_t end;
+  // The `unspool_method` that the row rests on. Zero if there is none.
+  uint8_t method;
+  // The DWARF number of the register that counts as the frame pointer, if the action is to step.
+  uint8_t frame_pointer_number;
+} unspool_row;
 
 #ifdef __cplusplus
 extern "C" {
@@ -512,6 +572,28 @@ enum unspool_status unspool_symbolizer_problems(struct unspool_symbolizer *symbo
 
 // Frees a symbolizer.
 void unspool_symbolizer_free(struct unspool_symbolizer *symbolizer);
+
+// Starts on the table of a module: its rows by rising address, with equal neighbours merged. Code
+// without CFI has rows too. The module may be freed first.
+enum unspool_status unspool_table_new(const struct unspool_module *module,
+                                      const struct unspool_options *options,
+                                      struct unspool_table **out);
+
+// Says whether to check CFI against the code, and replace the rows that are false. That is slow, so
+// by default it is done for modules with up to 8 MiB of code. It holds for the rows not yet worked out.
+enum unspool_status unspool_table_verify(struct unspool_table *table,
+                                         bool on);
+
+// Works out the next rows, up to `capacity`, and stores how many in `count`. That is less than
+// `capacity` only at the end of the table. `row_size` is `sizeof(unspool_row)`.
+enum unspool_status unspool_table_read(struct unspool_table *table,
+                                       struct unspool_row *rows,
+                                       size_t row_size,
+                                       size_t capacity,
+                                       size_t *count);
+
+// Frees a table.
+void unspool_table_free(struct unspool_table *table);
 
 // The name of an `unspool_end`, such as "snapshot_exhausted".
 const char *unspool_end_name(uint32_t end);

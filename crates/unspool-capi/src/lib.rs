@@ -52,6 +52,7 @@ mod process;
 mod registers;
 mod space;
 mod symbolizer;
+mod table;
 mod trace;
 mod walk;
 
@@ -71,5 +72,6 @@ pub use process::*;
 pub use registers::*;
 pub use space::*;
 pub use symbolizer::*;
+pub use table::*;
 pub use trace::*;
 pub use walk::*;

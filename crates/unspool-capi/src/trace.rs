@@ -92,6 +92,14 @@ fn number_of<T: PartialEq>(table: &[(T, &CStr)], value: T) -> u8 {
         .map_or(0, |index| index as u8 + 1)
 }
 
+pub(crate) fn end_number(end: End) -> u8 {
+    number_of(&ENDS, end)
+}
+
+pub(crate) fn method_number(method: Method) -> u8 {
+    number_of(&METHODS, method)
+}
+
 fn name_of<T>(table: &[(T, &'static CStr)], number: u32) -> *const c_char {
     table
         .get((number as usize).wrapping_sub(1))

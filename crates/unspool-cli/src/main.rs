@@ -11,6 +11,7 @@ mod progress;
 #[cfg(target_os = "linux")]
 mod record;
 mod report;
+mod rules;
 mod script;
 mod select;
 #[cfg(target_os = "linux")]
@@ -33,6 +34,7 @@ Examples:
   unspool flame -o flame.svg               Draw a flame graph
   unspool core core.4242                   Print every thread of a core dump
   unspool stack 4242                       Or of a running process
+  unspool rules --check libwork.so         Is its CFI true at every instruction?
 
 Exit status: 0 on success, 1 on failure, 2 on wrong usage.";
 
@@ -61,6 +63,7 @@ enum Command {
     Core(core::Core),
     #[cfg(target_os = "linux")]
     Stack(stack::Stack),
+    Rules(rules::Rules),
     /// Print a completion script for a shell
     #[command(
         after_help = "Examples:\n  unspool completions bash > ~/.local/share/bash-completion/completions/unspool"
@@ -91,6 +94,7 @@ fn main() -> ExitCode {
         Command::Core(core) => core.run(),
         #[cfg(target_os = "linux")]
         Command::Stack(stack) => stack.run(),
+        Command::Rules(rules) => rules.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "unspool", &mut script);

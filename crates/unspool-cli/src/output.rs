@@ -21,7 +21,7 @@ pub fn report_problems(binaries: &Binaries) {
     for problem in binaries.problems() {
         let _ = writeln!(io::stderr(), "unspool: {problem}");
     }
-    binaries.unread_sections().into_iter().for_each(warn);
+    binaries.warnings().into_iter().for_each(warn);
 }
 
 pub fn print(bytes: &[u8]) -> Result<()> {

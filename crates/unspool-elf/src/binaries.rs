@@ -160,12 +160,6 @@ impl Binaries {
         all.iter().map(|warning| printable(warning)).collect()
     }
 
-    /// The same as [`warnings`](Self::warnings).
-    #[doc(hidden)]
-    pub fn unread_sections(&self) -> BTreeSet<String> {
-        self.warnings().into_iter().collect()
-    }
-
     fn for_each_open_file(&self, visit: impl FnMut(&ElfFile)) {
         let known = lock(&self.known);
         let binaries = known.by_handle.values();

@@ -1,10 +1,11 @@
 //! The symbols of one ELF file.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use unspool::Arch;
+use unspool::{Arch, Module};
 use unspool_elf::{Binary, Binding, ElfFile, SymbolKind};
 
 use crate::plt::Plt;
@@ -24,6 +25,10 @@ pub struct SymbolTable {
     /// Nearly always it repeats `.symtab`, so it is indexed only if that has no answer.
     dynsym: OnceLock<Index>,
     plt: OnceLock<Plt>,
+    /// Its unwind tables and code, which show where a symbol of unknown size ends.
+    module: OnceLock<Option<Module>>,
+    /// Those ends, by the start.
+    ends: Mutex<HashMap<u64, u64>>,
 }
 
 impl SymbolTable {
@@ -41,6 +46,8 @@ impl SymbolTable {
             symtab: Index::new(full, full.symbols(), ElfFile::symbol),
             dynsym: OnceLock::new(),
             plt: OnceLock::new(),
+            module: OnceLock::new(),
+            ends: Mutex::default(),
         }
     }
 
@@ -86,7 +93,7 @@ impl SymbolTable {
         if let Some(aliases) = dynsym.holding(address) {
             return dynsym.best(aliases, address);
         }
-        // A symbol of unknown size reaches to the next one, but not out of its section.
+        // A symbol of unknown size reaches at most to the next one, and not out of its section.
         let nearest = [dynsym, &self.symtab]
             .into_iter()
             .filter_map(|index| Some((index, index.below(address).next()?)));
@@ -95,10 +102,22 @@ impl SymbolTable {
             entry.size == 0
                 && index.symbol(entry).and_then(|symbol| symbol.section_end()) > Some(address)
         };
-        index.best(
-            Some(aliases).filter(|aliases| aliases.iter().all(may_hold))?,
-            address,
-        )
+        let is_held =
+            aliases.iter().all(may_hold) && address < self.end_of(aliases[0].address, dynsym);
+        is_held.then(|| index.best(aliases, address))?
+    }
+
+    /// Where another function begins after the symbol at `start`. In a stripped library, many that
+    /// have no symbol can follow a label of assembly.
+    fn end_of(&self, start: u64, dynsym: &Index) -> u64 {
+        let Some(module) = self.module.get_or_init(|| self.file.module()) else {
+            return u64::MAX;
+        };
+        let mut ends = self.ends.lock().unwrap_or_else(PoisonError::into_inner);
+        *ends.entry(start).or_insert_with(|| {
+            let next = dynsym.next_after(start).min(self.symtab.next_after(start));
+            unspool::internal::function_end(module, start, next)
+        })
     }
 }
 
@@ -175,6 +194,15 @@ impl Index {
         self.entries[end.saturating_sub(MAX_ALIASES)..end]
             .chunk_by(|a, b| a.address == b.address)
             .rev()
+    }
+
+    fn next_after(&self, address: u64) -> u64 {
+        let after = self
+            .entries
+            .partition_point(|entry| entry.address <= address);
+        self.entries
+            .get(after)
+            .map_or(u64::MAX, |entry| entry.address)
     }
 
     fn holding(&self, address: u64) -> Option<&[Entry]> {

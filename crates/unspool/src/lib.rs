@@ -69,6 +69,7 @@ mod walk;
 #[cfg(feature = "analysis")]
 mod check;
 mod stitch;
+mod table;
 mod trace;
 mod unwinder;
 
@@ -86,6 +87,9 @@ pub use sources::go::{GoFunction, GoTable};
 pub use sources::{CallingConvention, Function, Role};
 pub use stitch::Stitcher;
 pub use support::bytes::Bytes;
+pub use table::{Action, Base, Formula, Formulas, RuleTable, TableRow};
+#[cfg(feature = "analysis")]
+pub use table::{Disagreement, Disagreements};
 pub use trace::{OwnedTrace, Trace};
 pub use unwinder::Unwinder;
 pub use walk::Counters;
@@ -97,4 +101,5 @@ pub use walk::explain::Step;
 pub mod internal {
     pub use crate::support::prefetch;
     pub use crate::support::range_map::{RangeMap, Trim};
+    pub use crate::table::function_end;
 }

@@ -65,9 +65,14 @@ pub fn check_walks(bytes: &[u8]) -> usize {
         MAX_DEPTH
     };
     // Small caches collide and evict at every turn.
-    let options = Options::new()
-        .max_depth(max_depth)
-        .cache_size(if bytes.len() % 2 == 0 { 0 } else { 64 << 10 });
+    let options =
+        Options::new()
+            .max_depth(max_depth)
+            .cache_size(if bytes.len().is_multiple_of(2) {
+                0
+            } else {
+                64 << 10
+            });
     let mut checker = Checker {
         used: Unwinder::with_options(options.clone()),
         plain: Unwinder::with_options(options.clone().shortcuts(false)),

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use unspool_tests::qemu::{Plan, Target, kept_runs};
-use unspool_tests::{Run, judge};
+use unspool_tests::{Run, judge, judge_tables};
 
 #[test]
 fn the_kept_runs_are_exact() {
     for (path, _) in kept_runs() {
-        let score = judge(&Run::load(&path).unwrap());
+        let run = Run::load(&path).unwrap();
+        let score = judge(&run);
         println!("{}: {score}", path.display());
+        judge_tables(&run).assert_true(&path.to_string_lossy());
         // Without symbols, nothing shows which function the handlers of a computed goto belong to.
         let is_stripped = path.to_string_lossy().ends_with("stripped.run");
         score.assert_exact(if is_stripped { 12 } else { 0 });

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use unspool_tests::stepper::Stepper;
-use unspool_tests::{Program, Run, judge};
+use unspool_tests::{Program, Run, judge, judge_tables};
 
 /// Builds and steps a program. Its files last as long as the folder.
 pub fn step(program: &Program, stepper: Stepper) -> (Run, tempfile::TempDir) {
@@ -20,7 +20,9 @@ fn assert_exact(names: &str, stepper: Stepper) {
             Program::variants(name).unwrap()
         };
         for program in programs {
-            let score = judge(&step(&program, stepper).0);
+            let (run, _folder) = step(&program, stepper);
+            let score = judge(&run);
+            judge_tables(&run).assert_true(&program.name);
             println!("{:22} {score}", program.name);
             score.assert_exact(program.allowed_short(score.total()));
         }

@@ -37,7 +37,7 @@ fn the_summary_counts_ends_and_calls_and_gives_a_size() {
 #[test]
 fn no_size_is_advised_where_the_copy_stops_at_an_untouched_page() {
     let (folder, e) = (Folder::new(), Attr::dwarf());
-    std::fs::write(folder.path("bin/1"), program(1, CODE)).unwrap();
+    std::fs::write(folder.path("bin/1"), program(1, 2 * CODE)).unwrap();
     let cut = |task, stale| {
         let spec = Spec::in_program(task, 2, "/bin/1", BASE);
         e.sample(&Spec {

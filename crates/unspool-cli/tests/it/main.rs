@@ -10,6 +10,7 @@ mod packed;
 mod peers;
 mod record;
 mod reports;
+mod rules;
 mod runtimes;
 mod script;
 mod select;

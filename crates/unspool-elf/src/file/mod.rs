@@ -260,7 +260,9 @@ impl ElfFile {
         }
     }
 
-    pub(crate) fn warnings(&self) -> Vec<String> {
+    /// What [`warn`](Self::warn) has been given.
+    #[doc(hidden)]
+    pub fn warnings(&self) -> Vec<String> {
         lock(&self.0.warnings).iter().cloned().collect()
     }
 

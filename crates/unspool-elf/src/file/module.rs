@@ -1,5 +1,7 @@
 //! An ELF file as the two parts of a module.
 
+use std::ops::Range;
+
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 use object::elf;
 use unspool::{Arch, Bytes, Module, ModuleBuilder, ModuleHandle, Part};
@@ -8,6 +10,9 @@ use super::ElfFile;
 
 /// Bytes of the file, and the module address of the first.
 type Placed = (u64, Bytes);
+
+/// The sections of code that are told apart. A linked file has about five.
+const MAX_TEXT_SECTIONS: usize = 64;
 
 /// The sections of linker-made code that can be read without symbols.
 fn stub_sections(arch: Arch) -> &'static [&'static str] {
@@ -70,6 +75,7 @@ impl ElfFile {
         if let Some(program) = self.go_program() {
             module = module.go_table(program.table().clone());
         }
+        module = self.text().into_iter().fold(module, ModuleBuilder::text);
         if let Some(address) = self.entry_point() {
             module = module.entry_point(address);
         }
@@ -98,6 +104,46 @@ impl ElfFile {
         handle.fill(Part::Main, self.module());
         handle.fill(Part::Debug, self.debug_module(debug_file));
         handle
+    }
+
+    /// Says why the file has no code at final addresses, and warns if it is cut short.
+    #[doc(hidden)]
+    pub fn check_linked(&self) -> Result<(), &'static str> {
+        self.check_whole().unwrap_or_else(|cut| self.warn(cut));
+        match self.layout().kind {
+            elf::ET_REL => Err("it is an object file: link it first, as with `cc -shared`"),
+            elf::ET_CORE => Err("it is a core dump, not a binary"),
+            _ if self.is_debug_only() => Err("it holds debug information but no code"),
+            _ => Ok(()),
+        }
+    }
+
+    /// The module addresses that hold instructions. Empty if that is not known.
+    fn text(&self) -> Vec<Range<u64>> {
+        let sections = self.layout().sections.iter().filter(|it| it.is_code());
+        let mut text: Vec<_> = sections.map(|section| section.range()).collect();
+        if text.len() > MAX_TEXT_SECTIONS {
+            text = text
+                .into_iter()
+                .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+                .into_iter()
+                .collect();
+        }
+        // With no section headers: a linker that puts code in one segment with the headers begins it
+        // with `.init`, and has the unwind tables after it.
+        let is_shared = self
+            .code_segments()
+            .iter()
+            .any(|&[offset, ..]| offset == self.layout().extent.start);
+        if text.is_empty() && is_shared {
+            let start = self.dynamic().get(elf::DT_INIT).unwrap_or(0);
+            let tables = self.layout().segments_of(elf::PT_GNU_EH_FRAME).next();
+            let end = tables
+                .map(|tables| tables.address)
+                .filter(|&end| end > start);
+            text.push(start..end.unwrap_or(u64::MAX));
+        }
+        text
     }
 
     /// Where a process starts. A library has an entry point too, but it is often just the first

@@ -181,7 +181,7 @@ fn a_section_that_was_not_decompressed_is_told_of() {
         "{}: cannot decompress .debug_frame: it expands beyond the limit",
         path.display()
     );
-    assert_eq!(Vec::from_iter(binaries.unread_sections()), [told]);
+    assert_eq!(binaries.warnings(), [told]);
 }
 
 #[test]

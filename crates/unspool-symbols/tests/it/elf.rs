@@ -106,6 +106,39 @@ fn among_aliases_the_choice_is_perfs() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn a_symbol_with_no_size_ends_at_the_next_entry_or_where_its_paths_do() {
+    // Only the names that begin with `kept` survive stripping.
+    let source = "\
+        .globl kept_a, kept_b, kept_c, kept_d
+        kept_a: jz 1f; ret; 1: nop; end_a: ret; .p2align 4
+        other_a: push %rbx; pop %rbx; ret
+        kept_b: call other_b; nop; end_b: nop
+        other_b: ret
+        kept_c: jmp *%rax; nop; end_c: ret
+        other_c: .cfi_startproc; ret; .cfi_endproc
+        kept_d: .cfi_startproc; ret; end_d: ret; .cfi_endproc
+        other_d: ret\n";
+    let build = Build::new(
+        source,
+        "cc -shared -nostdlib -x assembler a.c -o a.so; strip a.so -o stripped",
+    );
+    let (full, table) = (
+        build.open("a.so"),
+        SymbolTable::new(&build.open("stripped"), None),
+    );
+    for case in ["a", "b", "c", "d"] {
+        let name = |label| {
+            table
+                .lookup(address(&full, &format!("{label}_{case}")))
+                .map(|it| it.name())
+        };
+        assert_eq!(name("end"), Some(format!("kept_{case}").as_bytes()));
+        assert_eq!(name("other"), None, "{case}");
+    }
+}
+
+#[test]
 fn a_stripped_file_has_its_exports_and_with_its_debug_file_the_rest() {
     let build = Build::new(
         LIBRARY,

@@ -15,6 +15,7 @@ use crate::{Arch, Bytes};
 #[must_use]
 pub struct ModuleBuilder {
     segments: Vec<Segment>,
+    text: Vec<Range<u64>>,
     binary: Binary,
     eh_frame: Option<Section>,
     eh_frame_hdr: Option<Section>,
@@ -31,6 +32,7 @@ impl ModuleBuilder {
     pub(super) fn new(arch: Arch) -> Self {
         Self {
             segments: Vec::new(),
+            text: Vec::new(),
             binary: Binary::new(arch),
             eh_frame: None,
             eh_frame_hdr: None,
@@ -65,6 +67,13 @@ impl ModuleBuilder {
     /// Adds machine code. It lets the walk check return addresses, and go on where CFI is missing.
     pub fn code(mut self, module_address: u64, bytes: impl Into<Bytes>) -> Self {
         self.binary.code.push(Section::new(module_address, bytes));
+        self
+    }
+
+    /// Marks a part of the [`code`](Self::code) as instructions, where the rest is data: many linkers
+    /// put both in one segment. A [`RuleTable`](crate::RuleTable) then analyses only such parts.
+    pub fn text(mut self, module_addresses: Range<u64>) -> Self {
+        self.text.push(module_addresses);
         self
     }
 
@@ -202,6 +211,10 @@ impl ModuleBuilder {
             same
         });
         binary.functions.shrink_to_fit();
-        Module(Arc::new(Contents { segments, binary }))
+        Module(Arc::new(Contents {
+            segments,
+            text: self.text,
+            binary,
+        }))
     }
 }

@@ -22,6 +22,8 @@ use crate::sources::{Binary, Image};
 use crate::support::overlap;
 use crate::{Arch, Bytes};
 
+const ALL: Range<u64> = 0..u64::MAX;
+
 /// One binary's unwind data, code, function starts and entry point.
 ///
 /// A module is immutable and has no load address, so every process that maps the binary shares it.
@@ -33,6 +35,8 @@ pub struct Module(Arc<Contents>);
 struct Contents {
     /// The executable ones first.
     segments: Vec<Segment>,
+    /// The parts of the code that are instructions. Empty if all of it may be.
+    text: Vec<Range<u64>>,
     binary: Binary,
 }
 
@@ -94,6 +98,18 @@ impl Module {
             }
         }
         around
+    }
+
+    /// The module addresses that hold instructions, in no order.
+    pub(crate) fn text(&self) -> impl Iterator<Item = Range<u64>> {
+        let code = self.0.binary.code.iter();
+        let code = code.map(|it| it.address..it.address.saturating_add(it.bytes.len() as u64));
+        let text = if self.0.text.is_empty() {
+            &[ALL][..]
+        } else {
+            &self.0.text
+        };
+        code.flat_map(move |code| text.iter().map(move |text| overlap(text, &code)))
     }
 
     /// The module address at which this byte of the file is loaded.

@@ -18,6 +18,7 @@ mod edges;
 mod explore;
 mod framed;
 pub(crate) mod ir;
+pub(crate) mod linear;
 #[cfg(all(test, feature = "code-analysis"))]
 mod oracle;
 mod other_stack;
@@ -36,6 +37,7 @@ mod switch;
 #[rustfmt::skip] // A line of code to a function reads better than a line to an instruction.
 mod tests;
 mod value;
+pub(crate) mod verify;
 #[cfg(feature = "analysis-x86")]
 mod x86;
 

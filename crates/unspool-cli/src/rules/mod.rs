@@ -1,0 +1,118 @@
+//! `unspool rules`.
+
+mod print;
+mod subject;
+
+use std::io::{self, BufWriter, Write};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueHint};
+use unspool::{Options, RuleTable};
+
+use self::print::Printer;
+use self::subject::Subject;
+use crate::input::Lookup;
+use crate::output::is_closed_pipe;
+
+const EXAMPLES: &str = "\
+Examples:
+  unspool rules libwork.so                     Every row, also for code that has no CFI
+  unspool rules libwork.so --function decode
+  unspool rules libwork.so --json
+  unspool rules --check libwork.so             Exit with 1 if the CFI and the code disagree";
+
+/// Print a binary's unwind rules, or check its CFI against its code
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Rules {
+    /// A program or a shared library
+    #[arg(value_hint = ValueHint::FilePath)]
+    file: PathBuf,
+    /// Only this function, by its stored or its demangled name
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
+    /// List the instructions where the CFI and the code disagree, and exit with 1 if there are any
+    #[arg(long)]
+    check: bool,
+    /// Replace false CFI in the table even if the binary has over 8 MiB of code, which is slow
+    #[arg(long, conflicts_with = "check")]
+    verify: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    lookup: Lookup,
+}
+
+impl Rules {
+    pub fn run(&self) -> Result<()> {
+        let subject = subject::open(&self.file, &self.lookup)?;
+        let path = self.file.display();
+        let ranges = match &self.function {
+            Some(name) => subject.ranges_of(name),
+            None => std::iter::once(0..u64::MAX).collect(),
+        };
+        let name = self.function.as_deref().unwrap_or_default();
+        ensure!(
+            !ranges.is_empty(),
+            "{path}: it has no function called {name}"
+        );
+
+        let out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+        let (mut printer, mut found) = (Printer::new(out, self.json), 0);
+        let printed = if self.check {
+            check(&*subject, &ranges, &mut printer, &mut found)
+        } else {
+            list(&*subject, &ranges, self.verify, &mut printer)
+        };
+        let printed = printed.context("cannot write to standard output");
+        subject.report_problems();
+        // A reader that has left does not make the CFI true.
+        if printed.as_ref().err().is_none_or(is_closed_pipe) {
+            ensure!(found == 0, "{path}: the CFI and the code disagree");
+        }
+        printed
+    }
+}
+
+fn table(subject: &dyn Subject, range: &Range<u64>) -> RuleTable {
+    RuleTable::new(subject.handle(), &Options::new()).within(range.clone())
+}
+
+fn list(
+    subject: &dyn Subject,
+    ranges: &[Range<u64>],
+    verify: bool,
+    printer: &mut Printer<impl Write>,
+) -> io::Result<()> {
+    printer.begin(subject.arch(), "rows")?;
+    let tables = ranges.iter().map(|range| table(subject, range));
+    let mut rows = tables.flat_map(|table| if verify { table.verified(true) } else { table });
+    rows.try_for_each(|row| printer.row(&row))?;
+    printer.end(None)
+}
+
+fn check(
+    subject: &dyn Subject,
+    ranges: &[Range<u64>],
+    printer: &mut Printer<impl Write>,
+    found: &mut u64,
+) -> io::Result<()> {
+    printer.begin(subject.arch(), "disagreements")?;
+    let mut totals = print::Totals::default();
+    for range in ranges {
+        let (mut disagreements, mut last) = (table(subject, range).disagreements(), None);
+        for disagreement in &mut disagreements {
+            *found += 1;
+            let function = Some(disagreement.function());
+            totals.false_functions += u64::from(std::mem::replace(&mut last, function) != function);
+            printer.disagreement(&disagreement, subject.name_at(disagreement.address()))?;
+        }
+        totals.functions += disagreements.functions_checked();
+        totals.instructions += disagreements.instructions_checked();
+    }
+    totals.false_instructions = *found;
+    printer.end(Some(totals))
+}

@@ -1,0 +1,163 @@
+//! `unspool rules`, on x86-64 assembly.
+#![cfg(target_arch = "x86_64")]
+
+use serde_json::{Value, json};
+
+use crate::Folder;
+
+/// Links a library of these functions, each a name and its lines. `cfi` stands for the directives
+/// that begin and end an FDE.
+fn library(functions: &[(&str, &str)]) -> Folder {
+    let text = functions.iter().map(|(name, body)| {
+        let body = match body.strip_prefix("cfi;") {
+            Some(body) => format!(".cfi_startproc; {body}; .cfi_endproc"),
+            None => body.to_string(),
+        };
+        format!(".p2align 4; .type {name}, @function; {name}: {body}; .size {name}, .-{name}\n")
+    });
+    let folder = Folder::new();
+    std::fs::write(folder.path("a.s"), String::from_iter(text)).unwrap();
+    folder.ok("cc -shared -nostdlib a.s -o a.so");
+    folder
+}
+
+const PUSH: &str = "push %rbx; .cfi_adjust_cfa_offset 8";
+const POP: &str = "pop %rbx; .cfi_adjust_cfa_offset -8";
+
+/// The lines of a command's output, without their addresses.
+fn lines(text: &str) -> Vec<&str> {
+    let rest = text.lines().filter_map(|line| line.split_once(' '));
+    rest.map(|(_, rest)| rest).collect()
+}
+
+#[test]
+fn a_function_has_rows_with_or_without_cfi() {
+    let folder = library(&[
+        (
+            "described",
+            &format!("cfi; {PUSH}; nop; call *%rdi; {POP}; ret"),
+        ),
+        (
+            "_ZN4bare6framedEv",
+            "push %rbp; mov %rsp, %rbp; call *%rdi; pop %rbp; ret",
+        ),
+        (
+            "computed",
+            "cfi; .cfi_escape 0x0f, 4, 0x77, 0, 0x06, 0x06; ret",
+        ),
+        ("start", "cfi; .cfi_undefined rip; call *%rdi; hlt"),
+    ]);
+    let rows = |name| folder.ok(&format!("unspool rules a.so --function {name}"));
+    let [entry, pushed] = [
+        "cfi    cfa=rsp+8 ra=[cfa-8]",
+        "cfi    cfa=rsp+16 ra=[cfa-8]",
+    ];
+    assert_eq!(lines(&rows("described")), [entry, pushed, entry]);
+    let framed = rows("bare::framed");
+    assert!(
+        lines(&framed).contains(&"code   cfa=rbp+16 ra=[cfa-8] rbp=[cfa-16]"),
+        "{framed}"
+    );
+    assert_eq!(lines(&rows("computed")), ["cfi    full_walk"]);
+    assert_eq!(lines(&rows("start")), ["cfi    root"]);
+    assert!(
+        folder
+            .fails("unspool rules a.so --function absent")
+            .contains("no function called absent")
+    );
+
+    let table: Value = serde_json::from_str(&folder.ok("unspool rules a.so --json")).unwrap();
+    let rows = table["rows"].as_array().unwrap();
+    assert_eq!(rows.len(), folder.ok("unspool rules a.so").lines().count());
+    assert_eq!(
+        rows[1]["cfa"],
+        json!({"base": 7, "offset": 16, "load": false, "addend": 0})
+    );
+    assert_eq!(
+        rows[1]["ra"],
+        json!({"base": "cfa", "offset": -8, "load": true, "addend": 0})
+    );
+    assert_eq!(rows[1]["start"], rows[0]["end"]);
+}
+
+#[test]
+fn the_check_names_each_false_instruction_and_fails() {
+    let folder = library(&[
+        ("no_rows", "cfi; push %rbx; nop; pop %rbx; ret"),
+        (
+            "late_row",
+            "cfi; push %rbx; xor %eax, %eax; .cfi_adjust_cfa_offset 8; pop %rbx; .cfi_adjust_cfa_offset -8; ret",
+        ),
+        (
+            "no_restore",
+            &format!("cfi; {PUSH}; jz 1f; {POP}; ret; 1: pop %rbx; ret"),
+        ),
+        (
+            "lost_fp",
+            "cfi; mov %rbp, %r11; xor %ebp, %ebp; mov %r11, %rbp; ret",
+        ),
+        (
+            "wrong_slot",
+            "cfi; push %rbp; .cfi_adjust_cfa_offset 8; .cfi_offset rbp, -8; hlt",
+        ),
+        ("aligned", "cfi; and $-32, %rsp; hlt"),
+        ("case", "cfi; jmp *%rdi; .cfi_adjust_cfa_offset 8; ret"),
+    ]);
+    let ran = folder.shell("unspool rules --check a.so");
+    assert_eq!(ran.code, Some(1));
+    let found = lines(&ran.out);
+    let places: Vec<_> = found
+        .iter()
+        .filter_map(|line| Some(line.split_once(':')?.0))
+        .collect();
+    let expected = "no_rows+0x1 no_rows+0x2 late_row+0x1 no_restore+0x5 lost_fp+0x5 wrong_slot+0x1 aligned+0x4 case+0x2";
+    assert_eq!(places.join(" "), expected);
+    assert_eq!(
+        found[0],
+        "no_rows+0x1: the table has cfa=rsp+8 ra=[cfa-8], but the code has cfa=rsp+16 ra=[cfa-8]"
+    );
+
+    let ran = folder.shell("unspool rules --check --json --function late_row a.so");
+    let report: Value = serde_json::from_str(&ran.out).unwrap();
+    assert_eq!(report["disagreements"][0]["code"], "cfa=rsp+16 ra=[cfa-8]");
+    assert_eq!(
+        (ran.code, &report["functions_checked"]),
+        (Some(1), &json!(1))
+    );
+}
+
+#[test]
+fn true_cfi_passes_the_check() {
+    let folder = library(&[
+        (
+            "no_return",
+            &format!("cfi; jz 1f; {PUSH}; call *%rdi; nop; .cfi_adjust_cfa_offset -8; 1: ret"),
+        ),
+        (
+            "landing_pad",
+            &format!("cfi; nop; .cfi_adjust_cfa_offset 8; {POP}; ret"),
+        ),
+        ("jump_by_return", &format!("cfi; {PUSH}; ret")),
+    ]);
+    assert!(folder.ok("unspool rules --check a.so").starts_with("0 of "));
+    assert!(
+        folder
+            .ok("unspool rules --check bin/demo")
+            .starts_with("0 of ")
+    );
+}
+
+#[test]
+fn a_file_with_no_linked_code_says_so() {
+    let folder = library(&[("f", "ret")]);
+    assert!(
+        folder
+            .fails("cc -c a.s; unspool rules a.o")
+            .contains("a.o: it is an object file")
+    );
+    assert!(
+        folder
+            .fails("unspool rules a.s")
+            .contains("a.s: not an ELF file")
+    );
+}

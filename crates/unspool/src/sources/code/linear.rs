@@ -1,0 +1,194 @@
+//! Reads code by its layout: one instruction after another, and how far a function reaches.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::ir::{Flow, Instruction, Op, Position};
+use super::{Program, start};
+use crate::CodeAddress;
+use crate::sources::Image;
+
+/// How an instruction lies among its neighbours.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Shape {
+    pub end: u64,
+    pub is_valid: bool,
+    pub is_nop: bool,
+    pub is_call: bool,
+    pub is_system_call: bool,
+    /// The registers that it may write, a bit for each.
+    pub writes: u64,
+    /// Whether it may store a general register.
+    pub stores: bool,
+    /// Whether control can go on to the next instruction.
+    pub runs_on: bool,
+    /// If these bytes may also be what linkers put between functions, where that would end.
+    pub fill_end: Option<u64>,
+}
+
+impl Shape {
+    /// For bytes that no path runs into: where they end, if they are only padding.
+    fn padding_end(self) -> Option<u64> {
+        self.fill_end.or(self.is_nop.then_some(self.end))
+    }
+}
+
+/// The instruction at a module address. Where ARM code may be in either state, it is the shorter.
+pub(crate) fn shape(image: Image<'_>, address: u64) -> Shape {
+    let program = Program::new(image);
+    let unit = program.map_or(1, |program| u64::from(program.isa.alignment));
+    let mut shape = Shape {
+        end: (address | (unit - 1)).saturating_add(1),
+        ..Shape::default()
+    };
+    let Some(program) = program else { return shape };
+    shape.fill_end = is_fill(program, address).then_some(shape.end);
+    let mut instruction = Instruction::new();
+    program.running_at(CodeAddress::Exact(address), &mut |at| {
+        if !program.decode(at, &mut instruction) {
+            return;
+        }
+        let Instruction { flow, next, .. } = instruction;
+        let is_first = !core::mem::replace(&mut shape.is_valid, true);
+        shape.is_nop = flow == Flow::Padding && (is_first || shape.is_nop);
+        shape.is_system_call |= matches!(flow, Flow::SystemCall(_));
+        shape.writes |= if is_first { 0 } else { u64::MAX };
+        for op in instruction.ops() {
+            shape.writes |= op.writes();
+            shape.stores |= matches!(op, Op::Store { from: Some(_), .. });
+        }
+        shape.runs_on |= runs_on(&instruction);
+        if is_first || next.address < shape.end {
+            shape.end = next.address;
+            shape.is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+        }
+    });
+    shape
+}
+
+/// Linkers fill the space between functions with zeros, or with a trap: `int3`, or lld's `0xd4` on ARM.
+fn is_fill(program: Program<'_>, address: u64) -> bool {
+    let code = program.image.code(address);
+    if program.image.arch().is_x86() {
+        // One zero can also begin an `add`.
+        let is_last = address.wrapping_add(1).is_multiple_of(4);
+        return matches!(code, [0xcc, ..] | [0, 0, ..]) || is_last && code.first() == Some(&0);
+    }
+    let unit = code.get(..program.isa.alignment.into());
+    unit.is_some_and(|unit| {
+        [0, 0xd4]
+            .iter()
+            .any(|fill| unit.iter().all(|byte| byte == fill))
+    })
+}
+
+/// The end of the padding at an address, or else of the instruction.
+pub(super) fn skip(image: Image<'_>, address: u64) -> Result<u64, u64> {
+    let shape = shape(image, address);
+    shape.padding_end().ok_or(shape.end)
+}
+
+pub(super) fn runs_on(instruction: &Instruction) -> bool {
+    let leaves = matches!(
+        instruction.flow,
+        Flow::Jump(_) | Flow::JumpTo(_) | Flow::TailCall | Flow::Return { .. } | Flow::Stop
+    );
+    !leaves || instruction.guard.is_some()
+}
+
+/// The first address in `bounds` that belongs to another function than the one at its start: code that
+/// this one calls, or that none of its paths leads to. `None` if the code shows no such place.
+pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> {
+    /// How much code is read.
+    const MAX_SIZE: usize = 1 << 20;
+    let program = Program::new(image)?;
+    let size = usize::try_from(bounds.end.checked_sub(bounds.start)?).unwrap_or(MAX_SIZE);
+    let mut reach = Reach {
+        program,
+        start: bounds.start,
+        reached: vec![false; size.min(MAX_SIZE).min(image.code(bounds.start).len())],
+        first_callee: u64::MAX,
+        dispatches: false,
+    };
+    let mut address = bounds.start;
+    reach.flood(only_position(program, address)?)?;
+    while let Some(&is_reached) = reach.reached.get((address - bounds.start) as usize) {
+        if address >= reach.first_callee {
+            return Some(reach.first_callee);
+        }
+        if is_reached {
+            address += 1;
+            continue;
+        }
+        let end = match skip(image, address) {
+            Ok(end) => {
+                address = end;
+                continue;
+            }
+            Err(end) => end,
+        };
+        // After a computed jump it may be a case of a switch, and ARM has constants among its code.
+        // There, only a direct call shows that it is a function.
+        let may_be_own = reach.dispatches || image.arch() == crate::Arch::Arm;
+        let position = only_position(program, address);
+        let is_aligned =
+            !image.arch().is_x86() || address.is_multiple_of(start::FUNCTION_ALIGNMENT);
+        if !may_be_own || position.is_some_and(|at| is_aligned && start::is_called(program, at)) {
+            return Some(address);
+        }
+        if position
+            .and_then(|position| reach.flood(position))
+            .is_none()
+        {
+            address = end;
+        }
+    }
+    None
+}
+
+/// The position of the instruction at an address, if its mode is certain.
+pub(super) fn only_position(program: Program<'_>, address: u64) -> Option<Position> {
+    let (mut position, mut count) = (None, 0);
+    program.running_at(CodeAddress::Exact(address), &mut |at| {
+        (position, count) = (Some(at), count + 1);
+    });
+    position.filter(|_| count == 1)
+}
+
+/// The bytes that a function's paths run through.
+struct Reach<'a> {
+    program: Program<'a>,
+    start: u64,
+    reached: Vec<bool>,
+    /// The lowest target of a call after the start.
+    first_callee: u64,
+    dispatches: bool,
+}
+
+impl Reach<'_> {
+    /// `None` if a path meets something that is no instruction.
+    fn flood(&mut self, from: Position) -> Option<()> {
+        let (mut pending, mut instruction) = (vec![from], Instruction::new());
+        while let Some(at) = pending.pop() {
+            let offset = usize::try_from(at.address.wrapping_sub(self.start)).ok();
+            let rest = offset.and_then(|offset| self.reached.get_mut(offset..));
+            let Some(rest @ [false, ..]) = rest else {
+                continue;
+            };
+            self.program.decode(at, &mut instruction).then_some(())?;
+            let length = (instruction.next.address - at.address) as usize;
+            rest.iter_mut().take(length).for_each(|byte| *byte = true);
+            pending.extend(runs_on(&instruction).then_some(instruction.next));
+            match instruction.flow {
+                Flow::Jump(to) | Flow::Branch(_, to) => pending.push(to),
+                Flow::Call(to) if to.address > instruction.next.address => {
+                    self.first_callee = self.first_callee.min(to.address);
+                }
+                Flow::JumpTo(_) => self.dispatches = true,
+                _ => {}
+            }
+        }
+        Some(())
+    }
+}

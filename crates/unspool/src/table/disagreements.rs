@@ -1,0 +1,195 @@
+//! The instructions at which a module's tables are false.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::{self, Vec};
+use core::fmt;
+use core::ops::Range;
+
+use super::corrections::FalseRow;
+use super::layout::{Stride, coverage};
+use super::row::write_equations;
+use crate::rule::{CodeAddress, ShortRule};
+use crate::sources::code::verify::{Finding, verify};
+use crate::sources::{Coverage, Image, Scratch, Validity};
+use crate::{Arch, ModuleHandle, Options, Part};
+
+/// An instruction at which a table gives another CFA, return address or frame pointer than the code
+/// that leads there has made. It prints as what each of the two says.
+#[derive(Clone, Debug)]
+pub struct Disagreement {
+    arch: Arch,
+    function: u64,
+    finding: Finding,
+}
+
+impl Disagreement {
+    /// The module address of the instruction.
+    pub fn address(&self) -> u64 {
+        self.finding.address
+    }
+
+    /// The module address at which the table's entry starts.
+    pub fn function(&self) -> u64 {
+        self.function
+    }
+
+    /// What the table says, as equations.
+    pub fn by_table(&self) -> impl fmt::Display {
+        Columns(self.arch, self.finding.table)
+    }
+
+    /// What the code says. `None` if it has left the CFA in no register.
+    pub fn by_code(&self) -> Option<impl fmt::Display> {
+        self.finding.code.map(|rule| Columns(self.arch, rule))
+    }
+}
+
+impl fmt::Display for Disagreement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the table has {}, but the code ", self.by_table())?;
+        match self.by_code() {
+            Some(rule) => write!(f, "has {rule}"),
+            None => f.write_str("has changed the register of the CFA"),
+        }
+    }
+}
+
+struct Columns(Arch, ShortRule);
+
+impl fmt::Display for Columns {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(arch, rule) = *self;
+        write_equations(f, arch, rule.cfa, rule.return_address, rule.fp)
+    }
+}
+
+/// The iterator of [`RuleTable::disagreements`](super::RuleTable::disagreements), by rising address.
+pub struct Disagreements {
+    handle: ModuleHandle,
+    scratch: Scratch,
+    wanted: Range<u64>,
+    /// The first address whose entry has not been checked.
+    address: u64,
+    found: vec::IntoIter<Disagreement>,
+    checked: (u64, u64),
+}
+
+impl Disagreements {
+    pub(super) fn new(handle: ModuleHandle, wanted: Range<u64>) -> Self {
+        Self {
+            handle,
+            scratch: Scratch::new(&Options::new().code_analysis(false)),
+            address: wanted.start,
+            wanted,
+            found: Vec::new().into_iter(),
+            checked: (0, 0),
+        }
+    }
+
+    /// How many entries of the tables have been checked so far.
+    pub fn functions_checked(&self) -> u64 {
+        self.checked.0
+    }
+
+    /// How many instructions have.
+    pub fn instructions_checked(&self) -> u64 {
+        self.checked.1
+    }
+}
+
+impl Iterator for Disagreements {
+    type Item = Disagreement;
+
+    fn next(&mut self) -> Option<Disagreement> {
+        let main = self.handle.get(Part::Main).flatten()?;
+        let image = main.with_debug(self.handle.get(Part::Debug).flatten());
+        loop {
+            if let Some(found) = self.found.find(|it| self.wanted.contains(&it.address())) {
+                return Some(found);
+            }
+            let from = Some(self.address).filter(|&from| from < self.wanted.end)?;
+            let coverage = coverage(image, from);
+            self.address = coverage.clone().range().end.max(from + 1);
+            let Coverage::Function(entry) = coverage else {
+                continue;
+            };
+            let (findings, instructions) = check(image, &mut self.scratch, &entry);
+            self.checked = (
+                self.checked.0 + u64::from(instructions > 0),
+                self.checked.1 + instructions,
+            );
+            let (arch, function) = (image.arch(), entry.start);
+            let findings = findings
+                .into_iter()
+                .filter(|finding| finding.address >= from);
+            let found = findings.map(|finding| Disagreement {
+                arch,
+                function,
+                finding,
+            });
+            self.found = found.collect::<Vec<_>>().into_iter();
+        }
+    }
+}
+
+impl fmt::Debug for Disagreements {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Disagreements(at {:#x})", self.address)
+    }
+}
+
+fn check(image: Image<'_>, scratch: &mut Scratch, entry: &Range<u64>) -> (Vec<Finding>, u64) {
+    let known = BTreeMap::new();
+    let mut rows = Rows {
+        image,
+        scratch,
+        known,
+    };
+    verify(image, entry.clone(), &mut |at| rows.at(at))
+}
+
+/// The instructions of an entry whose rows are false, by rising address.
+pub(super) fn false_rows(
+    image: Image<'_>,
+    scratch: &mut Scratch,
+    entry: &Range<u64>,
+) -> impl Iterator<Item = FalseRow> {
+    let findings = check(image, scratch, entry).0.into_iter();
+    findings.map(
+        move |Finding {
+                  address,
+                  table,
+                  code,
+              }| FalseRow {
+            instruction: address..Stride::at(image, address).end,
+            table,
+            code,
+        },
+    )
+}
+
+/// The rows of one entry as they are written, before any quirk mends them.
+struct Rows<'a> {
+    image: Image<'a>,
+    scratch: &'a mut Scratch,
+    /// By their end.
+    known: BTreeMap<u64, (u64, Option<ShortRule>)>,
+}
+
+impl Rows<'_> {
+    fn at(&mut self, address: u64) -> Option<ShortRule> {
+        match self.known.range(address.checked_add(1)?..).next() {
+            Some((_, &(start, rule))) if start <= address => return rule,
+            _ => {}
+        }
+        let row = self
+            .image
+            .row::<ShortRule>(self.scratch, CodeAddress::Exact(address))?;
+        // A table that claims to hold only at calls is not false elsewhere.
+        let rule = row.rule.ok().filter(|_| row.validity != Validity::AtCalls);
+        if row.range.contains(&address) {
+            self.known.insert(row.range.end, (row.range.start, rule));
+        }
+        rule
+    }
+}

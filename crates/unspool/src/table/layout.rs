@@ -1,0 +1,102 @@
+//! Where a module's code lies, and how it divides into entries and instructions.
+
+use core::ops::Range;
+
+use crate::Module;
+#[cfg(feature = "analysis")]
+use crate::sources::code::linear;
+use crate::sources::{Coverage, Image, Source};
+use crate::support::overlap;
+
+/// One instruction, as far as a sweep needs it.
+#[derive(Clone, Copy)]
+pub(super) struct Stride {
+    pub end: u64,
+    pub is_valid: bool,
+    pub is_nop: bool,
+    pub is_system_call: bool,
+    /// The registers that it may write, a bit for each.
+    pub writes: u64,
+    /// Whether it may store a general register.
+    pub stores: bool,
+    /// Whether the instruction after it is sure to be run too, unless it branches.
+    pub falls_through: bool,
+    /// If it is a call, its return address with the state bits.
+    pub returns_to: Option<u64>,
+    /// If these bytes may also be what linkers put between functions, where that would end.
+    pub fill_end: Option<u64>,
+}
+
+impl Stride {
+    #[cfg(feature = "analysis")]
+    pub fn at(image: Image<'_>, address: u64) -> Self {
+        let shape = linear::shape(image, address);
+        let returns_to = return_address(image, shape.end).filter(|_| shape.is_call);
+        Self {
+            end: shape.end,
+            is_valid: shape.is_valid,
+            is_nop: shape.is_nop,
+            is_system_call: shape.is_system_call,
+            writes: shape.writes,
+            stores: shape.stores,
+            falls_through: shape.runs_on && !shape.is_call,
+            returns_to,
+            fill_end: shape.fill_end,
+        }
+    }
+
+    /// With no decoder, each byte may begin an instruction or end a call.
+    #[cfg(not(feature = "analysis"))]
+    pub fn at(image: Image<'_>, address: u64) -> Self {
+        let is_x86 = image.arch().is_x86();
+        let end = (address | u64::from(!is_x86)).saturating_add(1);
+        Self {
+            end,
+            is_valid: true,
+            is_nop: false,
+            is_system_call: false,
+            writes: u64::MAX,
+            stores: true,
+            falls_through: true,
+            returns_to: return_address(image, end).filter(|_| !is_x86),
+            fill_end: None,
+        }
+    }
+}
+
+fn return_address(image: Image<'_>, end: u64) -> Option<u64> {
+    let addresses = [end | image.arch().facts().state_bits, end];
+    addresses
+        .into_iter()
+        .find(|&address| image.follows_call(address))
+}
+
+/// The entry that holds an address, or else the gap that all the tables leave around it.
+pub(super) fn coverage(image: Image<'_>, address: u64) -> Coverage {
+    let mut gap = 0..u64::MAX;
+    for table in image.tables() {
+        match table.function(image, address) {
+            Coverage::Gap(own) => gap = overlap(&gap, &own),
+            entry => return entry,
+        }
+    }
+    Coverage::Gap(gap)
+}
+
+/// The start of the first symbol after an address.
+pub(super) fn next_symbol(image: Image<'_>, address: u64) -> u64 {
+    let start = |function: &crate::Function| function.address & !image.arch().facts().state_bits;
+    let functions = image.functions();
+    let next = functions.get(functions.partition_point(|it| start(it) <= address));
+    next.map_or(u64::MAX, start)
+}
+
+/// The first run of instructions that holds an address or lies after it.
+pub(super) fn text_from(module: &Module, address: u64) -> Range<u64> {
+    let later = module
+        .text()
+        .filter(|text| text.end > address && !text.is_empty());
+    later
+        .min_by_key(|text| text.start)
+        .unwrap_or(u64::MAX..u64::MAX)
+}

@@ -1,0 +1,165 @@
+//! A module's whole table of rules, for unwinders that cannot call this one: the lookup, run from
+//! end to end. Nothing is decided here but where to ask, and how to say the answer.
+
+mod context;
+mod corrections;
+#[cfg(feature = "analysis")]
+mod disagreements;
+mod layout;
+mod row;
+mod sweep;
+
+use alloc::collections::VecDeque;
+use core::fmt;
+use core::ops::Range;
+
+use context::Context;
+use corrections::Corrections;
+#[cfg(feature = "analysis")]
+pub use disagreements::{Disagreement, Disagreements};
+pub use row::{Action, Base, Formula, Formulas, TableRow};
+use sweep::Sweep;
+
+use crate::lookup::Lookup;
+use crate::sources::{Coverage, Scratch};
+use crate::support::overlap;
+use crate::{Module, ModuleHandle, Options, Part};
+
+/// The code of a module whose CFI is checked without being asked. That takes about a second.
+const MAX_VERIFIED: u64 = 8 << 20;
+
+/// Every rule of a module, by rising module address, with equal neighbours merged.
+///
+/// It is meant for unwinders that run elsewhere, such as in eBPF. The rows are those that a walk
+/// would use, so code without CFI has them too. Each is worked out as the iterator reaches it.
+///
+/// Look a sampled pc up as it is, and a return address minus one. An address in no row is no code.
+///
+/// ```
+/// use unspool::{Arch, Module, Options, RuleTable};
+///
+/// let code = vec![0x53, 0x5b, 0xc3]; // push rbx; pop rbx; ret
+/// let module = Module::builder(Arch::X86_64).code(0x1000, code).build();
+/// let rows = RuleTable::new(module, &Options::new());
+/// let rows: Vec<_> = rows.map(|row| format!("{:x?} {row}", row.range())).collect();
+/// # #[cfg(feature = "code-analysis")]
+/// assert_eq!(rows, [
+///     "1000..1001 cfa=rsp+8 ra=[cfa-8]",
+///     "1001..1002 cfa=rsp+16 ra=[cfa-8]",
+///     "1002..1003 cfa=rsp+8 ra=[cfa-8]",
+/// ]);
+/// ```
+pub struct RuleTable {
+    handle: ModuleHandle,
+    lookup: Lookup,
+    scratch: Scratch,
+    wanted: Range<u64>,
+    sweep: Sweep,
+    corrections: Corrections,
+    /// The rows that have been found. The last may still grow or shrink.
+    rows: VecDeque<TableRow>,
+}
+
+impl RuleTable {
+    /// The table of a [`Module`], or of a [`ModuleHandle`] with its debug part. A part that has not
+    /// been filled counts as absent.
+    pub fn new(module: impl Into<ModuleHandle>, options: &Options) -> Self {
+        let (given, handle) = (module.into(), ModuleHandle::new());
+        for part in [Part::Main, Part::Debug] {
+            handle.fill(part, given.get(part).flatten().cloned());
+        }
+        let size = given.get(Part::Main).flatten().map_or(0, |main| {
+            let sizes = main.text().map(|text| text.end.saturating_sub(text.start));
+            sizes.fold(0, u64::saturating_add)
+        });
+        Self {
+            corrections: Corrections::new(options.code_analysis && size <= MAX_VERIFIED),
+            handle,
+            lookup: Lookup::new(options),
+            scratch: Scratch::new(&Options::new().code_analysis(false)),
+            wanted: 0..u64::MAX,
+            sweep: Sweep::starting_at(0),
+            rows: VecDeque::new(),
+        }
+    }
+
+    /// Whether to check CFI against the code, and replace the rows that are false. That takes several
+    /// times as long as reading it, so by default it is done for modules with up to 8 MiB of code.
+    #[must_use]
+    pub fn verified(mut self, on: bool) -> Self {
+        self.corrections = Corrections::new(on);
+        self
+    }
+
+    /// Starts again, and gives only the rows of these module addresses. The first must be that of an
+    /// instruction, with no state bits.
+    #[must_use]
+    pub fn within(mut self, module_addresses: Range<u64>) -> Self {
+        self.sweep = Sweep::starting_at(module_addresses.start);
+        self.wanted = module_addresses;
+        self.rows.clear();
+        self
+    }
+
+    /// The instructions at which the module's unwind tables and its code disagree.
+    #[cfg(feature = "analysis")]
+    pub fn disagreements(self) -> Disagreements {
+        Disagreements::new(self.handle, self.wanted)
+    }
+}
+
+impl Iterator for RuleTable {
+    type Item = TableRow;
+
+    fn next(&mut self) -> Option<TableRow> {
+        let main = self.handle.get(Part::Main).flatten()?;
+        let image = main.with_debug(self.handle.get(Part::Debug).flatten());
+        loop {
+            // A new row can take the last byte of the one before, and then join the one before that.
+            while self.rows.len() < 3 && self.sweep.address() < self.wanted.end {
+                self.sweep.advance(&mut Context {
+                    handle: &self.handle,
+                    main,
+                    image,
+                    lookup: &mut self.lookup,
+                    scratch: &mut self.scratch,
+                    corrections: &mut self.corrections,
+                    rows: &mut self.rows,
+                });
+            }
+            let mut row = self.rows.pop_front()?;
+            row.range = overlap(&row.range, &self.wanted);
+            if !row.range.is_empty() {
+                return Some(row);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for RuleTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RuleTable")
+            .field("wanted", &self.wanted)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Where the function that starts at a module address ends, if its unwind entry, the next one or
+/// the code shows that before `limit`. It is for symbols that have no size.
+pub fn function_end(module: &Module, start: u64, limit: u64) -> u64 {
+    let image = module.image();
+    let (entry_end, next_entry) = match layout::coverage(image, start) {
+        // Assembly may go on after its entry has ended, as `clone` does.
+        Coverage::Function(entry) => match layout::coverage(image, entry.end) {
+            Coverage::Function(_) => (entry.end, entry.end),
+            Coverage::Gap(gap) => (entry.end, gap.end),
+        },
+        Coverage::Gap(gap) => (start, gap.end),
+    };
+    let limit = limit.min(next_entry);
+    #[cfg(feature = "analysis")]
+    let by_code = crate::sources::code::linear::function_end(image, start..limit);
+    #[cfg(not(feature = "analysis"))]
+    let by_code = None::<u64>;
+    by_code.map_or(limit, |end| end.max(entry_end).min(limit))
+}
