@@ -133,6 +133,11 @@ impl ForeignFile {
         either!(&self.0, file => file.handle())
     }
 
+    /// The name and the module addresses of each function, by rising address.
+    pub fn symbols(&self) -> Vec<(&[u8], Range<u64>)> {
+        either!(&self.0, file => file.symbols().iter().map(|it| (it.name(), it.range())).collect())
+    }
+
     /// The name and the module addresses of the function that holds a module address.
     pub fn symbol_at(&self, module_address: u64) -> Option<(&[u8], Range<u64>)> {
         either!(&self.0, file => file.symbol_at(module_address).map(|it| (it.name(), it.range())))

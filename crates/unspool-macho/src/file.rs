@@ -150,6 +150,9 @@ impl MachOFile {
         {
             module = module.stubs(section.range());
         }
+        for section in commands.sections.iter().filter(|section| section.is_code) {
+            module = module.text(section.range());
+        }
         if let Some(section) = commands.section("__eh_frame") {
             module = module.eh_frame(section.address, section.bytes.clone());
         }

@@ -1,5 +1,6 @@
 //! `unspool rules`.
 
+mod foreign;
 mod print;
 mod subject;
 
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
-use unspool::{Options, RuleTable};
+use unspool::{Arch, Options, RuleTable};
 
 use self::print::Printer;
 use self::subject::Subject;
@@ -27,7 +28,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Rules {
-    /// A program or a shared library
+    /// A program or a shared library: ELF, PE or Mach-O
     #[arg(value_hint = ValueHint::FilePath)]
     file: PathBuf,
     /// Only this function, by its stored or its demangled name
@@ -39,6 +40,9 @@ pub struct Rules {
     /// Replace false CFI in the table even if the binary has over 8 MiB of code, which is slow
     #[arg(long, conflicts_with = "check")]
     verify: bool,
+    /// The architecture to take from a universal Mach-O file: x86_64 or arm64
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| Arch::from_name(name).ok_or("no such architecture"))]
+    arch: Option<Arch>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -48,7 +52,7 @@ pub struct Rules {
 
 impl Rules {
     pub fn run(&self) -> Result<()> {
-        let subject = subject::open(&self.file, &self.lookup)?;
+        let subject = subject::open(&self.file, self.arch, &self.lookup)?;
         let path = self.file.display();
         let ranges = match &self.function {
             Some(name) => subject.ranges_of(name),

@@ -9,6 +9,7 @@ use unspool::{Arch, ModuleHandle};
 use unspool_elf::{ElfFile, Finder, Identity, SymbolKind};
 use unspool_symbols::{SymbolTable, demangle};
 
+use super::foreign::Foreign;
 use crate::input::Lookup;
 use crate::output::warn;
 
@@ -29,12 +30,18 @@ pub trait Subject {
     fn report_problems(&self) {}
 }
 
-pub fn open(path: &Path, lookup: &Lookup) -> Result<Box<dyn Subject>> {
+pub fn open(path: &Path, arch: Option<Arch>, lookup: &Lookup) -> Result<Box<dyn Subject>> {
+    if let Some(foreign) = Foreign::open(path, arch).with_context(|| path.display().to_string())? {
+        return Ok(Box::new(foreign));
+    }
     let file = match lookup.search().copies_files() {
         true => ElfFile::read(path)?,
         false => ElfFile::open(path)?,
     };
     let elf = Elf::new(file, path, lookup).with_context(|| path.display().to_string())?;
+    if let Some(arch) = arch.filter(|&arch| arch != elf.arch) {
+        bail!("{}: it has no code for {arch}", path.display());
+    }
     Ok(Box::new(elf))
 }
 

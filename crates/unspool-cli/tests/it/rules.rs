@@ -161,3 +161,66 @@ fn a_file_with_no_linked_code_says_so() {
             .contains("a.s: not an ELF file")
     );
 }
+
+/// A folder with these programs, which are those of `tests/formats/`.
+fn foreign(seeds: &[(&str, &str)]) -> Folder {
+    let folder = Folder::new();
+    for (seed, name) in seeds {
+        let seed = format!("{}/../../fuzz/seeds/{seed}", env!("CARGO_MANIFEST_DIR"));
+        std::fs::copy(seed, folder.path(name)).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn a_pe_file_has_rows_and_is_checked_at_every_instruction() {
+    let folder = foreign(&[("pe/x86_64", "a.exe")]);
+    let rows = folder.ok("unspool rules a.exe --function by_hand");
+    let frames = lines(&rows)
+        .into_iter()
+        .map(|row| row.split_whitespace().nth(1).unwrap());
+    assert_eq!(
+        Vec::from_iter(frames).join(" ").replace("cfa=", ""),
+        "rsp+8 rsp+16 rsp+24 rsp+80 rsi+64 rsp+24 rsp+16 rsp+8"
+    );
+    folder.ok("unspool rules --check a.exe");
+    // A `sub rsp, 32` is said to take 48.
+    let info = |size| [1, 5, 2, 0, 5, size, 1, 0x30];
+    folder.replace("a.exe", &info(0x32), &info(0x52));
+    let ran = folder.shell("unspool rules --check a.exe");
+    let wanted = "indirect_tail+0x5: the table has cfa=rsp+64";
+    assert!(
+        ran.code == Some(1) && ran.out.contains(wanted),
+        "{}",
+        ran.out
+    );
+}
+
+#[test]
+fn a_macho_file_has_rows_and_is_checked_at_its_calls() {
+    let folder = foreign(&[("macho/x86_64", "intel"), ("macho/aarch64", "arm")]);
+    let rows = folder.ok("unspool rules arm --arch arm64 --function by_hand");
+    assert!(
+        rows.contains("cfa=sp+0 ra=x30") && rows.contains("cfi    cfa=x29+16"),
+        "{rows}"
+    );
+    assert!(
+        folder
+            .fails("unspool rules arm --arch x86_64")
+            .contains("no code for x86_64")
+    );
+    folder.ok("unspool rules --check arm");
+    folder.ok("unspool rules --check intel");
+    // `needs_dwarf` now pushes twice before it copies sp to rbx.
+    folder.replace(
+        "intel",
+        &[0x53, 0x48, 0x89, 0xe3, 0x48, 0x83],
+        &[0x53, 0x53, 0x54, 0x5b, 0x48, 0x83],
+    );
+    let ran = folder.shell("unspool rules --check intel");
+    assert!(
+        ran.code == Some(1) && ran.out.contains("needs_dwarf"),
+        "{}",
+        ran.out
+    );
+}

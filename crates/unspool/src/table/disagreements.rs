@@ -10,7 +10,7 @@ use super::layout::{Stride, coverage};
 use super::row::write_equations;
 use crate::rule::{CodeAddress, ShortRule};
 use crate::sources::code::verify::{Finding, verify};
-use crate::sources::{Coverage, Image, Scratch, Validity};
+use crate::sources::{Coverage, Image, Scratch, Source, Validity};
 use crate::{Arch, ModuleHandle, Options, Part};
 
 /// An instruction at which a table gives another CFA, return address or frame pointer than the code
@@ -108,7 +108,15 @@ impl Iterator for Disagreements {
                 return Some(found);
             }
             let from = Some(self.address).filter(|&from| from < self.wanted.end)?;
-            let coverage = coverage(image, from);
+            // An entry of `__unwind_info` may span many functions, so the symbols part them.
+            let coverage = match image
+                .has_compact_table()
+                .then(|| image.function_and_range(from))
+            {
+                Some((Some(_), function)) => Coverage::Function(function),
+                Some((None, gap)) => Coverage::Gap(gap),
+                None => coverage(image, from),
+            };
             self.address = coverage.clone().range().end.max(from + 1);
             let Coverage::Function(entry) = coverage else {
                 continue;
@@ -178,6 +186,9 @@ struct Rows<'a> {
 
 impl Rows<'_> {
     fn at(&mut self, address: u64) -> Option<ShortRule> {
+        if self.image.has_compact_table() {
+            return self.at_call(address);
+        }
         match self.known.range(address.checked_add(1)?..).next() {
             Some((_, &(start, rule))) if start <= address => return rule,
             _ => {}
@@ -191,5 +202,16 @@ impl Rows<'_> {
             self.known.insert(row.range.end, (row.range.start, rule));
         }
         rule
+    }
+
+    /// Mach-O's tables claim nothing of an instruction that is no call.
+    fn at_call(&mut self, address: u64) -> Option<ShortRule> {
+        let image = self.image;
+        let after = CodeAddress::Return(Stride::at(image, address).returns_to?);
+        let mut tables = image.tables().chain(image.coarse_tables());
+        tables
+            .find_map(|table| table.row(image, self.scratch, after))?
+            .rule
+            .ok()
     }
 }

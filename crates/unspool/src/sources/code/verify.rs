@@ -17,9 +17,9 @@ use super::ir::{Flow, Instruction, Position};
 use super::linear::{only_position, runs_on, skip};
 use super::state::State;
 use super::value::{Base, Symbol, Value};
-use crate::Arch;
 use crate::rule::{Cfa, EnteredBy, Recover, Rule, ShortRule};
 use crate::sources::Image;
+use crate::{Arch, CallingConvention};
 
 /// Larger entries are not checked. The largest functions of interpreters have a few hundred KiB.
 const MAX_SIZE: u64 = 4 << 20;
@@ -52,11 +52,14 @@ pub(crate) fn verify(
         findings: BTreeMap::new(),
         instructions: 0,
         dispatches: false,
+        is_at_calls: image.has_compact_table(),
     };
+    let has_data = image.arch() == Arch::Arm || image.convention() == CallingConvention::Windows;
     let mut address = entry.start;
     while address < entry.end {
-        // Code that no path has reached is a case of a switch, if there is one. ARM has data there too.
-        let may_run = address == entry.start || check.dispatches && image.arch() != Arch::Arm;
+        // Code that no path has reached is a case of a switch, if there is one. ARM has data there too,
+        // and MSVC puts the switch's table there.
+        let may_run = address == entry.start || check.dispatches && !has_data;
         if check.is_run[(address - entry.start) as usize] {
             address += 1;
             continue;
@@ -112,6 +115,8 @@ struct Check<'a> {
     findings: BTreeMap<u64, Finding>,
     instructions: u64,
     dispatches: bool,
+    /// The table has rows only for calls, and a path runs on through the instructions between.
+    is_at_calls: bool,
 }
 
 impl Check<'_> {
@@ -146,7 +151,10 @@ impl Check<'_> {
     }
 
     fn follow(&mut self, from: Position) {
-        let Some(rule) = self.rule(from.address) else {
+        let facts = self.program.facts;
+        let at_entry = (self.is_at_calls && from.address == self.entry.start)
+            .then(|| crate::rule::Columns::short(&Rule::at_entry(facts), facts));
+        let Some(rule) = at_entry.or_else(|| self.rule(from.address)) else {
             return;
         };
         let mut pending = vec![self.believing(from, rule)];
@@ -161,7 +169,9 @@ impl Check<'_> {
 
     /// Judges the row at the end of a path. `None` if there is none to judge.
     fn arrive(&mut self, path: &mut Path) -> Option<()> {
-        let rule = self.rule(path.at.address)?;
+        let Some(rule) = self.rule(path.at.address) else {
+            return (self.is_at_calls && self.entry.contains(&path.at.address)).then_some(());
+        };
         let verdict = match self.compare(path, &rule) {
             // After a call that does not return comes another part of the function, with its own row.
             _ if path.is_after_call && rule != path.previous => Verdict::Unclear,
@@ -269,8 +279,14 @@ impl Check<'_> {
                     path.state
                         .set(program.facts.sp, Base::computed_at(address).value());
                 }
+                // No row shows where such code begins, so the paths that branch there go first.
+                if self.is_at_calls {
+                    pending.insert(0, path.clone());
+                    return None;
+                }
             }
             Flow::SystemCall(_) => path.is_after_call = true,
+            Flow::Return { .. } if self.is_at_calls => {}
             Flow::Return { to, pops } => self.check_return(
                 address,
                 path,
