@@ -10,6 +10,7 @@ mod emulated;
 mod formats;
 mod frame_records;
 mod go;
+mod hotspot;
 mod other_stacks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod peers;

@@ -363,6 +363,15 @@ impl Lookup {
         from: Evidence,
         is_damaged: bool,
     ) -> Result<Answer<R>, Wanted<'a>> {
+        if let Some(rule) = quirks::hotspot::interpreter_rule(site.main.image(), site.address) {
+            let facts = site.main.arch().facts();
+            return Ok(match rule {
+                Ok(rule) if from <= Evidence::FramePointer && self.frame_pointers => {
+                    Answer::of(Evidence::FramePointer, Ok(R::from_rule(rule, facts)))
+                }
+                _ => Answer::of(Evidence::Nothing, Err(End::NoUnwindInfo)),
+            });
+        }
         let rule = if from <= Evidence::Code {
             self.by_code(site)?
         } else {

@@ -41,6 +41,16 @@ impl Query<'_> {
             Ok(rule) => return Analysis::Rule(rule),
             Err(unconfirmed) => unconfirmed,
         };
+        // Data and dead code lie between a JIT compiler's functions, so a start is hard to guess there.
+        let image = self.program.image;
+        if image.is_generated()
+            && image.function(self.running.address).is_none()
+            && let Some(rule) = self
+                .by_returning(true)
+                .filter(|_| !self.space.seen.is_unsure)
+        {
+            return Analysis::Rule(rule);
+        }
         self.space
             .bodies
             .rule(self.program, self.running.address)

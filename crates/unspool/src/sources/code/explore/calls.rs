@@ -1,6 +1,7 @@
 //! Takes a path past a call, and corrects a call that contradicts what follows it.
 
 use super::{Explorer, Goal, Restart, Start, Workspace};
+use crate::quirks::hotspot;
 use crate::sources::Source;
 use crate::sources::code::callee::Outcome;
 use crate::sources::code::derive;
@@ -61,7 +62,9 @@ impl Explorer<'_> {
             (Outcome::Returns { pops }, _) => pops,
             _ => 0,
         };
-        self.check_alignment(state, at, outcome)?;
+        if !hotspot::is_padded_call(program.image, instruction.next.address) {
+            self.check_alignment(state, at, outcome)?;
+        }
         let sp = program.facts.sp;
         state.set(sp, state.get(sp).plus(pops.into()));
         // From a function's start, the returns show whether a callee popped anything. From the pc,
