@@ -25,6 +25,8 @@ fn methods_and_ends_survive_also_in_the_committed_sample() {
     folder.unspool("inject -o small.data");
     let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../../demo/labelled.data");
     for file in ["small.data", sample] {
+        let check = folder.unspool(&format!("check -i {file}"));
+        assert!(check.contains("snapshot_exhausted") && !check.contains("No snapshots"));
         assert_eq!(
             folder.unspool(&format!("script -F +method,+end -i {file}")),
             labelled

@@ -146,7 +146,7 @@ fn code_that_is_rewritten_gives_no_wrong_frame() {
         ("./rewriting 100000", 70),
         ("./rewriting 10000000", 70),
         ("--no-bpf ./rewriting 100000", 0),
-        ("--no-bpf ./rewriting 100000 steady", 30),
+        ("--no-bpf ./rewriting 100000 steady", 10),
     ] {
         record(&folder, arguments);
         let (mut all, mut whole) = (0, 0);
@@ -200,6 +200,50 @@ fn without_privileges_it_says_so_once_and_continues_by_the_kernels_chain() {
             .fails(&script)
             .contains("Another user's process needs root")
     );
+}
+
+#[test]
+#[ignore = "needs root, for BPF, and go"]
+fn a_cgo_call_has_its_callers_on_the_goroutines_stack() {
+    let folder = Folder::new();
+    folder.ok(&format!("CGO_ENABLED=1 go build -o cgo {PROGRAMS}/cgo.go"));
+    record(&folder, "./cgo");
+    let in_c: Vec<_> = stacks(&folder)
+        .into_iter()
+        .filter(|((_, it), _)| it.starts_with("spin"))
+        .collect();
+    assert!(in_c.iter().map(|(_, count)| count).sum::<usize>() > 50);
+    for ((end, names), _) in in_c {
+        let mut rest = names.split(' ');
+        let chain = [
+            "work",
+            "runtime.asmcgocall",
+            "runtime.cgocall",
+            "main.query",
+            "main.handler",
+            "runtime.goexit",
+        ];
+        assert!(
+            end == "root"
+                && chain
+                    .iter()
+                    .all(|link| rest.any(|name| name.starts_with(link))),
+            "{names}: {end}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn sleeps_are_recorded_with_their_stacks_and_lengths() {
+    let folder = with_program("known", "");
+    record(&folder, "--off-cpu ./known nap");
+    let folded = folder.ok("unspool fold --off-cpu");
+    let naps = folded.lines().filter(|line| line.contains(";main;nap;"));
+    let nanoseconds: u64 = naps
+        .map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap())
+        .sum();
+    assert!(nanoseconds > 140_000_000, "{folded}");
 }
 
 #[test]

@@ -8,7 +8,8 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#define FUNCTION __attribute__((noipa))
+// Aligned alike, the two callbacks take the same time.
+#define FUNCTION __attribute__((noipa, aligned(64)))
 
 typedef void Generated(long turns, void (*callback)(long), void *decoy);
 
@@ -55,7 +56,7 @@ FUNCTION void call_large(long turns) {
 int main(int count, char **arguments) {
     page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     never_a_caller(note_caller);
-    while (clock() < CLOCKS_PER_SEC * 4 / 10) {
+    while (clock() < CLOCKS_PER_SEC / 2) {
         if (count == 2) call_small(atol(arguments[1]));
         call_large(atol(arguments[1]));
     }

@@ -14,7 +14,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use unspool::Bytes;
-use unspool_elf::{Attempt, BuildId, ElfFile, Finder, Identity, Link, Search};
+use unspool_elf::{Attempt, BuildId, ElfFile, Finder, ForeignFile, Identity, Link, Search};
 
 const MAX_ROOTS: usize = 64;
 /// Holding a root keeps its mounts busy, so it is let go this long after its processes.
@@ -140,6 +140,10 @@ impl Finder for Files {
 
     fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         self.search.find_debug(identity, file)
+    }
+
+    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
+        self.search.find_foreign(identity)
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {

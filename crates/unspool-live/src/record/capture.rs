@@ -17,7 +17,7 @@ use unspool_perf::{Sample, Session};
 
 use super::attr::flag;
 use super::binaries::Files;
-use super::bpf::Copier;
+use super::bpf::{Control, Copier};
 use super::events::{self, Events};
 use super::file::Writer;
 use super::pipeline::Pipeline;
@@ -29,6 +29,10 @@ use super::{Error, Recorder, Summary};
 
 /// How long a record waits in its ring. Code and containers that are gone by then cannot be read.
 const ROUND: Duration = Duration::from_millis(10);
+/// Waking up costs more than unwinding a round's samples. So with BPF the rounds are longer, once there has
+/// been no exec, new generated code or long copy for a while.
+const CALM_ROUND: Duration = Duration::from_millis(30);
+const CALM_AFTER: Duration = Duration::from_millis(500);
 /// With nothing to unwind, the other thread is woken only this often.
 const IDLE_ROUND: Duration = Duration::from_millis(100);
 /// Of records that wait to be unwound. Past it the rings fill up, and the kernel counts what is lost.
@@ -115,6 +119,7 @@ impl Setup {
                 .map_err(Error::new)?;
         }
         let create = |path: &PathBuf| Writer::create(path, session.events(), &self.cpus);
+        let control = self.copier.as_ref().ok().map(|it| it.control.clone());
         let mut capture = Capture {
             why_no_bpf: self.copier.as_ref().err().cloned(),
             pipeline: Pipeline {
@@ -129,6 +134,7 @@ impl Setup {
                 rings: self.rings,
                 events: self.events,
                 batch: self.batch,
+                control,
                 process: None,
                 deadline: None,
             },
@@ -226,6 +232,7 @@ struct Reader {
     rings: Vec<Ring>,
     events: Events,
     batch: Batch,
+    control: Option<Arc<Control>>,
     process: Option<ExitWatch>,
     deadline: Option<Instant>,
 }
@@ -238,15 +245,23 @@ impl Reader {
         queued: &AtomicUsize,
         sender: mpsc::Sender<Batch>,
     ) {
-        let mut sent = Instant::now();
+        let (mut sent, mut stirred) = (Instant::now(), Instant::now());
         while !(stop.load(Relaxed)
             || self
                 .deadline
                 .is_some_and(|deadline| Instant::now() >= deadline)
             || self.process.as_ref().is_some_and(ExitWatch::has_exited))
         {
+            if self.control.as_ref().is_none_or(|it| it.take_long_copy()) {
+                stirred = Instant::now();
+            }
+            let round = if stirred.elapsed() < CALM_AFTER {
+                ROUND
+            } else {
+                CALM_ROUND
+            };
             // A ring that is half full ends the wait. They hang up if the thread that opened them has exited.
-            if system::poll(self.rings.iter().map(AsFd::as_fd), ROUND) & libc::POLLHUP != 0 {
+            if system::poll(self.rings.iter().map(AsFd::as_fd), round) & libc::POLLHUP != 0 {
                 thread::sleep(ROUND / 4);
             }
             if queued.load(Relaxed) > MAX_QUEUE_BYTES {
@@ -254,8 +269,17 @@ impl Reader {
                 continue;
             }
             let batch = self.batch.next_round(&self.rings);
-            for record in batch.records().filter(|record| records::is_exec(record)) {
-                files.note_process(records::pid(record));
+            // These two cannot wait for the other thread, which may be behind.
+            for record in batch.records() {
+                if records::is_exec(record) {
+                    files.note_process(records::pid(record));
+                    stirred = batch.drained;
+                } else if let (Some(control), Some(code)) =
+                    (&self.control, records::anonymous_code(record))
+                {
+                    control.mark_generated(code);
+                    stirred = batch.drained;
+                }
             }
             if batch.size() != 0 || sent + IDLE_ROUND < batch.drained {
                 sent = batch.drained;

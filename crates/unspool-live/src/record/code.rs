@@ -20,8 +20,9 @@ const CELL: u64 = 16 << 10;
 const PAGE: u64 = 4096;
 /// The unit in which changes are noted.
 const LINE: usize = 64;
-/// Code that flips between two versions passes so many reads once in 256 times.
-const STEADY_READS: u16 = 8;
+/// Code that flips between two versions must be unlikely to look the same in so many reads, even if one
+/// version is there most of the time.
+const STEADY_READS: u16 = 24;
 /// Excerpts show only the code near a frame, so the rest of a cell in use is read again this often.
 const FRESH: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(10);
@@ -31,11 +32,13 @@ pub fn cell_of(address: u64) -> Range<u64> {
     start..start.saturating_add(CELL)
 }
 
-/// Whether an address is in executable memory that no binary is mapped to.
+/// Whether an address is in executable memory that no binary is mapped to. What a jitdump file says of it
+/// may be out of date, as the compiler is still writing that.
 pub fn is_generated(space: &AddressSpace, address: u64) -> bool {
-    space
-        .lookup(address)
-        .is_some_and(|mapping| mapping.module().is_none())
+    space.code_at(address).is_some()
+        || space
+            .lookup(address)
+            .is_some_and(|mapping| mapping.module().is_none())
 }
 
 /// Where and when code is wanted.
@@ -85,7 +88,7 @@ struct Line {
 impl Line {
     /// Each further change doubles the wait.
     fn is_steady(&self) -> bool {
-        self.reads >= STEADY_READS << self.changes.saturating_sub(2).min(12)
+        self.reads >= STEADY_READS << self.changes.saturating_sub(2).min(11)
     }
 }
 
@@ -155,22 +158,16 @@ impl Code {
         }
     }
 
-    /// The address space with nothing but these excerpts as their cells' code. They are exact, and are enough
+    /// The address space with nothing but the excerpts as the code of these cells. They are exact, and are enough
     /// for a short function that has been overwritten since, or whose process is gone.
     pub fn with_only(
         &self,
         excerpts: &[&Excerpt],
-        stale: &[u64],
+        cells: &[u64],
         at: Occasion<'_>,
     ) -> AddressSpace {
         let mut space = self.space(at.space).clone();
-        let mut starts: Vec<_> = stale
-            .iter()
-            .map(|&address| cell_of(address).start)
-            .collect();
-        starts.sort_unstable();
-        starts.dedup();
-        for start in starts {
+        for &start in cells {
             let mut bytes = vec![0; 3 * CELL as usize];
             for excerpt in excerpts {
                 if let Some(place) = place_in(start, excerpt).and_then(|place| bytes.get_mut(place))

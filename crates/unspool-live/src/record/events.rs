@@ -10,11 +10,17 @@ use super::system::{self, kernel_setting};
 use super::{Error, Recorder};
 
 const CLOSE_ON_EXEC: libc::c_ulong = 8;
-const ENABLE: libc::Ioctl = libc::_IO(b'$' as u32, 0);
-const DISABLE: libc::Ioctl = libc::_IO(b'$' as u32, 1);
-const SET_OUTPUT: libc::Ioctl = libc::_IO(b'$' as u32, 5);
-const GET_ID: libc::Ioctl = libc::_IOR::<*mut u64>(b'$' as u32, 7);
-const SET_BPF: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
+const ENABLE: libc::Ioctl = request(0, 0, 0);
+const DISABLE: libc::Ioctl = request(0, 1, 0);
+const SET_OUTPUT: libc::Ioctl = request(0, 5, 0);
+const GET_ID: libc::Ioctl = request(2, 7, size_of::<*mut u64>());
+const SET_BPF: libc::Ioctl = request(1, 8, size_of::<u32>());
+
+/// One of perf's requests, as `_IOC` of `asm-generic/ioctl.h` makes it for every architecture that we
+/// unwind. `direction` is 1 where the kernel reads the argument, and 2 where it writes it.
+const fn request(direction: u32, number: u32, size: usize) -> libc::Ioctl {
+    (direction << 30 | (size as u32) << 16 | (b'$' as u32) << 8 | number) as libc::Ioctl
+}
 
 /// The calling thread, to `perf_event_open`.
 pub const THIS_THREAD: u32 = 0;

@@ -72,7 +72,7 @@ impl Pipeline {
                 );
                 (copy, control) = (
                     copier.copies.take(cpu, time, registers),
-                    Some(&copier.control),
+                    Some(&*copier.control),
                 );
             }
             self.walker.complete(&mut sample, copy, control, drained);

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
+use std::ops::Range;
 
 use super::attr::offset;
 
@@ -24,6 +25,7 @@ pub const USER: u16 = 2;
 const DATA_OR_EXEC: u16 = 1 << 13;
 /// In an MMAP2.
 const INODE: usize = 48;
+const PATH: usize = 72;
 
 /// 0 if the record is too short.
 pub fn word(record: &[u8], offset: usize) -> u64 {
@@ -71,6 +73,15 @@ pub fn is_exec(record: &[u8]) -> bool {
 /// JIT compiler that makes its code writable for a moment has not removed the frames that are in it.
 pub fn is_anonymous_data(record: &[u8]) -> bool {
     has_flag(record, kind::MMAP2) && word(record, INODE) == 0
+}
+
+/// The addresses of a mapping of executable memory that has no file, and is not the kernel's own.
+pub fn anonymous_code(record: &[u8]) -> Option<Range<u64>> {
+    let (start, path) = (word(record, HEADER + 8), record.get(PATH..)?);
+    (half(record, 0) == kind::MMAP2
+        && !has_flag(record, kind::MMAP2)
+        && (path.starts_with(b"//anon") || path.starts_with(b"[anon")))
+    .then(|| start..start.saturating_add(word(record, HEADER + 16)))
 }
 
 /// A record of these parts, padded to a multiple of 8.

@@ -25,6 +25,12 @@ pub struct Stack {
 }
 
 impl Stack {
+    /// Nothing that can be trusted leads on from this frame.
+    fn end_at(&mut self, depth: usize) {
+        self.frames.truncate(depth + 1);
+        (self.end, self.end_address) = (End::NoUnwindInfo, self.frames[depth].address());
+    }
+
     fn set(&mut self, trace: Trace<'_>) {
         self.frames.clear();
         self.frames.extend_from_slice(trace.frames());
@@ -111,7 +117,7 @@ impl Walker {
             drained,
         };
         let pid = sample.pid().cast_unsigned();
-        let has_met_code = self.code.contains_key(&pid) || {
+        let has_met_code = self.code.contains_key(&pid) || at.space.has_code() || {
             self.walk.run(at.space, origin);
             self.walk.may_have_met_generated_code(at.space)
         };
@@ -201,14 +207,23 @@ impl Walk {
                 break;
             }
         }
-        // Most stale excerpts are of words that an earlier call left on the stack, and do not matter.
-        let is_suspect = |frame: &Frame| {
-            stale.contains(&frame.address()) || frame.method() == Method::FramePointer
-        };
-        if !stale.is_empty()
-            && (self.stack.end != End::Root || self.stack.frames.iter().any(is_suspect))
+        // Most stale excerpts are of words that earlier calls left on the stack, and no frame has them.
+        let mut replaced = Vec::new();
+        let is_in =
+            |cells: &[u64], frame: &Frame| cells.contains(&cell_of(frame.lookup_address()).start);
+        while let Some(frame) = (self.stack.frames.iter())
+            .find(|it| stale.contains(&it.address()) && !is_in(&replaced, it))
         {
-            self.run(&code.with_only(&excerpts, &stale, at), origin);
+            replaced.push(cell_of(frame.lookup_address()).start);
+            self.run(&code.with_only(&excerpts, &replaced, at), origin);
+        }
+        // An excerpt that does not show the caller is no reason to trust the frame pointer.
+        let is_guess = |pair: &[Frame]| {
+            is_in(&replaced, &pair[0])
+                && (pair[1].method() != Method::Code || lacks_excerpt(&pair[0]))
+        };
+        if let Some(depth) = self.stack.frames.windows(2).position(is_guess) {
+            self.stack.end_at(depth);
         }
 
         let mut unproven = Vec::new();
@@ -225,7 +240,7 @@ impl Walk {
                 let near = cell.start.saturating_sub(NEARBY)..cell.end.saturating_add(NEARBY);
                 control.mark_generated(all.start.max(near.start)..all.end.min(near.end));
             }
-            if !code.is_forbidden && (!code.is_steady(address, at) || !stale.is_empty()) {
+            if !code.is_forbidden && !code.is_steady(address, at) {
                 unproven.push(depth);
             }
         }
@@ -252,9 +267,7 @@ impl Walk {
             })
         };
         if let Some(&last) = unproven.iter().find(|&&depth| !is_confirmed(depth)) {
-            by_code.frames.truncate(last + 1);
-            (by_code.end, by_code.end_address) =
-                (End::NoUnwindInfo, by_code.frames[last].address());
+            by_code.end_at(last);
         }
         self.stack = by_code;
     }

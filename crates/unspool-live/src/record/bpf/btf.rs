@@ -54,6 +54,8 @@ impl Fields {
 struct Types<'a> {
     /// Each `btf_type` with what follows it. The first has the id 1.
     list: Vec<&'a [u8]>,
+    /// Those of them that are structs.
+    structs: Vec<&'a [u8]>,
     strings: &'a [u8],
 }
 
@@ -89,7 +91,16 @@ impl<'a> Types<'a> {
             (entry, rest) = rest.split_at_checked(12 + extra)?;
             list.push(entry);
         }
-        (word(btf, 0)? & 0xffff == MAGIC).then_some(Self { list, strings })
+        let structs = list
+            .iter()
+            .copied()
+            .filter(|entry| kind(entry) == Some(STRUCT))
+            .collect();
+        (word(btf, 0)? & 0xffff == MAGIC).then_some(Self {
+            list,
+            structs,
+            strings,
+        })
     }
 
     fn is_named(&self, entry: &[u8], name: &str) -> bool {
@@ -101,8 +112,8 @@ impl<'a> Types<'a> {
     fn offset(&self, path: &str) -> Option<i32> {
         let mut names = path.split('.');
         let outer = names.next()?;
-        let is_outer = |entry: &&[u8]| kind(entry) == Some(STRUCT) && self.is_named(entry, outer);
-        let start = (0, self.list.iter().copied().find(is_outer)?);
+        let is_outer = |entry: &&[u8]| self.is_named(entry, outer);
+        let start = (0, self.structs.iter().copied().find(is_outer)?);
         let (offset, _) = names.try_fold(start, |(offset, entry), name| {
             let (inner, entry) = self.member(entry, name, 0)?;
             Some((offset + inner, entry))

@@ -84,6 +84,8 @@ pub struct Shared {
     pub has_generated_code: AtomicU64,
     /// Whether any sample has been of a Go program.
     pub has_go: AtomicU64,
+    /// Whether any copy has been a long one since the recorder last looked.
+    pub has_long_copy: AtomicU64,
     /// For each CPU, the time before which it makes no long copy.
     pub rests_until: [AtomicU64; CPUS],
     /// By the low bits of the thread id.

@@ -13,6 +13,7 @@ mod program;
 
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, io};
 
@@ -24,6 +25,9 @@ use self::layout::{FIRST_GUESS, GRANULE_BITS, GRANULES, MAX_STACK, Shared};
 use super::system;
 
 const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
+
+/// Granules of one mapping: 256 MiB. The rest are marked when a stack reaches them.
+const MAX_MARKED: usize = 4096;
 
 const MAP_CREATE: u32 = 0;
 const PROG_LOAD: u32 = 5;
@@ -37,7 +41,7 @@ const PROG_TYPE_PERF_EVENT: u32 = 7;
 pub struct Copier {
     program: OwnedFd,
     pub copies: Copies,
-    pub control: Control,
+    pub control: Arc<Control>,
 }
 
 impl Copier {
@@ -73,7 +77,7 @@ impl Copier {
             Ok(Self {
                 program: load_program(&code, &functions)?,
                 copies: Copies::map(&ring, ring_size)?,
-                control,
+                control: Arc::new(control),
             })
         };
         load().map_err(explain)
@@ -98,6 +102,11 @@ impl Control {
         self.shared().lost.load(Relaxed)
     }
 
+    /// Whether there has been a copy of over 256 KiB since the last call. The ring holds few of those.
+    pub fn take_long_copy(&self) -> bool {
+        self.shared().has_long_copy.swap(0, Relaxed) != 0
+    }
+
     /// A walk on a stack of unknown end needed this many bytes, so copy more of such stacks from now on.
     pub fn need_bytes(&self, size: u64) {
         if size <= MAX_STACK as u64 {
@@ -108,7 +117,9 @@ impl Control {
     /// Has the program keep excerpts of the code in this range, in every process.
     pub fn mark_generated(&self, range: Range<u64>) {
         let shared = self.shared();
-        for granule in range.start >> GRANULE_BITS..=(range.end - 1) >> GRANULE_BITS {
+        // A JIT compiler extends its mapping as it fills it, and runs the new code at once.
+        let granules = range.start >> GRANULE_BITS..=range.end >> GRANULE_BITS;
+        for granule in granules.take(MAX_MARKED) {
             shared.granules[granule as usize % GRANULES].store((granule + 1) as u32, Relaxed);
         }
         shared.has_generated_code.store(1, Relaxed);

@@ -120,7 +120,11 @@ fn main(a: &mut Assembler, maps: Maps<'_>, kernel: &Fields) {
 
     a.map_value(R7, maps.shared, 0)
         .load(R1, (R7, at!(Shared, has_generated_code)));
-    a.mul(R1, MAX_EXCERPTS * size_of::<Excerpt>() as i32);
+    // Few frames are smaller than a quarter of an excerpt, so a shallow stack needs less room.
+    a.mul(R2, 4)
+        .add(R2, CHUNK)
+        .min(R2, MAX_EXCERPTS * size_of::<Excerpt>() as i32)
+        .mul(R1, R2);
     a.store((R6, at!(Plan, excerpt_room)), R1);
 
     // Megabytes take as long to copy as the time between samples. So that the program keeps at least
@@ -134,6 +138,7 @@ fn main(a: &mut Assembler, maps: Maps<'_>, kernel: &Fields) {
         .load(R2, (R6, area_size(1)))
         .add(R1, R2);
     a.jump_if(R1, AtMost, SHORT_COPY, "keep");
+    a.store((R7, at!(Shared, has_long_copy)), 1);
     a.helper(Helper::KtimeGetNs)
         .load(R1, (R6, at!(Plan, start_time)));
     a.add(R0, R0).sub(R0, R1).store((R8, 0), R0);
