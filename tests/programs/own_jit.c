@@ -6,7 +6,7 @@
 // build: cc -O2 -DTRAMPOLINES $SRC -o $OUT
 // why: a JIT compiler that reuses addresses and moves code. It describes the code in a jitdump (1, 2), by unwinding
 //      records and zeros (3), not at all (4, 5), or as CPython does, by a perf map of copies of a trampoline (6)
-// no-step: its files are read by a perf session, in `generated.rs`, which takes it for process 10
+// no-step: its files are read by a perf session, in `stepped/generated.rs`, which takes it for process 10
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdlib.h>

@@ -1,5 +1,7 @@
 //! Hard programs on x86-64 and x86, judged at every instruction.
 
+mod generated;
+
 use std::process::Command;
 
 use unspool_tests::stepper::Stepper;
