@@ -1,7 +1,7 @@
 //! Any bytes as a jitdump and as a perf map: a file that grows gives what the whole one does.
 #![no_main]
 
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 #[path = "../../crates/unspool-perf/tests/it/build/mod.rs"]
 mod build;
 
@@ -63,13 +63,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         [2, rest @ ..] => (
             "jit-10.dump",
             Attr::dwarf(),
-            [&Jitdump::new().0, rest].concat(),
+            [&Jitdump::new().0[..], rest].concat(),
         ),
-        _ => ("jit-10.dump", timed, [&Jitdump::new().0, bytes].concat()),
+        _ => (
+            "jit-10.dump",
+            timed,
+            [&Jitdump::new().0[..], bytes].concat(),
+        ),
     };
     let half = &file[..file.len() / 2];
     assert_eq!(
-        replay(name, &[half, &file], &event),
-        replay(name, &[&file], &event)
+        replay(name, &[half, &file[..]], &event),
+        replay(name, &[&file[..]], &event)
     );
 });

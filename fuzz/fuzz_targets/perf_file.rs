@@ -1,7 +1,7 @@
 //! A damaged recording reads the same mapped and piped, and its injected copy has as many samples.
 #![no_main]
 
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 #[path = "../../crates/unspool-perf/tests/it/build/mod.rs"]
 mod build;
 

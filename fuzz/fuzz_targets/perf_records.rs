@@ -1,7 +1,7 @@
 //! After any forks, execs, exits and mappings, a sample unwinds in the program that a model names.
 #![no_main]
 
-#[allow(dead_code)]
+#[allow(dead_code, unused_imports)]
 #[path = "../../crates/unspool-perf/tests/it/build/mod.rs"]
 mod build;
 
