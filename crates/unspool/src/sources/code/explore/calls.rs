@@ -1,14 +1,13 @@
 //! Takes a path past a call, and corrects a call that contradicts what follows it.
 
 use super::{Explorer, Goal, Restart, Start, Workspace};
-use crate::quirks::hotspot;
-use crate::sources::Source;
 use crate::sources::code::callee::Outcome;
 use crate::sources::code::derive;
 use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::start::FUNCTION_ALIGNMENT;
 use crate::sources::code::state::{State, Suspect};
 use crate::sources::code::value::{Base, Symbol, Value};
+use crate::sources::{Image, Source};
 use crate::{Arch, CodeAddress, Role};
 
 /// What a call must do, if the code after it is to make sense.
@@ -62,7 +61,7 @@ impl Explorer<'_> {
             (Outcome::Returns { pops }, _) => pops,
             _ => 0,
         };
-        if !hotspot::is_padded_call(program.image, instruction.next.address) {
+        if !is_padded_call(program.image, instruction.next.address) {
             self.check_alignment(state, at, outcome)?;
         }
         let sp = program.facts.sp;
@@ -248,4 +247,23 @@ impl Explorer<'_> {
         state.circumstances.cloned |= isa.clone_system_calls.contains(&number);
         !isa.final_system_calls.contains(&number)
     }
+}
+
+/// Whether a call returns to the middle of generated code that pads the stack as it runs. HotSpot's
+/// `MacroAssembler::call_VM_leaf_base` calls both with and without a word of padding, as it does not
+/// know how the stack is aligned:
+///
+/// ```text
+///     test spl, 15;  je 1f;  sub rsp, 8;  call f;  add rsp, 8;  jmp 2f
+/// 1:  call f
+/// ```
+///
+/// The analysis would take one of the two for proof that an earlier call never returns. Test:
+/// `a_call_that_aligns_the_stack_at_run_time_does_not_hide_the_return`.
+fn is_padded_call(image: Image<'_>, return_address: u64) -> bool {
+    image.is_generated()
+        && matches!(
+            image.code(return_address),
+            [0x48, 0x83, 0xc4, 8, 0xe9 | 0xeb, ..]
+        )
 }
