@@ -1,4 +1,4 @@
-//! Prints the figures for PE and Mach-O in `docs/accuracy.md` and `docs/performance.md`.
+//! Prints the figures for PE and Mach-O in `docs/accuracy.md`, and their speed.
 
 const USAGE: &str = "\
 cargo run --release -p unspool-tests --example formats -- COMMAND

@@ -77,11 +77,18 @@ pub struct Walk {
     /// Stop where only a frame pointer leads on
     #[arg(long)]
     no_frame_pointers: bool,
+    /// The bits of an aarch64 address that hold its signature, in hexadecimal [default: those above all mappings]
+    #[arg(long, value_name = "MASK", value_parser = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16))]
+    pointer_auth_mask: Option<u64>,
 }
 
 impl Walk {
     pub fn options(&self) -> Options {
         let options = Options::new().frame_pointers(!self.no_frame_pointers);
+        let options = self
+            .pointer_auth_mask
+            .into_iter()
+            .fold(options, Options::pointer_auth_mask);
         self.max_stack.map_or(options.clone(), |depth| {
             options.max_depth(depth.clamp(1, MAX_DEPTH))
         })

@@ -2,10 +2,12 @@
 
 mod aarch64_cfi;
 mod api;
+mod crashes;
 #[cfg(target_os = "linux")]
 mod dumps;
 #[cfg(target_os = "linux")]
 mod emulated;
+mod foreign;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod formats;
 mod frame_records;
@@ -25,3 +27,4 @@ mod signal_safety;
 mod stepped;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod stitching;
+mod tiny;
