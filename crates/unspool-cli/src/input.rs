@@ -233,6 +233,7 @@ mod tests {
     #[test]
     fn max_stack_raises_the_depth_only_so_far() {
         let walk = Walk {
+            pointer_auth_mask: None,
             max_stack: Some(usize::MAX),
             no_frame_pointers: false,
         };
