@@ -63,7 +63,7 @@ pub(super) fn counts() -> Counts {
     counts
 }
 
-/// Whether this thread is inside [`exclusively`]: if so, an allocation that it makes is ours.
+/// Whether this thread is inside `exclusively`: if so, an allocation that it makes is ours.
 #[inline]
 pub fn is_loading() -> bool {
     let holder = HOLDER.load(Relaxed);

@@ -2,6 +2,7 @@
 
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position, T0, T1};
+#[cfg(feature = "analysis-x86")]
 use super::x86::skim;
 use super::{CallTarget, Program, Run, Scratch};
 use crate::sources::Image;
@@ -44,6 +45,11 @@ impl<'a> Skimmer<'a> {
     }
 }
 
+#[cfg(not(feature = "analysis-x86"))]
+fn skim(_: &[u8], _: u64, _: &mut Instruction) -> Option<()> {
+    None
+}
+
 /// Follows sp from `pc`, through at most `limit` instructions. It takes no branch and every jump, and stops
 /// after the first call, since compiled code makes none with sp displaced. `None` if the code cannot be read.
 pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
@@ -69,7 +75,8 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
         }
         moved = moved.checked_add(by)?;
         at = match instruction.flow {
-            Flow::Return { .. } => return Some(Run::Returned(moved)),
+            // One that pops more may be a jump, as at the end of x86's `_dl_runtime_resolve`.
+            Flow::Return { pops: 0, .. } => return Some(Run::Returned(moved)),
             Flow::Jump(target) => target,
             Flow::Next | Flow::Padding | Flow::Branch(..) => instruction.next,
             // On 32-bit x86 a callee may pop its arguments.
