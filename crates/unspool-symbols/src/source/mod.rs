@@ -36,6 +36,9 @@ self_cell::self_cell! {
 /// DWARF that `dwz` or `-gsplit-dwarf` has put in other files is read from there.
 pub struct SourceTable(Parsed);
 
+// What it has parsed is only added to, so a panic leaves it usable.
+impl std::panic::UnwindSafe for SourceTable {}
+
 /// One function at an address: the one whose code it is, or one that was inlined there.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceFrame {

@@ -31,9 +31,9 @@ pub struct Snapshot<'a> {
 }
 
 // SAFETY: it only reads, and either is a shared slice or has the promise of `in_place`, which holds on any thread.
-unsafe impl Send for Snapshot<'_> {}
+unsafe impl<'a> Send for Snapshot<'a> {}
 // SAFETY: as above.
-unsafe impl Sync for Snapshot<'_> {}
+unsafe impl<'a> Sync for Snapshot<'a> {}
 
 impl<'a> Snapshot<'a> {
     /// `bytes` were copied from `address`, usually the stack pointer, upwards.
