@@ -82,7 +82,7 @@ fn sampled(body: impl FnOnce()) {
 }
 
 fn churn(builds: &[PathBuf], lane: usize, until: Instant) {
-    for round in (lane..).take_while(|_| Instant::now() < until) {
+    for round in (lane..).take_while(|&round| round < 12 || Instant::now() < until) {
         let work = || {
             let plugin = Plugin::open(&builds[round * (2 * lane + 1) / 2 % builds.len()]);
             if round % 4 == 0 {

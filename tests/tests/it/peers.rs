@@ -69,7 +69,7 @@ fn short_lived_processes_get_stacks_as_deep_as_framehops() {
     let rules = "all: a.o b.o c.o d.o e.o f.o\n\tgit init -q . && git add . && git diff --cached --stat\n\
                  %.o: ; echo '#include <stdio.h>' | cc -O2 -xc -c - -o $@\n";
     std::fs::write(folder.path().join("Makefile"), rules).unwrap();
-    let record = "record -q -N -e cpu-clock -F 4999 --call-graph dwarf -o ../perf.data -- make -s -j2 -f ../Makefile";
+    let record = "record -q -N --no-bpf-event -m 8M -e cpu-clock -F 4999 --call-graph dwarf -o ../perf.data -- make -s -j2 -f ../Makefile";
     let work = folder.path().join("work");
     std::fs::create_dir(&work).unwrap();
     assert!(

@@ -31,6 +31,9 @@ int main(int argc, char **argv) {
 }
 "#;
 
+/// The ring is large enough to lose no mapping on a busy machine, and perf does not wait a second for BPF events.
+const RECORD: &str = "perf record --no-bpf-event -m 8M";
+
 fn built() -> Folder {
     let folder = Folder::new();
     fs::write(folder.path("a.cc"), PROGRAM).unwrap();
@@ -56,7 +59,9 @@ fn samples(text: &str) -> Vec<Vec<&str>> {
 #[ignore = "needs perf and g++"]
 fn complete_stacks_read_as_in_perf() {
     let folder = built();
-    folder.ok("perf record -e cpu-clock -F 2000 --call-graph dwarf -o a.data ./app");
+    folder.ok(&format!(
+        "{RECORD} -e cpu-clock -F 2000 --call-graph dwarf -o a.data ./app"
+    ));
     for options in ["", "--no-demangle -F comm,pid,tid,time,ip,sym"] {
         let theirs = folder.ok(&format!("perf script --no-inline -i a.data {options}"));
         let ours = folder.ok(&format!("unspool script -i a.data {options}"));
@@ -80,7 +85,9 @@ fn complete_stacks_read_as_in_perf() {
 #[ignore = "needs perf and g++"]
 fn a_recording_with_no_chains_has_perfs_one_line_form() {
     let folder = built();
-    folder.ok("perf record -e cpu-clock:u -e task-clock:u -c 500000 --sample-cpu -o a.data ./app");
+    folder.ok(&format!(
+        "{RECORD} -e cpu-clock:u -e task-clock:u -c 500000 --sample-cpu -o a.data ./app"
+    ));
     let in_loop = |command| folder.ok(&format!("{command} script -i a.data | grep Loop"));
     assert_eq!(in_loop("unspool"), in_loop("perf"));
 }
@@ -90,7 +97,9 @@ fn a_recording_with_no_chains_has_perfs_one_line_form() {
 #[cfg(target_arch = "x86_64")]
 fn generated_code_is_named_from_its_map() {
     let folder = built();
-    folder.ok("perf record -e cpu-clock:u --call-graph dwarf -o a.data ./app jit");
+    folder.ok(&format!(
+        "{RECORD} -e cpu-clock:u -F 997 --call-graph dwarf -o a.data ./app jit"
+    ));
     assert!(
         folder
             .ok("unspool script -i a.data --binaries bin -F sym")
@@ -102,7 +111,7 @@ fn generated_code_is_named_from_its_map() {
 #[ignore = "needs perf and g++"]
 fn perf_shows_our_stacks_from_a_recording_injected_in_a_pipe() {
     let folder = built();
-    folder.ok("perf record -e cpu-clock:u --call-graph dwarf,32768 -o - ./app | tee a.data | unspool inject -i - -o b.data");
+    folder.ok(&format!("{RECORD} -e cpu-clock:u -F 997 --call-graph dwarf,32768 -o - ./app | tee a.data | unspool inject -i - -o b.data"));
     assert!(folder.read("b.data").len() * 20 < folder.read("a.data").len());
     let theirs = folder.ok("perf script --no-inline -i b.data -F time,ip,dso");
     let ours = folder.ok("unspool script -i a.data -F time,ip,dso");

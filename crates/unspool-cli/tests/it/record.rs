@@ -12,6 +12,11 @@ use crate::Folder;
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 const LARGE: &str = "spin work untouched touched";
 const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+/// Put before a program, this has it wait for the recorder after each 10 ms of work (`pace.h`).
+const PACED: &str = "env PACE=perf.data";
+/// Waits until the last background job has recorded ten stacks in `spin`.
+const AWAIT_SAMPLES: &str = r#"until [ "$(unspool script -F ip,sym | grep -c ' spin$')" -ge 10 ]; do
+    kill -0 $! || exit; sleep 0.1; done 2>/dev/null"#;
 
 fn with_program(name: &str, flags: &str) -> Folder {
     let folder = Folder::new();
@@ -86,7 +91,7 @@ fn assert_chain(folder: &Folder, chain: &str, ends: &[&str], percent: usize) {
 fn stacks_are_whole_past_megabyte_frames_and_untouched_pages() {
     let folder = with_program("known", "");
     for (case, outer) in [("large", "main"), ("fork", "main"), ("thread", "thread")] {
-        let line = record(&folder, &format!("-F 499 -- ./known {case}"));
+        let line = record(&folder, &format!("-F 499 -- {PACED} ./known {case} 0.06"));
         assert!(
             line.ends_with("with whole stacks. Next: unspool flame -o flame.svg"),
             "{line}"
@@ -94,7 +99,7 @@ fn stacks_are_whole_past_megabyte_frames_and_untouched_pages() {
         assert_chain(&folder, &format!("{LARGE} {outer}"), &["root"], 80);
     }
     // The end of a stack in the heap is not known, so the copy grows until it is enough.
-    record(&folder, "-F 499 ./known fiber 0.4");
+    record(&folder, &format!("-F 499 {PACED} ./known fiber 0.1"));
     assert_chain(
         &folder,
         &format!("{LARGE} fiber"),
@@ -274,7 +279,10 @@ fn perf_reads_the_same_chains_and_the_file_holds_no_stack() {
 #[ignore = "needs root, for namespaces"]
 fn short_processes_in_a_container_are_unwound_and_named_after_it_is_gone() {
     let folder = with_program("known", "");
-    let inside = "mount -t tmpfs none bin && mv known bin && sleep 0.1 && for i in $(seq 20); do bin/known plain 0.003; done";
+    // Once the file has the mappings of `mount`, the recorder has seen the container.
+    let inside = "set -e; mount -t tmpfs none bin; mv known bin
+        until grep -qa libmount perf.data; do sleep 0.02; done
+        for i in $(seq 20); do bin/known plain 0.003; done";
     record(
         &folder,
         &format!("unshare --mount --pid --fork sh -c '{inside}'"),
@@ -288,29 +296,44 @@ fn short_processes_in_a_container_are_unwound_and_named_after_it_is_gone() {
 fn a_running_process_is_recorded_for_a_while_and_left_running() {
     let folder = with_program("known", "");
     let wait = "until [ -n \"$(ls /proc/$!/task | sed 1d)\" ]; do sleep 0.01; done";
+    // The first recording ends with its duration, and the second with the process.
     folder.ok(&format!(
-        "./known thread 60 & {wait}; unspool record -F 499 -p $! --duration 0.5; status=$?; kill $! && exit $status"
+        "{PACED} ./known thread 60 & known=$!; {wait}
+        unspool record -F 499 -p $known --duration 0.05 -o brief.data || exit
+        unspool record -F 499 -p $known & {AWAIT_SAMPLES}
+        kill $known && wait $!"
     ));
     assert_chain(&folder, &format!("{LARGE} thread"), &["root"], 80);
-    // Without a duration, it ends with the process.
-    folder.ok("sleep 0.5 & unspool record -p $!");
 }
 
 #[test]
 #[ignore = "needs root and perf"]
 fn a_signal_or_a_full_disk_leaves_a_file_that_opens_and_the_program_alone() {
     let folder = with_program("known", "");
-    let start = "unspool record -- sh -c 'echo $$ >pid; exec ./known plain 60' >log 2>&1 &
-        until [ \"$(stat -c %s perf.data)\" -gt 9000 ]; do sleep 0.02; done 2>/dev/null";
+    let start = format!(
+        "unspool record -- sh -c 'echo $$ >pid; exec ./known plain 60' >log 2>&1 & {AWAIT_SAMPLES}"
+    );
+    // Samples of the kernel's `exec` could fill so small a disk. It is 32 blocks of 512 bytes.
+    let full = "ulimit -f 32; unspool record -e cpu-clock:u ./known plain 0.4 2>log";
     let end = "status=$?; kill $(cat pid) && echo $status";
     for (script, status) in [
         (format!("{start}; kill -KILL $!; wait $!; {end}"), "137\n"),
         (format!("{start}; kill -TERM $!; wait $!; {end}"), "143\n"),
         // What Ctrl-C does, but with a signal that a background job does not ignore.
-        (format!("{start}; kill -TERM $! $(cat pid); wait $!; echo $?; grep -c Next: log"), "143\n1\n"),
-        ("ulimit -f 16; unspool record ./known plain 0.3 2>log; echo $?; grep -c 'write perf.data' log".into(), "1\n1\n"),
+        (
+            format!("{start}; kill -TERM $! $(cat pid); wait $!; echo $?; grep -c Next: log"),
+            "143\n1\n",
+        ),
+        (
+            format!("{full}; echo $?; grep -c 'write perf.data' log"),
+            "1\n1\n",
+        ),
     ] {
-        assert_eq!(folder.ok(&format!("rm -f perf.data; {script}")), status, "{script}");
+        assert_eq!(
+            folder.ok(&format!("rm -f perf.data; {script}")),
+            status,
+            "{script}"
+        );
         assert_chain(&folder, "spin work main", &["root"], 100);
         assert!(folder.ok("perf script -F ip,sym").contains(" spin"));
     }
@@ -321,7 +344,9 @@ fn a_signal_or_a_full_disk_leaves_a_file_that_opens_and_the_program_alone() {
 fn samples_that_are_lost_while_it_is_stopped_are_counted() {
     let folder = with_program("known", "");
     for option in ["", "--no-bpf"] {
-        let stalls = "kill -STOP $PPID; ./known large 0.4; kill -CONT $PPID";
+        let stalls = format!(
+            "{PACED} ./known large 0.01; kill -STOP $PPID; ./known large 0.2; kill -CONT $PPID"
+        );
         let line = record(&folder, &format!("{option} -F 9999 sh -c '{stalls}'"));
         let lost = line
             .split_once(" and ")

@@ -100,8 +100,9 @@ func main() { spawn(); C.fail() }
 fn a_go_core_goes_on_from_the_system_stack() {
     let folder = Folder::new();
     fs::write(folder.path("main.go"), GO).unwrap();
+    // Given to `go build` itself, `-buildmode` would have the whole runtime compiled again.
     folder.ok("export GO111MODULE=off CC=gcc
-        go build -o work -buildmode=pie -ldflags='-linkmode=external -extldflags=-fuse-ld=lld' main.go
+        go build -o work -ldflags='-buildmode=pie -linkmode=external -extldflags=-fuse-ld=lld' main.go
         gdb -nx -batch -ex 'handle SIGURG nostop noprint' -ex 'break main.main' -ex run \
             -ex 'eval \"tbreak runtime.newproc1 thread %d\", $_thread' -ex continue -ex 'gcore 1' \
             -ex continue -ex 'gcore 2' ./work");

@@ -10,6 +10,8 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include "pace.h"
+
 #define FUNCTION __attribute__((noipa))
 #define MEGABYTE (1 << 20)
 
@@ -26,7 +28,11 @@ FUNCTION void spin(long turns) {
 }
 
 FUNCTION void work(void) {
-    for (double end = cpu_time() + seconds; cpu_time() < end;) spin(300000);
+    for (double end = cpu_time() + seconds; cpu_time() < end;) {
+        off_t size = recorded();
+        for (double pause = cpu_time() + 0.01; cpu_time() < pause && cpu_time() < end;) spin(300000);
+        await_recorder(size);
+    }
 }
 
 FUNCTION void untouched(void) {

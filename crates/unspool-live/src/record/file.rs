@@ -146,11 +146,13 @@ impl Writer {
         pending.extend(records::build(kind::FINISHED_ROUND, 0, &[]));
         let result = self.commit(&pending);
         if result.is_err() {
-            let mut kept = &pending[..];
-            while !kept.is_empty() {
-                kept = first_half(kept);
-                if self.commit(kept).is_ok() {
-                    break;
+            // A binary search. The last step adds nothing, and so puts back the features that a failure overwrote.
+            let (mut rest, mut size) = (&pending[..], pending.len());
+            while size != 0 {
+                size /= 2;
+                let part = whole_records(rest, size);
+                if self.commit(part).is_ok() {
+                    rest = &rest[part.len()..];
                 }
             }
         }
@@ -215,16 +217,17 @@ fn failure(path: &Path, error: &io::Error) -> Error {
     }
 }
 
-/// The whole records in the first half.
-fn first_half(records: &[u8]) -> &[u8] {
+/// The first records, as many as fit in `size` bytes.
+fn whole_records(records: &[u8], size: usize) -> &[u8] {
     let mut end = 0;
-    loop {
+    while end < records.len() {
         let next = end + records::kind_and_size(&records[end..]).1;
-        if next > records.len() / 2 {
-            return &records[..end];
+        if next > size {
+            break;
         }
         end = next;
     }
+    &records[..end]
 }
 
 /// `struct perf_header_string`.

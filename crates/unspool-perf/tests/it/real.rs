@@ -204,7 +204,10 @@ fn a_live_pipe_is_read_as_it_comes() {
 #[ignore = "needs perf"]
 fn a_killed_perf_leaves_samples_that_still_unwind() {
     let bench = Bench::new();
-    bench.run(&format!("perf record -q --no-bpf-event -m 16 {DWARF} -o perf.data sh -c './busy; ./busy; kill -9 $PPID' || true"));
+    let work = "./busy; until [ $(stat -c %s perf.data) -gt 500000 ]; do ./busy; done";
+    bench.run(&format!(
+        "{RECORD} --no-buffering {DWARF} -o perf.data sh -c '{work}; kill -9 $PPID' || true"
+    ));
     let summary = Summary::of(bench.open("perf.data"));
     summary.assert_unwound();
     assert!(summary.warnings.contains(&Warning::Unfinished));
