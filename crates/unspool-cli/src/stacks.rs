@@ -69,7 +69,7 @@ impl StackOptions {
             recording.kallsyms_path(),
         );
         let stacks = Stacks {
-            selection: self.select.of(&recording)?,
+            selection: self.select.of(&self.input, &recording)?,
             filter: self.frames.clone(),
             matches: HashMap::default(),
             calls: self.tail_calls.then(|| calls_of(&recording, &mut namer)),
@@ -92,7 +92,7 @@ impl StackOptions {
             0 => "the recording has no samples".to_owned(),
             _ if self.off_cpu => format!(
                 "no sleep was recorded or fits the selection (the events are {events}; --off-cpu needs \
-                 `perf record -e context-switches -c 1 --switch-events`)"
+                 `unspool record --off-cpu` or `perf record -e context-switches -c 1 --switch-events`)"
             ),
             _ => format!("no sample fits the selection (the events are {events})"),
         };

@@ -195,6 +195,13 @@ impl Events {
             .or_else(|| first(Event::samples_switches))
     }
 
+    /// The event that tells of sleeps and their ends, if another was asked for first.
+    pub fn beside_profile(&self) -> Option<&Event> {
+        let event = &self.list[self.of_sleeps().filter(|&index| index != 0)?];
+        let has_ends = |event: &Event| event.attr.flag(flag::CONTEXT_SWITCH);
+        (event.is_off_cpu || self.list.iter().any(has_ends)).then_some(event)
+    }
+
     #[inline]
     pub fn index_of(&self, id: u64) -> Option<usize> {
         self.by_id.get(&id).copied()

@@ -53,7 +53,7 @@ impl Check {
             recording.kallsyms_path(),
         );
         let mut calls = calls_of(&recording, &mut namer);
-        let mut selection = self.select.of(&recording)?;
+        let mut selection = self.select.of(&self.input, &recording)?;
         if let Some(time) = &self.sample {
             return explain::run(
                 &self.input,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use foldhash::fast::FixedState;
-use inferno::flamegraph::color::{Color, PaletteMap};
+use inferno::flamegraph::color::{Color, PaletteMap, StrokeColor};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 use unspool::End;
 
@@ -122,6 +122,10 @@ impl Flame {
         options.count_name = UNIT.trim_start().to_owned();
         options.deterministic = true;
         options.text_truncate_direction = TextTruncateDirection::Right;
+        if self.diff.is_some() {
+            // All that has not changed is white, and neighbours would run together.
+            options.stroke_color = StrokeColor::Color(Color::new(215, 215, 215));
+        }
         options.palette_map = Some(&mut palette);
 
         let mut svg = Vec::new();

@@ -38,7 +38,8 @@ pub(super) enum Style {
     /// inferno: as `Ends`, with the annotations by which it tells kinds of frames apart.
     #[cfg_attr(not(feature = "flame"), allow(dead_code))]
     Annotated,
-    /// Functions only, each followed by a tab and its binary.
+    /// Functions only, each followed by a tab and its binary. A newline parts inlined calls, so that a
+    /// name keeps its `;`.
     Table,
 }
 
@@ -47,12 +48,14 @@ pub(super) struct Folder {
     shape: Shape,
     budget: Budget,
     labels: Interner<Label>,
+    /// For `--fold-recursion`: for each label, that of its function without the inlined calls.
+    functions: HashMap<u32, u32>,
     /// The labels that stand for all of a binary's functions without a name.
     unnamed: HashSet<u32>,
     tally: Tally,
     /// The totals of an earlier recording, to compare with.
     earlier: Option<HashMap<Box<[u32]>, Total>>,
-    /// Scratch: where in the key each label is.
+    /// Scratch: where in the key each function is.
     depths: HashMap<u32, usize>,
     pub event: OneEvent,
     /// The samples, and the sum of their periods, by how their stacks ended.
@@ -66,6 +69,7 @@ impl Folder {
             shape,
             budget,
             labels: Interner::default(),
+            functions: HashMap::default(),
             unnamed: HashSet::default(),
             tally: Tally::default(),
             earlier: None,
@@ -116,20 +120,21 @@ impl Folder {
         self.budget.check(self.tally.bytes)
     }
 
-    /// Goes from the root, and on meeting a frame again drops all since its first call. Each call
-    /// that is left is one that was really made.
+    /// Goes from the root, and on meeting a function again drops all since its first call, whatever the
+    /// marks and inlined calls of the two frames. Each call that is left is one that was really made.
     fn fold_recursion(&mut self) {
         let (key, mut kept) = (&mut self.tally.key, 0);
+        let function_of = |frame: u32| self.functions[&(frame >> 2)];
         self.depths.clear();
         for index in 0..key.len() {
-            let frame = key[index];
-            let first = self.depths.get(&frame).copied().filter(|&depth| {
+            let (frame, function) = (key[index], function_of(key[index]));
+            let first = self.depths.get(&function).copied().filter(|&depth| {
                 // Two frames without a name may be any two functions of their binary.
-                let is_same = depth + 1 == kept || !self.unnamed.contains(&(frame >> 2));
-                depth < kept && key[depth] == frame && is_same
+                let is_same = depth + 1 == kept || !self.unnamed.contains(&function);
+                depth < kept && function_of(key[depth]) == function && is_same
             });
             kept = first.unwrap_or(kept);
-            self.depths.insert(frame, kept);
+            self.depths.insert(function, kept);
             key[kept] = frame;
             kept += 1;
         }
@@ -152,7 +157,10 @@ impl Folder {
     }
 
     fn label(&self, name: &str, kind: Kind) -> Label {
-        let text = frame_text(name);
+        let text = match self.style {
+            Style::Table => name.to_owned(),
+            _ => frame_text(name),
+        };
         let annotation = match self.style {
             Style::Annotated => annotation(&text, kind),
             _ => "",
@@ -173,6 +181,7 @@ impl Format for Folder {
             self.label(&name, kind)
         };
         let mut labels = vec![label(&site.function, Kind::of(sample, frame))];
+        let alone = self.shape.fold_recursion.then(|| labels[0].clone());
         labels.extend(
             site.inlined
                 .iter()
@@ -182,8 +191,15 @@ impl Format for Folder {
         if self.shape.reverse {
             labels.reverse();
         }
+        let separator = if self.style == Style::Table {
+            "\n"
+        } else {
+            ";"
+        };
         let joined = labels.into_iter().reduce(|mut before, next| {
-            before.text.extend([before.annotation, ";", &next.text]);
+            before
+                .text
+                .extend([before.annotation, separator, &next.text]);
             Label {
                 text: before.text,
                 ..next
@@ -191,7 +207,10 @@ impl Format for Folder {
         });
         self.tally.bytes += SITE_BYTES;
         let number = self.number(joined.unwrap_or_default());
-        self.unnamed.extend(site.is_anonymous().then_some(number));
+        if let Some(function) = alone.map(|label| self.number(label)) {
+            self.functions.insert(number, function);
+            self.unnamed.extend(site.is_anonymous().then_some(function));
+        }
         number
     }
 

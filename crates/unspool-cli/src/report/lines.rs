@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::{Mark, Tally, Total};
 
 /// The text of one frame, or of several with `;` between them if calls were inlined.
-#[derive(Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Label {
     pub text: String,
     /// That of the last of them, which follows its mark.

@@ -13,11 +13,11 @@ pub mod table;
 use std::collections::BTreeSet;
 use std::hash::Hash;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use foldhash::HashMap;
 use unspool::{End, Frame, Method};
-use unspool_perf::{Region, Sample};
+use unspool_perf::{Event, Region, Sample};
 
 use crate::input::read_samples;
 use crate::names::Detail;
@@ -48,7 +48,7 @@ impl Budget {
 }
 
 /// The event that a report shows. The periods of different events do not add up, unless the user
-/// chooses them with `--event`, so otherwise it is that of the first sample.
+/// chooses them with `--event`, so otherwise it is that of the first sample of the profile.
 #[derive(Default)]
 struct OneEvent {
     name: Option<String>,
@@ -59,6 +59,24 @@ struct OneEvent {
 }
 
 impl OneEvent {
+    /// Goes on to a second recording, which may spell the event otherwise or use another clock.
+    fn find_among(&mut self, events: &[Event], recording: &str) -> Result<()> {
+        let Some(name) = &self.name else {
+            return Ok(());
+        };
+        let same = events.iter().find(|event| event.common_name() == name);
+        let alike = events.iter().find(|event| match self.is_time {
+            true => event.counts_time(),
+            false => !event.is_tracepoint() && unmodified(event.common_name()) == unmodified(name),
+        });
+        let event = same.or(alike).with_context(|| {
+            let label = &self.label;
+            format!("{recording}: it has no {label}, so the two recordings cannot be compared")
+        })?;
+        self.name = Some(event.common_name().to_owned());
+        Ok(())
+    }
+
     fn amount(&self, period: u64) -> String {
         match self.is_time {
             true => duration(period),
@@ -74,6 +92,11 @@ impl OneEvent {
     }
 }
 
+/// `cycles` of `cycles:P`.
+fn unmodified(event: &str) -> &str {
+    event.split_once(':').map_or(event, |(name, _)| name)
+}
+
 /// Shows `format` the frames of each sample that is selected, and then calls `count`.
 ///
 /// The inner error stopped the reading early. If there was none, and no sample, the text says why.
@@ -85,9 +108,14 @@ fn read<F: Format>(
     mut count: impl FnMut(&mut F, &Sample<'_>, End) -> Result<()>,
 ) -> Result<Result<Option<String>>> {
     let (mut recording, mut stacks) = options.open(detail)?;
+    let shows_one = options.select.event.is_empty() && !options.off_cpu;
+    if shows_one {
+        event.find_among(recording.session().events(), &options.input.name())?;
+    }
+    let sleeps = recording.session().off_cpu_event().map(Event::index);
     let (mut left_out, mut is_empty) = (BTreeSet::new(), true);
     let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
-        if !stacks.takes(sample) {
+        if (shows_one && Some(sample.event().index()) == sleeps) || !stacks.takes(sample) {
             return Ok(());
         }
         let name = sample.event().common_name();
@@ -101,7 +129,7 @@ fn read<F: Format>(
                     is_time,
                 }
             }
-            Some(shown) if shown != name && options.select.event.is_empty() && !options.off_cpu => {
+            Some(shown) if shows_one && shown != name => {
                 left_out.insert(name.to_owned());
                 return Ok(());
             }

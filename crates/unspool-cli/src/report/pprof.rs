@@ -49,6 +49,8 @@ impl Pprof {
         let (mut recording, mut stacks) = self.stacks.open(Detail::Symbols)?;
         let mut builder = Builder::default();
         builder.string("");
+        let sleeps = recording.session().off_cpu_event();
+        builder.sleeps = sleeps.map(|event| event.common_name().to_owned());
         let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
             if stacks.takes(sample) {
                 builder.begin(sample, stacks.end(sample).name(), self.stacks.off_cpu);
@@ -85,6 +87,8 @@ struct Builder {
     /// Each key is the event, comm, pid, tid and end, and then the locations.
     tally: Tally,
     times: Option<(u64, u64)>,
+    /// The name of the event that was recorded for `--off-cpu`, which pprof should not open with.
+    sleeps: Option<String>,
 }
 
 impl Builder {
@@ -226,9 +230,12 @@ impl Builder {
             let path = &strings[mapping.filename as usize];
             path.starts_with('[') || path.contains(".so") || path.ends_with(".map")
         });
+        let first_shown = events
+            .iter()
+            .min_by_key(|event| Some(&strings[event.kind as usize]) == self.sleeps.as_ref());
         let rest = proto::Profile {
             sample: Vec::new(),
-            default_sample_type: events.first().map_or(samples, |event| event.kind),
+            default_sample_type: first_shown.map_or(samples, |event| event.kind),
             sample_type: [proto::ValueType {
                 kind: samples,
                 unit: count,

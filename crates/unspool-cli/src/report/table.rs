@@ -134,7 +134,7 @@ impl Report {
         let count: usize = lines
             .labels
             .iter()
-            .map(|label| label.text.split(';').count())
+            .map(|label| label.text.split('\n').count())
             .sum();
         self.budget.check(lines.bytes + count * FUNCTION_BYTES)?;
         let mut functions = Interner::default();
@@ -145,16 +145,16 @@ impl Report {
             .map(|label| {
                 label
                     .text
-                    .rsplit(';')
+                    .rsplit('\n')
                     .map(|function| functions.number(function))
                     .collect()
             })
             .collect();
         let functions = functions.into_values();
-        let wanted = self.callers.as_ref().map(|name| name.replace(';', ":"));
+        let wanted = self.callers.as_deref();
         let is_wanted: Vec<_> = functions
             .iter()
-            .map(|function| Some(parts(function).0) == wanted.as_deref())
+            .map(|function| Some(parts(function).0) == wanted)
             .collect();
 
         let mut weights = vec![Weight::default(); functions.len()];

@@ -5,13 +5,14 @@ mod time;
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use regex_lite::Regex;
 use unspool_perf::{Event, Recording, Sample};
 
-use self::time::Times;
 pub use self::time::sample_time;
+use self::time::{Times, span};
+use crate::input::Input;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Selecting samples")]
@@ -48,17 +49,14 @@ pub struct Selection {
 }
 
 impl Select {
-    pub fn of(&self, recording: &Recording) -> Result<Selection> {
-        let times = self
-            .time
-            .as_ref()
-            .map(|times| times.within(recording.time_span()));
+    pub fn of(&self, input: &Input, recording: &Recording) -> Result<Selection> {
+        let times = match &self.time {
+            Some(times) => times.within(|| span(input, recording))?,
+            None => Vec::new(),
+        };
         Ok(Selection {
             select: self.clone(),
-            times: times.unwrap_or(Some(Vec::new())).context(
-                "--time has percentages, and the recording does not say when it began and ended; \
-                 give seconds, or record with --timestamp-boundary",
-            )?,
+            times,
             last_comm: None,
             lacks_cpu: false,
             lacks_time: false,

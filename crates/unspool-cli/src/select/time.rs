@@ -2,7 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use unspool_perf::Sample;
+use anyhow::{Result, ensure};
+use unspool_perf::{Recording, Sample};
+
+use crate::input::Input;
 
 /// The time that `perf record --off-cpu` gives the sums that it writes at the end (`OFF_CPU_TIMESTAMP`).
 const NO_MOMENT: u64 = !0 << 32;
@@ -11,6 +14,26 @@ const NO_MOMENT: u64 = !0 << 32;
 #[inline]
 pub fn sample_time(sample: &Sample<'_>) -> Option<u64> {
     sample.time().filter(|&time| time < NO_MOMENT)
+}
+
+/// The times of the first sample and the last. Many recordings do not note them, and are read once more.
+pub fn span(input: &Input, recording: &Recording) -> Result<(u64, u64)> {
+    if let Some(span) = recording.time_span() {
+        return Ok(span);
+    }
+    ensure!(
+        !input.is_stdin() && (input.path().is_file() || input.path().is_dir()),
+        "--time has percentages, and {} is a pipe that does not say when it ends; give seconds, or a file",
+        input.name()
+    );
+    let (mut again, mut first, mut last) = (input.open(input.session())?, u64::MAX, 0);
+    // Damage is reported when the samples are read for their stacks.
+    while let Ok(Some(sample)) = again.next_detached() {
+        if let Some(time) = sample.time().filter(|&time| time < NO_MOMENT) {
+            (first, last) = (first.min(time), last.max(time));
+        }
+    }
+    Ok((first.min(last), last))
 }
 
 #[derive(Clone, Debug)]
@@ -37,12 +60,15 @@ impl Times {
         times.ok_or("not START,END in seconds with START first, nor a part such as 0%-10% or 10%/2")
     }
 
-    /// `None` if the span of the recording is needed, and not known.
-    pub fn within(&self, span: Option<(u64, u64)>) -> Option<Vec<RangeInclusive<u64>>> {
+    /// The ranges, for which percentages need the `span` of the recording.
+    pub fn within(
+        &self,
+        span: impl FnOnce() -> Result<(u64, u64)>,
+    ) -> Result<Vec<RangeInclusive<u64>>> {
         match self {
-            Self::Nanoseconds(ranges) => Some(ranges.clone()),
+            Self::Nanoseconds(ranges) => Ok(ranges.clone()),
             Self::Percent(parts) => {
-                let (first, last) = span?;
+                let (first, last) = span()?;
                 let at = |percent: f64| {
                     first.saturating_add(((last - first) as f64 * percent / 100.0) as u64)
                 };
@@ -54,7 +80,7 @@ impl Times {
                         last
                     }
                 };
-                Some(parts.iter().map(|&(from, to)| at(from)..=end(to)).collect())
+                Ok(parts.iter().map(|&(from, to)| at(from)..=end(to)).collect())
             }
         }
     }
@@ -102,7 +128,7 @@ mod tests {
 
     #[test]
     fn each_of_perfs_forms_is_read() {
-        let ranges = |text| Times::parse(text).ok()?.within(Some((1000, 2000)));
+        let ranges = |text| Times::parse(text).ok()?.within(|| Ok((1000, 2000))).ok();
         assert_eq!(
             ranges("1.5,2 3,"),
             Some(vec![

@@ -51,6 +51,7 @@ fn names_stay_text() {
     assert!(
         script.starts_with("\\u{1b}[2J\\n;\u{fffd} 27901") && script.contains(" <b>&\";\\n+0x44 ")
     );
+    assert!(folder.unspool("report --inline").contains("  <b>&\";\\n\n"));
     assert!(
         folder
             .unspool("fold")
@@ -97,6 +98,13 @@ fn stacks_can_be_reversed_and_their_recursion_folded() {
     assert!(
         reversed.contains("\nnext_random;shuffle;run;main;_start;demo ")
             && reversed.contains(";search;[snapshot_exhausted];demo ")
+    );
+    // Its inlined call does not make `shuffle` another function than its caller.
+    folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
+    assert!(
+        folder
+            .unspool("fold --fold-recursion --inline")
+            .contains(";main;run;next_random ")
     );
     record(
         &folder,
@@ -190,6 +198,12 @@ fn a_frame_that_a_frame_pointer_gave_is_marked() {
     });
     folder.record_letters("perf.data", Container::new(&e, vec![sample]));
     assert_eq!(folder.unspool("fold"), "app;b;a 250\n");
+    folder.ok("mkdir same && sed 's/ b$/ a/' bin/perf-10.map >same/perf-10.map");
+    let recursion = folder.unspool("fold --ends --fold-recursion --binaries same");
+    assert!(
+        recursion.ends_with(";a 250\n") && !recursion.contains("frame_pointer"),
+        "{recursion}"
+    );
     assert!(
         folder
             .unspool("fold --ends")
@@ -268,6 +282,41 @@ fn a_difference_is_red_where_there_is_more_and_blue_where_less() {
     );
     fs::remove_file(folder.path("old")).unwrap();
     assert!(folder.fails("unspool flame new --diff old").contains("old"));
+}
+
+#[test]
+#[cfg(feature = "flame")]
+fn recordings_are_compared_if_their_events_count_the_same() {
+    let folder = Folder::new();
+    let events = [
+        (1, 0, "cpu-clock:u"),
+        (1, 1, "task-clock"),
+        (0, 0, "cycles:P"),
+        (0, 0, "cycles"),
+    ];
+    for (kind, config, name) in events {
+        let e = Attr {
+            kind,
+            config,
+            ..Attr::chains()
+        };
+        folder.record_letters(
+            name,
+            Container::new(&e, vec![letters(&e, 2, "a")]).names(&[name]),
+        );
+    }
+    assert!(
+        folder
+            .unspool("flame task-clock --diff cpu-clock:u")
+            .contains("250 ns, from 250 ns")
+    );
+    assert!(
+        folder
+            .unspool("flame cycles --diff cycles:P")
+            .contains("<title>a (250 cycles")
+    );
+    let error = folder.fails("unspool flame cycles --diff task-clock --binaries bin");
+    assert!(error.contains("cycles: it has no task-clock"), "{error}");
 }
 
 /// A thread's samples, each as its frames from the root: the name, the category, the line and the depth of inlining.

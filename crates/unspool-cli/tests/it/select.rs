@@ -70,17 +70,18 @@ fn times_are_seconds_or_parts_of_the_recording() {
     folder.record_letters("perf.data", container());
     assert_eq!(folder.unspool("fold --time 15,20"), "app;b 250\n");
     assert!(folder.unspool("check --time 15,").contains(": 2 samples"));
-    assert!(
-        folder
-            .fails("unspool fold --time 50%/2")
-            .contains("--timestamp-boundary")
-    );
-    let span = e.out().words(&[10_000_000_000, 30_000_000_000]).bytes;
-    folder.record_letters("perf.data", container().feature(21, span));
     assert_eq!(
         folder.unspool("fold --time 50%/2"),
         "app;b 250\napp;c 250\n"
     );
+    assert!(
+        folder
+            .fails("unspool fold - --time 50%/2 <perf.data")
+            .contains("give seconds")
+    );
+    let noted = e.out().words(&[10_000_000_000, 50_000_000_000]).bytes;
+    folder.record_letters("perf.data", container().feature(21, noted));
+    assert_eq!(folder.unspool("fold --time 50%/2"), "app;c 250\n");
 }
 
 #[test]
@@ -186,4 +187,30 @@ fn off_cpu_weighs_each_stack_by_its_sleep() {
             .unspool("report --off-cpu")
             .contains("3 samples, 1.00 ms of sleep")
     );
+}
+
+#[test]
+fn the_sleeps_of_a_recording_do_not_take_the_place_of_its_profile() {
+    const SWITCH_EVENTS: u64 = 1 << 26;
+    let folder = Folder::new();
+    let mut events = [1, 2].map(|id| Attr {
+        id,
+        ..Attr::chains().with(IDENTIFIER)
+    });
+    events[0].flags |= SWITCH_EVENTS;
+    events[1].config = 3;
+    let [clock, switches] = &events;
+    let records = vec![
+        letters(switches, 2, "s"),
+        clock.switch(P, 4, 0),
+        letters(clock, 5, "a"),
+    ];
+    let container = Container {
+        events: events.to_vec(),
+        ..Container::new(clock, records)
+    };
+    folder.record_letters("perf.data", container);
+    assert_eq!(folder.unspool("fold"), "app;a 250\n");
+    assert_eq!(folder.unspool("fold --off-cpu"), "app;s 500\n");
+    assert_eq!(folder.unspool("fold -e context-switches"), "app;s 250\n");
 }

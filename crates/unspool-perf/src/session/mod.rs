@@ -210,6 +210,12 @@ impl Session {
         &self.events.list
     }
 
+    /// The event that `unspool record --off-cpu` or perf's option of that name added to the profile's
+    /// own. Its samples are for [`with_off_cpu`](Self::with_off_cpu), and not for the profile.
+    pub fn off_cpu_event(&self) -> Option<&Event> {
+        self.events.beside_profile()
+    }
+
     /// What is known of the kernel.
     pub fn kernel(&self) -> &Kernel {
         &self.kernel

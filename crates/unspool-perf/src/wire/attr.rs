@@ -35,6 +35,7 @@ pub mod flag {
     pub const EXCLUDE_HOST: u32 = 19;
     pub const EXCLUDE_GUEST: u32 = 20;
     pub const USE_CLOCKID: u32 = 25;
+    pub const CONTEXT_SWITCH: u32 = 26;
 }
 
 /// The offsets of the members.
