@@ -178,6 +178,8 @@ typedef struct unspool_options {
   bool no_source;
   // For a symbolizer: give C++ and Rust names as they are stored.
   bool no_demangle;
+  // About how many bytes an unwinder's caches take, in place of 512 KiB. It changes no trace.
+  size_t cache_size;
 } unspool_options;
 
 // Some bytes of a module.

@@ -34,7 +34,7 @@ mod boundary;
     target_os = "linux",
     any(target_arch = "x86_64", target_arch = "aarch64"),
     target_pointer_width = "64",
-    not(feature = "system-heap")
+    private_heap
 ))]
 mod heap;
 mod message;

@@ -39,6 +39,8 @@ pub struct unspool_options {
     pub no_source: bool,
     /// For a symbolizer: give C++ and Rust names as they are stored.
     pub no_demangle: bool,
+    /// About how many bytes an unwinder's caches take, in place of 512 KiB. It changes no trace.
+    pub cache_size: usize,
 }
 
 growing!(unspool_options up to debug_dir: *const c_char);
@@ -92,6 +94,9 @@ pub(crate) unsafe fn settings(options: *const unspool_options) -> Outcome<(Optio
     if options.max_depth != 0 {
         walk = walk.max_depth(options.max_depth);
     }
+    if options.cache_size != 0 {
+        walk = walk.cache_size(options.cache_size);
+    }
     let setters: [(_, fn(_, _) -> _); 4] = [
         (options.buildid_dir, Search::buildid_dir),
         (options.symfs, Search::symfs),
@@ -108,4 +113,22 @@ pub(crate) unsafe fn settings(options: *const unspool_options) -> Outcome<(Optio
         .frame_pointers(!options.no_frame_pointers)
         .code_analysis(!options.no_code_analysis);
     Ok((walk, search.copy_files(options.copy_files)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_reach_the_walk_and_zero_is_the_default() {
+        let mut options = unspool_options {
+            size: size_of::<unspool_options>(),
+            ..unspool_options::default()
+        };
+        // SAFETY: the options are whole, and their pointers are NULL.
+        let walk = |options: &unspool_options| unsafe { settings(options) }.ok().unwrap().0;
+        assert_eq!(walk(&options), Options::new());
+        (options.max_depth, options.cache_size) = (7, 4096);
+        assert_eq!(walk(&options), Options::new().max_depth(7).cache_size(4096));
+    }
 }
