@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
 
     let table = || RuleTable::new(file.handle(None), &Options::new());
-    let rows: Vec<_> = table().take(256).map(|row| row.range()).collect();
+    let rows: Vec<_> = table().rows().take(256).map(|row| row.range()).collect();
     assert!(
         rows.windows(2)
             .all(|pair| pair[0].start < pair[0].end && pair[0].end <= pair[1].start)

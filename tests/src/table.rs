@@ -143,7 +143,9 @@ impl Tables {
 
 fn read(replay: &Replay, handle: &ModuleHandle) -> Option<(Module, Vec<TableRow>)> {
     let (file, debug_file) = replay.files(handle);
-    let rows: Vec<_> = RuleTable::new(file?.handle(debug_file.as_ref()), &Options::new()).collect();
+    let rows: Vec<_> = RuleTable::new(file?.handle(debug_file.as_ref()), &Options::new())
+        .rows()
+        .collect();
     for pair in rows.windows(2) {
         let [a, b] = [&pair[0], &pair[1]].map(|row| (row.range(), row.action(), row.method()));
         assert!(

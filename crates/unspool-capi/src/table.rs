@@ -133,7 +133,7 @@ pub unsafe extern "C" fn unspool_table_read(
             let message = "`row_size` is not sizeof(unspool_row)";
             return Err(failure(unspool_status::UNSPOOL_ERROR_ARGUMENT, message));
         }
-        for row in table.0.iter_mut().flatten().take(capacity) {
+        for row in table.0.iter_mut().flat_map(RuleTable::rows).take(capacity) {
             // SAFETY: the caller gives room for `capacity` rows of `row_size` bytes, each of which
             // begins as this version's does.
             unsafe {

@@ -87,9 +87,9 @@ pub use sources::go::{GoFunction, GoTable};
 pub use sources::{CallingConvention, Function, Role};
 pub use stitch::Stitcher;
 pub use support::bytes::Bytes;
-pub use table::{Action, Base, Formula, Formulas, RuleTable, TableRow};
 #[cfg(feature = "analysis")]
-pub use table::{Disagreement, Disagreements};
+pub use table::Disagreement;
+pub use table::{Action, Base, Formula, Formulas, RuleTable, TableRow};
 pub use trace::{OwnedTrace, Trace};
 pub use unwinder::Unwinder;
 pub use walk::Counters;

@@ -92,9 +92,10 @@ fn list(
     printer: &mut Printer<impl Write>,
 ) -> io::Result<()> {
     printer.begin(subject.arch(), "rows")?;
-    let tables = ranges.iter().map(|range| table(subject, range));
-    let mut rows = tables.flat_map(|table| if verify { table.verified(true) } else { table });
-    rows.try_for_each(|row| printer.row(&row))?;
+    for table in ranges.iter().map(|range| table(subject, range)) {
+        let mut table = if verify { table.verified(true) } else { table };
+        table.rows().try_for_each(|row| printer.row(&row))?;
+    }
     printer.end(None)
 }
 
@@ -107,15 +108,15 @@ fn check(
     printer.begin(subject.arch(), "disagreements")?;
     let mut totals = print::Totals::default();
     for range in ranges {
-        let (mut disagreements, mut last) = (table(subject, range).disagreements(), None);
-        for disagreement in &mut disagreements {
+        let (mut table, mut last) = (table(subject, range), None);
+        for disagreement in table.disagreements() {
             *found += 1;
             let function = Some(disagreement.function());
             totals.false_functions += u64::from(std::mem::replace(&mut last, function) != function);
             printer.disagreement(&disagreement, subject.name_at(disagreement.address()))?;
         }
-        totals.functions += disagreements.functions_checked();
-        totals.instructions += disagreements.instructions_checked();
+        totals.functions += table.functions_checked();
+        totals.instructions += table.instructions_checked();
     }
     totals.false_instructions = *found;
     printer.end(Some(totals))

@@ -6,6 +6,8 @@ pub mod prefetch;
 pub(crate) mod range_map;
 pub(crate) mod slots;
 
+use core::ops::Range;
+
 /// Declares a public enum with its `ALL`, `name` and `Display`, so that a new variant is one line.
 macro_rules! named_enum {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)* }) => {
@@ -39,8 +41,6 @@ pub(crate) use named_enum;
 
 /// The addresses that two ranges share.
 #[inline]
-pub(crate) fn overlap(a: &Addresses, b: &Addresses) -> Addresses {
+pub(crate) fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
     a.start.max(b.start)..a.end.min(b.end)
 }
-
-type Addresses = core::ops::Range<u64>;

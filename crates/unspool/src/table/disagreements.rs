@@ -1,17 +1,18 @@
 //! The instructions at which a module's tables are false.
 
 use alloc::collections::BTreeMap;
-use alloc::vec::{self, Vec};
-use core::fmt;
+use alloc::vec::Vec;
 use core::ops::Range;
+use core::{fmt, iter};
 
+use super::RuleTable;
 use super::corrections::FalseRow;
 use super::layout::{Stride, coverage};
 use super::row::write_equations;
 use crate::rule::{CodeAddress, ShortRule};
 use crate::sources::code::verify::{Finding, verify};
 use crate::sources::{Coverage, Image, Scratch, Source, Validity};
-use crate::{Arch, ModuleHandle, Options, Part};
+use crate::{Arch, Part};
 
 /// An instruction at which a table gives another CFA, return address or frame pointer than the code
 /// that leads there has made. It prints as what each of the two says.
@@ -63,86 +64,51 @@ impl fmt::Display for Columns {
     }
 }
 
-/// The iterator of [`RuleTable::disagreements`](super::RuleTable::disagreements), by rising address.
-pub struct Disagreements {
-    handle: ModuleHandle,
-    scratch: Scratch,
-    wanted: Range<u64>,
-    /// The first address whose entry has not been checked.
-    address: u64,
-    found: vec::IntoIter<Disagreement>,
-    checked: (u64, u64),
-}
-
-impl Disagreements {
-    pub(super) fn new(handle: ModuleHandle, wanted: Range<u64>) -> Self {
-        Self {
-            handle,
-            scratch: Scratch::new(&Options::new().code_analysis(false)),
-            address: wanted.start,
-            wanted,
-            found: Vec::new().into_iter(),
-            checked: (0, 0),
-        }
+impl RuleTable {
+    /// The instructions at which the module's unwind tables and its code disagree, by rising address.
+    pub fn disagreements(&mut self) -> impl Iterator<Item = Disagreement> {
+        let mut address = self.wanted.start;
+        iter::from_fn(move || self.check_next(&mut address)).flatten()
     }
 
-    /// How many entries of the tables have been checked so far.
+    /// How many entries of the tables [`disagreements`](Self::disagreements) has checked so far.
     pub fn functions_checked(&self) -> u64 {
-        self.checked.0
+        self.functions_checked
     }
 
-    /// How many instructions have.
+    /// How many instructions it has.
     pub fn instructions_checked(&self) -> u64 {
-        self.checked.1
+        self.instructions_checked
     }
-}
 
-impl Iterator for Disagreements {
-    type Item = Disagreement;
-
-    fn next(&mut self) -> Option<Disagreement> {
+    /// Checks the entry at `address`, if there is one, and moves past that entry or gap.
+    fn check_next(&mut self, address: &mut u64) -> Option<Vec<Disagreement>> {
         let main = self.handle.get(Part::Main).flatten()?;
         let image = main.with_debug(self.handle.get(Part::Debug).flatten());
-        loop {
-            if let Some(found) = self.found.find(|it| self.wanted.contains(&it.address())) {
-                return Some(found);
-            }
-            let from = Some(self.address).filter(|&from| from < self.wanted.end)?;
-            // An entry of `__unwind_info` may span many functions, so the symbols part them.
-            let coverage = match image
-                .has_compact_table()
-                .then(|| image.function_and_range(from))
-            {
-                Some((Some(_), function)) => Coverage::Function(function),
-                Some((None, gap)) => Coverage::Gap(gap),
-                None => coverage(image, from),
-            };
-            self.address = coverage.clone().range().end.max(from + 1);
-            let Coverage::Function(entry) = coverage else {
-                continue;
-            };
-            let (findings, instructions) = check(image, &mut self.scratch, &entry);
-            self.checked = (
-                self.checked.0 + u64::from(instructions > 0),
-                self.checked.1 + instructions,
-            );
-            let (arch, function) = (image.arch(), entry.start);
-            let findings = findings
-                .into_iter()
-                .filter(|finding| finding.address >= from);
-            let found = findings.map(|finding| Disagreement {
-                arch,
-                function,
-                finding,
-            });
-            self.found = found.collect::<Vec<_>>().into_iter();
-        }
-    }
-}
-
-impl fmt::Debug for Disagreements {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Disagreements(at {:#x})", self.address)
+        let from = Some(*address).filter(|&from| from < self.wanted.end)?;
+        // An entry of `__unwind_info` may span many functions, so the symbols part them.
+        let coverage = match image
+            .has_compact_table()
+            .then(|| image.function_and_range(from))
+        {
+            Some((Some(_), function)) => Coverage::Function(function),
+            Some((None, gap)) => Coverage::Gap(gap),
+            None => coverage(image, from),
+        };
+        *address = coverage.clone().range().end.max(from + 1);
+        let Coverage::Function(entry) = coverage else {
+            return Some(Vec::new());
+        };
+        let (mut findings, instructions) = check(image, &mut self.scratch, &entry);
+        self.functions_checked += u64::from(instructions > 0);
+        self.instructions_checked += instructions;
+        findings.retain(|finding| (from..self.wanted.end).contains(&finding.address));
+        let found = findings.into_iter().map(|finding| Disagreement {
+            arch: image.arch(),
+            function: entry.start,
+            finding,
+        });
+        Some(found.collect())
     }
 }
 

@@ -10,13 +10,13 @@ mod row;
 mod sweep;
 
 use alloc::collections::VecDeque;
-use core::fmt;
 use core::ops::Range;
+use core::{fmt, iter};
 
 use context::Context;
 use corrections::Corrections;
 #[cfg(feature = "analysis")]
-pub use disagreements::{Disagreement, Disagreements};
+pub use disagreements::Disagreement;
 pub use row::{Action, Base, Formula, Formulas, TableRow};
 use sweep::Sweep;
 
@@ -31,7 +31,7 @@ const MAX_VERIFIED: u64 = 8 << 20;
 /// Every rule of a module, by rising module address, with equal neighbours merged.
 ///
 /// It is meant for unwinders that run elsewhere, such as in eBPF. The rows are those that a walk
-/// would use, so code without CFI has them too. Each is worked out as the iterator reaches it.
+/// would use, so code without CFI has them too. Each is worked out as it is asked for.
 ///
 /// Look a sampled pc up as it is, and a return address minus one. An address in no row is no code.
 ///
@@ -40,8 +40,8 @@ const MAX_VERIFIED: u64 = 8 << 20;
 ///
 /// let code = vec![0x53, 0x5b, 0xc3]; // push rbx; pop rbx; ret
 /// let module = Module::builder(Arch::X86_64).code(0x1000, code).build();
-/// let rows = RuleTable::new(module, &Options::new());
-/// let rows: Vec<_> = rows.map(|row| format!("{:x?} {row}", row.range())).collect();
+/// let mut table = RuleTable::new(module, &Options::new());
+/// let rows: Vec<_> = table.rows().map(|row| format!("{:x?} {row}", row.range())).collect();
 /// # #[cfg(feature = "code-analysis")]
 /// assert_eq!(rows, [
 ///     "1000..1001 cfa=rsp+8 ra=[cfa-8]",
@@ -58,6 +58,8 @@ pub struct RuleTable {
     corrections: Corrections,
     /// The rows that have been found. The last may still grow or shrink.
     rows: VecDeque<TableRow>,
+    functions_checked: u64,
+    instructions_checked: u64,
 }
 
 impl RuleTable {
@@ -80,6 +82,8 @@ impl RuleTable {
             wanted: 0..u64::MAX,
             sweep: Sweep::starting_at(0),
             rows: VecDeque::new(),
+            functions_checked: 0,
+            instructions_checked: 0,
         }
     }
 
@@ -101,17 +105,12 @@ impl RuleTable {
         self
     }
 
-    /// The instructions at which the module's unwind tables and its code disagree.
-    #[cfg(feature = "analysis")]
-    pub fn disagreements(self) -> Disagreements {
-        Disagreements::new(self.handle, self.wanted)
+    /// The rows that have not been given yet.
+    pub fn rows(&mut self) -> impl Iterator<Item = TableRow> {
+        iter::from_fn(|| self.next_row())
     }
-}
 
-impl Iterator for RuleTable {
-    type Item = TableRow;
-
-    fn next(&mut self) -> Option<TableRow> {
+    fn next_row(&mut self) -> Option<TableRow> {
         let main = self.handle.get(Part::Main).flatten()?;
         let image = main.with_debug(self.handle.get(Part::Debug).flatten());
         loop {
