@@ -21,6 +21,6 @@ pub use foreign::{check_macho, check_pe};
 pub use go::{GO_FORMS, GO_TREE, GoSpec, go_table};
 pub use library::{Library, Variety};
 pub use mappings::check_mappings;
-pub use tables::{check_arm_tables, check_tables, table_seed};
+pub use tables::{arm_table_seed, check_arm_tables, check_tables, table_seed};
 pub use thread::{Process, State};
 pub use walks::{Outcome, check_walks, walk};

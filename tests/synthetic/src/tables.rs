@@ -28,6 +28,48 @@ pub fn table_seed(dice: &mut Dice) -> Vec<u8> {
     [&choices[..], &header, &library.frames].concat()
 }
 
+/// An input for [`check_arm_tables`] with an entry for every 16 bytes of code, in each form that the EHABI has.
+pub fn arm_table_seed(dice: &mut Dice) -> Vec<u8> {
+    const ENTRIES: u64 = CODE_BYTES / 16;
+    // They move vsp, set it from r7 or r11, pop core and VFP registers, or finish.
+    const INSTRUCTIONS: [[u8; 2]; 10] = [
+        [0x01, 0x40],
+        [0xb2, 0x01],
+        [0x97, 0x03],
+        [0x9b, 0x42],
+        [0x84, 0x80],
+        [0x88, 0x10],
+        [0xb1, 0x0c],
+        [0xc9, 0x81],
+        [0xd1, 0xab],
+        [0xa8, 0xb0],
+    ];
+    let prel31 = |to: u64, from: u64| to.wrapping_sub(from) as u32 & 0x7fff_ffff;
+    let (mut index, mut table) = (Vec::new(), Vec::new());
+    for entry in 0..ENTRIES {
+        let place = CODE_BYTES + 8 * entry;
+        let in_table = prel31(CODE_BYTES + 8 * ENTRIES + 4 * table.len() as u64, place + 4);
+        let [[a, b], [c, d], [e, f]] = [(); 3].map(|()| dice.pick(&INSTRUCTIONS));
+        let word = u32::from_be_bytes;
+        let (contents, words) = match dice.below(6) {
+            // `EXIDX_CANTUNWIND`
+            0 => (1, vec![]),
+            1 | 2 => (word([0x80, a, b, 0xa8]), vec![]),
+            3 | 4 => (in_table, vec![word([0x81, 1, a, b]), word([c, d, e, f]), 0]),
+            // A personality routine of the compiler's own comes first.
+            _ => (in_table, vec![0, word([1, a, b, c]), word([d, e, f, 0xa8])]),
+        };
+        index.extend([prel31(16 * entry, place), contents]);
+        table.extend(words);
+    }
+    let sections = index
+        .iter()
+        .chain(&table)
+        .flat_map(|word| word.to_le_bytes());
+    let choices = [dice.below(2) as u8, 8 * ENTRIES as u8];
+    choices.into_iter().chain(sections).collect()
+}
+
 /// Takes the bytes as a search table and a CFI section, and walks from every part of the code that they may describe.
 /// Each walk must end, the plain walk must agree, and a cut snapshot must give a prefix.
 pub fn check_tables(bytes: &[u8]) {

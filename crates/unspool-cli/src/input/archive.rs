@@ -45,7 +45,8 @@ pub fn folder(archive: &Path) -> Option<&'static Path> {
     FOLDER.get_or_init(unpack_once).as_deref()
 }
 
-fn unpack(archive: &Path, folder: &Path) -> Result<()> {
+/// Unpacks a tar archive, which may be compressed.
+pub fn unpack(archive: &Path, folder: &Path) -> Result<()> {
     let stream = match packed::open(archive, &archive.display().to_string())? {
         Some(stream) => stream,
         None => Box::new(File::open(archive)?),

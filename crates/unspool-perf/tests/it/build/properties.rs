@@ -20,7 +20,7 @@ pub fn two_rounds(e: &Attr) -> Vec<Vec<u8>> {
     ]
 }
 
-fn recordings() -> [Vec<u8>; 4] {
+fn recordings() -> [Vec<u8>; 5] {
     let e = Attr {
         read_format: 12,
         ..Attr::dwarf().with(IDENTIFIER | RAW | BRANCH_STACK)
@@ -58,7 +58,20 @@ fn recordings() -> [Vec<u8>; 4] {
         container(records.clone()),
         container(compressed(&records, 100, 83)),
     );
-    [plain.file(), plain.pipe(), packed.file(), packed.pipe()]
+    let labelled = injected(&plain.file()).unwrap();
+    [
+        plain.file(),
+        plain.pipe(),
+        packed.file(),
+        packed.pipe(),
+        labelled,
+    ]
+}
+
+fn injected(bytes: &[u8]) -> Option<Vec<u8>> {
+    let mut copy = Vec::new();
+    stream(bytes).ok()?.inject_stream(&mut copy, drop).ok()?;
+    Some(copy)
 }
 
 /// The first choice picks a recording, and each three after it change one of its bytes. From 240 up
@@ -67,22 +80,23 @@ pub fn check_damaged_recording(choices: &[u8]) {
     let Some((&form, rest)) = choices.split_first() else {
         return;
     };
-    static RECORDINGS: std::sync::LazyLock<[Vec<u8>; 4]> = std::sync::LazyLock::new(recordings);
-    let mut bytes = RECORDINGS[usize::from(form % 4)].clone();
+    static RECORDINGS: std::sync::LazyLock<[Vec<u8>; 5]> = std::sync::LazyLock::new(recordings);
+    let mut bytes = RECORDINGS[usize::from(form % 5)].clone();
     if form >= 240 {
         bytes = [&RECORDINGS[1], rest].concat();
     } else {
         for edit in rest.chunks_exact(3) {
             let at = usize::from(u16::from_le_bytes([edit[0], edit[1]])) % bytes.len();
-            bytes[at] = [edit[2], edit[2], 0, 0xff][usize::from(form / 4 % 4)];
+            bytes[at] = [edit[2], edit[2], 0, 0xff][usize::from(form / 5 % 4)];
         }
     }
-    let outcome = read(&bytes);
-    let mut copy = Vec::new();
-    if stream(&bytes)
-        .and_then(|mut recording| recording.inject_stream(&mut copy, drop))
-        .is_ok()
-    {
+    check_recording(&bytes);
+}
+
+/// Any bytes read the same mapped and piped, and their injected copy has as many samples.
+pub fn check_recording(bytes: &[u8]) {
+    let outcome = read(bytes);
+    if let Some(copy) = injected(bytes) {
         assert_eq!(
             Outcome::of(stream(&copy)).samples.len(),
             outcome.samples.len()
