@@ -82,8 +82,9 @@ fn a_run_that_is_killed_leaves_nothing() {
     folder.ok("mkdir out; mkfifo fifo; echo old >out/old");
     for (signal, name) in [("TERM", "new"), ("HUP", "old"), ("KILL", "new")] {
         // The FIFO opens for writing once the command reads it, by when its output is open.
+        // Under `nohup` a hang-up is ignored, and the end of its input ends it.
         let left = folder.ok(&format!(
-            "unspool inject -i fifo -o out/{name} & exec 3>fifo; kill -{signal} $!; wait; ls -A out; cat out/*"
+            "unspool inject -i fifo -o out/{name} & exec 3>fifo; kill -{signal} $!; exec 3>&-; wait; ls -A out; cat out/*"
         ));
         assert_eq!(left, "old\nold\n", "{signal}");
     }
