@@ -21,6 +21,33 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// The DWARF number of the frame pointer of x86-64.
+#define UNSPOOL_X86_64_RBP 6
+
+// The DWARF number of the frame pointer of x86.
+#define UNSPOOL_X86_EBP 5
+
+// The DWARF number of the frame pointer of aarch64.
+#define UNSPOOL_AARCH64_FP 29
+
+// The DWARF number of the link register of aarch64.
+#define UNSPOOL_AARCH64_LR 30
+
+// The DWARF number of the frame pointer of Thumb code.
+#define UNSPOOL_ARM_R7 7
+
+// The DWARF number of the frame pointer of Arm code.
+#define UNSPOOL_ARM_R11 11
+
+// The DWARF number of the link register of 32-bit Arm.
+#define UNSPOOL_ARM_LR 14
+
+// The DWARF number of the frame pointer of RISC-V.
+#define UNSPOOL_RISCV64_FP 8
+
+// The DWARF number of the link register of RISC-V.
+#define UNSPOOL_RISCV64_RA 1
+
 // How a call went.
 typedef enum unspool_status {
   // It did what it says.
@@ -148,6 +175,33 @@ typedef struct unspool_table unspool_table;
 
 // The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
 typedef struct unspool_unwinder unspool_unwinder;
+
+// A thread's registers at one instant. It may be copied, and needs no freeing.
+typedef struct unspool_registers {
+  uint64_t opaque[80];
+} unspool_registers;
+
+// One frame of a stack, with its registers. To start, fill in `registers`. To cross a frame in your
+// own way, as an interpreter's, fill them in again and set `is_return_address`.
+typedef struct unspool_cursor {
+  // `sizeof(unspool_cursor)`.
+  size_t size;
+  // The frame's registers. In one that is making a call, they are those that a callee preserves.
+  struct unspool_registers registers;
+  // Whether the frame is making a call: its pc is the return address, and its sp as it will be
+  // after the return.
+  bool is_return_address;
+  // The `unspool_method` by which the last step found the frame.
+  uint8_t method;
+  // Zero if the last step moved. Else the `unspool_end` that says why it could not.
+  uint32_t end;
+  // The address that `end` concerns.
+  uint64_t end_address;
+  // The pc or return address of the frame that the last step found.
+  uint64_t address;
+  // Its stack pointer.
+  uint64_t stack_pointer;
+} unspool_cursor;
 
 // Settings. Wherever they are taken, NULL gives the defaults.
 typedef struct unspool_options {
@@ -331,11 +385,6 @@ typedef struct unspool_thread {
 // Takes one thread. It must not throw, or leave by `longjmp`.
 typedef void (*unspool_thread_callback)(const struct unspool_thread *thread, void *context);
 
-// A thread's registers at one instant. It may be copied, and needs no freeing.
-typedef struct unspool_registers {
-  uint64_t opaque[80];
-} unspool_registers;
-
 // `base + offset` or, if it is loaded, `*(base + offset) + addend`.
 typedef struct unspool_formula {
   // An `unspool_base`.
@@ -376,6 +425,21 @@ typedef struct unspool_row {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+// Moves a cursor to its caller, or sets its `end`. The other arguments are as for `unspool_unwind`,
+// and it is as safe in a signal handler. Limit the number of steps: a damaged stack can lead in a
+// circle through a signal frame.
+enum unspool_status unspool_step(struct unspool_unwinder *unwinder,
+                                 const struct unspool_space *space,
+                                 struct unspool_cursor *cursor,
+                                 uint64_t stack_address,
+                                 const void *stack,
+                                 size_t stack_size);
+
+// Stores the register with this DWARF number in `value`. It is false if that is not known.
+bool unspool_registers_get(const struct unspool_registers *registers,
+                           uint16_t number,
+                           uint64_t *value);
 
 // The message of this thread's last failed call. It is valid until the next one fails.
 const char *unspool_last_error(void);

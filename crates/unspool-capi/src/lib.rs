@@ -30,6 +30,7 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod boundary;
+mod cursor;
 #[cfg(all(
     target_os = "linux",
     any(target_arch = "x86_64", target_arch = "aarch64"),
@@ -57,6 +58,7 @@ mod trace;
 mod walk;
 
 pub use boundary::unspool_status;
+pub use cursor::*;
 pub use message::unspool_last_error;
 pub use module::*;
 pub use options::*;

@@ -22,6 +22,25 @@ pub enum unspool_arch {
     UNSPOOL_ARCH_RISCV64 = 5,
 }
 
+/// The DWARF number of the frame pointer of x86-64.
+pub const UNSPOOL_X86_64_RBP: u16 = 6;
+/// The DWARF number of the frame pointer of x86.
+pub const UNSPOOL_X86_EBP: u16 = 5;
+/// The DWARF number of the frame pointer of aarch64.
+pub const UNSPOOL_AARCH64_FP: u16 = 29;
+/// The DWARF number of the link register of aarch64.
+pub const UNSPOOL_AARCH64_LR: u16 = 30;
+/// The DWARF number of the frame pointer of Thumb code.
+pub const UNSPOOL_ARM_R7: u16 = 7;
+/// The DWARF number of the frame pointer of Arm code.
+pub const UNSPOOL_ARM_R11: u16 = 11;
+/// The DWARF number of the link register of 32-bit Arm.
+pub const UNSPOOL_ARM_LR: u16 = 14;
+/// The DWARF number of the frame pointer of RISC-V.
+pub const UNSPOOL_RISCV64_FP: u16 = 8;
+/// The DWARF number of the link register of RISC-V.
+pub const UNSPOOL_RISCV64_RA: u16 = 1;
+
 pub(crate) fn arch_of(number: u32) -> Outcome<Arch> {
     use unspool_arch::*;
     let all = [

@@ -43,6 +43,11 @@ impl unspool_space {
         }
     }
 
+    fn loaded(space: AddressSpace, all: &Binaries, pid: Option<u32>) -> Self {
+        all.load_all(&space);
+        Self::new(space, all, pid)
+    }
+
     /// Keeps a binary that has just been mapped. Those that no longer are go once they outnumber the mappings.
     fn keep(&mut self, handle: &ModuleHandle, binary: &Binary) {
         let binaries = Arc::make_mut(&mut self.binaries);
@@ -97,8 +102,7 @@ pub unsafe extern "C" fn unspool_space_of_process(
         create(out, || {
             let binaries = binaries(options)?;
             let space = binaries.address_space_of(pid)?;
-            binaries.load_all(&space);
-            Ok(unspool_space::new(space, &binaries, Some(pid)))
+            Ok(unspool_space::loaded(space, &binaries, Some(pid)))
         })
     }
 }
@@ -116,8 +120,7 @@ pub unsafe extern "C" fn unspool_space_of_maps(
         create(out, || {
             let binaries = binaries(options)?;
             let space = binaries.address_space_from_maps(bytes(maps.cast(), maps_length, "maps")?);
-            binaries.load_all(&space);
-            Ok(unspool_space::new(space, &binaries, None))
+            Ok(unspool_space::loaded(space, &binaries, None))
         })
     }
 }

@@ -11,7 +11,7 @@ use crate::{unspool_options, unspool_registers, unspool_space, unspool_status, u
 
 /// The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
 #[derive(Debug)]
-pub struct unspool_unwinder(Unwinder);
+pub struct unspool_unwinder(pub(crate) Unwinder);
 
 /// Makes an unwinder.
 #[unsafe(no_mangle)]

@@ -10,7 +10,7 @@
 #define OK(call) assert((call) == UNSPOOL_OK)
 #define FAILS(call, status, text) assert((call) == (status) && strstr(unspool_last_error(), (text)))
 
-enum { RBP = 6, SP = 0x7000 };
+enum { RBX = 3, RBP = UNSPOOL_X86_64_RBP, SP = 0x7000 };
 
 static uint64_t addresses[4], lookups[4], pointers[4];
 static uint8_t methods[4];
@@ -31,6 +31,22 @@ static void walk(unspool_unwinder *unwinder, const unspool_space *space, uint64_
     OK(unspool_prefetch(unwinder, SP, stack, sizeof stack));
     OK(unspool_unwind(unwinder, space, &registers, SP, stack, sizeof stack, &trace));
     assert(trace.count == count && trace.end == end);
+}
+
+static void steps_give_the_callers_registers(unspool_unwinder *unwinder, const unspool_space *space) {
+    uint64_t stack[] = {0, 0, 0x5018}, values[] = {[0] = 1, [RBX] = 42, [RBP] = SP + 8}, value;
+    // The first function ends at 0x5010, so that address is in it only as a return address.
+    for (int is_return = 0; is_return < 2; is_return++) {
+        unspool_cursor cursor = {.size = sizeof cursor, .is_return_address = is_return};
+        OK(unspool_registers_init(&cursor.registers, UNSPOOL_ARCH_X86_64, 0x500f + is_return, SP, values, 1 | 1 << RBX | 1 << RBP, 0));
+        OK(unspool_step(unwinder, space, &cursor, SP, stack, sizeof stack));
+        assert(!cursor.end && cursor.address == 0x5018 && cursor.stack_pointer == SP + 24);
+        assert(cursor.is_return_address && cursor.method == UNSPOOL_METHOD_CFI);
+        assert(unspool_registers_get(&cursor.registers, RBX, &value) && value == 42);
+        assert(!unspool_registers_get(&cursor.registers, 0, &value));
+        OK(unspool_step(unwinder, space, &cursor, SP, stack, sizeof stack));
+        assert(cursor.end == UNSPOOL_END_ROOT && cursor.address == 0x5018);
+    }
 }
 
 static void bare_sections_unwind(void) {
@@ -58,6 +74,7 @@ static void bare_sections_unwind(void) {
     walk(unwinder, child, 1 << RBP, 1, UNSPOOL_END_DEPTH_LIMIT);
     assert(addresses[1] == 0);
     trace.capacity = 4;
+    steps_give_the_callers_registers(unwinder, child);
 
     unspool_registers empty = {{0}};
     FAILS(unspool_unwind(unwinder, child, &empty, SP, NULL, 0, &trace), UNSPOOL_ERROR_ARGUMENT, "not been filled");
