@@ -3,6 +3,7 @@
 
 mod check;
 mod damage;
+mod dumps;
 mod inject;
 mod limits;
 mod outputs;

@@ -194,6 +194,17 @@ fn gnu_debugdata_gives_the_stripped_symbols() {
 }
 
 #[test]
+#[cfg(feature = "debugdata")]
+#[ignore = "needs xz"]
+fn debug_frame_serves_from_gnu_debugdata() {
+    assert_unwinds(&format!(
+        "{DEBUG_FRAME_ONLY}; objcopy --only-keep-debug chain mini; xz mini
+         objcopy -S --add-section .gnu_debugdata=mini.xz chain
+         if readelf -SW chain | grep -q debug_frame; then exit 1; fi"
+    ));
+}
+
+#[test]
 fn a_nobits_section_has_a_place_but_no_bytes() {
     let file = Image::new(Arch::X86_64)
         .section(".eh_frame", NOBITS, 2, [1, 2, 3, 4])

@@ -14,6 +14,7 @@ mod finding;
 mod fitting;
 mod generated;
 mod image;
+mod in_place;
 mod loading;
 mod maps;
 mod program;
