@@ -10,26 +10,58 @@ pub struct Error {
     pub(crate) cause: Cause,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 pub(crate) enum Cause {
-    #[error("{}", describe(.0))]
-    Io(#[from] io::Error),
-    #[error("not an ELF file")]
+    Io(io::Error),
     NotElf,
-    #[error("not an ELF file: it is compressed with {0}, so decompress it first")]
+    /// What is wrong with the contents of a PE or Mach-O file.
+    Foreign(io::Error),
     Compressed(&'static str),
-    #[error("damaged or cut short ({0})")]
-    Damaged(#[from] object::Error),
-    #[error("it has more than {limit} {what}")]
-    TooMany { what: &'static str, limit: usize },
-    #[error("an ELF file, but not a core dump")]
+    Damaged(object::Error),
+    TooMany {
+        what: &'static str,
+        limit: usize,
+    },
     NotCore,
-    #[error("a core dump of {0}, which cannot be unwound")]
     Unsupported(String),
-    #[error("the core dump is cut short before the registers of its first thread")]
     CutBeforeThreads,
-    #[error("the core dump has no thread (no NT_PRSTATUS note)")]
     NoThreads,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Io(error) if error.kind() == io::ErrorKind::NotFound => f.write_str("not found"),
+            Self::Io(error) | Self::Foreign(error) => error.fmt(f),
+            Self::NotElf => f.write_str("not an ELF file"),
+            Self::Compressed(format) => write!(
+                f,
+                "not an ELF file: it is compressed with {format}, so decompress it first"
+            ),
+            Self::Damaged(error) => write!(f, "damaged or cut short ({error})"),
+            Self::TooMany { what, limit } => write!(f, "it has more than {limit} {what}"),
+            Self::NotCore => f.write_str("an ELF file, but not a core dump"),
+            Self::Unsupported(machine) => {
+                write!(f, "a core dump of {machine}, which cannot be unwound")
+            }
+            Self::CutBeforeThreads => {
+                f.write_str("the core dump is cut short before the registers of its first thread")
+            }
+            Self::NoThreads => f.write_str("the core dump has no thread (no NT_PRSTATUS note)"),
+        }
+    }
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl From<object::Error> for Cause {
+    fn from(error: object::Error) -> Self {
+        Self::Damaged(error)
+    }
 }
 
 impl Cause {
@@ -42,13 +74,6 @@ impl Cause {
             [0x04, 0x22, 0x4d, 0x18, ..] => Self::Compressed("lz4"),
             _ => Self::NotElf,
         }
-    }
-}
-
-fn describe(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::NotFound => "not found".to_owned(),
-        _ => error.to_string(),
     }
 }
 

@@ -33,6 +33,8 @@
 //!
 //! - `debugdata` (default): the compressed symbols of `.gnu_debugdata`.
 //! - `debuginfod`: downloads from debuginfod servers. Without it there is no network code.
+//! - `foreign` (default): PE and Mach-O files, as Wine and .NET map them. Without it no [`ForeignFile`]
+//!   is found.
 
 mod binaries;
 mod build_id;

@@ -1,5 +1,6 @@
 //! What the load commands of one architecture's file say.
 
+use std::io;
 use std::ops::Range;
 
 use object::LittleEndian as LE;
@@ -9,12 +10,11 @@ use object::read::macho::{
 };
 use unspool::{Arch, Bytes};
 
-use crate::error::Cause;
-
 /// Apple has shipped up to five architectures in a file.
 const MAX_SLICES: usize = 32;
 /// A symbol names its section in one byte. Segments are fewer.
 const MAX_SECTIONS: usize = 255;
+const NO_TEXT: &str = "it has no __TEXT segment, so it is neither a program nor a library";
 
 /// Where the segments lie in the bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,9 +64,9 @@ pub(crate) struct Commands {
 }
 
 /// The part of the file that each architecture has. A file that is not universal has one.
-pub(crate) fn slices(data: &[u8]) -> Result<Vec<Range<usize>>, Cause> {
-    fn of<Fat: FatArch>(data: &[u8]) -> Result<Vec<Range<usize>>, Cause> {
-        let arches = MachOFatFile::<Fat>::parse(data)?.arches();
+pub(crate) fn slices(data: &[u8]) -> io::Result<Vec<Range<usize>>> {
+    fn of<Fat: FatArch>(data: &[u8]) -> io::Result<Vec<Range<usize>>> {
+        let arches = MachOFatFile::<Fat>::parse(data).map_err(damaged)?.arches();
         if arches.len() > MAX_SLICES {
             return Err(too_many(MAX_SLICES, "architectures"));
         }
@@ -83,16 +83,22 @@ pub(crate) fn slices(data: &[u8]) -> Result<Vec<Range<usize>>, Cause> {
 }
 
 impl Commands {
-    pub fn parse(file: &Bytes, slice: Range<usize>, layout: Layout) -> Result<Self, Cause> {
-        let data = file.slice(slice.clone()).ok_or(Cause::NotMachO)?;
+    pub fn parse(file: &Bytes, slice: Range<usize>, layout: Layout) -> io::Result<Self> {
+        let data = file.slice(slice.clone()).ok_or_else(not_macho)?;
         if !data.starts_with(&macho::MH_MAGIC_64.to_le_bytes()) {
-            return Err(Cause::NotMachO);
+            return Err(not_macho());
         }
-        let header = MachHeader64::<LE>::parse(&*data, 0)?;
+        let header = MachHeader64::<LE>::parse(&*data, 0).map_err(damaged)?;
         let arch = match header.cputype(LE) {
             macho::CPU_TYPE_X86_64 => Arch::X86_64,
             macho::CPU_TYPE_ARM64 => Arch::Aarch64,
-            other => return Err(Cause::Unsupported(other.0)),
+            other => {
+                let why = format!(
+                    "a Mach-O file for CPU type {:#x}, which cannot be unwound",
+                    other.0
+                );
+                return Err(invalid(why));
+            }
         };
         let (mut segments, mut sections) = (Vec::new(), Vec::new());
         let (mut uuid, mut tables) = (None, Tables::default());
@@ -100,8 +106,8 @@ impl Commands {
             let range = clip(&data, (offset.into(), size));
             data.slice(range).filter(|_| layout == Layout::File)
         };
-        for command in header.load_commands(LE, &*data, 0)? {
-            match command?.variant() {
+        for command in header.load_commands(LE, &*data, 0).map_err(damaged)? {
+            match command.map_err(damaged)?.variant() {
                 Ok(LoadCommandVariant::Segment64(segment, headers)) => {
                     let extent = match layout {
                         Layout::File => segment.file_range(LE),
@@ -121,7 +127,11 @@ impl Commands {
                         is_code: segment.initprot(LE).contains(macho::VM_PROT_EXECUTE),
                         stubs: None,
                     };
-                    let headers = segment.sections(LE, headers)?.iter().take(MAX_SECTIONS + 1);
+                    let headers = segment
+                        .sections(LE, headers)
+                        .map_err(damaged)?
+                        .iter()
+                        .take(MAX_SECTIONS + 1);
                     sections.extend(headers.filter_map(|header| section(&piece, header)));
                     segments.push(piece);
                     if segments.len().max(sections.len()) > MAX_SECTIONS {
@@ -157,7 +167,7 @@ impl Commands {
         Ok(Self {
             arch,
             uuid,
-            base: text.ok_or(Cause::NoText)?.address,
+            base: text.ok_or_else(|| invalid(NO_TEXT))?.address,
             segments,
             sections,
             tables,
@@ -198,6 +208,18 @@ fn clip(data: &[u8], (offset, size): (u64, u64)) -> Range<usize> {
     within(offset)..within(offset.saturating_add(size))
 }
 
-fn too_many(limit: usize, what: &'static str) -> Cause {
-    Cause::TooMany { what, limit }
+pub(crate) fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+fn damaged(error: object::Error) -> io::Error {
+    invalid(format!("damaged or cut short ({error})"))
+}
+
+pub(crate) fn not_macho() -> io::Error {
+    invalid("not a 64-bit Mach-O file")
+}
+
+fn too_many(limit: usize, what: &str) -> io::Error {
+    invalid(format!("it has more than {limit} {what}"))
 }

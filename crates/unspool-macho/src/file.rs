@@ -1,16 +1,16 @@
 //! A Mach-O file, and the module that it makes.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
 
 use memmap2::Mmap;
+use unspool::internal::{Segment, translate};
 use unspool::{Arch, Bytes, Module, ModuleHandle};
 
-use crate::commands::{self, Commands, Layout};
-use crate::error::{Cause, Error};
+use crate::commands::{self, Commands, Layout, invalid, not_macho};
 use crate::symbols::{self, Symbol};
 
 /// The sections in which the linker puts its code for calling imports.
@@ -30,25 +30,25 @@ struct Contents {
 impl MachOFile {
     /// Maps a file into memory, and reads it as [`all_from_bytes`](Self::all_from_bytes) does. It
     /// must not be changed or cut short while it is in use.
-    pub fn open_all(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
+    pub fn open_all(path: impl AsRef<Path>) -> io::Result<Vec<Self>> {
         let path = path.as_ref();
         let open = || {
             if !fs::metadata(path)?.is_file() {
-                return Err(Cause::NotRegular);
+                return Err(invalid("not a regular file"));
             }
             // SAFETY: the bytes are only read, with checked bounds. That another process can still
             // change the file is documented above.
             let mapped = unsafe { Mmap::map(&File::open(path)?) }?;
             Self::parse_all(&Bytes::new(mapped))
         };
-        open().map_err(|cause| Error::new(Some(path), cause))
+        open().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
     }
 
     /// Reads the bytes of a file, and gives one for each of its architectures that can be unwound,
     /// of which there is at least one. A universal file can have both arm64 and arm64e, which only
     /// the [`uuid`](Self::uuid) tells apart. Of a file that is cut short, what is there is used.
-    pub fn all_from_bytes(bytes: impl Into<Bytes>) -> Result<Vec<Self>, Error> {
-        Self::parse_all(&bytes.into()).map_err(|cause| Error::new(None, cause))
+    pub fn all_from_bytes(bytes: impl Into<Bytes>) -> io::Result<Vec<Self>> {
+        Self::parse_all(&bytes.into())
     }
 
     /// Reads a loaded image from its `__TEXT` segment, which begins with the header. This serves for
@@ -60,16 +60,15 @@ impl MachOFile {
     pub fn from_text_segment(
         bytes: impl Into<Bytes>,
         function_starts: impl Into<Bytes>,
-    ) -> Result<Self, Error> {
+    ) -> io::Result<Self> {
         let data = bytes.into();
-        let commands = Commands::parse(&data, 0..data.len(), Layout::Text);
-        let mut commands = commands.map_err(|cause| Error::new(None, cause))?;
+        let mut commands = Commands::parse(&data, 0..data.len(), Layout::Text)?;
         commands.tables.function_starts = Some(function_starts.into());
         Ok(Self::new(data, commands))
     }
 
-    fn parse_all(data: &Bytes) -> Result<Vec<Self>, Cause> {
-        let (mut files, mut cause) = (Vec::new(), Cause::NotMachO);
+    fn parse_all(data: &Bytes) -> io::Result<Vec<Self>> {
+        let (mut files, mut cause) = (Vec::new(), not_macho());
         for slice in commands::slices(data)? {
             match Commands::parse(data, slice, Layout::File) {
                 Ok(commands) => files.push(Self::new(data.clone(), commands)),
@@ -113,10 +112,13 @@ impl MachOFile {
 
     /// The module address at which this byte of the file is loaded.
     pub fn module_address_of(&self, file_offset: u64) -> Option<u64> {
-        self.0.commands.segments.iter().find_map(|segment| {
-            let within = file_offset.checked_sub(segment.file_offset)?;
-            (within < segment.bytes.len() as u64).then(|| segment.address + within)
-        })
+        let segments = self.0.commands.segments.iter().map(|segment| Segment {
+            file_offset: segment.file_offset,
+            address: segment.address,
+            size: segment.bytes.len() as u64,
+            executable: segment.is_code,
+        });
+        translate(segments, file_offset)
     }
 
     /// What to [map](unspool::AddressSpace::map) for an image whose header lies at `load_address`:

@@ -21,7 +21,7 @@
 //! if let Some(symbol) = file.symbol_at(address - load_address + file.image_base()) {
 //!     println!("{}", symbol.name().escape_ascii());
 //! }
-//! # Ok::<_, unspool_macho::Error>(())
+//! # Ok::<_, std::io::Error>(())
 //! ```
 //!
 //! The system's libraries have no files, as they lie in dyld's shared cache. For those there is
@@ -32,10 +32,8 @@
 //! - `code-analysis` (default): without it, a sample in a function that has a frame finds no caller.
 
 mod commands;
-mod error;
 mod file;
 mod symbols;
 
-pub use error::Error;
 pub use file::MachOFile;
 pub use symbols::Symbol;

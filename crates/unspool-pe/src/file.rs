@@ -1,16 +1,16 @@
 //! A PE file, and the module that it makes.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::{fmt, io};
 
 use memmap2::Mmap;
+use unspool::internal::{Segment, translate};
 use unspool::{Arch, Bytes, Function, Module, ModuleHandle, Part};
 
-use crate::error::{Cause, Error};
-use crate::headers::{Headers, Layout, Section};
+use crate::headers::{Headers, Layout, Section, invalid};
 use crate::symbols::{self, Symbol};
 
 /// A program or a library in the PE format. A clone is another reference to it.
@@ -26,32 +26,32 @@ struct Contents {
 impl PeFile {
     /// Maps a file into memory. It must not be changed or cut short while it is in use. If it may
     /// be, read it and call [`from_bytes`](Self::from_bytes).
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
         let open = || {
             if !fs::metadata(path)?.is_file() {
-                return Err(Cause::NotRegular);
+                return Err(invalid("not a regular file"));
             }
             // SAFETY: the bytes are only read, with checked bounds. That another process can still
             // change the file is documented above.
             let mapped = unsafe { Mmap::map(&File::open(path)?) }?;
             Self::parse(Bytes::new(mapped), Layout::File)
         };
-        open().map_err(|cause| Error::new(Some(path), cause))
+        open().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
     }
 
     /// Reads the bytes of a file. Of one that is cut short, what is there is used.
-    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self, Error> {
-        Self::parse(bytes.into(), Layout::File).map_err(|cause| Error::new(None, cause))
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> io::Result<Self> {
+        Self::parse(bytes.into(), Layout::File)
     }
 
     /// Reads a loaded image, as a process or a dump has it: the memory from its load address on.
     /// Its file offsets are RVAs, and its only names are its exports.
-    pub fn from_image(bytes: impl Into<Bytes>) -> Result<Self, Error> {
-        Self::parse(bytes.into(), Layout::Image).map_err(|cause| Error::new(None, cause))
+    pub fn from_image(bytes: impl Into<Bytes>) -> io::Result<Self> {
+        Self::parse(bytes.into(), Layout::Image)
     }
 
-    fn parse(data: Bytes, layout: Layout) -> Result<Self, Cause> {
+    fn parse(data: Bytes, layout: Layout) -> io::Result<Self> {
         Ok(Self(Arc::new(Contents {
             headers: Headers::parse(&data, layout)?,
             data,
@@ -87,10 +87,13 @@ impl PeFile {
 
     /// The module address at which this byte of the file is loaded.
     pub fn module_address_of(&self, file_offset: u64) -> Option<u64> {
-        self.0.headers.sections.iter().find_map(|section| {
-            let within = file_offset.checked_sub(section.file_offset)?;
-            (within < section.bytes.len() as u64).then(|| self.address_of(section) + within)
-        })
+        let segments = self.0.headers.sections.iter().map(|section| Segment {
+            file_offset: section.file_offset,
+            address: self.address_of(section),
+            size: section.bytes.len() as u64,
+            executable: section.is_executable,
+        });
+        translate(segments, file_offset)
     }
 
     /// What to [map](unspool::AddressSpace::map) for an image whose header lies at `load_address`:

@@ -1,5 +1,6 @@
 //! What a PE file's headers say, in one form for 32-bit and 64-bit files.
 
+use std::io;
 use std::ops::Range;
 
 use object::LittleEndian as LE;
@@ -7,8 +8,6 @@ use object::pe::{self, ImageDosHeader, ImageFileHeader, ImageNtHeaders32, ImageN
 use object::read::coff::SymbolTable;
 use object::read::pe::{ImageNtHeaders, ImageOptionalHeader, optional_header_magic};
 use unspool::{Arch, Bytes, CallingConvention};
-
-use crate::error::Cause;
 
 /// Windows loaded at most 96 for a long time. A linker writes about twenty.
 const MAX_SECTIONS: usize = 256;
@@ -53,27 +52,34 @@ impl Section {
 }
 
 impl Headers {
-    pub fn parse(data: &Bytes, layout: Layout) -> Result<Self, Cause> {
+    pub fn parse(data: &Bytes, layout: Layout) -> io::Result<Self> {
         if !data.starts_with(b"MZ") {
-            return Err(Cause::NotPe);
+            return Err(invalid("not a PE file"));
         }
-        match optional_header_magic(&**data)? {
+        match optional_header_magic(&**data).map_err(damaged)? {
             pe::IMAGE_NT_OPTIONAL_HDR32_MAGIC => Self::parse_as::<ImageNtHeaders32>(data, layout),
             _ => Self::parse_as::<ImageNtHeaders64>(data, layout),
         }
     }
 
-    fn parse_as<Pe: ImageNtHeaders>(data: &Bytes, layout: Layout) -> Result<Self, Cause> {
+    fn parse_as<Pe: ImageNtHeaders>(data: &Bytes, layout: Layout) -> io::Result<Self> {
         /// Longer than any name that is looked for.
         const MAX_NAME: usize = 32;
         let bytes = &**data;
-        let mut offset = ImageDosHeader::parse(bytes)?.nt_headers_offset().into();
-        let (headers, directories) = Pe::parse(bytes, &mut offset)?;
+        let mut offset = ImageDosHeader::parse(bytes)
+            .map_err(damaged)?
+            .nt_headers_offset()
+            .into();
+        let (headers, directories) = Pe::parse(bytes, &mut offset).map_err(damaged)?;
         let machine = headers.file_header().machine.get(LE).0;
-        let (arch, convention) = target_of(machine).ok_or(Cause::Unsupported(machine))?;
-        let table = headers.sections(bytes, offset)?;
+        let (arch, convention) = target_of(machine).ok_or_else(|| {
+            invalid(format!(
+                "a PE file for machine {machine:#06x}, which cannot be unwound"
+            ))
+        })?;
+        let table = headers.sections(bytes, offset).map_err(damaged)?;
         if table.len() > MAX_SECTIONS {
-            return Err(Cause::TooManySections(MAX_SECTIONS));
+            return Err(invalid(format!("it has more than {MAX_SECTIONS} sections")));
         }
         let file_header = (layout == Layout::File).then_some(*headers.file_header());
         let symbols: Option<SymbolTable<'_>> =
@@ -173,4 +179,12 @@ fn target_of(machine: u16) -> Option<(Arch, CallingConvention)> {
         Some(arch) => Some((arch, CallingConvention::Windows)),
         None => Some((elsewhere()?, CallingConvention::SystemV)),
     }
+}
+
+pub(crate) fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+fn damaged(error: object::Error) -> io::Error {
+    invalid(format!("damaged or cut short ({error})"))
 }

@@ -20,15 +20,13 @@
 //! if let Some(symbol) = file.symbol_at(address - load_address + file.image_base()) {
 //!     println!("{}", symbol.name().escape_ascii());
 //! }
-//! # Ok::<_, unspool_pe::Error>(())
+//! # Ok::<_, std::io::Error>(())
 //! ```
 
 mod dotnet;
-mod error;
 mod file;
 mod headers;
 mod symbols;
 
-pub use error::Error;
 pub use file::PeFile;
 pub use symbols::Symbol;

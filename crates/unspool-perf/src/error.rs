@@ -6,25 +6,38 @@ use std::{fmt, io};
 #[derive(Debug)]
 pub struct Error(Box<(Option<String>, Cause)>);
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 #[cfg_attr(not(feature = "file"), allow(dead_code))]
 pub(crate) enum Cause {
-    #[error("{0}")]
-    Io(#[from] io::Error),
-    #[error("not a perf recording: {0}")]
+    Io(io::Error),
     Foreign(&'static str),
-    #[error("damaged: {0}")]
     Damaged(&'static str),
-    #[error("damaged at byte {0}: {1}")]
     DamagedAt(u64, &'static str),
-    #[error("not supported: {0}")]
     Unsupported(String),
-    #[error("over the limit of {0} {1}")]
     Limit(usize, &'static str),
-    #[error("cannot write a temporary file: {0}")]
     Temporary(io::Error),
-    #[error("cannot write the recording: {0}")]
     Output(io::Error),
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Io(error) => error.fmt(f),
+            Self::Foreign(why) => write!(f, "not a perf recording: {why}"),
+            Self::Damaged(why) => write!(f, "damaged: {why}"),
+            Self::DamagedAt(offset, why) => write!(f, "damaged at byte {offset}: {why}"),
+            Self::Unsupported(what) => write!(f, "not supported: {what}"),
+            Self::Limit(limit, what) => write!(f, "over the limit of {limit} {what}"),
+            Self::Temporary(error) => write!(f, "cannot write a temporary file: {error}"),
+            Self::Output(error) => write!(f, "cannot write the recording: {error}"),
+        }
+    }
+}
+
+impl From<io::Error> for Cause {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
 }
 
 impl Error {

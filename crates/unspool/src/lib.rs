@@ -99,6 +99,7 @@ pub use walk::explain::Step;
 /// any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::module::{Segment, translate};
     pub use crate::support::prefetch;
     pub use crate::support::range_map::{RangeMap, Trim};
     pub use crate::table::function_end;

@@ -22,7 +22,7 @@ impl Foreign {
         let Ok(bytes) = open_regular(path).and_then(|file| map_or_read(&file)) else {
             return Ok(None);
         };
-        let files = ForeignFile::all_from_bytes(bytes).map_err(anyhow::Error::msg)?;
+        let files = ForeignFile::all_from_bytes(bytes)?;
         let Some(first) = files.first() else {
             return Ok(None);
         };

@@ -200,13 +200,14 @@ impl ElfFile {
 
     /// The module address at which this byte of the file is loaded.
     pub fn module_address_of(&self, file_offset: u64) -> Option<u64> {
-        let holders = self.layout().segments_of(elf::PT_LOAD).filter(|segment| {
-            file_offset
-                .checked_sub(segment.offset)
-                .is_some_and(|within| within < segment.file_size)
+        let loads = self.layout().segments_of(elf::PT_LOAD);
+        let segments = loads.map(|load| unspool::internal::Segment {
+            file_offset: load.offset,
+            address: load.address,
+            size: load.file_size,
+            executable: load.executable,
         });
-        let segment = holders.min_by_key(|segment| !segment.executable)?;
-        Some(segment.address.wrapping_add(file_offset - segment.offset))
+        unspool::internal::translate(segments, file_offset)
     }
 
     /// The bytes from a module address to the end of its segment. Empty where the file has none.

@@ -20,6 +20,7 @@ impl Symbolizer {
     /// Names the byte that lies `shift` bytes after a runtime `address` of a sample, whose
     /// `location` is given. `shift` is 0, unless you name a return address as it is, as perf does
     /// in a chain that the kernel recorded.
+    #[doc(hidden)]
     pub fn at_location(
         &mut self,
         location: &Location<'_>,
@@ -69,6 +70,7 @@ impl Symbolizer {
     }
 
     /// The symbols of a recorded kernel, which are looked for once: a symbolizer serves one kernel.
+    #[doc(hidden)]
     pub fn kallsyms_of(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
         let find = || {
             let mut search = KernelSearch::new();

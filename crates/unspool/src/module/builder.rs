@@ -197,7 +197,6 @@ impl ModuleBuilder {
             self.pdata.and_then(pdata).map(Table::Pe),
         ];
         binary.tables.splice(..0, tables.into_iter().flatten());
-        // Where segments share file bytes, a pc belongs to the executable one.
         segments.sort_by_key(|segment| !segment.executable);
         binary
             .functions

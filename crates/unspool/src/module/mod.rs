@@ -4,6 +4,7 @@ mod builder;
 mod generated;
 mod handle;
 mod pieces;
+mod segment;
 mod site;
 mod space;
 
@@ -15,6 +16,7 @@ use core::ops::Range;
 pub use builder::ModuleBuilder;
 pub use generated::GeneratedCode;
 pub use handle::{ModuleHandle, Part};
+pub use segment::{Segment, translate};
 pub(crate) use site::{Place, Site, Wanted};
 pub use space::{AddressSpace, Mapping};
 
@@ -38,14 +40,6 @@ struct Contents {
     /// The parts of the code that are instructions. Empty if all of it may be.
     text: Vec<Range<u64>>,
     binary: Binary,
-}
-
-#[derive(Debug)]
-struct Segment {
-    file_offset: u64,
-    address: u64,
-    size: u64,
-    executable: bool,
 }
 
 impl Module {
@@ -118,10 +112,7 @@ impl Module {
         if self.0.segments.is_empty() {
             return Some(file_offset);
         }
-        self.0.segments.iter().find_map(|segment| {
-            let within = file_offset.checked_sub(segment.file_offset)?;
-            (within < segment.size).then(|| segment.address.wrapping_add(within))
-        })
+        translate(self.0.segments.iter().copied(), file_offset)
     }
 }
 

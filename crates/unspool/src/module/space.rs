@@ -14,6 +14,10 @@ static VERSIONS: Counter = Counter::new();
 ///
 /// It behaves as the kernel's does: a new mapping trims or splits those that it covers. A clone,
 /// as at a fork, shares its mappings until either side changes them.
+///
+/// Give it a JIT compiler's memory too, by [`map_generated`](Self::map_generated). A walk ends with
+/// [`Unmapped`](crate::End::Unmapped) in a gap: that may as well hold a library with no frame
+/// pointers, where following one would skip callers.
 #[derive(Clone, Debug, Default)]
 pub struct AddressSpace {
     /// Equal in two address spaces only if their mappings and pieces are.
@@ -86,6 +90,7 @@ impl AddressSpace {
     }
 
     /// Whether it has any piece of generated code.
+    #[doc(hidden)]
     #[inline]
     pub fn has_code(&self) -> bool {
         !self.pieces.is_empty()

@@ -8,7 +8,7 @@ mod proxy;
 mod settings;
 mod url;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, OnceLock};
@@ -50,21 +50,26 @@ pub(super) struct Failure {
 }
 
 /// Why one request failed, by what is to be done about it.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug)]
 enum Fault {
-    #[error("not found (HTTP 404)")]
     Miss,
     /// The same would happen again.
-    #[error("{0}")]
     Refused(String),
     /// It may pass.
-    #[error("{0}")]
     Passing(String),
     /// It may pass, and if it does not, the server is of no use for any file.
-    #[error("{0}")]
     Unreachable(String),
-    #[error("no answer in {0:?}, or less than 100 KiB")]
     Silent(Duration),
+}
+
+impl Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Miss => f.write_str("not found (HTTP 404)"),
+            Self::Refused(why) | Self::Passing(why) | Self::Unreachable(why) => f.write_str(why),
+            Self::Silent(time) => write!(f, "no answer in {time:?}, or less than 100 KiB"),
+        }
+    }
 }
 
 impl Debuginfod {
