@@ -8,7 +8,7 @@ fn main() {
     println!("cargo::rustc-check-cfg=cfg(private_heap)");
     // Cargo sets this while it compiles a package that was asked for, and not for a dependency.
     let is_c_library = option_env!("CARGO_PRIMARY_PACKAGE").is_some();
-    if is_c_library || cfg!(feature = "private-heap") {
+    if is_c_library && !cfg!(feature = "system-heap") {
         println!("cargo::rustc-cfg=private_heap");
     }
 }

@@ -72,7 +72,10 @@ fn c_programs_use_the_shared_library() {
     assert_is_the_examples_stack(&run("examples/backtrace.c"));
     assert_eq!(run("tests/programs/api.c"), "done\n");
     assert_eq!(run("tests/programs/table.c"), "done\n");
-    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    #[cfg(all(
+        not(feature = "system-heap"),
+        any(target_arch = "x86_64", target_arch = "aarch64")
+    ))]
     assert_eq!(run("tests/programs/live.c"), "done\n");
 }
 
