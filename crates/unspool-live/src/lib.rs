@@ -30,6 +30,7 @@ mod own;
 mod process;
 #[cfg(feature = "record")]
 pub mod record;
+mod remote;
 
 #[cfg(all(
     any(target_arch = "x86_64", target_arch = "aarch64"),

@@ -128,7 +128,7 @@ impl fmt::Display for Warning {
             ),
             Self::Lost { count } => write!(
                 f,
-                "the kernel lost {count} records, so later stacks may lack mappings; record with a larger -m"
+                "the kernel lost {count} records, so later stacks may lack mappings; record with a lower -F, or give perf a larger -m"
             ),
             Self::Skipped { count, reason } => write!(f, "skipped {count} records; the first was {reason}"),
             Self::Late { count } => write!(f, "{count} records came too late to be put in time order"),

@@ -14,9 +14,6 @@ const LARGE: &str = "spin work untouched touched";
 const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 /// Put before a program, this has it wait for the recorder after each 10 ms of work (`pace.h`).
 const PACED: &str = "env PACE=perf.data";
-/// Waits until the last background job has recorded ten stacks in `spin`.
-const AWAIT_SAMPLES: &str = r#"until [ "$(unspool script -F ip,sym | grep -c ' spin$')" -ge 10 ]; do
-    kill -0 $! || exit; sleep 0.1; done 2>/dev/null"#;
 
 fn with_program(name: &str, flags: &str) -> Folder {
     let folder = Folder::new();
@@ -25,6 +22,14 @@ fn with_program(name: &str, flags: &str) -> Folder {
          -o {name} {PROGRAMS}/{name}.c"
     ));
     folder
+}
+
+/// A script that waits until the last background job has recorded ten frames of a function.
+fn await_frames(name: &str) -> String {
+    format!(
+        r#"until [ "$(unspool script -F ip,sym | grep -c ' {name}$')" -ge 10 ]; do
+        kill -0 $! || exit; sleep 0.1; done 2>/dev/null"#
+    )
 }
 
 /// Runs a recording that must succeed, and gives its last line.
@@ -147,13 +152,8 @@ fn code_that_is_rewritten_gives_no_wrong_frame() {
         "small_callback jit call_small main",
         "large_callback jit call_large main",
     ];
-    for (arguments, percent) in [
-        ("./rewriting 100000", 70),
-        ("./rewriting 10000000", 70),
-        ("--no-bpf ./rewriting 100000", 0),
-        ("--no-bpf ./rewriting 100000 steady", 10),
-    ] {
-        record(&folder, arguments);
+    // The number of stacks in the generated code, and of those that are whole.
+    let check = |arguments: &str| {
         let (mut all, mut whole) = (0, 0);
         for ((end, names), count) in stacks(&folder)
             .into_iter()
@@ -167,10 +167,32 @@ fn code_that_is_rewritten_gives_no_wrong_frame() {
             all += count;
             whole += if is_whole { count } else { 0 };
         }
+        (all, whole)
+    };
+    for (option, arguments, percent) in [
+        ("", "100000", 70),
+        ("", "10000000", 70),
+        ("--no-bpf", "100000", 0),
+        ("--no-bpf", "100000 rare", 0),
+    ] {
+        record(
+            &folder,
+            &format!("{option} {PACED} ./rewriting {arguments}"),
+        );
+        let (all, whole) = check(arguments);
         assert!(
             all > 100 && 100 * whole >= percent * all,
-            "{arguments}: {whole} of {all}"
+            "{option} {arguments}: {whole} of {all}"
         );
+    }
+    // Code that stays the same is crossed without BPF too, after a while.
+    for (option, mode) in [("--no-bpf", "steady"), ("", "far")] {
+        folder.ok(&format!(
+            "rm perf.data; unspool record {option} sh -c 'echo $$ >pid; exec ./rewriting 100000 {mode}' & {}
+            kill $(cat pid); wait",
+            await_frames("call_large")
+        ));
+        assert!(check(mode).1 >= 5, "{mode}");
     }
 }
 
@@ -300,8 +322,9 @@ fn a_running_process_is_recorded_for_a_while_and_left_running() {
     folder.ok(&format!(
         "{PACED} ./known thread 60 & known=$!; {wait}
         unspool record -F 499 -p $known --duration 0.05 -o brief.data || exit
-        unspool record -F 499 -p $known & {AWAIT_SAMPLES}
-        kill $known && wait $!"
+        unspool record -F 499 -p $known & {}
+        kill $known && wait $!",
+        await_frames("spin")
     ));
     assert_chain(&folder, &format!("{LARGE} thread"), &["root"], 80);
 }
@@ -311,7 +334,8 @@ fn a_running_process_is_recorded_for_a_while_and_left_running() {
 fn a_signal_or_a_full_disk_leaves_a_file_that_opens_and_the_program_alone() {
     let folder = with_program("known", "");
     let start = format!(
-        "unspool record -- sh -c 'echo $$ >pid; exec ./known plain 60' >log 2>&1 & {AWAIT_SAMPLES}"
+        "unspool record -- sh -c 'echo $$ >pid; exec ./known plain 60' >log 2>&1 & {}",
+        await_frames("spin")
     );
     // Samples of the kernel's `exec` could fill so small a disk. It is 32 blocks of 512 bytes.
     let full = "ulimit -f 32; unspool record -e cpu-clock:u ./known plain 0.4 2>log";

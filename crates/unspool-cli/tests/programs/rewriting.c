@@ -1,5 +1,7 @@
 // A JIT compiler for x86-64 that keeps no frame pointer, and puts two functions at one address in turn.
-// Each call of either takes the number of turns in the first argument; with a second, only one is used.
+// Each call of either takes the number of turns in the first argument. With "steady" only one is used, and
+// with "rare" the other is there only for moments. With "far" one is used, whose frame is built and
+// taken down 128 KiB away.
 //
 // Both spin, and then call back. Their frames differ in size, and the larger holds a decoy where the
 // smaller has its return address. So a walk with the other's code finds a caller that looks right.
@@ -7,6 +9,8 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+
+#include "pace.h"
 
 // Aligned alike, the two callbacks take the same time.
 #define FUNCTION __attribute__((noipa, aligned(64)))
@@ -23,12 +27,29 @@ static unsigned char code[] = {
     0xc3,                         // ret
 };
 
-static void *page, *decoy;
+enum { FAR = 128 << 10, BODY = 9, EPILOGUE = 19 };
+
+static unsigned char *page;
+static void *decoy;
+static int is_far;
+
+static void put_jump(int from, int to) {
+    int distance = to - from - 5;
+    page[from] = 0xe9;
+    memcpy(page + from + 1, &distance, 4);
+}
 
 static void compile(int size, int decoy_slot) {
     code[3] = code[22] = size;
     code[8] = decoy_slot;
-    memcpy(page, code, sizeof code);
+    if (!is_far) {
+        memcpy(page, code, sizeof code);
+    } else if (!*page) {
+        memcpy(page, code, sizeof code);
+        memcpy(page + FAR + BODY, code + BODY, EPILOGUE - BODY);
+        put_jump(BODY, FAR + BODY);
+        put_jump(FAR + EPILOGUE, EPILOGUE);
+    }
 }
 
 FUNCTION void small_callback(long turns) {
@@ -43,6 +64,8 @@ FUNCTION void note_caller(void) { decoy = __builtin_return_address(0); }
 
 FUNCTION void never_a_caller(void (*indirect)(void)) { indirect(); }
 
+FUNCTION void never_a_direct_caller(void) { note_caller(); }
+
 FUNCTION void call_small(long turns) {
     compile(8, 0);
     ((Generated *)page)(turns, small_callback, decoy);
@@ -54,11 +77,19 @@ FUNCTION void call_large(long turns) {
 }
 
 int main(int count, char **arguments) {
-    page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    never_a_caller(note_caller);
-    while (clock() < CLOCKS_PER_SEC / 2) {
-        if (count == 2) call_small(atol(arguments[1]));
-        call_large(atol(arguments[1]));
+    const char *mode = count > 2 ? arguments[2] : "";
+    int is_steady = !strcmp(mode, "steady"), is_rare = !strcmp(mode, "rare");
+    is_far = !strcmp(mode, "far");
+    off_t size = recorded();
+    page = mmap(NULL, 2 * FAR, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    await_recorder(size);
+
+    if (is_rare) never_a_direct_caller();
+    else never_a_caller(note_caller);
+    // Code that stays the same runs until the test has seen enough.
+    for (int round = 0; clock() < (is_steady || is_far ? 60 : 0.3) * CLOCKS_PER_SEC; round++) {
+        if (!is_steady && !is_far) call_small(atol(arguments[1]));
+        if (!is_rare || round % 64 == 0) call_large(atol(arguments[1]));
     }
     return 0;
 }

@@ -1,15 +1,12 @@
 //! Walking a copied thread, with the generated code that it meets read from the process.
-//!
-//! Nothing says where a JIT compiler's functions start, and its mappings can take gigabytes. So code
-//! is read in fixed cells, each with its neighbours for the analysis to run into.
 
-use unspool::{AddressSpace, Arch, GeneratedCode, Module, OwnedTrace, Unwinder};
+use unspool::{AddressSpace, Arch, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
 
-use super::copy::{self, Copied};
+use super::copy::Copied;
+use crate::remote::{Window, cell_of};
 
-const CELL: u64 = 64 << 10;
-/// The cells that are read for one thread. Further code is crossed by frame pointers alone.
+/// The cells that are read for one thread: 16 MiB of code. Further code is crossed by frame pointers alone.
 const MAX_CELLS: usize = 1024;
 
 /// Walks until every frame in generated code has its bytes in `space`. `tid` is any thread that lives.
@@ -41,24 +38,9 @@ pub(super) fn unwind(
 
 /// Reads the cell of an address, if that is in generated code that has not been read.
 fn add_cell(space: &mut AddressSpace, arch: Arch, tid: u32, address: u64) -> Option<()> {
-    let mapping = space
-        .lookup(address)
-        .filter(|mapping| mapping.module().is_none())?
-        .range();
-    let within =
-        |start: u64, size| start.max(mapping.start)..start.saturating_add(size).min(mapping.end);
-    let start = address & !(CELL - 1);
-    let (cell, whole) = (
-        within(start, CELL),
-        within(start.saturating_sub(CELL), 3 * CELL),
-    );
-    let bytes = copy::read(tid, whole.clone());
-    (whole.start + bytes.len() as u64 >= cell.end).then_some(())?;
-    let module = Module::generated(arch, whole.start, bytes).build();
-    space.add_code(
-        GeneratedCode::new(whole)
-            .with_module(module.into())
-            .part(cell),
-    );
+    space.lookup(address).filter(|it| it.module().is_none())?;
+    let window = Window::around(address, space);
+    let bytes = window.read(tid).ok()?;
+    window.add(&window.module(arch, bytes.into()), cell_of(address), space);
     Some(())
 }

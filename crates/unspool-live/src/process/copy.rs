@@ -7,6 +7,7 @@ use std::time::Duration;
 use unspool::{Memory, Registers};
 
 use super::procfs::Maps;
+use crate::remote;
 
 /// How much of a stack is copied at first. Its mapping may be a whole heap, as a goroutine's is.
 const FIRST_STACK: u64 = 256 << 10;
@@ -19,26 +20,6 @@ const MAX_PART: u64 = 256 << 20;
 const LEAD: u64 = 256;
 /// The failed reads of one walk that are acted on.
 const MAX_MISSES: usize = 16;
-
-/// Copies from another process as far as it can be read.
-pub(super) fn read(tid: u32, range: Range<u64>) -> Vec<u8> {
-    let size = range.end.saturating_sub(range.start) as usize;
-    let mut bytes = Vec::<u8>::with_capacity(size);
-    let local = libc::iovec {
-        iov_base: bytes.as_mut_ptr().cast(),
-        iov_len: size,
-    };
-    let remote = libc::iovec {
-        iov_base: std::ptr::without_provenance_mut(range.start as usize),
-        iov_len: size,
-    };
-    // SAFETY: the kernel writes no more than the capacity, and says how much.
-    unsafe {
-        let count = libc::process_vm_readv(tid as libc::pid_t, &local, 1, &remote, 1, 0);
-        bytes.set_len(usize::try_from(count).unwrap_or(0));
-    }
-    bytes
-}
 
 /// What to copy of one thread.
 #[derive(Clone)]
@@ -71,7 +52,7 @@ impl Plan {
         let ranges = [stack].into_iter().chain(self.others.iter().cloned());
         Copied {
             parts: ranges
-                .map(|range| (range.start, read(tid, range)))
+                .map(|range| (range.start, remote::read(tid, range).unwrap_or_default()))
                 .collect(),
             registers,
             misses: RefCell::default(),

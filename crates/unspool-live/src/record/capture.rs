@@ -3,6 +3,7 @@
 //! They are two because opening a large binary takes longer than a ring of snapshots lasts.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,7 +28,7 @@ use super::system::{self, ExitWatch};
 use super::walk::Walker;
 use super::{Error, Recorder, Summary};
 
-/// How long a record waits in its ring. Code and containers that are gone by then cannot be read.
+/// About how long a record waits in its ring. Code and containers that are gone by then cannot be read.
 const ROUND: Duration = Duration::from_millis(10);
 /// Waking up costs more than unwinding a round's samples. So with BPF the rounds are longer, once there has
 /// been no exec, new generated code or long copy for a while.
@@ -260,6 +261,8 @@ impl Reader {
             } else {
                 CALM_ROUND
             };
+            // At a steady beat, generated code that is rewritten to the same beat would look unchanged.
+            let round = round * (70 + RandomState::new().hash_one(()) % 70) as u32 / 100;
             // A ring that is half full ends the wait. They hang up if the thread that opened them has exited.
             if system::poll(self.rings.iter().map(AsFd::as_fd), round) & libc::POLLHUP != 0 {
                 thread::sleep(ROUND / 4);

@@ -1,23 +1,21 @@
 //! A process's generated code: reading it, and knowing whether it is what a sample ran.
 //!
-//! Nothing says where a JIT compiler's functions start, so code is read in fixed cells, each with its
-//! neighbours for the analysis to run into. The read comes some milliseconds after the sample, and the
-//! code may have been rewritten since. There are two kinds of evidence that it has not been:
+//! The read comes some milliseconds after the sample, and the code may have been rewritten since. There are
+//! two kinds of evidence that it has not been:
 //!
 //! - The BPF program's excerpt of the code around a frame, taken at the sample, equals what was read.
-//! - Without an excerpt, that code has been the same in several reads, before the sample and after it.
+//! - Without an excerpt, that code has been the same in many reads, before the sample and after it.
 
 use std::collections::HashMap;
-use std::ops::Range;
+use std::hash::{DefaultHasher, Hasher};
+use std::mem;
 use std::time::{Duration, Instant};
 
-use unspool::{AddressSpace, Arch, Bytes, GeneratedCode, Module};
+use unspool::{AddressSpace, Arch, Bytes, GeneratedCode};
 
 use super::bpf::{EXCERPT_LEAD, EXCERPT_SIZE, Excerpt};
-use super::system::read_memory;
+use crate::remote::{Window, cell_of};
 
-const CELL: u64 = 16 << 10;
-const PAGE: u64 = 4096;
 /// The unit in which changes are noted.
 const LINE: usize = 64;
 /// Code that flips between two versions must be unlikely to look the same in so many reads, even if one
@@ -26,20 +24,6 @@ const STEADY_READS: u16 = 24;
 /// Excerpts show only the code near a frame, so the rest of a cell in use is read again this often.
 const FRESH: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(10);
-
-pub fn cell_of(address: u64) -> Range<u64> {
-    let start = address & !(CELL - 1);
-    start..start.saturating_add(CELL)
-}
-
-/// Whether an address is in executable memory that no binary is mapped to. What a jitdump file says of it
-/// may be out of date, as the compiler is still writing that.
-pub fn is_generated(space: &AddressSpace, address: u64) -> bool {
-    space.code_at(address).is_some()
-        || space
-            .lookup(address)
-            .is_some_and(|mapping| mapping.module().is_none())
-}
 
 /// Where and when code is wanted.
 #[derive(Clone, Copy)]
@@ -65,16 +49,19 @@ pub struct Code {
 }
 
 struct Cell {
-    /// The cell, with one more on each side. What could not be read is zeros.
+    window: Window,
+    /// Empty until it has been read.
     bytes: Bytes,
-    /// The pages among those that are generated code.
-    pages: Vec<u64>,
     module: Option<GeneratedCode>,
+    /// The module that also has what the code jumps to, for the lines where a walk has ended without that.
+    far_module: Option<GeneratedCode>,
     is_in_space: bool,
     read: Instant,
     lines: Vec<Line>,
     /// The rounds for which to go on reading it unasked, and the thread to read by.
     watch: (u16, u32),
+    /// Of the walks that came to generated code here, how many more have failed in it than have got through.
+    failures: i64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -83,12 +70,36 @@ struct Line {
     reads: u16,
     /// How many found something new. The first read does, and so does the one after code is put there.
     changes: u8,
+    /// A hash of what it held before its last change.
+    former: u32,
+    /// Whether it has gone back to what it held. Then it may do so between any two reads, unseen.
+    flips: bool,
+    /// Whether its cell's `far_module` serves it.
+    needs_far: bool,
 }
 
 impl Line {
+    /// `old` is `None` at the first read.
+    fn note(&mut self, old: Option<&[u8]>, new: &[u8]) {
+        let hash = |bytes| {
+            let mut hasher = DefaultHasher::new();
+            hasher.write(bytes);
+            hasher.finish() as u32
+        };
+        if old == Some(new) {
+            self.reads = self.reads.saturating_add(1);
+            return;
+        }
+        (self.reads, self.changes) = (0, self.changes.saturating_add(1));
+        if let Some(old) = old {
+            self.flips |= self.former == hash(new);
+            self.former = hash(old);
+        }
+    }
+
     /// Each further change doubles the wait.
     fn is_steady(&self) -> bool {
-        self.reads >= STEADY_READS << self.changes.saturating_sub(2).min(11)
+        !self.flips && self.reads >= STEADY_READS << self.changes.saturating_sub(2).min(11)
     }
 }
 
@@ -113,7 +124,7 @@ impl Code {
     /// Puts the excerpt's cell into the address space, and says whether the two agree.
     pub fn compare(&mut self, excerpt: &Excerpt, at: Occasion<'_>) -> bool {
         let start = cell_of(excerpt.address).start;
-        let agrees = |cell: &Cell| cell.holds(start, excerpt);
+        let agrees = |cell: &Cell| cell.holds(excerpt);
         let is_good = self
             .cells
             .get(&start)
@@ -128,14 +139,46 @@ impl Code {
         self.load(cell_of(address).start, true, at)
     }
 
-    /// Whether the code around an address has long been the same. If not, it is watched until it has.
-    pub fn is_steady(&mut self, address: u64, at: Occasion<'_>) -> bool {
+    /// A walk has ended at this address, so lets the analysis there follow jumps out of the window. Returns
+    /// whether that changed the address space.
+    pub fn reach_further(&mut self, address: u64, at: Occasion<'_>) -> bool {
         let start = cell_of(address).start;
         let Some(cell) = self.cells.get_mut(&start) else {
             return false;
         };
-        let first = (address - start + CELL) as usize - EXCERPT_LEAD as usize;
-        let lines = &cell.lines[first / LINE..(first + EXCERPT_SIZE).div_ceil(LINE)];
+        let line = cell
+            .window
+            .place(address, 1)
+            .map(|place| place.start / LINE);
+        if line.is_none_or(|line| mem::replace(&mut cell.lines[line].needs_far, true)) {
+            return false;
+        }
+        cell.is_in_space = false;
+        self.load(start, false, at)
+    }
+
+    /// Notes how a walk went whose innermost generated frame is at this address.
+    pub fn note_walk(&mut self, address: u64, has_failed: bool) {
+        if let Some(cell) = self.cells.get_mut(&cell_of(address).start) {
+            cell.failures += if has_failed { 1 } else { -1 };
+        }
+    }
+
+    pub fn mostly_fails(&self, address: u64) -> bool {
+        let cell = self.cells.get(&cell_of(address).start);
+        cell.is_some_and(|cell| cell.failures > 1)
+    }
+
+    /// Whether the code around an address has long been the same. If not, it is watched until it has.
+    pub fn is_steady(&mut self, address: u64, at: Occasion<'_>) -> bool {
+        let Some(cell) = self.cells.get_mut(&cell_of(address).start) else {
+            return false;
+        };
+        let first = address.wrapping_sub(EXCERPT_LEAD as u64);
+        let Some(place) = cell.window.place(first, EXCERPT_SIZE) else {
+            return false;
+        };
+        let lines = &cell.lines[place.start / LINE..place.end.div_ceil(LINE)];
         let is_steady = cell.read >= at.drained && lines.iter().all(Line::is_steady);
         if !is_steady {
             cell.watch = (STEADY_READS, at.tid);
@@ -145,11 +188,11 @@ impl Code {
 
     /// Reads the cells that are watched, and drops those that no sample has used for long.
     pub fn end_round(&mut self, drained: Instant) {
-        let (count, has_run) = (self.cells.len(), std::mem::take(&mut self.has_run));
-        self.cells.retain(|&start, cell| {
+        let (count, has_run) = (self.cells.len(), mem::take(&mut self.has_run));
+        self.cells.retain(|_, cell| {
             if has_run && cell.watch.0 > 0 {
                 cell.watch.0 -= 1;
-                let _ = cell.refresh(start, cell.watch.1, drained);
+                let _ = cell.refresh(cell.watch.1, drained);
             }
             cell.read + IDLE > drained
         });
@@ -168,19 +211,16 @@ impl Code {
     ) -> AddressSpace {
         let mut space = self.space(at.space).clone();
         for &start in cells {
-            let mut bytes = vec![0; 3 * CELL as usize];
+            let (window, mut bytes) = (Window::around(start, at.space), vec![0; Window::SIZE]);
             for excerpt in excerpts {
-                if let Some(place) = place_in(start, excerpt).and_then(|place| bytes.get_mut(place))
-                {
-                    place.copy_from_slice(&excerpt.bytes);
+                if let Some(place) = window.place(excerpt.start, EXCERPT_SIZE) {
+                    bytes[place].copy_from_slice(&excerpt.bytes);
                 }
             }
-            let module = module(at.arch, start, bytes.into());
-            add(
+            window.add(
+                &window.module(at.arch, bytes.into()),
+                cell_of(start),
                 &mut space,
-                start,
-                &generated_pages(at.space, start),
-                &module,
             );
         }
         space
@@ -188,31 +228,29 @@ impl Code {
 
     fn load(&mut self, start: u64, wants_read: bool, at: Occasion<'_>) -> bool {
         let cell = self.cells.entry(start).or_insert_with(|| Cell {
+            window: Window::around(start, at.space),
             bytes: Vec::new().into(),
-            pages: Vec::new(),
             module: None,
+            far_module: None,
             is_in_space: false,
             read: at.drained - Duration::from_nanos(1),
-            lines: vec![Line::default(); 3 * CELL as usize / LINE],
+            lines: vec![Line::default(); Window::SIZE / LINE],
             watch: (0, 0),
+            failures: 0,
         });
         if !cell.is_in_space {
-            cell.pages = generated_pages(at.space, start);
+            cell.window = Window::around(start, at.space);
         }
-        if wants_read && let Err(error) = cell.refresh(start, at.tid, at.drained) {
+        if wants_read && let Err(error) = cell.refresh(at.tid, at.drained) {
             self.is_forbidden = error.kind() == std::io::ErrorKind::PermissionDenied;
         }
         if cell.is_in_space || cell.bytes.is_empty() {
             return false;
         }
-        let module = cell
-            .module
-            .get_or_insert_with(|| module(at.arch, start, cell.bytes.clone()));
-        add(
-            self.space.get_or_insert_with(|| at.space.clone()),
+        cell.add(
             start,
-            &cell.pages,
-            module,
+            at,
+            self.space.get_or_insert_with(|| at.space.clone()),
         );
         cell.is_in_space = true;
         true
@@ -220,69 +258,72 @@ impl Code {
 }
 
 impl Cell {
-    fn holds(&self, start: u64, excerpt: &Excerpt) -> bool {
-        let Some(bytes) = place_in(start, excerpt).and_then(|place| self.bytes.get(place)) else {
+    fn add(&mut self, start: u64, at: Occasion<'_>, space: &mut AddressSpace) {
+        let (window, bytes) = (&self.window, || self.bytes.clone());
+        let own = &self.lines[self.lines.len() / 3..][..self.lines.len() / 3];
+        let mut from = start;
+        for lines in own.chunk_by(|low, high| low.needs_far == high.needs_far) {
+            let module = match lines[0].needs_far {
+                true => (self.far_module)
+                    .get_or_insert_with(|| window.far_module(at.arch, bytes(), at.space, at.tid)),
+                false => (self.module).get_or_insert_with(|| window.module(at.arch, bytes())),
+            };
+            let to = from.saturating_add((lines.len() * LINE) as u64);
+            window.add(module, from..to, space);
+            from = to;
+        }
+    }
+
+    fn holds(&self, excerpt: &Excerpt) -> bool {
+        let place = self.window.place(excerpt.start, EXCERPT_SIZE);
+        let Some(bytes) = place.and_then(|place| self.bytes.get(place)) else {
             return false;
         };
         // An excerpt may reach over the edge of the code, where nothing is read.
-        let is_code = |offset| {
-            self.pages
-                .contains(&((excerpt.start + offset as u64) & !(PAGE - 1)))
-        };
+        let is_code = |offset| self.window.is_code(excerpt.start + offset as u64);
         bytes == excerpt.bytes
             || (0..EXCERPT_SIZE).all(|at| bytes[at] == excerpt.bytes[at] || !is_code(at))
     }
 
     /// Reads it, unless that was done since the sample was drained.
-    fn refresh(&mut self, start: u64, tid: u32, drained: Instant) -> std::io::Result<()> {
+    fn refresh(&mut self, tid: u32, drained: Instant) -> std::io::Result<()> {
         if self.read >= drained {
             return Ok(());
         }
-        let mut bytes = vec![0; 3 * CELL as usize];
-        for run in runs(&self.pages) {
-            let place = (run.start + CELL - start) as usize..(run.end + CELL - start) as usize;
-            read_memory(tid, run.start, &mut bytes[place])?;
-        }
+        let bytes = self.window.read(tid)?;
         self.read = Instant::now();
         let mut old = self.bytes.chunks(LINE);
         for (line, new) in self.lines.iter_mut().zip(bytes.chunks(LINE)) {
-            (line.reads, line.changes) = match old.next() == Some(new) {
-                true => (line.reads.saturating_add(1), line.changes),
-                false => (0, line.changes.saturating_add(1)),
-            };
+            line.note(old.next(), new);
         }
         if self.lines.iter().any(|line| line.reads == 0) {
-            (self.bytes, self.module, self.is_in_space) = (bytes.into(), None, false);
+            (self.bytes, self.is_in_space) = (bytes.into(), false);
+            (self.module, self.far_module) = (None, None);
         }
         Ok(())
     }
 }
 
-/// Where an excerpt lies in the bytes of the cell that starts here.
-fn place_in(start: u64, excerpt: &Excerpt) -> Option<Range<usize>> {
-    let offset = usize::try_from(excerpt.start.checked_add(CELL)?.checked_sub(start)?).ok()?;
-    Some(offset..offset.checked_add(EXCERPT_SIZE)?)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn generated_pages(space: &AddressSpace, start: u64) -> Vec<u64> {
-    let pages = (start.saturating_sub(CELL)..start.saturating_add(2 * CELL)).step_by(PAGE as usize);
-    pages.filter(|&page| is_generated(space, page)).collect()
-}
+    /// Whether a line is steady after it has held each of these bytes for so many reads.
+    fn is_steady_after(history: &[(u8, usize)]) -> bool {
+        let (mut line, mut old) = (Line::default(), None);
+        for &(byte, reads) in history {
+            for _ in 0..reads {
+                line.note(old.replace([byte]).as_ref().map(|it| &it[..]), &[byte]);
+            }
+        }
+        line.is_steady()
+    }
 
-fn runs(pages: &[u64]) -> impl Iterator<Item = Range<u64>> {
-    let runs = pages.chunk_by(|low, high| low + PAGE == *high);
-    runs.map(|run| run[0]..run[0] + run.len() as u64 * PAGE)
-}
-
-fn module(arch: Arch, start: u64, bytes: Bytes) -> GeneratedCode {
-    let first = start.wrapping_sub(CELL);
-    let range = first..first.saturating_add(bytes.len() as u64);
-    GeneratedCode::new(range).with_module(Module::generated(arch, first, bytes).build().into())
-}
-
-/// Adds the cell's own part of a module, where that is generated code.
-fn add(space: &mut AddressSpace, start: u64, pages: &[u64], module: &GeneratedCode) {
-    for run in runs(pages) {
-        space.add_code(module.part(run.start.max(start)..run.end.min(start + CELL)));
+    #[test]
+    fn code_is_steady_after_enough_reads_unless_it_has_ever_changed_back() {
+        assert!(!is_steady_after(&[(1, 24)]) && is_steady_after(&[(1, 25)]));
+        assert!(!is_steady_after(&[(1, 99), (2, 1), (3, 25)]));
+        assert!(is_steady_after(&[(1, 99), (2, 1), (3, 49)]));
+        assert!(!is_steady_after(&[(1, 99), (2, 1), (1, 100_000)]));
     }
 }

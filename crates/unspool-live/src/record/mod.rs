@@ -17,6 +17,7 @@
 //! Where it may load BPF, it gets the whole stack of each sample, up to 8 MiB. Otherwise it has perf's own
 //! snapshots of 64 KiB. Either way it reads generated code from the process, and never stops that.
 
+mod allowance;
 mod attr;
 mod binaries;
 mod bpf;

@@ -78,22 +78,6 @@ pub fn poll<'a>(files: impl Iterator<Item = BorrowedFd<'a>>, timeout: Duration) 
     entries.iter().fold(0, |all, entry| all | entry.revents)
 }
 
-/// Copies another process's memory, which runs on meanwhile. From a page that cannot be read onwards, the
-/// buffer stays as it was.
-pub fn read_memory(tid: u32, address: u64, buffer: &mut [u8]) -> io::Result<()> {
-    let [local, remote] =
-        [buffer.as_mut_ptr().cast(), address as *mut libc::c_void].map(|iov_base| libc::iovec {
-            iov_base,
-            iov_len: buffer.len(),
-        });
-    // SAFETY: the call writes only to `local`, which is the buffer.
-    let count = unsafe { libc::process_vm_readv(tid as i32, &local, 1, &remote, 1, 0) };
-    match io::Error::last_os_error() {
-        error if count < 0 && error.raw_os_error() != Some(libc::EFAULT) => Err(error),
-        _ => Ok(()),
-    }
-}
-
 /// Tells when a process has ended, and leaves it for its parent to reap.
 pub struct ExitWatch {
     pid: u32,

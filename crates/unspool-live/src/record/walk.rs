@@ -3,12 +3,17 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use unspool::{AddressSpace, End, Frame, Method, Options, Registers, Snapshot, Trace, Unwinder};
+use unspool::{
+    AddressSpace, CallChecker, End, Frame, Method, Options, Registers, Snapshot, Trace, Unwinder,
+    Verdict,
+};
 use unspool_elf::Binaries;
 use unspool_perf::DetachedSample;
 
+use super::allowance::Allowance;
 use super::bpf::{Control, Excerpt, StackCopy};
-use super::code::{Code, Occasion, cell_of, is_generated};
+use super::code::{Code, Occasion};
+use crate::remote::{cell_of, is_generated};
 
 /// A record has 64 KiB, and this many frames leave room in it for the kernel's.
 const MAX_DEPTH: usize = 7936;
@@ -31,6 +36,15 @@ impl Stack {
         (self.end, self.end_address) = (End::NoUnwindInfo, self.frames[depth].address());
     }
 
+    fn innermost_generated(&self, space: &AddressSpace) -> Option<usize> {
+        (self.frames.iter()).position(|frame| is_generated(space, frame.lookup_address()))
+    }
+
+    fn ends_in_generated(&self, space: &AddressSpace) -> bool {
+        let last = self.frames.last();
+        last.is_some_and(|last| is_generated(space, last.lookup_address()))
+    }
+
     fn set(&mut self, trace: Trace<'_>) {
         self.frames.clear();
         self.frames.extend_from_slice(trace.frames());
@@ -48,6 +62,8 @@ struct Origin<'a> {
 
 struct Walk {
     unwinder: Unwinder,
+    calls: CallChecker,
+    allowance: Allowance,
     binaries: Binaries,
     stack: Stack,
 }
@@ -62,6 +78,8 @@ impl Walker {
     pub fn new(binaries: Binaries) -> Self {
         let walk = Walk {
             unwinder: Unwinder::with_options(Options::new().max_depth(MAX_DEPTH)),
+            calls: CallChecker::new(),
+            allowance: Allowance::default(),
             binaries,
             stack: Stack {
                 frames: Vec::new(),
@@ -169,9 +187,7 @@ impl Walk {
         frames
             .iter()
             .any(|frame| frame.method() == Method::FramePointer)
-            || frames
-                .last()
-                .is_some_and(|last| is_generated(space, last.lookup_address()))
+            || self.stack.ends_in_generated(space)
     }
 
     fn run_with_code(
@@ -181,6 +197,16 @@ impl Walk {
         at: Occasion<'_>,
         control: Option<&Control>,
     ) {
+        self.allowance.note_sample();
+        if self.allowance.is_spent() {
+            self.run(at.space, origin);
+            if let Some(depth) = self.stack.innermost_generated(at.space)
+                && code.mostly_fails(self.stack.frames[depth].lookup_address())
+            {
+                return self.stack.end_at(depth);
+            }
+        }
+        let began = Instant::now();
         code.has_run = true;
         let excerpts = origin.copy.map_or(&[][..], |copy| copy.excerpts()).iter();
         let excerpts: Vec<&Excerpt> = excerpts
@@ -203,8 +229,22 @@ impl Walk {
                 .frames
                 .iter()
                 .filter(|frame| lacks_excerpt(frame));
-            if !others.any(|frame| code.load_now(frame.lookup_address(), at)) {
+            let last = self
+                .stack
+                .frames
+                .last()
+                .filter(|_| self.stack.end != End::Root);
+            if !others.any(|frame| code.load_now(frame.lookup_address(), at))
+                && !last.is_some_and(|last| code.reach_further(last.lookup_address(), at))
+            {
                 break;
+            }
+        }
+        if let Some(depth) = self.stack.innermost_generated(at.space) {
+            let has_failed = self.stack.ends_in_generated(at.space);
+            code.note_walk(self.stack.frames[depth].lookup_address(), has_failed);
+            if has_failed {
+                self.allowance.spend(began.elapsed());
             }
         }
         // Most stale excerpts are of words that earlier calls left on the stack, and no frame has them.
@@ -246,6 +286,28 @@ impl Walk {
         }
         if !unproven.is_empty() {
             self.keep_what_frame_pointers_confirm(&unproven, at.space, origin);
+        }
+        self.drop_impossible_caller(at.space);
+    }
+
+    /// Ends the stack at a generated frame whose caller, in a binary, has called something else.
+    ///
+    /// A walk that is wrong about the size of a frame may find the return address of some earlier call. That
+    /// happens in code that changes for a moment and so looks steady, and in PyPy, whose stubs pop their
+    /// arguments and are called through a register. Most calls are direct, and reach generated code only by a
+    /// tail call.
+    fn drop_impossible_caller(&mut self, space: &AddressSpace) {
+        let is_jit = |frame: &Frame| is_generated(space, frame.lookup_address());
+        let impossible = self.stack.frames.windows(2).position(|pair| {
+            is_jit(&pair[0])
+                && !is_jit(&pair[1])
+                && matches!(
+                    self.calls.check(space, &pair[1], &pair[0]).verdict(),
+                    Verdict::Mismatch | Verdict::Plt
+                )
+        });
+        if let Some(depth) = impossible {
+            self.stack.end_at(depth);
         }
     }
 

@@ -76,6 +76,13 @@ pub struct Instruction {
     immediate: i32,
 }
 
+/// What the kernel puts in place of a wide load's constant.
+enum Wide {
+    Map = 1,
+    MapValue = 2,
+    Function = 4,
+}
+
 const JUMP: u8 = 0x05;
 const ALU64: u8 = 0x07;
 const CALL: u8 = 0x85;
@@ -146,21 +153,18 @@ impl Assembler {
 
     /// `target` becomes the map, for a helper's argument.
     pub fn map(&mut self, target: Register, map: BorrowedFd<'_>) -> &mut Self {
-        self.emit(LOAD_WIDE, target, 1, 0, map.as_raw_fd())
-            .second_half(0)
+        self.load_wide(target, Wide::Map, [map.as_raw_fd(), 0])
     }
 
     /// `target` points into the one value of an array.
     pub fn map_value(&mut self, target: Register, map: BorrowedFd<'_>, offset: i32) -> &mut Self {
-        self.emit(LOAD_WIDE, target, 2, 0, map.as_raw_fd())
-            .second_half(offset)
+        self.load_wide(target, Wide::MapValue, [map.as_raw_fd(), offset])
     }
 
     /// `target` becomes a function, for a helper to call back.
     pub fn callback(&mut self, target: Register, function: &'static str) -> &mut Self {
         self.refer(function)
-            .emit(LOAD_WIDE, target, 4, 0, 0)
-            .second_half(0)
+            .load_wide(target, Wide::Function, [0, 0])
     }
 
     pub fn helper(&mut self, helper: Helper) -> &mut Self {
@@ -228,8 +232,10 @@ impl Assembler {
         }
     }
 
-    fn second_half(&mut self, immediate: i32) -> &mut Self {
-        self.emit(0, Register::R0, 0, 0, immediate)
+    /// The one instruction that takes two slots.
+    fn load_wide(&mut self, target: Register, what: Wide, [low, high]: [i32; 2]) -> &mut Self {
+        self.emit(LOAD_WIDE, target, what as u8, 0, low)
+            .emit(0, Register::R0, 0, 0, high)
     }
 
     fn emit(&mut self, code: u8, to: Register, from: u8, offset: i32, immediate: i32) -> &mut Self {
