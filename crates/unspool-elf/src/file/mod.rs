@@ -142,6 +142,12 @@ impl ElfFile {
         self.0.path.as_deref()
     }
 
+    /// Whether it is stored inside another file, whose path its build id then does not stand for.
+    #[doc(hidden)]
+    pub fn is_embedded(&self) -> bool {
+        self.layout().extent.start != 0
+    }
+
     /// The whole file. For a library that was mapped from inside an archive, that is the archive.
     pub fn data(&self) -> &Bytes {
         &self.0.data

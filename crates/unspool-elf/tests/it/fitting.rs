@@ -131,7 +131,10 @@ fn each_library_in_an_archive_is_its_own_binary() {
         let get = |pages| binaries.get(mapped(identity.clone(), pages));
         for (binary, page, build) in [(get(6..9), 7, 1), (get(14..17), 15, 2)] {
             let file = binary.file().unwrap();
-            assert_eq!(file.build_id(), Some(&id(build)));
+            assert_eq!(
+                (file.build_id(), file.is_embedded()),
+                (Some(&id(build)), true)
+            );
             let address = file.module_address_of(page * PAGE).unwrap();
             assert_eq!(file.bytes_at(address)[0], build);
             assert_eq!(

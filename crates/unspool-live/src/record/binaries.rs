@@ -122,6 +122,7 @@ impl Finder for Files {
             .or_else(|tried| self.find_in_roots(identity).ok_or(tried))?;
         let mut found = lock(&self.found);
         if let Some(id) = file.build_id()
+            && !file.is_embedded()
             && identity.path().starts_with(b"/")
             && found.len() < MAX_FOUND
             && !found
