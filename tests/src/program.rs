@@ -59,7 +59,9 @@ impl Program {
         let mut programs = Vec::new();
         for entry in fs::read_dir(folder())? {
             let path = entry?.path();
-            if !fs::read_to_string(&path)?.contains("// no-step: ") {
+            if path.extension() == Some("c".as_ref())
+                && !fs::read_to_string(&path)?.contains("// no-step: ")
+            {
                 programs.extend(Self::variants(
                     &path.file_stem().unwrap_or_default().to_string_lossy(),
                 )?);

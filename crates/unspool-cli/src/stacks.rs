@@ -128,6 +128,22 @@ pub struct Shown {
     pub is_tail_caller: bool,
 }
 
+impl Shown {
+    pub fn on_stack(frame: Frame) -> Self {
+        Self {
+            frame,
+            is_tail_caller: false,
+        }
+    }
+
+    fn tail_caller(frame: Frame) -> Self {
+        Self {
+            frame,
+            is_tail_caller: true,
+        }
+    }
+}
+
 /// What an output format does with frames.
 pub trait Format {
     /// What it keeps for each distinct address.
@@ -187,27 +203,9 @@ impl<T: Copy> Stacks<T> {
         self.bytes = 0;
         for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
             if let Some((frame, location)) = self.tail_caller(sample, depth) {
-                let is_tail_caller = true;
-                self.show(
-                    sample,
-                    Shown {
-                        frame,
-                        is_tail_caller,
-                    },
-                    &location,
-                    format,
-                )?;
+                self.show(sample, Shown::tail_caller(frame), &location, format)?;
             }
-            let is_tail_caller = false;
-            self.show(
-                sample,
-                Shown {
-                    frame,
-                    is_tail_caller,
-                },
-                &location,
-                format,
-            )?;
+            self.show(sample, Shown::on_stack(frame), &location, format)?;
         }
         Ok(())
     }

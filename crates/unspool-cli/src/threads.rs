@@ -75,14 +75,8 @@ impl ThreadPrinter<'_> {
                 }
                 None => Site::new(b"[unknown]", address),
             };
-            let (text, is_tail_caller) = (lines.text(&site), false);
-            lines.add_frame(
-                Shown {
-                    frame,
-                    is_tail_caller,
-                },
-                text,
-            );
+            let text = lines.text(&site);
+            lines.add_frame(Shown::on_stack(frame), text);
             check_size(lines.out.len())?;
         }
         lines.out.push(b'\n');

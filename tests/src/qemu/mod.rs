@@ -74,7 +74,8 @@ impl Plan {
 
         let mut hasher = DefaultHasher::new();
         let stepper = (include_str!("stepper.rs"), include_str!("target.rs"));
-        (self, fs::read(&program.source)?, stepper).hash(&mut hasher);
+        let header = include_str!("../../programs/chain.h");
+        (self, fs::read(&program.source)?, header, stepper).hash(&mut hasher);
         let name = format!("{}-{}", self.target.name(), self.program);
         let folder = cache.join(format!("{name}-{:08x}", hasher.finish() as u32));
         let kept = folder.join("run");
