@@ -54,6 +54,14 @@ impl Unwinder {
         self.memo.counters
     }
 
+    /// After [`unwind`](Self::unwind), an address in each module of the trace, from the innermost, if it has few and
+    /// nothing but plain calls in modules. It spares `unspool-live` a pass over the frames.
+    #[doc(hidden)]
+    #[inline]
+    pub fn modules_entered(&self) -> Option<&[u64]> {
+        self.fast.as_ref()?.modules_entered()
+    }
+
     /// Finds the call chain of one sample.
     ///
     /// It cannot fail or panic. It takes no lock, makes no system call and allocates nothing, so
@@ -170,7 +178,14 @@ impl Unwinder {
     ) -> (usize, Stop<'a>) {
         // SAFETY: the caller's promise.
         let snapshot = unsafe { Snapshot::from_raw(address, start, length) };
-        let mut origin = Origin {
+        let unsigned;
+        let registers = if registers.signing().0 {
+            unsigned = without_signature(space, registers, &self.memo);
+            &unsigned
+        } else {
+            registers
+        };
+        let origin = &Origin {
             space,
             registers,
             snapshot,
@@ -178,11 +193,6 @@ impl Unwinder {
         let Some(fast) = &mut self.fast else {
             return self.walk_on(space, origin, None);
         };
-        let unsigned;
-        if registers.signing().0 {
-            unsigned = without_signature(space, registers, &self.memo);
-            origin.registers = &unsigned;
-        }
         let reached = fast.start(&mut self.memo, origin, &mut self.frames[..self.depth]);
         match reached.end {
             Some(end) => (reached.count, Stop::new(end, reached.address)),
@@ -195,13 +205,17 @@ impl Unwinder {
     fn walk_on<'a>(
         &mut self,
         space: &'a AddressSpace,
-        origin: Origin<'_>,
+        origin: &Origin<'_>,
         reached: Option<Reached>,
     ) -> (usize, Stop<'a>) {
         let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.memo);
         let frames = &mut self.frames[..self.depth];
         match self.fast.as_mut().zip(reached) {
-            Some((fast, reached)) => walk.resume(fast, origin.snapshot, frames, reached),
+            Some((fast, reached)) => {
+                let walked = walk.resume(fast, origin.snapshot, frames, reached);
+                fast.forget_modules_entered();
+                walked
+            }
             None => walk.plain(frames),
         }
     }

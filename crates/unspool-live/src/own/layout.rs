@@ -66,7 +66,8 @@ impl Layout {
                 space.map(entry.range(), entry.file_offset(), absent);
             } else {
                 space.map_generated(entry.range());
-                passing.push((range, None));
+                // x86-64's `[vsyscall]` page lies in the kernel's half, and stays.
+                passing.extend((range.start as isize > 0).then_some((range, None)));
             }
         }
         passing.sort_unstable_by_key(|(range, _)| range.start);
@@ -113,48 +114,50 @@ impl Layout {
 
     /// The first frame whose code is not what this layout has there. That frame is true, as its
     /// callee's rule was, but those after it are not.
-    #[inline]
     pub fn first_stale(&self, frames: &[Frame], locking: Locking) -> Option<usize> {
-        let mut index = 0;
         // A frame pointer may give an address that is no caller's.
-        let mut is_sure = true;
-        while let Some(frame) = frames.get(index) {
+        let (mut is_sure, mut checked) = (true, 0..0);
+        frames.iter().position(|frame| {
             let address = frame.lookup_address() as usize;
-            let next = self
-                .passing
-                .partition_point(|(range, _)| range.end <= address);
-            let checked = match self.passing.get(next) {
-                Some((range, object)) if range.start <= address => {
-                    is_sure &= frame.method() != Method::FramePointer;
-                    if !self.is_current(object.as_deref(), address, is_sure, locking) {
-                        return Some(index);
-                    }
-                    is_sure &= object.is_some();
-                    // An object may have been loaded into any part of what was generated code.
-                    if object.is_some() {
-                        range.clone()
-                    } else {
-                        0..0
-                    }
-                }
-                after => {
-                    let before = self.passing[..next].last();
-                    before.map_or(0, |(range, _)| range.end)
-                        ..after.map_or(usize::MAX, |(range, _)| range.start)
-                }
+            let is_new = !checked.contains(&address);
+            let Some((range, object)) = is_new.then(|| self.passing_at(address)).flatten() else {
+                return false;
             };
-            // No call is the first instruction of an object, nor follows its last byte.
-            let is_checked = |frame: &&Frame| {
-                (frame.address() as usize).wrapping_sub(checked.start + 1)
-                    < checked.len().saturating_sub(1)
-            };
-            index += 1 + frames[index + 1..].iter().take_while(is_checked).count();
-        }
-        None
+            is_sure &= frame.method() != Method::FramePointer;
+            let is_stale = !self.is_current(object.as_deref(), address, is_sure, locking);
+            is_sure &= object.is_some();
+            // An object may have been loaded into any part of what was generated code.
+            checked = object.as_ref().map_or(0..0, |_| range.clone());
+            is_stale
+        })
+    }
+
+    /// Whether the objects that a walk entered at these addresses, one after the other, are what this layout has there.
+    #[inline(always)]
+    pub fn are_current(&self, entered: &[u64]) -> bool {
+        entered.iter().all(|&address| {
+            self.passing_at(address as usize).is_none_or(|(_, object)| {
+                self.is_current(object.as_deref(), address as usize, true, Locking::Allowed)
+            })
+        })
+    }
+
+    #[inline(always)]
+    fn passing_at(&self, address: usize) -> Option<&(Range<usize>, Option<Arc<Object>>)> {
+        // Most frames are in the program and the libraries that came with it, which lie apart from all the rest.
+        (self.passing.first()?.0.start..self.passing.last()?.0.end)
+            .contains(&address)
+            .then_some(())?;
+        let next = self
+            .passing
+            .partition_point(|(range, _)| range.end <= address);
+        self.passing
+            .get(next)
+            .filter(|(range, _)| range.start <= address)
     }
 
     /// `is_sure` says that this thread has a frame at `address`, so that its code stays loaded.
-    #[inline]
+    #[inline(always)]
     fn is_current(
         &self,
         object: Option<&Object>,

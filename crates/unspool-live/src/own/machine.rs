@@ -14,36 +14,48 @@ pub(super) const RED_ZONE: usize = if cfg!(target_arch = "x86_64") { 128 } else 
 /// The registers that a call preserves, at an instruction of the function that this is inlined in.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) fn registers_here() -> Registers {
-    let mut saved = [0u64; 8];
-    // SAFETY: this writes the eight words of `saved`, and one scratch register.
+pub(super) fn with_registers_here<R>(visit: impl FnOnce(&Registers) -> R) -> R {
+    let (pc, sp, rbx, rbp, r12, r13, r14, r15);
+    // SAFETY: this only copies registers to others, which it names.
     unsafe {
         asm!(
             "lea rax, [rip]",
-            "mov [rdi], rax",
-            "mov [rdi + 8], rsp",
-            "mov [rdi + 16], rbx",
-            "mov [rdi + 24], rbp",
-            "mov [rdi + 32], r12",
-            "mov [rdi + 40], r13",
-            "mov [rdi + 48], r14",
-            "mov [rdi + 56], r15",
-            in("rdi") saved.as_mut_ptr(),
-            out("rax") _,
+            "mov rcx, rsp",
+            "mov rdx, rbx",
+            "mov rsi, rbp",
+            "mov r8, r12",
+            "mov r9, r13",
+            "mov r10, r14",
+            "mov r11, r15",
+            out("rax") pc,
+            out("rcx") sp,
+            out("rdx") rbx,
+            out("rsi") rbp,
+            out("r8") r12,
+            out("r9") r13,
+            out("r10") r14,
+            out("r11") r15,
             options(nostack, preserves_flags),
         );
     }
-    let mut registers = Registers::new(Arch::X86_64, saved[0], saved[1]);
-    for (number, &value) in [3, 6, 12, 13, 14, 15].into_iter().zip(&saved[2..]) {
+    let mut registers = Registers::new(Arch::X86_64, pc, sp);
+    for (number, value) in [
+        (3, rbx),
+        (6, rbp),
+        (12, r12),
+        (13, r13),
+        (14, r14),
+        (15, r15),
+    ] {
         registers.set(number, value);
     }
-    registers
+    visit(&registers)
 }
 
 /// The registers that a call preserves, at an instruction of the function that this is inlined in.
 #[cfg(target_arch = "aarch64")]
 #[inline(always)]
-pub(super) fn registers_here() -> Registers {
+pub(super) fn with_registers_here<R>(visit: impl FnOnce(&Registers) -> R) -> R {
     let mut saved = [0u64; 14];
     // SAFETY: this writes the fourteen words of `saved`, and two scratch registers.
     unsafe {
@@ -67,7 +79,7 @@ pub(super) fn registers_here() -> Registers {
     for (number, &value) in (19..).zip(&saved[2..]) {
         registers.set(number, value);
     }
-    registers
+    visit(&registers)
 }
 
 /// Calls `function(argument)` with sp at `top`. It keeps a frame pointer and has CFI, so that a

@@ -49,7 +49,10 @@ pub use self::named::{Backtrace, names_at};
 /// ```
 #[inline(always)]
 pub fn trace<R>(max_frames: usize, visit: impl FnOnce(Trace<'_>) -> R) -> Option<R> {
-    let walked = walk::from_caller(&machine::registers_here(), max_frames)?;
+    let walked = machine::with_registers_here(
+        #[inline(always)]
+        |here| walk::from_caller(here, max_frames),
+    )?;
     Some(visit(walked.trace()))
 }
 

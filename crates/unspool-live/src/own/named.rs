@@ -33,7 +33,10 @@ impl Backtrace {
     /// [`trace`](super::trace) gives `None`, it has no frames and ends with [`End::NoUserStack`].
     #[inline(never)]
     pub fn capture() -> Self {
-        match walk::from_caller(&machine::registers_here(), usize::MAX) {
+        match machine::with_registers_here(
+            #[inline(always)]
+            |here| walk::from_caller(here, usize::MAX),
+        ) {
             Some(walked) => Self {
                 frames: walked.trace().frames()[1..].into(),
                 end: walked.trace().end(),

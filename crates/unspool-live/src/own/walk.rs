@@ -94,7 +94,6 @@ impl Found {
     }
 
     /// Why a newer layout could give another result.
-    #[inline]
     fn renewal(&self, layout: &Layout) -> Option<Renewal> {
         if layout
             .first_stale(self.frames(), Locking::Allowed)
@@ -132,7 +131,7 @@ impl<'a> Start<'a> {
     }
 
     /// The fast walk, for an sp that is on the thread's stack.
-    #[inline]
+    #[inline(always)]
     fn on_own_stack(&self, unwinder: &mut Unwinder, layout: &Layout) -> Found {
         let low = (self.registers.sp() as usize)
             .saturating_sub(RED_ZONE)
@@ -162,6 +161,15 @@ impl<'a> Start<'a> {
 
     fn wants_more_depth(&self, found: &Found, worker: &Worker) -> bool {
         found.end == End::DepthLimit && worker.max_depth < self.max_frames.min(MAX_DEPTH)
+    }
+
+    /// Whether nothing that could be loaded or learnt would change this result.
+    #[inline(never)]
+    fn is_final(&self, found: Found, worker: &Worker, layout: &Layout) -> bool {
+        let wants_more = found.wanted.is_some()
+            || found.has_left_the_stack()
+            || self.wants_more_depth(&found, worker);
+        !wants_more && found.renewal(layout).is_none()
     }
 
     /// Walks until there is nothing more to load or to learn. It runs on the spare stack.
@@ -223,10 +231,13 @@ pub(super) fn from_caller(registers: &Registers, max_frames: usize) -> Option<Wa
         && has_room(&start.stack, registers.sp() as usize)
     {
         let found = start.on_own_stack(&mut worker.unwinder, layout);
-        let wants_more = found.wanted.is_some()
-            || found.has_left_the_stack()
-            || start.wants_more_depth(&found, worker);
-        if !wants_more && found.renewal(layout).is_none() {
+        // Nearly every walk ends here, and needs no look at its frames.
+        let is_whole = found.end == End::Root
+            || found.end == End::DepthLimit && found.frames().len() == max_frames;
+        let entered = worker.unwinder.modules_entered().filter(|_| is_whole);
+        if entered.is_some_and(|entered| layout.are_current(entered))
+            || start.is_final(found, worker, layout)
+        {
             return Some(Walked { found, hold });
         }
     }

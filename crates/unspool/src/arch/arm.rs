@@ -3,7 +3,7 @@
 use super::bits::{half_before, word_before};
 use super::{Facts, FrameRecord};
 
-pub(super) static FACTS: Facts = Facts {
+pub(super) const FACTS: Facts = Facts {
     word: 4,
     sp: 13,
     fp: 7,

@@ -2,7 +2,7 @@
 
 use super::{Facts, FrameRecord, x86_encoding};
 
-pub(super) static FACTS: Facts = Facts {
+pub(super) const FACTS: Facts = Facts {
     word: 4,
     sp: 4,
     fp: 5,

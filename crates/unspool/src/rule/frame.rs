@@ -59,7 +59,7 @@ pub struct Frame {
     pub(crate) address: u64,
     /// Zero if unknown.
     pub(crate) sp: u64,
-    /// What led here from the callee. The next walk on this stack checks it in place of a lookup.
+    /// What led here from the callee. It has the method, and where the frame pointer was saved.
     pub(crate) via: Packed,
 }
 
@@ -68,15 +68,6 @@ impl Frame {
     #[inline]
     pub fn new(address: CodeAddress, method: Method) -> Self {
         Self::at(address, 0, method)
-    }
-
-    /// What stands for no frame, and holds only a rule.
-    pub(crate) fn unused(via: Packed) -> Self {
-        Self {
-            address: 0,
-            sp: 0,
-            via,
-        }
     }
 
     /// A frame that no packed rule led to.

@@ -2,11 +2,12 @@
 //!
 //! ```text
 //!  63        48 47      32 31      16 15   10 9      8 7      4 3    0
-//! | cfa offset | function | slot     | fp    | passed | method | kind |
+//! | reach      | function | below    | fp    | passed | method | kind |
 //! ```
 //!
-//! `slot` is the distance from the CFA to the return address, and `fp` that from there to the saved frame
-//! pointer, in fours. `function` and `passed` serve the cross-check of a sampled frame's rule.
+//! `reach` is the distance from the rule's register to the return address, which is all that the next lookup waits for.
+//! `below` is that from there to the CFA, and `fp` that to the saved frame pointer, in fours. `function` and `passed`
+//! serve the cross-check of a sampled frame's rule.
 
 use crate::arch::Facts;
 use crate::rule::{Cfa, EnteredBy, Recover, ShortRule};
@@ -30,6 +31,8 @@ pub(crate) enum Kind {
     Full,
     /// The full step must judge whether this is a frame at all.
     Unchecked,
+    /// No rule. The cache has none for this frame.
+    Uncached,
     /// No rule. It marks a frame whose address is the running instruction.
     Exact,
 }
@@ -59,9 +62,12 @@ const _: () = assert!(Method::ALL.len() <= 16);
 impl Packed {
     pub const FULL: Self = Self::only(Kind::Full, Method::Cfi);
     pub const UNCHECKED: Self = Self::only(Kind::Unchecked, Method::Cfi);
+    pub const UNCACHED: Self = Self::only(Kind::Uncached, Method::Cfi);
 
     /// The `fp` of a frame pointer that is lost. Zero is for one that has not changed.
     const FP_LOST: i32 = 1;
+    /// What `reach` has added to it: on RISC-V the return address lies below the frame pointer.
+    pub const BIAS: u64 = 64;
     const PASSED: u64 = 3 << 8;
     const FUNCTION: u64 = 0xffff << 32;
 
@@ -73,6 +79,12 @@ impl Packed {
     #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
         self.0 as u8 & 15 == kind as u8
+    }
+
+    /// Whether the CFA comes from the frame pointer, and a table or the code vouches for that.
+    #[inline(always)]
+    pub fn is_trusted_fp(self) -> bool {
+        self.is(Kind::Fp) && !self.is_by(Method::FramePointer)
     }
 
     /// The label of the caller's frame.
@@ -88,13 +100,34 @@ impl Packed {
 
     #[inline(always)]
     pub fn cfa(self, base: u64) -> u64 {
-        base.wrapping_add(self.0 >> 48)
+        base.wrapping_add(self.reach() + self.below())
+            .wrapping_sub(Self::BIAS)
+    }
+
+    /// How far the return address lies above the rule's register, plus [`BIAS`](Self::BIAS).
+    #[inline(always)]
+    pub fn reach(self) -> u64 {
+        self.0 >> 48
+    }
+
+    /// The same by a load of its own, which is two cycles sooner than a shift of the whole rule.
+    #[inline(always)]
+    pub fn load_reach(&self) -> u64 {
+        let index = if cfg!(target_endian = "little") { 3 } else { 0 };
+        // SAFETY: those are two bytes of `self`, and aligned. Only a volatile load is not merged with that of all eight.
+        unsafe { (&raw const self.0).cast::<u16>().add(index).read_volatile() }.into()
     }
 
     /// Where the return address is.
     #[inline(always)]
     pub fn slot(self, cfa: u64) -> u64 {
-        cfa.wrapping_add_signed(((self.0 as i32) >> 16).into())
+        cfa.wrapping_sub(self.below())
+    }
+
+    /// How far the return address lies below the CFA.
+    #[inline(always)]
+    pub fn below(self) -> u64 {
+        (self.0 as u32 >> 16).into()
     }
 
     #[inline(always)]
@@ -191,7 +224,8 @@ impl Packed {
             },
             _ => return None,
         };
-        let fields = [(fp << 10) as u16, slot as u16, offset.try_into().ok()?].map(u64::from);
+        let reach = i32::from(u16::try_from(offset).ok()?) + slot + Self::BIAS as i32;
+        let fields = [(fp << 10) as u16, -slot as u16, reach.try_into().ok()?].map(u64::from);
         Some(Self(
             Self::only(kind, method).0 | fields[0] | fields[1] << 16 | fields[2] << 48,
         ))

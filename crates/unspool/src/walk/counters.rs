@@ -7,8 +7,6 @@
 pub struct Counters {
     /// Callers that a packed rule led to. The other counts say how many of those rules were not simply cached.
     pub fast_frames: u64,
-    /// Those that an earlier trace of the same stack foretold, with no rule looked up.
-    pub predicted_frames: u64,
     /// Sampled addresses that no cache held: they were new, or had been evicted.
     pub leaf_misses: u64,
     /// The same for return addresses.

@@ -165,7 +165,7 @@ impl<'a, 'w> Walk<'a, 'w> {
                 registers: &self.registers,
                 snapshot,
             };
-            reached = fast.resume(self.memo, origin, &mut frames[count - 1..]);
+            reached = fast.resume(self.memo, &origin, &mut frames[count - 1..]);
             if let Some(end) = reached.end {
                 count += reached.count - 1;
                 break Stop::new(end, reached.address);

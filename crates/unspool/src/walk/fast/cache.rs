@@ -1,114 +1,73 @@
 //! Packed rules by key: a handle's id and a file offset, as a [`Window`](super::windows::Window) makes it.
 
-use alloc::vec::Vec;
+use alloc::boxed::Box;
 use core::ops::Range;
 
 use crate::rule::Packed;
 use crate::support::slots;
 
-/// A table that has its memory from the start, but spreads over no more of it than its entries need. A small
-/// program's rules then stay in the processor's nearest cache.
-struct Growing<T> {
-    /// A power of two of them.
-    slots: Vec<T>,
-    most: usize,
-    added: usize,
-}
+type Entry = (u64, Packed);
 
-impl<T: Copy> Growing<T> {
-    fn new(bytes: usize, empty: T) -> Self {
-        const FIRST_SIZE: usize = 512;
-        let most = slots::count::<T>(bytes);
-        let mut slots = Vec::with_capacity(most);
-        slots.resize(FIRST_SIZE.min(most), empty);
-        Self {
-            slots,
-            most,
-            added: 0,
-        }
-    }
+/// Rules for single addresses. As in a processor's cache, a key's low bits pick its place, one to every `STEP` bytes
+/// of code: the next frame would have to wait for a hash. A key that finds its place taken has a second, by a hash.
+pub(super) struct Cache<const STEP: usize>(Box<[Entry]>);
 
-    #[inline(always)]
-    fn index(&self, key: u64) -> usize {
-        slots::index(key, self.slots.len())
-    }
-
-    /// Counts a new entry, and doubles the table once it is a quarter full. Both halves then hold every old one.
-    #[inline]
-    fn make_room(&mut self) {
-        self.added = self.added.saturating_add(1);
-        if self.added > self.slots.len() / 4 && self.slots.len() < self.most {
-            self.slots.extend_from_within(..);
-        }
-    }
-}
-
-/// The bit that marks the key of a sampled pc. The rule at a return address is another.
-pub(super) const LEAF: u64 = 1 << 63;
-
-/// Rules for single addresses. Each has its own place, and may use its neighbour's.
-pub(super) struct Cache(Growing<(u64, Packed)>);
-
-impl Cache {
+impl<const STEP: usize> Cache<STEP> {
     pub fn new(bytes: usize) -> Self {
         // No key is zero.
-        Self(Growing::new(bytes, (0, Packed::FULL)))
+        Self(slots::within(bytes, (0, Packed::FULL)))
     }
 
     #[inline(always)]
-    pub fn table(&self) -> Table<'_> {
-        Table(&self.0.slots)
+    pub fn table(&self) -> Table<'_, STEP> {
+        Table(&self.0)
     }
 
-    /// Puts a rule in the place of the least useful of its two. A sampled pc is seldom seen again, so it evicts
-    /// a return address only now and then, lest those of programs that have ended stay for good.
+    /// The rule that came first keeps the better place, as the outer frames of a stack are met first and most often.
+    /// Once both places are taken, the older rule moves on to its second.
     #[inline]
     pub fn insert(&mut self, key: u64, rule: Packed) {
-        self.0.make_room();
-        let index = self.0.index(key);
-        let worth = |place: usize| match self.0.slots[place].0 {
-            old if old == key => 0,
-            // What is not near its own place was left behind when the table grew.
-            old if (old == 0) | (self.0.index(old) | 1 != index | 1) => 1,
-            old => 3 - (old >> 63),
-        };
-        let (own, beside) = (worth(index), worth(index ^ 1));
-        if own.min(beside) < 3 || key & LEAF == 0 || self.0.added.is_multiple_of(8) {
-            // The newest rule is the one that is found first.
-            if beside < own || beside == own && own > 1 {
-                self.0.slots[index ^ 1] = self.0.slots[index];
+        let length = self.0.len();
+        let first = (key as usize / STEP) & (length - 1);
+        let fits = |place: usize| [0, key].contains(&self.0[place].0);
+        let place = match slots::index(key, length) {
+            _ if fits(first) => first,
+            second if fits(second) => second,
+            _ => {
+                self.0[slots::index(self.0[first].0, length)] = self.0[first];
+                first
             }
-            self.0.slots[index] = (key, rule);
-        }
+        };
+        self.0[place] = (key, rule);
     }
 }
 
-/// A [`Cache`] as it is at one moment.
+/// A [`Cache`] to be read. Its length is a power of two.
 #[derive(Clone, Copy)]
-pub(super) struct Table<'a>(&'a [(u64, Packed)]);
+pub(super) struct Table<'a, const STEP: usize>(&'a [Entry]);
 
-impl Table<'_> {
+impl<'a, const STEP: usize> Table<'a, STEP> {
     #[inline(always)]
     pub fn get(self, key: u64) -> Option<Packed> {
-        let index = slots::index(key, self.0.len());
-        // Branches, so that the next frame need not wait for the comparison.
-        match *self.0.get(index)? {
-            (found, rule) if found == key => Some(rule),
-            _ => self.get_beside(index, key),
-        }
+        self.in_first_place(key).copied().or_else(|| {
+            let &(found, rule) = self.0.get(slots::index(key, self.0.len()))?;
+            (found == key).then_some(rule)
+        })
     }
 
-    #[cold]
     #[inline(always)]
-    fn get_beside(self, index: usize, key: u64) -> Option<Packed> {
-        let &(found, rule) = self.0.get(index ^ 1)?;
-        (found == key).then_some(rule)
+    pub fn in_first_place(self, key: u64) -> Option<&'a Packed> {
+        const SIZE: usize = size_of::<Entry>();
+        let offset = (key as usize).wrapping_mul(SIZE / STEP) & (size_of_val(self.0) - SIZE);
+        // SAFETY: the offset is a multiple of an entry's size, and less than the table's.
+        let first = unsafe { &*self.0.as_ptr().byte_add(offset) };
+        (first.0 == key).then_some(&first.1)
     }
 }
 
 /// Rules for ranges of addresses. A row of CFI mostly spans a function's whole body, which has many calls and
 /// is sampled at hundreds of addresses.
-pub(super) struct Rows(Growing<Row>);
+pub(super) struct Rows(Box<[Row]>);
 
 #[derive(Clone, Copy)]
 struct Row {
@@ -124,7 +83,7 @@ impl Rows {
     const SHORT: u64 = 16;
 
     pub fn new(bytes: usize) -> Self {
-        Self(Growing::new(
+        Self(slots::within(
             bytes,
             Row {
                 start: 0,
@@ -135,14 +94,19 @@ impl Rows {
     }
 
     #[inline]
+    fn place(&self, key: u64) -> usize {
+        slots::index(key / Self::BLOCK, self.0.len())
+    }
+
+    #[inline]
     pub fn get(&self, key: u64) -> Option<Packed> {
-        let row = &self.0.slots[self.0.index(key / Self::BLOCK)];
+        let row = &self.0[self.place(key)];
         (key.wrapping_sub(row.start) < row.length).then_some(row.rule)
     }
 
     /// How many bytes before `key` and from it on have the same rule, as far as is known.
     pub fn around(&self, key: u64) -> (u64, u64) {
-        let row = &self.0.slots[self.0.index(key / Self::BLOCK)];
+        let row = &self.0[self.place(key)];
         let before = key.wrapping_sub(row.start);
         if before < row.length {
             (before, row.length - before)
@@ -156,9 +120,7 @@ impl Rows {
     pub fn insert(&mut self, key: u64, keys: Range<u64>, rule: Packed) {
         let (start, length) = (keys.start, keys.end.saturating_sub(keys.start));
         if length > Self::SHORT {
-            self.0.make_room();
-            let index = self.0.index(key / Self::BLOCK);
-            self.0.slots[index] = Row {
+            self.0[self.place(key)] = Row {
                 start,
                 length,
                 rule,

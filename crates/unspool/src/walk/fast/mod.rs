@@ -2,8 +2,8 @@
 //! over to them wherever it cannot be sure of that.
 
 mod cache;
+mod cached;
 mod hints;
-mod history;
 mod rules;
 mod run;
 mod stack;
@@ -14,7 +14,6 @@ pub(crate) use run::Reached;
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, CodeAddress, Frame, Method, Registers, Snapshot};
 use hints::Hints;
-use history::History;
 use rules::{Caches, Rules};
 use stack::Stack;
 use windows::Context;
@@ -44,7 +43,6 @@ impl Origin<'_> {
 
 pub(crate) struct FastPath {
     caches: Caches,
-    history: History,
     hints: Hints,
     /// How many snapshots have been prefetched and not yet walked.
     ahead: u8,
@@ -55,8 +53,7 @@ impl FastPath {
     pub fn new(bytes: usize) -> Self {
         Self {
             caches: Caches::new(bytes),
-            history: History::new(bytes / 7),
-            hints: Hints::new(bytes / 16),
+            hints: Hints::new(bytes / 8),
             ahead: 0,
         }
     }
@@ -70,15 +67,21 @@ impl FastPath {
 
     #[inline(always)]
     fn prefetch_lines(&self, snapshot: Snapshot<'_>) {
-        let (sp, (bytes, length)) = (snapshot.address(), snapshot.raw());
-        if let Some(known) = self.hints.prefetch(sp, bytes) {
-            self.history.prefetch(sp, bytes, known..length);
-        }
+        self.hints.prefetch(snapshot.address(), snapshot.raw().0);
+    }
+
+    #[inline]
+    pub fn modules_entered(&self) -> Option<&[u64]> {
+        self.caches.windows.modules_entered()
+    }
+
+    pub fn forget_modules_entered(&mut self) {
+        self.caches.windows.forget_modules_entered();
     }
 
     /// Walks from the sampled frame, for as long as packed rules last.
     #[inline(always)]
-    pub fn start(&mut self, memo: &mut Memo, origin: Origin<'_>, frames: &mut [Frame]) -> Reached {
+    pub fn start(&mut self, memo: &mut Memo, origin: &Origin<'_>, frames: &mut [Frame]) -> Reached {
         // A thread's own stack is in the cache already.
         let is_copy = origin.snapshot.raw().0.addr() as u64 != origin.snapshot.address();
         match self.ahead.checked_sub(1) {
@@ -89,8 +92,9 @@ impl FastPath {
         let (registers, facts) = (origin.registers, origin.registers.arch().facts());
         let pc = CodeAddress::Exact(registers.pc() & !facts.state_bits);
         frames[0] = Frame::at(pc, registers.sp(), Method::Sampled);
+        let is_fetched = !is_copy || self.hints.covers(origin.snapshot.address());
         let reached = match facts.word {
-            8 => self.run::<8>(memo, origin, frames, pc),
+            8 => self.run::<8>(memo, origin, frames, pc, is_fetched),
             _ => self.resume(memo, origin, frames),
         };
         if is_copy {
@@ -102,14 +106,19 @@ impl FastPath {
 
     /// Adds to the first of the `frames`, which has the origin's registers.
     #[inline(never)]
-    pub fn resume(&mut self, memo: &mut Memo, origin: Origin<'_>, frames: &mut [Frame]) -> Reached {
+    pub fn resume(
+        &mut self,
+        memo: &mut Memo,
+        origin: &Origin<'_>,
+        frames: &mut [Frame],
+    ) -> Reached {
         let pc = match frames[0].code_address() {
             CodeAddress::Return(_) => CodeAddress::Return(origin.registers.pc()),
             exact => exact,
         };
         match origin.registers.arch().facts().word {
-            8 => self.run::<8>(memo, origin, frames, pc),
-            _ => self.run::<4>(memo, origin, frames, pc),
+            8 => self.run::<8>(memo, origin, frames, pc, false),
+            _ => self.run::<4>(memo, origin, frames, pc, false),
         }
     }
 
@@ -117,11 +126,12 @@ impl FastPath {
     fn run<const WORD: usize>(
         &mut self,
         memo: &mut Memo,
-        origin: Origin<'_>,
+        origin: &Origin<'_>,
         frames: &mut [Frame],
         pc: CodeAddress,
+        is_fetched: bool,
     ) -> Reached {
-        let Origin {
+        let &Origin {
             space,
             registers,
             snapshot,
@@ -132,27 +142,24 @@ impl FastPath {
         );
         if ![sp, snapshot.address(), top]
             .into_iter()
-            .all(run::is_clear_of_wrap)
+            .all(stack::is_clear_of_wrap)
         {
-            return Reached {
-                count: 1,
-                end: None,
-                address: pc.address(),
-            };
+            return Reached::nothing(pc);
         }
         let (arch, caches) = (registers.arch(), &mut self.caches);
-        let context = Context::new(space, arch);
+        caches.windows.enter(Context::new(space, arch));
         let rules = &mut Rules {
             caches,
             memo,
             space,
             arch,
-            context,
         };
         run::run(
             rules,
-            self.history.last(context, sp),
-            Stack::<WORD>::new(snapshot, registers),
+            &Stack::<WORD> {
+                is_fetched,
+                ..Stack::new(snapshot, registers)
+            },
             frames,
             pc,
         )

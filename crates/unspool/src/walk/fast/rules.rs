@@ -1,57 +1,36 @@
 //! The packed rule at a runtime address: from a cache, or else from the lookup.
 
-use super::cache::{Cache, LEAF, Rows, Table};
-use super::windows::{Context, Window, Windows};
+use super::cache::{Cache, Rows};
+use super::windows::{Window, Windows};
 use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
 use crate::module::{Place, Site};
 use crate::rule::{FunctionTag, Packed, ShortRule};
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, Arch, CodeAddress};
 
+/// Calls that are both on some stack are seldom closer than this many bytes.
+pub(super) const CALL_STEP: usize = 16;
+
 pub(super) struct Caches {
-    rules: Cache,
+    /// The rule at a return address is not that at a sampled pc, and is needed far more often.
+    pub calls: Cache<CALL_STEP>,
+    leaves: Cache<2>,
     rows: Rows,
-    windows: Windows,
-    /// The module in which the last walk began, and the generated code that it last met.
-    context: Context,
-    first: Window,
-    last_generated: Window,
+    pub windows: Windows,
     /// The rule in generated code without bytes, by architecture.
     generated: [Option<Packed>; Arch::ALL.len()],
 }
 
 impl Caches {
-    /// Takes three quarters of `bytes`.
+    /// Takes nine tenths of `bytes`.
     pub fn new(bytes: usize) -> Self {
         Self {
-            rules: Cache::new(bytes / 2),
-            rows: Rows::new(bytes / 5),
+            calls: Cache::new(bytes / 2),
+            leaves: Cache::new(bytes / 4),
+            rows: Rows::new(bytes / 8),
             windows: Windows::new(bytes / 64),
-            context: Context::default(),
-            first: Window::default(),
-            last_generated: Window::default(),
             generated: [None; Arch::ALL.len()],
         }
-    }
-
-    #[inline(always)]
-    pub fn calls(&self) -> Table<'_> {
-        self.rules.table()
-    }
-
-    /// Begins a walk, and gives the window in which the last one in this context began.
-    #[inline(always)]
-    pub fn first_window(&mut self, context: Context) -> Window {
-        if self.context != context {
-            (self.context, self.first, self.last_generated) =
-                (context, Window::default(), Window::default());
-        }
-        self.first
-    }
-
-    #[inline(always)]
-    pub fn set_first_window(&mut self, window: Window) {
-        self.first = window;
     }
 }
 
@@ -61,39 +40,27 @@ pub(super) struct Rules<'a> {
     pub memo: &'a mut Memo,
     pub space: &'a AddressSpace,
     pub arch: Arch,
-    pub context: Context,
 }
 
 impl<'a> Rules<'a> {
-    /// The rule at `address`. `window` is the module of the last one, and is moved to that of this.
     #[inline(always)]
-    pub fn at(&mut self, window: &mut Window, address: CodeAddress) -> Packed {
-        if !window.holds(address.address()) {
-            if self.caches.last_generated.holds(address.address()) {
-                return self.in_generated_code();
-            }
-            match self.window(address.address()) {
-                Some(found) if found.is_generated() => {
-                    self.caches.last_generated = found;
-                    return self.in_generated_code();
-                }
-                Some(found) => *window = found,
-                None => return self.first_visit(address, None),
-            }
-        }
+    pub fn at(&mut self, address: CodeAddress) -> Packed {
+        let window = match self.window(address.address()) {
+            Some(window) if window.is_generated() => return self.in_generated_code(),
+            Some(window) => window,
+            None => return self.first_visit(address, None),
+        };
         let key = window.key(address.address());
         let cached = match address {
-            CodeAddress::Exact(_) => self.caches.rules.table().get(key | LEAF),
-            CodeAddress::Return(_) => self.caches.rules.table().get(key),
+            CodeAddress::Exact(_) => self.caches.leaves.table().get(key),
+            CodeAddress::Return(_) => self.caches.calls.table().get(key),
         };
         cached.unwrap_or_else(|| self.first_visit(address, Some(key)))
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn window(&mut self, address: u64) -> Option<Window> {
-        self.caches
-            .windows
-            .find(self.context, self.space, self.arch, address)
+        self.caches.windows.find(self.space, self.arch, address)
     }
 
     #[inline(always)]
@@ -110,10 +77,9 @@ impl<'a> Rules<'a> {
     /// Whether a frame pointer that leads to this return address must have skipped a frame.
     #[inline]
     pub fn call_stays_in_module(&mut self, address: u64) -> bool {
-        let is_generated = self.caches.last_generated.holds(address)
-            || self
-                .window(address)
-                .is_some_and(|window| window.is_generated());
+        let is_generated = self
+            .window(address)
+            .is_some_and(|window| window.is_generated());
         !is_generated
             && self
                 .site(CodeAddress::Return(address))
@@ -137,8 +103,8 @@ impl<'a> Rules<'a> {
         if let Some(key) = key {
             let passed = rule.with_checks(rule.function(), rule.passed() | check as u8);
             self.caches
-                .rules
-                .insert(key | LEAF, if passes { passed } else { Packed::FULL });
+                .leaves
+                .insert(key, if passes { passed } else { Packed::FULL });
         }
         passes
     }
@@ -166,7 +132,7 @@ impl<'a> Rules<'a> {
             Some(rule) => rule,
             None => self.look_up(Place::Module(self.site(address)?), key)?,
         };
-        key.inspect(|&key| self.caches.rules.insert(key | LEAF, rule));
+        key.inspect(|&key| self.caches.leaves.insert(key, rule));
         Some(rule)
     }
 
@@ -187,7 +153,7 @@ impl<'a> Rules<'a> {
             ReturnSite::AfterCall => rule.with_checks(called_at(&site), CrossCheck::ALL_BITS),
             _ => Packed::UNCHECKED,
         };
-        key.inspect(|&key| self.caches.rules.insert(key, rule));
+        key.inspect(|&key| self.caches.calls.insert(key, rule));
         Some(rule)
     }
 
@@ -221,7 +187,7 @@ impl<'a> Rules<'a> {
                 let before = (address - answer.range.start).min(offset - segment.start);
                 let after = (answer.range.end - address)
                     .min(segment.end - offset)
-                    .min(Window::file_offset(!key));
+                    .min(Window::keys_after(key));
                 self.caches
                     .rows
                     .insert(key, key - before..key + after, rule);

@@ -1,24 +1,13 @@
-//! The loop itself.
+//! The outer loop: what the inner one leaves, which is first visits, rarer rules and the ends.
 
-use super::cache::Table;
-use super::history::LastTrace;
+use super::cached;
 use super::rules::Rules;
-use super::stack::{Stack, Words};
-use super::windows::Window;
+use super::stack::{Stack, is_above};
 use crate::lookup::CrossCheck;
 use crate::rule::{Kind, Packed};
 use crate::walk::frame_pointer::ClaimedFrame;
 use crate::walk::other_stack::is_far;
 use crate::{CodeAddress, End, Frame, Method};
-
-/// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
-const MARGIN: u64 = 1 << 17;
-
-/// How far above a frame that was not predicted the stack is fetched.
-const LOOKAHEAD: u64 = 640;
-
-/// How many new frames are remembered even if none was foretold.
-const KEPT: usize = 8;
 
 /// How far packed rules led.
 #[derive(Clone, Copy)]
@@ -30,39 +19,56 @@ pub(crate) struct Reached {
     pub address: u64,
 }
 
-#[inline(always)]
-pub(super) fn is_clear_of_wrap(address: u64) -> bool {
-    address.wrapping_sub(MARGIN) < u64::MAX - 2 * MARGIN
+impl Reached {
+    pub(super) fn nothing(start: CodeAddress) -> Self {
+        Self {
+            count: 1,
+            end: None,
+            address: start.address(),
+        }
+    }
 }
 
-/// Adds to the first of the `frames`, which has the stack's registers and is at `pc`.
+/// Adds to the first of the `frames`, which has the stack's registers and is at `start`.
 #[inline(always)]
 pub(super) fn run<const WORD: usize>(
     rules: &mut Rules<'_>,
-    last: &mut LastTrace,
-    stack: Stack<'_, WORD>,
+    stack: &Stack<'_, WORD>,
     frames: &mut [Frame],
-    pc: CodeAddress,
+    start: CodeAddress,
 ) -> Reached {
     let state_bits = match WORD {
         4 => stack.registers.arch().facts().state_bits,
         _ => 0,
     };
-    let (mut count, mut sp, mut window) =
-        (1, frames[0].sp, rules.caches.first_window(rules.context));
-    let (mut rule, mut pc) = (rules.at(&mut window, pc), pc.address());
-    rules.caches.set_first_window(window);
-    // Where the frames last joined the earlier trace, in each of the two, and how many more that foretold.
-    let (mut joined, mut position, mut confirmed) = (0, 0, 0);
+    let first = rules.at(start);
+    let (mut count, mut pc, mut rule) = (1, start.address(), first);
     let (end, address) = loop {
-        let (cfa, caller) = if rule.is(Kind::Sp) {
-            let cfa = rule.cfa(sp);
-            (cfa, stack.words.return_address(rule.slot(cfa)))
-        } else if rule.is(Kind::Root) {
+        // Frames do not keep the state bits, which the inner loop would need.
+        if state_bits == 0 && (rule.is(Kind::Sp) || rule.is_trusted_fp()) {
+            let before = count;
+            (count, rule) = cached::run(rules.caches, stack, frames, count, rule);
+            pc = frames[count - 1].address;
+            if rule.is(Kind::Uncached) {
+                rule = rules.at(CodeAddress::Return(pc));
+            }
+            if rule.is(Kind::Root) {
+                break (Some(End::Root), pc);
+            } else if rule.is(Kind::Unchecked) {
+                (count, rule) = (count - 1, frames[count - 1].via);
+                break (None, frames[count - 1].address);
+            } else if count > before {
+                continue;
+            }
+        }
+        let (cfa, caller) = if rule.is(Kind::Root) {
             break (Some(End::Root), pc & !state_bits);
+        } else if rule.is(Kind::Sp) {
+            let cfa = rule.cfa(frames[count - 1].sp);
+            (cfa, stack.words.return_address(rule.slot(cfa)))
         } else if rule.is(Kind::StackSwitch) {
             break (Some(End::StackSwitch), pc & !state_bits);
-        } else if let Some(step) = by_register(rules, &stack, rule, &frames[..count]) {
+        } else if let Some(step) = by_register(rules, stack, rule, &frames[..count]) {
             step
         } else {
             break (None, pc);
@@ -73,60 +79,30 @@ pub(super) fn run<const WORD: usize>(
         let Some(caller) = caller else {
             break (Some(End::SnapshotExhausted), rule.slot(cfa));
         };
-        let Some(frame) = frames.get_mut(count) else {
+        let next = rules.at(CodeAddress::Return(caller));
+        if next.is(Kind::Unchecked) {
             break (None, pc);
+        }
+        let Some(frame) = frames.get_mut(count) else {
+            // The first rule has yet to be checked.
+            match count {
+                1 => break (None, pc),
+                _ => break (Some(End::DepthLimit), pc & !state_bits),
+            }
         };
         *frame = Frame {
             address: caller & !state_bits,
             sp: cfa,
             via: rule,
         };
-        let next = rules.at(&mut window, CodeAddress::Return(caller));
-        if next.is(Kind::Unchecked)
-            || rule.passed() != CrossCheck::ALL_BITS && !is_checked(rules, pc, rule, next)
-        {
-            break (None, pc);
-        }
-        (count, pc, sp, rule) = (count + 1, caller, cfa, next);
-
-        // Frames do not keep the state bits, which the inner loop and a prediction would need.
-        if state_bits != 0 {
-            continue;
-        }
-        let mut found = last.find(caller, cfa);
-        if found.is_none() {
-            let inner = Cached {
-                calls: rules.caches.calls(),
-                window,
-                last,
-                words: stack.words,
-            };
-            (count, rule) = inner.run(frames, count, rule);
-            found = last.find(frames[count - 1].address, frames[count - 1].sp);
-        }
-        if let Some(found) = found {
-            (joined, position) = (count - 1, found);
-            (confirmed, rule) = last.confirm(found, &stack, frames, count);
-            count += confirmed;
-            rules.memo.counters.predicted_frames += confirmed as u64;
-        }
-        Frame {
-            address: pc,
-            sp,
-            ..
-        } = frames[count - 1];
+        (count, pc, rule) = (count + 1, caller, next);
     };
-    // New frames are kept in proportion to those that were foretold, so stacks that never repeat cost little.
-    if joined > 0 && joined + confirmed + 1 == count {
-        last.replace_up_to(
-            position,
-            &frames[joined.saturating_sub(KEPT + confirmed) + 1..=joined],
-        );
-    } else if count > 1 {
-        last.replace(
-            &frames[count.saturating_sub(2 * KEPT + confirmed).max(1)..count],
-            rule,
-        );
+    // Only the first rule can be subject to the cross-check, which depends on the second.
+    if first.passed() != CrossCheck::ALL_BITS && count > 1 {
+        let second = frames[..count].get(2).map_or(rule, |frame| frame.via);
+        if !is_checked(rules, start.address(), first, second) {
+            return Reached::nothing(start);
+        }
     }
     rules.memo.counters.fast_frames += count as u64 - 1;
     Reached {
@@ -134,86 +110,6 @@ pub(super) fn run<const WORD: usize>(
         end,
         address,
     }
-}
-
-/// What the inner loop reads.
-struct Cached<'a, const WORD: usize> {
-    calls: Table<'a>,
-    window: Window,
-    last: &'a LastTrace,
-    words: Words<'a, WORD>,
-}
-
-impl<const WORD: usize> Cached<'_, WORD> {
-    /// Adds to the first `count` of the `frames`, the last of which has this `rule`, as long as all goes as it mostly
-    /// does: the caller is in the same module, and its rule is cached. It stops at a frame that the last trace has.
-    /// Gives the new count and rule.
-    ///
-    /// It is the outer loop less every other case, in a function of its own so that it fits the registers.
-    #[inline(never)]
-    fn run(self, frames: &mut [Frame], count: usize, mut rule: Packed) -> (usize, Packed) {
-        let Self {
-            calls,
-            window,
-            last,
-            words,
-        } = self;
-        let (inner, outer) = frames.split_at_mut(count);
-        let Some(&Frame {
-            mut sp, mut via, ..
-        }) = inner.last()
-        else {
-            return (count, rule);
-        };
-        let (total, mut places) = (count + outer.len(), outer.iter_mut());
-        while places.len() > 0 {
-            let cfa = match rule.is(Kind::Sp) {
-                true => Some(rule.cfa(sp)),
-                false
-                    if rule.is(Kind::Fp) && !rule.is_by(Method::FramePointer) && via.saves_fp() =>
-                {
-                    let cfa = via
-                        .saved_fp(sp, |slot| words.word(slot))
-                        .map(|fp| rule.cfa(fp));
-                    cfa.filter(|&cfa| is_above(rule, cfa, sp))
-                }
-                false => None,
-            };
-            let Some(cfa) = cfa.filter(|&cfa| WORD == 8 || cfa <= u32::MAX.into()) else {
-                break;
-            };
-            let Some(address) = words
-                .return_address(rule.slot(cfa))
-                .filter(|&address| window.holds(address))
-            else {
-                break;
-            };
-            let Some(next) = calls
-                .get(window.key(address))
-                .filter(|next| !next.is(Kind::Unchecked))
-            else {
-                break;
-            };
-            let Some(place) = places.next() else { break };
-            *place = Frame {
-                address,
-                sp: cfa,
-                via: rule,
-            };
-            (sp, via, rule) = (cfa, rule, next);
-            if last.find(address, cfa).is_some() {
-                break;
-            }
-            words.prefetch::<2>(cfa.wrapping_add(LOOKAHEAD));
-        }
-        (total - places.len(), rule)
-    }
-}
-
-/// Whether a CFA that came from a pointer has all the rule's slots at or above `sp`.
-#[inline(always)]
-fn is_above(rule: Packed, cfa: u64, sp: u64) -> bool {
-    is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= sp
 }
 
 /// Whether the `rule` at a pc needs no cross-check for a caller with the rule `next`, or passes it.
@@ -252,7 +148,7 @@ fn by_register<const WORD: usize>(
     let is_sound = match caller {
         _ if !is_above(rule, cfa, last.sp) => false,
         Some(caller) if rule.is_by(Method::FramePointer) => {
-            is_own_frame_pointer(rules, *stack, rule, last, cfa, caller)
+            is_own_frame_pointer(rules, stack, rule, last, cfa, caller)
         }
         Some(_) => true,
         // A full step tells a snapshot that is too small from garbage, or a CFA on another stack.
@@ -265,7 +161,7 @@ fn by_register<const WORD: usize>(
 #[inline(never)]
 fn is_own_frame_pointer<const WORD: usize>(
     rules: &mut Rules<'_>,
-    stack: Stack<'_, WORD>,
+    stack: &Stack<'_, WORD>,
     rule: Packed,
     frame: &Frame,
     cfa: u64,

@@ -2,17 +2,32 @@
 
 use core::marker::PhantomData;
 
+use crate::rule::Packed;
 use crate::{Frame, Registers, Snapshot};
+
+/// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
+const MARGIN: u64 = 1 << 17;
+
+#[inline(always)]
+pub(super) fn is_clear_of_wrap(address: u64) -> bool {
+    address.wrapping_sub(MARGIN) < u64::MAX - 2 * MARGIN
+}
+
+/// Whether a CFA that came from a pointer has all the rule's slots at or above `sp`.
+#[inline(always)]
+pub(super) fn is_above(rule: Packed, cfa: u64, sp: u64) -> bool {
+    is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= sp
+}
 
 /// A snapshot of a stack whose words have `WORD` bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Words<'a, const WORD: usize> {
-    address: u64,
+    pub address: u64,
     bytes: *const u8,
     /// How many offsets a whole word can be read at.
     offsets: u64,
     /// The bits of a return address that are not its signature.
-    address_bits: u64,
+    pub address_bits: u64,
     snapshot: PhantomData<Snapshot<'a>>,
 }
 
@@ -31,13 +46,22 @@ impl<const WORD: usize> Words<'_, WORD> {
 
     #[inline(always)]
     pub fn word(&self, address: u64) -> Option<u64> {
-        let offset = address.wrapping_sub(self.address);
+        self.word_at(address.wrapping_sub(self.address), 0)
+    }
+
+    /// The word at the sum of two offsets. The load need not wait for the addition.
+    #[inline(always)]
+    pub fn word_at(&self, base: u64, distance: u64) -> Option<u64> {
+        let offset = base.wrapping_add(distance);
         if offset >= self.offsets {
             return None;
         }
         // SAFETY: `offset < offsets` means that the word ends within the snapshot, whose bytes can be read.
         Some(unsafe {
-            let word = self.bytes.wrapping_add(offset as usize);
+            let word = self
+                .bytes
+                .wrapping_add(base as usize)
+                .wrapping_add(distance as usize);
             match WORD {
                 8 => u64::from_le_bytes(word.cast::<[u8; 8]>().read()),
                 _ => u32::from_le_bytes(word.cast::<[u8; 4]>().read()).into(),
@@ -51,6 +75,8 @@ impl<const WORD: usize> Words<'_, WORD> {
 pub(super) struct Stack<'a, const WORD: usize> {
     pub words: Words<'a, WORD>,
     pub registers: &'a Registers,
+    /// The lines that the walk will read are likely to be in the processor's cache, or on their way.
+    pub is_fetched: bool,
 }
 
 impl<'a, const WORD: usize> Stack<'a, WORD> {
@@ -65,7 +91,11 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
             offsets: length.saturating_sub(WORD - 1) as u64,
             snapshot: PhantomData,
         };
-        Self { words, registers }
+        Self {
+            words,
+            registers,
+            is_fetched: false,
+        }
     }
 
     /// The frame pointer in the last of these frames, the first of which has the registers. Most frames never need

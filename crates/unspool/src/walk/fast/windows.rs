@@ -12,6 +12,13 @@ use crate::{AddressSpace, Arch, Part};
 /// file, or in any handle after the first 500 million, is not cached.
 const OFFSET_BITS: u32 = 34;
 
+/// What is added to the file offsets of a handle, so that those of different handles fall on different places of a
+/// cache. It is a multiple of four.
+#[inline(always)]
+fn shift(id: u64) -> u64 {
+    4 * slots::index(id, 1 << 20) as u64
+}
+
 /// One set of mappings, seen by one architecture. It is never zero.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Context(u64);
@@ -52,7 +59,13 @@ impl Window {
 
     #[inline(always)]
     pub fn file_offset(key: u64) -> u64 {
-        key & ((1 << OFFSET_BITS) - 1)
+        (key & ((1 << OFFSET_BITS) - 1)).wrapping_sub(shift(key >> OFFSET_BITS))
+    }
+
+    /// How many keys after this one are of the same handle.
+    #[inline(always)]
+    pub fn keys_after(key: u64) -> u64 {
+        !key & ((1 << OFFSET_BITS) - 1)
     }
 
     /// The window of the mapping that holds `address`, once its module is loaded.
@@ -72,7 +85,9 @@ impl Window {
             handle
                 .get(Part::Main)?
                 .filter(|module| module.arch() == arch)?;
-            let offset = mapping.file_offset_of(range.start);
+            let offset = mapping
+                .file_offset_of(range.start)
+                .checked_add(shift(handle.id()))?;
             let end = offset.checked_add(range.end - range.start)?;
             window.delta = (handle.id() << OFFSET_BITS | offset).wrapping_sub(range.start);
             let fits = end >> OFFSET_BITS == 0 && handle.id() >> (63 - OFFSET_BITS) == 0;
@@ -84,8 +99,20 @@ impl Window {
     }
 }
 
-/// The windows that walks have met, in any context.
-pub(super) struct Windows(Box<[(Context, Window)]>);
+/// The windows that walks have met.
+pub(super) struct Windows {
+    /// Of any context.
+    all: Box<[(Context, Window)]>,
+    /// That of the walk in progress.
+    context: Context,
+    /// A few of its modules. Most stacks go back and forth between a program and a library or two.
+    recent: [Window; 4],
+    oldest: usize,
+    /// The generated code that it last met.
+    generated: Window,
+    /// The addresses that the walk has asked for, and how many they are. They are more than fit once one has no module.
+    asked: ([u64; 16], usize),
+}
 
 impl Windows {
     /// A window is filed under the large block in which it was met or, if another has that place, under the small
@@ -93,48 +120,86 @@ impl Windows {
     const BLOCK_BITS: [u32; 3] = [22, 16, 9];
 
     pub fn new(bytes: usize) -> Self {
-        Self(slots::within(bytes, Default::default()))
+        Self {
+            all: slots::within(bytes, Default::default()),
+            context: Context::default(),
+            recent: Default::default(),
+            oldest: 0,
+            generated: Window::default(),
+            asked: Default::default(),
+        }
+    }
+
+    /// An address for each time that the last run entered a module, in order, unless it also met other code.
+    #[inline]
+    pub fn modules_entered(&self) -> Option<&[u64]> {
+        self.asked.0.get(..self.asked.1)
+    }
+
+    pub fn forget_modules_entered(&mut self) {
+        self.asked.1 = self.asked.0.len() + 1;
+    }
+
+    /// Begins a run of packed rules.
+    #[inline(always)]
+    pub fn enter(&mut self, context: Context) {
+        self.asked.1 = 0;
+        if self.context != context {
+            (self.context, self.oldest) = (context, 0);
+            (self.recent, self.generated) = Default::default();
+        }
+    }
+
+    /// The window that holds `address`, if it is one of the last few modules'.
+    #[inline(always)]
+    pub fn recent(&mut self, address: u64) -> Option<Window> {
+        self.asked.0[self.asked.1 % 16] = address;
+        self.asked.1 += 1;
+        self.recent.iter().find(|it| it.holds(address)).copied()
     }
 
     /// The window that holds `address`, if there is one.
     #[inline(always)]
-    pub fn find(
-        &mut self,
-        context: Context,
-        space: &AddressSpace,
-        arch: Arch,
-        address: u64,
-    ) -> Option<Window> {
-        for bits in Self::BLOCK_BITS {
-            let (known, window) = self.0[self.index(context, address, bits)];
-            if (known == context) & window.holds(address) {
-                return Some(window);
-            }
+    pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
+        if let found @ Some(_) = self.recent(address) {
+            return found;
         }
-        self.add(context, space, arch, address)
+        let found = match self.generated.holds(address) {
+            true => Some(self.generated),
+            false => self.find_among_all(space, arch, address),
+        };
+        if found.is_none_or(|window| window.is_generated()) {
+            self.forget_modules_entered();
+        }
+        found
     }
 
-    #[inline(always)]
-    fn index(&self, context: Context, address: u64, bits: u32) -> usize {
-        slots::index(
-            (address >> bits).wrapping_add(context.0.wrapping_mul(0x1_0001)),
-            self.0.len(),
-        )
-    }
-
-    #[cold]
     #[inline(never)]
-    fn add(
-        &mut self,
-        context: Context,
-        space: &AddressSpace,
-        arch: Arch,
-        address: u64,
-    ) -> Option<Window> {
-        let window = Window::of(space, arch, address)?;
-        let places = Self::BLOCK_BITS.map(|bits| self.index(context, address, bits));
-        let free = places.into_iter().find(|&place| self.0[place].0 != context);
-        self.0[free.unwrap_or(places[2])] = (context, window);
+    fn find_among_all(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
+        let (context, all) = (self.context, &mut self.all);
+        let (salt, length) = (context.0.wrapping_mul(0x1_0001), all.len());
+        let place = |bits| slots::index((address >> bits as u64).wrapping_add(salt), length);
+        let window = 'found: {
+            for bits in Self::BLOCK_BITS {
+                let (known, window) = all[place(bits)];
+                if (known == context) & window.holds(address) {
+                    break 'found window;
+                }
+            }
+            let (window, places) = (
+                Window::of(space, arch, address)?,
+                Self::BLOCK_BITS.map(place),
+            );
+            let free = places.into_iter().find(|&place| all[place].0 != context);
+            all[free.unwrap_or(places[2])] = (context, window);
+            window
+        };
+        if window.is_generated() {
+            self.generated = window;
+        } else {
+            self.recent[self.oldest % 4] = window;
+            self.oldest = self.oldest.wrapping_add(1);
+        }
         Some(window)
     }
 }
