@@ -77,7 +77,7 @@ impl Options {
         }
     }
 
-    /// Whether to use packed rules and predictions. Without them the walk tracks every register
+    /// Whether to use packed and cached rules. Without them the walk tracks every register
     /// through every frame. It is slower and gives the same traces, so it serves as a check.
     pub fn shortcuts(self, on: bool) -> Self {
         Self {

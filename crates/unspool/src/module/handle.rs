@@ -7,6 +7,8 @@ use core::fmt;
 use once_cell::race::OnceBox;
 
 use super::Module;
+use super::learnt::{Learner, Learnt, Slot};
+use crate::CodeAddress;
 use crate::sources::Source;
 use crate::support::id::Counter;
 
@@ -17,13 +19,14 @@ static IDS: Counter = Counter::new();
 /// A walk never loads anything. When it meets an empty handle it stops and names the handle in
 /// [`Trace::wanted`](crate::Trace::wanted). Fill it and walk again.
 ///
-/// Cached rules belong to the handle. Make one for each binary, and map clones of it everywhere.
+/// Cached rules belong to the handle, and unwinders share them through it. Make one for each binary, and map clones
+/// of it everywhere.
 #[derive(Clone)]
 pub struct ModuleHandle(Arc<Parts>);
 
 struct Parts {
     id: u64,
-    main: OnceBox<Option<Module>>,
+    main: OnceBox<(Option<Module>, Learnt)>,
     debug: OnceBox<Option<Module>>,
 }
 
@@ -57,7 +60,16 @@ impl ModuleHandle {
     /// Gives a part, or with `None` says that it cannot be had. Only the first call for each part
     /// has an effect.
     pub fn fill(&self, part: Part, module: Option<Module>) {
-        self.cell(part).get_or_init(|| Box::new(module));
+        match part {
+            Part::Main => {
+                _ = self.0.main.get_or_init(|| {
+                    let code = module.iter().flat_map(|module| &module.0.binary.code);
+                    let learnt = Learnt::new(code.map(|section| section.bytes.len()).sum());
+                    Box::new((module, learnt))
+                });
+            }
+            Part::Debug => _ = self.0.debug.get_or_init(|| Box::new(module)),
+        }
     }
 
     /// Whether [`fill`](Self::fill) has been called for this part.
@@ -82,15 +94,16 @@ impl ModuleHandle {
     /// The outer `None` means not looked for yet; the inner, absent.
     #[inline]
     pub(crate) fn get(&self, part: Part) -> Option<Option<&Module>> {
-        self.cell(part).get().map(Option::as_ref)
+        match part {
+            Part::Main => self.0.main.get().map(|(module, _)| module.as_ref()),
+            Part::Debug => self.0.debug.get().map(Option::as_ref),
+        }
     }
 
+    /// Where unwinders keep for each other the rule at a module address.
     #[inline]
-    fn cell(&self, part: Part) -> &OnceBox<Option<Module>> {
-        match part {
-            Part::Main => &self.0.main,
-            Part::Debug => &self.0.debug,
-        }
+    pub(crate) fn learnt(&self, learner: Learner, address: CodeAddress) -> Option<Slot<'_>> {
+        self.0.main.get()?.1.slot(learner, address)
     }
 }
 

@@ -3,6 +3,7 @@
 mod builder;
 mod generated;
 mod handle;
+mod learnt;
 mod pieces;
 mod segment;
 mod site;
@@ -16,6 +17,7 @@ use core::ops::Range;
 pub use builder::ModuleBuilder;
 pub use generated::GeneratedCode;
 pub use handle::{ModuleHandle, Part};
+pub(crate) use learnt::Learner;
 pub use segment::{Segment, translate};
 pub(crate) use site::{Place, Site, Wanted};
 pub use space::{AddressSpace, Mapping};

@@ -76,6 +76,16 @@ impl Packed {
         Self(kind as u64 | (method as u64) << 4 | Self::PASSED)
     }
 
+    #[inline]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
         self.0 as u8 & 15 == kind as u8

@@ -11,7 +11,7 @@ pub struct Counters {
     pub leaf_misses: u64,
     /// The same for return addresses.
     pub call_misses: u64,
-    /// The misses that a row decoded for a neighbouring address did not answer, so that a table or the code was read.
+    /// The misses that neither another unwinder nor a neighbouring address answered, so that a table or the code was read.
     pub lookups: u64,
     /// The lookups that the machine code answered.
     pub code_lookups: u64,

@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 
 use super::Counters;
 use crate::lookup::{Answer, Evidence, Lookup, Outcome};
-use crate::module::{Place, Site, Wanted};
+use crate::module::{Learner, Place, Site, Wanted};
 use crate::rule::Rule;
 use crate::support::slots;
 use crate::{Arch, CodeAddress, End, Options};
@@ -19,6 +19,7 @@ pub(crate) struct Memo {
     pub lookup: Lookup,
     pub pointer_auth_mask: Option<u64>,
     pub counters: Counters,
+    pub learner: Learner,
     answers: Box<[(Key, Answer<Rule>)]>,
     /// A handle's id, a module address, and the verdict.
     calls: [(u64, u64, bool); CALLS],
@@ -31,6 +32,7 @@ impl Memo {
             lookup: Lookup::new(options),
             pointer_auth_mask: options.pointer_auth_mask,
             counters: Counters::default(),
+            learner: Learner::new(options),
             answers: slots::within(options.cache_size / 40, (None, unused)),
             calls: [(0, 0, false); CALLS],
         }

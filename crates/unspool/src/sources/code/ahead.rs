@@ -3,7 +3,7 @@
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position, T0, T1};
 #[cfg(feature = "analysis-x86")]
-use super::x86::skim;
+use super::x86::{pass_over, skim};
 use super::{CallTarget, Program, Run, Scratch};
 use crate::sources::Image;
 use crate::{CodeAddress, Memory, Registers};
@@ -36,13 +36,22 @@ impl<'a> Skimmer<'a> {
     #[inline(always)]
     pub fn read(&self, at: Position, instruction: &mut Instruction) -> bool {
         instruction.clear();
-        let code = usize::try_from(at.address.wrapping_sub(self.start))
-            .ok()
-            .and_then(|offset| self.code.get(offset..));
-        code.and_then(|code| skim(code, at.address, instruction))
-            .is_some()
+        skim(self.code_at(at), at.address, instruction).is_some()
             || self.program.decode(at, instruction)
     }
+
+    #[inline(always)]
+    fn code_at(&self, at: Position) -> &'a [u8] {
+        let offset = usize::try_from(at.address.wrapping_sub(self.start)).ok();
+        offset
+            .and_then(|offset| self.code.get(offset..))
+            .unwrap_or_default()
+    }
+}
+
+#[cfg(not(feature = "analysis-x86"))]
+fn pass_over(_: &[u8]) -> Option<usize> {
+    None
 }
 
 #[cfg(not(feature = "analysis-x86"))]
@@ -61,6 +70,13 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
     let (mut at, mut instruction, mut moved, mut call) = (at?, Instruction::new(), 0_i32, None);
     let code = Skimmer::new(program, pc);
     for _ in 0..limit {
+        if let Some(length) = pass_over(code.code_at(at)) {
+            if call.is_some() {
+                break;
+            }
+            at.address += length as u64;
+            continue;
+        }
         (code.read(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
         let Some(by) = movement(program, instruction.ops()) else {
             let adds = |op: &Op| matches!(*op, Op::Add { to, left, .. } if to == program.facts.sp && left == to);

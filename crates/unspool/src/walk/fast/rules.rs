@@ -93,20 +93,21 @@ impl<'a> Rules<'a> {
         self.memo.counters.cross_checks += 1;
         let key = self.window(pc).map(|window| window.key(pc));
         let (before, after) = key.map_or((0, 0), |key| self.caches.rows.around(key));
-        let passes = self.site(CodeAddress::Exact(pc)).is_some_and(|site| {
+        let passed = rule.with_checks(rule.function(), rule.passed() | check as u8);
+        let site = self.site(CodeAddress::Exact(pc)).filter(|site| {
             let row = site.stripped().wrapping_sub(before)..site.stripped().wrapping_add(after);
             self.memo
                 .lookup
-                .cross_check(&site, rule.cfa(0) as i32, row, check)
+                .cross_check(site, rule.cfa(0) as i32, row, check)
                 == Fit::Good
         });
         if let Some(key) = key {
-            let passed = rule.with_checks(rule.function(), rule.passed() | check as u8);
-            self.caches
-                .leaves
-                .insert(key, if passes { passed } else { Packed::FULL });
+            let kept = site.map_or(Packed::FULL, |_| passed);
+            self.caches.leaves.insert(key, kept);
         }
-        passes
+        site.and_then(|site| site.handle.learnt(self.memo.learner, site.address))
+            .inspect(|slot| slot.set(passed));
+        site.is_some()
     }
 
     #[inline(always)]
@@ -117,44 +118,47 @@ impl<'a> Rules<'a> {
     #[cold]
     #[inline(never)]
     fn first_visit(&mut self, address: CodeAddress, key: Option<u64>) -> Packed {
-        let rule = match address {
-            CodeAddress::Exact(_) => self.at_new_pc(address, key),
-            CodeAddress::Return(_) => self.at_new_call(address, key),
-        };
+        let counters = &mut self.memo.counters;
+        match address {
+            CodeAddress::Exact(_) => counters.leaf_misses += 1,
+            CodeAddress::Return(_) => counters.call_misses += 1,
+        }
+        let rule = self.site(address).and_then(|site| {
+            let slot = site.handle.learnt(self.memo.learner, site.address);
+            slot.as_ref().and_then(|slot| slot.get()).or_else(|| {
+                let rule = self.at_site(site, key)?;
+                slot.inspect(|slot| slot.set(rule));
+                Some(rule)
+            })
+        });
+        match (rule.zip(key), address) {
+            (Some((rule, key)), CodeAddress::Exact(_)) => self.caches.leaves.insert(key, rule),
+            (Some((rule, key)), CodeAddress::Return(_)) => self.caches.calls.insert(key, rule),
+            (None, _) => {}
+        }
         rule.unwrap_or(Packed::UNCHECKED)
     }
 
-    /// `None` if there is no answer that can be kept, as when a binary is not loaded.
+    /// `None` if there is no answer that can be kept, as when a part of the binary is not loaded.
     #[inline(always)]
-    fn at_new_pc(&mut self, address: CodeAddress, key: Option<u64>) -> Option<Packed> {
-        self.memo.counters.leaf_misses += 1;
-        let rule = match key.and_then(|key| self.caches.rows.get(key)) {
-            Some(rule) => rule,
-            None => self.look_up(Place::Module(self.site(address)?), key)?,
-        };
-        key.inspect(|&key| self.caches.leaves.insert(key, rule));
-        Some(rule)
-    }
-
-    #[inline(always)]
-    fn at_new_call(&mut self, address: CodeAddress, key: Option<u64>) -> Option<Packed> {
-        self.memo.counters.call_misses += 1;
-        let site = self.site(address)?;
-        // The call is read after the tables, so that the two wait for memory together.
-        if let Some(byte) = site.main.image().code_before(site.stripped()).last() {
+    fn at_site(&mut self, site: Site<'a>, key: Option<u64>) -> Option<Packed> {
+        let (image, is_exact) = (site.main.image(), site.address.is_exact());
+        // The code is read after the tables, so that the two wait for memory together.
+        if let Some(byte) = image.code_before(site.stripped()).last() {
             crate::support::prefetch::line(byte);
         }
-        let call = key.map(|key| site.main.image().instruction(address.at(key)));
-        let rule = match call.and_then(|key| self.caches.rows.get(key)) {
+        let running = key.map(|key| image.instruction(site.address.at(key)));
+        let rule = match running.and_then(|key| self.caches.rows.get(key)) {
             Some(rule) => rule,
-            None => self.look_up(Place::Module(site), call)?,
+            None => self.look_up(Place::Module(site), running)?,
         };
-        let rule = match self.memo.lookup.return_site(&site).ok()? {
+        if is_exact {
+            return Some(rule);
+        }
+        Some(match self.memo.lookup.return_site(&site).ok()? {
             ReturnSite::AfterCall => rule.with_checks(called_at(&site), CrossCheck::ALL_BITS),
             _ => Packed::UNCHECKED,
-        };
-        key.inspect(|&key| self.caches.calls.insert(key, rule));
-        Some(rule)
+        })
     }
 
     /// Packs the lookup's first answer, and keeps it for its range. `key` is that of the running instruction.

@@ -5,7 +5,7 @@ mod lower;
 mod skim;
 mod vector;
 
-pub(super) use skim::skim;
+pub(super) use skim::{pass_over, skim};
 
 use super::ir::{Instruction, Isa, Op, Position};
 use crate::arch::x86_encoding;

@@ -205,6 +205,32 @@ pub(in crate::sources::code) fn skim(code: &[u8], at: u64, out: &mut Instruction
     Some(())
 }
 
+/// The length of the instruction that `code` begins with, if it is a common one that leaves sp alone and may go on to the
+/// next. It is much quicker than [`skim`].
+#[inline(always)]
+pub(in crate::sources::code) fn pass_over(code: &[u8]) -> Option<usize> {
+    let code: &[u8; 16] = code.first_chunk()?;
+    let rex = usize::from(code[0] & 0xf0 == 0x40);
+    let is_escaped = usize::from(code[rex] == 0x0f);
+    let after = rex + is_escaped + 1;
+    let (opcode, modrm) = (is_escaped << 8 | usize::from(code[after - 1]), code[after]);
+    let form = FORMS[opcode];
+    let is = |flags: Form| form & flags == flags;
+    let immediate = 4 * usize::from(is(IMM32)) + usize::from(is(IMM8));
+    match opcode {
+        0x70..=0x7f => Some(after + 1),
+        0x180..=0x18f => Some(after + 4),
+        // Zeros are no code, and those encodings of `mov` and `lea` are invalid or other instructions.
+        0 => None,
+        0xc6 | 0xc7 if modrm & 0x38 != 0 => None,
+        0x8d if modrm >= 0xc0 => None,
+        // Either field may name sp.
+        _ if is(REG) && modrm & 0x38 == 0x20 || is(RM) && modrm & 0xc7 == 0xc4 => None,
+        _ if is(MODRM) => Some(after + operand_length(&code[after..])? + immediate),
+        _ => is(PLAIN).then_some(after + immediate),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use alloc::vec::Vec;
@@ -287,6 +313,20 @@ mod tests {
             {
                 assert_eq!(gist(&quick), gist(&full), "{bytes:02x?}");
                 compared += 1;
+            }
+            if let Some(length) = pass_over(bytes)
+                && program.decode(Position::at(at), &mut full)
+            {
+                let (next, flow, _, _, moved) = gist(&full);
+                assert_eq!(
+                    (next.address - at, moved),
+                    (length as u64, Some(0)),
+                    "{bytes:02x?}"
+                );
+                assert!(matches!(
+                    flow,
+                    Flow::Next | Flow::Padding | Flow::Branch(..)
+                ));
             }
         }
         assert!(compared > 300_000, "only {compared} instructions");
