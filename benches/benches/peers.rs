@@ -14,7 +14,7 @@ cargo bench -p unspool-bench [--features c-peers,c-api] --bench peers -- [OPTION
 
   FILE...          perf recordings of x86-64 programs; by default a small committed one
   --record DIR     record the standard workloads into DIR, and use them
-  --columns A,B    from unspool, framehop, libunwind, libdw, floor, c-api and plain
+  --columns A,B    from unspool, later, framehop, libunwind, libdw, floor, c-api and plain
   --modes A,B      from cold, warm, hot and live
   --rounds N       keep the best of N rounds (default 9)
   --no-check       do not compare the stacks
@@ -192,6 +192,7 @@ fn summarise(plan: &Plan, results: &[Times]) {
         ("vs plain", "plain", "unspool"),
         ("vs libdw", "libdw", "unspool"),
         ("vs libunwind", "libunwind", "unspool"),
+        ("later vs framehop", "framehop", "later"),
         ("vs framehop", "framehop", "unspool"),
     ] {
         let (Some(slow), Some(fast)) = (column(slow), column(fast)) else {

@@ -273,13 +273,15 @@ impl fmt::Display for Score {
 ///
 /// If the fast walk and the plain walk differ on any sample.
 pub fn judge(run: &Run) -> Score {
+    // Two take turns, so that each also uses rules that the other has found.
     let (mut fast, mut plain) = (
-        Unwinder::new(),
+        [(); 2].map(|()| Box::new(Unwinder::new())),
         Unwinder::with_options(Options::new().shortcuts(false)),
     );
     let mut score = Score::default();
     Replay::each_sample(run, |replay, sample| {
-        let outcome = replay.unwind(&mut fast, sample);
+        fast.swap(0, 1);
+        let outcome = replay.unwind(&mut fast[0], sample);
         let place = |address: &u64| replay.describe(sample, *address);
         let by_plain_walk = replay.unwind(&mut plain, sample);
         assert_eq!(

@@ -19,6 +19,7 @@ pub use ours::Ours;
 /// Every contender in this build.
 pub const NAMES: &[&str] = &[
     "unspool",
+    "later",
     #[cfg(feature = "c-api")]
     "c-api",
     "framehop",
@@ -39,7 +40,7 @@ pub trait Contender {
     /// Drops all that it has learnt, opens its files again and makes empty caches. This is not timed.
     fn forget(&mut self);
 
-    /// Makes empty caches, and keeps its modules if it can.
+    /// Drops all that it has learnt, and has its modules loaded if it can.
     fn renew(&mut self) {
         self.forget();
     }
@@ -85,6 +86,11 @@ pub trait Contender {
 pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contender + 'a>> {
     let mut contender: Box<dyn Contender> = match name {
         "unspool" => Box::new(Ours::new(workload, unspool::Options::new())),
+        "later" => {
+            let mut later = Box::new(Ours::new(workload, unspool::Options::new()));
+            later.keeps_handles = true;
+            later
+        }
         "plain" => Box::new(Ours::new(
             workload,
             unspool::Options::new().shortcuts(false),

@@ -14,6 +14,8 @@ pub struct Ours<'a> {
     workload: &'a Workload,
     options: Options,
     unwinder: Unwinder,
+    /// Each new unwinder finds the modules as earlier ones left them, as a new thread of a profiler does.
+    pub(super) keeps_handles: bool,
     pub(super) spaces: Vec<AddressSpace>,
     /// The index of the binary behind each handle's id.
     binaries: HashMap<u64, usize>,
@@ -28,12 +30,40 @@ impl<'a> Ours<'a> {
             workload,
             unwinder: Unwinder::with_options(options.clone()),
             options,
+            keeps_handles: false,
             spaces: Vec::new(),
             binaries: HashMap::new(),
             loads: Vec::new(),
         };
         ours.forget();
         ours
+    }
+
+    /// Makes the address spaces anew, with an empty handle for each binary.
+    fn new_handles(&mut self) -> Vec<ModuleHandle> {
+        let handles: Vec<_> = self
+            .workload
+            .binaries
+            .iter()
+            .map(|_| ModuleHandle::new())
+            .collect();
+        self.binaries = handles.iter().map(ModuleHandle::id).zip(0..).collect();
+        self.spaces.clear();
+        for mappings in &self.workload.spaces {
+            let mut space = AddressSpace::new();
+            for mapping in mappings {
+                match mapping.binary {
+                    Some(index) => space.map(
+                        mapping.range.clone(),
+                        mapping.file_offset,
+                        handles[index].clone(),
+                    ),
+                    None => space.map_generated(mapping.range.clone()),
+                }
+            }
+            self.spaces.push(space);
+        }
+        handles
     }
 
     /// The address space of a sample.
@@ -59,33 +89,20 @@ impl<'a> Ours<'a> {
 
 impl Contender for Ours<'_> {
     fn forget(&mut self) {
-        let handles: Vec<_> = self
-            .workload
-            .binaries
-            .iter()
-            .map(|_| ModuleHandle::new())
-            .collect();
-        self.binaries = handles.iter().map(ModuleHandle::id).zip(0..).collect();
-        self.spaces.clear();
-        for mappings in &self.workload.spaces {
-            let mut space = AddressSpace::new();
-            for mapping in mappings {
-                match mapping.binary {
-                    Some(index) => space.map(
-                        mapping.range.clone(),
-                        mapping.file_offset,
-                        handles[index].clone(),
-                    ),
-                    None => space.map_generated(mapping.range.clone()),
-                }
-            }
-            self.spaces.push(space);
+        if !self.keeps_handles {
+            self.loads.clear();
         }
-        self.loads.clear();
         self.renew();
     }
 
+    /// The handles are new too, as they keep rules.
     fn renew(&mut self) {
+        if !self.keeps_handles {
+            let handles = self.new_handles();
+            for &(index, part, _) in &self.loads {
+                handles[index].fill(part, self.workload.binaries[index].load(part));
+            }
+        }
         self.unwinder = Unwinder::with_options(self.options.clone());
     }
 

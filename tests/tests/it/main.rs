@@ -2,6 +2,7 @@
 
 mod aarch64_cfi;
 mod api;
+mod caches;
 mod crashes;
 #[cfg(target_os = "linux")]
 mod dumps;
@@ -17,7 +18,6 @@ mod other_stacks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod peers;
 mod pieces;
-mod prediction;
 mod properties;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod readelf;

@@ -161,12 +161,11 @@ impl Windows {
     /// The window that holds `address`, if there is one.
     #[inline(always)]
     pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
-        if let found @ Some(_) = self.recent(address) {
-            return found;
-        }
         let found = match self.generated.holds(address) {
             true => Some(self.generated),
-            false => self.find_among_all(space, arch, address),
+            false => self
+                .recent(address)
+                .or_else(|| self.find_among_all(space, arch, address)),
         };
         if found.is_none_or(|window| window.is_generated()) {
             self.forget_modules_entered();
