@@ -22,6 +22,7 @@ mod attr;
 mod binaries;
 mod bpf;
 mod capture;
+mod chain;
 mod code;
 mod error;
 mod events;

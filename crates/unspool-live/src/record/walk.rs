@@ -12,6 +12,7 @@ use unspool_perf::DetachedSample;
 
 use super::allowance::Allowance;
 use super::bpf::{Control, Excerpt, StackCopy};
+use super::chain::continuation;
 use super::code::{Code, Occasion};
 use crate::remote::{cell_of, is_generated};
 
@@ -19,6 +20,9 @@ use crate::remote::{cell_of, is_generated};
 const MAX_DEPTH: usize = 7936;
 /// Of generated code, over all processes: 96 MiB. Past it all are dropped, and read again as needed.
 const MAX_CELLS: usize = 2048;
+/// The unwinder's caches once it meets generated code. A Java stack needs rules with every register, of which the
+/// default keeps 32, and each that is dropped must be analysed again.
+const CACHE_FOR_CODE: usize = 16 << 20;
 /// How far below a frame's sp the registers that its callee saved can lie.
 const SAVED_REGISTERS: u64 = 256;
 
@@ -72,6 +76,7 @@ pub struct Walker {
     walk: Walk,
     /// Of the processes whose stacks have reached generated code.
     code: HashMap<u32, Code>,
+    has_large_cache: bool,
 }
 
 impl Walker {
@@ -90,6 +95,7 @@ impl Walker {
         Self {
             walk,
             code: HashMap::new(),
+            has_large_cache: false,
         }
     }
 
@@ -140,6 +146,10 @@ impl Walker {
             self.walk.may_have_met_generated_code(at.space)
         };
         if has_met_code {
+            if !std::mem::replace(&mut self.has_large_cache, true) {
+                let options = Options::new().max_depth(MAX_DEPTH);
+                self.walk.unwinder = Unwinder::with_options(options.cache_size(CACHE_FOR_CODE));
+            }
             self.walk
                 .run_with_code(self.code.entry(pid).or_default(), origin, at, control);
         }
@@ -352,53 +362,4 @@ fn may_have_read_hole(stack: &Stack, copy: StackCopy<'_>) -> bool {
 /// Below the sampled frame there is only the red zone.
 fn is_caller(stack: &Stack, sp: u64) -> bool {
     stack.frames[0].stack_pointer() != Some(sp)
-}
-
-/// The frames of the kernel's frame-pointer chain that come after the last of a walk.
-///
-/// The chain lacks the callers of functions that keep no frame pointer, and may be garbage. So it is taken
-/// only if it has the walk's last two frames in a row, and as many of the last as the walk, for recursion.
-fn continuation<'a>(walked: &[Frame], chain: &'a [Frame]) -> &'a [Frame] {
-    let [.., callee, last] = walked else {
-        return &[];
-    };
-    let is_last = |frame: &Frame| frame.address() == last.address();
-    let earlier = walked.iter().filter(|frame| is_last(frame)).count() - 1;
-    match (0..chain.len())
-        .filter(|&index| is_last(&chain[index]))
-        .nth(earlier)
-    {
-        Some(index @ 1..) if chain[index - 1].address() == callee.address() => &chain[index + 1..],
-        _ => &[],
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use unspool::CodeAddress;
-
-    use super::*;
-
-    #[test]
-    fn the_kernels_chain_continues_a_walk_only_where_the_two_agree() {
-        let frames = |addresses: &[u64]| -> Vec<_> {
-            let frame = |&address| Frame::new(CodeAddress::Return(address), Method::Recorded);
-            addresses.iter().map(frame).collect()
-        };
-        for (walked, chain, rest) in [
-            (&[1, 2, 3][..], &[1, 2, 3, 4, 5][..], &[4, 5][..]),
-            // The leaf keeps no frame pointer.
-            (&[1, 2, 3, 4], &[1, 3, 4, 5], &[5]),
-            (&[1, 2, 2, 2], &[1, 2, 2, 2, 2, 3], &[2, 3]),
-            (&[1, 2, 3], &[1, 3, 4], &[]),
-            (&[1, 2, 3], &[1, 9, 9], &[]),
-            (&[1], &[1, 3], &[]),
-        ] {
-            assert_eq!(
-                continuation(&frames(walked), &frames(chain)),
-                frames(rest),
-                "{walked:?}"
-            );
-        }
-    }
 }
