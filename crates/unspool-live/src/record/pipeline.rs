@@ -76,7 +76,7 @@ impl Pipeline {
                 );
             }
             self.walker.complete(&mut sample, copy, control, drained);
-            let Some(sample) = sample.as_it_is() else {
+            let Some(sample) = sample.as_sample() else {
                 return;
             };
             self.summary.samples += 1;

@@ -81,7 +81,7 @@ impl DetachedSample {
     }
 
     /// The sample with the frames that it has now.
-    pub fn as_it_is(&self) -> Option<Sample<'_>> {
+    pub fn as_sample(&self) -> Option<Sample<'_>> {
         self.samples().next()
     }
 }
