@@ -105,6 +105,7 @@ impl Window {
     /// The same, with the generated code further away that its own jumps to.
     ///
     /// Guile's code has no return of its own: it leaves by a jump to a trampoline at the start of its arena.
+    /// So do PyPy's traces.
     pub fn far_module(
         &self,
         arch: Arch,
@@ -144,10 +145,22 @@ fn runs(pages: &[u64]) -> impl Iterator<Item = Range<u64>> {
     runs.map(|run| run[0]..run[0].saturating_add(run.len() as u64 * PAGE))
 }
 
-/// Where whatever looks like a direct jump leads. A false one costs only the reading of its page.
+/// Where whatever looks like a jump to a known place leads. A false one costs only the reading of its page.
 fn jump_targets(arch: Arch, start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
-    code.windows(5).enumerate().filter_map(move |(at, bytes)| {
+    let mut r11 = 0u64;
+    code.windows(10).enumerate().filter_map(move |(at, bytes)| {
         let word = |from: usize| Some(i32::from_le_bytes(*bytes[from..].first_chunk()?));
+        // PyPy jumps through r11, which it sets by `movabs` and moves on by `lea`.
+        match (arch, bytes) {
+            (Arch::X86_64, [0x49, 0xbb, value @ ..]) => {
+                r11 = u64::from_le_bytes(*value.first_chunk()?)
+            }
+            (Arch::X86_64, [0x4d, 0x8d, 0x9b, ..]) => {
+                r11 = r11.wrapping_add_signed(word(3)?.into())
+            }
+            (Arch::X86_64, [0x41, 0xff, 0xe3, ..]) => return Some(r11),
+            _ => {}
+        }
         let distance = match arch {
             Arch::X86_64 | Arch::X86 if bytes[0] == 0xe9 => i64::from(word(1)?) + 5,
             // `b`, with 26 bits of words.

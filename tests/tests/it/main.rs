@@ -20,6 +20,7 @@ mod peers;
 mod pieces;
 mod properties;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod pypy;
 mod readelf;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod signal_safety;

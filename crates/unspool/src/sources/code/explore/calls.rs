@@ -37,6 +37,12 @@ impl Explorer<'_> {
             return self.returns_by(state, at, &rule).map(|()| false);
         }
         let outcome = self.outcome(state, at, instruction);
+        let outcome = match outcome {
+            Outcome::Unknown if may_pop_argument(program.image, instruction.next.address) => {
+                Outcome::Never
+            }
+            outcome => outcome,
+        };
         let is_goal = self.seeks(CodeAddress::Return(instruction.next.address));
         if let Outcome::ReadsPc(register) = outcome {
             state.set(register, Value::Address(instruction.next.address));
@@ -97,7 +103,7 @@ impl Explorer<'_> {
         }
         let callee = match instruction.flow {
             Flow::Call(callee) => callee,
-            Flow::CallTo(register) => match state.get(register) {
+            Flow::CallTo(register) => match self.target(state, register) {
                 Value::Address(address) => program.position(address),
                 Value::Contents(slot) if program.role_at(slot) == Some(Role::NoReturn) => {
                     return Outcome::Never;
@@ -266,4 +272,26 @@ fn is_padded_call(image: Image<'_>, return_address: u64) -> bool {
             image.code(return_address),
             [0x48, 0x83, 0xc4, 8, 0xe9 | 0xeb, ..]
         )
+}
+
+/// Whether a call in generated code is one to PyPy's write barrier, which ends in `ret 8`:
+///
+/// ```text
+///     push r8;  lea r11, [r11 - 0x4657ae8];  call r11
+/// ```
+///
+/// r11 is often known only from code before the pc, so the callee cannot be read. A path that went on past the call
+/// would miss the return address by a word. Test: `a_stub_that_pops_its_argument_gives_no_false_caller`.
+fn may_pop_argument(image: Image<'_>, return_address: u64) -> bool {
+    let [before @ .., 0x41, 0xff, 0xd3] = image.code_before(return_address) else {
+        return false;
+    };
+    let before_load = match before {
+        [rest @ .., 0x49, 0xbb, _, _, _, _, _, _, _, _]
+        | [rest @ .., 0x41, 0xbb, _, _, _, _]
+        | [rest @ .., 0x4d, 0x8d, 0x9b, _, _, _, _]
+        | [rest @ .., 0x4d, 0x8d, 0x5b, _] => rest,
+        _ => before,
+    };
+    image.is_generated() && matches!(before_load, [.., 0x50..=0x57])
 }

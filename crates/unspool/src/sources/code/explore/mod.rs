@@ -12,7 +12,7 @@ mod goal;
 use super::Program;
 use super::blocks::{Blocks, List};
 use super::callee::Callees;
-use super::ir::{Flow, Instruction, Position};
+use super::ir::{Flow, Instruction, Position, Reg};
 use super::state::State;
 use super::switch::Switch;
 use super::value::{Base, Value};
@@ -320,7 +320,7 @@ impl Explorer<'_> {
                     && program.image.coarse_tables().next().is_none() => {}
             Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction),
             Flow::Jump(target) => self.jump(state, at, target)?,
-            Flow::JumpTo(register) => match state.get(register) {
+            Flow::JumpTo(register) => match self.target(state, register) {
                 Value::Address(address) => self.jump(state, at, program.position(address))?,
                 target => match Switch::new(program, at, target) {
                     Some(switch) => self.switch(state, switch)?,
@@ -332,6 +332,20 @@ impl Explorer<'_> {
             Flow::Stop => {}
         }
         Ok(false)
+    }
+
+    /// Where a jump or a call through a register leads. A JIT compiler knows where its code lies, and loads the
+    /// address of a stub as a constant.
+    fn target(&self, state: &State, register: Reg) -> Value {
+        let image = self.program.image;
+        match state.get(register) {
+            Value::Constant(address)
+                if image.is_generated() && !image.code(address as u64).is_empty() =>
+            {
+                Value::Address(address as u64)
+            }
+            value => value,
+        }
     }
 
     fn branch(
