@@ -38,7 +38,9 @@ impl Explorer<'_> {
         }
         let outcome = self.outcome(state, at, instruction);
         let outcome = match outcome {
+            // The path ends, and proves nothing of a start that was guessed.
             Outcome::Unknown if may_pop_argument(program.image, instruction.next.address) => {
+                self.space.seen.unexplained = true;
                 Outcome::Never
             }
             outcome => outcome,

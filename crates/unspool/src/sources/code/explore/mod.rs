@@ -89,7 +89,7 @@ pub(super) struct Observations {
     pub frameless_jump: bool,
     /// A path with a frame jumps over the address, which is therefore in the same function.
     spans: bool,
-    /// A path met bytes that are no instruction, or returned with an sp that was not followed.
+    /// A path met bytes that are no instruction, or went on with an sp that was not followed.
     pub unexplained: bool,
 }
 
