@@ -370,7 +370,7 @@ impl State {
         else {
             return;
         };
-        let sp = program.facts.sp;
+        let (sp, first_fp) = (program.facts.sp, Base::first(program.facts.fp).value());
         let count = match (condition, constant) {
             // A loop that probes the stack page by page ends when sp meets a register.
             (Condition::Equal, None) if left == sp || right == sp => {
@@ -386,6 +386,9 @@ impl State {
         };
         match (Value::index_below(count), place) {
             (Some(index), Some(place)) => self.circumstances.bounded = Some((place, index)),
+            // The caller's frame pointer is worth more than the size of a switch. OpenSSL's inner AES-GCM loop
+            // compares it, as it is handed its count of rounds in rbp.
+            (Some(_), None) if self.get(left) == first_fp => {}
             (Some(index), None) if left < 32 && left != sp => {
                 self.registers[usize::from(left)] = index
             }

@@ -399,3 +399,10 @@ fn a_long_function_without_a_frame_pointer_has_one_rule_for_its_body() {
     assert_cfa(code.returning_to("a"), RSP, 16);
     assert_cfa(code.at("b"), RSP, 24);
 }
+
+#[test]
+fn comparing_the_callers_frame_pointer_does_not_lose_it() {
+    let compare = Raw(&[0x83, 0xfd, 0x0b, 0x72, 0x01, 0x90]); // cmp $11, %ebp; jb a; nop
+    let code = x86_64(&[function("f"), compare, Label("a"), JumpIfZero("f"), RET]);
+    assert_eq!(rule(code.at("a")).registers[usize::from(RBP)], Recover::Same);
+}
