@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::time::Duration;
 
 use unspool::{Memory, Registers};
 
@@ -56,7 +55,6 @@ impl Plan {
                 .collect(),
             registers,
             misses: RefCell::default(),
-            stopped_for: Duration::ZERO,
             is_asleep: false,
         }
     }
@@ -99,7 +97,6 @@ pub(super) struct Copied {
     /// The address of each part, and its bytes.
     parts: Vec<(u64, Vec<u8>)>,
     misses: RefCell<Vec<u64>>,
-    pub stopped_for: Duration,
     /// Whether it did not stop, and was read as it slept.
     pub is_asleep: bool,
 }

@@ -10,7 +10,6 @@ mod procfs;
 mod stop;
 
 use std::io;
-use std::time::Duration;
 
 use unspool::{AddressSpace, End, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
@@ -47,7 +46,6 @@ pub struct Thread {
     comm: Vec<u8>,
     trace: OwnedTrace,
     space: AddressSpace,
-    stopped_for: Duration,
 }
 
 impl Process {
@@ -96,13 +94,12 @@ impl Process {
                         "thread {tid}: it is asleep in the kernel and did not stop, so only its pc and sp are known"
                     ));
                 }
-                let (space, stopped_for) = (space.clone(), copy.stopped_for);
+                let space = space.clone();
                 process.add(Thread {
                     tid,
                     comm,
                     trace,
                     space,
-                    stopped_for,
                 });
             }
             if pending.is_empty() {
@@ -118,13 +115,10 @@ impl Process {
     }
 
     /// Adds a thread, or replaces the trace of its earlier stop.
-    fn add(&mut self, mut thread: Thread) {
+    fn add(&mut self, thread: Thread) {
         let order = |thread: &Thread| (thread.tid != self.pid, thread.tid);
         match self.threads.binary_search_by_key(&order(&thread), order) {
-            Ok(index) => {
-                thread.stopped_for += self.threads[index].stopped_for;
-                self.threads[index] = thread;
-            }
+            Ok(index) => self.threads[index] = thread,
             Err(index) => self.threads.insert(index, thread),
         }
     }
@@ -164,10 +158,5 @@ impl Thread {
     /// The executable memory of the process when the thread was stopped, by which to name its frames.
     pub fn address_space(&self) -> &AddressSpace {
         &self.space
-    }
-
-    /// How long it was held, in all.
-    pub fn stopped_for(&self) -> Duration {
-        self.stopped_for
     }
 }

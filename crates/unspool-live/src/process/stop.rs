@@ -79,15 +79,12 @@ fn stop_and_copy(tid: u32, plan: &Plan, maps: &Maps) -> Result<Copied> {
         }
     };
     request(libc::PTRACE_SEIZE, 0)?;
-    let began = Instant::now();
     request(libc::PTRACE_INTERRUPT, 0)?;
     let signal = wait_for_stop(tid)?;
     let copy = registers(tid).map(|registers| plan.carry_out(tid, registers, maps));
     // This fails only if the thread has been killed.
     let _ = request(libc::PTRACE_DETACH, signal);
-    let mut copy = copy?;
-    copy.stopped_for = began.elapsed();
-    Ok(copy)
+    copy
 }
 
 /// Gives the signal that the thread was about to take when it stopped, or zero.
