@@ -188,7 +188,8 @@ fn summarise(plan: &Plan, results: &[Times]) {
     let column = |name| plan.columns.iter().position(|column| column == name);
     for (title, slow, fast) in [
         ("above the floor", "unspool", "floor"),
-        ("C API over Rust", "c-api", "unspool"),
+        // Both keep their modules from round to round.
+        ("C API over Rust", "c-api", "later"),
         ("vs plain", "plain", "unspool"),
         ("vs libdw", "libdw", "unspool"),
         ("vs libunwind", "libunwind", "unspool"),
