@@ -22,7 +22,10 @@ fuzz_target!(|input: &[u8]| {
     let arch = Arch::ALL[usize::from(choice & 7) % Arch::ALL.len()];
     let size = code.len() as u64;
     let within = |byte: u8| u64::from(byte) * size / 256;
-    let mut module = Module::builder(arch).code(0, Bytes::new(code.to_vec()));
+    let mut module = match choice & 64 {
+        0 => Module::builder(arch).code(0, Bytes::new(code.to_vec())),
+        _ => Module::generated(arch, CODE, code.to_vec()),
+    };
     if choice & 8 != 0 {
         module = module.functions([
             Function::new(0, within(split)),

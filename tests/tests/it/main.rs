@@ -14,13 +14,14 @@ mod formats;
 mod frame_records;
 mod go;
 mod hotspot;
+mod luajit;
 mod other_stacks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod peers;
 mod pieces;
 mod properties;
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod pypy;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod readelf;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod signal_safety;

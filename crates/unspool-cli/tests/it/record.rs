@@ -230,6 +230,30 @@ fn without_privileges_it_says_so_once_and_continues_by_the_kernels_chain() {
 }
 
 #[test]
+#[ignore = "needs root, for BPF, and luajit"]
+fn luajits_traces_have_their_callers() {
+    let folder = Folder::new();
+    record(&folder, &format!("luajit {PROGRAMS}/traces.lua"));
+    let (mut all, mut whole) = (0, 0);
+    for ((end, names), count) in stacks(&folder) {
+        let Some((_, callers)) = names.split_once("jit") else {
+            continue;
+        };
+        let named = callers.split_whitespace().filter(|&it| it != "[unknown]");
+        let named = named.collect::<Vec<_>>().join(" ");
+        let chain = "lua_pcall lua_cpcall main";
+        assert!(chain.starts_with(&named), "{names}: {end}");
+        all += count;
+        whole += if named == chain && end == "root" {
+            count
+        } else {
+            0
+        };
+    }
+    assert!(all >= 10 && 100 * whole >= 90 * all, "{whole} of {all}");
+}
+
+#[test]
 #[ignore = "needs root, for BPF, and go"]
 fn a_cgo_call_has_its_callers_on_the_goroutines_stack() {
     let folder = Folder::new();

@@ -303,9 +303,8 @@ impl Walk {
     /// Ends the stack at a generated frame whose caller, in a binary, has called something else.
     ///
     /// A walk that is wrong about the size of a frame may find the return address of some earlier call. That
-    /// happens in code that changes for a moment and so looks steady, and in PyPy, whose stubs pop their
-    /// arguments and are called through a register. Most calls are direct, and reach generated code only by a
-    /// tail call.
+    /// happens in code that changes for a moment and so looks steady, or that calls a stub which pops its
+    /// arguments. Most calls are direct, and reach generated code only by a tail call.
     fn drop_impossible_caller(&mut self, space: &AddressSpace) {
         let is_jit = |frame: &Frame| is_generated(space, frame.lookup_address());
         let impossible = self.stack.frames.windows(2).position(|pair| {

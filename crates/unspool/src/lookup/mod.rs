@@ -407,6 +407,10 @@ impl Lookup {
         } else {
             site.whole_image()?
         };
+        #[cfg(feature = "analysis-x86")]
+        if let Some(rule) = quirks::luajit::trace_rule(image, site.address) {
+            return Ok(Some(Ok(R::from_rule(rule, image.arch().facts()))));
+        }
         let rule = Code::Analysis
             .row(image, &mut self.scratch, site.address)
             .map(|row| row.rule);

@@ -12,6 +12,8 @@ pub(crate) mod go;
 pub(crate) mod hotspot;
 mod linux;
 mod llvm;
+#[cfg(feature = "analysis-x86")]
+pub(crate) mod luajit;
 mod wine;
 
 use core::ops::Range;
