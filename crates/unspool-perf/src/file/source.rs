@@ -11,6 +11,8 @@ use super::store::{Place, Store};
 use crate::error::Cause;
 use crate::wire::{Endian, Header, kind};
 
+const RECORDS_AHEAD: usize = 4;
+
 pub struct Source {
     input: Input,
     endian: Endian,
@@ -142,6 +144,11 @@ impl Source {
             let pending = self.pending(store);
             let has_part = !pending.is_empty();
             if let Some(header) = whole_record(pending, endian, position)? {
+                // Each header tells where the next one is, so they would be fetched one after another. But most
+                // samples have one size.
+                if let Some(later_header) = pending.get(RECORDS_AHEAD * header.size) {
+                    unspool::internal::prefetch::line(later_header);
+                }
                 self.position += header.size as u64;
                 let place = match &mut self.input {
                     Input::Mapped { file, .. } => Place {
