@@ -24,7 +24,7 @@ fn main() -> io::Result<()> {
             ("exidx", &arm_tables),
             ("perf_records", &noise),
             ("perf_file", &changes),
-            ("go", &changes),
+            ("gopclntab", &changes),
         ] {
             fs::create_dir_all(corpus.join(target))?;
             fs::write(corpus.join(target).join(format!("seed-{seed}")), input)?;
