@@ -264,10 +264,14 @@ impl<'a> Walk<'a, '_> {
             .is_row_false(trial, place.ok().and_then(Place::site))
             .map_err(want)?
         {
-            true => Err(Refusal::new(
-                here,
-                "the code moves sp in a way that the CFI does not describe",
-            )),
+            true => Err(match place {
+                // The call decides how far the row is checked, so the verdict waits for its binary.
+                Err(wanted) => want(wanted),
+                Ok(_) => Refusal::new(
+                    here,
+                    "the code moves sp in a way that the CFI does not describe",
+                ),
+            }),
             false => Ok(found),
         }
     }
