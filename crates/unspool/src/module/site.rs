@@ -68,11 +68,7 @@ impl<'a> Place<'a> {
         Ok(inside.map_or(Self::Unmapped, |inside| {
             let address =
                 address.at(inside.wrapping_add(address.address().wrapping_sub(instruction)));
-            Self::Module(Site {
-                handle,
-                main,
-                address,
-            })
+            Self::Module(Site::new(handle, main, address))
         }))
     }
 
@@ -92,6 +88,16 @@ impl<'a> Place<'a> {
 }
 
 impl<'a> Site<'a> {
+    /// A module address in `main`, which is the handle's main part.
+    #[inline]
+    pub fn new(handle: &'a ModuleHandle, main: &'a Module, address: CodeAddress) -> Self {
+        Self {
+            handle,
+            main,
+            address,
+        }
+    }
+
     /// Finds the address of a finished frame, which has no state bits, if its module is loaded.
     pub fn of_frame(space: &'a AddressSpace, address: CodeAddress) -> Option<Self> {
         Place::find(space, address, address.lookup_address(), |_| true)

@@ -46,6 +46,8 @@ pub(crate) struct Binary {
     pub entry_point: Option<u64>,
     /// Whether a process made the code as it ran.
     pub is_generated: bool,
+    /// Whether the code may begin in the middle of a function.
+    pub is_excerpt: bool,
     /// By rising address.
     pub functions: Vec<Function>,
 }
@@ -64,6 +66,7 @@ impl Binary {
             tables: Vec::new(),
             entry_point: None,
             is_generated: false,
+            is_excerpt: false,
             functions: Vec::new(),
         }
     }
@@ -193,6 +196,12 @@ impl<'a> Image<'a> {
         };
         self.main.is_generated
             || matches!((self.functions(), &self.main.code[..]), ([function], [code]) if is_all(function, code))
+    }
+
+    /// Whether the code may begin in the middle of a function, so that no function's start may be guessed in it.
+    #[allow(dead_code)]
+    pub fn is_excerpt(self) -> bool {
+        self.main.is_excerpt
     }
 
     /// Go's table of functions.

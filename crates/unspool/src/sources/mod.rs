@@ -19,6 +19,7 @@ pub use function::{CallingConvention, Function, Role};
 pub(crate) use image::{Binary, Image, Section};
 
 use crate::rule::{CodeAddress, Columns, End, Rule};
+use crate::support::storage::Storage;
 
 /// A way to find rules in a binary. All addresses are module addresses.
 pub(crate) trait Source {
@@ -108,9 +109,13 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub fn new(options: &crate::Options) -> Self {
+        Self::new_in(options, &mut Storage::Heap)
+    }
+
+    pub fn new_in(options: &crate::Options, storage: &mut Storage) -> Self {
         let reads_code = options.code_analysis && cfg!(feature = "analysis");
         Self {
-            dwarf: dwarf::Decoder::new(),
+            dwarf: dwarf::Decoder::new(storage),
             code: reads_code.then(code::Scratch::new),
         }
     }

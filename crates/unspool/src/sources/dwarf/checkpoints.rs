@@ -5,6 +5,7 @@
 use super::short::State;
 use super::table::Fde;
 use crate::support::slots;
+use crate::support::storage::{FixedVec, Storage};
 
 /// A run of this many bytes is worth a checkpoint.
 pub(super) const LONG: usize = 96;
@@ -15,18 +16,26 @@ const IN_GROUP: usize = 8;
 /// The table's id, which is never zero, and where the FDE's program starts.
 type Key = (u64, usize);
 
-#[derive(Default)]
 pub(super) struct Checkpoints {
-    groups: [[(Key, State); IN_GROUP]; GROUPS],
+    groups: FixedVec<[(Key, State); IN_GROUP]>,
     next: usize,
 }
 
 impl Checkpoints {
+    pub fn new(storage: &mut Storage) -> Self {
+        Self {
+            groups: storage.vec(GROUPS),
+            next: 0,
+        }
+    }
+
     /// The last checkpoint in the FDE at or before a module address.
     #[inline(never)]
     pub fn before(&self, fde: &Fde<'_>, address: u64) -> Option<State> {
         let (key, group) = place(fde);
-        let earlier = self.groups[group]
+        let earlier = self
+            .groups
+            .get(group)?
             .iter()
             .filter(|(known, state)| *known == key && state.location <= address);
         earlier
@@ -38,7 +47,7 @@ impl Checkpoints {
     pub fn keep(&mut self, fde: &Fde<'_>, state: State) {
         let (key, group) = place(fde);
         self.next = (self.next + 1) % IN_GROUP;
-        self.groups[group][self.next] = (key, state);
+        self.groups.filled(Default::default)[group][self.next] = (key, state);
     }
 }
 

@@ -1,6 +1,5 @@
 //! Turns an FDE's rows into rules.
 
-use alloc::boxed::Box;
 use core::ops::{ControlFlow, Range};
 
 use super::checkpoints::{Checkpoints, LONG};
@@ -10,12 +9,13 @@ use super::table::Fde;
 use crate::Arch;
 use crate::rule::registers::slot_of;
 use crate::rule::{Cfa, Columns, EnteredBy, Expression, Recover, Rule};
+use crate::support::storage::{FixedVec, Storage};
 
 /// The space that decoding needs.
 pub(crate) struct Decoder {
     /// The stack of `DW_CFA_remember_state`.
-    remembered: Box<[Row; MAX_REMEMBERED_STATES]>,
-    checkpoints: Box<Checkpoints>,
+    remembered: FixedVec<Row>,
+    checkpoints: Checkpoints,
 }
 
 /// One row of an FDE.
@@ -28,10 +28,10 @@ pub(super) struct Decoded<R> {
 }
 
 impl Decoder {
-    pub fn new() -> Self {
+    pub fn new(storage: &mut Storage) -> Self {
         Self {
-            remembered: crate::support::slots::filled(Row::EMPTY),
-            checkpoints: Box::default(),
+            remembered: storage.vec(MAX_REMEMBERED_STATES),
+            checkpoints: Checkpoints::new(storage),
         }
     }
 
@@ -88,7 +88,7 @@ impl Decoder {
     #[inline(never)]
     pub(super) fn lacks_epilogue(&mut self, fde: &Fde<'_>) -> bool {
         let (arch, mut largest) = (fde.table.arch, 0);
-        let shrinks = Machine::new(fde, &mut self.remembered).run(0, |_, row| {
+        let shrinks = Machine::new(fde, self.remembered.filled(|| Row::EMPTY)).run(0, |_, row| {
             // A CFA in another register counts as the largest frame.
             let size = row.cfa().offset_from(arch.facts().sp).unwrap_or(i32::MAX);
             match size < core::mem::replace(&mut largest, size) {
@@ -105,7 +105,7 @@ impl Decoder {
             fde.table.arch,
             slot_of(fde.table.arch, fde.cie.return_column),
         );
-        Machine::new(fde, &mut self.remembered).run(address, |range, row| {
+        Machine::new(fde, self.remembered.filled(|| Row::EMPTY)).run(address, |range, row| {
             let (cfa, range) = settled_cfa(fde, row.cfa(), range, address);
             let mut rule = Rule::new(cfa, row.column(RETURN_ADDRESS));
             rule.registers = core::array::from_fn(|slot| row.column_after_pops(slot));

@@ -43,7 +43,7 @@ pub(super) struct Machine<'a> {
     fde: &'a Fde<'a>,
     row: Row,
     initial: [Recover; N],
-    remembered: &'a mut [Row; MAX_REMEMBERED_STATES],
+    remembered: &'a mut [Row],
     depth: usize,
     /// The most that the frame has held so far.
     deepest: i32,
@@ -54,7 +54,7 @@ pub(super) struct Machine<'a> {
 
 impl<'a> Machine<'a> {
     #[inline]
-    pub fn new(fde: &'a Fde<'a>, remembered: &'a mut [Row; MAX_REMEMBERED_STATES]) -> Self {
+    pub fn new(fde: &'a Fde<'a>, remembered: &'a mut [Row]) -> Self {
         let (row, initial, location) = (Row::EMPTY, [Recover::Same; N], fde.range.start);
         Self {
             fde,
