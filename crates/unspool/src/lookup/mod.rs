@@ -20,6 +20,7 @@ use crate::rule::{Columns, End, EnteredBy, FunctionTag, Method, Recover, Rule, S
 use crate::sources::code::Code;
 use crate::sources::{Image, Role, Row, Scratch, Source, Validity};
 use crate::support::overlap;
+use crate::support::storage::Storage;
 use crate::{Arch, CallingConvention, Options};
 
 /// What an answer rests on, in the order in which each is tried. A walk whose rule gives an impossible
@@ -111,8 +112,12 @@ pub(crate) struct Lookup {
 
 impl Lookup {
     pub fn new(options: &Options) -> Self {
+        Self::new_in(options, &mut Storage::Heap)
+    }
+
+    pub fn new_in(options: &Options, storage: &mut Storage) -> Self {
         Self {
-            scratch: Scratch::new(options),
+            scratch: Scratch::new_in(options, storage),
             frame_pointers: options.frame_pointers,
         }
     }

@@ -199,7 +199,6 @@ impl<'a> Image<'a> {
     }
 
     /// Whether the code may begin in the middle of a function, so that no function's start may be guessed in it.
-    #[allow(dead_code)]
     pub fn is_excerpt(self) -> bool {
         self.main.is_excerpt
     }

@@ -116,7 +116,7 @@ impl Scratch {
         let reads_code = options.code_analysis && cfg!(feature = "analysis");
         Self {
             dwarf: dwarf::Decoder::new(storage),
-            code: reads_code.then(code::Scratch::new),
+            code: reads_code.then(|| code::Scratch::new_in(storage)),
         }
     }
 }

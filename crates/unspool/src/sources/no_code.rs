@@ -7,11 +7,12 @@ pub(crate) use results::{CallTarget, Run};
 
 use super::{Coverage, Image, Row, Source};
 use crate::rule::{CodeAddress, Columns, Memory, Registers};
+use crate::support::storage::Storage;
 
 pub(crate) struct Scratch;
 
 impl Scratch {
-    pub fn new() -> Self {
+    pub fn new_in(_: &mut Storage) -> Self {
         Self
     }
 }

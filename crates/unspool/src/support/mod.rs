@@ -5,7 +5,6 @@ pub(crate) mod id;
 pub mod prefetch;
 pub(crate) mod range_map;
 pub(crate) mod slots;
-#[allow(dead_code)]
 pub(crate) mod storage;
 
 use core::ops::Range;

@@ -3,13 +3,6 @@
 use alloc::boxed::Box;
 use alloc::vec;
 
-/// A table of `N` copies, made on the heap without passing over the stack.
-pub(crate) fn filled<T: Clone, const N: usize>(value: T) -> Box<[T; N]> {
-    vec![value; N]
-        .try_into()
-        .unwrap_or_else(|_| unreachable!("the vector has N elements"))
-}
-
 /// How many entries fit in `bytes`, rounded down to a power of two. It is two at least.
 pub(crate) fn count<T>(bytes: usize) -> usize {
     1 << (bytes / size_of::<T>()).max(2).ilog2()

@@ -29,12 +29,7 @@ pub(super) struct Context<'a> {
 
 impl<'a> Context<'a> {
     fn site(&self, address: CodeAddress) -> Site<'a> {
-        let (handle, main) = (self.handle, self.main);
-        Site {
-            handle,
-            main,
-            address,
-        }
+        Site::new(self.handle, self.main, address)
     }
 
     /// The lookup's answer, and the addresses that are known to share it.

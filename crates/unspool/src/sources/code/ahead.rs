@@ -205,7 +205,7 @@ pub(crate) fn call_target(
 /// Whether the code at an address can be read, and some path from there may come to a return. A return
 /// address keeps its state bits.
 pub(crate) fn may_return(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> bool {
-    let (Some(program), callees) = (Program::new(image), &mut scratch.0.callees) else {
+    let (Some(program), callees) = (Program::new(image), &mut scratch.0[0].callees) else {
         return false;
     };
     let mut returns = false;

@@ -165,6 +165,7 @@ impl Query<'_> {
         match program.image.function(self.running.address) {
             Some(function) if function.role == Role::Fragment => None,
             Some(function) => self.try_start(program.position(function.address), Start::Symbol),
+            None if program.image.is_excerpt() => None,
             None => self.by_guessed_start(),
         }
     }

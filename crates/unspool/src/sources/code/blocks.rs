@@ -1,16 +1,16 @@
 //! The jump targets of one exploration, each with the state that paths bring to it.
 
-use alloc::vec::Vec;
-
 use super::ir::Position;
 use super::state::State;
 use super::stored::{Store, Stored};
 use crate::arch::Facts;
+use crate::support::storage::{FixedVec, Storage};
 
 /// The most jump targets in one exploration. Paths to further ones are not followed.
 const MAX_BLOCKS: usize = 1024;
 
 /// A run of instructions from a jump target. It goes on past branches, up to the next target.
+#[derive(Clone, Copy)]
 struct Block {
     position: Position,
     /// The address after the last instruction that has been run.
@@ -24,17 +24,17 @@ struct Block {
 /// Both lists keep the capacity that they are made with, so nothing here allocates.
 pub(super) struct Blocks {
     /// By position.
-    blocks: Vec<Block>,
-    states: Vec<Stored>,
+    blocks: FixedVec<Block>,
+    states: FixedVec<Stored>,
     store: Store,
 }
 
 impl Blocks {
-    pub fn new() -> Self {
+    pub fn new(storage: &mut Storage) -> Self {
         Self {
-            blocks: Vec::with_capacity(MAX_BLOCKS),
-            states: Vec::with_capacity(MAX_BLOCKS),
-            store: Store::new(),
+            blocks: storage.vec(MAX_BLOCKS),
+            states: storage.vec(MAX_BLOCKS),
+            store: Store::new(storage),
         }
     }
 

@@ -1,14 +1,11 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
-use alloc::boxed::Box;
-use alloc::vec::Vec;
-
 use super::Program;
 use super::ahead::Skimmer;
 use super::blocks::List;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
 use crate::Role;
-use crate::support::slots;
+use crate::support::storage::{FixedVec, Storage};
 
 /// How many calls deep the search for a return goes.
 const MAX_DEPTH: u8 = 4;
@@ -46,23 +43,23 @@ struct Known {
 /// remembered. What came before therefore changes how long an analysis takes, but never its answer.
 pub(super) struct Callees {
     /// Reserved in full, and filled by the first analysis.
-    known: Vec<Option<Known>>,
+    known: FixedVec<Option<Known>>,
     analysis: u64,
     /// The outcomes met on the way to the one being found.
     inner: List<(u64, Outcome), 32>,
     /// Those of the search at each depth. They would take too much of a signal handler's stack.
-    paths: Box<[Paths; MAX_DEPTH as usize]>,
+    paths: FixedVec<Paths>,
     instruction: Instruction,
     steps: u16,
 }
 
 impl Callees {
-    pub fn new() -> Self {
+    pub fn new(storage: &mut Storage) -> Self {
         Self {
-            known: Vec::with_capacity(REMEMBERED),
+            known: storage.vec(REMEMBERED),
             analysis: 0,
             inner: List::new(),
-            paths: slots::filled(Paths::new()),
+            paths: storage.vec(MAX_DEPTH.into()),
             instruction: Instruction::new(),
             steps: 0,
         }
@@ -74,7 +71,7 @@ impl Callees {
 
     /// The outcome of a call to `callee`. What must be read to find it comes out of `budget`.
     pub fn outcome(&mut self, program: Program<'_>, callee: Position, budget: &mut u32) -> Outcome {
-        self.known.resize(REMEMBERED, None);
+        self.known.filled(|| None);
         let index =
             (callee.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % REMEMBERED;
         let image = program.image.id();
@@ -146,7 +143,7 @@ impl Callees {
     /// Looks for a return, by control flow alone.
     fn search(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
         let (level, code) = (usize::from(depth), Skimmer::new(program, callee.address));
-        self.paths[level].begin(callee);
+        self.paths.filled(Paths::new)[level].begin(callee);
         let mut outcome = Outcome::Never;
         while let Some((mut at, mut sure)) = self.paths[level].next() {
             let mut slot = SlotFinder::default();

@@ -4,7 +4,6 @@
 //! followed, and one pass serves all the function's addresses. V8's built-in functions are large, have no CFI and
 //! keep a frame pointer. Machine-written C can have functions of 100 KiB, with a frame pointer or without.
 
-use alloc::boxed::Box;
 use core::ops::Range;
 
 use super::ahead::{Skimmer, follow_sp};
@@ -14,7 +13,7 @@ use super::value::{Base, Value};
 use super::{Program, Run, derive, registers_in};
 use crate::arch::x86_encoding::skip_endbr;
 use crate::rule::Rule;
-use crate::support::slots;
+use crate::support::storage::{FixedVec, Storage};
 use crate::{Arch, Role};
 
 /// Larger functions are left to the explorer, and so are smaller ones that keep no frame pointer.
@@ -88,9 +87,9 @@ struct Body {
 
 /// The functions that were last read.
 pub(super) struct Bodies {
-    kept: Box<[Body; KEPT]>,
+    kept: FixedVec<Body>,
     newest: usize,
-    ring: Box<[u64; WORDS]>,
+    ring: FixedVec<u64>,
 }
 
 impl Bodies {
@@ -100,11 +99,11 @@ impl Bodies {
         words: 0..0,
     };
 
-    pub fn new() -> Self {
+    pub fn new(storage: &mut Storage) -> Self {
         Self {
-            kept: slots::filled(Self::NONE),
+            kept: storage.vec(KEPT),
             newest: 0,
-            ring: slots::filled(0),
+            ring: storage.vec(WORDS),
         }
     }
 
@@ -113,6 +112,8 @@ impl Bodies {
     pub fn rule(&mut self, program: Program<'_>, address: u64) -> Option<Rule> {
         let (function, base) =
             function(program, address).filter(|(function, _)| function.contains(&address))?;
+        self.kept.filled(|| Self::NONE);
+        self.ring.filled(|| 0);
         let (key, offset) = (
             (program.image.id(), function.start),
             (address - function.start) as usize,

@@ -41,10 +41,9 @@ pub(crate) mod verify;
 #[cfg(feature = "analysis-x86")]
 mod x86;
 
-use alloc::boxed::Box;
-
 use super::{Coverage, Image, Row, Source, Validity};
 use crate::rule::{CodeAddress, Columns, End, Rule};
+use crate::support::storage::{FixedVec, Storage};
 pub(crate) use ahead::{call_target, follow_sp, may_return};
 use analysis::{BUDGET, Query};
 use ir::{Flow, Instruction, Reg};
@@ -63,11 +62,17 @@ pub(crate) enum Analysis {
 }
 
 /// All the memory that an analysis needs. What it has been used for changes no answer.
-pub(crate) struct Scratch(Box<explore::Workspace>);
+pub(crate) struct Scratch(FixedVec<explore::Workspace>);
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(Box::new(explore::Workspace::new()))
+        Self::new_in(&mut Storage::Heap)
+    }
+
+    /// It allocates nothing else, and leaves its large tables untouched until an analysis needs them.
+    pub fn new_in(storage: &mut Storage) -> Self {
+        let workspace = explore::Workspace::new(storage);
+        Self(storage.one(workspace))
     }
 }
 
@@ -134,7 +139,7 @@ fn ask(
     let Some(program) = Program::new(image) else {
         return Analysis::Unknown;
     };
-    let space = &mut *scratch.0;
+    let space = &mut scratch.0[0];
     space.budget = BUDGET;
     space.callees.begin_analysis();
     let stripped = address.without(program.facts.state_bits);

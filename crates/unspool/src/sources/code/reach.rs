@@ -151,7 +151,7 @@ impl Search<'_> {
                 Flow::Next | Flow::Padding | Flow::Branch(..) | Flow::SystemCall(_) => true,
                 Flow::CallTo(_) => !program.leaves_function(call, at.address),
                 Flow::Call(callee) => {
-                    let callees = &mut self.scratch.0.callees;
+                    let callees = &mut self.scratch.0[0].callees;
                     callees.begin_analysis();
                     !program.leaves_function(call, at.address)
                         && callees.outcome(program, callee, &mut self.steps) != Outcome::Never

@@ -3,18 +3,19 @@
 //! A state takes over a kilobyte, but in nearly all of them most registers are unknown or untouched, and the
 //! slots are those that the prologue filled.
 
-use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::registers_in;
 use super::state::{Circumstances, Slot, State};
 use super::value::{Base, Value};
 use crate::arch::Facts;
+use crate::support::storage::{FixedVec, Storage};
 
 /// Room for the registers and the slots of all states. No compiled function has come near either.
 const MAX_VALUES: usize = 6 << 10;
 const MAX_SLOTS: usize = 1 << 10;
 
+#[derive(Clone, Copy)]
 pub(super) struct Stored {
     /// The registers that have their first values, and those whose values are listed from `values` on.
     untouched: u32,
@@ -28,17 +29,17 @@ pub(super) struct Stored {
 
 /// Both lists keep the capacity that they are made with, so nothing here allocates.
 pub(super) struct Store {
-    values: Vec<Value>,
-    slots: Vec<Slot>,
+    values: FixedVec<Value>,
+    slots: FixedVec<Slot>,
     /// The slots of the last state that needed a list of its own.
     last_slots: Range<usize>,
 }
 
 impl Store {
-    pub fn new() -> Self {
+    pub fn new(storage: &mut Storage) -> Self {
         Self {
-            values: Vec::with_capacity(MAX_VALUES),
-            slots: Vec::with_capacity(MAX_SLOTS),
+            values: storage.vec(MAX_VALUES),
+            slots: storage.vec(MAX_SLOTS),
             last_slots: 0..0,
         }
     }
@@ -66,7 +67,7 @@ impl Store {
         if self.slots[self.last_slots.clone()] != *state.slots() {
             (self.slots.len() + state.slots().len() <= MAX_SLOTS).then_some(())?;
             self.last_slots = self.slots.len()..self.slots.len() + state.slots().len();
-            self.slots.extend(state.slots());
+            self.slots.extend(state.slots().iter().copied());
         }
         let values = self.values.len() as u16;
         self.values

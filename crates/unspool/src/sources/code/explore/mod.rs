@@ -19,6 +19,7 @@ use super::value::{Base, Value};
 use super::{derive, framed};
 use crate::CodeAddress;
 use crate::rule::Rule;
+use crate::support::storage::Storage;
 use calls::Correction;
 use dispatch::Assumption;
 
@@ -136,12 +137,12 @@ struct Explorer<'a> {
 }
 
 impl Workspace {
-    pub fn new() -> Self {
+    pub fn new(storage: &mut Storage) -> Self {
         Self {
-            blocks: Blocks::new(),
+            blocks: Blocks::new(storage),
             known: State::anywhere(),
-            callees: Callees::new(),
-            bodies: framed::Bodies::new(),
+            callees: Callees::new(storage),
+            bodies: framed::Bodies::new(storage),
             corrections: List::new(),
             variable: List::new(),
             padded: List::new(),
