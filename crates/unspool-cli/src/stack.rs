@@ -14,7 +14,7 @@ Examples:
   unspool stack 4242
   unspool stack $(pidof -s app) --inline -F +srcline
 
-Each thread is stopped only while its stack is copied. The process runs on whatever happens.";
+A thread is stopped at most while its stack is copied. The process runs on whatever happens.";
 
 /// Print every thread's stack from a running process
 #[derive(Args)]

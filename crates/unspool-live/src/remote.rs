@@ -13,29 +13,57 @@ const CELL: u64 = 16 << 10;
 const PAGE: u64 = 4096;
 /// Of the code outside a window that its jumps lead to.
 const MAX_FAR_PAGES: usize = 32;
+/// The pages of one range that may fail to be read before the rest is given up.
+const MAX_HOLES: usize = 1024;
 
-/// Copies memory up to the first page that cannot be read. `tid` is any thread that lives, and runs on.
-pub fn read(tid: u32, range: Range<u64>) -> io::Result<Vec<u8>> {
-    let size = range.end.saturating_sub(range.start) as usize;
-    let mut bytes = Vec::<u8>::with_capacity(size);
+/// Fills `buffer` up to the first page that cannot be read, and gives the number of bytes. `tid` is any
+/// thread that lives, and runs on. It does not allocate.
+pub fn read_into(tid: u32, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     let local = libc::iovec {
-        iov_base: bytes.as_mut_ptr().cast(),
-        iov_len: size,
+        iov_base: buffer.as_mut_ptr().cast(),
+        iov_len: buffer.len(),
     };
     let remote = libc::iovec {
-        iov_base: std::ptr::without_provenance_mut(range.start as usize),
-        iov_len: size,
+        iov_base: std::ptr::without_provenance_mut(address as usize),
+        iov_len: buffer.len(),
     };
-    // SAFETY: the kernel writes no more than the capacity, and says how much.
-    let count = unsafe {
-        let count = libc::process_vm_readv(tid as libc::pid_t, &local, 1, &remote, 1, 0);
-        bytes.set_len(usize::try_from(count).unwrap_or(0));
-        count
-    };
-    match io::Error::last_os_error() {
-        error if count < 0 && error.raw_os_error() != Some(libc::EFAULT) => Err(error),
-        _ => Ok(bytes),
+    // SAFETY: the kernel writes no more than the buffer's length.
+    let count = unsafe { libc::process_vm_readv(tid as libc::pid_t, &local, 1, &remote, 1, 0) };
+    usize::try_from(count).or_else(|_| match io::Error::last_os_error() {
+        error if error.raw_os_error() == Some(libc::EFAULT) => Ok(0),
+        error => Err(error),
+    })
+}
+
+/// The same, but goes on after each page that cannot be read, and tells `filled` of each run that could.
+///
+/// `MADV_GUARD_INSTALL`, with which glibc 2.42 guards its stacks, makes such pages inside a mapping.
+pub fn read_around_holes(
+    tid: u32,
+    address: u64,
+    buffer: &mut [u8],
+    mut filled: impl FnMut(Range<usize>),
+) -> io::Result<()> {
+    let mut offset = 0;
+    for _ in 0..MAX_HOLES {
+        let Some(rest @ [_, ..]) = buffer.get_mut(offset..) else {
+            break;
+        };
+        let end = offset + read_into(tid, address.wrapping_add(offset as u64), rest)?;
+        if end > offset {
+            filled(offset..end);
+        }
+        offset = end + (PAGE - address.wrapping_add(end as u64) % PAGE) as usize;
     }
+    Ok(())
+}
+
+/// Copies memory up to the first page that cannot be read.
+pub fn read(tid: u32, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+    let count = read_into(tid, range.start, &mut bytes)?;
+    bytes.truncate(count);
+    Ok(bytes)
 }
 
 /// Whether an address is in executable memory that no binary is mapped to. What a jitdump file says of it
@@ -89,9 +117,8 @@ impl Window {
     pub fn read(&self, tid: u32) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; Self::SIZE];
         for run in &self.runs {
-            let code = read(tid, run.clone())?;
-            if let Some(place) = self.place(run.start, code.len()) {
-                bytes[place].copy_from_slice(&code);
+            if let Some(place) = self.place(run.start, (run.end - run.start) as usize) {
+                read_around_holes(tid, run.start, &mut bytes[place], drop)?;
             }
         }
         Ok(bytes)

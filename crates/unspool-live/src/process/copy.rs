@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use unspool::{Memory, Registers};
+use unspool::{Memory, Registers, Snapshot};
 
 use super::procfs::Maps;
 use crate::remote;
@@ -19,6 +19,8 @@ const MAX_PART: u64 = 256 << 20;
 const LEAD: u64 = 256;
 /// The failed reads of one walk that are acted on.
 const MAX_MISSES: usize = 16;
+/// The stretches between unreadable pages that are kept of one part.
+const MAX_RUNS: usize = 64;
 
 /// What to copy of one thread.
 #[derive(Clone)]
@@ -47,15 +49,37 @@ fn around(address: u64, size: u64, maps: &Maps) -> Range<u64> {
 impl Plan {
     /// Copies what is planned. The thread stands meanwhile.
     pub fn carry_out(&self, tid: u32, registers: Registers, maps: &Maps) -> Copied {
-        let stack = around(registers.sp(), self.stack_size, maps);
+        let mut parts = self.make_room();
+        self.fill(&mut parts, tid, registers.sp(), maps);
+        Copied::new(registers, parts)
+    }
+
+    /// The buffers for [`fill`](Self::fill).
+    pub fn make_room(&self) -> Vec<Part> {
+        let others = self.others.iter().map(|range| range.end - range.start);
+        let sizes = [LEAD + self.stack_size].into_iter().chain(others);
+        sizes
+            .map(|size| Part {
+                start: 0,
+                bytes: vec![0; size as usize],
+                runs: Vec::with_capacity(MAX_RUNS),
+            })
+            .collect()
+    }
+
+    /// It does not allocate.
+    pub fn fill(&self, parts: &mut [Part], tid: u32, sp: u64, maps: &Maps) {
+        let stack = around(sp, self.stack_size, maps);
         let ranges = [stack].into_iter().chain(self.others.iter().cloned());
-        Copied {
-            parts: ranges
-                .map(|range| (range.start, remote::read(tid, range).unwrap_or_default()))
-                .collect(),
-            registers,
-            misses: RefCell::default(),
-            is_asleep: false,
+        for (Part { start, bytes, runs }, range) in parts.iter_mut().zip(ranges) {
+            *start = range.start;
+            bytes.truncate((range.end - range.start) as usize);
+            // What cannot be read is missed by the walk, which then says so.
+            let _ = remote::read_around_holes(tid, range.start, bytes, |run| {
+                if runs.len() < MAX_RUNS {
+                    runs.push(run);
+                }
+            });
         }
     }
 
@@ -91,17 +115,40 @@ impl Plan {
     }
 }
 
+/// One range of memory.
+pub(super) struct Part {
+    start: u64,
+    bytes: Vec<u8>,
+    /// Which of the bytes could be read.
+    runs: Vec<Range<usize>>,
+}
+
+impl Part {
+    fn snapshots(&self) -> impl Iterator<Item = Snapshot<'_>> {
+        let runs = self.runs.iter().cloned();
+        runs.map(|run| Snapshot::new(self.start + run.start as u64, &self.bytes[run]))
+    }
+}
+
 /// A thread at one instant.
 pub(super) struct Copied {
     pub registers: Registers,
-    /// The address of each part, and its bytes.
-    parts: Vec<(u64, Vec<u8>)>,
+    parts: Vec<Part>,
     misses: RefCell<Vec<u64>>,
     /// Whether it did not stop, and was read as it slept.
     pub is_asleep: bool,
 }
 
 impl Copied {
+    pub fn new(registers: Registers, parts: Vec<Part>) -> Self {
+        Self {
+            registers,
+            parts,
+            misses: RefCell::default(),
+            is_asleep: false,
+        }
+    }
+
     pub fn forget_misses(&self) {
         self.misses.take();
     }
@@ -109,10 +156,7 @@ impl Copied {
 
 impl Memory for Copied {
     fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let mut parts = self
-            .parts
-            .iter()
-            .map(|(start, bytes)| unspool::Snapshot::new(*start, bytes));
+        let mut parts = self.parts.iter().flat_map(Part::snapshots);
         let is_read = parts.any(|part| part.read(address, buffer));
         let mut misses = self.misses.borrow_mut();
         if !is_read && misses.len() < MAX_MISSES {

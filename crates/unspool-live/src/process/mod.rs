@@ -1,24 +1,34 @@
 //! The stacks of another process's threads.
 //!
-//! Each thread is stopped only while its registers and the top of its stack are copied, and is
+//! A sleeping thread is read as it sleeps, if that gives its whole stack. Any other is stopped only while its registers and the top of its stack are copied, and is
 //! walked when it runs again. If the walk reads memory that was not copied, as on another stack,
 //! the thread is stopped again and that is copied too. So every trace comes from a single stop.
 
+mod asleep;
 mod code;
 mod copy;
 mod procfs;
 mod stop;
+mod tracer;
 
-use std::io;
+use std::time::Duration;
+use std::{io, thread};
 
 use unspool::{AddressSpace, End, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
 
-use self::copy::Plan;
+use self::copy::{Copied, Plan};
 use self::procfs::Maps;
 
-/// How often one thread is stopped. From a cgo call to its goroutine, each pointer takes one.
-const MAX_STOPS: usize = 8;
+/// How often one thread is copied. From a cgo call to its goroutine, each pointer takes one.
+const MAX_COPIES: usize = 10;
+/// During an exec a process has no threads that live, or seems to refuse. So does a thread that another
+/// tool is tracing for a moment. A failure is believed once it has been seen so often.
+const MAX_FAILURES: u32 = 6;
+/// The pause after the first failure. Each further one doubles it.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+/// How often to begin again because the process has run another program.
+const MAX_EXECS: u32 = 32;
 
 /// The call chain of each thread of a running process.
 ///
@@ -48,52 +58,114 @@ pub struct Thread {
     space: AddressSpace,
 }
 
+/// A thread whose stack is still to be found.
+struct Pending {
+    tid: u32,
+    plan: Plan,
+    /// Whether reading it as it sleeps has proved too little.
+    needs_stop: bool,
+    copies: usize,
+    failures: u32,
+}
+
+impl Pending {
+    /// `None` if the thread has ended.
+    fn copy(&mut self, maps: &Maps) -> io::Result<Option<Copied>> {
+        let is_traced = || procfs::status(self.tid, "TracerPid").is_some_and(|pid| pid != "0");
+        if !self.needs_stop
+            && !is_traced()
+            && let Some(copy) = asleep::copy(self.tid, &self.plan, maps)
+        {
+            return Ok(Some(copy));
+        }
+        self.needs_stop = true;
+        stop::copy_thread(self.tid, &self.plan, maps)
+    }
+}
+
 impl Process {
-    /// Stops each thread in turn with `ptrace`, and finds its call chain. The process runs on
-    /// whatever happens, even if this one is killed, and loses no signal. As under any debugger, a
-    /// few blocking calls such as `epoll_wait` return `EINTR`.
+    /// Finds the call chain of each thread in turn, and stops it with `ptrace` where that is needed. The
+    /// process runs on whatever happens, even if this one is killed, and loses no signal. In a thread
+    /// that has to be stopped, a few calls with a timeout, such as `epoll_wait`, return `EINTR`.
     ///
     /// # Errors
     ///
     /// `NotFound` if there is no such process, and `PermissionDenied` if it may not be traced. The
-    /// message says why, and what would allow it.
+    /// message says why, and what would allow it. `Interrupted` if it does nothing but exec.
     pub fn capture(pid: u32, binaries: &Binaries, unwinder: &mut Unwinder) -> io::Result<Self> {
-        let (pid, tids) = procfs::threads_of(pid)?;
+        let (mut pid, mut failures) = (pid, 0);
+        for _ in 0..MAX_EXECS {
+            let captured = procfs::threads_of(pid).and_then(|(leader, tids)| {
+                // An exec ends all other threads.
+                pid = leader;
+                Self::of_program(pid, &tids, binaries, unwinder)
+            });
+            match captured {
+                Ok(Some(process)) => return Ok(process),
+                Ok(None) => {}
+                Err(error)
+                    if failures + 1 == MAX_FAILURES || error.kind() == io::ErrorKind::TimedOut =>
+                {
+                    return Err(error);
+                }
+                Err(_) => {
+                    thread::sleep(FIRST_PAUSE * (1 << failures));
+                    failures += 1;
+                }
+            }
+        }
+        let error = io::Error::new(io::ErrorKind::Interrupted, "it keeps calling exec");
+        Err(procfs::of_process(pid, &error))
+    }
+
+    /// `None` if an exec or the exit came before the threads were copied.
+    fn of_program(
+        pid: u32,
+        tids: &[u32],
+        binaries: &Binaries,
+        unwinder: &mut Unwinder,
+    ) -> io::Result<Option<Self>> {
         let mut process = Self {
             pid,
             threads: Vec::new(),
             warnings: Vec::new(),
         };
-        let mut pending: Vec<_> = tids.iter().map(|&tid| (tid, Plan::default())).collect();
-        let (mut before, mut refusal) = (Maps::read(pid, &tids)?, None);
-        for _ in 0..MAX_STOPS {
-            let mut copies = Vec::new();
-            for (tid, plan) in std::mem::take(&mut pending) {
-                let comm = procfs::comm(tid);
-                match stop::copy_thread(tid, &plan, &before) {
-                    Ok(Some(copy)) => copies.push((tid, comm, plan, copy)),
-                    Ok(None) => {}
+        let mut before = Maps::read(pid, tids)?;
+        // Listed after the mappings, they are the threads of the program that has those.
+        let tids = &procfs::threads_of(pid)?.1;
+        let pending = tids.iter().map(|&tid| Pending {
+            tid,
+            plan: Plan::default(),
+            needs_stop: false,
+            copies: 0,
+            failures: 0,
+        });
+        let mut pending: Vec<_> = pending.collect();
+        while !pending.is_empty() {
+            let (mut copies, mut refused) = (Vec::new(), Vec::new());
+            for mut thread in pending.drain(..) {
+                let comm = procfs::comm(thread.tid);
+                match thread.copy(&before) {
+                    Ok(copy) => copies.extend(copy.map(|copy| (thread, comm, copy))),
                     Err(error) => {
-                        let error = procfs::explain(error, tid);
-                        process.warnings.push(format!("thread {tid}: {error}"));
-                        refusal.get_or_insert(error);
+                        let error = procfs::explain(error, thread.tid);
+                        refused.push((thread, error));
                     }
                 }
             }
-            // A process that has ended since can have changed nothing more.
-            let after = Maps::read(pid, &tids).unwrap_or_else(|_| before.clone());
+            let after = Maps::read(pid, tids).unwrap_or_else(|_| before.clone());
+            // These copies may be of another program than the mappings. Earlier ones stand.
+            if before.is_gone() {
+                return Ok(Some(process).filter(|process| !process.threads.is_empty()));
+            }
+            if copies.is_empty() && process.threads.is_empty() {
+                let error = refused.pop().map_or_else(procfs::ended, |(_, error)| error);
+                return Err(procfs::of_process(pid, &error));
+            }
             let (mut space, has_changed) = after.address_space(&before, binaries);
-            for (tid, comm, mut plan, copy) in copies {
+            for (mut thread, comm, copy) in copies {
                 let trace = code::unwind(unwinder, &mut space, &copy, after.tid, binaries);
-                let is_short = !matches!(trace.end(), End::Root | End::DepthLimit);
-                if is_short && !copy.is_asleep && (plan.extend(&copy, &after) || has_changed) {
-                    pending.push((tid, plan));
-                }
-                if copy.is_asleep {
-                    process.warnings.push(format!(
-                        "thread {tid}: it is asleep in the kernel and did not stop, so only its pc and sp are known"
-                    ));
-                }
+                let (tid, end) = (thread.tid, trace.end());
                 let space = space.clone();
                 process.add(Thread {
                     tid,
@@ -101,17 +173,35 @@ impl Process {
                     trace,
                     space,
                 });
+                thread.copies += 1;
+                if matches!(end, End::Root | End::DepthLimit) {
+                    continue;
+                }
+                let can_improve = thread.plan.extend(&copy, &after) || has_changed;
+                if thread.copies < MAX_COPIES && (can_improve || !thread.needs_stop) {
+                    thread.needs_stop |= !can_improve || thread.copies > MAX_COPIES / 2;
+                    pending.push(thread);
+                } else if copy.is_asleep {
+                    process.warnings.push(format!(
+                        "thread {tid}: it is asleep in the kernel and did not stop, so only its pc and sp are known"
+                    ));
+                }
             }
-            if pending.is_empty() {
-                break;
+            let mut pause = Duration::ZERO;
+            for (mut thread, error) in refused {
+                let (tid, is_passing) = (thread.tid, error.kind() != io::ErrorKind::TimedOut);
+                if is_passing && thread.failures + 1 < MAX_FAILURES {
+                    pause = pause.max(FIRST_PAUSE * (1 << thread.failures));
+                    thread.failures += 1;
+                    pending.push(thread);
+                } else {
+                    process.warnings.push(format!("thread {tid}: {error}"));
+                }
             }
+            thread::sleep(pause);
             before = after;
         }
-        match (process.threads.is_empty(), refusal) {
-            (false, _) => Ok(process),
-            (true, Some(error)) => Err(procfs::of_process(pid, &error)),
-            (true, None) => Err(procfs::of_process(pid, &procfs::ended())),
-        }
+        Ok(Some(process))
     }
 
     /// Adds a thread, or replaces the trace of its earlier stop.

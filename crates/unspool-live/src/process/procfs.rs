@@ -1,9 +1,10 @@
 //! What `/proc` says of a process, and why one may not be traced.
 
 use std::collections::HashSet;
-use std::fs;
+use std::fs::{self, File};
 use std::io::{Error, ErrorKind, Result};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use unspool::AddressSpace;
@@ -11,12 +12,23 @@ use unspool_elf::{Binaries, MapsEntry, parse_maps};
 
 /// The first word after `name:` in a thread's `status`.
 pub(super) fn status(tid: u32, name: &str) -> Option<String> {
+    statuses(tid, [name]).map(|[value]| value)
+}
+
+/// The same for several names, at one moment.
+pub(super) fn statuses<const N: usize>(tid: u32, names: [&str; N]) -> Option<[String; N]> {
     let text = fs::read(format!("/proc/{tid}/status")).ok()?;
     let text = String::from_utf8_lossy(&text);
-    let value = text
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
-    value.split_whitespace().next().map(str::to_owned)
+    let values = names.iter().filter_map(|name| {
+        let mut lines = text.lines();
+        let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        value.split_whitespace().next().map(str::to_owned)
+    });
+    values.collect::<Vec<_>>().try_into().ok()
+}
+
+pub(super) fn has_ended(tid: u32) -> bool {
+    matches!(status(tid, "State").as_deref(), None | Some("Z" | "X"))
 }
 
 pub(super) fn comm(tid: u32) -> Vec<u8> {
@@ -89,19 +101,24 @@ pub(super) struct Maps {
     pub tid: u32,
     /// By rising address.
     entries: Arc<[MapsEntry]>,
+    /// Its `mem` file, which stays with the memory that the process had when it was opened.
+    memory: Option<Arc<File>>,
 }
 
 impl Maps {
     pub fn read(pid: u32, tids: &[u32]) -> Result<Self> {
         for &tid in tids {
+            let memory = File::open(format!("/proc/{tid}/mem")).ok().map(Arc::new);
             match fs::read(format!("/proc/{tid}/maps")) {
                 Ok(text) if !text.is_empty() => {
                     return Ok(Self {
                         tid,
                         entries: parse_maps(&text).collect(),
+                        memory,
                     });
                 }
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                // The files of a thread that is ending belong to root.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied && !has_ended(tid) => {
                     return Err(of_process(pid, &explain(error, tid)));
                 }
                 _ => {}
@@ -110,15 +127,30 @@ impl Maps {
         Err(of_process(pid, &ended()))
     }
 
-    /// The mapping that holds an address.
+    /// Whether the memory that they describe is no more, after an exec or the exit. Then `mem_rw` in the
+    /// kernel gives no bytes, where it otherwise gives some or an error.
+    pub fn is_gone(&self) -> bool {
+        (self.memory.as_ref()).is_some_and(|memory| matches!(memory.read_at(&mut [0], 0), Ok(0)))
+    }
+
+    /// The mapping that holds an address, with the anonymous ones that follow it without a gap: `mlock` or
+    /// `madvise` on a part of a stack splits its mapping.
     pub fn range_at(&self, address: u64) -> Option<Range<u64>> {
         let next = self
             .entries
             .partition_point(|entry| entry.range().end <= address);
-        self.entries
-            .get(next)
-            .map(MapsEntry::range)
-            .filter(|range| range.contains(&address))
+        let (first, rest) = self.entries[next..].split_first()?;
+        let mut range = Some(first.range()).filter(|range| range.contains(&address))?;
+        for entry in rest {
+            // Of the kernel's own mappings, `[vvar]` follows the main stack.
+            let path = entry.identity().path();
+            let is_plain = !entry.identity().is_file() && !path.starts_with(b"[v");
+            if entry.range().start != range.end || !is_plain {
+                break;
+            }
+            range.end = entry.range().end;
+        }
+        Some(range)
     }
 
     /// The executable memory, without the files that have been mapped since `before`, and whether

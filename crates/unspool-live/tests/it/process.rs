@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, ErrorKind, Lines};
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, thread};
 
 use unspool::{End, Unwinder};
@@ -163,7 +165,7 @@ fn a_process_whose_first_thread_has_left_gives_the_others() {
 
 #[test]
 fn a_thread_that_cannot_be_stopped_is_read_as_it_sleeps() {
-    let (_turn, mut target) = (turn(), Target::start("vfork"));
+    let (_turn, mut target) = (turn(), Target::start("unstoppable"));
     for _ in 0..2 {
         let process = target.capture().unwrap();
         assert_eq!(process.threads().len(), 7);
@@ -194,4 +196,74 @@ fn a_refusal_names_its_cause() {
         "process 1073741824: there is no such process"
     );
     assert!(capture(std::process::id()).ends_with("cannot stop its own threads"));
+}
+
+#[test]
+fn a_caller_that_reaps_its_children_is_told_of_no_stop() {
+    let (_turn, mut target) = (turn(), Target::start(""));
+    let is_over = AtomicBool::new(false);
+    let reap = || {
+        let mut reports = 0;
+        while !is_over.load(Relaxed) {
+            // SAFETY: the status may be null.
+            let reported = unsafe { libc::waitpid(-1, std::ptr::null_mut(), libc::WNOHANG) };
+            reports += u32::from(reported > 0);
+        }
+        reports
+    };
+    let (counts, reports) = thread::scope(|scope| {
+        let reaper = scope.spawn(reap);
+        let counts: Vec<_> = (0..20)
+            .map(|_| target.capture().map(|it| it.threads().len()).ok())
+            .collect();
+        is_over.store(true, Relaxed);
+        (counts, reaper.join().unwrap())
+    });
+    assert_eq!((counts, reports), (vec![Some(6); 20], 0));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_wait_for_events_does_not_fail() {
+    let _turn = turn();
+    for mode in ["timed", "endless"] {
+        let mut target = Target::start(mode);
+        // Until the thread is in its call.
+        thread::sleep(std::time::Duration::from_millis(50));
+        let process = target.capture().unwrap();
+        let expected = (End::Root, format!("begin {mode} wait_for_events"));
+        assert_eq!(target.stacks(&process)[mode], expected);
+        thread::sleep(std::time::Duration::from_millis(50));
+        drop(target.child.stdin.take());
+        assert_eq!(target.lines.next().unwrap().unwrap(), "0", "{mode}");
+    }
+}
+
+#[test]
+fn a_stack_that_ran_into_its_guard_page_is_whole() {
+    let (_turn, mut target) = (turn(), Target::start("overflow"));
+    let process = target.capture().unwrap();
+    let (end, names) = &target.stacks(&process)["overflow"];
+    assert_eq!(*end, End::Root, "{names}");
+    assert!(
+        names.starts_with("begin overflow recurse recurse"),
+        "{names}"
+    );
+}
+
+#[test]
+fn a_process_that_keeps_calling_exec_gives_the_stacks_of_one_program() {
+    let (_turn, mut target) = (turn(), Target::start("exec"));
+    let mut captured = 0;
+    for _ in 0..30 {
+        match target.capture() {
+            Ok(process) => {
+                captured += 1;
+                let mut ends = process.threads().iter().map(|thread| thread.trace().end());
+                assert!(ends.all(|end| end != End::Unmapped), "{process:?}");
+            }
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Interrupted, "{error}"),
+        }
+    }
+    assert!(captured > 0);
 }

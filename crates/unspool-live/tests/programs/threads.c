@@ -1,7 +1,9 @@
 // A thread in each of the places that are hard to take a stack from. It prints a line when all are
-// there. At the end of its input it prints how many signals it sent itself and did not get.
+// there. At the end of its input it prints how many signals it sent itself and did not get, and how many
+// of its waits failed.
 //
-// With "traced" its parent traces it, with "headless" its first thread leaves, and "vfork" adds a thread.
+// With "traced" its parent traces it, with "headless" its first thread leaves, and with "exec" it keeps
+// starting again. The name of one of the later jobs adds that thread.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <semaphore.h>
@@ -9,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
@@ -59,7 +62,7 @@ KEEP void busy(void) {
     while (!sink) {
         long before = received;
         raise(SIGUSR2);
-        lost += received == before;
+        if (received == before) lost++;
         if (before % 64 == 0) usleep(50);
     }
 }
@@ -70,6 +73,40 @@ KEEP void unstoppable(void) {
     sink++;
 }
 
+KEEP void wait_for_events(int timeout) {
+    int poller = epoll_create1(0);
+    sem_post(&arrived);
+    while (!sink)
+        if (epoll_wait(poller, &(struct epoll_event){0}, 1, timeout) < 0) lost++;
+}
+KEEP void timed(void) { wait_for_events(1000000), sink++; }
+// Its frame can be left only by the frame pointer, which takes a stop to learn.
+KEEP void endless(void) {
+    volatile char pad[sink + 1];
+    pad[0] = 0, wait_for_events(-1), sink = pad[0];
+}
+
+KEEP long recurse(long depth) {
+    volatile long pad[4] = {depth};
+    return (sink ? 0 : recurse(depth + 1)) + pad[0];
+}
+// It runs into a guard page that the list of mappings does not show, if the kernel has those.
+KEEP void overflow(void) {
+    enum { GUARD_INSTALL = 102 };
+    sigaltstack(&(stack_t){.ss_sp = malloc(1 << 16), .ss_size = 1 << 16}, NULL);
+    sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_other_stack, .sa_flags = SA_ONSTACK}, NULL);
+    long page = getpagesize();
+    char *guard = (char *)(((long)__builtin_frame_address(0) & -page) - page - (page > 16384 ? 0 : 16384));
+    if (madvise(guard, page, GUARD_INSTALL)) mprotect(guard, page, PROT_NONE);
+    sink = recurse(0);
+}
+
+static void *again(void *program) {
+    usleep(4000);
+    execl(program, program, "exec", "quietly", NULL);
+    return NULL;
+}
+
 KEEP void finish(void) {
     sem_post(&arrived);
     while (getchar() != EOF) {}
@@ -78,7 +115,8 @@ KEEP void finish(void) {
 }
 
 static const struct job { const char *name; void (*run)(void); } jobs[] = {
-    {"deep", deep}, {"alternate", alternate}, {"generated", generated}, {"busy", busy}, {"finish", finish}, {"unstoppable", unstoppable},
+    {"deep", deep}, {"alternate", alternate}, {"generated", generated}, {"busy", busy}, {"finish", finish},
+    {"unstoppable", unstoppable}, {"timed", timed}, {"endless", endless}, {"overflow", overflow},
 };
 
 static void *begin(void *job) {
@@ -94,14 +132,16 @@ int main(int count, char **arguments) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, 8 << 20);
-    int threads = !strcmp(mode, "traced") ? ptrace(PTRACE_TRACEME, 0, 0, 0) : !strcmp(mode, "vfork") ? 6 : 5;
-    for (int i = 0; i < threads; i++) {
+    int threads = !strcmp(mode, "traced") ? ptrace(PTRACE_TRACEME, 0, 0, 0) : 5;
+    for (int i = 0; i < (int)(sizeof jobs / sizeof *jobs); i++) {
+        if (i >= threads && strcmp(mode, jobs[i].name)) continue;
         pthread_create(&(pthread_t){0}, &attributes, begin, (void *)&jobs[i]);
         sem_wait(&arrived);
     }
-    puts("ready");
+    if (count < 3) puts("ready");
     fflush(stdout);
     if (!strcmp(mode, "headless")) pthread_exit(NULL);
+    if (!strcmp(mode, "exec")) pthread_create(&(pthread_t){0}, NULL, again, arguments[0]);
     rest();
     return 0;
 }
