@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use unspool::{AddressSpace, Arch, Module, ModuleHandle, Part, Registers, Snapshot};
-use unspool_elf::{Binaries, ElfFile, ForeignFile, Search};
+use unspool_elf::{Binaries, BinaryFile, ElfFile, Search};
 use unspool_perf::{Recording, Session};
 
 use crate::layout::Layout;
@@ -17,7 +17,7 @@ pub struct Binary {
     pub name: String,
     file: Option<ElfFile>,
     debug_file: Option<ElfFile>,
-    pub(crate) foreign: Option<ForeignFile>,
+    pub(crate) foreign: Option<BinaryFile>,
     pub(crate) layout: Layout,
 }
 
@@ -38,7 +38,7 @@ impl Binary {
     }
 
     /// A PE or Mach-O file, which of the peers only framehop reads.
-    pub fn foreign(name: String, file: ForeignFile) -> Self {
+    pub fn foreign(name: String, file: BinaryFile) -> Self {
         Self {
             foreign: Some(file),
             ..Self::new(name, None, None)
@@ -52,7 +52,7 @@ impl Binary {
     /// Makes a module from the file's bytes. The headers are parsed again, so that nothing is left from an earlier load.
     pub(crate) fn load(&self, part: Part) -> Option<Module> {
         if let Some(file) = &self.foreign {
-            let mut files = ForeignFile::all_from_bytes(file.data().clone())
+            let mut files = BinaryFile::all_from_bytes(file.data().clone())
                 .ok()?
                 .into_iter();
             return files.find(|it| it.arch() == file.arch())?.module(part);
@@ -139,7 +139,7 @@ impl Workload {
         for (slot, handle) in workload.binaries.iter_mut().zip(&handles) {
             if let Some(binary) = recording.session().binaries().by_handle(handle) {
                 let name = String::from_utf8_lossy(binary.identity().path()).into_owned();
-                *slot = match binary.foreign_file() {
+                *slot = match binary.contents().filter(|it| it.as_elf().is_none()) {
                     Some(file) => Binary::foreign(name, file.clone()),
                     None => Binary::new(name, binary.file().cloned(), binary.debug_file().cloned()),
                 };

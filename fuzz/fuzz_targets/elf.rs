@@ -4,20 +4,22 @@
 #![no_main]
 
 use unspool::{AddressSpace, Options, Registers, RuleTable, Snapshot, Unwinder};
-use unspool_elf::ElfFile;
+use unspool_elf::{BinaryFile, ElfFile};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(file) = ElfFile::from_bytes(bytes.to_vec()) else {
         return;
     };
-    for symbol in file.symbols().take(64) {
-        assert_eq!(file.symbol(symbol.index()).unwrap().name(), symbol.name());
-    }
-    for symbol in file.dynamic_symbols().take(64) {
-        assert_eq!(
-            file.dynamic_symbol(symbol.index()).unwrap().name(),
-            symbol.name()
-        );
+    let binary = BinaryFile::from(file.clone());
+    for symbol in file
+        .symbols()
+        .take(32)
+        .chain(file.dynamic_symbols().take(32))
+    {
+        let address = symbol.module_address().wrapping_add(1);
+        if let Some(found) = binary.symbol_at(address, unspool_symbols::demangle) {
+            assert!(found.offset() <= address && !found.name().contains(&0));
+        }
     }
     assert!(file.imports().all(|import| !import.name().contains(&0)));
     let (Some(arch), Some(module)) = (file.arch(), file.module()) else {

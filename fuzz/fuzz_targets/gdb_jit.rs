@@ -1,12 +1,7 @@
 //! Any changes to a list of GDB's JIT interface and to the object on it: each piece holds its address.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../crates/unspool-elf/tests/it/image.rs"]
-mod image;
-#[allow(dead_code)]
-#[path = "../../crates/unspool-elf/tests/it/registered.rs"]
-mod registered;
+use unspool_builders::gdb_jit as registered;
 
 libfuzzer_sys::fuzz_target!(|changes: Vec<(u16, u8)>| {
     let mut memory = registered::memory();

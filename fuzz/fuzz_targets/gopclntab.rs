@@ -2,12 +2,8 @@
 //! within their functions, and the fast and plain walks agree.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../crates/unspool-elf/tests/it/image.rs"]
-mod image;
-
-use image::{Image, PT_LOAD, PT_NOTE, READ_WRITE, note};
 use unspool::{AddressSpace, Arch, Module, Options, Registers, Snapshot, Unwinder};
+use unspool_builders::elf::{Image, PT_LOAD, PT_NOTE, READ_WRITE, note};
 use unspool_synthetic::{GO_FORMS, GO_TREE, GoSpec, go_table};
 
 /// The words of `moduledata`, and then the table.
@@ -46,7 +42,6 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u16, u8)>)| {
     let Some(program) = file.go_program() else {
         return assert!(!changes.is_empty());
     };
-    program.gofunc();
     let table = program.table().clone();
     let starts = table.functions().take(8).map(|it| it.range().start);
     let addresses: Vec<u64> = starts.flat_map(|at| [at, at.wrapping_add(0x20)]).collect();
@@ -55,7 +50,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u16, u8)>)| {
             continue;
         };
         assert!(function.range().contains(&address) && !function.name().contains(&0));
-        function.position(address);
+        program.calls_at(address).count();
         function.inlined_tree(0);
         table.inlined_call(bytes, function.inlined_at(address).unwrap_or(0));
     }

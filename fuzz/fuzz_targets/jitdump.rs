@@ -1,9 +1,7 @@
 //! Any bytes as a jitdump and as a perf map: a file that grows gives what the whole one does.
 #![no_main]
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../crates/unspool-perf/tests/it/build/mod.rs"]
-mod build;
+use unspool_builders::perf as build;
 
 use build::{Attr, BASE, Jitdump, P, Spec, WithData};
 use unspool::{Arch, End};

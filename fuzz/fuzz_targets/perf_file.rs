@@ -4,34 +4,19 @@
 //! changes to a small recording.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../crates/unspool-cli/src/input/archive.rs"]
-mod archive;
-#[allow(dead_code, unused_imports)]
-#[path = "../../crates/unspool-perf/tests/it/build/mod.rs"]
-mod build;
-#[allow(dead_code)]
-#[path = "../../crates/unspool-cli/src/input/packed.rs"]
-mod packed;
-
-mod output {
-    pub fn warn(_: impl std::fmt::Display) {}
-}
-
 use std::fs;
-use std::io::Read;
+use std::io::{Cursor, Read};
+
+use unspool_builders::perf as build;
+use unspool_perf::packed;
 
 /// Keeps a run short when a few bytes unpack to gigabytes.
 const MAX_UNPACKED: u64 = 1 << 20;
 
 /// What a compressed stream holds is taken for a recording, and for an archive of binaries.
 fn check_packed(bytes: &[u8]) {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, mut contents) = (folder.path().join("input"), Vec::new());
-    fs::write(&path, bytes).unwrap();
-    let Some(stream) = packed::open(&path, "input").unwrap() else {
-        return;
-    };
+    let (stream, mut contents) = (Box::new(Cursor::new(bytes.to_vec())), Vec::new());
+    let (stream, _) = packed::decompress(stream, drop).unwrap();
     // Damage ends the stream, and is no error.
     stream
         .take(MAX_UNPACKED)
@@ -39,12 +24,15 @@ fn check_packed(bytes: &[u8]) {
         .unwrap();
     build::check_recording(&contents);
 
-    fs::write(&path, contents).unwrap();
-    let _ = archive::unpack(&path, &folder.path().join("unpacked"));
+    let folder = tempfile::tempdir().unwrap();
+    let _ = packed::unpack(
+        Box::new(Cursor::new(contents)),
+        &folder.path().join("unpacked"),
+    );
     let mut entries = fs::read_dir(&folder)
         .unwrap()
         .map(|it| it.unwrap().file_name());
-    assert!(entries.all(|name| name == "input" || name == "unpacked"));
+    assert!(entries.all(|name| name == "unpacked"));
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| match bytes {

@@ -2,9 +2,41 @@
 //! same result with CRLF line ends and blank lines as without.
 #![no_main]
 
+use std::fs;
+use std::sync::LazyLock;
+
 use libfuzzer_sys::fuzz_target;
-use unspool_elf::parse_maps;
-use unspool_symbols::{JitMap, Kallsyms, demangle};
+use unspool::Arch;
+use unspool_builders::perf::{Attr, feed, session};
+use unspool_elf::{Search, parse_maps};
+use unspool_perf::Kernel;
+use unspool_symbols::{Symbolizer, demangle};
+
+static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
+
+/// A recorded kernel whose `_text` lay at 0x1000.
+static KERNEL: LazyLock<Kernel> = LazyLock::new(|| {
+    let event = Attr::dwarf();
+    let mut session = session(Arch::X86_64, &event);
+    let mapping = event.kernel_mmap([0x1000, 0x1000, 0x1000], "[kernel.kallsyms]_text");
+    feed(&mut session, &[mapping]);
+    assert!(session.kernel().reference_symbol().is_some());
+    session.kernel().clone()
+});
+
+/// A symbolizer for which this text is both the perf map of `pid` and the kernel's symbols.
+fn reader(pid: u32, text: &[u8]) -> Symbolizer {
+    let path = FOLDER.path().join(format!("perf-{pid}.map"));
+    // A file system may write a file out at once if it is truncated and filled again.
+    fs::remove_file(&path).ok();
+    fs::write(&path, text).unwrap();
+    (Symbolizer::new().with_search(Search::new().copy_files(true)))
+        .with_jit_folders([FOLDER.path().to_owned()])
+        .with_kallsyms(path)
+}
+
+/// No process has these ids.
+const PIDS: [u32; 3] = [1 << 30, 2 << 30, 3 << 30];
 
 fuzz_target!(|data: &[u8]| {
     let lines = || data.split(|&byte| byte == b'\n');
@@ -19,8 +51,8 @@ fuzz_target!(|data: &[u8]| {
         .take(32)
         .flat_map(|at| [at.wrapping_sub(1), at, at.wrapping_add(1)]);
 
-    let maps = [&plain, &spaced].map(|text| JitMap::parse(text.to_vec()));
-    let kernels = [&plain, &spaced].map(|text| Kallsyms::parse(text.to_vec()));
+    let mut readers =
+        [(PIDS[0], &plain), (PIDS[1], &spaced)].map(|(pid, text)| (pid, reader(pid, text)));
     // Many copies of each line make a file large enough to be searched in place. That is slow, so few inputs do it.
     let size = if data.len().is_multiple_of(11) {
         140 << 10
@@ -29,17 +61,22 @@ fuzz_target!(|data: &[u8]| {
     };
     let copies = size / data.len().max(1) + 1;
     let large = lines().map(|line| [line, b"\n"].concat().repeat(copies));
-    let mut large = Kallsyms::parse(large.collect::<Vec<_>>().concat());
-    let _ = large.relocate("_text", 0x1000);
+    let mut large = reader(PIDS[2], &large.collect::<Vec<_>>().concat());
+    large.kernel_functions(&KERNEL);
 
     for address in addresses {
-        assert_eq!(maps[0].lookup(address), maps[1].lookup(address));
-        if spaced.len() < 128 << 10 {
-            assert_eq!(kernels[0].lookup(address), kernels[1].lookup(address));
-        }
-        if let Some(symbol) = large.lookup(address) {
-            assert!(!symbol.name().contains(&b'\n'));
-        }
+        let [ours, theirs] = readers.each_mut().map(|(pid, reader)| {
+            let generated = reader.in_generated(*pid, address);
+            let kernel = (spaced.len() < 128 << 10).then(|| reader.in_kernel(address));
+            (
+                generated.function().clone(),
+                generated.symbol_offset(),
+                kernel,
+            )
+        });
+        assert_eq!(ours, theirs);
+        let found = large.in_kernel(address);
+        assert!(!found.function().name().unwrap_or_default().contains('\n'));
     }
     assert_eq!(parse_maps(&plain).count(), parse_maps(&spaced).count());
     for name in lines() {

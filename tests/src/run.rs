@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use serde::{Deserialize, Serialize};
-use unspool_elf::ForeignFile;
+use unspool_elf::BinaryFile;
 
 /// One execution of a program.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -62,9 +62,12 @@ pub enum Backing {
 
 impl Backing {
     /// The PE or Mach-O file that it is, if any.
-    pub fn foreign_file(&self) -> Option<ForeignFile> {
+    pub fn foreign_file(&self) -> Option<BinaryFile> {
         match self {
-            Self::Image(image) => ForeignFile::all_from_bytes(image.clone()).ok()?.pop(),
+            Self::Image(image) => {
+                let file = BinaryFile::all_from_bytes(image.clone()).ok()?.pop();
+                file.filter(|file| file.as_elf().is_none())
+            }
             _ => None,
         }
     }

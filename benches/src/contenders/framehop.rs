@@ -8,7 +8,7 @@ use framehop::x86_64::{Reg, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, Module, ModuleSectionInfo, Unwinder};
 use object::{Object, ObjectSection, ObjectSegment};
 use unspool::{Arch, Registers};
-use unspool_elf::ForeignFile;
+use unspool_elf::BinaryFile;
 
 use super::{Contender, MAX_DEPTH};
 use crate::layout::{Layout, Piece};
@@ -111,14 +111,16 @@ fn module<'a>(workload: &'a Workload, mapping: &Mapping) -> Option<Module<&'a [u
 
 fn foreign_module<'a>(
     name: &str,
-    file: &'a ForeignFile,
+    file: &'a BinaryFile,
     mapping: &Mapping,
 ) -> Option<Module<&'a [u8]>> {
-    let base = file.image_base();
+    let object = object::File::parse(&**file.data()).ok()?;
+    // A Mach-O file loads its header, and a PE file states where that goes.
+    let base = (file.module_address_of(0)).unwrap_or(object.relative_address_base());
     // A mapping may begin with the header, which is in no section.
     let start = file.module_address_of(mapping.file_offset).unwrap_or(base);
     let load_address = mapping.range.start.wrapping_sub(start - base);
-    let sections = Sections(object::File::parse(&**file.data()).ok()?, base);
+    let sections = Sections(object, base);
     Some(Module::new(
         name.into(),
         mapping.range.clone(),

@@ -122,7 +122,7 @@ pub unsafe extern "C" fn unspool_symbolize_frame(
                 )
             })?;
             let address = frame.lookup_address();
-            Ok(symbolizer.at_location(&sample.locate(address), sample.kernel(), address, 0))
+            Ok(symbolizer.at_location(&sample.locate(address), sample.kernel(), address))
         })
     }
 }

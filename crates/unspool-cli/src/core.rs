@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
-use unspool_elf::{CoreDump, ElfFile, map_or_read};
+use unspool_elf::{CoreDump, ElfFile};
 
 use crate::input::packed;
 use crate::output::{report_problems, warn};
@@ -81,7 +81,7 @@ impl Core {
             return Ok(parse(ElfFile::open(&self.file)?)?);
         };
         seekable_copy(stream)
-            .and_then(|copy| Ok(parse(ElfFile::from_bytes(map_or_read(&copy)?)?)?))
+            .and_then(|copy| Ok(parse(ElfFile::from_file(&copy)?)?))
             .with_context(|| self.name())
     }
 }
@@ -106,6 +106,5 @@ fn seekable_copy(mut pipe: impl Read) -> Result<File> {
         }
     }
     copy.set_len(size).context(UNWRITTEN)?;
-    copy.rewind()?;
     Ok(copy)
 }

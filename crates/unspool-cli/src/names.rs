@@ -6,8 +6,8 @@ use std::path::Path;
 use clap::Args;
 use unspool::{AddressSpace, Frame, Method, Part};
 use unspool_elf::{Binaries, Binary};
-use unspool_perf::{Kernel, Location, Region};
-use unspool_symbols::{Kallsyms, Names, Symbolizer};
+use unspool_perf::{Kernel, Location, Region, SampleChecker};
+use unspool_symbols::{Names, Symbolizer};
 
 use crate::input::Lookup;
 use crate::output::warn;
@@ -187,9 +187,8 @@ impl Namer {
         if self.detail == Detail::Nothing && !may_be_inlined {
             return Site::new(location.dso(), location.dso_offset().wrapping_add(shift));
         }
-        let names = self
-            .symbolizer
-            .at_location(location, kernel, address, shift);
+        let (location, address) = (location.advanced(shift), address.wrapping_add(shift));
+        let names = self.symbolizer.at_location(&location, kernel, address);
         let site = self.printable(&names);
         match location.region() {
             Region::Binary(binary) => self.name_by_start(site, binary),
@@ -237,10 +236,16 @@ impl Namer {
         self.printable(&names)
     }
 
-    pub fn kallsyms(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
-        self.symbolizer.kallsyms_of(kernel);
+    /// A checker of calls, in the kernel too if the recording has its code.
+    pub fn checker(&mut self, kernel: &Kernel) -> SampleChecker {
+        let mut calls = SampleChecker::new();
+        if let Some(kcore) = kernel.kcore()
+            && let Some(functions) = self.symbolizer.kernel_functions(kernel)
+        {
+            calls.set_kernel(kcore, functions);
+        }
         self.symbolizer.take_warnings().into_iter().for_each(warn);
-        self.symbolizer.kallsyms_of(kernel)
+        calls
     }
 
     fn printable(&mut self, names: &Names) -> Site {

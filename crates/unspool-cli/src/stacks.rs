@@ -1,12 +1,13 @@
 //! What `script` and the reports share: which samples to take, and each one's named frames.
 
+use std::convert::Infallible;
 use std::hash::BuildHasher;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use unspool::{CodeAddress, End, Frame, Method};
+use unspool::{End, Frame};
 use unspool_perf::{Location, Recording, Region, Sample, SampleChecker};
 
 use crate::input::Input;
@@ -72,7 +73,7 @@ impl StackOptions {
             selection: self.select.of(&self.input, &recording)?,
             filter: self.frames.clone(),
             matches: HashMap::default(),
-            calls: self.tail_calls.then(|| calls_of(&recording, &mut namer)),
+            calls: (self.tail_calls).then(|| namer.checker(recording.session().kernel()).into()),
             namer,
             sites: HashMap::default(),
             bytes: 0,
@@ -108,18 +109,6 @@ impl StackOptions {
     }
 }
 
-/// A checker of calls, in the kernel too if the recording has its code.
-pub fn calls_of(recording: &Recording, namer: &mut Namer) -> SampleChecker {
-    let (mut calls, kernel) = (SampleChecker::new(), recording.session().kernel());
-    if let Some((kcore, symbols)) = kernel
-        .kcore()
-        .and_then(|kcore| Some((kcore, namer.kallsyms(kernel)?)))
-    {
-        calls.set_kernel(kcore, symbols.functions());
-    }
-    calls
-}
-
 /// One frame as it is shown.
 #[derive(Clone, Copy)]
 pub struct Shown {
@@ -133,13 +122,6 @@ impl Shown {
         Self {
             frame,
             is_tail_caller: false,
-        }
-    }
-
-    fn tail_caller(frame: Frame) -> Self {
-        Self {
-            frame,
-            is_tail_caller: true,
         }
     }
 }
@@ -156,7 +138,7 @@ pub trait Format {
 /// Names each distinct address once, however many samples and processes have it.
 pub struct Stacks<T> {
     namer: Namer,
-    calls: Option<SampleChecker>,
+    calls: Option<Box<SampleChecker>>,
     selection: Selection,
     filter: FrameFilter,
     matches: HashMap<(u64, u64), Matches>,
@@ -179,21 +161,18 @@ impl<T: Copy> Stacks<T> {
             self.matches.clear();
         }
         let mut stack = Matches::default();
-        for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
-            let left = self.tail_caller(sample, depth);
-            for (frame, location) in left.into_iter().chain([(frame, location)]) {
-                let judge = || {
-                    self.filter
-                        .matches(&self.namer.frame(&frame, &location, sample.kernel()))
-                };
+        let Ok(()) =
+            self.each_frame::<Infallible>(sample, |this, Shown { frame, .. }, location| {
+                let judge =
+                    || (this.filter).matches(&this.namer.frame(&frame, location, sample.kernel()));
                 stack.add(
-                    *self
+                    *this
                         .matches
-                        .entry(key(&frame, &location))
+                        .entry(key(&frame, location))
                         .or_insert_with(judge),
                 );
-            }
-        }
+                Ok(())
+            });
         self.filter.takes(stack)
     }
 
@@ -201,27 +180,39 @@ impl<T: Copy> Stacks<T> {
     #[inline]
     pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) -> Result<()> {
         self.bytes = 0;
-        for (depth, (frame, location)) in sample.locations().take(self.max_stack).enumerate() {
-            if let Some((frame, location)) = self.tail_caller(sample, depth) {
-                self.show(sample, Shown::tail_caller(frame), &location, format)?;
-            }
-            self.show(sample, Shown::on_stack(frame), &location, format)?;
-        }
-        Ok(())
+        self.each_frame(sample, |this, shown, location| {
+            this.show(sample, shown, location, format)
+        })
     }
 
-    /// With `--tail-calls`, the function that the frame at this depth called and a tail call left.
+    /// Visits the frames within `--max-stack`, and with `--tail-calls` the functions that those left.
     #[inline]
-    fn tail_caller<'a>(
+    fn each_frame<E>(
         &mut self,
-        sample: &Sample<'a>,
-        depth: usize,
-    ) -> Option<(Frame, Location<'a>)> {
-        let start = self.calls.as_mut()?.check(sample, depth)?.tail_caller()?;
-        Some((
-            Frame::new(CodeAddress::Exact(start), Method::Code),
-            sample.locate(start),
-        ))
+        sample: &Sample<'_>,
+        mut visit: impl FnMut(&mut Self, Shown, &Location<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let max_stack = self.max_stack;
+        let Some(mut calls) = self.calls.take() else {
+            let mut frames = sample.locations().take(max_stack);
+            return frames.try_for_each(|(frame, at)| visit(self, Shown::on_stack(frame), &at));
+        };
+        let frames = calls.with_tail_callers(sample);
+        let visited = frames
+            .take_while(|it| it.depth < max_stack)
+            .try_for_each(|it| {
+                let (frame, is_tail_caller) = (it.frame, it.is_tail_caller);
+                visit(
+                    self,
+                    Shown {
+                        frame,
+                        is_tail_caller,
+                    },
+                    &it.location,
+                )
+            });
+        self.calls = Some(calls);
+        visited
     }
 
     /// Why the frames that are shown go no further.

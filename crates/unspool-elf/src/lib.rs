@@ -1,4 +1,5 @@
-//! ELF files as [`unspool`] modules: loading them, finding the right one, and reading core dumps.
+//! Binaries as [`unspool`] modules: reading ELF, PE and Mach-O files, finding the one that a process
+//! mapped, and reading core dumps.
 //!
 //! A profiler describes each mapped file with an [`Identity`], and maps the handle of the
 //! [`Binary`] that it gets back. Nothing is opened until a walk wants it.
@@ -26,59 +27,46 @@
 //! | Name | Counted from | Leads to the next by |
 //! |---|---|---|
 //! | runtime address | the start of a process's memory | [`Binaries::locate`] |
-//! | file offset | the start of the file | [`ElfFile::module_address_of`] |
+//! | file offset | the start of the file | [`Binary::module_address_of`] |
 //! | module address | where the linker put it, as symbols are | |
 //!
 //! # Features
 //!
 //! - `debugdata` (default): the compressed symbols of `.gnu_debugdata`.
 //! - `debuginfod`: downloads from debuginfod servers. Without it there is no network code.
-//! - `foreign` (default): PE and Mach-O files, as Wine and .NET map them. Without it no [`ForeignFile`]
-//!   is found.
+//! - `foreign` (default): PE and Mach-O files, as Wine and .NET map them.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+// In layers: each uses only those above it.
+mod files;
+
+mod identity;
+
+mod find;
 
 mod binaries;
-mod build_id;
+
+mod process;
+
 mod dump;
-mod error;
-mod file;
-mod find;
-mod fit;
-mod foreign;
-mod identity;
-#[cfg(target_os = "linux")]
-mod live;
-mod maps;
-mod open;
-mod problem;
-mod running;
-mod saved;
-mod wine;
 
-pub use binaries::{Binaries, Binary};
-pub use build_id::BuildId;
-pub use dump::{CoreDump, DumpWarning, Thread};
-pub use error::Error;
-pub use file::{Binding, ElfFile, ElfSymbol, SymbolKind};
-pub use find::{Attempt, Finder, Search};
-pub use foreign::ForeignFile;
-pub use identity::Identity;
-#[cfg(target_os = "linux")]
-pub use live::{ThreadStack, interrupted_registers};
-pub use maps::{MapsEntry, parse_maps};
-pub use problem::Problem;
-
-// Hidden items, here and on the types above, serve the other unspool crates, which ask for this
-// exact version. They are no part of the API.
-#[cfg(target_os = "linux")]
-#[doc(hidden)]
-pub use live::traced_registers;
-#[doc(hidden)]
-pub use {
-    file::{GoProgram, Import},
-    find::Link,
-    find::perf_map_of_process,
-    maps::line_end,
-    open::{map_or_read, open_regular},
-    running::{kernel_build_id, kernel_release},
-    wine::ImageHeaders,
+pub use binaries::{Binaries, Binary, ContentsId, Problem};
+pub use dump::{CoreDump, Thread};
+pub use files::elf::{Binding, ElfFile, ElfSymbol, GoProgram, Import, SymbolKind};
+pub use files::{BinaryFile, BuildId, Demangle, Error, Symbol, printable};
+pub use find::{Attempt, Finder, Link, Search};
+pub use identity::{
+    Backing, Identity, MapsEntry, PerfMapEntry, kernel_build_id, kernel_release, parse_maps,
+    perf_map_of_process,
 };
+pub use process::ImageHeaders;
+#[cfg(target_os = "linux")]
+pub use process::{interrupted_registers, traced_registers};
+
+/// Plumbing for the other unspool crates, which ask for this exact version. It is no part of the API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::files::open::open_regular;
+    pub use crate::files::text::{hex_field, line_end};
+}

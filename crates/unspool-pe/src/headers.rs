@@ -188,3 +188,9 @@ pub(crate) fn invalid(why: impl Into<String>) -> io::Error {
 fn damaged(error: object::Error) -> io::Error {
     invalid(format!("damaged or cut short ({error})"))
 }
+
+/// The string that `text` begins with, cut to `limit`.
+pub(crate) fn until_nul(text: &[u8], limit: usize) -> &[u8] {
+    let mut parts = text[..text.len().min(limit)].split(|&byte| byte == 0);
+    parts.next().unwrap_or_default()
+}

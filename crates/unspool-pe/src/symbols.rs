@@ -12,7 +12,7 @@ use object::read::coff::{Symbol as _, SymbolTable};
 use object::read::pe::ExportTable;
 use unspool::{Arch, Bytes, Function, Role};
 
-use crate::headers::Headers;
+use crate::headers::{Headers, until_nul};
 
 /// How much of a name is read.
 const MAX_NAME: usize = 64 << 10;
@@ -69,11 +69,6 @@ impl fmt::Debug for Symbol {
             self.range
         )
     }
-}
-
-pub(crate) fn until_nul(text: &[u8], limit: usize) -> &[u8] {
-    let mut parts = text[..text.len().min(limit)].split(|&byte| byte == 0);
-    parts.next().unwrap_or_default()
 }
 
 pub(crate) fn exports_a_root(headers: &Headers) -> bool {

@@ -40,10 +40,12 @@
 //! - `file` (default): [`Recording`], which reads and writes `perf.data`.
 //! - `zstd` (default): recordings made with `perf record -z`.
 //! - `code-analysis` (default): unwinding by the machine code where there is no CFI, and `Audit`.
+//! - `packed`: the module `packed`, for files that are compressed as a whole and for `perf archive`.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(feature = "code-analysis")]
 mod audit;
-mod detached;
 mod error;
 mod event;
 mod event_name;
@@ -52,6 +54,8 @@ mod file;
 mod jit;
 mod location;
 mod machine;
+#[cfg(feature = "packed")]
+pub mod packed;
 mod sample;
 mod session;
 mod state;
@@ -60,14 +64,13 @@ mod warning;
 mod wire;
 
 #[cfg(feature = "code-analysis")]
-pub use audit::{Audit, CodePlace, Mismatch, SampleChecker, SnapshotSize};
-pub use detached::DetachedSample;
+pub use audit::{Audit, ChainFrame, CodePlace, Mismatch, SampleChecker, SnapshotSize};
 pub use error::Error;
 pub use event::Event;
 #[cfg(feature = "file")]
 pub use file::Recording;
 pub use location::{Location, Region};
-pub use sample::Sample;
+pub use sample::{DetachedSample, Sample};
 pub use session::Session;
 pub use state::kernel::Kernel;
 pub use walker::Walker;

@@ -52,6 +52,15 @@ impl<'a> Location<'a> {
         }
     }
 
+    /// The location so many bytes further on in the same mapping, as from a frame's
+    /// [lookup address](unspool::Frame::lookup_address) to its return address.
+    #[inline]
+    #[must_use]
+    pub fn advanced(self, bytes: u64) -> Self {
+        let offset = self.offset.wrapping_add(bytes);
+        Self { offset, ..self }
+    }
+
     /// The kind of code.
     #[inline]
     pub fn region(&self) -> Region<'a> {

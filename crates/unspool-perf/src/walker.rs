@@ -7,7 +7,7 @@ use std::fmt;
 use unspool::{Options, Stitcher, Unwinder};
 use unspool_elf::Binaries;
 
-use crate::session::Stack;
+use crate::sample::Stack;
 use crate::state::image::Image;
 use crate::{DetachedSample, Sample};
 

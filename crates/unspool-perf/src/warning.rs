@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use unspool_elf::printable;
+
 /// Counts over the records so far.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
@@ -138,7 +140,7 @@ impl fmt::Display for Warning {
             Self::UnsupportedArch { name } => write!(
                 f,
                 "cannot unwind {}: its samples have only their kernel frames and their sampled frame",
-                name.escape_debug()
+                printable(name.as_bytes())
             ),
             Self::UnknownArch => f.write_str(
                 "neither the recording nor its binaries tell the architecture; give it (--arch) to unwind user stacks",
@@ -146,7 +148,7 @@ impl fmt::Display for Warning {
             Self::Replaced { path } => write!(
                 f,
                 "{} was replaced during the recording, so its earlier stacks may be wrong; record with --buildid-mmap",
-                path.escape_debug()
+                printable(path.as_bytes())
             ),
             Self::SleepsUnended { count } => write!(
                 f,
@@ -155,13 +157,13 @@ impl fmt::Display for Warning {
             Self::Jitdump { path, reason } => write!(
                 f,
                 "{}: {}; some generated code has no names and needs frame pointers",
-                path.escape_debug(),
-                reason.escape_debug()
+                printable(path.as_bytes()),
+                printable(reason.as_bytes())
             ),
             Self::JitdumpClock { path } => write!(
                 f,
                 "{}: its clock is not the recording's, so code at reused addresses is left out; record with -k 1",
-                path.escape_debug()
+                printable(path.as_bytes())
             ),
             Self::ThreadsForgotten { count } => write!(
                 f,

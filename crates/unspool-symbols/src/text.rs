@@ -4,10 +4,13 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use unspool::Bytes;
+use unspool_elf::Search;
+use unspool_elf::internal::{line_end, open_regular};
 
-/// The contents of a file of at most `limit` bytes. Mapping suits one of which little is read.
-pub(crate) fn load(path: &Path, limit: u64, may_map: bool) -> io::Result<Bytes> {
-    let file = unspool_elf::open_regular(path)?;
+/// The contents of a file of at most `limit` bytes. With a `search` it is mapped as that maps
+/// binaries, which suits a file of which little is read.
+pub(crate) fn load(path: &Path, limit: u64, search: Option<&Search>) -> io::Result<Bytes> {
+    let file = open_regular(path)?;
     let size = file.metadata()?.len();
     if size > limit {
         return Err(io::Error::new(
@@ -16,8 +19,8 @@ pub(crate) fn load(path: &Path, limit: u64, may_map: bool) -> io::Result<Bytes> 
         ));
     }
     // A file under `/proc` has no size.
-    let text = if may_map && size > 0 {
-        unspool_elf::map_or_read(&file)?
+    let text = if let Some(search) = search.filter(|_| size > 0) {
+        search.read(&file)?
     } else {
         let mut text = Vec::new();
         text.try_reserve_exact(size as usize)?;
@@ -35,7 +38,7 @@ pub(crate) fn load(path: &Path, limit: u64, may_map: bool) -> io::Result<Bytes> 
 
 /// The same text, with LF in place of CR if that is what ends its lines.
 pub(crate) fn with_line_feeds(text: Bytes) -> Bytes {
-    if unspool_elf::line_end(&text) == b'\n' {
+    if line_end(&text) == b'\n' {
         return text;
     }
     let swap = |&byte| if byte == b'\r' { b'\n' } else { byte };
@@ -60,20 +63,20 @@ pub(crate) fn lines(text: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
     })
 }
 
-/// Splits off a leading hexadecimal number, with or without `0x`, and trims the rest.
-pub(crate) fn hex_field(line: &[u8]) -> Option<(u64, &[u8])> {
-    let line = line
-        .strip_prefix("\u{feff}".as_bytes())
-        .unwrap_or(line)
-        .trim_ascii();
-    let line = line
-        .strip_prefix(b"0x")
-        .or_else(|| line.strip_prefix(b"0X"))
-        .unwrap_or(line);
-    let (digits, rest) = line.split_at(memchr::memchr2(b' ', b'\t', line)?);
+#[cfg(test)]
+pub(crate) mod testing {
+    pub fn seeded() -> proptest::test_runner::Config {
+        proptest::test_runner::Config {
+            cases: 24,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        }
+    }
 
-    Some((
-        u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?,
-        rest.trim_ascii_start(),
-    ))
+    pub fn text(symbol: Option<unspool_elf::Symbol<'_>>) -> Option<String> {
+        let name =
+            |symbol: unspool_elf::Symbol<'_>| String::from_utf8_lossy(symbol.name()).into_owned();
+        symbol.map(|symbol| format!("{}+{}", name(symbol), symbol.offset()))
+    }
 }

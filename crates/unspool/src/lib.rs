@@ -82,7 +82,6 @@ pub use cursor::Cursor;
 pub use module::{AddressSpace, GeneratedCode, Mapping, Module, ModuleBuilder, ModuleHandle, Part};
 pub use options::Options;
 pub use rule::{CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
-#[doc(hidden)]
 pub use sources::go::{GoFunction, GoTable};
 pub use sources::{CallingConvention, Function, Role};
 pub use stitch::Stitcher;

@@ -1,8 +1,6 @@
 //! Core dumps made of stepped states give the true stack, on every architecture.
 
-#[allow(dead_code)]
-#[path = "../../../crates/unspool-elf/tests/it/image.rs"]
-mod image;
+use unspool_builders::elf as image;
 
 use image::{Image, PT_LOAD, PT_NOTE, READ_EXECUTE, READ_WRITE, note};
 use unspool::{Arch, Unwinder};

@@ -16,7 +16,6 @@ use crate::names::{Detail, NameOptions, Namer};
 use crate::output::{print, report_problems, warn};
 use crate::progress::Progress;
 use crate::select::{Select, Selection};
-use crate::stacks::calls_of;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,7 +51,7 @@ impl Check {
             &self.input.lookup,
             recording.kallsyms_path(),
         );
-        let mut calls = calls_of(&recording, &mut namer);
+        let mut calls = namer.checker(recording.session().kernel());
         let mut selection = self.select.of(&self.input, &recording)?;
         if let Some(time) = &self.sample {
             return explain::run(

@@ -46,13 +46,12 @@ pub fn folder(archive: &Path) -> Option<&'static Path> {
 }
 
 /// Unpacks a tar archive, which may be compressed.
-pub fn unpack(archive: &Path, folder: &Path) -> Result<()> {
+fn unpack(archive: &Path, folder: &Path) -> Result<()> {
     let stream = match packed::open(archive, &archive.display().to_string())? {
         Some(stream) => stream,
         None => Box::new(File::open(archive)?),
     };
-    // It writes nothing outside the folder, whatever the paths and links in the archive.
-    Ok(tar::Archive::new(io::BufReader::new(stream)).unpack(folder)?)
+    Ok(unspool_perf::packed::unpack(stream, folder)?)
 }
 
 /// A shell waits for the end of its input, which we hold, and then removes the folder. So the folder

@@ -169,7 +169,7 @@ impl Builder {
             file_offset,
             filename: self.string(dso),
             build_id: self.string(&build_id.map(ToString::to_string).unwrap_or_default()),
-            has_functions: !matches!(location.region(), Region::Binary(binary) if binary.file().is_none() && binary.foreign_file().is_none()),
+            has_functions: !matches!(location.region(), Region::Binary(binary) if binary.contents().is_none()),
         };
         u64::from(self.mappings.number(mapping)) + 1
     }

@@ -1,8 +1,6 @@
 //! `unspool rules`.
 
-mod foreign;
 mod print;
-mod subject;
 
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
@@ -10,12 +8,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
-use unspool::{Arch, Options, RuleTable};
+use unspool::{Arch, ModuleHandle, Options, RuleTable};
+use unspool_elf::BinaryFile;
+use unspool_symbols::demangle;
 
 use self::print::Printer;
-use self::subject::Subject;
 use crate::input::Lookup;
-use crate::output::is_closed_pipe;
+use crate::output::{is_closed_pipe, warn};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,10 +51,10 @@ pub struct Rules {
 
 impl Rules {
     pub fn run(&self) -> Result<()> {
-        let subject = subject::open(&self.file, self.arch, &self.lookup)?;
+        let (file, arch) = self.open()?;
         let path = self.file.display();
         let ranges = match &self.function {
-            Some(name) => subject.ranges_of(name),
+            Some(name) => file.functions(|symbol| is_called(symbol, name)),
             None => std::iter::once(0..u64::MAX).collect(),
         };
         let name = self.function.as_deref().unwrap_or_default();
@@ -67,32 +66,63 @@ impl Rules {
         let out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
         let (mut printer, mut found) = (Printer::new(out, self.json), 0);
         let printed = if self.check {
-            check(&*subject, &ranges, &mut printer, &mut found)
+            check(&file, arch, &ranges, &mut printer, &mut found)
         } else {
-            list(&*subject, &ranges, self.verify, &mut printer)
+            list(&file, arch, &ranges, self.verify, &mut printer)
         };
         let printed = printed.context("cannot write to standard output");
-        subject.report_problems();
+        file.warnings().into_iter().for_each(warn);
         // A reader that has left does not make the CFI true.
         if printed.as_ref().err().is_none_or(is_closed_pipe) {
             ensure!(found == 0, "{path}: the CFI and the code disagree");
         }
         printed
     }
+
+    /// The binary, or of a universal one the architecture that is wanted.
+    fn open(&self) -> Result<(BinaryFile, Arch)> {
+        self.lookup.check_folders();
+        let (files, path) = (self.lookup.search().open(&self.file)?, self.file.display());
+        let first = files.first().context(format!("{path}: it has no code"))?;
+        let arch = self.arch.unwrap_or(first.check()?);
+        if self.arch.is_none() && files.iter().any(|file| file.arch() != Some(arch)) {
+            warn(format_args!(
+                "{path} is a universal binary: taking {arch}, unless --arch names another"
+            ));
+        }
+        let file = files.into_iter().find(|file| file.arch() == Some(arch));
+        Ok((
+            file.context(format!("{path}: it has no code for {arch}"))?,
+            arch,
+        ))
+    }
 }
 
-fn table(subject: &dyn Subject, range: &Range<u64>) -> RuleTable {
-    RuleTable::new(subject.handle(), &Options::new()).within(range.clone())
+/// Whether a symbol is that function, or a part, clone or version of it such as `name.cold`.
+fn is_called(symbol: &[u8], name: &str) -> bool {
+    let is_of = |text: &[u8]| {
+        matches!(
+            text.strip_prefix(name.as_bytes()),
+            Some([] | [b'.' | b'@', ..])
+        )
+    };
+    is_of(symbol) || is_of(demangle(symbol).as_bytes())
+}
+
+fn table(handle: &ModuleHandle, range: &Range<u64>) -> RuleTable {
+    RuleTable::new(handle.clone(), &Options::new()).within(range.clone())
 }
 
 fn list(
-    subject: &dyn Subject,
+    file: &BinaryFile,
+    arch: Arch,
     ranges: &[Range<u64>],
     verify: bool,
     printer: &mut Printer<impl Write>,
 ) -> io::Result<()> {
-    printer.begin(subject.arch(), "rows")?;
-    for table in ranges.iter().map(|range| table(subject, range)) {
+    let handle = file.handle();
+    printer.begin(arch, "rows")?;
+    for table in ranges.iter().map(|range| table(&handle, range)) {
         let mut table = if verify { table.verified(true) } else { table };
         table.rows().try_for_each(|row| printer.row(&row))?;
     }
@@ -100,20 +130,24 @@ fn list(
 }
 
 fn check(
-    subject: &dyn Subject,
+    file: &BinaryFile,
+    arch: Arch,
     ranges: &[Range<u64>],
     printer: &mut Printer<impl Write>,
     found: &mut u64,
 ) -> io::Result<()> {
-    printer.begin(subject.arch(), "disagreements")?;
+    let handle = file.handle();
+    printer.begin(arch, "disagreements")?;
     let mut totals = print::Totals::default();
     for range in ranges {
-        let (mut table, mut last) = (table(subject, range), None);
+        let (mut table, mut last) = (table(&handle, range), None);
         for disagreement in table.disagreements() {
             *found += 1;
             let function = Some(disagreement.function());
             totals.false_functions += u64::from(std::mem::replace(&mut last, function) != function);
-            printer.disagreement(&disagreement, subject.name_at(disagreement.address()))?;
+            let symbol = file.symbol_at(disagreement.address(), demangle);
+            let name = symbol.map(|it| (demangle(it.name()).into_owned(), it.offset()));
+            printer.disagreement(&disagreement, name)?;
         }
         totals.functions += table.functions_checked();
         totals.instructions += table.instructions_checked();

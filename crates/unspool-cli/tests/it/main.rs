@@ -17,12 +17,8 @@ mod script;
 mod select;
 mod stack;
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../../unspool-perf/tests/it/build/mod.rs"]
-mod build;
-#[allow(dead_code)]
-#[path = "../../../unspool-elf/tests/it/image.rs"]
-mod image;
+use unspool_builders::elf as image;
+use unspool_builders::perf as build;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -10,7 +10,7 @@ use object::elf;
 use unspool::{AddressSpace, Arch, Function, GeneratedCode, Mapping, Module};
 
 use super::memory::Dumped;
-use crate::file::layout::Section;
+use crate::files::elf::layout::Section;
 use crate::{Binaries, ElfFile, SymbolKind};
 
 /// The entries that are read, the newest first, and the bytes of all their files together.

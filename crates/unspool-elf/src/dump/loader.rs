@@ -12,7 +12,7 @@ use unspool::{AddressSpace, Arch};
 use super::memory::Dumped;
 use super::notes::{AT_ENTRY, AT_EXECFN, AT_PHDR, AT_SYSINFO_EHDR, Notes};
 use super::space::MAX_MAPPINGS;
-use crate::file::layout::Segment;
+use crate::files::elf::layout::Segment;
 use crate::{Binaries, Binary, ElfFile, Identity};
 
 /// How far the list is followed. Damage can close it into a ring.

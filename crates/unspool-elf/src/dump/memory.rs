@@ -4,7 +4,7 @@ use object::elf;
 use unspool::Bytes;
 
 use crate::ElfFile;
-use crate::file::layout::Segment;
+use crate::files::elf::layout::Segment;
 
 /// How much of a mapping is taken for its headers: the largest page.
 const FIRST_PAGE: usize = 64 << 10;

@@ -19,8 +19,11 @@ use memory::Dumped;
 use notes::Notes;
 pub use thread::Thread;
 
-use crate::error::Cause;
+use crate::files::error::Cause;
 use crate::{Binaries, Binary, ElfFile, Error, Finder};
+
+const FILES_NOT_LISTED: &str = "the core dump does not list its mapped files, so they are taken from the \
+    loader's list, and checked only if their headers were dumped";
 
 /// An ELF core dump of a Linux process, from the kernel or from gdb.
 ///
@@ -44,34 +47,7 @@ pub struct CoreDump {
     memory: Dumped,
     space: AddressSpace,
     binaries: Binaries,
-    warnings: Vec<DumpWarning>,
-}
-
-/// Something that makes a core dump's stacks incomplete or less certain. It prints as one line.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DumpWarning {
-    /// The file ends early.
-    #[non_exhaustive]
-    Cut {
-        /// The bytes that it has.
-        present: u64,
-        /// The bytes that its headers describe.
-        whole: u64,
-    },
-    /// It has no `NT_FILE` note, so its binaries are taken from the dynamic loader's list.
-    FilesNotListed,
-}
-
-impl fmt::Display for DumpWarning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cut { present, whole } => write!(f, "the core dump is cut short: it has {present} of {whole} bytes"),
-            Self::FilesNotListed => f.write_str(
-                "the core dump does not list its mapped files, so they are taken from the loader's list, and checked only if their headers were dumped",
-            ),
-        }
-    }
+    warnings: Vec<String>,
 }
 
 impl CoreDump {
@@ -128,10 +104,12 @@ impl CoreDump {
 
         let mut warnings = Vec::new();
         if present < whole {
-            warnings.push(DumpWarning::Cut { present, whole });
+            warnings.push(format!(
+                "the core dump is cut short: it has {present} of {whole} bytes"
+            ));
         }
         if notes.files.is_empty() {
-            warnings.push(DumpWarning::FilesNotListed);
+            warnings.push(FILES_NOT_LISTED.to_owned());
         }
         let memory = Dumped::new(file);
         let (binaries, space) = space::build(arch, &notes, &memory, program, finder)?;
@@ -168,9 +146,9 @@ impl CoreDump {
         &self.threads
     }
 
-    /// What the dump lacks.
-    pub fn warnings(&self) -> &[DumpWarning] {
-        &self.warnings
+    /// What the dump lacks, a line each.
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.clone()
     }
 
     /// The executable memory of the process.

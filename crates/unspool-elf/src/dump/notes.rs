@@ -7,8 +7,8 @@ use unspool::Arch;
 
 use super::Thread;
 use crate::ElfFile;
-use crate::error::Cause;
-use crate::file::layout::{Layout, Note};
+use crate::files::elf::layout::{Layout, Note};
+use crate::files::error::Cause;
 
 /// The threads of one dump. The largest servers run some tens of thousands.
 const MAX_THREADS: usize = 1 << 18;

@@ -10,8 +10,8 @@ use super::gdb_jit;
 use super::loader::{Loader, program_name};
 use super::memory::Dumped;
 use super::notes::{AT_ENTRY, AT_SYSINFO_EHDR, Notes};
-use crate::error::Cause;
-use crate::{Binaries, ElfFile, Finder, Identity, ImageHeaders};
+use crate::files::error::Cause;
+use crate::{Backing, Binaries, ElfFile, Finder, Identity, ImageHeaders};
 
 /// The mappings that hold code, or in a dump of gdb's may do.
 pub(super) const MAX_MAPPINGS: usize = 1 << 18;
@@ -89,11 +89,14 @@ pub(super) fn build(
         let executable = memory
             .segment_at(file.range.start)
             .is_none_or(|segment| segment.executable);
-        // A dump holds all of a file that has no name. If no ELF header was mapped, it is no binary.
-        let is_generated = new_identity().is_nameless()
-            && !described.contains_key(file.path)
-            && memory.bytes_at(file.range.start).is_some();
-        if executable && new_identity().is_file() && !is_generated {
+        let is_binary = match new_identity().backing() {
+            // A dump holds all of such a file, so a binary's ELF header would be there.
+            Backing::Nameless => {
+                described.contains_key(file.path) || memory.bytes_at(file.range.start).is_none()
+            }
+            backing => backing.is_file(),
+        };
+        if executable && is_binary {
             count_mapping()?;
             let identity = match described.get(file.path) {
                 Some((identity, size)) if file.offset < *size => identity.clone(),

@@ -3,8 +3,8 @@
 use object::elf;
 use unspool::{Arch, Registers};
 
-use crate::file::layout::{Layout, Note};
-use crate::saved::Order;
+use crate::files::elf::layout::{Layout, Note};
+use crate::process::registers::Order;
 
 /// The DWARF number of aarch64's vector length, in units of 8 bytes.
 const VG: u16 = 46;

@@ -1,18 +1,17 @@
 //! Finding the files in which a JIT compiler describes its code. They have no build id.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::hunt::{Hunt, Trust};
+use super::candidates::{Candidates, Trust};
 use super::{Attempt, Search};
-use crate::Identity;
-use crate::error::Cause;
-use crate::open::resolve_within;
+use crate::files::error::Cause;
+use crate::files::open::resolve_within;
+use crate::{Identity, perf_map_of_process};
 
 impl Search {
     /// Looks where a binary would be, but for the build-id cache and debuginfod.
     pub(super) fn data_file(&self, identity: &Identity) -> Result<PathBuf, Vec<Attempt>> {
-        let (mut hunt, path) = (Hunt::new(identity, self.access), identity.file_path());
+        let (mut candidates, path) = (Candidates::new(identity, self.access), identity.file_path());
         let name = path.file_name().unwrap_or_default();
         let is_map = identity
             .pid()
@@ -43,22 +42,11 @@ impl Search {
             });
         }
         let found = places.into_iter().find_map(|(place, trust)| {
-            let place = place.map_err(|error| hunt.refuse(path.display(), Cause::Io(error)));
-            place.ok().filter(|place| hunt.is_data_file(place, trust))
+            let place = place.map_err(|error| candidates.refuse(path.display(), Cause::Io(error)));
+            place
+                .ok()
+                .filter(|place| candidates.is_data_file(place, trust))
         });
-        found.ok_or(hunt.attempts)
+        found.ok_or(candidates.attempts)
     }
-}
-
-/// Where a running process would have its perf map. In a container that is under another root, and
-/// named for the process's id there.
-pub fn perf_map_of_process(pid: u32) -> Option<PathBuf> {
-    let process = Path::new("/proc").join(pid.to_string());
-    let status = fs::read(process.join("status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let ids = status
-        .lines()
-        .find_map(|line| line.strip_prefix("NSpid:"))?;
-    let inner: u32 = ids.split_whitespace().last()?.parse().ok()?;
-    Some(process.join(format!("root/tmp/perf-{inner}.map")))
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::Search;
 use super::search::by_build_id;
-use crate::open::{host_path, resolve_within};
+use crate::files::open::{host_path, resolve_within};
 use crate::{BuildId, ElfFile, Identity};
 
 pub(super) const SYSTEM_FOLDER: &str = "/usr/lib/debug";

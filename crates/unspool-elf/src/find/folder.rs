@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use walkdir::WalkDir;
 
-use super::hunt::{Hunt, Trust};
+use super::candidates::{Candidates, Trust};
 use crate::{BuildId, ElfFile};
 
 /// The entries of one folder, with those of its subfolders, that are looked at.
@@ -43,22 +43,22 @@ impl Folder {
         &self.root
     }
 
-    pub fn find_binary(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
-        let recorded = hunt.identity.file_path();
-        let Some(id) = hunt.identity.build_id() else {
-            return self.by_name(&recorded, hunt);
+    pub fn find_binary(&self, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
+        let recorded = candidates.identity.file_path();
+        let Some(id) = candidates.identity.build_id() else {
+            return self.by_name(&recorded, candidates);
         };
         // The usual case needs no listing.
         let named = recorded
             .file_name()
-            .and_then(|name| hunt.path(&self.root.join(name), Trust::Given));
+            .and_then(|name| candidates.path(&self.root.join(name), Trust::Given));
         named
             .or_else(|| {
                 self.with_build_id(id)
-                    .find_map(|path| hunt.path(path, Trust::Given))
+                    .find_map(|path| candidates.path(path, Trust::Given))
             })
             .or_else(|| {
-                hunt.refuse(self.root.display(), "it holds no binary with this build id");
+                candidates.refuse(self.root.display(), "it holds no binary with this build id");
                 None
             })
     }
@@ -95,10 +95,10 @@ impl Folder {
 
     /// Of the files with this name, takes the one whose path ends most like the recorded one, or
     /// failing that the least deep. It does not choose between different files that tie.
-    fn by_name(&self, recorded: &Path, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
+    fn by_name(&self, recorded: &Path, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
         let name = recorded.file_name()?;
         let Some(paths) = self.names().get(name) else {
-            return hunt.path(&self.root.join(name), Trust::Given);
+            return candidates.path(&self.root.join(name), Trust::Given);
         };
         let rank = |path: &Path| {
             let common = path
@@ -114,7 +114,7 @@ impl Folder {
         for equals in paths.chunk_by(|a, b| a.0 == b.0) {
             let files: Vec<_> = equals
                 .iter()
-                .filter_map(|(_, path)| hunt.path(path, Trust::Given))
+                .filter_map(|(_, path)| candidates.path(path, Trust::Given))
                 .collect();
             let Some((first, others)) = files.split_first() else {
                 continue;
@@ -125,7 +125,7 @@ impl Folder {
             {
                 return Some(first.clone());
             }
-            hunt.refuse(
+            candidates.refuse(
                 self.root.display(),
                 "it holds different files of that name, and no build id tells them apart",
             );

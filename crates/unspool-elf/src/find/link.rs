@@ -1,13 +1,14 @@
 //! Finding a file that DWARF refers to: the shared file of `dwz`, a `.dwo` or a `.dwp`.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::Search;
 use super::debug::SYSTEM_FOLDER;
-use crate::open::{host_path, resolve_within};
+use crate::files::open::{host_path, resolve_within};
 use crate::{BuildId, ElfFile, Identity};
 
-/// A reference from one file's DWARF to another file.
+/// A reference from one file's DWARF to another file: the shared file of `dwz`, a `.dwo` or a `.dwp`.
 #[derive(Clone, Copy)]
 pub struct Link<'a> {
     /// The file that has the reference.
@@ -22,7 +23,7 @@ pub struct Link<'a> {
 
 impl Link<'_> {
     /// Looks at the stored path, and for a file of that name beside the holder.
-    pub fn follow(&self) -> Option<ElfFile> {
+    fn follow(&self) -> Option<ElfFile> {
         let holder = self.holder.path().unwrap_or("".as_ref());
         let real = holder.canonicalize().unwrap_or_default();
         let mut places = self.as_seen_from(&real).chain(self.as_seen_from(holder));
@@ -84,5 +85,11 @@ impl Search {
                 self.download_debug_file(link.build_id?, link.holder)
                     .filter(link.accepts)
             })
+    }
+}
+
+impl fmt::Debug for Link<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Link({:?})", String::from_utf8_lossy(self.path))
     }
 }

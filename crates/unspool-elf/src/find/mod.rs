@@ -1,11 +1,11 @@
 //! Finding the file that a process mapped, and no other.
 
+mod candidates;
 mod data;
 mod debug;
 #[cfg(feature = "debuginfod")]
 mod debuginfod;
 mod folder;
-mod hunt;
 mod link;
 mod perfconfig;
 mod search;
@@ -15,19 +15,18 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use data::perf_map_of_process;
 pub use link::Link;
 pub use search::Search;
 
-use crate::{ElfFile, ForeignFile, Identity};
+use crate::{BinaryFile, ElfFile, Identity};
 
 /// A way to find binaries. [`Search`] is the standard one, and a finder of your own can fall back
 /// on it.
 ///
-/// Each method is called at most once for a binary. A file of another build id, class or machine,
+/// Once a method has found a file, it is not called again for that binary. A file of another build id, class or machine,
 /// or that cannot have given the mapping, is refused whatever the finder says.
 pub trait Finder: Send + Sync {
-    /// The binary, or else each place that was tried.
+    /// The ELF binary, or else each place that was tried.
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>>;
 
     /// The separate debug file of `file`, which [`find`](Self::find) gave for `identity`.
@@ -36,10 +35,10 @@ pub trait Finder: Send + Sync {
         None
     }
 
-    /// The binary, if it is a PE or Mach-O file.
-    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
-        let _ = identity;
-        None
+    /// The binary in any format. This is what [`Binaries`](crate::Binaries) calls, so a finder that has
+    /// PE or Mach-O files implements it too.
+    fn find_any(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
+        self.find(identity).map(BinaryFile::from)
     }
 
     /// Where to read a jitdump file or a [perf map](Identity::perf_map), or else each place that was
@@ -50,7 +49,6 @@ pub trait Finder: Send + Sync {
     }
 
     /// A file that the DWARF of the binary refers to.
-    #[doc(hidden)]
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
         Search::new().find_linked(identity, link)
     }
@@ -69,8 +67,8 @@ impl<F: Finder + ?Sized> Finder for Arc<F> {
         (**self).find_debug(identity, file)
     }
 
-    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
-        (**self).find_foreign(identity)
+    fn find_any(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
+        (**self).find_any(identity)
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
@@ -94,11 +92,10 @@ impl Attempt {
         }
     }
 
-    pub(crate) fn of_file(file: &ElfFile, reason: &str) -> Self {
+    pub(crate) fn of_file<'a>(file: impl Into<Option<&'a ElfFile>>, reason: &str) -> Self {
+        let path = file.into().and_then(ElfFile::path);
         Self::new(
-            file.path()
-                .unwrap_or("the finder's file".as_ref())
-                .display(),
+            path.unwrap_or("the finder's file".as_ref()).display(),
             reason,
         )
     }

@@ -4,8 +4,8 @@ use std::env;
 use std::io::Read;
 use std::path::PathBuf;
 
-use crate::open::host_path;
-use crate::open_regular;
+use crate::files::open::host_path;
+use crate::files::open::open_regular;
 
 /// How much of a configuration file is read.
 const MAX_SIZE: u64 = 1 << 20;

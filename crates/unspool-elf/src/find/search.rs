@@ -1,15 +1,19 @@
 //! The standard finder: its options, and the order of the places.
 
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use unspool::Bytes;
+
+use super::candidates::{Candidates, Trust};
 #[cfg(feature = "debuginfod")]
 use super::debuginfod::Debuginfod;
 use super::folder::Folder;
-use super::hunt::{Hunt, Trust};
 use super::{Attempt, Finder, Link, perfconfig, vdso};
-use crate::open::Access;
-use crate::{BuildId, ElfFile, ForeignFile, Identity};
+use crate::files::open::{Access, contents};
+use crate::{BinaryFile, BuildId, ElfFile, Error, Identity};
 
 /// How much of each code segment is compared, to tell two programs with one build id apart.
 const COMPARED_CODE: u64 = 64 << 10;
@@ -96,15 +100,28 @@ impl Search {
     }
 
     /// The file that the build-id cache holds for a build under `name`, such as `kallsyms`.
-    #[doc(hidden)]
     pub fn cached(&self, id: &BuildId, name: &str) -> Option<PathBuf> {
         Some(self.cache_entry(id, name)?).filter(|path| path.is_file())
     }
 
-    /// What [`copy_files`](Self::copy_files) was given.
-    #[doc(hidden)]
-    pub fn copies_files(&self) -> bool {
-        self.access == Access::Copy
+    /// Opens the binary at a path, as [`BinaryFile::open_all`] does, and finds its debug file.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<Vec<BinaryFile>, Error> {
+        let path = path.as_ref();
+        let real = path.canonicalize().unwrap_or(path.to_owned());
+        let identity = Identity::new(real.as_os_str().as_encoded_bytes());
+        let complete = |file: BinaryFile| {
+            let debug_file = file
+                .as_elf()
+                .and_then(|elf| self.debug_file(&identity, elf));
+            file.with_debug_file(debug_file.as_ref())
+        };
+        let files = BinaryFile::load(path, self.access)?;
+        Ok(files.into_iter().map(complete).collect())
+    }
+
+    /// The contents of a regular file, mapped or [copied](Self::copy_files) as a binary would be.
+    pub fn read(&self, file: &File) -> io::Result<Bytes> {
+        Ok(contents(file, self.access)?.0)
     }
 
     /// Where the cache has or would have it. An entry links to a folder of files, or in the layout
@@ -118,26 +135,37 @@ impl Search {
         })
     }
 
-    fn hunt(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
-        let identity = hunt.identity;
+    /// The ELF file or the places that were tried, and the PE or Mach-O file that was met there.
+    fn search(&self, identity: &Identity) -> (Result<ElfFile, Vec<Attempt>>, Option<BinaryFile>) {
+        let mut candidates = Candidates::new(identity, self.access);
+        let mut found = self.try_places(&mut candidates);
+        let foreign = candidates.foreign.take();
+        if found.is_none() && foreign.is_none() {
+            found = self.download(&mut candidates);
+        }
+        (candidates.finish(found), foreign)
+    }
+
+    fn try_places(&self, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
+        let identity = candidates.identity;
         let name = if identity.is_vdso() { "vdso" } else { "elf" };
         let cached = identity
             .build_id()
             .and_then(|id| self.cache_entry(id, name));
-        let cached = cached.and_then(|path| hunt.path(&path, Trust::Given));
+        let cached = cached.and_then(|path| candidates.path(&path, Trust::Given));
         let is_cached = cached.is_some();
         cached
             .or_else(|| {
                 self.folders
                     .iter()
-                    .find_map(|folder| folder.find_binary(hunt))
+                    .find_map(|folder| folder.find_binary(candidates))
             })
-            .map(|copy| self.copy_or_original(hunt, copy, is_cached))
+            .map(|copy| self.copy_or_original(candidates, copy, is_cached))
             .or_else(|| {
                 if identity.is_vdso() {
-                    vdso::own(hunt).or_else(|| vdso::cached(self, hunt))
+                    vdso::own(candidates).or_else(|| vdso::cached(self, candidates))
                 } else {
-                    self.by_path(hunt)
+                    self.by_path(candidates)
                 }
             })
     }
@@ -145,10 +173,15 @@ impl Search {
     /// Two small programs with one build id can fit the same mapping. If the file at the recorded
     /// path has other code than the copy, it wins where it is the recorded inode, or where perf
     /// cached the copy from another path.
-    fn copy_or_original(&self, hunt: &mut Hunt<'_>, copy: ElfFile, is_cached: bool) -> ElfFile {
-        let identity = hunt.identity;
+    fn copy_or_original(
+        &self,
+        candidates: &mut Candidates<'_>,
+        copy: ElfFile,
+        is_cached: bool,
+    ) -> ElfFile {
+        let identity = candidates.identity;
         let has_id = identity.build_id().is_some() && !identity.is_vdso();
-        let original = has_id.then(|| hunt.at_recorded_path()).flatten();
+        let original = has_id.then(|| candidates.at_recorded_path()).flatten();
         let Some((original, is_proven)) = original.filter(|(file, _)| !has_same_code(file, &copy))
         else {
             return copy;
@@ -162,38 +195,39 @@ impl Search {
         });
         const FLAW: &str = "it has the same build id, but other code";
         if (is_proven || is_cached && !is_from_there && self.symfs.is_none())
-            && let Some(original) = hunt.path(&recorded, Trust::Given)
+            && let Some(original) = candidates.path(&recorded, Trust::Given)
         {
-            hunt.pass_over(&copy, FLAW);
+            candidates.pass_over(&copy, FLAW);
             return original;
         }
-        hunt.pass_over(&original, FLAW);
+        candidates.pass_over(&original, FLAW);
         copy
     }
 
-    fn by_path(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
-        let path = hunt.identity.file_path();
+    fn by_path(&self, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
+        let path = candidates.identity.file_path();
         if let Some(root) = &self.symfs {
             // This machine's file of that name is probably another, so it needs proof.
-            return hunt
+            return candidates
                 .within(root, &path, Trust::Given)
-                .or_else(|| hunt.path(&path, Trust::IfProven))
-                .or_else(|| hunt.live_process());
+                .or_else(|| candidates.path(&path, Trust::IfProven))
+                .or_else(|| candidates.live_process());
         }
         // A container has its own file at the same path, so its process comes before a guess.
-        hunt.path(&path, Trust::IfProven)
-            .or_else(|| hunt.live_process())
-            .or_else(|| hunt.path(&path, Trust::UnlessReplaced))
+        candidates
+            .path(&path, Trust::IfProven)
+            .or_else(|| candidates.live_process())
+            .or_else(|| candidates.path(&path, Trust::UnlessReplaced))
     }
 
     #[cfg(not(feature = "debuginfod"))]
-    fn download(&self, _hunt: &mut Hunt<'_>) -> Option<ElfFile> {
+    fn download(&self, _hunt: &mut Candidates<'_>) -> Option<ElfFile> {
         None
     }
 
     #[cfg(feature = "debuginfod")]
-    fn download(&self, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
-        let identity = hunt.identity;
+    fn download(&self, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
+        let identity = candidates.identity;
         let check = |file: &ElfFile| identity.check_kind(file);
         let id = identity.build_id()?;
         let fetched = self.debuginfod.fetch(id, "executable", self.access, &check);
@@ -201,10 +235,10 @@ impl Search {
             .map_err(|failure| failure.attempts)
             .and_then(|file| {
                 let refusal = |reason: String| vec![Attempt::of_file(&file, &reason)];
-                hunt.judge(file.clone(), false).map_err(refusal)
+                candidates.judge(file.clone(), false).map_err(refusal)
             });
         judged
-            .map_err(|attempts| hunt.attempts.extend(attempts))
+            .map_err(|attempts| candidates.attempts.extend(attempts))
             .ok()
     }
 }
@@ -244,9 +278,7 @@ impl Default for Search {
 
 impl Finder for Search {
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
-        let mut hunt = Hunt::new(identity, self.access);
-        let found = self.hunt(&mut hunt).or_else(|| self.download(&mut hunt));
-        hunt.finish(found)
+        self.search(identity).0
     }
 
     fn find_data(&self, identity: &Identity) -> Result<PathBuf, Vec<Attempt>> {
@@ -257,10 +289,10 @@ impl Finder for Search {
         self.debug_file(identity, file)
     }
 
-    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
-        let mut hunt = Hunt::new(identity, self.access);
-        let is_elf = identity.is_vdso() || self.hunt(&mut hunt).is_some();
-        hunt.foreign.filter(|_| !is_elf)
+    fn find_any(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
+        let (elf, foreign) = self.search(identity);
+        elf.map(BinaryFile::from)
+            .or_else(|tried| foreign.ok_or(tried))
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {

@@ -5,15 +5,15 @@ use std::fs;
 use object::elf;
 
 use super::Search;
-use super::hunt::Hunt;
+use super::candidates::Candidates;
 use crate::ElfFile;
 
 /// The entries of a cache's folder of vdsos that are looked at. Each kernel adds one.
 const MAX_CACHED: usize = 1024;
 const PLACE: &str = "this process's vdso";
 
-pub(super) fn own(hunt: &mut Hunt<'_>) -> Option<ElfFile> {
-    let identity = hunt.identity;
+pub(super) fn own(candidates: &mut Candidates<'_>) -> Option<ElfFile> {
+    let identity = candidates.identity;
     let fitting = read().and_then(|(file, release)| {
         identity.check(&file)?;
         match identity.kernel_release() {
@@ -24,15 +24,17 @@ pub(super) fn own(hunt: &mut Hunt<'_>) -> Option<ElfFile> {
             None => Ok(file),
         }
     });
-    fitting.map_err(|reason| hunt.refuse(PLACE, reason)).ok()
+    fitting
+        .map_err(|reason| candidates.refuse(PLACE, reason))
+        .ok()
 }
 
 /// The cache's vdso for a recording that has no build id for it, as those of perf 7 have not.
 ///
 /// A cache that was named for the recording is taken at its word if it has only one. Otherwise the
 /// vdso must state the recorded kernel's version, and be the only one that does.
-pub(super) fn cached(search: &Search, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
-    let identity = hunt.identity;
+pub(super) fn cached(search: &Search, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
+    let identity = candidates.identity;
     let cache = search
         .cache
         .as_ref()
@@ -63,7 +65,7 @@ pub(super) fn cached(search: &Search, hunt: &mut Hunt<'_>) -> Option<ElfFile> {
     }
     let [file] = files.as_slice() else {
         let place = cache.join("[vdso]");
-        hunt.refuse(
+        candidates.refuse(
             place.display(),
             "no single vdso here is that of the recorded kernel",
         );
@@ -110,7 +112,7 @@ fn read() -> Result<(ElfFile, String), String> {
     let bytes =
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance::<u8>(start), size) };
     let file = ElfFile::from_bytes(bytes.to_vec()).map_err(|error| error.to_string())?;
-    Ok((file, crate::running::kernel_release()))
+    Ok((file, crate::identity::kernel::kernel_release()))
 }
 
 #[cfg(not(target_os = "linux"))]

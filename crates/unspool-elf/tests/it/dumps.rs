@@ -106,7 +106,7 @@ fn a_cut_dump_gives_what_it_holds() {
     assert_eq!(bytes, [1, 2, 3, 4]);
     assert!(!core.read(0x1001, &mut bytes) && !core.read(0xfff, &mut bytes));
     assert_eq!(
-        core.warnings()[0].to_string(),
+        core.warnings()[0],
         format!(
             "the core dump is cut short: it has {} of {end} bytes",
             end - 2

@@ -384,7 +384,7 @@ fn a_problem_is_told_once_with_each_place_and_reason() {
         binaries.load(binary.handle(), Part::Main);
         assert!(binary.handle().is_filled(Part::Main) && binary.file().is_none());
     }
-    let shown = format!("{}/a??.so", folder.path().display());
+    let shown = format!("{}/a\\u{{1b}}\\n.so", folder.path().display());
     let expected = format!(
         "cannot use {shown} (build id {})\n  /nonexistent/.build-id/{}: not found\n  {shown}: its build id is {}",
         id(1),

@@ -1,9 +1,9 @@
 //! Generated code in core dumps and in `maps`.
 
 use unspool::{Method, Unwinder};
-use unspool_elf::{CoreDump, parse_maps};
+use unspool_elf::{Backing, Binaries, CoreDump, Search, parse_maps};
 
-use crate::registered::{DESCRIPTOR, ENTRY, INNER, OUTER, core_with, memory};
+use unspool_builders::gdb_jit::{DESCRIPTOR, ENTRY, INNER, OUTER, core_with, memory};
 
 fn names(core: &CoreDump) -> [Option<&[u8]>; 2] {
     [INNER, OUTER + 7].map(|address| core.address_space().code_at(address)?.name())
@@ -42,10 +42,25 @@ fn a_file_with_no_name_holds_generated_code_unless_it_is_mapped_as_a_binary_is()
                 2000-3000 rwxp 0 00:01 8 /dev/shm/code
                 3000-4000 r-xp 0 00:00 0
                 4000-5000 r-xp 0 08:01 9 /lib/upgraded.so (deleted)
-                5000-6000 r-xs 0 08:01 10 /lib/shared.so";
-    let generated = parse_maps(maps.as_bytes()).map(|entry| entry.is_generated());
+                5000-6000 r-xs 0 08:01 10 /lib/shared.so
+                6000-7000 r-xp 0 00:00 0 [uprobes]
+                7000-8000 rwxp 0 00:00 0 [anon:v8]";
+    use Backing::{Binary, Generated, Kernel, Nameless};
+    let backings = parse_maps(maps.as_bytes()).map(|entry| entry.identity().backing());
     assert_eq!(
-        generated.collect::<Vec<_>>(),
-        [true, true, true, false, false]
+        backings.collect::<Vec<_>>(),
+        [
+            Generated, Generated, Generated, Nameless, Binary, Kernel, Generated
+        ]
     );
+
+    // One mapping at a time gives what the whole text does.
+    let (binaries, mut space) = (Binaries::new(Search::new()), unspool::AddressSpace::new());
+    for entry in parse_maps(maps.as_bytes()) {
+        binaries.map(&mut space, entry.range(), 0, entry.identity().clone());
+    }
+    for space in [space, binaries.address_space_from_maps(maps.as_bytes())] {
+        let has_module = space.mappings().map(|mapping| mapping.module().is_some());
+        assert!(has_module.eq([false, false, false, true, true, false, false]));
+    }
 }

@@ -13,10 +13,9 @@ mod environment;
 mod finding;
 mod fitting;
 mod generated;
-mod image;
-mod in_place;
 mod loading;
 mod maps;
 mod program;
-mod registered;
 mod threads;
+
+use unspool_builders::elf as image;

@@ -19,7 +19,7 @@ fn read(text: &str) -> Vec<(u64, u64, bool, bool, String)> {
             entry.range().start,
             entry.file_offset(),
             entry.is_executable(),
-            entry.identity().is_file(),
+            entry.identity().backing().is_file(),
             path,
         )
     });

@@ -25,5 +25,5 @@ fn the_public_types_can_be_printed_and_cross_threads() {
         MapsEntry,
         Error,
     )>();
-    shared::<(CoreDump, Thread, DumpWarning)>();
+    shared::<(CoreDump, Thread, BinaryFile, Symbol<'_>, GoProgram)>();
 }

@@ -60,7 +60,7 @@ impl Layout {
             {
                 continue;
             }
-            if entry.identity().is_file() {
+            if entry.identity().backing().is_file() {
                 let absent = ModuleHandle::new();
                 absent.fill(Part::Main, None);
                 space.map(entry.range(), entry.file_offset(), absent);

@@ -1,10 +1,10 @@
 //! Names for this process's own addresses, and a backtrace that prints them.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use unspool::{End, Frame, Part};
-use unspool_elf::{Binary, Identity, Search};
+use unspool_elf::{Binary, Identity, Search, printable};
 use unspool_symbols::{Names, Symbolizer};
 
 use super::layout::Layout;
@@ -75,14 +75,14 @@ impl fmt::Display for Backtrace {
                 write!(
                     f,
                     "{depth:4}: {}",
-                    Printable(function.name().unwrap_or("[unknown]"))
+                    printable(function.name().unwrap_or("[unknown]").as_bytes())
                 )?;
                 match function.file().zip(function.line()) {
-                    Some((file, line)) => writeln!(f, " at {}:{line}", Printable(file))?,
+                    Some((file, line)) => writeln!(f, " at {}:{line}", printable(file.as_bytes()))?,
                     None => writeln!(
                         f,
                         " in {}+{:#x}",
-                        Printable(names.dso()),
+                        printable(names.dso().as_bytes()),
                         names.dso_offset()
                     )?,
                 }
@@ -98,18 +98,6 @@ impl fmt::Debug for Backtrace {
             .field("frames", &self.frames)
             .field("end", &self.end)
             .finish_non_exhaustive()
-    }
-}
-
-/// Text that a terminal prints and does not obey.
-struct Printable<'a>(&'a str);
-
-impl fmt::Display for Printable<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
-            true => c.escape_default().fmt(f),
-            false => f.write_char(c),
-        })
     }
 }
 

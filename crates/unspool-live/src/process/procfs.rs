@@ -144,7 +144,7 @@ impl Maps {
         for entry in rest {
             // Of the kernel's own mappings, `[vvar]` follows the main stack.
             let path = entry.identity().path();
-            let is_plain = !entry.identity().is_file() && !path.starts_with(b"[v");
+            let is_plain = !entry.identity().backing().is_file() && !path.starts_with(b"[v");
             if entry.range().start != range.end || !is_plain {
                 break;
             }
@@ -158,7 +158,7 @@ impl Maps {
     pub fn address_space(&self, before: &Self, binaries: &Binaries) -> (AddressSpace, bool) {
         let (old, new) = (before.files(), self.files());
         let is_steady =
-            |entry: &&MapsEntry| !entry.identity().is_file() || old.contains(&key(entry));
+            |entry: &&MapsEntry| !entry.identity().backing().is_file() || old.contains(&key(entry));
         let steady = self.entries.iter().filter(is_steady).cloned();
         (
             binaries.address_space_of_entries(self.tid, steady),
@@ -167,7 +167,8 @@ impl Maps {
     }
 
     fn files(&self) -> HashSet<(Range<u64>, u64, &[u8])> {
-        let is_code = |entry: &&MapsEntry| entry.is_executable() && entry.identity().is_file();
+        let is_code =
+            |entry: &&MapsEntry| entry.is_executable() && entry.identity().backing().is_file();
         self.entries.iter().filter(is_code).map(key).collect()
     }
 }

@@ -14,7 +14,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use unspool::Bytes;
-use unspool_elf::{Attempt, BuildId, ElfFile, Finder, ForeignFile, Identity, Link, Search};
+use unspool_elf::{Attempt, BinaryFile, BuildId, ElfFile, Finder, Identity, Link, Search};
 
 const MAX_ROOTS: usize = 64;
 /// Holding a root keeps its mounts busy, so it is let go this long after its processes.
@@ -143,8 +143,9 @@ impl Finder for Files {
         self.search.find_debug(identity, file)
     }
 
-    fn find_foreign(&self, identity: &Identity) -> Option<ForeignFile> {
-        self.search.find_foreign(identity)
+    fn find_any(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
+        let elf = self.find(identity).map(BinaryFile::from);
+        elf.or_else(|_| self.search.find_any(identity))
     }
 
     fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {

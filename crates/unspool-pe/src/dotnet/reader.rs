@@ -22,7 +22,7 @@ impl<'a> Reader<'a> {
 
     /// The text up to a NUL, of which at most `limit` bytes are read.
     pub fn text(self, limit: usize) -> Option<&'a [u8]> {
-        Some(crate::symbols::until_nul(
+        Some(crate::headers::until_nul(
             self.bytes.get(self.position..)?,
             limit,
         ))

@@ -10,7 +10,7 @@ use unspool::{
 };
 use unspool_elf::ElfFile;
 
-use crate::{Region, Sample};
+use crate::{Location, Region, Sample};
 
 /// The most results that are remembered. Past it half of them go: were all to go, a recording
 /// with a few more distinct calls than this would find none of them remembered.
@@ -36,6 +36,20 @@ pub struct SampleChecker {
     /// By caller alone. Such a call fits any callee, and one site can have thousands.
     indirect: HashMap<Place, Call>,
     kernel: Option<(ModuleHandle, AddressSpace)>,
+}
+
+/// A frame of a call chain in which tail calls are shown.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ChainFrame<'a> {
+    /// The frame. That of a tail caller has the address of its function's start.
+    pub frame: Frame,
+    /// What lies at its lookup address.
+    pub location: Location<'a>,
+    /// Its index among the sample's frames. A tail caller has that of the frame that called it.
+    pub depth: usize,
+    /// Whether it is not on the stack, as a tail call has left it.
+    pub is_tail_caller: bool,
 }
 
 /// All that a verdict depends on, of one of its two frames.
@@ -89,6 +103,32 @@ impl SampleChecker {
             Some(Module::builder(arch).functions(functions).build()),
         );
         self.kernel = Some((handle, AddressSpace::new()));
+    }
+
+    /// A sample's frames, and between them each function that a direct call entered and that went on
+    /// to the next frame's function by a tail call.
+    pub fn with_tail_callers<'a>(
+        &mut self,
+        sample: &Sample<'a>,
+    ) -> impl Iterator<Item = ChainFrame<'a>> {
+        let frames = sample.locations().enumerate();
+        frames.flat_map(move |(depth, (frame, location))| {
+            let start = self
+                .check(sample, depth)
+                .and_then(|call| call.tail_caller());
+            let left = start.map(|start| ChainFrame {
+                frame: Frame::new(CodeAddress::Exact(start), Method::Code),
+                location: sample.locate(start),
+                depth,
+                is_tail_caller: true,
+            });
+            left.into_iter().chain([ChainFrame {
+                frame,
+                location,
+                depth,
+                is_tail_caller: false,
+            }])
+        })
     }
 
     /// Checks the call that frame `depth` of a sample made to the frame before it.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use unspool::{End, Verdict};
 
-pub use self::calls::SampleChecker;
+pub use self::calls::{ChainFrame, SampleChecker};
 use self::size::Sizes;
 pub use self::size::SnapshotSize;
 use crate::{Location, Sample};

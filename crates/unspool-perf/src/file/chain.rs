@@ -3,7 +3,7 @@
 
 use unspool::{End, Frame, Method};
 
-use crate::session::Stack;
+use crate::sample::Stack;
 use crate::wire::attr::{Attr, field};
 use crate::wire::sample::{abi, context};
 use crate::wire::{Cursor, Endian, Header, labels};

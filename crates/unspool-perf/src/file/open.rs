@@ -5,7 +5,8 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use unspool::Bytes;
-use unspool_elf::{ElfFile, open_regular};
+use unspool_elf::ElfFile;
+use unspool_elf::internal::open_regular;
 
 use super::Recording;
 use super::header::{FileHeader, Form, PIPE_HEADER_SIZE};

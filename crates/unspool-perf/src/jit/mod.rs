@@ -31,12 +31,6 @@ pub fn is_dump(path: &[u8]) -> bool {
     matches!(name.strip_prefix(b"jit-"), Some([b'0'..=b'9', ..])) && name.ends_with(b".dump")
 }
 
-/// Whether this names a page of the kernel's own, such as `[uprobes]`, and not anonymous memory.
-pub fn is_kernel_page(path: &[u8]) -> bool {
-    const ANONYMOUS: [&[u8]; 3] = [b"[heap", b"[stack", b"[anon"];
-    path.starts_with(b"[") && !ANONYMOUS.iter().any(|name| path.starts_with(name))
-}
-
 /// What the processes of a session share.
 #[derive(Debug, Default)]
 pub struct Jits {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::{ControlFlow, Range};
 
 use unspool::{GeneratedCode, ModuleHandle};
-use unspool_elf::{Binaries, Identity};
+use unspool_elf::{Binaries, Identity, PerfMapEntry};
 
 use super::budget::Budget;
 use super::runtimes;
@@ -50,7 +50,8 @@ impl Lines {
             let bytes = tail.peek(wanted).unwrap_or_default();
             let flow = match bytes.iter().position(|byte| b"\r\n".contains(byte)) {
                 Some(end) => {
-                    let flow = fields(&bytes[..end]).map(|(range, name)| each(range, name));
+                    let entry = PerfMapEntry::parse(&bytes[..end]);
+                    let flow = entry.map(|entry| each(entry.range(), entry.name()));
                     tail.consume(end + 1);
                     wanted = 1;
                     flow
@@ -66,17 +67,6 @@ impl Lines {
             }
         }
     }
-}
-
-/// `START SIZE name`, with the numbers in hexadecimal.
-fn fields(line: &[u8]) -> Option<(Range<u64>, &[u8])> {
-    let mut fields = line.splitn(3, |&byte| byte == b' ');
-    let mut number = || {
-        let digits = str::from_utf8(fields.next()?).ok()?;
-        u64::from_str_radix(digits.strip_prefix("0x").unwrap_or(digits), 16).ok()
-    };
-    let (start, size) = (number()?, number()?);
-    Some((start..start.checked_add(size)?, fields.next()?))
 }
 
 /// Adds the pieces of which their name is enough to know the code.

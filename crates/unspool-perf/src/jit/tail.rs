@@ -3,7 +3,7 @@
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
-use unspool_elf::open_regular;
+use unspool_elf::internal::open_regular;
 
 /// How much more than was asked for is read at once.
 const READ_AHEAD: usize = 64 << 10;

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use unspool_elf::Identity;
+use unspool_elf::{Backing, Identity};
 
 use super::Session;
-use crate::jit;
 use crate::wire::sideband::Task;
 
 impl Session {
@@ -22,28 +21,30 @@ impl Session {
         });
     }
 
-    /// Says whether an executable mapping holds generated code, and has its process followed if it
-    /// may. No loader maps a binary's code shared or writable.
-    pub(super) fn note_generated(
+    /// What an executable mapping holds. Its process is followed if that may be generated code.
+    pub(super) fn note_backing(
         &mut self,
         task: Task,
         range: &Range<u64>,
         identity: &Identity,
-        is_shared_or_writable: bool,
-    ) -> bool {
-        let is_nameless = identity.is_nameless() && self.files.listed(identity.path()).is_empty();
-        let is_generated = !identity.is_file() || is_nameless && is_shared_or_writable;
-        // The kernel's own pages are in every process, and no file describes them.
-        if (is_generated || is_nameless) && !jit::is_kernel_page(identity.path()) {
+    ) -> Backing {
+        // The recording's table has the build ids that the mappings lack.
+        let backing = match (identity.backing(), self.files.listed(identity.path())) {
+            (Backing::Nameless | Backing::Generated, [id, ..]) => {
+                identity.clone().with_build_id(id.clone()).backing()
+            }
+            (backing, _) => backing,
+        };
+        if matches!(backing, Backing::Nameless | Backing::Generated) {
             self.jits.is_used = true;
             self.tasks.edit(task, |process| {
                 let sources = process.generated.get_or_insert_default();
-                if !is_generated {
+                if backing == Backing::Nameless {
                     sources.suspect(range.clone());
                 }
             });
         }
-        is_generated
+        backing
     }
 
     /// Brings a task's generated code up to a time of the recording.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use unspool::Frame;
-use unspool_elf::{BuildId, Identity, ImageHeaders, parse_maps};
+use unspool_elf::{Backing, BuildId, Identity, ImageHeaders, parse_maps};
 
 use super::Session;
 use crate::error::Cause;
@@ -31,13 +31,7 @@ impl Session {
             let identity = || entry.identity().clone();
             self.follow_headers(task, entry.range(), entry.file_offset(), identity);
             if entry.is_executable() {
-                self.map_code(
-                    task,
-                    entry.range(),
-                    entry.file_offset(),
-                    identity(),
-                    entry.is_generated(),
-                );
+                self.map_code(task, entry.range(), entry.file_offset(), identity());
             }
         }
     }
@@ -74,7 +68,7 @@ impl Session {
         });
         let identity = || Identity::new(mmap.path);
         self.stats.replaced_mappings +=
-            u64::from(replaces && mmap.path != VDSO && identity().is_file());
+            u64::from(replaces && mmap.path != VDSO && identity().backing().is_file());
         if !mmap.executable {
             self.tasks
                 .edit(mmap.task, |process| process.image.unmap(mmap.range.clone()));
@@ -95,7 +89,6 @@ impl Session {
             mmap.range.clone(),
             mmap.file_offset,
             identity_of(mmap),
-            mmap.is_shared_or_writable,
         );
         Ok(())
     }
@@ -128,23 +121,24 @@ impl Session {
         range: Range<u64>,
         mut file_offset: u64,
         mut identity: Identity,
-        is_shared_or_writable: bool,
     ) {
         let pid = task.pid.cast_unsigned();
         if jit::is_dump(identity.path()) {
             return self.follow_dump(task, identity.with_process(pid, range));
         }
-        if self.note_generated(task, &range, &identity, is_shared_or_writable) {
+        let backing = self.note_backing(task, &range, &identity);
+        if !backing.is_file() {
+            let kernel_page = (backing == Backing::Kernel).then(|| identity.path());
             let (files, mut read_from_files) = (&mut self.files, Vec::new());
             self.tasks.edit(task, |process| {
                 read_from_files = process
                     .image
                     .headers()
                     .code_in(&range, &identity, |it| files.get(it));
-                process.image.map_generated(range, pid, identity.path())
+                process.image.map_generated(range, pid, kernel_page)
             });
             for (range, file_offset, identity) in read_from_files {
-                self.map_code(task, range, file_offset, identity, false);
+                self.map_code(task, range, file_offset, identity);
             }
             return;
         }
@@ -239,7 +233,7 @@ impl Session {
 }
 
 fn identity_of(mmap: &Mmap<'_>) -> Identity {
-    let identity = Identity::new(mmap.path);
+    let identity = Identity::new(mmap.path).with_shared_or_writable(mmap.is_shared_or_writable);
     match mmap.file {
         FileId::Unknown => identity,
         FileId::BuildId(id) => identity.with_build_id(BuildId::new(id)),

@@ -6,6 +6,7 @@ mod mappings;
 mod records;
 mod sleeps;
 mod stack;
+mod tasks;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -17,13 +18,13 @@ use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
 use self::sleeps::Sleeps;
-pub(crate) use self::stack::Stack;
+use self::tasks::Tasks;
 use crate::error::Cause;
 use crate::event::Events;
 use crate::machine::Machine;
+use crate::sample::Stack;
 use crate::state::files::Files;
 use crate::state::image::Image;
-use crate::state::tasks::Tasks;
 use crate::wire::Header;
 use crate::{DetachedSample, Error, Event, Kernel, Sample, Stats, Walker, Warning};
 

@@ -4,8 +4,8 @@ use foldhash::HashMap;
 
 use super::Session;
 use super::deferred::{self, Held};
+use super::tasks::Thread;
 use crate::error::Cause;
-use crate::state::tasks::Thread;
 use crate::wire::attr::{field, flag};
 use crate::wire::sample::Fields;
 use crate::wire::sideband::{Sideband, Task};

@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unspool::internal::RangeMap;
 use unspool::{AddressSpace, Arch, GeneratedCode};
-
-use unspool_elf::{Binary, ForeignFile, Identity, ImageHeaders};
+use unspool_elf::{Backing, Binary, Identity, ImageHeaders};
 
 use super::files::Files;
 use crate::{Location, Region};
@@ -98,9 +97,9 @@ impl Image {
             .insert(range, Arc::new(Content::Binary { binary, bias }));
     }
 
-    pub fn map_generated(&mut self, range: Range<u64>, pid: u32, path: &[u8]) {
-        // The kernel's own pages keep their names. perf calls the rest by their map (`map__new`).
-        let name = if crate::jit::is_kernel_page(path) {
+    /// The kernel's own pages keep their names. perf calls the rest by their map (`map__new`).
+    pub fn map_generated(&mut self, range: Range<u64>, pid: u32, kernel_page: Option<&[u8]>) {
+        let name = if let Some(path) = kernel_page {
             path[..path.len().min(MAX_SPECIAL_NAME)].into()
         } else {
             format!("/tmp/perf-{pid}.map").into_bytes().into()
@@ -129,9 +128,9 @@ impl Image {
         let Some((range, Content::Binary { binary, .. })) = content else {
             return true;
         };
-        let is_generated = binary.identity().is_nameless() && !binary.is_found();
+        let is_generated = binary.identity().backing() != Backing::Binary && !binary.is_found();
         if is_generated {
-            self.map_generated(range, pid, b"");
+            self.map_generated(range, pid, None);
         }
         is_generated
     }
@@ -232,12 +231,7 @@ impl Image {
             return None;
         };
         let offset = usize::try_from(address.wrapping_add(*bias)).ok()?;
-        let foreign = || binary.foreign_file().map(ForeignFile::data);
-        let bytes = binary
-            .file()
-            .map(|file| file.data())
-            .or_else(foreign)?
-            .get(offset..)?;
+        let bytes = binary.contents()?.data().get(offset..)?;
         Some(&bytes[..(range.end - address).min(bytes.len() as u64) as usize])
     }
 }

@@ -1,6 +1,5 @@
-//! The recorded machine as it was at one moment: its tasks, their mappings and its kernel.
+//! The recorded machine as it was at one moment: its binaries, their mappings and its kernel.
 
 pub mod files;
 pub mod image;
 pub mod kernel;
-pub mod tasks;

@@ -2,7 +2,6 @@
 #![cfg(all(feature = "zstd", target_endian = "little"))]
 
 mod audit;
-mod build;
 mod chains;
 mod damage;
 mod detached;
@@ -20,3 +19,5 @@ mod soak;
 mod tail;
 mod threads;
 mod wine;
+
+use unspool_builders::perf as build;

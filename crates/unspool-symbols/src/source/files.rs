@@ -2,6 +2,7 @@
 //! `.dwo` or `.dwp` files of `-gsplit-dwarf`.
 
 use std::cell::{Cell, OnceCell};
+use std::convert::Infallible;
 use std::ffi::CStr;
 
 use addr2line::SplitDwarfLoad;
@@ -9,7 +10,7 @@ use addr2line::gimli::{
     self, DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
 };
 use unspool::Bytes;
-use unspool_elf::{Binary, BuildId, ElfFile, ForeignFile, Link};
+use unspool_elf::{Binary, BinaryFile, BuildId, ElfFile, Link};
 
 pub(super) type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 pub(super) type Dwarf<'a> = gimli::Dwarf<Slice<'a>>;
@@ -17,10 +18,10 @@ type Sections = DwarfSections<Option<Bytes>>;
 type Package = DwarfPackageSections<Option<Bytes>>;
 
 pub(super) struct Files {
-    /// `None` for a PE file, which has all its DWARF in itself.
+    /// Only an ELF file's DWARF refers to other files.
     file: Option<ElfFile>,
-    /// It knows more places to look than the folder of the file.
-    binary: Option<Binary>,
+    /// It knows where to look for those.
+    binary: Binary,
     own: Sections,
     shared: Option<Sections>,
     package: OnceCell<Package>,
@@ -31,13 +32,19 @@ pub(super) struct Files {
 
 impl Files {
     /// `None` if the file has no DWARF.
-    pub fn new(file: &ElfFile, binary: Option<&Binary>) -> Option<Self> {
-        file.section_range(".debug_info")
-            .or_else(|| file.section_range(".zdebug_info"))?;
+    pub fn new(file: BinaryFile, binary: &Binary) -> Option<Self> {
+        let mut info = Some(file.section(SectionId::DebugInfo.name())?);
+        let Ok(own) = Sections::load(|id| {
+            Ok::<_, Infallible>(match id {
+                SectionId::DebugInfo => info.take(),
+                _ if is_unused(id) => None,
+                _ => file.section(id.name()),
+            })
+        });
         let mut files = Self {
-            file: Some(file.clone()),
-            binary: binary.cloned(),
-            own: sections(file, |id| Some(id.name())),
+            file: file.as_elf().cloned(),
+            binary: binary.clone(),
+            own,
             shared: None,
             package: OnceCell::new(),
             split: OnceCell::new(),
@@ -46,19 +53,6 @@ impl Files {
         let shared = files.shared_file();
         files.shared = shared.map(|shared| sections(&shared, |id| Some(id.name())));
         Some(files)
-    }
-
-    pub fn foreign(file: &ForeignFile) -> Option<Self> {
-        file.debug_section(".debug_info")?;
-        Some(Self {
-            file: None,
-            binary: None,
-            own: Sections::load(|id| Ok::<_, ()>(file.debug_section(id.name()))).ok()?,
-            shared: None,
-            package: OnceCell::new(),
-            split: OnceCell::new(),
-            split_count: Cell::new(0),
-        })
     }
 
     pub fn dwarf(&self) -> Dwarf<'_> {
@@ -87,7 +81,7 @@ impl Files {
                 index.is_ok_and(|index| index.find(unit.dwo_id.0).is_some())
             };
             // A package is named after the binary, which a cached copy is not.
-            let recorded = self.binary.as_ref().map(|binary| binary.identity().path());
+            let recorded = Some(self.binary.identity().path());
             let opened = self
                 .file
                 .as_ref()?
@@ -175,10 +169,7 @@ impl Files {
             build_id,
             accepts,
         };
-        match &self.binary {
-            Some(binary) => binary.linked_file(&link),
-            None => link.follow(),
-        }
+        self.binary.linked_file(&link)
     }
 
     fn slice<'a>(&self, bytes: &'a Option<Bytes>) -> Slice<'a> {
@@ -204,20 +195,22 @@ fn supplement(file: &ElfFile) -> Option<(Vec<u8>, BuildId)> {
 type Naming = fn(SectionId) -> Option<&'static str>;
 
 fn sections(file: &ElfFile, naming: Naming) -> Sections {
-    let Ok(sections) =
-        Sections::load(|id| Ok::<_, std::convert::Infallible>(section(file, id, naming)));
+    let Ok(sections) = Sections::load(|id| Ok::<_, Infallible>(section(file, id, naming)));
     sections
 }
 
-/// Leaves out the sections that only describe variables, which may be costly to decompress.
-fn section(file: &ElfFile, id: SectionId, naming: Naming) -> Option<Bytes> {
+/// Whether a section only describes variables. Those may be costly to decompress, and are left out.
+fn is_unused(id: SectionId) -> bool {
     use SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugNames, DebugTypes};
-    let is_unused = matches!(
+    matches!(
         id,
         DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro | DebugNames | DebugTypes
-    );
+    )
+}
+
+fn section(file: &ElfFile, id: SectionId, naming: Naming) -> Option<Bytes> {
     // A package's index points into all of its sections.
     let is_package =
         naming(id) != Some(id.name()) && file.section_range(".debug_cu_index").is_some();
-    file.section(naming(id).filter(|_| is_package || !is_unused)?)
+    file.section(naming(id).filter(|_| is_package || !is_unused(id))?)
 }

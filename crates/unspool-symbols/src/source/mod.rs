@@ -4,14 +4,12 @@ mod files;
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
-use std::fmt;
 use std::sync::Arc;
 
 use addr2line::{Frame, LookupContinuation, LookupResult, gimli};
-use unspool_elf::{Binary, ElfFile};
+use unspool_elf::{Binary, BinaryFile, Symbol};
 
 use self::files::{Dwarf, Files, Slice};
-use crate::symbol::{Visit, cut};
 
 /// Inlined calls at one address. Iterator chains in Rust reach about a hundred.
 const MAX_INLINED: usize = 512;
@@ -30,53 +28,17 @@ self_cell::self_cell! {
     }
 }
 
-/// The inlined calls and source lines of an ELF file. Each unit of its DWARF is parsed when an
+/// The inlined calls and source lines of a binary. Each unit of its DWARF is parsed when an
 /// address first falls in it, so threads cannot share a table.
 ///
 /// DWARF that `dwz` or `-gsplit-dwarf` has put in other files is read from there.
 pub struct SourceTable(Parsed);
 
-// What it has parsed is only added to, so a panic leaves it usable.
-impl std::panic::UnwindSafe for SourceTable {}
-
-/// One function at an address: the one whose code it is, or one that was inlined there.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SourceFrame {
-    name: Option<Vec<u8>>,
-    file: Option<String>,
-    line: Option<u32>,
-}
-
-impl SourceFrame {
-    /// The function's name as it is stored. [`demangle`](crate::demangle()) makes it readable.
-    pub fn name(&self) -> Option<&[u8]> {
-        self.name.as_deref()
-    }
-
-    /// The path of the source file.
-    pub fn file(&self) -> Option<&str> {
-        self.file.as_deref()
-    }
-
-    /// The line that this function had reached, counted from 1.
-    pub fn line(&self) -> Option<u32> {
-        self.line
-    }
-}
-
 impl SourceTable {
-    /// Reads the DWARF of a binary or a debug file. `None` if it has none that can be read.
-    pub fn new(file: &ElfFile) -> Option<Self> {
-        Self::parse(Files::new(file, None)?)
-    }
-
     /// Reads the DWARF in a binary's file, or else in its debug file.
     pub fn of_binary(binary: &Binary) -> Option<Self> {
-        let read = |file| Self::parse(Files::new(file, Some(binary))?);
-        if let Some(file) = binary.foreign_file() {
-            return Self::parse(Files::foreign(file)?);
-        }
-        read(binary.file()?).or_else(|| read(binary.debug_file()?))
+        let read = |file: BinaryFile| Self::parse(Files::new(file, binary)?);
+        read(binary.contents()?.clone()).or_else(|| read(binary.debug_file()?.clone().into()))
     }
 
     fn parse(files: Files) -> Option<Self> {
@@ -89,22 +51,13 @@ impl SourceTable {
         parsed.ok().map(Self)
     }
 
-    /// The functions at a module address, from the innermost inlined one to the one that holds the
-    /// code. Empty if the DWARF does not cover the address.
-    pub fn lookup(&self, module_address: u64) -> Vec<SourceFrame> {
-        let mut frames = Vec::new();
-        self.visit(module_address, &mut |name, file, line| {
-            frames.push(SourceFrame {
-                name: name.map(<[u8]>::to_vec),
-                file: file.map(str::to_owned),
-                line,
-            });
-        });
-        frames
-    }
-
-    /// Gives what [`lookup`](Self::lookup) does, and allocates nothing in a unit that has been read.
-    pub(crate) fn visit(&self, module_address: u64, visit: Visit<'_>) {
+    /// Visits the functions at a module address, from the innermost inlined one to the one that holds
+    /// the code. It allocates nothing in a unit that has been read.
+    pub fn visit(
+        &self,
+        module_address: u64,
+        mut visit: impl FnMut(Option<&[u8]>, Option<&str>, Option<u32>),
+    ) {
         self.0.with_dependent(|files, index| {
             for frame in index.frames(files, module_address) {
                 let name = frame.function.map(|function| cut(function.name.slice()));
@@ -130,6 +83,10 @@ impl SourceTable {
             defined.as_ref().is_none_or(|names| names.contains(name))
         })
     }
+}
+
+fn cut(text: &[u8]) -> &[u8] {
+    &text[..text.len().min(Symbol::MAX_NAME)]
 }
 
 impl<'a> Index<'a> {
@@ -168,10 +125,4 @@ fn defined_names<'a>(dwarf: &Dwarf<'a>) -> Option<HashSet<&'a [u8]>> {
         }
     }
     Some(names)
-}
-
-impl fmt::Debug for SourceTable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SourceTable").finish_non_exhaustive()
-    }
 }

@@ -1,27 +1,20 @@
 //! Names in a binary.
 //!
-//! To add a kind of names, implement [`Symbols`] or [`Sources`] for its table, and add a line to
-//! [`SYMBOLS`] or [`SOURCES`].
+//! To add a kind of inlined calls and lines, implement [`Sources`] for its table, and add a line to
+//! [`SOURCES`].
 
 mod folded;
 
-use unspool_elf::{Binary, ForeignFile};
+use unspool_elf::{Binary, BinaryFile, GoProgram};
 
 use self::folded::described_symbol;
 use super::{Detail, Function, Names, Symbolizer};
-use crate::go::GoNames;
-use crate::symbol::Visit;
-use crate::{Symbol, SymbolTable};
+use crate::demangle;
+#[cfg(feature = "source")]
+use crate::source::SourceTable;
 
-/// A table that names the function whose code lies at a module address.
-trait Symbols: Send {
-    fn symbol(&self, module_address: u64) -> Option<Symbol<'_>>;
-
-    /// Among the several symbols that may start where that one does, one that is `wanted`.
-    fn alias(&self, _module_address: u64, _wanted: &dyn Fn(&[u8]) -> bool) -> Option<Symbol<'_>> {
-        None
-    }
-}
+/// Takes a function's name as it is stored, its source file and its line.
+type Visit<'a> = &'a mut dyn FnMut(Option<&[u8]>, Option<&str>, Option<u32>);
 
 /// A table of inlined calls and lines.
 trait Sources: Send {
@@ -40,46 +33,17 @@ trait Sources: Send {
 }
 
 /// Reads one kind of table, if the binary has it.
-type Load<T> = fn(&Binary) -> Option<Box<T>>;
+type Load = fn(&Binary) -> Option<Box<dyn Sources>>;
 
-/// The first table that knows an address names it. A later one is read only when it is asked.
-const SYMBOLS: &[Load<dyn Symbols>] = &[
-    // Before the dynamic symbols, of which one with no size would claim all that follows it.
-    |binary| {
-        let stripped = binary.file().filter(|file| file.symbols().next().is_none());
-        Some(Box::new(GoNames::new(stripped?)?))
-    },
-    |binary| Some(Box::new(SymbolTable::of_binary(binary)?)),
-    |binary| Some(Box::new(binary.foreign_file()?.clone())),
-];
-
-/// The same for inlined calls and lines.
-const SOURCES: &[Load<dyn Sources>] = &[
+/// The first table that knows an address describes it. A later one is read only when it is asked.
+const SOURCES: &[Load] = &[
     #[cfg(feature = "source")]
-    |binary| Some(Box::new(crate::SourceTable::of_binary(binary)?)),
-    |binary| Some(Box::new(GoNames::new(binary.file()?)?)),
+    |binary| Some(Box::new(SourceTable::of_binary(binary)?)),
+    |binary| Some(Box::new(binary.file()?.go_program()?)),
 ];
-
-impl Symbols for SymbolTable {
-    fn symbol(&self, module_address: u64) -> Option<Symbol<'_>> {
-        self.lookup(module_address)
-    }
-
-    fn alias(&self, module_address: u64, wanted: &dyn Fn(&[u8]) -> bool) -> Option<Symbol<'_>> {
-        self.aliases(module_address)
-            .find(|symbol| wanted(symbol.name()))
-    }
-}
-
-impl Symbols for ForeignFile {
-    fn symbol(&self, module_address: u64) -> Option<Symbol<'_>> {
-        let (name, range) = self.symbol_at(module_address)?;
-        Some(Symbol::new(name, module_address - range.start))
-    }
-}
 
 #[cfg(feature = "source")]
-impl Sources for crate::SourceTable {
+impl Sources for SourceTable {
     fn functions(&self, module_address: u64, visit: Visit<'_>) {
         self.visit(module_address, visit);
     }
@@ -93,70 +57,53 @@ impl Sources for crate::SourceTable {
     }
 }
 
-/// What tables are kept by: the contents of a binary and its debug file, which many paths may share, or
-/// else the binary's own id.
-pub(super) type Contents = Result<(usize, Option<usize>), u64>;
-
-fn contents_of(binary: &Binary) -> Contents {
-    binary.contents_id().ok_or(binary.id())
-}
-
-impl Symbols for GoNames {
-    fn symbol(&self, module_address: u64) -> Option<Symbol<'_>> {
-        self.lookup(module_address)
-    }
-}
-
-impl Sources for GoNames {
+impl Sources for GoProgram {
     fn functions(&self, module_address: u64, visit: Visit<'_>) {
-        for (name, file, line) in self.calls(module_address) {
+        for (name, file, line) in self.calls_at(module_address) {
             visit(Some(name), Some(&String::from_utf8_lossy(file)), Some(line));
         }
     }
 }
 
-/// The tables of one binary. The outer `None` means not read yet.
-#[derive(Default)]
+/// The tables of one binary.
 pub(super) struct BinaryTables {
-    symbols: [Option<Option<Box<dyn Symbols>>>; SYMBOLS.len()],
+    /// With its debug file. It keeps the index of symbols.
+    file: BinaryFile,
+    /// The outer `None` means not read yet.
     sources: [Option<Option<Box<dyn Sources>>>; SOURCES.len()],
-}
-
-/// The tables that the binary has, each read when the iterator reaches it.
-fn each<'a, T: ?Sized>(
-    tables: &'a mut [Option<Option<Box<T>>>],
-    loads: &'a [Load<T>],
-    binary: &'a Binary,
-) -> impl Iterator<Item = &'a T> {
-    let pairs = tables.iter_mut().zip(loads);
-    pairs.filter_map(|(table, load)| table.get_or_insert_with(|| load(binary)).as_deref())
 }
 
 impl Symbolizer {
     /// Names the byte at this offset in a binary's file.
     pub fn in_binary(&mut self, binary: &Binary, file_offset: u64) -> Names {
         let mut names = self.unnamed(binary.identity().path(), file_offset);
-        let Some(address) = binary.module_address_of(file_offset) else {
+        let Some(contents) = binary.contents() else {
             return names;
         };
-        let tables = self.binaries.get(contents_of(binary), || {
-            let files = [binary.file(), binary.debug_file()].into_iter().flatten();
-            let bytes = files.map(|file| file.table_bytes(self.detail != Detail::Symbols));
-            (
-                BinaryTables::default(),
-                bytes.fold(0, usize::saturating_add),
-            )
-        });
+        let address = contents.module_address_of(file_offset);
+        let Some((address, id)) = address.and_then(|at| Some((at, binary.contents_id()?))) else {
+            return names;
+        };
         let (detail, strings) = (self.detail, &mut self.strings);
-        let chosen = each(&mut tables.symbols, SYMBOLS, binary)
-            .find_map(|table| Some((table, table.symbol(address)?)));
-        names.set_symbol(chosen.map(|(_, symbol)| symbol), strings);
+        let BinaryTables { file, sources } = self.binaries.get(id, || {
+            let (file, sources) = (
+                contents.with_debug_file(binary.debug_file()),
+                Default::default(),
+            );
+            let bytes = file.index_bytes(detail != Detail::Symbols);
+            (BinaryTables { file, sources }, bytes)
+        });
+        let chosen = file.symbol_at(address, demangle);
+        names.set_symbol(chosen, strings);
         if detail == Detail::Symbols {
             return names;
         }
         // The last function that a table gives is the symbol's own, under whichever name.
         let mut last = None;
-        for table in each(&mut tables.sources, SOURCES, binary) {
+        for (table, load) in sources.iter_mut().zip(SOURCES) {
+            let Some(table) = table.get_or_insert_with(|| load(binary)).as_deref() else {
+                continue;
+            };
             table.functions(address, &mut |name, file, line| {
                 if detail == Detail::Lines && last.is_some() {
                     return;
@@ -171,11 +118,10 @@ impl Symbolizer {
                     }),
                 );
             });
-            if let Some(Function { file, line, .. }) = last {
-                (names.function.file, names.function.line) = (file, line);
-                let described = chosen.and_then(|(symbols, symbol)| {
-                    described_symbol(symbols, table, address, symbol.name())
-                });
+            if let Some(last) = last {
+                (names.function.file, names.function.line) = (last.file, last.line);
+                let described =
+                    chosen.and_then(|symbol| described_symbol(file, table, address, symbol.name()));
                 if described.is_some() {
                     names.set_symbol(described, strings);
                 }

@@ -4,9 +4,10 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use unspool::GeneratedCode;
+use unspool_elf::{Symbol, perf_map_of_process};
 
 use super::{Detail, Names, Symbolizer, Warnings};
-use crate::{JitMap, Symbol};
+use crate::jit::JitMap;
 
 impl Symbolizer {
     /// Names a runtime address in a process's generated code, by its `perf-PID.map`. The file is
@@ -85,7 +86,7 @@ fn find_map(pid: u32, folders: &[PathBuf], warnings: &mut Warnings) -> Option<Ji
     let mut paths = folders
         .iter()
         .map(|folder| folder.join(&name))
-        .chain(std::iter::once_with(|| JitMap::path_of_process(pid)).flatten());
+        .chain(std::iter::once_with(|| perf_map_of_process(pid)).flatten());
     paths.find_map(|path| {
         match JitMap::open(&path) {
             Ok(map) if !map.is_empty() => return Some(map),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Names, Symbolizer};
-use crate::Kallsyms;
+use crate::kallsyms::Kallsyms;
 
 impl Symbolizer {
     /// Names a runtime address of the running kernel or its modules, by `/proc/kallsyms` or the
@@ -14,7 +14,7 @@ impl Symbolizer {
                 .kallsyms_path
                 .as_deref()
                 .unwrap_or(Path::new("/proc/kallsyms"));
-            let reason = match Kallsyms::open(path) {
+            let reason = match Kallsyms::open(path, None) {
                 Ok(symbols) if symbols.functions().any(|(address, _)| address != 0) => {
                     return Some(symbols);
                 }
@@ -27,10 +27,10 @@ impl Symbolizer {
             None
         });
         let symbol = symbols.as_ref().and_then(|symbols| symbols.lookup(address));
-        let module = symbol.and_then(|symbol| symbol.kernel_module());
+        let module = symbol.and_then(|symbol| symbol.module);
         let dso = self.strings.path(module.unwrap_or(b"[kernel.kallsyms]"));
         let mut names = Names::new(dso, address);
-        names.set_symbol(symbol, &mut self.strings);
+        names.set_symbol(symbol.map(|it| it.symbol), &mut self.strings);
         names
     }
 }

@@ -12,12 +12,13 @@ use std::fmt;
 use std::path::PathBuf;
 
 use unspool::AddressSpace;
-use unspool_elf::{Binaries, Search};
+use unspool_elf::{Binaries, ContentsId, Search, printable};
 
-use self::binary::{BinaryTables, Contents};
+use self::binary::BinaryTables;
 use self::cache::{Strings, Tables};
 pub use self::names::{Function, Names};
-use crate::{JitMap, Kallsyms};
+use crate::jit::JitMap;
+use crate::kallsyms::Kallsyms;
 
 /// What perf prints for an address that lies in no mapping.
 const UNKNOWN: &[u8] = b"[unknown]";
@@ -29,26 +30,12 @@ const MAX_WARNINGS: usize = 10_000;
 /// It reads each table when an address first needs it, and keeps a bounded number of tables and of
 /// demangled names. Naming an address again allocates nothing, unless more than
 /// four functions lie there. Keep one for each thread that names.
-///
-/// ```
-/// # #[cfg(target_os = "linux")] {
-/// use unspool_elf::{Binaries, Search};
-/// use unspool_symbols::Symbolizer;
-///
-/// let binaries = Binaries::new(Search::new());
-/// let space = binaries.address_space_of(std::process::id()).unwrap();
-///
-/// let address = std::process::id as *const () as u64;
-/// let names = Symbolizer::new().in_space(&binaries, &space, None, address);
-/// assert_eq!(names.function().name(), Some("std::process::id"));
-/// # }
-/// ```
 pub struct Symbolizer {
     detail: Detail,
     search: Search,
     jit_folders: Vec<PathBuf>,
     kallsyms_path: Option<PathBuf>,
-    binaries: Tables<Contents, BinaryTables, 4>,
+    binaries: Tables<ContentsId, BinaryTables, 4>,
     /// By process.
     jit_maps: Tables<u32, Option<JitMap>, 2>,
     /// The outer `None` means not looked for yet.
@@ -146,7 +133,7 @@ impl Symbolizer {
         }
     }
 
-    /// Removes and returns a sentence for each table that could not be had since the last call.
+    /// Removes and returns a line for each table that could not be had since the last call.
     /// Missing binaries are told by [`Binaries::problems`].
     pub fn take_warnings(&mut self) -> Vec<String> {
         std::mem::take(&mut self.warnings.0)
@@ -177,7 +164,8 @@ struct Warnings(Vec<String>);
 impl Warnings {
     fn add(&mut self, warning: fmt::Arguments<'_>) {
         if self.0.len() < MAX_WARNINGS {
-            self.0.push(warning.to_string());
+            self.0
+                .push(printable(warning.to_string().as_bytes()).into_owned());
         }
     }
 }

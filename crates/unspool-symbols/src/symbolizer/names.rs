@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use unspool_elf::Symbol;
 
 use super::cache::Strings;
-use crate::Symbol;
 
 /// The functions at one address, and the mapping that holds it.
 ///
-/// The text comes from files, and may hold control characters. Bytes that are not UTF-8 are replaced.
+/// The text comes from files, and may hold control characters, which
+/// [`printable`](unspool_elf::printable) escapes. Bytes that are not UTF-8 are replaced.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     pub(super) dso: Arc<str>,

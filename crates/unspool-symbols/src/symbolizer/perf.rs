@@ -1,10 +1,11 @@
 //! Names for the frames of a perf sample.
 
-use unspool_elf::Attempt;
+use unspool_elf::{Attempt, Symbol};
 use unspool_perf::{Kernel, Location, Region, Sample};
 
 use super::{Names, Symbolizer, UNKNOWN};
-use crate::{Kallsyms, KernelSearch, Symbol};
+use crate::kallsyms::search::KernelSearch;
+use crate::kallsyms::{Kallsyms, KernelSymbol};
 
 impl Symbolizer {
     /// Names each of a sample's [frames](Sample::frames), in their order.
@@ -13,25 +14,14 @@ impl Symbolizer {
         sample: &'a Sample<'a>,
     ) -> impl ExactSizeIterator<Item = Names> + 'a {
         sample.locations().map(|(frame, location)| {
-            self.at_location(&location, sample.kernel(), frame.lookup_address(), 0)
+            self.at_location(&location, sample.kernel(), frame.lookup_address())
         })
     }
 
-    /// Names the byte that lies `shift` bytes after a runtime `address` of a sample, whose
-    /// `location` is given. `shift` is 0, unless you name a return address as it is, as perf does
-    /// in a chain that the kernel recorded.
-    #[doc(hidden)]
-    pub fn at_location(
-        &mut self,
-        location: &Location<'_>,
-        kernel: &Kernel,
-        address: u64,
-        shift: u64,
-    ) -> Names {
-        let (address, offset) = (
-            address.wrapping_add(shift),
-            location.dso_offset().wrapping_add(shift),
-        );
+    /// Names a runtime `address` of a sample, whose [location](Sample::locate) and
+    /// [kernel](Sample::kernel) are given.
+    pub fn at_location(&mut self, location: &Location<'_>, kernel: &Kernel, address: u64) -> Names {
+        let offset = location.dso_offset();
         let dso = self.strings.path(location.dso());
         let region = location.region();
         if let Region::Binary(binary) = region {
@@ -50,14 +40,14 @@ impl Symbolizer {
                 let symbols = self.kallsyms.as_ref().and_then(Option::as_ref);
                 let symbol = symbols.and_then(|symbols| symbols.lookup(address));
                 // A module that was loaded after the recording began has no mapping in it.
-                let module = symbol.and_then(|symbol| symbol.kernel_module());
+                let module = symbol.and_then(|symbol| symbol.module);
                 if let Some(module) = module.filter(|_| location.dso() == UNKNOWN) {
                     names.dso = self.strings.path(module);
                 }
-                let fits = |symbol: &Symbol<'_>| {
+                let fits = |symbol: &KernelSymbol<'_>| {
                     matches!(region, Region::Kernel) || is_in_module(symbol, &names.dso)
                 };
-                let symbol = symbol.filter(fits);
+                let symbol = symbol.filter(fits).map(|it| it.symbol);
                 names.set_symbol(symbol, &mut self.strings);
             }
             Region::KernelSymbol { name, start, .. } => {
@@ -69,23 +59,24 @@ impl Symbolizer {
         names
     }
 
+    /// The runtime address and name of each function of a recorded kernel, as
+    /// `SampleChecker::set_kernel` takes them. `None` if its symbols cannot be had.
+    pub fn kernel_functions<'a>(
+        &'a mut self,
+        kernel: &Kernel,
+    ) -> Option<impl Iterator<Item = (u64, &'a [u8])> + use<'a>> {
+        self.kallsyms_of(kernel).map(Kallsyms::functions)
+    }
+
     /// The symbols of a recorded kernel, which are looked for once: a symbolizer serves one kernel.
-    #[doc(hidden)]
-    pub fn kallsyms_of(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
+    fn kallsyms_of(&mut self, kernel: &Kernel) -> Option<&Kallsyms> {
         let find = || {
-            let mut search = KernelSearch::new();
-            if let Some(path) = &self.kallsyms_path {
-                search = search.with_path(path);
-            }
-            if let Some(id) = kernel.build_id() {
-                search = search.with_build_id(id.clone());
-            }
-            if let Some(release) = kernel.release() {
-                search = search.with_release(release);
-            }
-            if let Some((name, address)) = kernel.reference_symbol() {
-                search = search.with_reference_symbol(name, address);
-            }
+            let search = KernelSearch {
+                path: self.kallsyms_path.as_deref(),
+                build_id: kernel.build_id(),
+                release: kernel.release(),
+                reference: kernel.reference_symbol(),
+            };
             let explain = |attempts: Vec<Attempt>| {
                 let places: Vec<_> = attempts.iter().map(ToString::to_string).collect();
                 let id = kernel
@@ -104,12 +95,12 @@ impl Symbolizer {
 
 /// Whether a symbol is of the module that was recorded at its address: `[snd_pcm]` is also
 /// `/lib/modules/6.1/snd-pcm.ko`. The symbols may date from before that module was loaded.
-fn is_in_module(symbol: &Symbol<'_>, dso: &str) -> bool {
+fn is_in_module(symbol: &KernelSymbol<'_>, dso: &str) -> bool {
     let file_name = dso.rsplit('/').next().unwrap_or(dso);
     let stem = file_name.trim_start_matches('[').split(['.', ']']).next();
     let recorded = stem
         .unwrap_or_default()
         .bytes()
         .map(|byte| if byte == b'-' { b'_' } else { byte });
-    matches!(symbol.kernel_module(), Some([b'[', name @ .., b']']) if recorded.eq(name.iter().copied()))
+    matches!(symbol.module, Some([b'[', name @ .., b']']) if recorded.eq(name.iter().copied()))
 }

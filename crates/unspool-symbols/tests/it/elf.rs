@@ -2,10 +2,8 @@ use std::fs;
 use std::process::Command;
 
 use tempfile::TempDir;
-use unspool_elf::ElfFile;
-use unspool_symbols::SymbolTable;
-
-use crate::text;
+use unspool_elf::{BinaryFile, ElfFile, Symbol};
+use unspool_symbols::demangle;
 
 const LIBRARY: &str = "\
 int puts(const char *), rand(void);
@@ -17,6 +15,37 @@ static __attribute__((noinline)) int hidden(void) {
 }
 int shown(void) { return puts(\"\") + hidden(); }
 ";
+
+struct Table(BinaryFile);
+
+impl Table {
+    fn lookup(&self, module_address: u64) -> Option<Symbol<'_>> {
+        self.0.symbol_at(module_address, demangle)
+    }
+}
+
+fn table_of(file: &ElfFile, debug_file: Option<&ElfFile>) -> Table {
+    Table(BinaryFile::from(file.clone()).with_debug_file(debug_file))
+}
+
+fn text(symbol: Option<Symbol<'_>>) -> Option<String> {
+    symbol.map(|it| format!("{}+{}", it.name().escape_ascii(), it.offset()))
+}
+
+/// Gives the functions at a module address, innermost first.
+#[cfg(feature = "source")]
+fn functions_of(file: &ElfFile) -> impl FnMut(u64) -> Vec<unspool_symbols::Function> {
+    use unspool_elf::{Binary, Identity, Search};
+
+    let binary = Binary::of_file(Identity::new("/a.so"), file.clone(), Search::new());
+    let mut symbolizer = unspool_symbols::Symbolizer::new();
+    move |address| {
+        let code = file.bytes_at(address).as_ptr().addr();
+        let offset = code.wrapping_sub(file.data().as_ptr().addr());
+        let names = symbolizer.in_binary(&binary, offset as u64);
+        names.functions().cloned().collect()
+    }
+}
 
 /// Runs a shell command in a folder that has `source` as `a.c`.
 pub struct Build(TempDir);
@@ -85,7 +114,7 @@ fn among_aliases_the_choice_is_perfs() {
         "cc -shared -nostdlib a.c -o a.so",
     )
     .open("a.so");
-    let (table, base) = (SymbolTable::new(&file, None), address(&file, "base"));
+    let (table, base) = (table_of(&file, None), address(&file, "base"));
     for (group, start) in groups.iter().zip((base..).step_by(16)) {
         assert_eq!(
             text(table.lookup(start + 1)),
@@ -123,10 +152,7 @@ fn a_symbol_with_no_size_ends_at_the_next_entry_or_where_its_paths_do() {
         source,
         "cc -shared -nostdlib -x assembler a.c -o a.so; strip a.so -o stripped",
     );
-    let (full, table) = (
-        build.open("a.so"),
-        SymbolTable::new(&build.open("stripped"), None),
-    );
+    let (full, table) = (build.open("a.so"), table_of(&build.open("stripped"), None));
     for case in ["a", "b", "c", "d"] {
         let name = |label| {
             table
@@ -145,13 +171,13 @@ fn a_stripped_file_has_its_exports_and_with_its_debug_file_the_rest() {
         "cc -O1 -shared -fPIC a.c -o a.so; cc -O1 -shared -fPIC -s a.c -o stripped",
     );
     let (full, stripped) = (build.open("a.so"), build.open("stripped"));
-    let table = SymbolTable::new(&stripped, None);
+    let table = table_of(&stripped, None);
     assert_eq!(
         text(table.lookup(address(&full, "shown") + 1)).unwrap(),
         "shown+1"
     );
     assert_eq!(table.lookup(address(&full, "hidden")), None);
-    let table = SymbolTable::new(&stripped, Some(&full));
+    let table = table_of(&stripped, Some(&full));
     assert_eq!(
         text(table.lookup(address(&full, "hidden"))).unwrap(),
         "hidden+0"
@@ -162,17 +188,17 @@ fn a_stripped_file_has_its_exports_and_with_its_debug_file_the_rest() {
 #[cfg(feature = "source")]
 fn an_inlined_call_has_its_own_line_and_its_callers() {
     let file = Build::new(LIBRARY, "cc -O1 -g -gz -shared -fPIC a.c -o a.so").open("a.so");
-    let table = unspool_symbols::SourceTable::new(&file).unwrap();
+    let mut table = functions_of(&file);
     let frames = (address(&file, "hidden")..)
         .take(32)
-        .map(|at| table.lookup(at))
+        .map(&mut table)
         .find(|frames| frames.len() == 2)
         .unwrap();
     let found: Vec<_> = frames
         .iter()
         .map(|frame| (frame.name().unwrap(), frame.line().unwrap()))
         .collect();
-    assert_eq!(found, [(&b"inner"[..], 3), (b"hidden", 6)]);
+    assert_eq!(found, [("inner", 3), ("hidden", 6)]);
     assert!(frames[0].file().unwrap().ends_with("a.c"));
 }
 
@@ -185,7 +211,7 @@ fn gnu_debugdata_names_what_stripping_removed() {
         "cc -O1 -shared -fPIC a.c -o a.so; objcopy --only-keep-debug a.so mini; xz mini
          objcopy --strip-all --add-section .gnu_debugdata=mini.xz a.so stripped",
     );
-    let table = SymbolTable::new(&build.open("stripped"), None);
+    let table = table_of(&build.open("stripped"), None);
     assert_eq!(
         text(table.lookup(address(&build.open("a.so"), "hidden"))).unwrap(),
         "hidden+0"
@@ -210,7 +236,7 @@ fn plt_stubs_have_the_names_that_objdump_gives() {
             LIBRARY,
             &format!("{target}-gcc -O1 -shared -fPIC {flags} a.c -o a.so"),
         );
-        let table = SymbolTable::new(&build.open("a.so"), None);
+        let table = table_of(&build.open("a.so"), None);
         let listing = build.run(&format!("{target}-objdump -d a.so"));
         let stubs = listing
             .lines()
@@ -248,7 +274,7 @@ int _start(void) { return indirect() + 1; }";
         let stubs = [".iplt", ".plt"]
             .into_iter()
             .filter_map(|name| file.section_range(name));
-        let table = SymbolTable::new(&file, None);
+        let table = table_of(&file, None);
         let found = stubs.flatten().find_map(|at| text(table.lookup(at)));
         assert_eq!(found.as_deref(), Some("indirect@plt+0"), "{target} {flags}");
     }
@@ -265,7 +291,7 @@ fn name_after(aliases: usize, labels: usize) -> String {
     source.extend((0..labels).map(|n| format!(".skip 1\\nlabel{n}:\\n")));
     let source = format!("__asm__(\"{source}.skip 64\");");
     let file = Build::new(&source, "cc -shared -nostdlib a.c -o a.so").open("a.so");
-    text(SymbolTable::new(&file, None).lookup(address(&file, "the_function") + 32)).unwrap()
+    text(table_of(&file, None).lookup(address(&file, "the_function") + 32)).unwrap()
 }
 
 #[test]
@@ -294,12 +320,6 @@ fn only_so_many_inlined_calls_are_given() {
         String::from_iter(inlined)
     );
     let file = Build::new(&source, "cc -O1 -g -shared -fPIC -nostdlib a.c -o a.so").open("a.so");
-    let (table, top) = (
-        unspool_symbols::SourceTable::new(&file).unwrap(),
-        address(&file, "top"),
-    );
-    assert_eq!(
-        (top..top + 16).map(|at| table.lookup(at).len()).max(),
-        Some(512)
-    );
+    let (mut table, top) = (functions_of(&file), address(&file, "top"));
+    assert_eq!((top..top + 16).map(|at| table(at).len()).max(), Some(512));
 }

@@ -9,13 +9,6 @@ fn moved<T: Debug + Send>() {}
 
 #[test]
 fn the_public_types_can_be_printed_and_cross_threads() {
-    shared::<(
-        SymbolTable,
-        Symbol<'_>,
-        JitMap,
-        Kallsyms,
-        KernelSearch,
-        SourceFrame,
-    )>();
-    moved::<SourceTable>();
+    shared::<(Names, Function, Detail)>();
+    moved::<Symbolizer>();
 }

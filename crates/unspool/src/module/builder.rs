@@ -121,7 +121,6 @@ impl ModuleBuilder {
     }
 
     /// Sets Go's table of functions, which `unspool-elf` finds.
-    #[doc(hidden)]
     pub fn go_table(mut self, table: crate::GoTable) -> Self {
         self.binary.tables.push(Table::Go(table));
         self

@@ -90,7 +90,6 @@ impl AddressSpace {
     }
 
     /// Whether it has any piece of generated code.
-    #[doc(hidden)]
     #[inline]
     pub fn has_code(&self) -> bool {
         !self.pieces.is_empty()

@@ -1,8 +1,6 @@
 //! A JIT compiler of our own, stepped, and unwound as a recording of it would be.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../../../../crates/unspool-perf/tests/it/build/mod.rs"]
-mod build;
+use unspool_builders::perf as build;
 
 use std::collections::BTreeSet;
 use std::process::Command;

@@ -9,8 +9,9 @@ use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use crate::open::Access;
-use crate::{BuildId, ElfFile, open_regular};
+use crate::files::open::Access;
+use crate::files::open::open_regular;
+use crate::{BuildId, ElfFile};
 
 /// A control file and its default.
 type Control = (&'static str, u64);

@@ -19,8 +19,9 @@ use settings::Settings;
 use url::Url;
 
 use super::Attempt;
-use crate::open::{Access, host_path};
-use crate::{BuildId, ElfFile, open_regular};
+use crate::files::open::open_regular;
+use crate::files::open::{Access, host_path};
+use crate::{BuildId, ElfFile};
 
 /// A server that gives less than this in the time of the timeout is given up.
 const MIN_PROGRESS: u64 = 100 << 10;
@@ -135,7 +136,7 @@ impl Debuginfod {
         for server in &self.servers {
             let url = server.url.with_suffix(&format!("/buildid/{id}/{kind}"));
             let got = self.ask(server, &url, cache).and_then(|mut download| {
-                let file = ElfFile::from_file(&download, url.as_str().as_ref(), access);
+                let file = ElfFile::of_open(&download, Some(url.as_str().as_ref()), access);
                 let file = file.map_err(|cause| Fault::Refused(cause.to_string()))?;
                 check(&file).map_err(Fault::Refused)?;
                 let Some(entry) = &entry else { return Ok(file) };

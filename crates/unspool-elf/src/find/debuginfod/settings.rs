@@ -5,7 +5,8 @@ use std::time::Duration;
 use std::{env, fmt, io};
 
 use super::proxy::Proxies;
-use crate::{Search, open_regular};
+use crate::Search;
+use crate::files::open::open_regular;
 
 /// How long a server may take to begin its answer. It may have to unpack a package first.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);

@@ -4,22 +4,24 @@
 //! one address. DWARF gives the lines and inlined calls of just one of them, and the name must be
 //! that one's too, or a stack shows one function's helper inlined in another.
 
-use super::{Sources, Symbols};
-use crate::{Symbol, demangle};
+use unspool_elf::{BinaryFile, Symbol};
+
+use super::Sources;
+use crate::demangle;
 
 /// The symbol of the function that `sources` describes at an address, if `chosen` is another's.
 pub(super) fn described_symbol<'a>(
-    symbols: &'a dyn Symbols,
+    file: &'a BinaryFile,
     sources: &dyn Sources,
     address: u64,
     chosen: &[u8],
 ) -> Option<Symbol<'a>> {
-    symbols.alias(address, &|name| name != chosen)?;
+    file.alias_at(address, |name| name != chosen)?;
     let described = sources.owner(address)?;
     if is_name_of(chosen, described) {
         return None;
     }
-    let symbol = symbols.alias(address, &|name| is_name_of(name, described))?;
+    let symbol = file.alias_at(address, |name| is_name_of(name, described))?;
     // A C library gives one function several names on purpose, as glibc's `malloc` is also
     // `__libc_malloc`. The chosen one is then as true as the other, and better known.
     let plain = chosen.split(|byte| b".@".contains(byte)).next()?;
