@@ -1,0 +1,76 @@
+//! The stacks of the threads that sleep when a recording begins. They may never run again, so no event
+//! would sample them, and the recorder stops no thread.
+//!
+//! Copying is quick and walking may open binaries, so the two are apart.
+
+use std::io;
+
+use unspool::{AddressSpace, End, OwnedTrace, Unwinder};
+use unspool_elf::Binaries;
+
+use super::copy::{Copied, Plan};
+use super::procfs::{self, Maps};
+use super::{asleep, code};
+
+/// How often more is copied of a stack that is deeper than its copy.
+const MAX_EXTENSIONS: usize = 4;
+
+pub(crate) struct Sleeper {
+    pub pid: u32,
+    pub tid: u32,
+    copy: Copied,
+    maps: Maps,
+    /// How often it had gone to sleep.
+    sleeps: Option<String>,
+}
+
+fn sleeps_of(tid: u32) -> Option<String> {
+    procfs::status(tid, "voluntary_ctxt_switches")
+}
+
+impl Sleeper {
+    /// Copies those of a process's threads that sleep. It takes the right to trace the process.
+    pub fn copy_all(pid: u32, tids: &[u32]) -> io::Result<Vec<Self>> {
+        let maps = Maps::read(pid, tids)?;
+        // Yama lets a process's mappings be read, and not this.
+        std::fs::read(format!("/proc/{}/syscall", maps.tid))?;
+        let copy = |&tid: &u32| {
+            Some(Self {
+                pid,
+                tid,
+                sleeps: sleeps_of(tid),
+                copy: asleep::copy(tid, &Plan::default(), &maps)?,
+                maps: maps.clone(),
+            })
+        };
+        Ok(tids.iter().filter_map(copy).collect())
+    }
+
+    pub fn pc(&self) -> u64 {
+        self.copy.registers.pc()
+    }
+
+    pub fn unwind(
+        mut self,
+        unwinder: &mut Unwinder,
+        space: &AddressSpace,
+        binaries: &Binaries,
+    ) -> OwnedTrace {
+        let (mut space, mut plan) = (space.clone(), Plan::default());
+        let mut walk = |copy: &Copied| code::unwind(unwinder, &mut space, copy, self.tid, binaries);
+        let mut trace = walk(&self.copy);
+        for _ in 0..MAX_EXTENSIONS {
+            if matches!(trace.end(), End::Root | End::DepthLimit)
+                || !plan.extend(&self.copy, &self.maps)
+            {
+                break;
+            }
+            match asleep::copy(self.tid, &plan, &self.maps) {
+                Some(copy) if sleeps_of(self.tid) == self.sleeps => self.copy = copy,
+                _ => break,
+            }
+            trace = walk(&self.copy);
+        }
+        trace
+    }
+}
