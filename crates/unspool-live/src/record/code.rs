@@ -174,7 +174,7 @@ impl Code {
         let Some(cell) = self.cells.get_mut(&cell_of(address).start) else {
             return false;
         };
-        let first = address.wrapping_sub(EXCERPT_LEAD as u64);
+        let first = address.wrapping_sub(EXCERPT_LEAD);
         let Some(place) = cell.window.place(first, EXCERPT_SIZE) else {
             return false;
         };

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use unspool::{
-    AddressSpace, CallChecker, End, Frame, Method, Options, Registers, Snapshot, Trace, Unwinder,
-    Verdict,
+    AddressSpace, CallChecker, CodeAddress, End, Frame, Method, Options, Registers, Snapshot,
+    Trace, Unwinder, Verdict,
 };
 use unspool_elf::Binaries;
 use unspool_perf::DetachedSample;
@@ -77,6 +77,8 @@ pub struct Walker {
     /// Of the processes whose stacks have reached generated code.
     code: HashMap<u32, Code>,
     has_large_cache: bool,
+    /// The stacks that are short because the BPF program had no time or room for a long copy.
+    throttled: u64,
 }
 
 impl Walker {
@@ -96,6 +98,7 @@ impl Walker {
             walk,
             code: HashMap::new(),
             has_large_cache: false,
+            throttled: 0,
         }
     }
 
@@ -129,8 +132,17 @@ impl Walker {
         let (Some(registers), Some(snapshot)) = (sample.registers(), sample.snapshot()) else {
             return;
         };
+        let mut registers = registers.clone();
+        if let Some(copy) = copy {
+            if copy.has_no_stack() {
+                let leaf = Frame::new(CodeAddress::Exact(registers.pc()), Method::Sampled);
+                return sample.set_user_frames(&[leaf], End::NoUserStack, 0);
+            }
+            copy.add_vector_length(&mut registers);
+            copy.undo_uprobes(&mut registers, sample.address_space(), &self.walk.binaries);
+        }
         let origin = Origin {
-            registers,
+            registers: &registers,
             snapshot: copy.map_or(snapshot, |copy| copy.snapshot()),
             copy,
         };
@@ -155,11 +167,12 @@ impl Walker {
         }
 
         let stack = &mut self.walk.stack;
-        if let (Some(control), Some(copy)) = (control, copy)
-            && stack.end == End::SnapshotExhausted
-            && copy.is_guess()
-        {
-            control.need_bytes(stack.end_address.wrapping_sub(registers.sp()));
+        if let (Some(control), Some(copy)) = (control, copy) {
+            control.learn(
+                copy,
+                Trace::new(&stack.frames, stack.end, stack.end_address),
+            );
+            self.throttled += u64::from(copy.is_throttled() && stack.end == End::SnapshotExhausted);
         }
         if matches!(stack.end, End::SnapshotExhausted | End::StackSwitch) {
             let is_code = |frame: &&Frame| at.space.lookup(frame.lookup_address()).is_some();
@@ -171,7 +184,7 @@ impl Walker {
 }
 
 impl Walk {
-    /// The fast walk, and the plain one where that needs more than one stack or may have read a hole.
+    /// The fast walk, and the plain one where that needs more than the snapshot or may have been misled by it.
     fn run(&mut self, space: &AddressSpace, origin: Origin<'_>) {
         let load = |handle: &_, part| self.binaries.load(handle, part);
         self.stack.set(self.unwinder.unwind_loading(
@@ -181,7 +194,8 @@ impl Walk {
             load,
         ));
         if let Some(copy) = origin.copy
-            && (copy.has_other_stack() && self.stack.end != End::Root
+            && (copy.has_more() && self.stack.end != End::Root
+                || copy.has_return_probes()
                 || may_have_read_hole(&self.stack, copy))
         {
             self.stack.set(

@@ -3,17 +3,17 @@
 //! A copy is walked where it lies. Its room is given back once all before it have been used.
 
 use std::collections::VecDeque;
-use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 use std::{io, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
-use unspool::{Memory, Registers, Snapshot};
+use unspool::Registers;
 
-use super::layout::{Area, CHUNK, Excerpt, Header};
+use super::StackCopy;
+use super::layout::Header;
 use crate::record::system::page_size;
 
 /// The flags in the length that precedes each record.
@@ -41,14 +41,14 @@ struct Entry {
 }
 
 impl Copies {
-    pub fn map(ring: &OwnedFd, size: usize) -> io::Result<Self> {
+    pub fn map(ring: BorrowedFd<'_>, size: usize) -> io::Result<Self> {
         let page = page_size();
         Ok(Self {
-            consumer: MmapOptions::new().len(page).map_raw(ring)?,
+            consumer: MmapOptions::new().len(page).map_raw(&ring)?,
             producer: MmapOptions::new()
                 .offset(page as u64)
                 .len(page + 2 * size)
-                .map_raw_read_only(ring)?,
+                .map_raw_read_only(&ring)?,
             size: size as u64,
             entries: VecDeque::new(),
             end: 0,
@@ -65,10 +65,7 @@ impl Copies {
         for index in 0..self.entries.len() {
             let entry = &self.entries[index];
             let copy = self.copy_at(entry.position).filter(|_| !entry.is_used);
-            let Some(header) = copy
-                .map(|copy| copy.header)
-                .filter(|it| it.cpu == cpu.into())
-            else {
+            let Some(header) = copy.map(|copy| copy.header).filter(|it| it.cpu == cpu) else {
                 continue;
             };
             let distance = time.abs_diff(time.max(header.start_time).min(header.end_time));
@@ -148,95 +145,12 @@ impl Copies {
                 slice::from_raw_parts(start, length as usize),
             )
         };
-        Some(StackCopy { header, record })
+        let body = &record[size_of::<Header>()..];
+        Some(StackCopy { header, body })
     }
 }
 
 fn position(page: &MmapRaw) -> &AtomicU64 {
     // SAFETY: each of the two mappings starts with a position, which both sides use atomically.
     unsafe { &*page.as_ptr().cast() }
-}
-
-/// What the program copied at one sample. As [`Memory`] it is all the areas, without their holes.
-#[derive(Clone, Copy)]
-pub struct StackCopy<'a> {
-    header: &'a Header,
-    record: &'a [u8],
-}
-
-impl<'a> StackCopy<'a> {
-    /// The stack that the thread was on. A page that could not be read is zeros.
-    pub fn snapshot(&self) -> Snapshot<'a> {
-        self.areas()
-            .next()
-            .map_or(Snapshot::new(0, &[]), |(snapshot, _)| snapshot)
-    }
-
-    /// Whether the stack may go on beyond the snapshot, as its end was not known.
-    pub fn is_guess(&self) -> bool {
-        self.header.is_guess != 0
-    }
-
-    /// Whether a goroutine's stack was copied too.
-    pub fn has_other_stack(&self) -> bool {
-        self.header.areas[1].size != 0
-    }
-
-    pub fn has_holes(&self) -> bool {
-        self.header.hole_count != 0
-    }
-
-    /// Whether any of these addresses of the snapshot could not be read.
-    pub fn has_hole_in(&self, range: Range<u64>) -> bool {
-        self.areas()
-            .next()
-            .is_some_and(|(stack, holes)| has_hole(stack, holes, range))
-    }
-
-    pub fn excerpts(&self) -> &'a [Excerpt] {
-        let bytes = self
-            .record
-            .get(self.header.offset as usize..)
-            .unwrap_or_default();
-        // SAFETY: an excerpt is integers without padding.
-        let (before, excerpts, _) = unsafe { bytes.align_to::<Excerpt>() };
-        let taken = excerpts.get(..self.header.excerpt_count as usize);
-        taken.filter(|_| before.is_empty()).unwrap_or_default()
-    }
-
-    /// Each area, with the flags of its chunks.
-    fn areas(&self) -> impl Iterator<Item = (Snapshot<'a>, &'a [u8])> + use<'a> {
-        let (mut bytes, mut holes) = (&self.record[size_of::<Header>()..], &self.header.holes[..]);
-        self.header
-            .areas
-            .iter()
-            .map_while(move |&Area { address, size }| {
-                let span = if size == 0 {
-                    0
-                } else {
-                    address % CHUNK as u64 + size
-                };
-                let snapshot = Snapshot::new(address, bytes.split_off(..size as usize)?);
-                Some((
-                    snapshot,
-                    holes.split_off(..span.div_ceil(CHUNK as u64) as usize)?,
-                ))
-            })
-    }
-}
-
-fn has_hole(area: Snapshot<'_>, holes: &[u8], range: Range<u64>) -> bool {
-    let base = area.address() / CHUNK as u64;
-    let index = |chunk: u64| chunk.saturating_sub(base).min(holes.len() as u64) as usize;
-    let chunks = index(range.start / CHUNK as u64)..index(range.end.div_ceil(CHUNK as u64));
-    holes.get(chunks).is_some_and(|flags| flags.contains(&1))
-}
-
-impl Memory for StackCopy<'_> {
-    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let range = address..address.saturating_add(buffer.len() as u64);
-        self.areas().any(|(area, holes)| {
-            area.read(address, buffer) && !has_hole(area, holes, range.clone())
-        })
-    }
 }

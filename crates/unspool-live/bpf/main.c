@@ -1,0 +1,81 @@
+// The recorder's BPF program. It runs at each sample, before the kernel writes that, and copies the thread's stack
+// into a ring. It does not unwind.
+//
+// It first plans which areas of memory a walk will need, and then writes them as one record. After a change, run
+// `.ci/bpf --write` and commit the objects.
+
+#include "go.h"
+#include "record.h"
+#include "stacks.h"
+#include "throttle.h"
+#include "uprobes.h"
+
+// The kernel lets only programs that the GPL may cover read a process's memory.
+char LICENSE[] SEC("license") = "Dual MIT/GPL";
+
+static __always_inline struct thread *current_thread(void) {
+    u64 id = bpf_get_current_pid_tgid();
+    u32 slot = id % THREADS;
+    struct thread *thread = bpf_map_lookup_elem(&threads, &slot);
+    if (thread && thread->id != id) *thread = (struct thread){.id = id};
+    return thread;
+}
+
+// `exit` takes a thread's memory away. `execve` swaps in the new program's, and sets `end_code` just before it gives
+// the thread new registers.
+static __always_inline bool has_stack(struct task_struct *task) {
+    struct mm_struct *memory = task->mm;
+    return memory && memory->end_code != 0;
+}
+
+static __always_inline void plan(struct sample *sample) {
+    u64 sp = sample->registers.sp;
+    struct go go = {0};
+    find_go(sample, &go);
+    u64 signal_end = signal_stack_end(sample->task, sp);
+    u64 end = signal_end ?: go_stack_end(&go, sp) ?: stack_end(sample, sp);
+    plan_stack(sample, sp - RED_ZONE, end);
+    if (go.g != 0) plan_go(sample, &go);
+    if (signal_end != 0) plan_interrupted_stack(sample, signal_end);
+    note_uprobes(sample);
+}
+
+// Returns 1 to let the kernel write the sample, which then has a record in the ring, or 0 to drop it.
+SEC("perf_event")
+int unspool(void *context) {
+    (void)context;
+    u32 first = 0;
+    struct sample sample = {
+        .task = bpf_get_current_task_btf(),
+        .thread = current_thread(),
+        .cpu = bpf_map_lookup_elem(&cpus, &first),
+        .shared = bpf_map_lookup_elem(&shared, &first),
+    };
+    // aya goes on without relocating if it cannot parse the kernel's BTF. The verifier refuses this call.
+    if (bpf_core_field_exists(sample.task->not_relocated)) bpf_ringbuf_query(NULL, 0);
+    if (!sample.thread || !sample.cpu || !sample.shared) return 0;
+
+    struct cpu *cpu = sample.cpu;
+    struct header *header = &cpu->header;
+    __builtin_memset(header, 0, __builtin_offsetof(struct header, areas));
+    header->start_time = bpf_ktime_get_ns();
+    header->cpu = bpf_get_smp_processor_id();
+    read_registers(sample.task, &sample.registers);
+    header->sp = sample.registers.sp;
+    header->pc = sample.registers.pc;
+    header->vector_granules = sample.registers.vector_granules;
+
+    cpu->size = 0;
+    cpu->room = room_for_long_copy(&sample);
+    if (has_stack(sample.task))
+        plan(&sample);
+    else
+        header->flags |= NO_STACK;
+
+    if (!write_record(&sample)) {
+        __sync_fetch_and_add(&sample.shared->lost, 1);
+        return 0;
+    }
+    charge_long_copy(&sample);
+    return 1;
+}

@@ -1,0 +1,100 @@
+// The maps, and the state of one run of the program.
+#pragma once
+
+#include "arch.h"
+#include "layout.h"
+
+enum {
+    THREADS = 4096,
+    RECENT_EXCERPTS = 32,
+    // What a callback of `bpf_loop` returns.
+    CONTINUE = 0,
+    BREAK = 1,
+};
+
+// What the program remembers of a thread. Another thread may take its slot at any time, so nothing here is trusted
+// for more than the choice of what to copy.
+struct thread {
+    u64 id;
+    // The mapping that last held its sp.
+    u64 mapping_start, mapping_end;
+    // Its CPU time at its last sample, and the time of long copies that it has not yet earned. See throttle.h.
+    u64 runtime, debt;
+    // Go's `g0` for this thread, once it has been found.
+    u64 g0;
+};
+
+// A CPU's scratch memory. The kernel never nests two runs on one CPU. State that changes in a loop is here and not on
+// the stack, because the verifier would follow each value that it takes there.
+struct cpu {
+    // The plan of the record, and in the end its header.
+    struct header header;
+    // The bytes of all the areas so far.
+    u64 size;
+    // How large `size` may grow by stacks beyond their first SHORT_COPY bytes.
+    u64 room;
+    // The part of a stack that is yet to be planned, or of an area that is yet to be copied.
+    u64 address, end;
+    // The `size` up to which the stack that is being planned may go.
+    u64 limit;
+    // While copying: the next area, the next chunk, and the next byte of the record.
+    u64 area, chunk, offset;
+    // Addresses that have an excerpt, by their low bits.
+    u64 recent[RECENT_EXCERPTS];
+    // These two last from run to run.
+    u64 debt;
+    bool has_seen_go;
+};
+
+struct sample {
+    struct bpf_dynptr record;
+    struct registers registers;
+    struct task_struct *task;
+    struct thread *thread;
+    struct cpu *cpu;
+    struct shared *shared;
+};
+
+// The recorder sets its size.
+struct {
+    __uint(type, BPF_MAP_TYPE_RINGBUF);
+} ring SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(map_flags, BPF_F_MMAPABLE);
+    __uint(max_entries, 1);
+    __type(key, u32);
+    __type(value, struct shared);
+} shared SEC(".maps");
+
+// By the low bits of the thread id.
+struct {
+    __uint(type, BPF_MAP_TYPE_ARRAY);
+    __uint(max_entries, THREADS);
+    __type(key, u32);
+    __type(value, struct thread);
+} threads SEC(".maps");
+
+struct {
+    __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+    __uint(max_entries, 1);
+    __type(key, u32);
+    __type(value, struct cpu);
+} cpus SEC(".maps");
+
+static __always_inline u64 min(u64 a, u64 b) {
+    return a < b ? a : b;
+}
+
+static __always_inline u64 max(u64 a, u64 b) {
+    return a > b ? a : b;
+}
+
+// The word at an address of the process, or 0. A failed read costs a page fault, so what is plainly no pointer is not
+// tried.
+static __noinline u64 read_word(u64 address) {
+    u64 word = 0;
+    if (address >= 1 << 16 && address % 8 == 0) bpf_probe_read_user(&word, sizeof word, (void *)address);
+    return word;
+}
