@@ -8,6 +8,8 @@ mod asleep;
 mod code;
 mod copy;
 mod procfs;
+#[cfg(feature = "record")]
+pub(crate) mod sleepers;
 mod stop;
 mod tracer;
 
