@@ -18,4 +18,11 @@ pub mod workload;
 #[doc = include_str!("../../docs/formats.md")]
 #[doc = include_str!("../../docs/live.md")]
 #[doc = include_str!("../../docs/migrating.md")]
+#[doc = include_str!("../../crates/unspool/README.md")]
+#[doc = include_str!("../../crates/unspool-elf/README.md")]
+#[doc = include_str!("../../crates/unspool-live/README.md")]
+#[doc = include_str!("../../crates/unspool-macho/README.md")]
+#[doc = include_str!("../../crates/unspool-pe/README.md")]
+#[doc = include_str!("../../crates/unspool-perf/README.md")]
+#[doc = include_str!("../../crates/unspool-symbols/README.md")]
 mod manual {}

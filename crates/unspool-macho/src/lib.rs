@@ -31,6 +31,8 @@
 //!
 //! - `code-analysis` (default): without it, a sample in a function that has a frame finds no caller.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 mod commands;
 mod file;
 mod symbols;
