@@ -99,6 +99,19 @@ impl<T: Copy> FixedVec<T> {
     pub fn clear(&mut self) {
         self.length = 0;
     }
+
+    #[inline]
+    #[allow(dead_code)]
+    pub fn truncate(&mut self, length: usize) {
+        self.length = self.length.min(length);
+    }
+
+    /// How many more items fit.
+    #[inline]
+    #[allow(dead_code)]
+    pub fn room(&self) -> usize {
+        self.capacity - self.length
+    }
 }
 
 impl<T> Deref for FixedVec<T> {

@@ -67,7 +67,6 @@ impl State {
     /// Runs a `program`, which is a section up to the end of an entry, as far as the row that holds `address`. Gives
     /// the end of that row, and whether a later run can go on from there. `None` at an instruction that it leaves.
     #[inline(always)]
-    #[expect(non_upper_case_globals, reason = "the names are those of the standard")]
     pub fn run(
         &mut self,
         arch: Arch,
@@ -75,6 +74,20 @@ impl State {
         initial: &Columns,
         program: &[u8],
         address: u64,
+    ) -> Option<(u64, bool)> {
+        self.run_until(arch, cie, initial, program, |_, end| end > address)
+    }
+
+    /// The same, as far as the row for which `is_sought` holds. That sees each row but the last, with its end.
+    #[inline(always)]
+    #[expect(non_upper_case_globals, reason = "the names are those of the standard")]
+    pub fn run_until(
+        &mut self,
+        arch: Arch,
+        cie: &Cie,
+        initial: &Columns,
+        program: &[u8],
+        mut is_sought: impl FnMut(&Self, u64) -> bool,
     ) -> Option<(u64, bool)> {
         let facts = arch.facts();
         let (fp, sp, word) = (
@@ -157,7 +170,14 @@ impl State {
                 }
             };
             let next = location.checked_add(delta * cie.code_alignment)?;
-            if next > address {
+            let row = Self {
+                position: cursor.position,
+                location,
+                columns,
+                deepest,
+                follows_epilogue,
+            };
+            if is_sought(&row, next) {
                 break next;
             }
             location = next;

@@ -95,6 +95,44 @@ impl Table {
         })
     }
 
+    /// For a sweep, which needs no search: shows `visit` the end and the rule of each row of the FDE that starts at
+    /// `address`, and gives its range. `None` if there is no such FDE, or it needs the full reader, which may show
+    /// only after some rows. `position` is where in the index to look first, and is left at the next FDE.
+    #[inline]
+    #[allow(dead_code)]
+    pub fn plain_rows(
+        &self,
+        position: &mut usize,
+        address: u64,
+        mut visit: impl FnMut(u64, crate::rule::ShortRule),
+    ) -> Option<Range<u64>> {
+        if self.start(*position) != address {
+            *position = self.count_up_to(address).checked_sub(1)?;
+        }
+        let fde = self.read(self.entry(*position)?.1)?;
+        *position += 1;
+        let is_alone = fde.range.start == address && fde.range.end <= self.start(*position);
+        let initial = (fde.cie.initial.as_ref()).filter(|_| is_alone && !fde.range.is_empty())?;
+        let program = self.section.bytes.get(..fde.program.end)?;
+        let (mut state, arch, cie) = (*initial, self.arch, &*fde.cie);
+        (state.position, state.location) = (fde.program.start, address);
+        state.run_until(arch, cie, initial.columns(), program, |row, end| {
+            if row.location < end && end < fde.range.end {
+                visit(end, row.rule(arch, cie));
+            }
+            end >= fde.range.end
+        })?;
+        visit(fde.range.end, state.rule(arch, cie));
+        Some(fde.range)
+    }
+
+    /// Where the FDE at a position in the index starts, or `u64::MAX` past the last.
+    #[inline]
+    #[allow(dead_code)]
+    pub fn start(&self, position: usize) -> u64 {
+        self.entry(position).map_or(u64::MAX, |(start, _)| start)
+    }
+
     /// The number of FDEs.
     pub fn len(&self) -> usize {
         match &self.index {
