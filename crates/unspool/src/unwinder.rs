@@ -49,6 +49,11 @@ impl Unwinder {
         self.depth = frames.clamp(1, self.frames.len());
     }
 
+    /// The most frames in a trace.
+    pub fn max_depth(&self) -> usize {
+        self.depth
+    }
+
     /// How often its caches have hit and missed.
     pub fn counters(&self) -> Counters {
         self.memo.counters
