@@ -16,7 +16,7 @@ enum {
 // for more than the choice of what to copy.
 struct thread {
     u64 id;
-    // The mapping that last held its sp.
+    // The mapping that was last looked up for its stack.
     u64 mapping_start, mapping_end;
     // Its CPU time at its last sample, and the time of long copies that it has not yet earned. See throttle.h.
     u64 runtime, debt;

@@ -20,10 +20,10 @@ static long note_mapping(struct task_struct *task, struct vm_area_struct *mappin
 }
 
 // `bpf_find_vma` fails while any thread changes mappings, and costs an interrupt, so the thread keeps its answer.
-static __always_inline u64 mapping_end(struct sample *sample, u64 sp) {
+static __always_inline u64 mapping_end(struct sample *sample, u64 address) {
     struct thread *thread = sample->thread;
-    bool is_known = thread->mapping_start <= sp && sp < thread->mapping_end;
-    if (!is_known && bpf_find_vma(sample->task, sp, note_mapping, sample, 0) != 0) return sp + UNKNOWN_MAPPING;
+    if (thread->mapping_start <= address && address < thread->mapping_end) return thread->mapping_end;
+    if (bpf_find_vma(sample->task, address, note_mapping, sample, 0) != 0) return address + UNKNOWN_MAPPING;
     return thread->mapping_end;
 }
 
@@ -34,15 +34,17 @@ static __noinline u64 stack_end(struct sample *sample, u64 sp) {
     u64 arguments = sample->task->mm->start_stack + 64;
     if (arguments - sp < MAIN_STACK_GAP) return arguments;
 
-    // glibc, musl and bionic put the control block of any other thread above its stack, in the same mapping.
-    u64 id = sample->thread->id;
+    // glibc, musl and bionic put the control block of any other thread above its stack, in the same mapping. The
+    // mapping is looked up some way above sp, which is in the guard after an overflow.
     u64 control_block = sample->registers.thread_pointer;
+    u64 guess = sp + sample->shared->guess;
+    u64 id = sample->thread->id;
     bool is_main_thread = (u32)id == id >> 32;
-    if (!is_main_thread && control_block > sp && control_block < mapping_end(sample, sp)) return control_block;
+    if (sp < control_block && control_block <= guess) return control_block;
+    if (sp < control_block && !is_main_thread && control_block < mapping_end(sample, sp + SHORT_COPY))
+        return control_block;
 
     // A stack of the program's own may lie anywhere in a heap of gigabytes.
-    u64 guess = sp + sample->shared->guess;
-    if (sp < control_block && control_block < guess) return control_block;
     sample->cpu->header.flags |= END_IS_GUESS;
     return guess;
 }

@@ -8,8 +8,9 @@
 #include "sample.h"
 
 enum {
-    // Long copies get one part in so many of a thread's CPU time.
-    TIME_SHARE = 32,
+    // Long copies get one part in so many of a thread's CPU time. The interrupts and short copies take up to 3% at
+    // 999 Hz in a virtual machine, so this keeps the sum under 5%.
+    TIME_SHARE = 56,
     // In nanoseconds. It lasts until the recorder has walked the first long copies and marked their gaps.
     MAX_DEBT = 8000000,
     // What a thread is taken to have run before its first sample, at most.
@@ -35,11 +36,12 @@ static __always_inline u64 room_for_long_copy(struct sample *sample) {
     return min(usable - min(usable, used), MAX_ROOM);
 }
 
-// A copy that was cut is free: otherwise frequent samples would keep the debt high for ever.
+// The first SHORT_COPY bytes are free, and so is a copy made in debt. Otherwise frequent samples would keep the debt
+// high for ever.
 static __always_inline void charge_long_copy(struct sample *sample) {
     struct cpu *cpu = sample->cpu;
-    if (cpu->room == 0 || cpu->size <= SHORT_COPY + CHUNK) return;
-    u64 time = cpu->header.end_time - cpu->header.start_time;
+    if (cpu->room == 0 || cpu->size <= SHORT_COPY) return;
+    u64 time = (cpu->header.end_time - cpu->header.start_time) * (cpu->size - SHORT_COPY) / cpu->size;
     sample->thread->debt += time;
     cpu->debt += time;
     if (cpu->size > 4ULL * SHORT_COPY) sample->shared->has_long_copy = true;

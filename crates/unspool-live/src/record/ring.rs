@@ -146,8 +146,12 @@ impl Ring {
         } else {
             attr::REGISTERS.count_ones()
         };
-        let size_field = abi + 8 + 8 * registers as usize;
-        let room = word_at(size_field).filter(|&room| room != 0)?;
+        // On aarch64 a hardware event may have VG too. The room is what lies between its two sizes.
+        let (size_field, room) = [registers, registers + 1].into_iter().find_map(|count| {
+            let size_field = abi + 8 + 8 * count as usize;
+            let room = word_at(size_field).filter(|&room| room != 0)?;
+            (size.checked_sub(size_field + 16) == Some(room)).then_some((size_field, room))
+        })?;
         let kept = word_at(size - 8)?.next_multiple_of(8).max(8);
         Some((size_field, room.checked_sub(kept)?))
     }

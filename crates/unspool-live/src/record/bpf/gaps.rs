@@ -68,17 +68,18 @@ impl Control {
 
     /// `frame` is the stack that the `caller`'s callee takes.
     fn add_gap(&self, copy: StackCopy<'_>, range: Range<u64>, frame: Range<u64>, caller: &Frame) {
-        // The low half has no pointer-authentication code, and is all that a 32-bit process has.
-        let low_half = caller.address() as u32;
-        let gap = self.gap(range.start);
-        let holds_it = |&slot: &u64| {
+        // The low half has no pointer-authentication code, and is all that a 32-bit process has. On ARM the
+        // lowest bit marks Thumb code.
+        let return_address_at = |slot: u64| {
             let mut bytes = [0; 4];
-            copy.read(slot, &mut bytes) && u32::from_le_bytes(bytes) == low_half
+            let word = copy
+                .read(slot, &mut bytes)
+                .then(|| u32::from_le_bytes(bytes))?;
+            (word | 1 == caller.address() as u32 | 1).then_some((slot, u64::from(word)))
         };
-        if gap.start.load(Relaxed) == range.start
-            && gap.return_address.load(Relaxed) == low_half.into()
-            && holds_it(&gap.slot.load(Relaxed))
-        {
+        let gap = self.gap(range.start);
+        let known = (gap.slot.load(Relaxed), gap.return_address.load(Relaxed));
+        if gap.start.load(Relaxed) == range.start && return_address_at(known.0) == Some(known) {
             return;
         }
         // x86 has the return address at the frame's high end, and aarch64 often at its low end.
@@ -87,10 +88,10 @@ impl Control {
             .clone()
             .map(|offset| frame.end.wrapping_sub(offset + 4));
         let low = offsets.map(|offset| frame.start + offset);
-        if let Some(slot) = high.chain(low).find(holds_it) {
+        if let Some((slot, return_address)) = high.chain(low).find_map(return_address_at) {
             gap.start.store(range.start, Relaxed);
             gap.slot.store(slot, Relaxed);
-            gap.return_address.store(low_half.into(), Relaxed);
+            gap.return_address.store(return_address, Relaxed);
             gap.end.store(range.end, Relaxed);
         }
     }
