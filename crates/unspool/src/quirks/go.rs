@@ -1,24 +1,25 @@
 //! Go: from a thread's system stack to the stack of the goroutine that it works for.
 //!
 //! A goroutine's stack is small, so the runtime runs C code, and its own deeper work, on the stack
-//! of the thread. Three assembly functions switch to it and wait to switch back:
+//! of the thread. These assembly functions switch to it and wait to switch back:
 //!
 //! ```text
 //! systemstack:  g.sched.sp = sp; sp = m.g0.sched.sp; call fn; sp = m.curg.sched.sp; ret
 //! asmcgocall:   the same, but pushes g and the depth of its stack before the call
 //! morestack:    g.sched = its caller's pc and sp; sp = m.g0.sched.sp; call newstack
+//! nanotime1:    m.vdsoSP, m.vdsoPC = its caller's sp and pc; sp = m.g0.sched.sp; call the vdso
 //! ```
 //!
 //! No table says where the old sp went, so without this a walk ends at them with `stack_switch`,
-//! even in a core dump. `mcall` is left alone: it gives the goroutine up. The test is
-//! `a_go_core_goes_on_from_the_system_stack`.
+//! even in a core dump. `mcall` is left alone: it gives the goroutine up. The tests are
+//! `a_go_core_goes_on_from_the_system_stack` and `gos_clock_has_its_callers`.
 //!
-//! The fields that are read here have kept their places from Go 1.16 to 1.26, but for two that are
+//! The fields that are read here have kept their places from Go 1.16 to 1.26, but for those that are
 //! searched. Each pointer is checked by one that points back, so another layout gives no caller.
 
 use crate::rule::read_integer;
 use crate::sources::go::{GoTable, goroutine_register};
-use crate::{Arch, Frame, Memory, Registers};
+use crate::{Arch, CodeAddress, Frame, Memory, Registers};
 
 // The words of `runtime.g`, by index. From `SAVED_SP` on they are those of `g.sched`.
 const STACK_LOW: u64 = 0;
@@ -32,11 +33,22 @@ const SAVED_LR: u64 = 11;
 
 /// The words of `runtime.m` among which `curg` is. The first is `g0`.
 const THREAD_WORDS: u64 = 32;
+/// `m.vdsoSP` and then `m.vdsoPC` lie beyond those, and within this many.
+const VDSO_WORDS: u64 = 192;
 
-/// A walk that has come, by a return address, to a Go function that writes sp.
+/// The functions that call the vdso.
+const VDSO_CALLERS: [&[u8]; 5] = [
+    b"time.now",
+    b"runtime.nanotime1",
+    b"runtime.walltime",
+    b"runtime.walltime1",
+    b"runtime.vgetrandom1",
+];
+
+/// A walk that has come to a Go function that writes sp.
 pub(crate) struct Switch<'a> {
     pub table: &'a GoTable,
-    /// The module address of the call that is running.
+    /// The module address of the instruction that is running.
     pub call: u64,
     /// What makes a module address a runtime address.
     pub bias: u64,
@@ -54,6 +66,13 @@ impl Switch<'_> {
             goroutine_register(arch)?,
             self.table.function_at(self.call)?,
         );
+        if VDSO_CALLERS.contains(&function.name()) {
+            return self.vdso_caller(register, function.sp_delta(self.call)?.0.try_into().ok()?);
+        }
+        // The others are only known to have finished the switch once they make their call.
+        if let CodeAddress::Exact(_) = self.frames.last()?.code_address() {
+            return None;
+        }
         let goroutine = match function.name().strip_prefix(b"runtime.")? {
             b"asmcgocall" => self.pushed_goroutine()?,
             b"systemstack" => self.current_goroutine(register).filter(|&goroutine| {
@@ -72,6 +91,23 @@ impl Switch<'_> {
             Arch::X86_64 => Registers::new(arch, self.word(top, 0)?, top.checked_add(8)?),
             _ => Registers::new(arch, self.word(sp, 0)?, top),
         };
+        caller.set_slot(register, Some(goroutine));
+        Some(caller)
+    }
+
+    /// The caller that `m.vdsoSP` and `m.vdsoPC` name. `g` stays the same during such a call, so a pair that a signal
+    /// handler has inherited is on another `g`'s stack, and is refused.
+    fn vdso_caller(&self, register: u8, frame_size: u64) -> Option<Registers> {
+        let (arch, goroutine) = (self.registers.arch(), self.registers.slot(register)?);
+        let thread = self.word(goroutine, THREAD)?;
+        let stack = self.word(goroutine, STACK_LOW)?..self.word(goroutine, STACK_HIGH)?;
+        let return_address_depth = if arch == Arch::X86_64 { 8 } else { frame_size };
+        let mut caller = (THREAD_WORDS..VDSO_WORDS).find_map(|index| {
+            let sp = self.word(thread, index).filter(|sp| stack.contains(sp))?;
+            let pc = self.word(thread, index + 1).filter(|&pc| pc != 0)?;
+            (self.word(sp.checked_sub(return_address_depth)?, 0)? == pc)
+                .then(|| Registers::new(arch, pc, sp))
+        })?;
         caller.set_slot(register, Some(goroutine));
         Some(caller)
     }
