@@ -14,10 +14,10 @@ use unspool_symbols::{Symbolizer, demangle};
 
 static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
 
-/// A recorded kernel whose `_text` lay at 0x1000.
+/// A recorded kernel whose `_text` lay at 0x1000, and for which the running one cannot stand in.
 static KERNEL: LazyLock<Kernel> = LazyLock::new(|| {
     let event = Attr::dwarf();
-    let mut session = session(Arch::X86_64, &event);
+    let mut session = session(Arch::X86_64, &event).with_kernel_release("0.1");
     let mapping = event.kernel_mmap([0x1000, 0x1000, 0x1000], "[kernel.kallsyms]_text");
     feed(&mut session, &[mapping]);
     assert!(session.kernel().reference_symbol().is_some());
@@ -54,15 +54,19 @@ fuzz_target!(|data: &[u8]| {
     let mut readers =
         [(PIDS[0], &plain), (PIDS[1], &spaced)].map(|(pid, text)| (pid, reader(pid, text)));
     // Many copies of each line make a file large enough to be searched in place. That is slow, so few inputs do it.
-    let size = if data.len().is_multiple_of(11) {
+    let size = if data.len() % 127 == 126 {
         140 << 10
     } else {
         0
     };
     let copies = size / data.len().max(1) + 1;
     let large = lines().map(|line| [line, b"\n"].concat().repeat(copies));
-    let mut large = reader(PIDS[2], &large.collect::<Vec<_>>().concat());
-    large.kernel_functions(&KERNEL);
+    let text = large.collect::<Vec<_>>().concat();
+    let mut large = reader(PIDS[2], &text);
+    // A text with no `_text` cannot be relocated, and is taken as it is.
+    if large.kernel_functions(&KERNEL).is_none() {
+        large = reader(PIDS[2], &text);
+    }
 
     for address in addresses {
         let [ours, theirs] = readers.each_mut().map(|(pid, reader)| {
