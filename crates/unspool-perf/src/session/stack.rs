@@ -53,10 +53,11 @@ impl Session {
         if !attr.has(field::CALLCHAIN) && fields.mode != Mode::User && stack.frames.is_empty() {
             stack.push_sampled(fields.ip, fields.mode);
         }
-        // A recorded user chain is kept only where there is no stack to do better with.
+        // A recorded user chain is kept only where there is no stack to do better with. An event
+        // that asks for the registers and for no bytes of stack has its stacks copied by other means.
         let wants_walk = attr.has(field::STACK_USER)
             && fields.abi != abi::NONE
-            && !(fields.stack.is_empty() && stack.has_user_frames());
+            && !(attr.stack_size != 0 && fields.stack.is_empty() && stack.has_user_frames());
         if wants_walk {
             self.prepare_walk(
                 Values {
