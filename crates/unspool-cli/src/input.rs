@@ -190,7 +190,15 @@ impl Input {
     pub fn report_warnings(&self, recording: &Recording) {
         report_problems(recording.session().binaries());
         for warning in recording.warnings() {
-            warn(format_args!("{}: {warning}", self.name()));
+            let mut text = warning.to_string();
+            // Each ends with the options of perf that would have helped.
+            if let Some(end) = text
+                .rfind("; record with")
+                .filter(|_| recording.is_by_unspool())
+            {
+                text.truncate(end);
+            }
+            warn(format_args!("{}: {text}", self.name()));
         }
     }
 }

@@ -10,6 +10,9 @@ use unspool_elf::Binaries;
 
 use crate::text::printable;
 
+/// The binaries that are warned of one by one. A build makes and deletes thousands.
+const MAX_LISTED: usize = 16;
+
 /// One line on standard error. If that is closed too, there is no one left to tell.
 pub fn warn(message: impl Display) {
     let line = format!("unspool: {}\n", printable(message.to_string().as_bytes()));
@@ -18,10 +21,19 @@ pub fn warn(message: impl Display) {
 
 /// Says which binaries could not be used, each with a line for every place that was tried.
 pub fn report_problems(binaries: &Binaries) {
-    for problem in binaries.problems() {
+    let (problems, warnings) = (binaries.problems(), binaries.warnings());
+    for problem in problems.iter().take(MAX_LISTED) {
         let _ = writeln!(io::stderr(), "unspool: {problem}");
     }
-    binaries.warnings().into_iter().for_each(warn);
+    if let rest @ 1.. = problems.len().saturating_sub(MAX_LISTED) {
+        warn(format_args!("cannot use {rest} more binaries"));
+    }
+    warnings.iter().take(MAX_LISTED).for_each(warn);
+    if let rest @ 1.. = warnings.len().saturating_sub(MAX_LISTED) {
+        warn(format_args!(
+            "{rest} more warnings of binaries are left out"
+        ));
+    }
 }
 
 pub fn print(bytes: &[u8]) -> Result<()> {

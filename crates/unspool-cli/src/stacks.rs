@@ -47,7 +47,7 @@ pub struct StackOptions {
     stitch: bool,
     #[command(flatten)]
     pub select: Select,
-    /// Only the stacks with which threads went to sleep, each weighing the time until it ran again
+    /// Only the stacks with which threads left the CPU, each weighing the time until it ran again
     #[arg(long, help_heading = "Selecting samples")]
     pub off_cpu: bool,
     #[command(flatten)]
@@ -57,7 +57,8 @@ pub struct StackOptions {
 impl StackOptions {
     pub fn open<T>(&self, detail: Detail) -> Result<(Recording, Stacks<T>)> {
         let session = self.input.session().with_stitching(self.stitch);
-        let recording = self.input.open(session.with_off_cpu(self.off_cpu))?;
+        let session = session.with_off_cpu(self.off_cpu).with_cpu_waits(true);
+        let recording = self.input.open(session)?;
         let detail = if self.frames.is_empty() {
             detail
         } else {

@@ -39,6 +39,36 @@ const CACHES: [&str; 7] = [
 const CACHE_ACCESSES: [&str; 3] = ["loads", "stores", "prefetches"];
 const CACHE_MISSES: [&str; 3] = ["load-misses", "store-misses", "prefetch-misses"];
 
+/// The `type` and `config` in the attributes of a hardware, cache or software event, by a name that perf has
+/// for it.
+///
+/// ```
+/// assert_eq!(unspool_perf::generic_event("page-faults"), Some((1, 2)));
+/// ```
+pub fn generic_event(name: &str) -> Option<(u32, u64)> {
+    let name = match name {
+        "cpu-cycles" => "cycles",
+        "branch-instructions" => "branches",
+        "faults" => "page-faults",
+        "cs" => "context-switches",
+        "migrations" => "cpu-migrations",
+        other => other,
+    };
+    let among = |kind, names: &[&str]| Some((kind, names.iter().position(|it| *it == name)?));
+    let cache = || {
+        let configs = (0..2).flat_map(|misses| {
+            let operations = (0..CACHE_ACCESSES.len()).map(move |it| misses << 16 | it << 8);
+            operations.flat_map(|high| (0..CACHES.len()).map(move |cache| high | cache))
+        });
+        Some((
+            3,
+            { configs }.find(|&it| cache_name(it).is_some_and(|it| it == name))?,
+        ))
+    };
+    let (kind, config) = among(0, &HARDWARE).or(among(1, &SOFTWARE)).or_else(cache)?;
+    Some((kind, config as u64))
+}
+
 pub(crate) fn default_name(attr: &Attr) -> String {
     // The upper half of the config names the kind of core on a hybrid machine.
     let config = attr.config as u32 as usize;

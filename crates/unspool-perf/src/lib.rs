@@ -67,8 +67,10 @@ mod wire;
 pub use audit::{Audit, ChainFrame, CodePlace, Mismatch, SampleChecker, SnapshotSize};
 pub use error::Error;
 pub use event::Event;
+pub use event_name::generic_event;
 #[cfg(feature = "file")]
-pub use file::Recording;
+pub use file::{Recording, Writer};
+pub use jit::is_dump as is_jitdump;
 pub use location::{Location, Region};
 pub use sample::{DetachedSample, Sample};
 pub use session::Session;

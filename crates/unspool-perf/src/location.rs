@@ -1,6 +1,6 @@
 //! What lies at an address.
 
-use unspool::GeneratedCode;
+use unspool::{Bytes, GeneratedCode};
 use unspool_elf::Binary;
 
 /// What is mapped at a runtime address, and where in it the address is.
@@ -24,6 +24,8 @@ pub enum Region<'a> {
         pid: u32,
         /// The piece that its jitdump had at the address when the sample was taken.
         code: Option<&'a GeneratedCode>,
+        /// The lines of that map that `unspool record` has kept in the recording.
+        perf_map: Option<&'a Bytes>,
     },
     /// The kernel, outside its known modules and symbols.
     Kernel,

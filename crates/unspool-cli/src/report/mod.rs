@@ -122,7 +122,11 @@ fn read<F: Format>(
         let is_time = options.off_cpu || sample.event().counts_time();
         match &event.name {
             None => {
-                let label = if options.off_cpu { "sleep" } else { name };
+                let label = if options.off_cpu {
+                    "sleep and waits for a CPU"
+                } else {
+                    name
+                };
                 *event = OneEvent {
                     name: Some(name.to_owned()),
                     label: printable(label.as_bytes()).into_owned(),

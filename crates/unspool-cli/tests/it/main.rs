@@ -10,6 +10,8 @@ mod outputs;
 mod packed;
 mod peers;
 mod record;
+mod record_files;
+mod record_servers;
 mod reports;
 mod rules;
 mod runtimes;

@@ -9,13 +9,13 @@ use unspool_live::record::Recorder;
 
 use crate::Folder;
 
-const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
+pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 const LARGE: &str = "spin work untouched touched";
 const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 /// Put before a program, this has it wait for the recorder after each 10 ms of work (`pace.h`).
 const PACED: &str = "env PACE=perf.data";
 
-fn with_program(name: &str, flags: &str) -> Folder {
+pub fn with_program(name: &str, flags: &str) -> Folder {
     let folder = Folder::new();
     folder.ok(&format!(
         "rm perf.data; cc -O1 -pthread -fno-stack-clash-protection -Wl,--build-id {flags} \
@@ -25,7 +25,7 @@ fn with_program(name: &str, flags: &str) -> Folder {
 }
 
 /// A script that waits until the last background job has recorded ten frames of a function.
-fn await_frames(name: &str) -> String {
+pub fn await_frames(name: &str) -> String {
     format!(
         r#"until [ "$(unspool script -F ip,sym | grep -c ' {name}$')" -ge 10 ]; do
         kill -0 $! || exit; sleep 0.1; done 2>/dev/null"#
@@ -33,7 +33,7 @@ fn await_frames(name: &str) -> String {
 }
 
 /// Runs a recording that must succeed, and gives its last line.
-fn record(folder: &Folder, arguments: &str) -> String {
+pub fn record(folder: &Folder, arguments: &str) -> String {
     let ran = folder.shell(&format!("unspool record {arguments}"));
     assert_eq!(ran.code, Some(0), "{}", ran.err);
     let lines = 1 + usize::from(arguments.contains("--no-bpf"));
@@ -68,7 +68,7 @@ fn stacks(folder: &Folder) -> BTreeMap<(String, String), usize> {
 /// Checks that no stack that starts in `spin` strays from the chain, and that at least this share of them
 /// are all of it and have one of these ends.
 #[track_caller]
-fn assert_chain(folder: &Folder, chain: &str, ends: &[&str], percent: usize) {
+pub fn assert_chain(folder: &Folder, chain: &str, ends: &[&str], percent: usize) {
     let (mut all, mut whole) = (0, 0);
     for ((end, names), count) in stacks(folder)
         .into_iter()
@@ -436,7 +436,7 @@ fn the_exit_status_is_the_commands() {
     );
     for (arguments, message) in [
         ("-e nonsense true", "unknown event nonsense"),
-        ("-F 999999999 true", "perf_event_max_sample_rate"),
+        ("-a true", "not the whole machine"),
         ("-p 4194305", "no process 4194305"),
         ("-o fifo true", "it is a pipe"),
     ] {
@@ -453,7 +453,8 @@ fn wrong_usage_records_nothing() {
     let folder = Folder::new();
     for arguments in [
         "",
-        "-p 1 true",
+        "-p 1,x",
+        "-c 5 -F 9 true",
         "-F 0 true",
         "--duration 0 true",
         "--duration nan true",

@@ -217,7 +217,7 @@ impl<'a> Candidates<'a> {
         let path = self.identity.file_path();
         let inode = inode_of(&open_regular(&path).ok()?);
         self.check_inode(inode, Trust::UnlessReplaced).ok()?;
-        let file = Self::new(self.identity, Access::Map).open(&path, Trust::Given);
+        let file = Self::new(self.identity, self.access).open(&path, Trust::Given);
         Some((file.ok()?, self.check_inode(inode, Trust::IfProven).is_ok()))
     }
 

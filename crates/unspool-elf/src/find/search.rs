@@ -99,6 +99,11 @@ impl Search {
         self
     }
 
+    /// The folder of the build-id cache, if there is one.
+    pub fn cache_dir(&self) -> Option<&Path> {
+        self.cache.as_deref()
+    }
+
     /// The file that the build-id cache holds for a build under `name`, such as `kallsyms`.
     pub fn cached(&self, id: &BuildId, name: &str) -> Option<PathBuf> {
         Some(self.cache_entry(id, name)?).filter(|path| path.is_file())
@@ -149,8 +154,8 @@ impl Search {
     fn try_places(&self, candidates: &mut Candidates<'_>) -> Option<ElfFile> {
         let identity = candidates.identity;
         let name = if identity.is_vdso() { "vdso" } else { "elf" };
-        let cached = identity
-            .build_id()
+        let cached = (identity.key.copy.as_ref())
+            .or(identity.build_id())
             .and_then(|id| self.cache_entry(id, name));
         let cached = cached.and_then(|path| candidates.path(&path, Trust::Given));
         let is_cached = cached.is_some();
@@ -180,7 +185,8 @@ impl Search {
         is_cached: bool,
     ) -> ElfFile {
         let identity = candidates.identity;
-        let has_id = identity.build_id().is_some() && !identity.is_vdso();
+        let has_id =
+            identity.build_id().is_some() && !identity.is_vdso() && identity.key.copy.is_none();
         let original = has_id.then(|| candidates.at_recorded_path()).flatten();
         let Some((original, is_proven)) = original.filter(|(file, _)| !has_same_code(file, &copy))
         else {

@@ -55,6 +55,7 @@ impl Backing {
 pub(crate) struct Key {
     path: Vec<u8>,
     build_id: Option<BuildId>,
+    pub copy: Option<BuildId>,
     pub inode: Option<Inode>,
     arch: Option<Arch>,
     kernel_release: Option<String>,
@@ -79,6 +80,7 @@ impl Identity {
         let key = Key {
             path: path.into(),
             build_id: None,
+            copy: None,
             inode: None,
             arch: None,
             kernel_release: None,
@@ -101,6 +103,13 @@ impl Identity {
     /// Accepts only this build. An id of nothing but zeros counts as none.
     pub fn with_build_id(mut self, id: BuildId) -> Self {
         self.key.build_id = id.as_bytes().iter().any(|&byte| byte != 0).then_some(id);
+        self
+    }
+
+    /// Gives the id under which `unspool record` has put the file into the build-id cache, where that is
+    /// not its build id: it has none, or another program has the same.
+    pub fn with_copy(mut self, id: BuildId) -> Self {
+        self.key.copy = Some(id);
         self
     }
 
@@ -164,6 +173,16 @@ impl Identity {
     /// The build id, if one was recorded.
     pub fn build_id(&self) -> Option<&BuildId> {
         self.key.build_id.as_ref()
+    }
+
+    /// What [`with_inode`](Self::with_inode) was given, if the inode is known.
+    pub fn inode(&self) -> Option<(u32, u32, u64, u64)> {
+        let Inode {
+            device,
+            number,
+            generation,
+        } = self.key.inode?;
+        Some((device.0, device.1, number, generation))
     }
 
     /// The architecture, if it is known.
@@ -249,8 +268,8 @@ impl Identity {
         }
     }
 
-    /// The same for an ELF file, whose layout is compared with the mapping too.
-    pub(crate) fn check(&self, file: &ElfFile) -> Result<(), String> {
+    /// Says why an ELF file is not this binary, if its build id, its machine or its layout shows that.
+    pub fn check(&self, file: &ElfFile) -> Result<(), String> {
         self.check_kind(file)
             .and_then(|()| self.fit(file).map(drop))
     }

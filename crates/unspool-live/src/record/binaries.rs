@@ -1,183 +1,230 @@
-//! Finding the binaries of processes that are gone, and keeping those that no later reader could find.
+//! Finding the binaries that stacks reach, and keeping a copy of each as soon as one does.
 //!
-//! A process in a container may live for less than a round, and its files are seen only through
-//! `/proc/PID/root` of a process that is still there. So the recorder holds on to each root that it sees.
+//! The walk reads that copy and never the program's own file. A mapping of the original would keep its disk
+//! space and its mount busy, and kill the recorder with `SIGBUS` when the file is overwritten.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Mutex;
 
-use unspool::Bytes;
-use unspool_elf::{Attempt, BinaryFile, BuildId, ElfFile, Finder, Identity, Link, Search};
+use unspool_elf::internal::open_regular;
+use unspool_elf::{
+    Attempt, BinaryFile, BuildId, ElfFile, Finder, Identity, Problem, Search, kernel_build_id,
+    printable,
+};
 
-const MAX_ROOTS: usize = 64;
-/// Holding a root keeps its mounts busy, so it is let go this long after its processes.
-const ROOT_LIFE: Duration = Duration::from_secs(2);
-/// Of the files that stacks have reached. Past it they are not listed or kept.
-const MAX_FOUND: usize = 8192;
+use super::cache::{Cache, Kept};
+use super::roots::{Roots, lock, within};
+use super::synthesize::kernel_text;
+
+/// Linkers put the build id right after the program headers.
+const HEADERS: u64 = 64 << 10;
+/// The binaries that a warning names. It counts the others.
+const MAX_NAMED: usize = 3;
+const KALLSYMS: &str = "/proc/kallsyms";
+/// About the size of that file, which states none.
+const KALLSYMS_BYTES: u64 = 16 << 20;
 
 pub struct Files {
+    pub roots: Roots,
+    cache: Option<Cache>,
+    /// It reads files into memory.
     search: Search,
-    own_root: Option<RootId>,
-    roots: Mutex<Vec<Root>>,
     found: Mutex<Vec<Found>>,
+    /// The paths of what could not be kept, and the first reason.
+    unkept: Mutex<Option<(Vec<Vec<u8>>, io::Error)>>,
 }
 
-/// The inode of the mount namespace, and the device and inode of the root folder.
-type RootId = [u64; 3];
-
-struct Root {
-    id: RootId,
-    /// The first process that was seen in it, which is likely to stay longest.
-    pid: u32,
-    seen: Instant,
-    folder: File,
-    /// Without this the mounts under the folder would go with the last process.
-    _namespace: File,
-}
-
+/// A binary that the recording has yet to list.
 pub struct Found {
-    pub path: Vec<u8>,
-    pub id: BuildId,
-    /// Whether the kernel gave the id with the mapping.
-    pub is_recorded: bool,
-    data: Bytes,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn root_id(process: impl std::fmt::Display) -> Option<RootId> {
-    let metadata = |name| fs::metadata(format!("/proc/{process}/{name}")).ok();
-    let (namespace, folder) = (metadata("ns/mnt")?, metadata("root")?);
-    Some([namespace.ino(), folder.dev(), folder.ino()])
+    pub identity: Identity,
+    pub build_id: Option<BuildId>,
+    /// The id of its copy in the cache, if that is not the build id.
+    pub copy: Option<BuildId>,
 }
 
 impl Files {
-    pub fn new(search: Search) -> Self {
+    pub fn new(cache: Option<PathBuf>) -> Self {
         Self {
-            search,
-            own_root: root_id("self"),
-            roots: Mutex::default(),
+            roots: Roots::new(),
+            search: cache
+                .iter()
+                .fold(Search::new(), Search::buildid_dir)
+                .copy_files(true),
+            cache: cache.map(|folder| Cache { folder }),
             found: Mutex::default(),
+            unkept: Mutex::default(),
         }
-    }
-
-    /// Holds the root of a process, if it has one of its own.
-    pub fn note_process(&self, pid: u32) {
-        let Some(id) = root_id(pid).filter(|&id| Some(id) != self.own_root) else {
-            return;
-        };
-        let (mut roots, seen) = (lock(&self.roots), Instant::now());
-        let open = |name| File::open(format!("/proc/{pid}/{name}"));
-        if let Some(root) = roots.iter_mut().find(|root| root.id == id) {
-            root.seen = seen;
-        } else if roots.len() < MAX_ROOTS
-            && let (Ok(folder), Ok(_namespace)) = (open("root"), open("ns/mnt"))
-        {
-            roots.push(Root {
-                id,
-                pid,
-                seen,
-                folder,
-                _namespace,
-            });
-        }
-    }
-
-    /// `now` is how far the records have been handled.
-    pub fn release_roots(&self, now: Instant) {
-        lock(&self.roots).retain_mut(|root| {
-            if root.seen + ROOT_LIFE / 2 < now && root_id(root.pid) == Some(root.id) {
-                root.seen = now;
-            }
-            now < root.seen + ROOT_LIFE
-        });
     }
 
     pub fn take_found(&self) -> Vec<Found> {
         std::mem::take(&mut lock(&self.found))
     }
 
-    /// Only a build id can show that a file under some root is the one that was mapped.
-    fn find_in_roots(&self, identity: &Identity) -> Option<ElfFile> {
-        identity.build_id()?;
-        lock(&self.roots).iter().find_map(|root| {
-            let folder = format!("/proc/self/fd/{}", root.folder.as_raw_fd());
-            self.search.clone().symfs(folder).find(identity).ok()
+    fn or_warn<T>(&self, path: &[u8], result: io::Result<T>) -> Option<T> {
+        let note = |error| {
+            let mut unkept = lock(&self.unkept);
+            let (paths, _) = unkept.get_or_insert((Vec::new(), error));
+            if paths.last().is_none_or(|last| last != path) {
+                paths.push(path.to_vec());
+            }
+        };
+        result.map_err(note).ok()
+    }
+
+    /// The usual case, which needs no memory: the file is at its path, or in the cache already.
+    fn by_build_id(&self, identity: &Identity) -> Option<Kept> {
+        let (cache, id, path) = (self.cache.as_ref()?, identity.build_id()?, identity.path());
+        let wanted = |file: &ElfFile| identity.check(file).is_ok();
+        let own_root = identity.pid().map(|pid| self.roots.of_process(pid).0);
+        let mut roots = own_root.into_iter().chain(self.roots.others());
+        let kept = roots
+            .find_map(|root| open_build(&within(&root, path), id))
+            .and_then(|original| {
+                self.or_warn(path, cache.keep_file(&original, (path, id, "elf"), wanted))?
+            });
+        kept.or_else(|| {
+            let file = cache.open(id, "elf").filter(wanted)?;
+            Some(Kept { file, copy: None })
         })
+    }
+
+    /// For the vdso, a file without a build id, one that has been deleted, and one in another format.
+    fn read(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
+        let root = identity.pid().map(|pid| self.roots.of_process(pid).0);
+        match root.filter(|root| root != Path::new("/") && identity.path().starts_with(b"/")) {
+            // Under a root that is given, a file is taken at its word. So that comes after the process.
+            Some(root) if identity.pid().is_some_and(is_gone) => {
+                self.search.clone().symfs(root).find_any(identity)
+            }
+            _ => self.search.find_any(identity),
+        }
+    }
+
+    /// Keeps the separate file that has a stripped binary's names, and gives the copy.
+    fn keep_debug_file(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
+        let kept = || self.cache.as_ref()?.open(file.build_id()?, "debug");
+        if let Some(kept) = kept() {
+            return Some(kept);
+        }
+        // This search maps what it tries, for a moment. It would try the binary's own path too, which may be
+        // overwritten just now, so it is told of a neighbour.
+        let neighbour = Identity::new([identity.path(), b"\0"].concat());
+        let neighbour = identity
+            .pid()
+            .into_iter()
+            .fold(neighbour, |it, pid| it.with_process(pid, 0..0));
+        let path = Search::new()
+            .find_debug(&neighbour, file)?
+            .path()?
+            .to_owned();
+        let keep = || {
+            let (cache, id) = (self.cache.as_ref()?, file.build_id()?);
+            let (original, place) = (open_regular(&path).ok()?, (identity.path(), id, "debug"));
+            let kept = cache.keep_file(&original, place, |debug| debug.build_id() == Some(id));
+            Some(self.or_warn(identity.path(), kept)??.file)
+        };
+        keep().or_else(|| ElfFile::read(&path).ok())
+    }
+
+    /// Keeps the kernel's symbols, once for each build. A reader allows for another boot's addresses.
+    pub fn keep_kernel(&self) {
+        let (Some(cache), Some(id)) = (&self.cache, kernel_build_id()) else {
+            return;
+        };
+        let has_addresses = |path: &Path| kernel_text(path).map(|(address, _)| address != 0);
+        if has_addresses(&cache.path(&id, "kallsyms")) < has_addresses(KALLSYMS.as_ref()) {
+            let name = b"[kernel.kallsyms]";
+            let staged = File::open(KALLSYMS).and_then(|it| cache.stage(it, KALLSYMS_BYTES));
+            self.or_warn(
+                name,
+                staged.and_then(|it| cache.place(it, name, &id, "kallsyms")),
+            );
+        }
+    }
+
+    /// What could not be found or kept, summed up.
+    pub fn warnings(&self, problems: &[Problem]) -> Vec<String> {
+        let mut warnings: Vec<_> = match problems.len() {
+            ..=MAX_NAMED => problems.iter().map(ToString::to_string).collect(),
+            count => vec![format!(
+                "{count} binaries were gone or changed before they could be read, so their stacks are cut: {}",
+                some_of(problems.iter().map(|problem| problem.identity().path()))
+            )],
+        };
+        if let (Some(cache), Some((paths, error))) = (&self.cache, &*lock(&self.unkept)) {
+            warnings.push(format!(
+                "cannot keep copies in {}: {error}. Names will last only while these stay as they are: {}",
+                printable(cache.folder.as_os_str().as_encoded_bytes()),
+                some_of(paths.iter().map(Vec::as_slice))
+            ));
+        }
+        warnings
     }
 }
 
 impl Finder for Files {
     fn find(&self, identity: &Identity) -> Result<ElfFile, Vec<Attempt>> {
-        let file = (self.search.find(identity))
-            .or_else(|tried| self.find_in_roots(identity).ok_or(tried))?;
-        let mut found = lock(&self.found);
-        if let Some(id) = file.build_id()
-            && !file.is_embedded()
-            && identity.path().starts_with(b"/")
-            && found.len() < MAX_FOUND
-            && !found
-                .iter()
-                .any(|it| it.id == *id && it.path == identity.path())
-        {
-            found.push(Found {
-                path: identity.path().to_vec(),
-                id: id.clone(),
-                is_recorded: identity.build_id().is_some(),
-                data: file.data().clone(),
-            });
-        }
-        Ok(file)
-    }
-
-    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
-        self.search.find_debug(identity, file)
+        let file = self.find_any(identity)?;
+        let not_elf = || vec![Attempt::new(printable(identity.path()), "not an ELF file")];
+        file.as_elf().cloned().ok_or_else(not_elf)
     }
 
     fn find_any(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
-        let elf = self.find(identity).map(BinaryFile::from);
-        elf.or_else(|_| self.search.find_any(identity))
+        let Kept { file, copy } = match self.by_build_id(identity) {
+            Some(kept) => kept,
+            None => {
+                let found = self.read(identity)?;
+                let is_sound = |file: &&ElfFile| !file.is_embedded() && file.check_whole().is_ok();
+                let Some(file) = found.as_elf().filter(is_sound).cloned() else {
+                    return Ok(found);
+                };
+                let (path, is_vdso) = (identity.path(), identity.path().starts_with(b"["));
+                let name = if is_vdso { "vdso" } else { "elf" };
+                let keep = |cache: &Cache| self.or_warn(path, cache.keep_bytes(&file, path, name));
+                (self.cache.as_ref().and_then(keep)).unwrap_or(Kept { file, copy: None })
+            }
+        };
+        if self.cache.is_some() && copy.is_none() && file.section_range(".debug_info").is_none() {
+            self.keep_debug_file(identity, &file);
+        }
+        lock(&self.found).push(Found {
+            identity: identity.clone(),
+            build_id: file.build_id().cloned(),
+            copy,
+        });
+        Ok(file.into())
     }
 
-    fn find_linked(&self, identity: &Identity, link: &Link<'_>) -> Option<ElfFile> {
-        self.search.find_linked(identity, link)
+    fn find_debug(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
+        self.keep_debug_file(identity, file)
     }
 }
 
-impl Found {
-    /// Copies the file into perf's build-id cache, unless it is there or at its path: it was in a
-    /// container, or has been deleted or rebuilt.
-    pub fn keep_if_gone(&self, cache: &Path) -> io::Result<()> {
-        let hex = self.id.to_string();
-        let Some((head, tail)) = hex.split_at_checked(2).filter(|(_, tail)| !tail.is_empty())
-        else {
-            return Ok(());
-        };
-        let link = cache.join(".build-id").join(head).join(tail);
-        let is_it =
-            |path: &Path| ElfFile::open(path).is_ok_and(|file| file.build_id() == Some(&self.id));
-        let path = Path::new(OsStr::from_bytes(&self.path));
-        if is_it(path) || link.is_file() || is_it(&link.join("elf")) {
-            return Ok(());
-        }
-        // perf names the folder by the whole path, but reaches it only by the link.
-        let name = path.file_name().unwrap_or("binary".as_ref());
-        let folder: PathBuf = ["[recorded]".as_ref(), name, hex.as_ref()].iter().collect();
-        fs::create_dir_all(cache.join(&folder))?;
-        fs::create_dir_all(cache.join(".build-id").join(head))?;
-        let mut copy = tempfile::NamedTempFile::new_in(cache.join(&folder))?;
-        io::Write::write_all(&mut copy, &self.data)?;
-        copy.persist(cache.join(&folder).join("elf"))?;
-        let _ = fs::remove_file(&link);
-        symlink(Path::new("../..").join(folder), link)
+fn is_gone(pid: u32) -> bool {
+    fs::metadata(format!("/proc/{pid}/root")).is_err()
+}
+
+/// The file at a path, if its headers have this build id.
+fn open_build(path: &Path, id: &BuildId) -> Option<File> {
+    let (mut file, mut headers) = (open_regular(path).ok()?, Vec::new());
+    file.by_ref().take(HEADERS).read_to_end(&mut headers).ok()?;
+    file.rewind().ok()?;
+    let is_it = ElfFile::from_bytes(headers).ok()?.build_id()?.matches(id);
+    is_it.then_some(file)
+}
+
+/// `a, b, c and 7 more`.
+fn some_of<'a>(paths: impl ExactSizeIterator<Item = &'a [u8]>) -> String {
+    let rest = paths.len().saturating_sub(MAX_NAMED);
+    let named = paths
+        .take(MAX_NAMED)
+        .map(printable)
+        .collect::<Vec<_>>()
+        .join(", ");
+    match rest {
+        0 => named,
+        _ => format!("{named} and {rest} more"),
     }
 }

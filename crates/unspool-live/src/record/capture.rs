@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::process::{Child, Command};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
@@ -13,20 +14,21 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
 use unspool::Arch;
-use unspool_elf::{Binaries, Search, kernel_release};
+use unspool_elf::{Binaries, kernel_release};
 use unspool_perf::{Sample, Session};
 
-use super::attr::flag;
+use super::attach::Attached;
 use super::binaries::Files;
 use super::bpf::{Control, Copier};
-use super::events::{self, Events};
-use super::file::Writer;
+use super::events::Events;
+use super::file::Store;
 use super::pipeline::Pipeline;
 use super::records::{self, kind};
 use super::ring::{Batch, Ring};
 use super::system::{self, ExitWatch};
 use super::walk::Walker;
-use super::{Error, Recorder, Summary};
+use super::{Error, Recorder, Summary, synthesize};
+use crate::process::sleepers::Sleeper;
 
 /// About how long a record waits in its ring. Code and containers that are gone by then cannot be read.
 const ROUND: Duration = Duration::from_millis(10);
@@ -51,6 +53,8 @@ pub(super) struct Setup {
 
 impl Setup {
     pub fn new(options: &Recorder) -> Result<Self, Error> {
+        // There is a descriptor for each event, thread and CPU.
+        system::raise_file_limit();
         let cpus = system::online_cpus().map_err(Error::new)?;
         let copier = match options.bpf {
             true => Copier::load(cpus.len()),
@@ -65,50 +69,24 @@ impl Setup {
         })
     }
 
-    /// A thread that has exited is no error.
-    pub fn follow(&mut self, tid: u32) -> Result<(), Error> {
-        match self.events.follow(
-            tid,
-            &self.rings,
-            self.copier.as_ref().ok().map(Copier::program),
-        ) {
-            Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
-                Err(events::explain(&self.events.list[0].attr, &error))
-            }
-            _ => Ok(()),
-        }
+    pub fn follow(&mut self, tid: u32) -> io::Result<()> {
+        let program = self.copier.as_ref().ok().map(Copier::program);
+        self.events.follow(tid, &self.rings, program)
     }
 
-    /// Follows each thread of a running process, and gives their ids.
-    pub fn follow_process(&mut self, pid: u32) -> Result<Vec<u32>, Error> {
-        let gone = || Error::new(format_args!("there is no process {pid}"));
-        let mut known = HashSet::new();
-        // A thread that starts meanwhile inherits the events if its creator has them, and a FORK says so.
-        // If not, the next listing has it.
-        for _ in 0..3 {
-            let threads = records::threads_of(pid).map_err(|_| gone())?;
-            self.batch.drain(&self.rings);
-            let forks = self
-                .batch
-                .records()
-                .filter(|it| records::kind_and_size(it).0 == kind::FORK);
-            known.extend(forks.map(records::tid));
-            for tid in threads.into_iter().filter(|&tid| known.insert(tid)) {
-                self.follow(tid)?;
-            }
-        }
-        match self.events.list.iter().any(|event| event.ids.is_empty()) {
-            true => Err(gone()),
-            false => records::threads_of(pid).map_err(|_| gone()),
-        }
+    /// Why a thread could not be followed.
+    pub fn explain(&self, error: &io::Error) -> Error {
+        self.events.explain(error)
+    }
+
+    /// Empties the rings, and gives all the records so far.
+    pub fn drain(&mut self) -> impl Iterator<Item = &[u8]> {
+        self.batch.drain(&self.rings);
+        self.batch.records()
     }
 
     pub fn into_capture(self, options: &Recorder) -> Result<Capture, Error> {
-        let search = options
-            .buildid_dir
-            .iter()
-            .fold(Search::new(), Search::buildid_dir);
-        let files = Arc::new(Files::new(search));
+        let files = Arc::new(Files::new(options.buildid_dir.clone()));
         let binaries = Binaries::new(files.clone());
         let session = Session::new(binaries.clone()).with_kernel_release(kernel_release());
         let mut session = Arch::from_name(std::env::consts::ARCH)
@@ -119,30 +97,50 @@ impl Setup {
                 .add_event(event.attr.bytes(), &event.ids)
                 .map_err(Error::new)?;
         }
-        let create = |path: &PathBuf| Writer::create(path, session.events(), &self.cpus);
+        let create =
+            |path: &PathBuf| Store::create(path, session.events(), &self.cpus, files.clone());
+        let with_periods = self.events.list.iter().filter(|it| it.attr.omits_period());
+        let periods =
+            with_periods.flat_map(|it| it.ids.iter().map(|&id| (id, it.attr.sample_period)));
         let control = self.copier.as_ref().ok().map(|it| it.control.clone());
         let mut capture = Capture {
             why_no_bpf: self.copier.as_ref().err().cloned(),
             pipeline: Pipeline {
-                writer: options.output.as_ref().map(create).transpose()?,
+                store: options.output.as_ref().map(create).transpose()?,
                 session,
                 files,
                 copier: self.copier.ok(),
                 walker: Walker::new(binaries),
-                summary: Summary::default(),
+                summary: Summary {
+                    warnings: self.events.throttling(options).into_iter().collect(),
+                    ..Summary::default()
+                },
+                periods: periods.collect(),
+                sleepers: None,
+                first_time: 0,
+                throttles: 0,
+                now: Instant::now(),
             },
             reader: Reader {
                 rings: self.rings,
                 events: self.events,
                 batch: self.batch,
                 control,
-                process: None,
+                processes: Vec::new(),
+                command: None,
                 deadline: None,
             },
-            buildid_dir: options.buildid_dir.clone(),
+            delay: options.delay,
+            duration: options.duration,
         };
-        if capture.reader.events.list[0].attr.flags & flag::EXCLUDE_KERNEL == 0 {
-            capture.add_made_up(records::describe_kernel());
+        if capture
+            .reader
+            .events
+            .list
+            .iter()
+            .any(|it| it.attr.exclude_kernel() == 0)
+        {
+            capture.add_made_up(synthesize::kernel());
         }
         Ok(capture)
     }
@@ -154,7 +152,8 @@ pub struct Capture {
     reader: Reader,
     pipeline: Pipeline,
     why_no_bpf: Option<String>,
-    buildid_dir: Option<PathBuf>,
+    delay: Duration,
+    duration: Option<Duration>,
 }
 
 impl Capture {
@@ -168,7 +167,21 @@ impl Capture {
         self.pipeline.session.binaries()
     }
 
-    /// Records until the process exits, the duration is over or `stop` is set, and calls `each` with every
+    /// Starts a command that is not recorded, such as `sleep 5` or a load generator, and ends the recording
+    /// when that exits. It is for a capture from [`attach`](Recorder::attach).
+    ///
+    /// # Errors
+    ///
+    /// If the command cannot be started.
+    pub fn end_with(&mut self, command: &mut Command) -> Result<Child, Error> {
+        let child = system::with_given_file_limit(command).spawn();
+        let child =
+            child.map_err(|error| Error::of_command(command.get_program().display(), &error))?;
+        self.reader.command = Some(ExitWatch::new(child.id()));
+        Ok(child)
+    }
+
+    /// Records until the processes have exited, the duration is over or `stop` is set, and calls `each` with every
     /// unwound sample in time order. It neither waits for the process nor signals it.
     ///
     /// # Errors
@@ -182,9 +195,9 @@ impl Capture {
         let Self {
             mut reader,
             mut pipeline,
-            buildid_dir,
             ..
         } = self;
+        pipeline.store.iter_mut().for_each(Store::begin);
         let (queued, files) = (AtomicUsize::new(0), pipeline.files.clone());
         thread::scope(|scope| {
             let (sender, batches) = mpsc::channel();
@@ -198,25 +211,65 @@ impl Capture {
                 pipeline.add_batch(&batch, &mut each)
             })
         })?;
-        pipeline.finish(reader.events.lost(), buildid_dir.as_deref())
+        pipeline.finish(reader.events.lost())
     }
 
-    pub(super) fn begin(&mut self, pid: u32, duration: Option<Duration>) {
-        self.pipeline.files.note_process(pid);
-        self.reader.process = Some(ExitWatch::new(pid));
-        self.reader.deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
-    }
-
-    pub(super) fn add_made_up(&mut self, records: Vec<Vec<u8>>) {
-        for record in records {
-            self.pipeline.add(&record, Instant::now(), &mut |_| {});
+    /// Starts the clock, and has the recording end when all of these have exited.
+    pub(super) fn begin(&mut self, pids: &[u32]) {
+        pids.iter()
+            .for_each(|&pid| self.pipeline.files.roots.note(pid));
+        self.reader.processes = pids.iter().copied().map(ExitWatch::new).collect();
+        let now = Instant::now();
+        if !self.delay.is_zero() {
+            let delay = u64::try_from(self.delay.as_nanos()).unwrap_or(u64::MAX);
+            self.pipeline.first_time = system::record_time(now).saturating_add(delay);
         }
+        let end = |duration| now.checked_add(self.delay)?.checked_add(duration);
+        self.reader.deadline = self.duration.and_then(end);
     }
 
-    /// Nothing was recorded, so leave no file.
-    pub(super) fn abandon(self) {
-        if let Some(writer) = self.pipeline.writer {
-            writer.undo();
+    /// Tells of what was there before the events: the threads, their code and, if `off_cpu`, their sleeps.
+    pub(super) fn describe(&mut self, attached: Attached, off_cpu: bool) {
+        let (time, mut processes) = (
+            system::record_time(Instant::now()),
+            synthesize::Processes::default(),
+        );
+        let (mut sleepers, mut forbidden) = (Vec::new(), 0);
+        for (&pid, threads) in &attached.threads {
+            self.pipeline.files.roots.note(pid);
+            self.add_made_up(processes.describe(pid, threads));
+            match off_cpu.then(|| Sleeper::copy_all(pid, threads)) {
+                Some(Ok(copies)) => sleepers.extend(copies),
+                Some(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    forbidden += 1
+                }
+                _ => {}
+            }
+            self.reader.batch.drain(&self.reader.rings);
+        }
+        // A thread that has switched since it got its events has records of its own.
+        let switches = self
+            .reader
+            .batch
+            .records()
+            .filter(|it| records::kind_and_size(it).0 == kind::SWITCH);
+        let moved: HashSet<u32> = switches.map(records::tid).collect();
+        sleepers.retain(|sleeper| !moved.contains(&sleeper.tid));
+        self.pipeline.sleepers = (!sleepers.is_empty()).then_some((sleepers, time));
+
+        let warnings = &mut self.pipeline.summary.warnings;
+        warnings.extend(attached.warning);
+        warnings.extend((forbidden != 0).then(|| {
+            format!(
+                "sleeps that began before the recording are missing in {forbidden} processes, as reading \
+                 their stacks needs the right to trace them (root, or kernel.yama.ptrace_scope=0)"
+            )
+        }));
+    }
+
+    fn add_made_up(&mut self, records: Vec<Vec<u8>>) {
+        for record in records {
+            self.pipeline.add(&record, &mut |_| {});
         }
     }
 }
@@ -234,11 +287,27 @@ struct Reader {
     events: Events,
     batch: Batch,
     control: Option<Arc<Control>>,
-    process: Option<ExitWatch>,
+    /// Those that have not exited yet.
+    processes: Vec<ExitWatch>,
+    /// One that ends the recording by itself.
+    command: Option<ExitWatch>,
     deadline: Option<Instant>,
 }
 
 impl Reader {
+    fn is_over(&mut self) -> bool {
+        while self
+            .processes
+            .pop_if(|process| process.has_exited())
+            .is_some()
+        {}
+        self.processes.is_empty()
+            || self.command.as_ref().is_some_and(ExitWatch::has_exited)
+            || self
+                .deadline
+                .is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
     fn run(
         &mut self,
         stop: &AtomicBool,
@@ -247,12 +316,7 @@ impl Reader {
         sender: mpsc::Sender<Batch>,
     ) {
         let (mut sent, mut stirred) = (Instant::now(), Instant::now());
-        while !(stop.load(Relaxed)
-            || self
-                .deadline
-                .is_some_and(|deadline| Instant::now() >= deadline)
-            || self.process.as_ref().is_some_and(ExitWatch::has_exited))
-        {
+        while !(stop.load(Relaxed) || self.is_over()) {
             if self.control.as_ref().is_none_or(|it| it.take_long_copy()) {
                 stirred = Instant::now();
             }
@@ -273,15 +337,16 @@ impl Reader {
             }
             let batch = self.batch.next_round(&self.rings);
             // These two cannot wait for the other thread, which may be behind.
+            let mut noted = None;
             for record in batch.records() {
-                if records::is_exec(record) {
-                    files.note_process(records::pid(record));
+                let (pid, code) = (records::pid(record), records::anonymous_code(record));
+                // A runtime may have entered its container since its exec.
+                if records::is_exec(record) || code.is_some() && noted.replace(pid) != Some(pid) {
+                    files.roots.note(pid);
                     stirred = batch.drained;
-                } else if let (Some(control), Some(code)) =
-                    (&self.control, records::anonymous_code(record))
-                {
+                }
+                if let (Some(control), Some(code)) = (&self.control, code) {
                     control.mark_generated(code);
-                    stirred = batch.drained;
                 }
             }
             if batch.size() != 0 || sent + IDLE_ROUND < batch.drained {

@@ -1,31 +1,25 @@
 //! Opening the events: one descriptor for each event, thread and CPU, all writing to that CPU's ring.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use perf_event_open_sys::{bindings as abi, ioctls, perf_event_open};
+
 use super::attr::{self, Attr, flag};
 use super::ring::Ring;
 use super::system::{self, kernel_setting};
-use super::{Error, Recorder};
-
-const CLOSE_ON_EXEC: libc::c_ulong = 8;
-const ENABLE: libc::Ioctl = request(0, 0, 0);
-const DISABLE: libc::Ioctl = request(0, 1, 0);
-const SET_OUTPUT: libc::Ioctl = request(0, 5, 0);
-const GET_ID: libc::Ioctl = request(2, 7, size_of::<*mut u64>());
-const SET_BPF: libc::Ioctl = request(1, 8, size_of::<u32>());
-
-/// One of perf's requests, as `_IOC` of `asm-generic/ioctl.h` makes it for every architecture that we
-/// unwind. `direction` is 1 where the kernel reads the argument, and 2 where it writes it.
-const fn request(direction: u32, number: u32, size: usize) -> libc::Ioctl {
-    (direction << 30 | (size as u32) << 16 | (b'$' as u32) << 8 | number) as libc::Ioctl
-}
+use super::{Error, Rate, Recorder};
 
 /// The calling thread, to `perf_event_open`.
 pub const THIS_THREAD: u32 = 0;
 
+const MAX_RATE: &str = "perf_event_max_sample_rate";
+
 pub struct Event {
+    /// As it was asked for.
+    name: String,
     pub attr: Attr,
     pub ids: Vec<u64>,
     files: Vec<File>,
@@ -33,50 +27,87 @@ pub struct Event {
 
 pub struct Events {
     pub list: Vec<Event>,
+    /// The type of each CPU's PMU, if the processor has several kinds of core.
+    pmus: HashMap<u32, u32>,
 }
 
 impl Events {
     /// Finds the most that this kernel and our privileges allow of what was asked for.
     pub fn choose(options: &Recorder, cpus: &[u32], has_bpf: bool) -> Result<Self, Error> {
+        let mut events = Self {
+            list: Vec::new(),
+            pmus: system::hybrid_pmus("/sys/bus/event_source/devices".as_ref()),
+        };
         let complete = |mut attr: Attr| {
-            attr.flags |= flag::INHERIT;
+            attr.set_inherit(options.children.into());
             match has_bpf {
-                true => attr.flags |= flag::EXCLUDE_CALLCHAIN_USER,
-                false => attr.stack_size = attr::SNAPSHOT_SIZE,
+                true => attr.set_exclude_callchain_user(1),
+                false => attr.sample_stack_user = attr::SNAPSHOT_SIZE,
             }
             attr
         };
-        let sampled = |mut attr: Attr| {
-            attr.period = options.frequency.into();
-            attr.flags |= flag::FREQ | flag::TRACK;
-            attr.flags |= if options.off_cpu {
-                flag::CONTEXT_SWITCH
-            } else {
-                0
-            };
-            negotiate(complete(attr), cpus).map_err(|error| explain(&attr, &error))
-        };
-        if options.frequency == 0 {
-            return Err(Error::new("the frequency must be at least 1"));
-        }
-        let mut attrs = vec![match &options.event {
-            Some(name) => sampled(Attr::parse(name)?)?,
-            None => {
-                sampled(Attr::new(attr::CYCLES)).or_else(|_| sampled(Attr::new(attr::CPU_CLOCK)))?
+        let mut add_sampled = |name: &str| {
+            let mut attr = complete(Attr::parse(name)?);
+            match options.rate {
+                Rate::Frequency(0) | Rate::Period(0) => {
+                    return Err(Error::new("the frequency or period must be at least 1"));
+                }
+                Rate::Frequency(hertz) => {
+                    attr.sample_freq = hertz.into();
+                    attr.set_freq(1);
+                }
+                Rate::Period(period) => attr.sample_period = period.min(i64::MAX as u64),
             }
-        }];
+            if events.list.is_empty() {
+                attr.track();
+                attr.set_context_switch(options.off_cpu.into());
+            }
+            events.add(name, attr, cpus)
+        };
+        match &options.event {
+            Some(names) => names.split(',').try_for_each(add_sampled)?,
+            None => add_sampled("cycles").or_else(|_| add_sampled("cpu-clock"))?,
+        }
         if options.off_cpu {
             let attr = complete(Attr::new(attr::CONTEXT_SWITCHES));
-            attrs.push(negotiate(attr, cpus).map_err(|error| explain(&attr, &error))?);
+            events.add("context-switches", attr, cpus)?;
         }
-        let event = |attr| Event {
+        Ok(events)
+    }
+
+    /// Tries an event on this thread, giving up what it can do without until the kernel takes it.
+    fn add(&mut self, name: &str, mut attr: Attr, cpus: &[u32]) -> Result<(), Error> {
+        attr.read_format = abi::PERF_FORMAT_LOST.into();
+        let is_tracking = attr.mmap2();
+        attr.set_build_id(is_tracking);
+        let mut may_toggle_guest = true;
+        while let Err(error) = (cpus.iter()).try_for_each(|&cpu| {
+            open_within_limits(&mut attr, THIS_THREAD, cpu, &self.pmus).map(drop)
+        }) {
+            match error.raw_os_error() {
+                Some(libc::EACCES | libc::EPERM)
+                    if !attr.needs_kernel() && attr.exclude_kernel() == 0 =>
+                {
+                    attr.exclude(flag::EXCLUDE_KERNEL)
+                }
+                // Linux 6.0 and 5.12 added these.
+                Some(libc::EINVAL) if attr.read_format != 0 => attr.read_format = 0,
+                Some(libc::EINVAL) if attr.build_id() != 0 => attr.set_build_id(0),
+                // Some processors cannot leave out a guest, and Apple's cannot count one.
+                Some(libc::EOPNOTSUPP) if std::mem::take(&mut may_toggle_guest) => {
+                    let toggled = attr.exclude_guest() ^ 1;
+                    attr.set_exclude_guest(toggled)
+                }
+                _ => return Err(explain(name, &attr, &error)),
+            }
+        }
+        self.list.push(Event {
+            name: name.to_owned(),
             attr,
             ids: Vec::new(),
             files: Vec::new(),
-        };
-        Ok(Self {
-            list: attrs.into_iter().map(event).collect(),
-        })
+        });
+        Ok(())
     }
 
     /// Follows a thread and all that it starts from now on. [`THIS_THREAD`] is not sampled itself: its
@@ -88,32 +119,48 @@ impl Events {
         bpf: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
         for event in &mut self.list {
-            let mut attr = event.attr;
-            attr.flags |= if tid == THIS_THREAD {
-                flag::ENABLE_ON_EXEC
-            } else {
-                0
-            };
+            event.attr.set_enable_on_exec((tid == THIS_THREAD).into());
             for ring in rings {
-                let file = File::from(open(&attr, tid, ring.cpu)?);
-                event.ids.push(id_of(&file)?);
-                control(&file, SET_OUTPUT, ring.as_fd().as_raw_fd())?;
-                if let Some(program) = bpf {
-                    control(&file, SET_BPF, program.as_raw_fd())?;
+                let file = open_within_limits(&mut event.attr, tid, ring.cpu, &self.pmus)?;
+                let (descriptor, mut id) = (file.as_raw_fd(), 0);
+                // SAFETY: the first request writes one `u64`, and the others take an integer.
+                unsafe {
+                    system::check(ioctls::ID(descriptor, &raw mut id))?;
+                    system::check(ioctls::SET_OUTPUT(descriptor, ring.as_fd().as_raw_fd()))?;
+                    if let Some(program) = bpf {
+                        system::check(ioctls::SET_BPF(descriptor, program.as_raw_fd() as u32))?;
+                    }
+                    if tid != THIS_THREAD {
+                        system::check(ioctls::ENABLE(descriptor, 0))?;
+                    }
                 }
-                if tid != THIS_THREAD {
-                    control(&file, ENABLE, 0)?;
-                }
-                event.files.push(file);
+                event.ids.push(id);
+                event.files.push(file.into());
             }
         }
         Ok(())
     }
 
+    /// Why a thread could not be followed.
+    pub fn explain(&self, error: &io::Error) -> Error {
+        explain(&self.list[0].name, &self.list[0].attr, error)
+    }
+
+    /// Says so if the kernel allowed fewer samples than were asked for.
+    pub fn throttling(&self, options: &Recorder) -> Option<String> {
+        let allowed = self.list[0].attr.sample_freq;
+        match options.rate {
+            Rate::Frequency(asked) if asked != u32::MAX && allowed < asked.into() => Some(format!(
+                "sampled at {allowed} Hz and not {asked}, as kernel.{MAX_RATE} allows no more"
+            )),
+            _ => None,
+        }
+    }
+
     pub fn disable(&self) {
         for file in self.list.iter().flat_map(|event| &event.files) {
-            // It fails only for a thread that is gone.
-            let _ = control(file, DISABLE, 0);
+            // SAFETY: the request takes an integer. It fails only for a thread that is gone.
+            unsafe { ioctls::DISABLE(file.as_raw_fd(), 0) };
         }
     }
 
@@ -132,65 +179,55 @@ impl Events {
     }
 }
 
-/// Tries an event on this thread, giving up what it can do without until the kernel takes it.
-fn negotiate(mut attr: Attr, cpus: &[u32]) -> io::Result<Attr> {
-    attr.read_format = attr::READ_LOST;
-    attr.flags |= flag::BUILD_ID;
-    let mut may_toggle_guest = true;
+/// Opens an event on its CPU's own PMU, and lowers its frequency if the kernel allows less. The kernel
+/// lowers that limit by itself when interrupts take long, so also while we open the events.
+fn open_within_limits(
+    attr: &mut Attr,
+    tid: u32,
+    cpu: u32,
+    pmus: &HashMap<u32, u32>,
+) -> io::Result<OwnedFd> {
     loop {
-        let Err(error) = cpus
-            .iter()
-            .try_for_each(|&cpu| open(&attr, THIS_THREAD, cpu).map(drop))
-        else {
-            return Ok(attr);
-        };
-        match error.raw_os_error() {
-            Some(libc::EACCES | libc::EPERM)
-                if !attr.needs_kernel() && attr.flags & flag::EXCLUDE_KERNEL == 0 =>
-            {
-                attr.exclude(flag::EXCLUDE_KERNEL)
+        // Before Linux 6.6 an ARM PMU cannot be named, and the kernel tries each.
+        let named = pmus.get(&cpu).map(|&pmu| open(&attr.on_pmu(pmu), tid, cpu));
+        let named = named.filter(|it| {
+            !it.as_ref()
+                .is_err_and(|it| it.kind() == io::ErrorKind::NotFound)
+        });
+        let result = named.unwrap_or_else(|| open(attr, tid, cpu));
+        let is_invalid = |error: &io::Error| error.raw_os_error() == Some(libc::EINVAL);
+        if !result.as_ref().is_err_and(is_invalid) || attr.freq() == 0 {
+            return result;
+        }
+        match kernel_setting(MAX_RATE) {
+            Some(limit @ 1..) if (limit as u64) < attr.sample_freq => {
+                attr.sample_freq = limit as u64
             }
-            // Linux 6.0 and 5.12 added these.
-            Some(libc::EINVAL) if attr.read_format != 0 => attr.read_format = 0,
-            Some(libc::EINVAL) if attr.flags & flag::BUILD_ID != 0 => attr.flags &= !flag::BUILD_ID,
-            // Some processors cannot leave out a guest, and Apple's cannot count one.
-            Some(libc::EOPNOTSUPP) if may_toggle_guest => {
-                (attr.flags, may_toggle_guest) = (attr.flags ^ flag::EXCLUDE_GUEST, false)
-            }
-            _ => return Err(error),
+            _ => return result,
         }
     }
 }
 
-pub fn explain(attr: &Attr, error: &io::Error) -> Error {
-    let settings = ["perf_event_paranoid", "perf_event_max_sample_rate"].map(kernel_setting);
-    Error::new(format_args!(
-        "cannot sample {}: {}",
-        attr.name(),
-        reason(attr, error, settings)
-    ))
+fn explain(name: &str, attr: &Attr, error: &io::Error) -> Error {
+    let reason = reason(attr, error, kernel_setting("perf_event_paranoid"));
+    Error::new(format_args!("cannot sample {name}: {reason}"))
 }
 
-fn reason(attr: &Attr, error: &io::Error, [paranoid, max_rate]: [Option<i64>; 2]) -> String {
+fn reason(attr: &Attr, error: &io::Error, paranoid: Option<i64>) -> String {
     let allowed = if attr.needs_kernel() { 1 } else { 2 };
-    match (error.raw_os_error(), paranoid, max_rate) {
-        (Some(libc::EACCES | libc::EPERM), Some(level), _) if level > allowed => format!(
+    match (error.raw_os_error(), paranoid) {
+        (Some(libc::EACCES | libc::EPERM), Some(level)) if level > allowed => format!(
             "kernel.perf_event_paranoid is {level}. Run as root or with CAP_PERFMON, or allow it with \
              `sudo sysctl kernel.perf_event_paranoid={allowed}`"
         ),
-        (Some(libc::EACCES | libc::EPERM), ..) => format!(
+        (Some(libc::EACCES | libc::EPERM), _) => format!(
             "{error}. Another user's process needs root, and a container needs CAP_PERFMON \
              (`docker run --cap-add PERFMON`)"
         ),
-        (Some(libc::EINVAL), _, Some(rate))
-            if attr.flags & flag::FREQ != 0 && attr.period > rate as u64 =>
-        {
-            format!("kernel.perf_event_max_sample_rate allows {rate} Hz at most")
-        }
-        (Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV), ..) => {
+        (Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV), _) => {
             "this machine has no such counter on every CPU, as is usual in a virtual one".to_owned()
         }
-        (Some(libc::EMFILE), ..) => {
+        (Some(libc::EMFILE), _) => {
             format!("{error}. It takes one for each thread and CPU: raise `ulimit -Hn`")
         }
         _ => error.to_string(),
@@ -199,35 +236,10 @@ fn reason(attr: &Attr, error: &io::Error, [paranoid, max_rate]: [Option<i64>; 2]
 
 pub fn open(attr: &Attr, tid: u32, cpu: u32) -> io::Result<OwnedFd> {
     // The kernel writes its own size back if it refuses ours.
-    let mut attr = *attr;
-    // SAFETY: `attr` has the size that it states, and the result is a new descriptor.
+    let (mut attr, flags) = (attr.for_kernel(), abi::PERF_FLAG_FD_CLOEXEC.into());
+    // SAFETY: `attr` has at least the size that it states, and the result is a new descriptor.
     unsafe {
-        let result = libc::syscall(
-            libc::SYS_perf_event_open,
-            &raw mut attr,
-            tid,
-            cpu,
-            -1,
-            CLOSE_ON_EXEC,
-        );
-        system::descriptor(result)
-    }
-}
-
-fn control(event: &File, request: libc::Ioctl, argument: i32) -> io::Result<()> {
-    // SAFETY: each request that comes here takes an integer, and touches no memory.
-    match unsafe { libc::ioctl(event.as_raw_fd(), request, argument as libc::c_long) } {
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Ok(()),
-    }
-}
-
-fn id_of(event: &File) -> io::Result<u64> {
-    let mut id = 0u64;
-    // SAFETY: the request writes one `u64`.
-    match unsafe { libc::ioctl(event.as_raw_fd(), GET_ID, &raw mut id) } {
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Ok(id),
+        system::descriptor(perf_event_open(&raw mut attr, tid as i32, cpu as i32, -1, flags).into())
     }
 }
 
@@ -238,10 +250,10 @@ mod tests {
     #[test]
     fn a_refusal_names_the_setting_only_if_that_is_the_cause() {
         let denied = io::Error::from_raw_os_error(libc::EACCES);
-        let why = |event, level| reason(&Attr::new(event), &denied, [Some(level), None]);
-        assert!(why(attr::CPU_CLOCK, 4).contains("is 4. Run as root"));
-        assert!(why(attr::CPU_CLOCK, 3).ends_with("kernel.perf_event_paranoid=2`"));
-        assert!(why(attr::CONTEXT_SWITCHES, 2).ends_with("kernel.perf_event_paranoid=1`"));
-        assert!(!why(attr::CPU_CLOCK, 2).contains("paranoid"));
+        let why = |event, level| reason(&Attr::parse(event).unwrap(), &denied, Some(level));
+        assert!(why("cpu-clock", 4).contains("is 4. Run as root"));
+        assert!(why("cpu-clock", 3).ends_with("kernel.perf_event_paranoid=2`"));
+        assert!(why("cs", 2).ends_with("kernel.perf_event_paranoid=1`"));
+        assert!(!why("cpu-clock", 2).contains("paranoid"));
     }
 }

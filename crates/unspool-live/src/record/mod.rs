@@ -18,26 +18,32 @@
 //! snapshots of 64 KiB. Either way it reads generated code from the process, and never stops that.
 
 mod allowance;
+mod attach;
 mod attr;
 mod binaries;
 mod bpf;
+mod cache;
 mod capture;
 mod chain;
 mod code;
 mod error;
 mod events;
 mod file;
+mod jit_files;
+mod output;
 mod pipeline;
 mod records;
 mod ring;
+mod roots;
+mod synthesize;
 mod system;
 mod walk;
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::Duration;
 
+use self::attach::Target;
 pub use self::capture::Capture;
 use self::capture::Setup;
 pub use self::error::Error;
@@ -47,7 +53,9 @@ pub use self::error::Error;
 #[must_use]
 pub struct Recorder {
     event: Option<String>,
-    frequency: u32,
+    rate: Rate,
+    children: bool,
+    delay: Duration,
     off_cpu: bool,
     bpf: bool,
     duration: Option<Duration>,
@@ -55,12 +63,20 @@ pub struct Recorder {
     buildid_dir: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Rate {
+    Frequency(u32),
+    Period(u64),
+}
+
 impl Recorder {
     /// 999 samples a second, of cycles where there are counters and else of the CPU clock, to no file.
     pub fn new() -> Self {
         Self {
             event: None,
-            frequency: 999,
+            rate: Rate::Frequency(999),
+            children: true,
+            delay: Duration::ZERO,
             off_cpu: false,
             bpf: true,
             duration: None,
@@ -70,15 +86,34 @@ impl Recorder {
     }
 
     /// Samples this event: one of perf's hardware, cache or software events, or a raw one as `rHEX`. It
-    /// may end in `:u` or `:k`.
+    /// may end in `:u` or `:k`. Several are parted by commas.
     pub fn event(mut self, name: impl Into<String>) -> Self {
         self.event = Some(name.into());
         self
     }
 
-    /// The samples to take in each second that a thread runs.
+    /// The samples to take in each second that a thread runs. If the kernel allows fewer it takes those, and
+    /// warns unless this is `u32::MAX`.
     pub fn frequency(mut self, hertz: u32) -> Self {
-        self.frequency = hertz;
+        self.rate = Rate::Frequency(hertz);
+        self
+    }
+
+    /// Takes a sample at every so many events, in place of a frequency. A clock counts nanoseconds.
+    pub fn period(mut self, events: u64) -> Self {
+        self.rate = Rate::Period(events);
+        self
+    }
+
+    /// Whether to record child processes, and threads that start later. It is on by default.
+    pub fn children(mut self, children: bool) -> Self {
+        self.children = children;
+        self
+    }
+
+    /// Drops the samples of this first stretch. The duration counts from its end.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.delay = delay;
         self
     }
 
@@ -102,14 +137,14 @@ impl Recorder {
     }
 
     /// Writes this file, which is a valid `perf.data` at every moment and holds no bytes of any stack. A file
-    /// that was there is renamed to end in `.old`.
+    /// that was there is renamed to end in `.old` once the capture runs.
     pub fn output(mut self, path: impl Into<PathBuf>) -> Self {
         self.output = Some(path.into());
         self
     }
 
-    /// At the end, copies into this build-id cache the binaries that a reader of the output would not find:
-    /// those in containers, and those that have been deleted or rebuilt. perf's is `~/.debug`.
+    /// Copies into this build-id cache each binary that a stack reaches, and the kernel's symbols, so that the
+    /// output keeps its names after a rebuild. perf's is `~/.debug`. Without one, binaries are read into memory.
     pub fn buildid_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.buildid_dir = Some(folder.into());
         self
@@ -117,28 +152,24 @@ impl Recorder {
 
     /// Starts a command, and records it and all that it starts from their first instructions.
     ///
-    /// Any other program that the calling thread starts before the recording ends is recorded too.
+    /// Any other program that the calling thread starts before the recording ends is recorded too. This
+    /// process's soft limit on descriptors is raised, and the command gets the one that it had.
     ///
     /// # Errors
     ///
     /// If the kernel refuses the event, or the file or the command cannot be opened. Nothing has run then.
     pub fn spawn(&self, command: &mut Command) -> Result<(Capture, Child), Error> {
         let mut setup = Setup::new(self)?;
-        setup.follow(events::THIS_THREAD)?;
+        let followed = setup.follow(events::THIS_THREAD);
+        followed.map_err(|error| setup.explain(&error))?;
         let mut capture = setup.into_capture(self)?;
-        match command.spawn() {
-            Ok(child) => {
-                capture.begin(child.id(), self.duration);
-                Ok((capture, child))
-            }
-            Err(error) => {
-                capture.abandon();
-                Err(Error::of_command(command.get_program().display(), &error))
-            }
-        }
+        let child = capture.end_with(command)?;
+        capture.begin(&[child.id()]);
+        Ok((capture, child))
     }
 
-    /// Records a running process, and the threads and processes that it starts from now on.
+    /// Records a running process, its descendants, and all that they start from now on. The id may be that
+    /// of any of its threads.
     ///
     /// That takes a descriptor for each thread and CPU, so it raises this process's soft limit on them.
     ///
@@ -146,20 +177,35 @@ impl Recorder {
     ///
     /// If there is no such process, the kernel refuses the event, or the file cannot be opened.
     pub fn attach(&self, pid: u32) -> Result<Capture, Error> {
-        // The id may be that of any thread.
-        let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        let process = |line: &str| line.strip_prefix("Tgid:")?.trim().parse().ok();
-        let pid = String::from_utf8_lossy(&status)
-            .lines()
-            .find_map(process)
-            .unwrap_or(pid);
+        self.attach_all(&[pid])
+    }
 
-        system::raise_file_limit();
+    /// As [`attach`](Self::attach), for several processes. The recording ends when all have exited.
+    ///
+    /// # Errors
+    ///
+    /// As for `attach`. A process that is gone is only a warning if there are others.
+    pub fn attach_all(&self, pids: &[u32]) -> Result<Capture, Error> {
+        self.attach_to(Target::Processes(pids))
+    }
+
+    /// Records these threads alone, until their processes have exited.
+    ///
+    /// # Errors
+    ///
+    /// As for [`attach_all`](Self::attach_all).
+    pub fn attach_threads(&self, tids: &[u32]) -> Result<Capture, Error> {
+        self.clone()
+            .children(false)
+            .attach_to(Target::Threads(tids))
+    }
+
+    fn attach_to(&self, target: Target<'_>) -> Result<Capture, Error> {
         let mut setup = Setup::new(self)?;
-        let threads = setup.follow_process(pid)?;
+        let attached = attach::attach(&mut setup, target, self.children)?;
         let mut capture = setup.into_capture(self)?;
-        capture.begin(pid, self.duration);
-        capture.add_made_up(records::describe_process(pid, &threads));
+        capture.begin(&attached.given);
+        capture.describe(attached, self.off_cpu);
         Ok(capture)
     }
 }
@@ -201,7 +247,7 @@ impl Summary {
         self.lost
     }
 
-    /// What else the user should know: the binaries that could not be found, or not be kept.
+    /// What else the user should know: a sentence for each kind of trouble, however often it came up.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

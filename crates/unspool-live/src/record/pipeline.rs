@@ -1,132 +1,183 @@
 //! What becomes of each record: the session follows it, a sample is unwound, and the file gets both.
 
-use std::path::Path;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use unspool::End;
-use unspool_perf::{Sample, Session};
+use unspool::{End, Options, Unwinder};
+use unspool_perf::{DetachedSample, Sample, Session};
 
 use super::attr::offset;
 use super::binaries::Files;
 use super::bpf::Copier;
-use super::file::Writer;
+use super::file::Store;
 use super::records::{self, kind};
 use super::ring::Batch;
 use super::walk::Walker;
-use super::{Error, Summary};
+use super::{Error, Summary, synthesize};
+use crate::process::sleepers::Sleeper;
 
 /// Pages of binaries that walks have read count as our memory, so they are let go now and then.
 const SAMPLES_BETWEEN_RELEASES: u64 = 1 << 18;
+/// As many frames as a record has room for.
+const MAX_SLEEPER_DEPTH: usize = 8000;
+
+pub type Each<'a> = &'a mut dyn FnMut(&Sample<'_>);
 
 pub struct Pipeline {
     pub session: Session,
     pub files: Arc<Files>,
     pub copier: Option<Copier>,
     pub walker: Walker,
-    pub writer: Option<Writer>,
+    pub store: Option<Store>,
     pub summary: Summary,
+    /// By event id, the periods that the kernel leaves out of its samples.
+    pub periods: HashMap<u64, u64>,
+    /// The threads that were asleep at the start, and the time of that.
+    pub sleepers: Option<(Vec<Sleeper>, u64)>,
+    /// Samples before this time are dropped.
+    pub first_time: u64,
+    pub throttles: u64,
+    /// How far the records have been handled.
+    pub now: Instant,
 }
 
 impl Pipeline {
-    pub fn add_batch(
-        &mut self,
-        batch: &Batch,
-        each: &mut dyn FnMut(&Sample<'_>),
-    ) -> Result<(), Error> {
+    pub fn add_batch(&mut self, batch: &Batch, each: Each<'_>) -> Result<(), Error> {
+        self.now = batch.drained;
         for record in batch.records() {
-            self.add(record, batch.drained, each);
+            self.add_sleepers(records::time(record), each);
+            self.add(record, each);
         }
+        self.add_sleepers(u64::MAX, each);
         if let Some(copier) = &mut self.copier {
-            copier.copies.end_round(batch.drained);
+            copier.copies.end_round(self.now);
         }
-        self.walker.end_round(batch.drained);
-        self.files.release_roots(batch.drained);
-        self.writer.as_mut().map_or(Ok(()), Writer::flush_if_due)
+        self.walker.end_round(self.now);
+        let found = self.files.take_found();
+        let store = self.store.as_mut();
+        let result = store.map_or(Ok(()), |store| store.end_round(&found, self.now));
+        self.files.roots.release(self.now);
+        result
     }
 
-    pub fn add(&mut self, record: &[u8], drained: Instant, each: &mut dyn FnMut(&Sample<'_>)) {
+    pub fn add(&mut self, record: &[u8], each: Each<'_>) {
         let (kind, pid) = (records::kind_and_size(record).0, records::pid(record));
         match kind {
-            kind::SAMPLE => return self.add_sample(record, drained, each),
+            kind::SAMPLE if records::time(record) < self.first_time => return,
+            kind::SAMPLE => {
+                return match self.periods.get(&records::word(record, offset::ID)) {
+                    Some(&period) => self.add_sample(&records::with_period(record, period), each),
+                    None => self.add_sample(record, each),
+                };
+            }
             _ if records::is_anonymous_data(record) => return,
             kind::MMAP2 => self.walker.note_mapping(pid),
             kind::FORK if records::tid(record) == pid => self.walker.forget(pid),
+            kind::THROTTLE => self.throttles += 1,
             _ if records::is_exec(record) => self.walker.forget(pid),
             _ => {}
         }
         // The session counts a record that it cannot use, and warns of it.
         let _ = self.session.feed_detached(record, drop);
-        if let Some(writer) = &mut self.writer {
-            writer.buffer().extend_from_slice(record);
+        if let Some(store) = &mut self.store {
+            store.add(record);
         }
     }
 
-    fn add_sample(&mut self, record: &[u8], drained: Instant, each: &mut dyn FnMut(&Sample<'_>)) {
-        let _ = self.session.feed_detached(record, |mut sample| {
-            let (mut copy, mut control) = (None, None);
-            if let (Some(copier), Some(registers)) = (&mut self.copier, sample.registers()) {
-                let (cpu, time) = (
-                    records::half(record, offset::CPU),
-                    records::word(record, offset::TIME),
+    fn detach(&mut self, record: &[u8]) -> Option<DetachedSample> {
+        let mut detached = None;
+        let _ = self
+            .session
+            .feed_detached(record, |sample| detached = Some(sample));
+        detached
+    }
+
+    fn add_sample(&mut self, record: &[u8], each: Each<'_>) {
+        let Some(mut sample) = self.detach(record) else {
+            return;
+        };
+        let (mut copy, mut control) = (None, None);
+        if let (Some(copier), Some(registers)) = (&mut self.copier, sample.registers()) {
+            let (cpu, time) = (records::half(record, offset::CPU), records::time(record));
+            (copy, control) = (
+                copier.copies.take(cpu, time, registers),
+                Some(&*copier.control),
+            );
+        }
+        self.walker.complete(&mut sample, copy, control, self.now);
+        self.deliver(&sample, each);
+    }
+
+    /// Has each thread that was asleep at the start fall asleep then, once the records have got that far.
+    fn add_sleepers(&mut self, now: u64, each: Each<'_>) {
+        let Some((sleepers, time)) = self.sleepers.take_if(|(_, time)| *time <= now) else {
+            return;
+        };
+        let switches = self
+            .session
+            .events()
+            .last()
+            .map_or(0, |event| event.ids()[0]);
+        let mut unwinder = Unwinder::with_options(Options::new().max_depth(MAX_SLEEPER_DEPTH));
+        for sleeper in sleepers {
+            let [record, switch] =
+                synthesize::sleep(sleeper.pid, sleeper.tid, time, sleeper.pc(), switches);
+            if let Some(mut sample) = self.detach(&record) {
+                let trace = sleeper.unwind(
+                    &mut unwinder,
+                    sample.address_space(),
+                    self.session.binaries(),
                 );
-                (copy, control) = (
-                    copier.copies.take(cpu, time, registers),
-                    Some(&*copier.control),
-                );
+                sample.set_user_frames(trace.frames(), trace.end(), trace.end_address());
+                self.deliver(&sample, each);
+                self.add(&switch, each);
             }
-            self.walker.complete(&mut sample, copy, control, drained);
-            let Some(sample) = sample.as_sample() else {
-                return;
-            };
-            self.summary.samples += 1;
-            self.summary.stacks += u64::from(sample.end() != End::NoUserStack);
-            self.summary.whole += u64::from(sample.end() == End::Root);
-            if let Some(writer) = &mut self.writer {
-                sample.write_with_chain(writer.buffer());
-            }
-            each(&sample);
-        });
-        if self.summary.samples % SAMPLES_BETWEEN_RELEASES == SAMPLES_BETWEEN_RELEASES - 1 {
+        }
+    }
+
+    fn deliver(&mut self, sample: &DetachedSample, each: Each<'_>) {
+        let Some(sample) = sample.as_sample() else {
+            return;
+        };
+        self.summary.samples += 1;
+        self.summary.stacks += u64::from(sample.end() != End::NoUserStack);
+        self.summary.whole += u64::from(sample.end() == End::Root);
+        if let Some(store) = &mut self.store {
+            store.add_sample(&sample);
+        }
+        each(&sample);
+        if self
+            .summary
+            .samples
+            .is_multiple_of(SAMPLES_BETWEEN_RELEASES)
+        {
             self.session.binaries().release_pages();
         }
     }
 
     /// `lost` is what perf's rings lost, if the kernel says.
-    pub fn finish(mut self, lost: u64, cache: Option<&Path>) -> Result<Summary, Error> {
+    pub fn finish(self, lost: u64) -> Result<Summary, Error> {
         let dropped = self
             .copier
             .as_ref()
             .map_or(0, |copier| copier.control.lost());
         let mut summary = self.summary;
         summary.lost = lost.max(self.session.stats().lost_records()) + dropped;
+        if let Some(store) = self.store {
+            summary
+                .warnings
+                .extend(store.finish(summary.lost, self.now)?);
+        }
         let problems = self.session.binaries().problems();
-        summary
-            .warnings
-            .extend(problems.iter().map(ToString::to_string));
-
-        let Some(mut writer) = self.writer.take() else {
-            return Ok(summary);
-        };
-        if summary.lost != 0 {
-            let id = self.session.events()[0].ids()[0];
-            writer
-                .buffer()
-                .extend(records::lost_samples(summary.lost, id));
-        }
-        let found = self.files.take_found();
-        for file in found.iter().filter(|file| !file.is_recorded) {
-            writer.add_build_id(&file.path, &file.id, records::USER);
-        }
-        writer.finish()?;
-        for (file, cache) in found.iter().zip(cache.into_iter().cycle()) {
-            if let Err(error) = file.keep_if_gone(cache) {
-                let (path, cache) = (String::from_utf8_lossy(&file.path), cache.display());
-                summary.warnings.push(format!(
-                    "{path} may get no names: cannot copy it to {cache}: {error}"
-                ));
-            }
-        }
+        summary.warnings.extend(self.files.warnings(&problems));
+        summary.warnings.extend((self.throttles != 0).then(|| {
+            format!(
+                "the kernel paused the sampling {} times to keep to kernel.perf_event_max_sample_rate, so \
+                 busy moments have too few samples",
+                self.throttles
+            )
+        }));
         Ok(summary)
     }
 }

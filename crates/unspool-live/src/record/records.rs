@@ -1,31 +1,34 @@
-//! The little that the recorder reads of records itself, and those that it makes up for what was there
-//! before it began (`include/uapi/linux/perf_event.h`).
+//! The little that the recorder reads or changes of the kernel's records (`include/uapi/linux/perf_event.h`).
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::borrow::Cow;
+use std::ffi::CStr;
 use std::ops::Range;
+
+use perf_event_open_sys::bindings as abi;
+use unspool_elf::{Backing, Identity};
 
 use super::attr::offset;
 
-pub const HEADER: usize = 8;
+pub const HEADER: usize = size_of::<abi::perf_event_header>();
 
 pub mod kind {
-    pub const MMAP: u32 = 1;
-    pub const COMM: u32 = 3;
-    pub const FORK: u32 = 7;
-    pub const SAMPLE: u32 = 9;
-    pub const MMAP2: u32 = 10;
-    pub const LOST_SAMPLES: u32 = 13;
-    pub const FINISHED_ROUND: u32 = 68;
+    pub use perf_event_open_sys::bindings::{
+        PERF_RECORD_COMM as COMM, PERF_RECORD_EXIT as EXIT, PERF_RECORD_FORK as FORK,
+        PERF_RECORD_LOST_SAMPLES as LOST_SAMPLES, PERF_RECORD_MMAP as MMAP,
+        PERF_RECORD_MMAP2 as MMAP2, PERF_RECORD_SAMPLE as SAMPLE, PERF_RECORD_SWITCH as SWITCH,
+        PERF_RECORD_THROTTLE as THROTTLE,
+    };
 }
 
-pub const KERNEL: u16 = 1;
-pub const USER: u16 = 2;
-/// In a mapping, that it is not executable. In a COMM, that it comes from an exec.
-const DATA_OR_EXEC: u16 = 1 << 13;
-/// In an MMAP2.
-const INODE: usize = 48;
-const PATH: usize = 72;
+/// In an MMAP2: the range, the offset, what identifies the file, the protection and flags, and the path.
+const RANGE: usize = HEADER + 8;
+const FILE_OFFSET: usize = RANGE + 16;
+const FILE_ID: usize = FILE_OFFSET + 8;
+const PROTECTION: usize = FILE_ID + 24;
+const PATH: usize = PROTECTION + 8;
+
+/// The kernel's name for memory that has no file.
+pub const ANONYMOUS: &[u8] = b"//anon";
 
 /// 0 if the record is too short.
 pub fn word(record: &[u8], offset: usize) -> u64 {
@@ -51,188 +54,101 @@ pub fn set_size(record: &mut [u8]) {
     record[6..HEADER].copy_from_slice(&size.to_ne_bytes());
 }
 
-/// The process of a mapping, a COMM, a FORK or an EXIT.
+pub fn time(record: &[u8]) -> u64 {
+    match half(record, 0) {
+        kind::SAMPLE => word(record, offset::TIME),
+        _ => word(record, record.len().saturating_sub(offset::TIME_FROM_END)),
+    }
+}
+
+/// The process of a mapping, a COMM, a FORK, an EXIT or a SWITCH.
 pub fn pid(record: &[u8]) -> u32 {
     half(record, HEADER)
 }
 
-/// The thread of a FORK or an EXIT.
+/// The thread of a FORK, an EXIT or a SWITCH.
 pub fn tid(record: &[u8]) -> u32 {
-    half(record, HEADER + 8)
+    match half(record, 0) {
+        kind::SWITCH => half(record, HEADER + 4),
+        _ => half(record, HEADER + 8),
+    }
 }
 
-fn has_flag(record: &[u8], of_kind: u32) -> bool {
-    half(record, 0) == of_kind && u16::from_ne_bytes([record[4], record[5]]) & DATA_OR_EXEC != 0
+fn has_flag(record: &[u8], of_kind: u32, flag: u32) -> bool {
+    half(record, 0) == of_kind && u32::from(u16::from_ne_bytes([record[4], record[5]])) & flag != 0
 }
 
 pub fn is_exec(record: &[u8]) -> bool {
-    has_flag(record, kind::COMM)
+    has_flag(record, kind::COMM, abi::PERF_RECORD_MISC_COMM_EXEC)
+}
+
+/// Whether it tells of a mapping that is not executable.
+fn is_data(record: &[u8]) -> bool {
+    has_flag(record, kind::MMAP2, abi::PERF_RECORD_MISC_MMAP_DATA)
 }
 
 /// Whether it tells of plain memory that is not executable. An allocator makes thousands of these. And a
 /// JIT compiler that makes its code writable for a moment has not removed the frames that are in it.
 pub fn is_anonymous_data(record: &[u8]) -> bool {
-    has_flag(record, kind::MMAP2) && word(record, INODE) == 0
+    is_data(record) && word(record, FILE_ID + 8) == 0
 }
 
-/// The addresses of a mapping of executable memory that has no file, and is not the kernel's own.
+fn range(record: &[u8]) -> Range<u64> {
+    let start = word(record, RANGE);
+    start..start.saturating_add(word(record, RANGE + 8))
+}
+
+fn path(record: &[u8]) -> &[u8] {
+    let path = CStr::from_bytes_until_nul(record.get(PATH..).unwrap_or_default());
+    path.map_or(&[], CStr::to_bytes)
+}
+
+/// The path of a mapping of executable memory.
+pub fn code_path(record: &[u8]) -> Option<&[u8]> {
+    (half(record, 0) == kind::MMAP2 && !is_data(record)).then(|| path(record))
+}
+
+/// The addresses of a mapping that is for a JIT compiler's output. Those of an executable stack are left out,
+/// as every pointer into it would pass for a return address.
 pub fn anonymous_code(record: &[u8]) -> Option<Range<u64>> {
-    let (start, path) = (word(record, HEADER + 8), record.get(PATH..)?);
-    (half(record, 0) == kind::MMAP2
-        && !has_flag(record, kind::MMAP2)
-        && (path.starts_with(b"//anon") || path.starts_with(b"[anon")))
-    .then(|| start..start.saturating_add(word(record, HEADER + 16)))
+    let path = code_path(record).filter(|path| !path.starts_with(b"[stack"))?;
+    let is_shared_or_writable = half(record, PROTECTION) & libc::PROT_WRITE as u32 != 0
+        || half(record, PROTECTION + 4) & libc::MAP_SHARED as u32 != 0;
+    let identity = Identity::new(path).with_shared_or_writable(is_shared_or_writable);
+    (identity.backing() == Backing::Generated).then(|| range(record))
 }
 
-/// A record of these parts, padded to a multiple of 8.
-pub fn build(kind: u32, misc: u16, parts: &[&[u8]]) -> Vec<u8> {
-    let mut record = [
-        &kind.to_ne_bytes()[..],
-        &misc.to_ne_bytes(),
-        &[0; 2],
-        &parts.concat(),
-    ]
-    .concat();
-    record.resize(record.len().next_multiple_of(8), 0);
-    set_size(&mut record);
+/// Whether a mapping of data is the header of a Windows binary, by which a reader knows the code that Wine
+/// has read into anonymous memory.
+pub fn is_windows_header(path: &[u8], file_offset: u64) -> bool {
+    const ENDINGS: [&[u8]; 7] = [b"exe", b"dll", b"drv", b"sys", b"ocx", b"pyd", b"node"];
+    let ending = path.rsplit(|&byte| byte == b'.').next().unwrap_or_default();
+    file_offset == 0 && ENDINGS.iter().any(|it| it.eq_ignore_ascii_case(ending))
+}
+
+/// The record as the file gets it. Of a mapped data file it shows only that no code is there any more.
+pub fn without_private_path(record: &[u8]) -> Cow<'_, [u8]> {
+    if !is_data(record)
+        || record.len() < PATH + offset::TRAILER
+        || is_windows_header(path(record), word(record, FILE_OFFSET))
+    {
+        return record.into();
+    }
+    let trailer = &record[record.len() - offset::TRAILER..];
+    let mut blank = [&record[..PATH], ANONYMOUS, &[0; 2], trailer].concat();
+    blank[FILE_OFFSET..PROTECTION].fill(0);
+    let misc = abi::PERF_RECORD_MISC_USER | abi::PERF_RECORD_MISC_MMAP_DATA;
+    blank[4..6].copy_from_slice(&(misc as u16).to_ne_bytes());
+    set_size(&mut blank);
+    blank.into()
+}
+
+/// Gives a sample that was taken [without its period](super::attr::Attr::for_kernel) the usual layout.
+pub fn with_period(record: &[u8], period: u64) -> Vec<u8> {
+    let mut record = record.to_vec();
+    if record.len() >= offset::CALLCHAIN {
+        record.copy_within(offset::PERIOD..offset::CALLCHAIN, offset::CPU);
+        record[offset::PERIOD..offset::CALLCHAIN].copy_from_slice(&period.to_ne_bytes());
+    }
     record
-}
-
-/// One that ends as the kernel's do. With no time it takes effect at once, and with no id it belongs to
-/// the first event.
-fn made_up(kind: u32, misc: u16, parts: &[&[u8]]) -> Vec<u8> {
-    let mut record = build(kind, misc, parts);
-    record.extend([0; offset::TRAILER]);
-    set_size(&mut record);
-    record
-}
-
-pub fn words(words: &[u64]) -> Vec<u8> {
-    words.iter().flat_map(|word| word.to_ne_bytes()).collect()
-}
-
-pub fn halves(halves: &[u32]) -> Vec<u8> {
-    halves.iter().flat_map(|half| half.to_ne_bytes()).collect()
-}
-
-/// The total of all losses, those that the kernel's own records told of included.
-pub fn lost_samples(count: u64, event_id: u64) -> Vec<u8> {
-    build(
-        kind::LOST_SAMPLES,
-        0,
-        &[&words(&[count, 0, 0, 0, event_id])],
-    )
-}
-
-/// Where the kernel and its modules lie. The addresses are 0 for a user who may not know them.
-pub fn describe_kernel() -> Vec<Vec<u8>> {
-    let hex = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
-    let modules = fs::read_to_string("/proc/modules").unwrap_or_default();
-    let module = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [name, size, _, _, _, start, ..] => {
-            Some((hex(start)?, size.parse().ok()?, 0, format!("[{name}]")))
-        }
-        _ => None,
-    };
-    let modules: Vec<_> = modules
-        .lines()
-        .filter_map(module)
-        .filter(|it| it.0 != 0)
-        .collect();
-
-    let symbols = File::open("/proc/kallsyms").map(|file| BufReader::new(file).lines());
-    let mut symbols = symbols.into_iter().flatten().map_while(Result::ok);
-    let reference = symbols.find_map(|line| {
-        let name = ["_text", "_stext"]
-            .into_iter()
-            .find(|name| line.split(' ').nth(2) == Some(name))?;
-        Some((hex(line.split(' ').next()?)?, name))
-    });
-    let (text, name) = reference.unwrap_or((0, "_text"));
-    let above = modules
-        .iter()
-        .map(|module| module.0)
-        .filter(|&start| start > text);
-    let size = if text == 0 {
-        0
-    } else {
-        above.min().unwrap_or(u64::MAX) - text
-    };
-    let image = (text, size, text, format!("[kernel.kallsyms]{name}"));
-
-    let record = |(start, size, offset, name): (u64, u64, u64, String)| {
-        let place = words(&[start, size, offset]);
-        made_up(
-            kind::MMAP,
-            KERNEL,
-            &[&halves(&[u32::MAX, 0]), &place, name.as_bytes(), &[0]],
-        )
-    };
-    [image].into_iter().chain(modules).map(record).collect()
-}
-
-pub fn threads_of(pid: u32) -> io::Result<Vec<u32>> {
-    let entries = fs::read_dir(format!("/proc/{pid}/task"))?.flatten();
-    Ok(entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect())
-}
-
-/// The names of a running process's threads, and its mappings.
-pub fn describe_process(pid: u32, threads: &[u32]) -> Vec<Vec<u8>> {
-    let read = |tid: u32, name| fs::read(format!("/proc/{pid}/task/{tid}/{name}")).ok();
-    let comm = |&tid: &u32| {
-        let name = read(tid, "comm")?;
-        Some(made_up(
-            kind::COMM,
-            USER,
-            &[&halves(&[pid, tid]), name.strip_suffix(b"\n")?, &[0]],
-        ))
-    };
-    // A first thread that has exited shows no mappings.
-    let maps = threads
-        .iter()
-        .find_map(|&tid| read(tid, "maps").filter(|maps| !maps.is_empty()));
-    let maps = maps.unwrap_or_default();
-    let mappings = maps
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| mapping(pid, line));
-    threads.iter().filter_map(comm).chain(mappings).collect()
-}
-
-/// An MMAP2 from `start-end permissions offset major:minor inode path`.
-fn mapping(pid: u32, line: &[u8]) -> Option<Vec<u8>> {
-    let mut fields = line.splitn(6, |&byte| byte == b' ');
-    let mut field = || str::from_utf8(fields.next()?).ok();
-    let hex = |text| u64::from_str_radix(text, 16).ok();
-    let ((start, end), permissions, offset) = (field()?.split_once('-')?, field()?, field()?);
-    let ((major, minor), inode) = (field()?.split_once(':')?, field()?.parse().ok()?);
-    let path = fields
-        .next()
-        .map(<[u8]>::trim_ascii_start)
-        .filter(|path| !path.is_empty());
-
-    let has = |letter| u32::from(permissions.contains(letter));
-    let parts: [&[u8]; 7] = [
-        &halves(&[pid, pid]),
-        &words(&[
-            hex(start)?,
-            hex(end)?.checked_sub(hex(start)?)?,
-            hex(offset)?,
-        ]),
-        &halves(&[hex(major)? as u32, hex(minor)? as u32]),
-        &words(&[inode, 0]),
-        &halves(&[
-            has('r') | has('w') << 1 | has('x') << 2,
-            has('s') | has('p') << 1,
-        ]),
-        path.unwrap_or(b"//anon"),
-        &[0],
-    ];
-    let misc = if has('x') == 1 {
-        USER
-    } else {
-        USER | DATA_OR_EXEC
-    };
-    (line.len() < 8192).then(|| made_up(kind::MMAP2, misc, &parts))
 }

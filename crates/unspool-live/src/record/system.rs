@@ -1,8 +1,22 @@
 //! The system calls that the standard library lacks.
 
+use std::collections::HashMap;
+use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::time::Duration;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 use std::{fs, io, mem};
+
+/// The result of a system call that gives nothing.
+pub fn check(result: libc::c_int) -> io::Result<()> {
+    match result {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
 
 /// The result of a system call that opens something.
 ///
@@ -46,16 +60,88 @@ fn parse_cpus(text: &str) -> Option<Vec<u32>> {
     Some(cpus)
 }
 
+/// The type of each CPU's PMU, on a processor with several kinds of core. `devices` lists the PMUs, and
+/// those of cores have a file `cpus`.
+pub fn hybrid_pmus(devices: &Path) -> HashMap<u32, u32> {
+    let read = |pmu: fs::DirEntry| {
+        let text = |name| fs::read_to_string(pmu.path().join(name)).ok();
+        let (cpus, kind) = (
+            parse_cpus(&text("cpus")?)?,
+            text("type")?.trim().parse().ok()?,
+        );
+        Some(cpus.into_iter().map(move |cpu| (cpu, kind)))
+    };
+    let pmus = fs::read_dir(devices).into_iter().flatten().flatten();
+    let pmus: Vec<_> = pmus.filter_map(read).collect();
+    match pmus.len() {
+        ..2 => HashMap::new(),
+        _ => pmus.into_iter().flatten().collect(),
+    }
+}
+
+/// A moment as the records give it. Their clock is `CLOCK_MONOTONIC` outside any time namespace.
+pub fn record_time(moment: Instant) -> u64 {
+    static OFFSET: LazyLock<i64> = LazyLock::new(|| {
+        let text = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+        let line = text.lines().find(|line| line.starts_with("monotonic"));
+        let words = line.unwrap_or_default().split_whitespace();
+        let numbers = words.filter_map(|word| word.parse::<i64>().ok());
+        numbers.fold(0, |seconds, next| seconds * 1_000_000_000 + next)
+    });
+    // SAFETY: `timespec` is integers, and the call gets a valid pointer to it.
+    let now = unsafe {
+        let mut now: libc::timespec = mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
+        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+    };
+    (now.saturating_sub(moment.elapsed()).as_nanos() as u64).saturating_add_signed(-*OFFSET)
+}
+
+/// The bytes that an ordinary user may still write to a file's file system.
+pub fn free_space(file: &File) -> io::Result<u64> {
+    // SAFETY: `statvfs` is integers, and the call gets a valid pointer to it.
+    unsafe {
+        let mut status: libc::statvfs = mem::zeroed();
+        check(libc::fstatvfs(file.as_raw_fd(), &mut status))?;
+        Ok((status.f_bavail as u64).saturating_mul(status.f_frsize as u64))
+    }
+}
+
+/// The limit on descriptors before we first raised it.
+static FILE_LIMIT: OnceLock<libc::rlimit> = OnceLock::new();
+
 /// Lets this process open as many files as its hard limit allows.
 pub fn raise_file_limit() {
     // SAFETY: `rlimit` is two integers, and both calls get a valid pointer to it.
     unsafe {
         let mut limit: libc::rlimit = mem::zeroed();
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < limit.rlim_max
+        {
+            FILE_LIMIT.get_or_init(|| limit);
             limit.rlim_cur = limit.rlim_max;
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
     }
+}
+
+/// Has a command start with the limit that we were given. A program that uses `select` relies on it.
+pub fn with_given_file_limit(command: &mut Command) -> &mut Command {
+    let Some(&limit) = FILE_LIMIT.get() else {
+        return command;
+    };
+    // SAFETY: `setrlimit` is a plain system call, so it may be made between fork and exec.
+    unsafe { command.pre_exec(move || check(libc::setrlimit(libc::RLIMIT_NOFILE, &limit))) }
+}
+
+/// The numbers after `name:` in a task's `status`.
+pub fn status(tid: u32, name: &str) -> Vec<u32> {
+    let text = fs::read(format!("/proc/{tid}/status")).unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let words = value.unwrap_or_default().split_whitespace();
+    words.filter_map(|word| word.parse().ok()).collect()
 }
 
 /// Waits until one of these can be read, a signal comes, or the time is up. Returns what happened to
@@ -110,9 +196,26 @@ impl ExitWatch {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
-
     use super::*;
+
+    #[test]
+    fn each_cpu_of_a_hybrid_processor_has_its_own_pmu() {
+        let devices = tempfile::tempdir().unwrap();
+        let add = |name, files: &[(&str, &str)]| {
+            let pmu = devices.path().join(name);
+            fs::create_dir(&pmu).unwrap();
+            files
+                .iter()
+                .for_each(|(name, text)| fs::write(pmu.join(name), text).unwrap());
+            hybrid_pmus(devices.path())
+        };
+        add("uncore_imc", &[("type", "12\n"), ("cpumask", "0\n")]);
+        assert!(add("cpu_core", &[("type", "4\n"), ("cpus", "0-1\n")]).is_empty());
+        assert_eq!(
+            add("cpu_atom", &[("type", "10\n"), ("cpus", "2\n")]),
+            HashMap::from([(0, 4), (1, 4), (2, 10)])
+        );
+    }
 
     #[test]
     fn a_list_of_cpus_may_have_gaps() {

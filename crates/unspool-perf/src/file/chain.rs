@@ -7,7 +7,7 @@ use crate::sample::Stack;
 use crate::wire::attr::{Attr, field};
 use crate::wire::sample::{abi, context};
 use crate::wire::{Cursor, Endian, Header, labels};
-use crate::{DetachedSample, Event, Sample};
+use crate::{DetachedSample, Sample};
 
 /// The fields after the stack. A word of zeros is a valid value for each.
 const LATER_FIELDS: u64 = !(2 * field::STACK_USER - 1) & !field::IDENTIFIER;
@@ -66,14 +66,14 @@ pub fn rewrite(record: &[u8], attr: &Attr, stack: &Stack, out: &mut Vec<u8>) {
     }
 }
 
-// What the recorder in `unspool-live` needs, which walks its samples itself.
-#[doc(hidden)]
+/// For a profiler that walks its samples itself.
 impl DetachedSample {
     /// The user frames that the kernel found by frame pointers, until others are set.
     pub fn user_frames(&self) -> &[Frame] {
         &self.stack.frames[self.stack.kernel_depth..]
     }
 
+    /// Gives it the result of a walk.
     pub fn set_user_frames(&mut self, frames: &[Frame], end: End, end_address: u64) {
         self.stack.frames.truncate(self.stack.kernel_depth);
         self.stack.frames.extend_from_slice(frames);
@@ -83,23 +83,5 @@ impl DetachedSample {
     /// The sample with the frames that it has now.
     pub fn as_sample(&self) -> Option<Sample<'_>> {
         self.samples().next()
-    }
-}
-
-#[doc(hidden)]
-impl Sample<'_> {
-    /// Appends it as a record of [`Event::attr_with_chains`]. Its event must take snapshots.
-    pub fn write_with_chain(&self, out: &mut Vec<u8>) {
-        rewrite(self.record, &self.event.attr, self.stack, out);
-    }
-}
-
-#[doc(hidden)]
-impl Event {
-    /// Its `perf_event_attr`, changed from taking snapshots to taking whole chains.
-    pub fn attr_with_chains(&self) -> Vec<u8> {
-        let mut bytes = self.attr().to_vec();
-        super::writer::rewrite_attr(&mut bytes);
-        bytes
     }
 }

@@ -4,7 +4,7 @@ use std::io::{Seek, Write};
 
 use super::Recording;
 use super::chain::rewrite;
-use super::writer::{FileWriter, PipeWriter, Writer, record_header};
+use super::writer::{FileWriter, Form, PipeWriter, record_header};
 use crate::Error;
 use crate::error::Cause;
 use crate::wire::attr::{Attr, field};
@@ -50,7 +50,7 @@ impl Recording {
 
     fn inject(
         &mut self,
-        writer: &mut dyn Writer,
+        writer: &mut dyn Form,
         progress: &mut dyn FnMut(u64),
     ) -> Result<(), Error> {
         let result = self
@@ -64,7 +64,7 @@ impl Recording {
 
     fn copy_records(
         &mut self,
-        writer: &mut dyn Writer,
+        writer: &mut dyn Form,
         progress: &mut dyn FnMut(u64),
     ) -> Result<(), Cause> {
         if self.session.events.endian != Endian::HOST {
@@ -72,7 +72,6 @@ impl Recording {
                 "rewriting a recording of the other byte order".to_owned(),
             ));
         }
-        writer.start().map_err(Cause::Output)?;
         let mut round = Vec::new();
         while let Some(place) = self.next_record()? {
             let record = self.store.bytes(place);

@@ -8,19 +8,20 @@ use crate::error::Cause;
 use crate::machine::Machine;
 use crate::state::kernel::KERNEL_DSO;
 use crate::wire::attr::Attr;
+use crate::wire::kept::{self, Kept};
 use crate::wire::switch::Layout;
 use crate::wire::{Cursor, Header, Mode, kind, until_nul};
 
 pub const TRACING_DATA: u32 = 1;
 pub const BUILD_ID: u32 = 2;
-const OS_RELEASE: u32 = 4;
-const ARCH: u32 = 6;
+pub const OS_RELEASE: u32 = 4;
+pub const ARCH: u32 = 6;
 pub const EVENT_DESC: u32 = 12;
 pub const SAMPLE_TIME: u32 = 21;
 pub const DIR_FORMAT: u32 = 24;
 
-const MISC_BUILD_ID_SIZE: u32 = 15;
-const BUILD_ID_SIZE: usize = 20;
+pub const MISC_BUILD_ID_SIZE: u32 = 15;
+pub const BUILD_ID_SIZE: usize = 20;
 const UPDATE_NAME: u64 = 2;
 /// What a pipe's metadata may take in memory. The formats of all tracepoints come to a few MB.
 const MAX_METADATA_BYTES: usize = 64 << 20;
@@ -58,6 +59,7 @@ impl Metadata {
                 ))
             }
             EVENT_DESC => read_event_names(cursor, session)?,
+            kept::FEATURE => session.files.kept = Some(Kept::parse(&contents)?.into()),
             _ => {}
         }
         self.features.push((id, contents));

@@ -10,6 +10,7 @@ mod metadata;
 mod open;
 mod order;
 mod pool;
+mod recorder;
 mod source;
 mod store;
 mod tail;
@@ -23,6 +24,7 @@ use std::path::{Path, PathBuf};
 
 use self::metadata::Metadata;
 use self::order::Order;
+pub use self::recorder::Writer;
 use self::source::Source;
 use self::store::{Place, Store};
 use crate::error::Cause;
@@ -128,6 +130,11 @@ impl Recording {
             .u64()
             .zip(times.u64())
             .filter(|&(first, last)| first != 0 && first <= last)
+    }
+
+    /// Whether `unspool record` made it, so that perf's options are no advice for its user.
+    pub fn is_by_unspool(&self) -> bool {
+        self.session.files.kept.is_some()
     }
 
     /// The copy of `/proc/kallsyms` in a recording made with `--kcore`.

@@ -1,7 +1,7 @@
 //! Writing the two forms of a recording whose snapshots have become callchains.
 
 use std::collections::BTreeMap;
-use std::io::{self, Seek, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 
 use unspool::Bytes;
 
@@ -9,7 +9,7 @@ use super::header::{FEATURE_BITS, FILE_HEADER_SIZE, MAGIC, PIPE_HEADER_SIZE, SEC
 use super::metadata::{self, BUILD_ID, DIR_FORMAT, EVENT_DESC, TRACING_DATA};
 use crate::Event;
 use crate::wire::attr::{Attr, field, offset};
-use crate::wire::{Cursor, Endian, Header, kind};
+use crate::wire::{Cursor, Endian, Header, kept, kind};
 
 const BRANCH_STACK: u32 = 15;
 const AUXTRACE: u32 = 18;
@@ -21,8 +21,7 @@ const EXCLUDE_CALLCHAIN_USER: u32 = 22;
 const MAX_BODY: usize = u16::MAX as usize - Header::SIZE - 7;
 
 /// The events and features are all those known so far. A pipe can add to them at any time.
-pub trait Writer {
-    fn start(&mut self) -> io::Result<()>;
+pub trait Form {
     fn write(
         &mut self,
         records: &[u8],
@@ -41,17 +40,17 @@ pub fn record_header(kind: u32, misc: u16, body_size: usize) -> Vec<u8> {
     .concat()
 }
 
-fn words(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
+pub fn words(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
     words.into_iter().flat_map(u64::to_ne_bytes).collect()
 }
 
-fn padded(mut bytes: Vec<u8>) -> Vec<u8> {
+pub fn padded(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes.resize(bytes.len().next_multiple_of(8), 0);
     bytes
 }
 
 /// Makes an event that took snapshots into one that took whole callchains, with their labels.
-pub fn rewrite_attr(bytes: &mut [u8]) {
+fn rewrite_attr(bytes: &mut [u8]) {
     let Some(attr) = Attr::parse(bytes, Endian::HOST)
         .ok()
         .filter(|attr| attr.has(field::STACK_USER))
@@ -74,6 +73,12 @@ pub fn rewrite_attr(bytes: &mut [u8]) {
         .for_each(|byte| *byte = 0);
 }
 
+fn attr_with_chains(event: &Event) -> Vec<u8> {
+    let mut bytes = event.attr().to_vec();
+    rewrite_attr(&mut bytes);
+    bytes
+}
+
 /// The contents of a feature in the copy. EVENT_DESC repeats the attributes.
 fn feature(id: u32, contents: &[u8]) -> Vec<u8> {
     let mut copy = contents.to_vec();
@@ -92,32 +97,87 @@ fn feature(id: u32, contents: &[u8]) -> Vec<u8> {
     copy
 }
 
-/// The header, the records, the features, and last the events, which a pipe may give late.
+/// The header, the events, the records and the features. More records may follow a `finish`.
+#[derive(Debug)]
 pub struct FileWriter<W> {
-    output: W,
-    data_size: u64,
+    pub output: W,
+    pub data_size: u64,
+    data_start: u64,
+    /// How many events there are in front of the records, and their table.
+    front: (usize, EventTable),
+    /// Whether the output stands at the end of the records.
+    is_appending: bool,
 }
 
-impl<W> FileWriter<W> {
+/// The size of an entry, and the table's offset and size.
+type EventTable = [u64; 3];
+
+/// The ids of the events and then their table, to be written at `offset`.
+fn event_table(events: &[Event], offset: u64) -> (Vec<u8>, EventTable) {
+    let attr_size = events.iter().map(|it| it.attr().len()).max().unwrap_or(0);
+    let (mut ids, mut table) = (Vec::new(), Vec::new());
+    for event in events {
+        let mut attr = attr_with_chains(event);
+        attr.resize(attr_size, 0);
+        attr[offset::SIZE..][..4].copy_from_slice(&(attr_size as u32).to_ne_bytes());
+        table.extend(attr);
+        table.extend(words([
+            offset + ids.len() as u64,
+            size_of_val(event.ids()) as u64,
+        ]));
+        ids.extend(words(event.ids().iter().copied()));
+    }
+    let place = [
+        (attr_size + SECTION_SIZE) as u64,
+        offset + ids.len() as u64,
+        table.len() as u64,
+    ];
+    ([ids, table].concat(), place)
+}
+
+impl<W: Write + Seek> FileWriter<W> {
     pub fn new(output: W) -> Self {
         Self {
             output,
             data_size: 0,
+            data_start: 0,
+            front: Default::default(),
+            is_appending: false,
         }
+    }
+
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.output.seek(SeekFrom::Start(offset))?;
+        self.output.write_all(bytes)
+    }
+
+    fn write_header(&mut self, events: EventTable, features: [u64; 4]) -> io::Result<()> {
+        let start = [u64::from_le_bytes(*MAGIC), FILE_HEADER_SIZE as u64];
+        let data = [self.data_start, self.data_size, 0, 0];
+        self.write_at(0, &words([&start[..], &events, &data, &features].concat()))
     }
 }
 
-impl<W: Write + Seek> Writer for FileWriter<W> {
-    fn start(&mut self) -> io::Result<()> {
-        self.output.write_all(&[0; FILE_HEADER_SIZE])
-    }
-
-    fn write(&mut self, records: &[u8], _: &[Event], _: &[(u32, Bytes)]) -> io::Result<()> {
-        self.data_size += records.len() as u64;
-        self.output.write_all(records)
+impl<W: Write + Seek> Form for FileWriter<W> {
+    fn write(&mut self, records: &[u8], events: &[Event], _: &[(u32, Bytes)]) -> io::Result<()> {
+        if self.data_start == 0 {
+            let (bytes, table) = event_table(events, FILE_HEADER_SIZE as u64);
+            self.write_at(FILE_HEADER_SIZE as u64, &bytes)?;
+            self.front = (events.len(), table);
+            self.data_start = (FILE_HEADER_SIZE + bytes.len()) as u64;
+        }
+        if !std::mem::take(&mut self.is_appending) {
+            // The features lie where the records will, so for now the file has none.
+            self.write_header(self.front.1, [0; 4])?;
+            self.write_at(self.data_start + self.data_size, &[])?;
+        }
+        self.output.write_all(records)?;
+        (self.data_size, self.is_appending) = (self.data_size + records.len() as u64, true);
+        Ok(())
     }
 
     fn finish(&mut self, events: &[Event], features: &[(u32, Bytes)]) -> io::Result<()> {
+        self.is_appending = false;
         let mut sections: BTreeMap<u32, Vec<u8>> = BTreeMap::new();
         for (id, contents) in features
             .iter()
@@ -130,45 +190,23 @@ impl<W: Write + Seek> Writer for FileWriter<W> {
                 _ => drop(sections.insert(*id, feature(*id, contents))),
             }
         }
-        let base =
-            FILE_HEADER_SIZE as u64 + self.data_size + (sections.len() * SECTION_SIZE) as u64;
-        let mut tail = Vec::new();
-        let mut append = |bytes: &[u8]| {
-            tail.extend_from_slice(bytes);
-            [base + (tail.len() - bytes.len()) as u64, bytes.len() as u64]
-        };
-        let feature_table = words(sections.values().flat_map(|contents| append(contents)));
-
-        let attr_size = events
-            .iter()
-            .map(|event| event.attr().len())
-            .max()
-            .unwrap_or(0);
-        let mut event_table = Vec::new();
-        for event in events {
-            let mut attr = event.attr_with_chains();
-            attr.resize(attr_size, 0);
-            attr[offset::SIZE..][..4].copy_from_slice(&(attr_size as u32).to_ne_bytes());
-            event_table.extend(attr);
-            event_table.extend(words(append(&words(event.ids().iter().copied()))));
+        let end = self.data_start + self.data_size;
+        let (mut tail, mut bits) = (Vec::new(), [0; 4]);
+        let mut position = end + (sections.len() * SECTION_SIZE) as u64;
+        for (&id, contents) in &sections {
+            tail.extend(words([position, contents.len() as u64]));
+            position += contents.len() as u64;
+            bits[id as usize / 64] |= 1 << (id % 64);
         }
-        let attrs = append(&event_table);
-
-        let mut bits = [0u64; 4];
-        sections
-            .keys()
-            .for_each(|&id| bits[id as usize / 64] |= 1 << (id % 64));
-        let sizes = [
-            u64::from_le_bytes(*MAGIC),
-            FILE_HEADER_SIZE as u64,
-            (attr_size + SECTION_SIZE) as u64,
-        ];
-        let data = [FILE_HEADER_SIZE as u64, self.data_size];
-        self.output.write_all(&feature_table)?;
-        self.output.write_all(&tail)?;
-        self.output.rewind()?;
-        self.output
-            .write_all(&words([&sizes[..], &attrs, &data, &[0, 0], &bits].concat()))?;
+        sections.values().for_each(|it| tail.extend_from_slice(it));
+        // A pipe may have given more events after its first records.
+        let (late, table) = match events.len() == self.front.0 {
+            true => (Vec::new(), self.front.1),
+            false => event_table(events, position),
+        };
+        tail.extend(late);
+        self.write_at(end, &tail)?;
+        self.write_header(table, bits)?;
         self.output.flush()
     }
 }
@@ -195,7 +233,7 @@ impl<W: Write> PipeWriter<W> {
     }
 
     fn event(&mut self, event: &Event) -> io::Result<()> {
-        let body = [event.attr_with_chains(), words(event.ids().iter().copied())].concat();
+        let body = [attr_with_chains(event), words(event.ids().iter().copied())].concat();
         if body.len() > MAX_BODY {
             return Err(io::Error::other(
                 "an event has more ids than a pipe can carry; write to a file",
@@ -224,6 +262,8 @@ impl<W: Write> PipeWriter<W> {
                 }
                 Ok(())
             }
+            // perf stops at a feature that it does not know, if that comes in a pipe.
+            kept::FEATURE => Ok(()),
             // perf too leaves out of a pipe what does not fit in a record.
             _ if DROPPED.contains(&id) || contents.len() > MAX_BODY - 8 => Ok(()),
             _ => self.record(
@@ -235,20 +275,17 @@ impl<W: Write> PipeWriter<W> {
     }
 }
 
-impl<W: Write> Writer for PipeWriter<W> {
-    fn start(&mut self) -> io::Result<()> {
-        self.output.write_all(&words([
-            u64::from_le_bytes(*MAGIC),
-            PIPE_HEADER_SIZE as u64,
-        ]))
-    }
-
+impl<W: Write> Form for PipeWriter<W> {
     fn write(
         &mut self,
         records: &[u8],
         events: &[Event],
         features: &[(u32, Bytes)],
     ) -> io::Result<()> {
+        if self.events_written == 0 {
+            let header = [u64::from_le_bytes(*MAGIC), PIPE_HEADER_SIZE as u64];
+            self.output.write_all(&words(header))?;
+        }
         events[self.events_written..]
             .iter()
             .try_for_each(|event| self.event(event))?;

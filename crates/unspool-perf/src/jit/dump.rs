@@ -1,18 +1,15 @@
 //! Replays a jitdump file into its process's address space, up to the time of each sample.
 
 use std::ops::Range;
-use std::path::PathBuf;
 
 use unspool::{Bytes, Function, GeneratedCode, Module};
 
 use super::budget::Budget;
-use super::format::{self, HEADER_SIZE, Header, PREFIX_SIZE, Record};
+use super::format::{self, HEADER_SIZE, Header, MAX_RECORD, PREFIX_SIZE, Record};
 use super::runtimes;
 use super::tail::Tail;
 use crate::state::image::Image;
 
-/// The size of a record. The largest are WebAssembly functions of some MiB.
-const MAX_RECORD: usize = 64 << 20;
 /// About what a piece and one of its lines take in memory, beside their text and code.
 const PIECE_BYTES: usize = 1024;
 const LINE_BYTES: usize = 48;
@@ -48,10 +45,10 @@ pub struct Dump {
 }
 
 impl Dump {
-    pub fn new(path: PathBuf, pid: u32) -> Self {
+    pub fn new(tail: Tail, pid: u32) -> Self {
         Self {
             pid,
-            tail: Some(Tail::new(path)),
+            tail: Some(tail),
             header: None,
             lines: None,
             eh_frame: Vec::new(),

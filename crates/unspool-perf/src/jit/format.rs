@@ -9,6 +9,8 @@ use crate::wire::{Cursor, Endian, until_nul};
 
 pub const HEADER_SIZE: usize = 40;
 pub const PREFIX_SIZE: usize = 16;
+/// The size of a record. The largest are WebAssembly functions of some MiB.
+pub const MAX_RECORD: usize = 64 << 20;
 
 const MAGIC: u32 = 0x4a69_5444;
 /// `JITDUMP_FLAGS_ARCH_TIMESTAMP`.
@@ -73,6 +75,27 @@ impl Header {
             0
         }
     }
+}
+
+/// The header of a file that has names and no code.
+#[cfg(feature = "file")]
+pub fn header() -> Vec<u8> {
+    let mut header = [MAGIC, 1, HEADER_SIZE as u32]
+        .map(u32::to_le_bytes)
+        .concat();
+    header.resize(HEADER_SIZE, 0);
+    header
+}
+
+/// A [`Record::Load`] without its code.
+#[cfg(feature = "file")]
+pub fn load(time: u64, range: Range<u64>, name: &[u8]) -> Vec<u8> {
+    let size = range.end.saturating_sub(range.start);
+    let words = [0, time, 0, range.start, range.start, size, 0].map(u64::to_le_bytes);
+    let mut record = [words.as_flattened(), until_nul(name), &[0]].concat();
+    let size = record.len() as u32;
+    record[4..8].copy_from_slice(&size.to_le_bytes());
+    record
 }
 
 /// The size of a record, and its time.

@@ -2,7 +2,9 @@
 
 mod budget;
 mod dump;
-mod format;
+#[cfg(feature = "file")]
+pub mod excerpt;
+pub mod format;
 mod perf_map;
 mod runtimes;
 mod tail;
@@ -10,12 +12,14 @@ mod tail;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use unspool_elf::{Binaries, Identity};
+use unspool_elf::Identity;
 
 use self::budget::Budget;
 use self::dump::{Dump, Trouble};
 use self::perf_map::{KnownPieces, Suspects};
+use self::tail::Tail;
 use crate::Warning;
+use crate::state::files::Files;
 use crate::state::image::Image;
 
 /// The jitdump files of one process: one for each runtime in it.
@@ -48,6 +52,7 @@ pub struct Sources {
     dumps: Vec<(String, Option<Dump>)>,
     known: KnownPieces,
     suspects: Suspects,
+    has_kept: bool,
 }
 
 impl Sources {
@@ -55,21 +60,38 @@ impl Sources {
     pub fn suspect(&mut self, range: Range<u64>) {
         self.suspects.add(range);
     }
+
+    /// Takes what the recording has kept of the process's files, in their place.
+    fn add_kept(&mut self, pid: u32, files: &Files) {
+        let Some(kept) = files.kept.as_ref().filter(|_| !self.has_kept) else {
+            return;
+        };
+        self.has_kept = true;
+        for (path, records) in kept.jitdumps(pid).take(MAX_DUMPS) {
+            let dump = Dump::new(Tail::of_bytes(records), pid);
+            self.dumps
+                .push((String::from_utf8_lossy(path).into_owned(), Some(dump)));
+        }
+        if let Some(lines) = kept.perf_map(pid) {
+            self.suspects.read_from(Tail::of_bytes(lines));
+        }
+    }
 }
 
 impl Jits {
-    pub fn add_dump(&mut self, sources: &mut Sources, identity: &Identity, binaries: &Binaries) {
+    pub fn add_dump(&mut self, sources: &mut Sources, identity: &Identity, files: &Files) {
+        sources.add_kept(identity.pid().unwrap_or(0), files);
         let path = String::from_utf8_lossy(identity.path()).into_owned();
         let (dumps, pid) = (&mut sources.dumps, identity.pid().unwrap_or(0));
         if dumps.len() >= MAX_DUMPS || dumps.iter().any(|(known, _)| *known == path) {
             return;
         }
-        let found = binaries.find_data(identity).map_err(|attempts| {
+        let found = files.binaries.find_data(identity).map_err(|attempts| {
             let places: Vec<_> = attempts.iter().map(ToString::to_string).collect();
             let reason = format!("it was not found; tried {}", places.join("; "));
             self.report(&path, vec![Trouble::Unreadable(reason)]);
         });
-        dumps.push((path, found.ok().map(|file| Dump::new(file, pid))));
+        dumps.push((path, found.ok().map(|file| Dump::new(Tail::new(file), pid))));
     }
 
     /// Brings a process's generated code up to `now`, if that time is of `CLOCK_MONOTONIC`.
@@ -78,8 +100,13 @@ impl Jits {
         sources: &mut Sources,
         (pid, image): (u32, &mut Image),
         now: Option<u64>,
-        binaries: &Binaries,
+        files: &Files,
     ) {
+        let binaries = &files.binaries;
+        sources.add_kept(pid, files);
+        if image.kept.is_none() {
+            image.kept.clone_from(&files.kept);
+        }
         sources.suspects.advance(pid, image, binaries);
         // A jitdump has all that a map could tell, and the times too.
         if sources.dumps.iter().all(|(_, dump)| dump.is_none()) {

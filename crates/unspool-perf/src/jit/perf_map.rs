@@ -12,7 +12,7 @@ use super::tail::Tail;
 use crate::state::image::Image;
 
 /// A longer line ends the reading.
-const MAX_LINE: usize = 1 << 20;
+pub const MAX_LINE: usize = 1 << 20;
 /// The lines in which a runtime that we know must show itself.
 const FIRST_LINES: usize = 64;
 /// The binaries of a process among which Python's interpreter is looked for.
@@ -137,6 +137,10 @@ pub struct Suspects {
 }
 
 impl Suspects {
+    pub fn read_from(&mut self, map: Tail) {
+        self.lines.tail = Some(map);
+    }
+
     pub fn add(&mut self, range: Range<u64>) {
         if self.mappings.len() < MAX_SUSPECTS {
             self.mappings.push(range);

@@ -28,6 +28,15 @@ impl Tail {
         }
     }
 
+    /// A file that is all in memory.
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        Self {
+            offset: bytes.len() as u64,
+            buffer: bytes.to_vec(),
+            ..Self::new(PathBuf::new())
+        }
+    }
+
     /// The unread bytes: at least `count` of them, unless the file has no more for now.
     pub fn peek(&mut self, count: usize) -> io::Result<&[u8]> {
         if self.buffer.len() - self.consumed < count && self.has_grown() {
@@ -55,8 +64,7 @@ impl Tail {
 
     /// A file that has been deleted since it was found has ended.
     fn has_grown(&self) -> bool {
-        self.path
-            .metadata()
-            .is_ok_and(|file| file.len() > self.offset)
+        let is_longer = |file: std::fs::Metadata| file.len() > self.offset;
+        !self.path.as_os_str().is_empty() && self.path.metadata().is_ok_and(is_longer)
     }
 }

@@ -21,6 +21,8 @@ pub struct Held {
     /// That of the chain that it waits for.
     pub cookie: Option<u64>,
     pub user_chain: Arc<[u64]>,
+    /// Whether its thread was preempted, and did not go to sleep.
+    pub waits_for_cpu: bool,
 }
 
 #[derive(Debug, Default)]

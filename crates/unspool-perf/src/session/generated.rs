@@ -10,14 +10,10 @@ use crate::wire::sideband::Task;
 impl Session {
     /// Starts to follow a jitdump file that a task has mapped.
     pub(super) fn follow_dump(&mut self, task: Task, identity: Identity) {
-        let (jits, binaries) = (&mut self.jits, &self.files.binaries);
+        let (jits, files) = (&mut self.jits, &self.files);
         jits.is_used = true;
         self.tasks.edit(task, |process| {
-            jits.add_dump(
-                process.generated.get_or_insert_default(),
-                &identity,
-                binaries,
-            );
+            jits.add_dump(process.generated.get_or_insert_default(), &identity, files);
         });
     }
 
@@ -53,11 +49,11 @@ impl Session {
         if self.jits.is_used && self.has_generated(task.pid) {
             // The kernel does not let the events of one recording have different clocks.
             let now = time.filter(|_| self.events.list.iter().any(|it| it.attr.is_monotonic()));
-            let (jits, binaries) = (&mut self.jits, &self.files.binaries);
+            let (jits, files) = (&mut self.jits, &self.files);
             self.tasks.edit(task, |process| {
                 if let Some(sources) = &mut process.generated {
                     let image = (task.pid.cast_unsigned(), &mut process.image);
-                    jits.advance(sources, image, now, binaries);
+                    jits.advance(sources, image, now, files);
                 }
             });
         }

@@ -144,9 +144,14 @@ impl Session {
         }
         let is_vdso = identity.path() == VDSO;
         let is_low = range.end <= LOW_END;
+        let copy = self
+            .files
+            .kept
+            .as_ref()
+            .and_then(|it| it.copy_of(&identity));
         // The table has a name of its own for a 32-bit vdso, though every mapping says `[vdso]`.
         let listed = match self.files.listed(b"[vdso32]") {
-            _ if identity.build_id().is_some() => None,
+            _ if identity.build_id().is_some() || copy.is_some() => None,
             [id] if is_vdso && is_low => Some(id.clone()),
             _ => self
                 .files
@@ -155,6 +160,7 @@ impl Session {
         if let Some(id) = listed {
             identity = identity.with_build_id(id);
         }
+        identity = copy.into_iter().fold(identity, Identity::with_copy);
         if is_vdso {
             file_offset = 0;
             // With no release at all, the running kernel's vdso would be taken.

@@ -13,11 +13,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use unspool::{Arch, Options};
+use unspool::{Arch, CodeAddress, Frame, Method, Options};
 use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
-use self::sleeps::Sleeps;
+use self::sleeps::{CPU_WAIT, Sleeps};
 use self::tasks::Tasks;
 use crate::error::Cause;
 use crate::event::Events;
@@ -109,6 +109,22 @@ impl Session {
     #[must_use]
     pub fn with_off_cpu(mut self, off_cpu: bool) -> Self {
         self.sleeps = off_cpu.then(Sleeps::default);
+        self
+    }
+
+    /// After [`with_off_cpu`](Self::with_off_cpu): whether to give the stacks of threads that were preempted
+    /// too. Each gets one more innermost frame, a [kernel symbol](crate::Region::KernelSymbol) named
+    /// `[waiting for a CPU]`. It is off by default.
+    #[must_use]
+    pub fn with_cpu_waits(mut self, cpu_waits: bool) -> Self {
+        if let Some(sleeps) = &mut self.sleeps {
+            sleeps.counts_cpu_waits = cpu_waits;
+            let (address, name) = CPU_WAIT;
+            // The table of symbols is still empty, so there is room.
+            let _ = self
+                .kernel_mut()
+                .set_symbol(address..address + 1, Some(name));
+        }
         self
     }
 
@@ -297,7 +313,8 @@ impl Session {
     }
 
     pub(crate) fn release_deferred(&mut self) {
-        for held in self.sleeps.iter_mut().flat_map(Sleeps::finish) {
+        let end = self.files.kept.as_ref().and_then(|kept| kept.end_time());
+        for held in self.sleeps.iter_mut().flat_map(|it| it.finish(end)) {
             self.deferred.hold(held);
         }
         self.deferred.release_all();
@@ -326,6 +343,11 @@ impl Session {
                 held.event,
                 &held.user_chain,
             );
+            if held.waits_for_cpu {
+                let frame = Frame::new(CodeAddress::Exact(CPU_WAIT.0), Method::Recorded);
+                self.stack.frames.insert(0, frame);
+                self.stack.kernel_depth += 1;
+            }
             self.held = Some(held);
         }
         self.entries

@@ -169,6 +169,7 @@ impl Session {
             entries: std::mem::take(&mut self.entries),
             cookie,
             user_chain: [].into(),
+            waits_for_cpu: false,
         };
         let held = match self.sleeps.as_mut().filter(|_| is_sleep) {
             Some(sleeps) => sleeps.leave(held, switch, has_exited),

@@ -13,6 +13,10 @@ use crate::wire::switch::SchedSwitch;
 /// The samples of threads that are asleep at one time: 4,000 with perf's largest snapshot.
 const MAX_HELD_BYTES: usize = 256 << 20;
 
+/// The address and the name of the frame under which a thread that was preempted waits. The last page holds
+/// no code, as its addresses are the kernel's error numbers.
+pub const CPU_WAIT: (u64, &[u8]) = (-4096i64 as u64, b"[waiting for a CPU]");
+
 #[derive(Debug, Default)]
 pub struct Sleeps {
     /// By thread id. Each has the id by which `sched_switch` knows the thread.
@@ -23,6 +27,8 @@ pub struct Sleeps {
     /// Whether there are switch records, so that a thread that has none is known to sleep on.
     sees_every_switch: bool,
     latest: u64,
+    /// Whether the time of a thread that was preempted counts too.
+    pub counts_cpu_waits: bool,
     /// Sleeps that were left out, as nothing tells when they ended.
     pub unended: u64,
 }
@@ -36,14 +42,15 @@ impl Sleeps {
     /// tracepoint names one that slept.
     pub fn leave(
         &mut self,
-        held: Held,
+        mut held: Held,
         switch: Option<SchedSwitch>,
         has_exited: bool,
     ) -> Option<Held> {
         let (tid, time) = (held.fields.tid, held.fields.time);
         self.unended += u64::from(self.take(tid).is_some());
+        held.waits_for_cpu = switch.is_some_and(|switch| !switch.sleeps);
         // Thread 0 is the idle task.
-        if tid > 0 && !has_exited && switch.is_none_or(|switch| switch.sleeps) {
+        if tid > 0 && !has_exited && (self.counts_cpu_waits || !held.waits_for_cpu) {
             if time.is_some() && self.bytes < MAX_HELD_BYTES {
                 let previous = switch.map(|switch| switch.previous);
                 self.bytes += held.size();
@@ -67,6 +74,10 @@ impl Sleeps {
         self.sees_every_switch = true;
         match (is_out, is_preempted) {
             (false, _) => self.wake(tid, time),
+            (true, true) if self.counts_cpu_waits => {
+                self.asleep.get_mut(&tid)?.0.waits_for_cpu = true;
+                None
+            }
             (true, true) => self.take(tid).and(None),
             (true, false) => None,
         }
@@ -76,8 +87,9 @@ impl Sleeps {
         self.unended += u64::from(self.take(tid).is_some());
     }
 
-    /// The sleeps that the end of the recording cuts short.
-    pub fn finish(&mut self) -> Vec<Held> {
+    /// The sleeps that the end of the recording cuts short. Unless its time is known, that is the last record.
+    pub fn finish(&mut self, end: Option<u64>) -> Vec<Held> {
+        self.note_time(end);
         let mut tids: Vec<i32> = self.asleep.keys().copied().collect();
         tids.sort_unstable();
         if !self.sees_every_switch {

@@ -1,7 +1,11 @@
 //! The binaries that a session's processes map.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 use unspool_elf::{Binaries, Binary, BuildId, ElfFile, Identity};
+
+use crate::wire::kept::Kept;
 
 /// Up to this many binaries stay open while nothing maps them, as they are likely to run again.
 pub const MAX_IDLE_BINARIES: usize = 4096;
@@ -21,6 +25,8 @@ pub struct Files {
     pub binaries: Binaries,
     /// The recording's table, by path.
     build_ids: HashMap<Box<[u8]>, Vec<BuildId>>,
+    /// What `unspool record` has kept for the names.
+    pub kept: Option<Arc<Kept>>,
     /// The first file that was mapped under each listed path: its device, inode and generation.
     first_files: HashMap<Box<[u8]>, FileOnDisk>,
     /// The first listed path under which a second file turned up.
@@ -41,6 +47,7 @@ impl Files {
         Self {
             binaries,
             build_ids: HashMap::default(),
+            kept: None,
             first_files: HashMap::default(),
             replaced: None,
             ours: HashSet::default(),

@@ -9,6 +9,7 @@ use unspool::{AddressSpace, Arch, GeneratedCode};
 use unspool_elf::{Backing, Binary, Identity, ImageHeaders};
 
 use super::files::Files;
+use crate::wire::kept::Kept;
 use crate::{Location, Region};
 
 /// A 32-bit process maps nothing above this.
@@ -28,6 +29,8 @@ pub struct Image {
     flat: Option<Arc<[Placed]>>,
     samples_since_change: usize,
     headers: ImageHeaders,
+    /// What the recording has kept, once the process is known to generate code.
+    pub kept: Option<Arc<Kept>>,
     arch: Option<Arch>,
     arch_changes: u8,
     edition: usize,
@@ -262,6 +265,7 @@ impl<'a> Locator<'a> {
                 region: Region::Generated {
                     pid: *pid,
                     code: self.image.space.code_at(address),
+                    perf_map: self.image.kept.as_ref().and_then(|it| it.perf_map(*pid)),
                 },
                 dso: name,
                 offset: address,

@@ -2,6 +2,8 @@
 
 pub mod attr;
 mod cursor;
+#[cfg_attr(not(feature = "file"), allow(dead_code))]
+pub mod kept;
 pub mod labels;
 pub mod sample;
 pub mod sideband;

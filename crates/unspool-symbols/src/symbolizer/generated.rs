@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use unspool::GeneratedCode;
+use unspool::{Bytes, GeneratedCode};
 use unspool_elf::{Symbol, perf_map_of_process};
 
 use super::{Detail, Names, Symbolizer, Warnings};
@@ -29,7 +29,7 @@ impl Symbolizer {
         let _ = write!(dso, "/tmp/perf-{pid}.map");
         let length = dso.position() as usize;
         let mut names = self.unnamed(&buffer[..length], address);
-        self.name_generated(&mut names, pid, code, address);
+        self.name_generated(&mut names, pid, code, None, address);
         names
     }
 
@@ -61,15 +61,29 @@ impl Symbolizer {
         code.name().is_some()
     }
 
+    /// `kept` has the lines of the map that a recording holds. They are of its time, so they come first.
     pub(super) fn name_generated(
         &mut self,
         names: &mut Names,
         pid: u32,
         code: Option<&GeneratedCode>,
+        kept: Option<&Bytes>,
         address: u64,
     ) {
         if code.is_some_and(|code| self.name_piece(names, code, address)) {
             return;
+        }
+        if let Some(kept) = kept {
+            let parse = || {
+                let map = JitMap::parse(kept.clone());
+                let bytes = map.bytes();
+                (map, bytes)
+            };
+            // The map holds the text, so no other can have that address.
+            let map = self.kept_maps.get(kept.as_ptr().addr(), parse);
+            if let Some(symbol) = map.lookup(address) {
+                return names.set_symbol(Some(symbol), &mut self.strings);
+            }
         }
         let find = || {
             let map = find_map(pid, &self.jit_folders, &mut self.warnings);

@@ -38,6 +38,7 @@ pub struct Symbolizer {
     binaries: Tables<ContentsId, BinaryTables, 4>,
     /// By process.
     jit_maps: Tables<u32, Option<JitMap>, 2>,
+    kept_maps: Tables<usize, JitMap, 2>,
     /// The outer `None` means not looked for yet.
     kallsyms: Option<Option<Kallsyms>>,
     strings: Strings,
@@ -66,6 +67,7 @@ impl Symbolizer {
             kallsyms_path: None,
             binaries: Tables::default(),
             jit_maps: Tables::default(),
+            kept_maps: Tables::default(),
             kallsyms: None,
             strings: Strings::new(true),
             warnings: Warnings::default(),

@@ -32,9 +32,12 @@ impl Symbolizer {
         }
         let mut names = Names::new(dso, offset);
         match region {
-            Region::Generated { pid, code, .. } => {
-                self.name_generated(&mut names, pid, code, address)
-            }
+            Region::Generated {
+                pid,
+                code,
+                perf_map,
+                ..
+            } => self.name_generated(&mut names, pid, code, perf_map, address),
             Region::Kernel | Region::KernelModule => {
                 self.kallsyms_of(kernel);
                 let symbols = self.kallsyms.as_ref().and_then(Option::as_ref);

@@ -295,7 +295,7 @@ impl ElfFile {
     }
 
     /// Says so if the file ends before what its headers describe.
-    pub(crate) fn check_whole(&self) -> Result<(), String> {
+    pub fn check_whole(&self) -> Result<(), String> {
         let (present, whole) = (self.data().len() as u64, self.layout().extent.end);
         if present < whole {
             return Err(format!(

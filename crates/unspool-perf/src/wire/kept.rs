@@ -1,0 +1,88 @@
+//! The feature in which `unspool record` keeps what a recording's names need. `docs/file-format.md`
+//! describes it. It is little-endian, as a jitdump file is.
+
+use std::collections::BTreeMap;
+
+use unspool::Bytes;
+use unspool_elf::{BuildId, Identity};
+
+use super::{Cursor, Endian};
+
+/// perf counts its features from 0, and Android's simpleperf from 128.
+pub const FEATURE: u32 = 213;
+const MAGIC: &[u8; 4] = b"USPL";
+const VERSION: u32 = 1;
+
+/// Lines of a process's perf map.
+pub const PERF_MAP: u32 = 1;
+/// Records of a process's jitdump file, named by its path. One without a name is the recorder's own.
+pub const JITDUMP: u32 = 2;
+/// The id under which the build-id cache has a binary, named by [`copy_name`].
+pub const COPY: u32 = 3;
+/// The time up to which the recording lasted, which may be long after its last record.
+pub const END: u32 = 4;
+
+/// The kind of an entry, its process or 0, and its name.
+pub type Key = (u32, u32, Vec<u8>);
+
+/// The entries of a recording.
+#[derive(Debug, Default)]
+pub struct Kept(BTreeMap<Key, Bytes>);
+
+/// The path of a mapped file, a zero, and what else its mappings say of it.
+pub fn copy_name(identity: &Identity) -> Vec<u8> {
+    let (major, minor, inode, generation) = identity.inode().unwrap_or_default();
+    let numbers = [major.into(), minor.into(), inode, generation].map(u64::to_le_bytes);
+    let id = identity
+        .build_id()
+        .map_or(numbers.as_flattened(), BuildId::as_bytes);
+    [identity.path(), &[0], id].concat()
+}
+
+impl Kept {
+    /// `None` if it is damaged. Another version has no entries.
+    pub fn parse(contents: &Bytes) -> Option<Self> {
+        let (mut cursor, mut entries) = (Cursor::new(contents, Endian::Little), BTreeMap::new());
+        if cursor.take(4)? != MAGIC || cursor.u32()? != VERSION {
+            return Some(Self::default());
+        }
+        while !cursor.rest().is_empty() {
+            let [kind, pid, name, size] =
+                [cursor.u32()?, cursor.u32()?, cursor.u32()?, cursor.u32()?];
+            let key = (kind, pid, cursor.take(name.into())?.to_vec());
+            entries.insert(key, contents.slice(cursor.skip(size.into(), 1)?)?);
+        }
+        Some(Self(entries))
+    }
+
+    pub fn write(entries: &BTreeMap<Key, Vec<u8>>) -> Vec<u8> {
+        let mut out = [*MAGIC, VERSION.to_le_bytes()].concat();
+        for ((kind, pid, name), contents) in entries {
+            let numbers = [*kind, *pid, name.len() as u32, contents.len() as u32];
+            out.extend(numbers.into_iter().flat_map(u32::to_le_bytes));
+            out.extend_from_slice(name);
+            out.extend_from_slice(contents);
+        }
+        out
+    }
+
+    #[inline]
+    pub fn perf_map(&self, pid: u32) -> Option<&Bytes> {
+        self.0.get(&(PERF_MAP, pid, Vec::new()))
+    }
+
+    /// Each with its name.
+    pub fn jitdumps(&self, pid: u32) -> impl Iterator<Item = (&[u8], &Bytes)> {
+        let from = self.0.range((JITDUMP, pid, Vec::new())..);
+        let ours = from.take_while(move |((kind, of, _), _)| (*kind, *of) == (JITDUMP, pid));
+        ours.map(|((_, _, name), contents)| (&name[..], contents))
+    }
+
+    pub fn end_time(&self) -> Option<u64> {
+        Cursor::new(self.0.get(&(END, 0, Vec::new()))?, Endian::Little).u64()
+    }
+
+    pub fn copy_of(&self, identity: &Identity) -> Option<BuildId> {
+        Some(BuildId::new(self.0.get(&(COPY, 0, copy_name(identity)))?))
+    }
+}
