@@ -23,7 +23,9 @@ enum {
     GRANULE_BITS = 16,
     GRANULES = 1 << 16,
     // A prime, as stacks lie at multiples of large powers of two.
-    GAPS = 4093,
+    GAP_SETS = 1021,
+    // A function that is called from several places has as many gaps with the same start.
+    GAP_WAYS = 4,
 };
 
 // The bits of `header.flags`.
@@ -103,12 +105,12 @@ struct shared {
     u64 has_generated_code;
     // Whether any copy has been a long one since the recorder last looked.
     u64 has_long_copy;
-    // By `start / CHUNK % GAPS`.
-    struct gap gaps[GAPS];
+    // By `start / CHUNK % GAP_SETS`.
+    struct gap gaps[GAP_SETS][GAP_WAYS];
     // By the low bits of a granule's number: that number plus one, if it holds generated code.
     u32 granules[GRANULES];
 };
 
 _Static_assert(sizeof(struct header) == 1352, "layout.rs must change too");
 _Static_assert(sizeof(struct excerpt) == 208, "layout.rs must change too");
-_Static_assert(sizeof(struct shared) == 393152, "layout.rs must change too");
+_Static_assert(sizeof(struct shared) == 392864, "layout.rs must change too");

@@ -30,15 +30,18 @@ static __always_inline u64 chunk_end(u64 address, u64 end) {
 
 // The end of the gap that starts at this address, or 0 if there is none.
 static __always_inline u64 gap_end(struct shared *shared, u64 address) {
-    u64 index = address / CHUNK % GAPS;
+    u64 index = address / CHUNK % GAP_SETS;
     // The verifier does not know the range of a remainder.
     asm volatile("" : "+r"(index));
-    if (index >= GAPS) return 0;
-    struct gap *gap = &shared->gaps[index];
-    if (gap->start != address || gap->end <= address) return 0;
-    u32 found = 0;
-    bpf_probe_read_user(&found, sizeof found, (void *)gap->slot);
-    return found == gap->return_address ? gap->end : 0;
+    if (index >= GAP_SETS) return 0;
+    for (int way = 0; way < GAP_WAYS; way++) {
+        struct gap *gap = &shared->gaps[index][way];
+        if (gap->start != address || gap->end <= address) continue;
+        u32 found = 0;
+        bpf_probe_read_user(&found, sizeof found, (void *)gap->slot);
+        if (found == gap->return_address) return gap->end;
+    }
+    return 0;
 }
 
 static long plan_chunk(u64 index, struct sample *sample) {

@@ -15,6 +15,8 @@ enum {
     MAX_DEBT = 8000000,
     // What a thread is taken to have run before its first sample, at most.
     FIRST_RUN = 1000000,
+    // The most that a chunk is taken to cost. A copy that took longer has lost its CPU to a hypervisor meanwhile.
+    MAX_CHUNK_TIME = 4000,
     // The most that long copies take of one record, which leaves chunks for all that is planned after them.
     MAX_ROOM = 12 << 20,
 };
@@ -42,6 +44,7 @@ static __always_inline void charge_long_copy(struct sample *sample) {
     struct cpu *cpu = sample->cpu;
     if (cpu->room == 0 || cpu->size <= SHORT_COPY) return;
     u64 time = (cpu->header.end_time - cpu->header.start_time) * (cpu->size - SHORT_COPY) / cpu->size;
+    time = min(time, cpu->chunk * MAX_CHUNK_TIME);
     sample->thread->debt += time;
     cpu->debt += time;
     if (cpu->size > 4ULL * SHORT_COPY) sample->shared->has_long_copy = true;

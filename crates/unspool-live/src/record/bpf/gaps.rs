@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use unspool::{End, Frame, Memory, Method, Trace};
 
-use super::layout::{CHUNK, END_IS_GUESS, GAPS, Gap, MAX_STACK};
+use super::layout::{CHUNK, END_IS_GUESS, GAP_SETS, GAP_WAYS, Gap, MAX_STACK};
 use super::{Control, StackCopy};
 
 /// What is copied at first of a stack whose end is not known, such as a fiber's in the heap.
@@ -26,6 +26,13 @@ impl Control {
         let frames = trace.frames();
         if trace.end() == End::SnapshotExhausted {
             self.copy_more(copy, trace.end_address());
+            // The copy ended inside a large frame. Its callee's return address stands in for its own.
+            if let [.., callee, last] = frames
+                && let Some(below) = extent(callee, last)
+                && trace.end_address() >= below.end.saturating_add(LEAST_INNER_GAP)
+            {
+                self.add_gap(copy, inside(below.end..trace.end_address()), below, last);
+            }
         }
         for pair in frames.windows(2) {
             if let Some(frame) = extent(&pair[0], &pair[1])
@@ -50,55 +57,63 @@ impl Control {
 
     /// A walk could not read this address.
     fn copy_more(&self, copy: StackCopy<'_>, address: u64) {
-        let mut ends = (copy.areas().iter()).map(|area| area.address.wrapping_add(area.size));
-        let has_skipped = |&start: &u64| {
-            let gap = self.gap(start);
-            gap.start.load(Relaxed) == start && (start..gap.end.load(Relaxed)).contains(&address)
-        };
+        let ends = (copy.areas().iter()).map(|area| area.address.wrapping_add(area.size));
+        let mut skipped = ends.flat_map(|start| self.gaps_in_force(copy, start));
         let needed = address.wrapping_sub(copy.header.sp);
-        if let Some(start) = ends.find(has_skipped) {
+        if let Some(gap) =
+            skipped.find(|it| (it.start.load(Relaxed)..it.end.load(Relaxed)).contains(&address))
+        {
             // The rest stays, so that the same gap is not added again.
-            self.gap(start).end.store(0, Relaxed);
+            gap.end.store(0, Relaxed);
         } else if copy.has(END_IS_GUESS) && !copy.is_throttled() && needed <= MAX_STACK {
-            self.shared()
-                .guess
-                .fetch_max((4 * needed).min(MAX_STACK), Relaxed);
+            let guess = (4 * needed).min(MAX_STACK);
+            self.shared().guess.fetch_max(guess, Relaxed);
         }
     }
 
     /// `frame` is the stack that the `caller`'s callee takes.
     fn add_gap(&self, copy: StackCopy<'_>, range: Range<u64>, frame: Range<u64>, caller: &Frame) {
-        // The low half has no pointer-authentication code, and is all that a 32-bit process has. On ARM the
-        // lowest bit marks Thumb code.
-        let return_address_at = |slot: u64| {
-            let mut bytes = [0; 4];
-            let word = copy
-                .read(slot, &mut bytes)
-                .then(|| u32::from_le_bytes(bytes))?;
-            (word | 1 == caller.address() as u32 | 1).then_some((slot, u64::from(word)))
-        };
-        let gap = self.gap(range.start);
-        let known = (gap.slot.load(Relaxed), gap.return_address.load(Relaxed));
-        if gap.start.load(Relaxed) == range.start && return_address_at(known.0) == Some(known) {
+        if self.gaps_in_force(copy, range.start).next().is_some() {
             return;
         }
         // x86 has the return address at the frame's high end, and aarch64 often at its low end.
         let offsets = (0..MARGIN.min(frame.end.saturating_sub(frame.start))).step_by(4);
-        let high = offsets
-            .clone()
-            .map(|offset| frame.end.wrapping_sub(offset + 4));
-        let low = offsets.map(|offset| frame.start + offset);
-        if let Some((slot, return_address)) = high.chain(low).find_map(return_address_at) {
-            gap.start.store(range.start, Relaxed);
-            gap.slot.store(slot, Relaxed);
-            gap.return_address.store(return_address, Relaxed);
-            gap.end.store(range.end, Relaxed);
-        }
+        let high = offsets.clone().map(|it| frame.end.wrapping_sub(it + 4));
+        let slots = high.chain(offsets.map(|it| frame.start + it));
+        let mut words = slots.filter_map(|slot| Some((slot, low_half(copy, slot)?)));
+        // On ARM the lowest bit marks Thumb code.
+        let Some((slot, word)) =
+            words.find(|(_, word)| word | 1 == caller.address() & 0xffff_ffff | 1)
+        else {
+            return;
+        };
+        let set = self.gap_set(range.start);
+        let unused = set.iter().find(|gap| gap.start.load(Relaxed) == 0);
+        // The time serves as a random number.
+        let gap = unused.unwrap_or(&set[copy.header.start_time as usize / 1024 % GAP_WAYS]);
+        gap.start.store(range.start, Relaxed);
+        gap.slot.store(slot, Relaxed);
+        gap.return_address.store(word, Relaxed);
+        gap.end.store(range.end, Relaxed);
     }
 
-    fn gap(&self, start: u64) -> &Gap {
-        &self.shared().gaps[(start / CHUNK % GAPS as u64) as usize]
+    /// The gaps that start here, and whose return address is in its place in this copy.
+    fn gaps_in_force(&self, copy: StackCopy<'_>, start: u64) -> impl Iterator<Item = &Gap> {
+        self.gap_set(start).iter().filter(move |gap| {
+            gap.start.load(Relaxed) == start
+                && low_half(copy, gap.slot.load(Relaxed)) == Some(gap.return_address.load(Relaxed))
+        })
     }
+
+    fn gap_set(&self, start: u64) -> &[Gap; GAP_WAYS] {
+        &self.shared().gaps[(start / CHUNK % GAP_SETS as u64) as usize]
+    }
+}
+
+/// Of a return address, this has no pointer-authentication code, and is all that a 32-bit process has.
+fn low_half(copy: StackCopy<'_>, address: u64) -> Option<u64> {
+    let mut bytes = [0; 4];
+    (copy.read(address, &mut bytes)).then(|| u32::from_le_bytes(bytes).into())
 }
 
 /// The stack between a frame's sp and its caller's. A signal frame is read all over, and may lead to another stack.

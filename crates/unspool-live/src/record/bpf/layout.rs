@@ -14,7 +14,8 @@ pub const EXCERPT_LEAD: u64 = 64;
 
 pub const GRANULE_BITS: u32 = 16;
 pub const GRANULES: usize = 1 << 16;
-pub const GAPS: usize = 4093;
+pub const GAP_SETS: usize = 1021;
+pub const GAP_WAYS: usize = 4;
 
 pub const END_IS_GUESS: u32 = 1;
 pub const THROTTLED: u32 = 2;
@@ -76,11 +77,11 @@ pub struct Shared {
     pub guess: AtomicU64,
     pub has_generated_code: AtomicU64,
     pub has_long_copy: AtomicU64,
-    pub gaps: [Gap; GAPS],
+    pub gaps: [[Gap; GAP_WAYS]; GAP_SETS],
     pub granules: [AtomicU32; GRANULES],
 }
 
 // `layout.h` asserts the same sizes.
 const _: () = assert!(
-    size_of::<Header>() == 1352 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 393_152
+    size_of::<Header>() == 1352 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_864
 );
