@@ -9,6 +9,8 @@ const VG: u16 = 46;
 
 const NEGATE_RA_STATE: u8 = 0x2d;
 const NEGATE_RA_STATE_WITH_PC: u8 = 0x2c;
+/// With the state "signed with sp and pc", and an offset of two bytes.
+const SET_RA_STATE: [u8; 4] = [0x2b, 2, 0x80, 0x7f];
 /// `DW_CFA_def_cfa_offset 16`, and x30 at the CFA less 8.
 const FRAME: [u8; 4] = [0x0e, 16, 0x80 | 30, 1];
 
@@ -74,7 +76,12 @@ fn complete() -> (Vec<u64>, End) {
 #[test]
 fn signatures_are_stripped_under_either_key_and_with_tagged_stacks() {
     for augmentation in ["zR", "zRB", "zRG", "zRBG"] {
-        for negate in [&[NEGATE_RA_STATE][..], &[NEGATE_RA_STATE_WITH_PC], &[]] {
+        for negate in [
+            &[NEGATE_RA_STATE][..],
+            &[NEGATE_RA_STATE_WITH_PC],
+            &SET_RA_STATE,
+            &[],
+        ] {
             let space = space(augmentation, &[negate, &FRAME].concat());
             let found = unwind(&space, &registers(), 2, 0x005a << 48 | (CALLER + 4));
             assert_eq!(found, complete(), "{augmentation} {negate:x?}");

@@ -148,6 +148,8 @@ impl<'a> Machine<'a> {
         use gimli::constants::*;
         /// Like `DW_CFA_AARCH64_negate_ra_state`, for a signature that also depends on the pc.
         const NEGATE_RA_STATE_WITH_PC: DwCfa = DwCfa(0x2c);
+        /// Replaces that in Arm's DWARF ABI. It gives the state, and the distance to the signing instruction.
+        const SET_RA_STATE: DwCfa = DwCfa(0x2b);
 
         let operand = u64::from(opcode & 0x3f);
         match DwCfa(if opcode < 0x40 { opcode } else { opcode & 0xc0 }) {
@@ -238,6 +240,7 @@ impl<'a> Machine<'a> {
             // Signatures are stripped whatever the CFI says, since the vdso signs and has none.
             DW_CFA_AARCH64_negate_ra_state | NEGATE_RA_STATE_WITH_PC
                 if self.arch() == Arch::Aarch64 => {}
+            SET_RA_STATE if self.arch() == Arch::Aarch64 => _ = (cursor.uleb()?, cursor.sleb()?),
             _ => return None,
         }
         Some(self.location)
