@@ -189,18 +189,27 @@ impl Input {
     /// Says what made the stacks incomplete: first the binaries, then the recording itself.
     pub fn report_warnings(&self, recording: &Recording) {
         report_problems(recording.session().binaries());
-        for warning in recording.warnings() {
-            let mut text = warning.to_string();
-            // Each ends with the options of perf that would have helped.
-            if let Some(end) = text
-                .rfind("; record with")
-                .filter(|_| recording.is_by_unspool())
-            {
-                text.truncate(end);
-            }
-            warn(format_args!("{}: {text}", self.name()));
+        for warning in warnings_of(recording) {
+            warn(format_args!("{}: {warning}", self.name()));
         }
     }
+}
+
+/// A recording's warnings. They end with the options of perf that would have helped, unless we recorded it.
+pub fn warnings_of(recording: &Recording) -> Vec<String> {
+    let text = |mut text: String| {
+        let advice = text
+            .rfind("; record with")
+            .filter(|_| recording.is_by_unspool());
+        text.truncate(advice.unwrap_or(text.len()));
+        text
+    };
+    recording
+        .warnings()
+        .iter()
+        .map(ToString::to_string)
+        .map(text)
+        .collect()
 }
 
 /// Ctrl-C is how `perf record -o - | unspool` is stopped, and it reaches both. perf then closes the

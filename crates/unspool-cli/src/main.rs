@@ -8,7 +8,7 @@ mod input;
 mod names;
 mod output;
 mod progress;
-#[cfg(target_os = "linux")]
+#[cfg(all(target_os = "linux", not(target_arch = "arm")))]
 mod record;
 mod report;
 mod rules;
@@ -48,7 +48,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    #[cfg(target_os = "linux")]
+    #[cfg(all(target_os = "linux", not(target_arch = "arm")))]
     Record(record::Record),
     Script(script::Script),
     Check(check::Check),
@@ -76,7 +76,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Arguments::parse().command {
-        #[cfg(target_os = "linux")]
+        #[cfg(all(target_os = "linux", not(target_arch = "arm")))]
         Command::Record(record) => match record.run() {
             Ok(status) => return status,
             Err(error) => Err(error),

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use serde_json::{Value, json};
 use unspool::End;
 use unspool_elf::{Binaries, Identity};
-use unspool_perf::{Location, Region, Sample};
+use unspool_perf::{Location, Recording, Region, Sample};
 
 /// A runtime that is run as it should be still loses a few stacks in prologues and stubs, and leaves
 /// a few stubs unnamed. Advice is given for more than one sample in this many.
@@ -72,15 +72,18 @@ struct Counts {
 
 pub struct Generated {
     binaries: Binaries,
+    /// Whether `unspool record` made the recording. It reads the code, and has the clock of a jitdump file.
+    is_ours: bool,
     /// Each process's runtime, and whether it has a perf map.
     processes: HashMap<u32, (&'static Runtime, bool)>,
     counts: BTreeMap<&'static Runtime, Counts>,
 }
 
 impl Generated {
-    pub fn new(binaries: Binaries) -> Self {
+    pub fn new(recording: &Recording) -> Self {
         Self {
-            binaries,
+            binaries: recording.session().binaries().clone(),
+            is_ours: recording.is_by_unspool(),
             processes: HashMap::default(),
             counts: BTreeMap::new(),
         }
@@ -104,7 +107,14 @@ impl Generated {
         }
         let (runtime, has_map) = *self.processes.entry(pid).or_insert_with(|| {
             let map = Identity::perf_map(pid);
-            let has_map = self.binaries.find_data(&map).is_ok();
+            let is_kept = matches!(
+                location.region(),
+                Region::Generated {
+                    perf_map: Some(_),
+                    ..
+                }
+            );
+            let has_map = is_kept || self.binaries.find_data(&map).is_ok();
             (runtime_of(sample, &self.binaries), has_map)
         });
         let counts = self.counts.entry(runtime).or_default();
@@ -121,11 +131,11 @@ impl Generated {
             let (name, samples) = (runtime.name, counts.samples);
             writeln!(out, "\nGenerated code of {name}, in {samples} samples")?;
             writeln!(out, "  {} have no name for it", counts.unnamed)?;
-            if let Some(advice) = counts.for_names(runtime) {
+            if let Some(advice) = counts.for_names(runtime, self.is_ours) {
                 writeln!(out, "    {advice}")?;
             }
             writeln!(out, "  {} end in it", counts.cut)?;
-            if let Some(advice) = counts.for_frames(runtime) {
+            if let Some(advice) = counts.for_frames(runtime, self.is_ours) {
                 writeln!(out, "    {advice}")?;
             }
         }
@@ -139,8 +149,8 @@ impl Generated {
                 "samples": counts.samples,
                 "unnamed": counts.unnamed,
                 "cut": counts.cut,
-                "for_names": counts.for_names(runtime),
-                "for_frames": counts.for_frames(runtime),
+                "for_names": counts.for_names(runtime, self.is_ours),
+                "for_frames": counts.for_frames(runtime, self.is_ours),
             })
         });
         runtimes.collect()
@@ -148,16 +158,26 @@ impl Generated {
 }
 
 impl Counts {
-    fn for_names(&self, runtime: &Runtime) -> Option<String> {
-        let advice = runtime.for_names;
+    fn for_names(&self, runtime: &Runtime, is_ours: bool) -> Option<String> {
+        let advice = fitting(runtime.for_names, is_ours)?;
         (self.unnamed * NOTABLE > self.samples).then(|| match self.missing_map {
             Some(pid) => format!("/tmp/perf-{pid}.map is missing: {advice}"),
             None => format!("the perf map does not cover it: {advice}"),
         })
     }
 
-    fn for_frames(&self, runtime: &Runtime) -> Option<&'static str> {
-        (self.cut * NOTABLE > self.samples).then_some(runtime.for_frames)
+    fn for_frames(&self, runtime: &Runtime, is_ours: bool) -> Option<&'static str> {
+        fitting(runtime.for_frames, is_ours).filter(|_| self.cut * NOTABLE > self.samples)
+    }
+}
+
+/// The advice, without what it says of how to record if that was by `unspool record`.
+fn fitting(advice: &'static str, is_ours: bool) -> Option<&'static str> {
+    match is_ours {
+        true => {
+            Some(advice.trim_end_matches(", and record with -k 1")).filter(|&it| it != READ_CODE)
+        }
+        false => Some(advice),
     }
 }
 

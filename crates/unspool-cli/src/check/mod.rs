@@ -63,7 +63,7 @@ impl Check {
                 &mut calls,
             );
         }
-        let mut generated = Generated::new(recording.session().binaries().clone());
+        let mut generated = Generated::new(&recording);
         let (audit, outcome) = Self::audit(
             &mut selection,
             &mut recording,

@@ -43,9 +43,10 @@ pub fn flag(
 pub fn write_sizes(out: &mut String, audit: &Audit, recording: &Recording) -> Result<()> {
     let Some(recorded) = recorded_size(recording) else {
         // Stacks that have ends and no snapshots were unwound before they were stored.
-        if End::ALL
-            .iter()
-            .any(|&end| end != End::NoUserStack && audit.ends(end) > 0)
+        if recording.is_by_unspool()
+            || End::ALL
+                .iter()
+                .any(|&end| end != End::NoUserStack && audit.ends(end) > 0)
         {
             return Ok(());
         }

@@ -9,6 +9,7 @@ use unspool_perf::{Audit, CodePlace, Recording};
 use super::Check;
 use super::Generated;
 use super::size::write_sizes;
+use crate::input::warnings_of;
 use crate::text::{file_name, printable, seconds};
 
 /// To keep to one screen, the text has this many binaries for each end, and functions for each binary.
@@ -66,8 +67,8 @@ impl Check {
         for warning in recording.session().binaries().warnings() {
             writeln!(out, "  {warning}")?;
         }
-        for warning in recording.warnings() {
-            writeln!(out, "  {}", printable(warning.to_string().as_bytes()))?;
+        for warning in warnings_of(recording) {
+            writeln!(out, "  {}", printable(warning.as_bytes()))?;
         }
         Ok(out)
     }

@@ -1,5 +1,7 @@
 //! What `unspool record` keeps for later, what it must not keep, and what it leaves as it was.
 
+use std::collections::BTreeSet;
+
 use memchr::memmem;
 
 use crate::Folder;
@@ -33,6 +35,53 @@ fn a_recording_keeps_its_names_when_its_program_is_overwritten() {
             folded.out.contains(";main;work;other ") && folded.err.is_empty(),
             "{id}: {}",
             folded.err
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn programs_without_build_ids_that_follow_each_other_in_one_file_are_told_apart() {
+    let folder = with_program("known", "-Wl,--build-id=none");
+    folder.ok(&format!(
+        "cc -O0 -Dspin=other -Wl,--build-id=none -o second {PROGRAMS}/known.c"
+    ));
+    let run = "PACE=perf.data ./app plain 0.03";
+    record(
+        &folder,
+        &format!("sh -c 'cp known app; {run}; cp second app; {run}'"),
+    );
+    let folded = folder.ok("rm app; unspool fold");
+    assert!(
+        folded.contains(";main;work;spin ") && folded.contains(";main;work;other "),
+        "{folded}"
+    );
+}
+
+/// `demo/record` makes it. The program has no build id, and its copy is in no cache here.
+#[test]
+fn the_sample_of_what_the_recorder_keeps_has_its_names() {
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../../demo/kept.data");
+    let folder = Folder::new();
+    folder.ok(&format!("unspool inject {sample} -o copy.data"));
+    for file in [sample, "copy.data"] {
+        let ran = folder.shell(&format!(
+            "unspool script {file} -F pid,ip,sym --max-stack 1"
+        ));
+        let samples = ran
+            .out
+            .split("\n\n")
+            .filter(|sample| sample.ends_with(" hot_loop"));
+        let pids: BTreeSet<_> = samples.map(|sample| sample.lines().next()).collect();
+        assert_eq!(pids.len(), 2, "{}", ran.out);
+        let said = folder.shell(&format!("unspool fold {file}")).err;
+        let looked = "/tmp/demo/server (no build id recorded)\n  /";
+        let place = said
+            .split_once(looked)
+            .and_then(|(_, rest)| rest.lines().next());
+        assert!(
+            place.is_some_and(|it| it.contains("/.debug/.build-id/")),
+            "{said}"
         );
     }
 }

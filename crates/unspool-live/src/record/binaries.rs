@@ -3,10 +3,12 @@
 //! The walk reads that copy and never the program's own file. A mapping of the original would keep its disk
 //! space and its mount busy, and kill the recorder with `SIGBUS` when the file is overwritten.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use unspool_elf::internal::open_regular;
 use unspool_elf::{
@@ -17,6 +19,8 @@ use unspool_elf::{
 use super::cache::{Cache, Kept};
 use super::roots::{Roots, lock, within};
 use super::synthesize::kernel_text;
+use super::versions::Versions;
+use super::{records, system};
 
 /// Linkers put the build id right after the program headers.
 const HEADERS: u64 = 64 << 10;
@@ -24,13 +28,14 @@ const HEADERS: u64 = 64 << 10;
 const MAX_NAMED: usize = 3;
 const KALLSYMS: &str = "/proc/kallsyms";
 /// About the size of that file, which states none.
-const KALLSYMS_BYTES: u64 = 16 << 20;
+const KALLSYMS_BYTES: u64 = 8 << 20;
 
 pub struct Files {
     pub roots: Roots,
     cache: Option<Cache>,
     /// It reads files into memory.
     search: Search,
+    versions: Mutex<Versions>,
     found: Mutex<Vec<Found>>,
     /// The paths of what could not be kept, and the first reason.
     unkept: Mutex<Option<(Vec<Vec<u8>>, io::Error)>>,
@@ -53,6 +58,7 @@ impl Files {
                 .fold(Search::new(), Search::buildid_dir)
                 .copy_files(true),
             cache: cache.map(|folder| Cache { folder }),
+            versions: Mutex::default(),
             found: Mutex::default(),
             unkept: Mutex::default(),
         }
@@ -60,6 +66,24 @@ impl Files {
 
     pub fn take_found(&self) -> Vec<Found> {
         std::mem::take(&mut lock(&self.found))
+    }
+
+    /// The record, changed if it maps a later [version](super::versions) of a file.
+    pub fn with_version<'a>(&self, record: &'a [u8]) -> Cow<'a, [u8]> {
+        let is_binary = |(path, _): &(&[u8], _)| {
+            !unspool_perf::is_jitdump(path) && records::anonymous_code(record).is_none()
+        };
+        let Some((path, inode)) = records::code_without_build_id(record).filter(is_binary) else {
+            return record.into();
+        };
+        let path = within(&self.roots.of_process(records::pid(record)).0, path);
+        // A record that is made up has no time, and tells of the present.
+        let age = match records::time(record) {
+            0 => 0,
+            time => system::record_time(Instant::now()).saturating_sub(time),
+        };
+        let minor = lock(&self.versions).note(inode, &path, Duration::from_nanos(age));
+        records::with_minor(record, minor).into()
     }
 
     fn or_warn<T>(&self, path: &[u8], result: io::Result<T>) -> Option<T> {
@@ -92,13 +116,19 @@ impl Files {
 
     /// For the vdso, a file without a build id, one that has been deleted, and one in another format.
     fn read(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
-        let root = identity.pid().map(|pid| self.roots.of_process(pid).0);
-        match root.filter(|root| root != Path::new("/") && identity.path().starts_with(b"/")) {
-            // Under a root that is given, a file is taken at its word. So that comes after the process.
-            Some(root) if identity.pid().is_some_and(is_gone) => {
-                self.search.clone().symfs(root).find_any(identity)
-            }
-            _ => self.search.find_any(identity),
+        let (pid, path) = (identity.pid().unwrap_or(0), identity.path());
+        let root = self.roots.of_process(pid).0;
+        // Under a root that is given, a file is taken at its word. So that is only for a process that is gone.
+        let found = match root != Path::new("/") && path.starts_with(b"/") && is_gone(pid) {
+            true => self.search.clone().symfs(&root).find_any(identity)?,
+            false => self.search.find_any(identity)?,
+        };
+        match lock(&self.versions).is_overwritten(identity, &within(&root, path)) {
+            true => Err(vec![Attempt::new(
+                printable(path),
+                "it has been overwritten since it was mapped",
+            )]),
+            false => Ok(found),
         }
     }
 

@@ -21,7 +21,7 @@ use unspool_elf::{BuildId, ElfFile};
 
 use super::system;
 
-/// The room that a copy must leave on its disk, which may be the program's too.
+/// The room that a copy must leave on its disk, which may be the program's too. A small one must stay half empty.
 const SPARE_BYTES: u64 = 256 << 20;
 /// perf's `BUILD_ID_SIZE`. It cuts a longer id.
 const MAX_ID: usize = 20;
@@ -137,7 +137,9 @@ impl Cache {
         fs::create_dir_all(&self.folder)?;
         // Its error would name a file that the user has never heard of.
         let mut staged = NamedTempFile::new_in(&self.folder).map_err(|error| error.kind())?;
-        if system::free_space(staged.as_file())? < size.saturating_add(SPARE_BYTES.min(4 * size)) {
+        let [free, whole] = system::free_space(staged.as_file())?;
+        // Some file systems state no size.
+        if whole != 0 && free < size.saturating_add(SPARE_BYTES.min(whole / 2)) {
             return Err(io::Error::other("its disk is nearly full"));
         }
         io::copy(&mut contents, staged.as_file_mut())?;

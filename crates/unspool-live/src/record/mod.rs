@@ -37,6 +37,7 @@ mod ring;
 mod roots;
 mod synthesize;
 mod system;
+mod versions;
 mod walk;
 
 use std::path::PathBuf;

@@ -78,6 +78,7 @@ impl Pipeline {
             _ if records::is_exec(record) => self.walker.forget(pid),
             _ => {}
         }
+        let record = &self.files.with_version(record);
         // The session counts a record that it cannot use, and warns of it.
         let _ = self.session.feed_detached(record, drop);
         if let Some(store) = &mut self.store {

@@ -8,6 +8,7 @@ use perf_event_open_sys::bindings as abi;
 use unspool_elf::{Backing, Identity};
 
 use super::attr::offset;
+use super::versions::Inode;
 
 pub const HEADER: usize = size_of::<abi::perf_event_header>();
 
@@ -106,6 +107,24 @@ fn path(record: &[u8]) -> &[u8] {
 /// The path of a mapping of executable memory.
 pub fn code_path(record: &[u8]) -> Option<&[u8]> {
     (half(record, 0) == kind::MMAP2 && !is_data(record)).then(|| path(record))
+}
+
+/// The path and the inode of a mapping of code, if the kernel found no build id in its file.
+pub fn code_without_build_id(record: &[u8]) -> Option<(&[u8], Inode)> {
+    let (path, number) = (code_path(record)?, word(record, FILE_ID + 8));
+    let (major, minor) = (half(record, FILE_ID), half(record, FILE_ID + 4));
+    (number != 0 && !has_flag(record, kind::MMAP2, abi::PERF_RECORD_MISC_MMAP_BUILD_ID))
+        .then(|| (path, (major, minor, number, word(record, FILE_ID + 16))))
+}
+
+/// Such a mapping with another minor number.
+pub fn with_minor(record: &[u8], minor: u32) -> Vec<u8> {
+    [
+        &record[..FILE_ID + 4],
+        &minor.to_ne_bytes(),
+        &record[FILE_ID + 8..],
+    ]
+    .concat()
 }
 
 /// The addresses of a mapping that is for a JIT compiler's output. Those of an executable stack are left out,

@@ -97,13 +97,14 @@ pub fn record_time(moment: Instant) -> u64 {
     (now.saturating_sub(moment.elapsed()).as_nanos() as u64).saturating_add_signed(-*OFFSET)
 }
 
-/// The bytes that an ordinary user may still write to a file's file system.
-pub fn free_space(file: &File) -> io::Result<u64> {
+/// The bytes that an ordinary user may still write to a file's file system, and its size.
+pub fn free_space(file: &File) -> io::Result<[u64; 2]> {
     // SAFETY: `statvfs` is integers, and the call gets a valid pointer to it.
     unsafe {
         let mut status: libc::statvfs = mem::zeroed();
         check(libc::fstatvfs(file.as_raw_fd(), &mut status))?;
-        Ok((status.f_bavail as u64).saturating_mul(status.f_frsize as u64))
+        Ok([status.f_bavail as u64, status.f_blocks as u64]
+            .map(|it| it.saturating_mul(status.f_frsize as u64)))
     }
 }
 

@@ -9,6 +9,7 @@ mod forms;
 mod generated;
 mod heap;
 mod inject;
+mod kept;
 mod layout;
 mod limits;
 mod off_cpu;

@@ -1,7 +1,7 @@
 //! Stacks weighed by the time that their threads then slept.
 
 use unspool::{Arch, End};
-use unspool_perf::{Recording, Warning};
+use unspool_perf::{Recording, Sample, Warning};
 
 use crate::build::*;
 
@@ -56,6 +56,35 @@ fn a_sleep_lasts_until_its_thread_is_switched_in_or_the_recording_ends() {
     assert_eq!(
         sleeps(Container::new(&e, records)),
         (vec![(10, 300), (5, 995)], vec![])
+    );
+}
+
+#[test]
+fn a_thread_that_was_preempted_waits_under_a_frame_of_its_own() {
+    let e = switches();
+    let session = session(Arch::X86_64, &e).with_off_cpu(true);
+    let (mut session, mut seen) = (session.with_cpu_waits(true), Vec::new());
+    session.feed(&e.load(P, 1, "/bin/1"), |_| {}).unwrap();
+    for (time, misc) in [(10, VARIANT), (20, PREEMPTED)] {
+        for record in [
+            e.work(P, time, "/bin/1"),
+            e.switch(P, time, misc),
+            e.switch(P, time + 2, 0),
+        ] {
+            let note = |sample: &Sample<'_>| {
+                let innermost = sample.locations().next().unwrap().1.dso().to_vec();
+                seen.push((
+                    String::from_utf8(innermost).unwrap(),
+                    sample.end(),
+                    sample.period(),
+                ))
+            };
+            session.feed(&record, note).unwrap();
+        }
+    }
+    assert_eq!(
+        seen,
+        ["/bin/1", "[waiting for a CPU]"].map(|it| (it.to_owned(), End::Root, 500))
     );
 }
 
