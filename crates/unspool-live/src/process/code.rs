@@ -4,6 +4,7 @@ use unspool::{AddressSpace, Arch, Frame, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
 
 use super::copy::Copied;
+use crate::remote::hotspot::{self, Jvm};
 use crate::remote::{Window, cell_of, is_generated};
 
 /// The cells that are read for one thread: 16 MiB of code. Further code is crossed by frame pointers alone.
@@ -16,7 +17,18 @@ pub(super) fn unwind(
     copy: &Copied,
     tid: u32,
     binaries: &Binaries,
+    jvm: Option<&mut Jvm>,
 ) -> OwnedTrace {
+    let thread = hotspot::Thread {
+        tid,
+        moment: copy.moment.clone(),
+        space,
+        registers: &copy.registers,
+        memory: copy,
+    };
+    if let Some(trace) = jvm.and_then(|jvm| jvm.unwind(&thread, unwinder, binaries)) {
+        return trace.into();
+    }
     let (arch, mut room, mut has_reached_far) = (copy.registers.arch(), MAX_CELLS, false);
     loop {
         copy.forget_misses();

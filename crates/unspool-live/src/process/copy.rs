@@ -6,7 +6,7 @@ use std::ops::Range;
 use unspool::{Memory, Registers, Snapshot};
 
 use super::procfs::Maps;
-use crate::remote;
+use crate::remote::{self, clock};
 
 /// How much of a stack is copied at first. Its mapping may be a whole heap, as a goroutine's is.
 const FIRST_STACK: u64 = 256 << 10;
@@ -49,9 +49,9 @@ fn around(address: u64, size: u64, maps: &Maps) -> Range<u64> {
 impl Plan {
     /// Copies what is planned. The thread stands meanwhile.
     pub fn carry_out(&self, tid: u32, registers: Registers, maps: &Maps) -> Copied {
-        let mut parts = self.make_room();
+        let (mut parts, began) = (self.make_room(), clock::now());
         self.fill(&mut parts, tid, registers.sp(), maps);
-        Copied::new(registers, parts)
+        Copied::new(registers, parts, began)
     }
 
     /// The buffers for [`fill`](Self::fill).
@@ -137,15 +137,18 @@ pub(super) struct Copied {
     misses: RefCell<Vec<u64>>,
     /// Whether it did not stop, and was read as it slept.
     pub is_asleep: bool,
+    /// Two times between which it was made.
+    pub moment: Range<u64>,
 }
 
 impl Copied {
-    pub fn new(registers: Registers, parts: Vec<Part>) -> Self {
+    pub fn new(registers: Registers, parts: Vec<Part>, began: u64) -> Self {
         Self {
             registers,
             parts,
             misses: RefCell::default(),
             is_asleep: false,
+            moment: began..clock::now(),
         }
     }
 

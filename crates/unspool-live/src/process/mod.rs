@@ -16,11 +16,12 @@ mod tracer;
 use std::time::Duration;
 use std::{io, thread};
 
-use unspool::{AddressSpace, End, OwnedTrace, Unwinder};
+use unspool::{AddressSpace, End, GeneratedCode, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
 
 use self::copy::{Copied, Plan};
 use self::procfs::Maps;
+use crate::remote::hotspot::{Jvm, Library};
 
 /// How often one thread is copied. From a cgo call to its goroutine, each pointer takes one.
 const MAX_COPIES: usize = 10;
@@ -133,6 +134,8 @@ impl Process {
             warnings: Vec::new(),
         };
         let mut before = Maps::read(pid, tids)?;
+        let library = Library::find(&before.address_space(&before, binaries).0, binaries);
+        let mut jvm = library.and_then(|library| Jvm::read(&library, before.tid));
         // Listed after the mappings, they are the threads of the program that has those.
         let tids = &procfs::threads_of(pid)?.1;
         let pending = tids.iter().map(|&tid| Pending {
@@ -166,7 +169,20 @@ impl Process {
             }
             let (mut space, has_changed) = after.address_space(&before, binaries);
             for (mut thread, comm, copy) in copies {
-                let trace = code::unwind(unwinder, &mut space, &copy, after.tid, binaries);
+                let trace = code::unwind(
+                    unwinder,
+                    &mut space,
+                    &copy,
+                    after.tid,
+                    binaries,
+                    jvm.as_mut(),
+                );
+                let lacks_names = jvm.as_ref().is_some_and(Jvm::lacks_names);
+                for (address, piece) in jvm.iter_mut().flat_map(Jvm::take_names) {
+                    space.add_code(
+                        piece.unwrap_or_else(|| GeneratedCode::new(address..address + 1)),
+                    );
+                }
                 let (tid, end) = (thread.tid, trace.end());
                 let space = space.clone();
                 process.add(Thread {
@@ -176,10 +192,10 @@ impl Process {
                     space,
                 });
                 thread.copies += 1;
-                if matches!(end, End::Root | End::DepthLimit) {
+                if matches!(end, End::Root | End::DepthLimit) && !lacks_names {
                     continue;
                 }
-                let can_improve = thread.plan.extend(&copy, &after) || has_changed;
+                let can_improve = thread.plan.extend(&copy, &after) || has_changed || lacks_names;
                 if thread.copies < MAX_COPIES && (can_improve || !thread.needs_stop) {
                     thread.needs_stop |= !can_improve || thread.copies > MAX_COPIES / 2;
                     pending.push(thread);

@@ -57,7 +57,8 @@ impl Sleeper {
         binaries: &Binaries,
     ) -> OwnedTrace {
         let (mut space, mut plan) = (space.clone(), Plan::default());
-        let mut walk = |copy: &Copied| code::unwind(unwinder, &mut space, copy, self.tid, binaries);
+        let mut walk =
+            |copy: &Copied| code::unwind(unwinder, &mut space, copy, self.tid, binaries, None);
         let mut trace = walk(&self.copy);
         for _ in 0..MAX_EXTENSIONS {
             if matches!(trace.end(), End::Root | End::DepthLimit)

@@ -17,6 +17,7 @@ use unspool::{Arch, Registers};
 use super::copy::{Copied, Plan};
 use super::procfs::{self, Maps};
 use super::{asleep, tracer};
+use crate::remote::clock;
 
 /// A thread that has not stopped after so long is looked at: it may be in an uninterruptible sleep.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -36,7 +37,7 @@ pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<C
         plan.fill(&mut parts, tid, registers.sp(), maps);
         Ok(registers)
     };
-    let (began, mut instead) = (Instant::now(), None);
+    let (began, time, mut instead) = (Instant::now(), clock::now(), None);
     let look = || {
         if instead.is_some() {
             return;
@@ -51,7 +52,7 @@ pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<C
         is_given_up.store(instead.is_some(), Relaxed);
     };
     match (tracer::run(stop_and_copy, PATIENCE, look), instead) {
-        (Ok(registers), _) => Ok(Some(Copied::new(registers, parts))),
+        (Ok(registers), _) => Ok(Some(Copied::new(registers, parts, time))),
         (Err(_), Some(instead)) => instead,
         // A zombie gives `EPERM`.
         (Err(error), _) if error.raw_os_error() == Some(libc::ESRCH) || procfs::has_ended(tid) => {

@@ -3,6 +3,9 @@
 //! Nothing says where a JIT compiler's functions start, and its mappings can take gigabytes. So code is
 //! read in fixed cells, each with its neighbours for the analysis to run into.
 
+pub mod clock;
+pub mod hotspot;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
