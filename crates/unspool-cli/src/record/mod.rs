@@ -119,6 +119,7 @@ impl Record {
         let path = self.output.display().to_string();
         let lost = match summary.lost() {
             0 => String::new(),
+            count if count == summary.skipped() => format!(" and {count} lost (try --no-bpf)"),
             count => format!(" and {count} lost{fewer}"),
         };
         if summary.stacks() == 0 {

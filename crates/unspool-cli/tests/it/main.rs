@@ -12,6 +12,7 @@ mod peers;
 mod record;
 mod record_files;
 mod record_servers;
+mod record_stacks;
 mod reports;
 mod rules;
 mod runtimes;

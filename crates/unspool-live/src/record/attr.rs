@@ -61,6 +61,10 @@ pub const REGISTERS: u64 = match () {
     _ => 0xffff,
 };
 
+/// aarch64's VG, which the CFI of a frame with SVE vectors needs. Only a hardware event can have it, and only
+/// on a processor with SVE.
+pub const VECTOR_LENGTH: u64 = (cfg!(target_arch = "aarch64") as u64) << 46;
+
 #[derive(Clone, Copy)]
 pub struct Attr(perf_event_attr);
 
@@ -142,6 +146,13 @@ impl Attr {
         self.set_mmap(1);
         self.set_mmap2(1);
         self.set_mmap_data(1);
+    }
+
+    /// Whether all that it counts is sampled, in the kernel too. A clock counts the side that it leaves out.
+    pub fn samples_all_time(&self) -> bool {
+        let is_timed =
+            self.type_ != abi::PERF_TYPE_SOFTWARE || CLOCKS.contains(&(self.type_, self.config));
+        is_timed && self.exclude_kernel() == 0 && self.exclude_user() == 0
     }
 
     /// Whether it would never fire with the kernel left out, as that is where threads are switched.

@@ -19,6 +19,7 @@ use unspool_elf::{
 use super::cache::{Cache, Kept};
 use super::roots::{Roots, lock, within};
 use super::synthesize::kernel_text;
+use super::vdso::Vdso32;
 use super::versions::Versions;
 use super::{records, system};
 
@@ -32,6 +33,7 @@ const KALLSYMS_BYTES: u64 = 8 << 20;
 
 pub struct Files {
     pub roots: Roots,
+    pub vdso32: Vdso32,
     cache: Option<Cache>,
     /// It reads files into memory.
     search: Search,
@@ -53,6 +55,7 @@ impl Files {
     pub fn new(cache: Option<PathBuf>) -> Self {
         Self {
             roots: Roots::new(),
+            vdso32: Vdso32::default(),
             search: cache
                 .iter()
                 .fold(Search::new(), Search::buildid_dir)
@@ -116,6 +119,9 @@ impl Files {
 
     /// For the vdso, a file without a build id, one that has been deleted, and one in another format.
     fn read(&self, identity: &Identity) -> Result<BinaryFile, Vec<Attempt>> {
+        if let Some(vdso) = self.vdso32.find(identity) {
+            return Ok(vdso.into());
+        }
         let (pid, path) = (identity.pid().unwrap_or(0), identity.path());
         let root = self.roots.of_process(pid).0;
         // Under a root that is given, a file is taken at its word. So that is only for a process that is gone.

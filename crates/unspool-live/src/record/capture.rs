@@ -25,6 +25,7 @@ use super::file::Store;
 use super::pipeline::Pipeline;
 use super::records::{self, kind};
 use super::ring::{Batch, Ring};
+use super::skipped::Tally;
 use super::system::{self, ExitWatch};
 use super::walk::Walker;
 use super::{Error, Recorder, Summary, synthesize};
@@ -119,6 +120,7 @@ impl Setup {
                 sleepers: None,
                 first_time: 0,
                 throttles: 0,
+                tally: Tally::new(&self.events.list[0].ids),
                 now: Instant::now(),
             },
             reader: Reader {
@@ -211,7 +213,7 @@ impl Capture {
                 pipeline.add_batch(&batch, &mut each)
             })
         })?;
-        pipeline.finish(reader.events.lost())
+        pipeline.finish(&reader.events, reader.rings.len())
     }
 
     /// Starts the clock, and has the recording end when all of these have exited.
@@ -336,10 +338,11 @@ impl Reader {
                 continue;
             }
             let batch = self.batch.next_round(&self.rings);
-            // These two cannot wait for the other thread, which may be behind.
+            // These cannot wait for the other thread, which may be behind.
             let mut noted = None;
             for record in batch.records() {
                 let (pid, code) = (records::pid(record), records::anonymous_code(record));
+                files.vdso32.note(record);
                 // A runtime may have entered its container since its exec.
                 if records::is_exec(record) || code.is_some() && noted.replace(pid) != Some(pid) {
                     files.roots.note(pid);

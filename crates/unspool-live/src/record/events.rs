@@ -25,6 +25,18 @@ pub struct Event {
     files: Vec<File>,
 }
 
+impl Event {
+    /// The sum, over all threads and CPUs, of this word of what a read gives.
+    fn total(&self, index: usize) -> u64 {
+        let read = |mut file: &File| {
+            let mut values = [0; 16];
+            let size = file.read(&mut values).unwrap_or(0);
+            super::records::word(&values[..size], 8 * index)
+        };
+        self.files.iter().map(read).sum()
+    }
+}
+
 pub struct Events {
     pub list: Vec<Event>,
     /// The type of each CPU's PMU, if the processor has several kinds of core.
@@ -40,9 +52,10 @@ impl Events {
         };
         let complete = |mut attr: Attr| {
             attr.set_inherit(options.children.into());
-            match has_bpf {
-                true => attr.set_exclude_callchain_user(1),
-                false => attr.sample_stack_user = attr::SNAPSHOT_SIZE,
+            // The BPF program gives both of these.
+            if !has_bpf {
+                attr.sample_stack_user = attr::SNAPSHOT_SIZE;
+                attr.sample_regs_user |= attr::VECTOR_LENGTH;
             }
             attr
         };
@@ -89,6 +102,11 @@ impl Events {
                     if !attr.needs_kernel() && attr.exclude_kernel() == 0 =>
                 {
                     attr.exclude(flag::EXCLUDE_KERNEL)
+                }
+                Some(libc::EINVAL | libc::EOPNOTSUPP)
+                    if attr.sample_regs_user != attr::REGISTERS =>
+                {
+                    attr.sample_regs_user = attr::REGISTERS
                 }
                 // Linux 6.0 and 5.12 added these.
                 Some(libc::EINVAL) if attr.read_format != 0 => attr.read_format = 0,
@@ -167,15 +185,13 @@ impl Events {
     /// The records that found their ring full. The kernel tells of them in the ring too, but only when
     /// it next has something to write there. It is 0 before Linux 6.0.
     pub fn lost(&self) -> u64 {
-        let lost = |mut file: &File| {
-            let mut values = [0; 16];
-            (file.read(&mut values).ok()? == 16).then(|| super::records::word(&values, 8))
-        };
-        self.list
-            .iter()
-            .flat_map(|event| &event.files)
-            .filter_map(lost)
-            .sum()
+        self.list.iter().map(|event| event.total(1)).sum()
+    }
+
+    /// The first event's count, if its samples should add up to that.
+    pub fn count_in_kernel_too(&self) -> Option<u64> {
+        let event = &self.list[0];
+        event.attr.samples_all_time().then(|| event.total(0))
     }
 }
 

@@ -35,8 +35,10 @@ mod pipeline;
 mod records;
 mod ring;
 mod roots;
+mod skipped;
 mod synthesize;
 mod system;
+mod vdso;
 mod versions;
 mod walk;
 
@@ -224,6 +226,7 @@ pub struct Summary {
     stacks: u64,
     whole: u64,
     lost: u64,
+    skipped: u64,
     warnings: Vec<String>,
 }
 
@@ -243,9 +246,14 @@ impl Summary {
         self.whole
     }
 
-    /// The samples, and other records, that were lost because a buffer was full.
+    /// The samples, and other records, that were lost: because a buffer was full, or as [skipped](Self::skipped).
     pub fn lost(&self) -> u64 {
         self.lost
+    }
+
+    /// About how many of the lost samples the kernel dropped because it was busy with other BPF work.
+    pub fn skipped(&self) -> u64 {
+        self.skipped
     }
 
     /// What else the user should know: a sentence for each kind of trouble, however often it came up.

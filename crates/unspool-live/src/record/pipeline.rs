@@ -10,9 +10,11 @@ use unspool_perf::{DetachedSample, Sample, Session};
 use super::attr::offset;
 use super::binaries::Files;
 use super::bpf::Copier;
+use super::events::Events;
 use super::file::Store;
 use super::records::{self, kind};
 use super::ring::Batch;
+use super::skipped::Tally;
 use super::walk::Walker;
 use super::{Error, Summary, synthesize};
 use crate::process::sleepers::Sleeper;
@@ -38,6 +40,8 @@ pub struct Pipeline {
     /// Samples before this time are dropped.
     pub first_time: u64,
     pub throttles: u64,
+    /// Of the first event.
+    pub tally: Tally,
     /// How far the records have been handled.
     pub now: Instant,
 }
@@ -63,6 +67,7 @@ impl Pipeline {
 
     pub fn add(&mut self, record: &[u8], each: Each<'_>) {
         let (kind, pid) = (records::kind_and_size(record).0, records::pid(record));
+        self.tally.add(record);
         match kind {
             kind::SAMPLE if records::time(record) < self.first_time => return,
             kind::SAMPLE => {
@@ -157,14 +162,30 @@ impl Pipeline {
         }
     }
 
-    /// `lost` is what perf's rings lost, if the kernel says.
-    pub fn finish(self, lost: u64) -> Result<Summary, Error> {
+    pub fn finish(self, events: &Events, cpus: usize) -> Result<Summary, Error> {
         let dropped = self
             .copier
             .as_ref()
             .map_or(0, |copier| copier.control.lost());
         let mut summary = self.summary;
-        summary.lost = lost.max(self.session.stats().lost_records()) + dropped;
+        summary.lost = events.lost().max(self.session.stats().lost_records()) + dropped;
+        if let (Some(_), Some(count), 0) =
+            (&self.copier, events.count_in_kernel_too(), self.throttles)
+        {
+            summary.skipped = self.tally.skipped(count, cpus as u64, summary.lost);
+            summary.lost += summary.skipped;
+        }
+        summary.warnings.extend((summary.skipped != 0).then(|| {
+            format!(
+                "the kernel dropped about {} of the samples, as it runs no BPF program of ours during a map \
+                 operation of bpf(2) or another tracer's program",
+                summary.skipped
+            )
+        }));
+        // Where the rings have overflowed, that is what the user needs to hear.
+        if summary.lost == summary.skipped {
+            summary.warnings.extend(self.walker.warning(summary.stacks));
+        }
         if let Some(store) = self.store {
             summary
                 .warnings

@@ -94,7 +94,7 @@ pub fn is_anonymous_data(record: &[u8]) -> bool {
     is_data(record) && word(record, FILE_ID + 8) == 0
 }
 
-fn range(record: &[u8]) -> Range<u64> {
+pub fn range(record: &[u8]) -> Range<u64> {
     let start = word(record, RANGE);
     start..start.saturating_add(word(record, RANGE + 8))
 }

@@ -121,6 +121,17 @@ impl Walker {
         }
     }
 
+    /// Says so if more than a twentieth of this many stacks were cut by the BPF program's throttle.
+    pub fn warning(&self, stacks: u64) -> Option<String> {
+        (self.throttled > 20 + stacks / 20).then(|| {
+            format!(
+                "{} deep stacks were cut short so as not to slow the program. At a lower rate of sampling \
+                 more of them are whole",
+                self.throttled
+            )
+        })
+    }
+
     /// Gives the sample its user frames, if it has registers to start from.
     pub fn complete(
         &mut self,
