@@ -164,7 +164,7 @@ fn a_recording_has_no_arguments_and_no_paths_of_data() {
 
 #[test]
 #[ignore = "needs root, perf and hotspot-perfparser"]
-fn hotspot_and_perfs_converter_read_the_file() {
+fn hotspot_and_perfs_tools_read_the_file() {
     let folder = with_program("known", "");
     let line = record(&folder, "--off-cpu ./known plain");
     let samples = line.split(' ').nth(1).unwrap();
@@ -178,7 +178,7 @@ fn hotspot_and_perfs_converter_read_the_file() {
     );
     folder.ok(&format!("{parser} --output parsed; grep -qa spin parsed"));
 
-    folder.ok("perf data convert --to-json out.json");
+    folder.ok("perf inject -i perf.data -o copy.data && perf data convert --to-json out.json");
     let json: serde_json::Value = serde_json::from_slice(&folder.read("out.json")).unwrap();
     assert_eq!(
         json["samples"].as_array().unwrap().len().to_string(),

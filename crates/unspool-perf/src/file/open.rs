@@ -16,6 +16,7 @@ use super::source::Source;
 use super::store::Store;
 use crate::error::Cause;
 use crate::wire::Endian;
+use crate::wire::kept::{self, Kept};
 use crate::{Error, Session, Warning};
 
 /// `--threads` writes one file for each CPU at most.
@@ -173,8 +174,16 @@ impl Recording {
             });
             return Ok(start..bytes.len());
         };
-        for (id, contents) in header.features(bytes, records.end) {
-            let contents = contents.and_then(|range| bytes.slice(range));
+        let features = header.features(bytes, records.end);
+        let end = features
+            .iter()
+            .filter_map(|(_, range)| Some(range.as_ref()?.end))
+            .max();
+        let kept = end.and_then(|end| Kept::find(&bytes.slice(end..bytes.len())?));
+        let features = features
+            .into_iter()
+            .map(|(id, range)| (id, range.and_then(|it| bytes.slice(it))));
+        for (id, contents) in features.chain(kept.map(|contents| (kept::FEATURE, contents))) {
             if contents
                 .and_then(|contents| self.metadata.add_feature(id, contents, &mut self.session))
                 .is_none()

@@ -199,10 +199,12 @@ impl<W: Write + Seek> Form for FileWriter<W> {
             bits[id as usize / 64] |= 1 << (id % 64);
         }
         sections.values().for_each(|it| tail.extend_from_slice(it));
+        let kept = features.iter().find(|(id, _)| *id == kept::FEATURE);
+        tail.extend_from_slice(kept.map_or(&[], |(_, contents)| contents));
         // A pipe may have given more events after its first records.
         let (late, table) = match events.len() == self.front.0 {
             true => (Vec::new(), self.front.1),
-            false => event_table(events, position),
+            false => event_table(events, end + tail.len() as u64),
         };
         tail.extend(late);
         self.write_at(end, &tail)?;
@@ -262,7 +264,7 @@ impl<W: Write> PipeWriter<W> {
                 }
                 Ok(())
             }
-            // perf stops at a feature that it does not know, if that comes in a pipe.
+            // A pipe has no place for it that perf would pass over.
             kept::FEATURE => Ok(()),
             // perf too leaves out of a pipe what does not fit in a record.
             _ if DROPPED.contains(&id) || contents.len() > MAX_BODY - 8 => Ok(()),

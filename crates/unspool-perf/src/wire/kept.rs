@@ -1,4 +1,4 @@
-//! The feature in which `unspool record` keeps what a recording's names need. `docs/file-format.md`
+//! The section in which `unspool record` keeps what a recording's names need. `docs/file-format.md`
 //! describes it. It is little-endian, as a jitdump file is.
 
 use std::collections::BTreeMap;
@@ -8,10 +8,13 @@ use unspool_elf::{BuildId, Identity};
 
 use super::{Cursor, Endian};
 
-/// perf counts its features from 0, and Android's simpleperf from 128.
-pub const FEATURE: u32 = 213;
+/// It travels among the features under this id, which no bit of the header stands for: `perf inject` crashes
+/// on a bit that it does not know. In a file it lies after the last feature.
+pub const FEATURE: u32 = u32::MAX;
 const MAGIC: &[u8; 4] = b"USPL";
 const VERSION: u32 = 1;
+/// Those two, and the size of the entries.
+const HEADER: usize = 16;
 
 /// Lines of a process's perf map.
 pub const PERF_MAP: u32 = 1;
@@ -40,12 +43,22 @@ pub fn copy_name(identity: &Identity) -> Vec<u8> {
 }
 
 impl Kept {
-    /// `None` if it is damaged. Another version has no entries.
-    pub fn parse(contents: &Bytes) -> Option<Self> {
-        let (mut cursor, mut entries) = (Cursor::new(contents, Endian::Little), BTreeMap::new());
+    /// The section at the start of these bytes, if there is one of our version. It may be cut short.
+    pub fn find(bytes: &Bytes) -> Option<Option<Bytes>> {
+        let mut cursor = Cursor::new(bytes, Endian::Little);
         if cursor.take(4)? != MAGIC || cursor.u32()? != VERSION {
-            return Some(Self::default());
+            return None;
         }
+        let size = cursor.u64().and_then(|size| cursor.skip(size, 1));
+        Some(size.and_then(|entries| bytes.slice(0..entries.end)))
+    }
+
+    /// `None` if it is damaged.
+    pub fn parse(contents: &Bytes) -> Option<Self> {
+        let (mut cursor, mut entries) = (
+            Cursor::new(contents, Endian::Little).at(HEADER),
+            BTreeMap::new(),
+        );
         while !cursor.rest().is_empty() {
             let [kind, pid, name, size] =
                 [cursor.u32()?, cursor.u32()?, cursor.u32()?, cursor.u32()?];
@@ -56,13 +69,15 @@ impl Kept {
     }
 
     pub fn write(entries: &BTreeMap<Key, Vec<u8>>) -> Vec<u8> {
-        let mut out = [*MAGIC, VERSION.to_le_bytes()].concat();
+        let mut out = [*MAGIC, VERSION.to_le_bytes(), [0; 4], [0; 4]].concat();
         for ((kind, pid, name), contents) in entries {
             let numbers = [*kind, *pid, name.len() as u32, contents.len() as u32];
             out.extend(numbers.into_iter().flat_map(u32::to_le_bytes));
             out.extend_from_slice(name);
             out.extend_from_slice(contents);
         }
+        let size = (out.len() - HEADER) as u64;
+        out[HEADER - 8..HEADER].copy_from_slice(&size.to_le_bytes());
         out
     }
 
