@@ -20,12 +20,12 @@ enum {
     // `m.curg` since Go 1.25, and before. The other offset holds a function, or a `g` only in a crash.
     M_CURG = 184,
     M_OLD_CURG = 192,
-    // Enough to hold `m.vdsoSP` and `m.vdsoPC`.
+    // `m.vdsoSP` and `m.vdsoPC` lie between these two.
+    M_VDSO_START = 512,
     M_SIZE = 1536,
     // `g0.stack.hi` leaves out the frames of the C library that started the thread.
     ABOVE_G0 = 4096,
-    // In a signal handler or the vdso, the goroutine's saved sp is out of date. So its stack is copied from this far
-    // below that.
+    // A goroutine's saved sp may be out of date, so its stack is copied from this far below that.
     BELOW_SAVED_SP = 16 << 10,
     // A `g` lies this near to its stack in a small Go heap.
     NEAR_STACK = 64 << 20,
@@ -76,6 +76,19 @@ static __always_inline u64 go_stack_end(const struct go *go, u64 sp) {
     return end != 0 ? end + ABOVE_G0 : 0;
 }
 
+struct search {
+    u64 m, stack_low;
+    struct cpu *cpu;
+};
+
+// A call of the vdso saves its sp in `m`, at a place that changes with each release. This lowers `cpu.address` to any
+// word there that points into the goroutine's stack.
+static long lower_to_vdso_sp(u64 index, struct search *search) {
+    u64 word = read_word(search->m + M_VDSO_START + index * sizeof(u64));
+    if (search->stack_low <= word && word < search->cpu->address) search->cpu->address = word;
+    return CONTINUE;
+}
+
 // Adds the structs, and the goroutine's stack if the thread is on another.
 static __always_inline void plan_go(struct sample *sample, const struct go *go) {
     plan_area(sample->cpu, go->g, G_SIZE);
@@ -86,6 +99,13 @@ static __always_inline void plan_go(struct sample *sample, const struct go *go) 
 
     u64 low = read_word(go->curg + G_STACK_LOW), high = read_word(go->curg + G_STACK_HIGH);
     if (sample->registers.sp - low < high - low) return;
-    u64 top = read_word(go->curg + G_SAVED_SP) - BELOW_SAVED_SP;
-    plan_stack(sample, low <= top && top < high ? top : low, high);
+    u64 top = read_word(go->curg + G_SAVED_SP);
+    if (high - low > BELOW_SAVED_SP) {
+        struct search search = {go->m, low, sample->cpu};
+        sample->cpu->address = top;
+        bpf_loop((M_SIZE - M_VDSO_START) / sizeof(u64), lower_to_vdso_sp, &search, 0);
+        top = sample->cpu->address;
+    }
+    top -= BELOW_SAVED_SP;
+    plan_stack(sample, top - low < high - low ? top : low, high);
 }

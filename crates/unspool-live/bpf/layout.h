@@ -13,7 +13,8 @@ enum {
     CHUNK = 4096,
     MAX_CHUNKS = 4096,
     MAX_AREAS = 32,
-    MAX_RETURN_PROBES = 16,
+    // The kernel's `MAX_URETPROBE_DEPTH`.
+    MAX_RETURN_PROBES = 64,
 
     EXCERPT_SIZE = 192,
     // The bytes of an excerpt that lie before its address.
@@ -60,8 +61,9 @@ struct header {
     u64 end_time;
     u64 sp;
     u64 pc;
-    // Where in its binary the instruction at `pc` is, if a uprobe is running a copy of it. Otherwise 0.
-    u64 probed_pc;
+    // If a uprobe is running a copy of an instruction, where the copy and the original are. Otherwise 0.
+    u64 copied_instruction;
+    u64 probed_instruction;
     u64 return_trampoline;
     u32 cpu;
     u32 flags;
@@ -111,6 +113,6 @@ struct shared {
     u32 granules[GRANULES];
 };
 
-_Static_assert(sizeof(struct header) == 1352, "layout.rs must change too");
+_Static_assert(sizeof(struct header) == 2128, "layout.rs must change too");
 _Static_assert(sizeof(struct excerpt) == 208, "layout.rs must change too");
 _Static_assert(sizeof(struct shared) == 392864, "layout.rs must change too");

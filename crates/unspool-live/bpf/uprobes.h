@@ -6,9 +6,6 @@
 
 #include "sample.h"
 
-// `UPROBE_XOL_SLOT_BYTES` on x86. On aarch64 the pc leaves a slot after 4 bytes.
-enum { XOL_SLOT = 128 };
-
 static __noinline void note_uprobes(struct sample *sample) {
     struct task_struct *task = sample->task;
     struct header *header = &sample->cpu->header;
@@ -16,8 +13,8 @@ static __noinline void note_uprobes(struct sample *sample) {
     struct uprobe_task *uprobes = task->utask;
     if (!uprobes) return;
 
-    u64 slot = uprobes->xol_vaddr;
-    if (header->pc - slot < XOL_SLOT) header->probed_pc = uprobes->vaddr + (header->pc - slot);
+    header->copied_instruction = uprobes->xol_vaddr;
+    header->probed_instruction = uprobes->vaddr;
     if (is_after_breakpoint(header->pc)) header->flags |= AFTER_BREAKPOINT;
 
     header->return_trampoline = task->mm->uprobes_state.xol_area->vaddr;

@@ -144,8 +144,9 @@ fn gos_clock_has_its_callers() {
     let folder = Folder::new();
     folder.ok(&format!("go build -o program {PROGRAMS}/clock.go"));
     let (_, stacks) = record(&folder, "./program");
-    let callers = "time.Now main.poll main.main runtime.main runtime.goexit.abi0";
-    assert_callers(&stacks, "time.now", callers, 90);
+    let nested = " main.nest".repeat(101);
+    let callers = format!("time.Now main.poll{nested} main.main runtime.main runtime.goexit.abi0");
+    assert_callers(&stacks, "time.now", &callers, 90);
 }
 
 #[test]

@@ -134,7 +134,8 @@ static void probe(void (*function)(void), int on_return) {
 
 FUNCTION void nothing(void) {}
 
-FUNCTION void probed(void) {
+// It starts with a push of one byte, which leaves the pc where the breakpoint does.
+FUNCTION __attribute__((optimize("no-omit-frame-pointer"))) void probed(void) {
     nothing();
     asm("");
 }

@@ -150,7 +150,8 @@ impl Walker {
                 return sample.set_user_frames(&[leaf], End::NoUserStack, 0);
             }
             copy.add_vector_length(&mut registers);
-            copy.undo_uprobes(&mut registers, sample.address_space(), &self.walk.binaries);
+            copy.undo_uprobes(&mut registers);
+            self.walk.undo_breakpoint(&mut registers, copy, sample);
         }
         let origin = Origin {
             registers: &registers,
@@ -185,7 +186,9 @@ impl Walker {
             );
             self.throttled += u64::from(copy.is_throttled() && stack.end == End::SnapshotExhausted);
         }
-        if matches!(stack.end, End::SnapshotExhausted | End::StackSwitch) {
+        // A return probe's trampoline is at the very start of its mapping. The kernel's chain has the true address.
+        let is_probed = stack.end == End::Unmapped && at.space.lookup(stack.end_address).is_some();
+        if is_probed || matches!(stack.end, End::SnapshotExhausted | End::StackSwitch) {
             let is_code = |frame: &&Frame| at.space.lookup(frame.lookup_address()).is_some();
             let rest = continuation(&stack.frames, sample.user_frames());
             stack.frames.extend(rest.iter().take_while(is_code));
@@ -206,13 +209,38 @@ impl Walk {
         ));
         if let Some(copy) = origin.copy
             && (copy.has_more() && self.stack.end != End::Root
-                || copy.has_return_probes()
+                || copy.has_probed_returns()
                 || may_have_read_hole(&self.stack, copy))
         {
             self.stack.set(
                 self.unwinder
                     .unwind_memory(space, origin.registers, &copy, load),
             );
+        }
+    }
+
+    /// Moves the pc back to a uprobe's breakpoint, if the kernel has yet to do that and a caller is found from there.
+    fn undo_breakpoint(
+        &mut self,
+        registers: &mut Registers,
+        copy: StackCopy<'_>,
+        sample: &DetachedSample,
+    ) {
+        let space = sample.address_space();
+        if let Some(before) = copy.before_breakpoint(registers, space, &self.binaries)
+            && sample
+                .as_sample()
+                .is_some_and(|it| !it.kernel_frames().is_empty())
+        {
+            let origin = Origin {
+                registers: &before,
+                snapshot: copy.snapshot(),
+                copy: Some(copy),
+            };
+            self.run(space, origin);
+            if self.stack.frames.len() > 1 {
+                *registers = before;
+            }
         }
     }
 

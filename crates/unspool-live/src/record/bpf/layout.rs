@@ -7,7 +7,7 @@ pub const MAX_STACK: u64 = 8 << 20;
 pub const CHUNK: u64 = 4096;
 const MAX_CHUNKS: usize = 4096;
 const MAX_AREAS: usize = 32;
-const MAX_RETURN_PROBES: usize = 16;
+const MAX_RETURN_PROBES: usize = 64;
 
 pub const EXCERPT_SIZE: usize = 192;
 pub const EXCERPT_LEAD: u64 = 64;
@@ -41,7 +41,8 @@ pub struct Header {
     pub end_time: u64,
     pub sp: u64,
     pub pc: u64,
-    pub probed_pc: u64,
+    pub copied_instruction: u64,
+    pub probed_instruction: u64,
     pub return_trampoline: u64,
     pub cpu: u32,
     pub flags: u32,
@@ -83,5 +84,5 @@ pub struct Shared {
 
 // `layout.h` asserts the same sizes.
 const _: () = assert!(
-    size_of::<Header>() == 1352 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_864
+    size_of::<Header>() == 2128 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_864
 );
