@@ -29,6 +29,7 @@ mod code;
 mod error;
 mod events;
 mod file;
+mod java;
 mod jit_files;
 mod output;
 mod pipeline;

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use unspool::{
-    AddressSpace, CallChecker, CodeAddress, End, Frame, Method, Options, Registers, Snapshot,
-    Trace, Unwinder, Verdict,
+    AddressSpace, CallChecker, CodeAddress, End, Frame, Memory, Method, Options, Registers,
+    Snapshot, Trace, Unwinder, Verdict,
 };
 use unspool_elf::Binaries;
 use unspool_perf::DetachedSample;
@@ -14,6 +14,7 @@ use super::allowance::Allowance;
 use super::bpf::{Control, Excerpt, StackCopy};
 use super::chain::continuation;
 use super::code::{Code, Occasion};
+use super::java::Jvms;
 use crate::remote::{cell_of, is_generated};
 
 /// A record has 64 KiB, and this many frames leave room in it for the kernel's.
@@ -76,6 +77,7 @@ pub struct Walker {
     walk: Walk,
     /// Of the processes whose stacks have reached generated code.
     code: HashMap<u32, Code>,
+    pub jvms: Jvms,
     has_large_cache: bool,
     /// The stacks that are short because the BPF program had no time or room for a long copy.
     throttled: u64,
@@ -97,21 +99,25 @@ impl Walker {
         Self {
             walk,
             code: HashMap::new(),
+            jvms: Jvms::default(),
             has_large_cache: false,
             throttled: 0,
         }
     }
 
     pub fn note_mapping(&mut self, pid: u32) {
+        self.jvms.note_mapping(pid);
         self.code.get_mut(&pid).map(Code::forget_space);
     }
 
     /// The process has run another program, or its id is another's now.
     pub fn forget(&mut self, pid: u32) {
+        self.jvms.forget(pid);
         self.code.remove(&pid);
     }
 
     pub fn end_round(&mut self, drained: Instant) {
+        self.jvms.end_round();
         self.code.retain(|_, code| {
             code.end_round(drained);
             code.cell_count() != 0
@@ -174,8 +180,19 @@ impl Walker {
                 let options = Options::new().max_depth(MAX_DEPTH);
                 self.walk.unwinder = Unwinder::with_options(options.cache_size(CACHE_FOR_CODE));
             }
-            self.walk
-                .run_with_code(self.code.entry(pid).or_default(), origin, at, control);
+            let (walk, memory) = (
+                &mut self.walk,
+                copy.as_ref().map_or(&snapshot as &dyn Memory, |copy| copy),
+            );
+            match (self.jvms).unwind(
+                sample,
+                (&registers, memory),
+                &mut walk.unwinder,
+                &walk.binaries,
+            ) {
+                Some(trace) => walk.stack.set(trace),
+                None => walk.run_with_code(self.code.entry(pid).or_default(), origin, at, control),
+            }
         }
 
         let stack = &mut self.walk.stack;
