@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::path::Path;
 
 use unspool::{AddressSpace, GeneratedCode, Memory, Registers, Trace, Unwinder};
 use unspool_elf::{Binaries, Search};
@@ -13,11 +14,15 @@ use crate::remote::hotspot::{Jvm, Library, Thread};
 const UNKNOWN: &[u8] = b"[unknown]";
 /// A JVM has started within so many rounds, unless it has a large heap to touch.
 const EAGER_ROUNDS: u32 = 64;
+/// After so many rounds without a sample, it is checked whether a process still exists.
+const IDLE_ROUNDS: u32 = 100;
 
 #[derive(Default)]
 pub struct Jvms {
     /// Those that have run generated code, or ran before the recording.
     processes: HashMap<u32, Process>,
+    /// For each, the rounds since its last sample.
+    idle_rounds: HashMap<u32, u32>,
 }
 
 enum Process {
@@ -29,8 +34,8 @@ enum Process {
         rounds: u32,
         is_due: bool,
     },
-    /// With a thread to read by: the first, unless that has left.
-    Running(Box<Jvm>, u32),
+    /// With a thread to read by, until that has left. The first is likely to stay longest.
+    Running(Box<Jvm>, Option<u32>),
 }
 
 impl Jvms {
@@ -51,19 +56,26 @@ impl Jvms {
 
     pub fn forget(&mut self, pid: u32) {
         self.processes.remove(&pid);
+        self.idle_rounds.remove(&pid);
     }
 
     pub fn end_round(&mut self) {
-        for process in self.processes.values_mut() {
+        self.processes.retain(|&pid, process| {
             match process {
                 Process::NoJvm => {}
                 Process::Starting { rounds, is_due, .. } => {
                     *rounds = rounds.saturating_add(1);
                     *is_due |= *rounds < EAGER_ROUNDS || rounds.is_power_of_two();
                 }
-                Process::Running(jvm, tid) => jvm.watch(*tid),
+                Process::Running(jvm, tid) => *tid = tid.filter(|&tid| jvm.watch(tid)),
             }
-        }
+            // An exited process's last samples may still wait to be unwound.
+            let idle = self.idle_rounds.entry(pid).or_default();
+            *idle = idle.wrapping_add(1);
+            let is_kept =
+                !idle.is_multiple_of(IDLE_ROUNDS) || Path::new(&format!("/proc/{pid}")).exists();
+            is_kept || self.idle_rounds.remove(&pid).is_none()
+        });
     }
 
     /// The JVM of a process, by its id and that of one of its threads. Only samples after the first call are
@@ -88,6 +100,7 @@ impl Jvms {
             rounds: 0,
             is_due: true,
         };
+        self.idle_rounds.remove(&ids[0]);
         let find = || Library::find(space, binaries).map_or(Process::NoJvm, starting);
         let process = self.processes.entry(ids[0]).or_insert_with(find);
         if let Process::Starting {
@@ -98,10 +111,10 @@ impl Jvms {
                 .iter()
                 .find_map(|&tid| Some((Jvm::read(library, tid)?, tid)))
         {
-            *process = Process::Running(Box::new(jvm), tid);
+            *process = Process::Running(Box::new(jvm), Some(tid));
         }
         match process {
-            Process::Running(jvm, tid) => Some((jvm, *tid)),
+            Process::Running(jvm, tid) => Some((jvm, *tid.get_or_insert(ids[1]))),
             _ => None,
         }
     }

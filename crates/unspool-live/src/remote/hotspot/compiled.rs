@@ -21,6 +21,8 @@ const MAX_INSTRUCTIONS: usize = 128;
 const MAX_EPILOGUE: usize = 8;
 /// Of a prologue that bangs a large stack.
 const MAX_PROLOGUE_SIZE: u64 = 256;
+/// That for 255 arguments.
+const MAX_ADAPTER_SIZE: u64 = 16 << 10;
 const READ_SIZE: u64 = 1024;
 
 /// What the JVM says of a blob's code.
@@ -187,7 +189,7 @@ pub fn exit(
 pub fn adapter_exit(shape: &Shape, pc: u64, read: impl Fn(Range<u64>) -> Vec<u8>) -> Option<Exit> {
     let mut code = Code::new(shape, read);
     let (mut address, mut has_moved) = (shape.code.start, false);
-    while address < pc {
+    while address < pc.min(shape.code.start.saturating_add(MAX_ADAPTER_SIZE)) {
         let op;
         (op, address) = code.at(address)?;
         has_moved = match op {

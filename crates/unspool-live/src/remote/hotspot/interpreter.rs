@@ -69,7 +69,7 @@ impl Interpreter {
             let name = peer.string(description.of(codelet)?)?;
             last_ones += usize::from(LAST_CODELETS.contains(&&name[..]));
             // The code is aligned, after zeros. No codelet's begins with a zero.
-            let code = codelet.get(header_size..)?;
+            let code = codelet.get(header_size.max(1)..)?;
             let skipped = codelet.len() - code.iter().skip_while(|&&byte| byte == 0).count();
             let address = start + (offset + skipped) as u64;
             let is_entry = name.starts_with(b"method entry point");

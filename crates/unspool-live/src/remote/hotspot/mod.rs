@@ -113,9 +113,14 @@ impl Jvm {
         Some(jvm)
     }
 
-    /// Reads the counts of what it has freed. A sample's names are proven by such a read before it.
-    pub fn watch(&mut self, tid: u32) {
-        self.code.epoch.read(Peer(tid));
-        self.methods.epoch.read(Peer(tid));
+    /// Reads the counts of what it has freed. A sample's names are proven by such a read before it. Returns
+    /// whether the thread can still be read by.
+    pub fn watch(&mut self, tid: u32) -> bool {
+        let is_alive = Peer(tid).integer(self.call_stub_return, 1).is_some();
+        if is_alive {
+            self.code.epoch.read(Peer(tid));
+            self.methods.epoch.read(Peer(tid));
+        }
+        is_alive
     }
 }

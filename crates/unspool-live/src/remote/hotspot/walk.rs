@@ -67,9 +67,9 @@ struct Walk<'a> {
     /// Of the last frame.
     registers: Registers,
     callee: Callee,
-    /// The first frame whose caller was not found by the JVM's own rules. If an impossible frame follows,
-    /// that step is taken to be the false one.
-    doubtful: Option<usize>,
+    /// The numbers of frames and names before the first step that was not by the JVM's own rules. If an
+    /// impossible frame follows, that step is taken to be the false one.
+    doubtful: Option<(usize, usize)>,
 }
 
 impl Jvm {
@@ -106,19 +106,15 @@ impl Jvm {
                 Ok(()) => {}
                 Err(Stop::End(end, address)) => break (end, address),
                 Err(Stop::Impossible) => {
-                    let depth = walk.doubtful.unwrap_or(usize::MAX - 1);
-                    walk.stack.frames.truncate(depth + 1);
+                    if let Some((frames, names)) = walk.doubtful {
+                        walk.stack.frames.truncate(frames);
+                        walk.stack.names.truncate(names);
+                    }
                     break (End::NoUnwindInfo, None);
                 }
             }
         };
         let has_java = !stack.names.is_empty();
-        // Those of the frames that were taken back.
-        while let Some((address, _)) = stack.names.last()
-            && !(stack.frames.iter().rev()).any(|frame| frame.lookup_address() == *address)
-        {
-            stack.names.pop();
-        }
         self.stack = stack;
         let frames = &self.stack.frames;
         let address = address.unwrap_or(frames.last()?.address());
@@ -203,13 +199,19 @@ impl Walk<'_> {
                 }
                 let bytecode = fp.wrapping_sub(self.jvm.bytecode_slot);
                 match sp <= bytecode {
-                    true => self.name_method(self.word(fp - METHOD)?, self.word(bytecode)?)?,
+                    true => {
+                        self.name_method(self.word(fp.wrapping_sub(METHOD))?, self.word(bytecode)?)?
+                    }
                     false if is_return => return Err(Stop::Impossible),
                     // The entry is still pushing.
                     false => self.name_method(self.register(RBX)?, 0)?,
                 }
                 let address = self.word(fp.wrapping_add(8))?;
-                caller(address, self.word(fp - CALLER_SP)?, Some(self.word(fp)?))
+                caller(
+                    address,
+                    self.word(fp.wrapping_sub(CALLER_SP))?,
+                    Some(self.word(fp)?),
+                )
             }
             State::Unframed {
                 return_address,
@@ -383,7 +385,8 @@ impl Walk<'_> {
     }
 
     fn doubt(&mut self) {
-        self.doubtful.get_or_insert(self.stack.frames.len() - 1);
+        self.doubtful
+            .get_or_insert((self.stack.frames.len(), self.stack.names.len()));
     }
 
     fn register(&self, number: u16) -> Result<u64, Stop> {
@@ -391,7 +394,7 @@ impl Walk<'_> {
     }
 
     fn word(&self, address: u64) -> Result<u64, Stop> {
-        /// No thread's stack is larger, unless `-Xss` says so, and no frame is.
+        /// An address that is further from sp came from garbage.
         const MAX_FRAME: u64 = 8 << 20;
         let mut bytes = [0; 8];
         match self.thread.memory.read(address, &mut bytes) {
