@@ -76,6 +76,19 @@ fn a_period_takes_every_nth_event() {
 
 #[test]
 #[ignore = "needs root, for BPF"]
+fn cycles_are_sampled_or_else_a_clock_with_a_warning() {
+    let folder = with_program("known", "");
+    let said = folder.ok("unspool record -e cycles:uP ./known plain 0.03 2>&1");
+    let events = folder.ok("unspool script -F event | sort -u");
+    let expected = match said.contains("no counter of cycles") {
+        true => "cpu-clock:u:",
+        false => "cycles:u:",
+    };
+    assert_eq!(events.trim(), expected);
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
 fn a_frequency_that_the_kernel_refuses_is_lowered() {
     let folder = Folder::new();
     let limit = folder.ok("cat /proc/sys/kernel/perf_event_max_sample_rate");

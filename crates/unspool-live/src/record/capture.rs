@@ -113,7 +113,7 @@ impl Setup {
                 copier: self.copier.ok(),
                 walker: Walker::new(binaries),
                 summary: Summary {
-                    warnings: self.events.throttling(options).into_iter().collect(),
+                    warnings: self.events.warnings(options),
                     ..Summary::default()
                 },
                 periods: periods.collect(),

@@ -41,6 +41,8 @@ pub struct Events {
     pub list: Vec<Event>,
     /// The type of each CPU's PMU, if the processor has several kinds of core.
     pmus: HashMap<u32, u32>,
+    /// Whether a clock stands in for cycles that were asked for by name.
+    lacks_cycles: bool,
 }
 
 impl Events {
@@ -48,6 +50,7 @@ impl Events {
     pub fn choose(options: &Recorder, cpus: &[u32], has_bpf: bool) -> Result<Self, Error> {
         let mut events = Self {
             list: Vec::new(),
+            lacks_cycles: false,
             pmus: system::hybrid_pmus("/sys/bus/event_source/devices".as_ref()),
         };
         let complete = |mut attr: Attr| {
@@ -77,10 +80,20 @@ impl Events {
             }
             events.add(name, attr, cpus)
         };
-        match &options.event {
-            Some(names) => names.split(',').try_for_each(add_sampled)?,
-            None => add_sampled("cycles").or_else(|_| add_sampled("cpu-clock"))?,
+        let mut lacks_cycles = false;
+        for name in options.event.as_deref().unwrap_or("cycles").split(',') {
+            // As perf does where there are no counters. A period of cycles would mean nothing to a clock.
+            let clock = name.strip_prefix("cycles").map(|modifiers| format!("cpu-clock{modifiers}"));
+            let may_fall_back = options.event.is_none() || matches!(options.rate, Rate::Frequency(_));
+            match (add_sampled(name), clock.filter(|_| may_fall_back)) {
+                (Err(_), Some(clock)) if Attr::parse(name).is_ok() => {
+                    add_sampled(&clock)?;
+                    lacks_cycles = options.event.is_some();
+                }
+                (result, _) => result?,
+            }
         }
+        events.lacks_cycles = lacks_cycles;
         if options.off_cpu {
             let attr = complete(Attr::new(attr::CONTEXT_SWITCHES));
             events.add("context-switches", attr, cpus)?;
@@ -164,15 +177,17 @@ impl Events {
         explain(&self.list[0].name, &self.list[0].attr, error)
     }
 
-    /// Says so if the kernel allowed fewer samples than were asked for.
-    pub fn throttling(&self, options: &Recorder) -> Option<String> {
+    /// Says how the events differ from what was asked for.
+    pub fn warnings(&self, options: &Recorder) -> Vec<String> {
         let allowed = self.list[0].attr.sample_freq;
-        match options.rate {
+        let rate = match options.rate {
             Rate::Frequency(asked) if asked != u32::MAX && allowed < asked.into() => Some(format!(
                 "sampled at {allowed} Hz and not {asked}, as kernel.{MAX_RATE} allows no more"
             )),
             _ => None,
-        }
+        };
+        let clock = "sampled cpu-clock, as this machine has no counter of cycles";
+        rate.into_iter().chain(self.lacks_cycles.then(|| clock.to_owned())).collect()
     }
 
     pub fn disable(&self) {
