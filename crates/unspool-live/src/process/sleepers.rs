@@ -11,6 +11,7 @@ use unspool_elf::Binaries;
 use super::copy::{Copied, Plan};
 use super::procfs::{self, Maps};
 use super::{asleep, code};
+use crate::remote::hotspot::Jvm;
 
 /// How often more is copied of a stack that is deeper than its copy.
 const MAX_EXTENSIONS: usize = 4;
@@ -55,23 +56,41 @@ impl Sleeper {
         unwinder: &mut Unwinder,
         space: &AddressSpace,
         binaries: &Binaries,
+        mut jvm: Option<&mut Jvm>,
     ) -> OwnedTrace {
         let (mut space, mut plan) = (space.clone(), Plan::default());
-        let mut walk =
-            |copy: &Copied| code::unwind(unwinder, &mut space, copy, self.tid, binaries, None);
+        // A JVM's names are proven only for a copy that was made since it has been watched.
+        if jvm.is_some() {
+            self.copy_again(&plan);
+        }
+        let tid = self.tid;
+        let mut walk = |copy: &Copied| {
+            code::unwind(
+                unwinder,
+                &mut space,
+                copy,
+                tid,
+                binaries,
+                jvm.as_deref_mut(),
+            )
+        };
         let mut trace = walk(&self.copy);
         for _ in 0..MAX_EXTENSIONS {
             if matches!(trace.end(), End::Root | End::DepthLimit)
                 || !plan.extend(&self.copy, &self.maps)
+                || !self.copy_again(&plan)
             {
                 break;
-            }
-            match asleep::copy(self.tid, &plan, &self.maps) {
-                Some(copy) if sleeps_of(self.tid) == self.sleeps => self.copy = copy,
-                _ => break,
             }
             trace = walk(&self.copy);
         }
         trace
+    }
+
+    /// Says whether it is still in the same sleep.
+    fn copy_again(&mut self, plan: &Plan) -> bool {
+        let copy = asleep::copy(self.tid, plan, &self.maps);
+        let copy = copy.filter(|_| sleeps_of(self.tid) == self.sleeps);
+        copy.map(|copy| self.copy = copy).is_some()
     }
 }

@@ -53,6 +53,7 @@ pub fn attach(
         known.extend(forks.filter(|_| with_children).map(records::tid));
         let count = known.len();
         for (pid, tid) in listed.into_iter().filter(|&(_, tid)| known.insert(tid)) {
+            setup.jvms.attach(pid, tid);
             match setup.follow(tid) {
                 Ok(()) => threads.entry(pid).or_default().push(tid),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}

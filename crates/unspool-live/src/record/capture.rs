@@ -22,6 +22,7 @@ use super::binaries::Files;
 use super::bpf::{Control, Copier};
 use super::events::Events;
 use super::file::Store;
+use super::java::Jvms;
 use super::pipeline::Pipeline;
 use super::records::{self, kind};
 use super::ring::{Batch, Ring};
@@ -50,6 +51,7 @@ pub(super) struct Setup {
     copier: Result<Copier, String>,
     /// What has been drained and not yet handed on.
     batch: Batch,
+    pub jvms: Jvms,
 }
 
 impl Setup {
@@ -67,6 +69,7 @@ impl Setup {
             cpus,
             copier,
             batch: Batch::new(),
+            jvms: Jvms::default(),
         })
     }
 
@@ -135,6 +138,7 @@ impl Setup {
             delay: options.delay,
             duration: options.duration,
         };
+        capture.pipeline.walker.jvms = self.jvms;
         if capture
             .reader
             .events

@@ -80,7 +80,6 @@ impl Store {
     }
 
     /// Names a piece of generated code from this time of the records on.
-    #[allow(dead_code)]
     pub fn name_code(&mut self, pid: u32, time: u64, range: Range<u64>, name: &[u8]) {
         self.writer.name_code(pid, time, range, name);
     }

@@ -112,7 +112,7 @@ impl Pipeline {
             );
         }
         self.walker.complete(&mut sample, copy, control, self.now);
-        self.deliver(&sample, each);
+        self.deliver(&mut sample, each);
     }
 
     /// Has each thread that was asleep at the start fall asleep then, once the records have got that far.
@@ -130,19 +130,27 @@ impl Pipeline {
             let [record, switch] =
                 synthesize::sleep(sleeper.pid, sleeper.tid, time, sleeper.pc(), switches);
             if let Some(mut sample) = self.detach(&record) {
-                let trace = sleeper.unwind(
-                    &mut unwinder,
-                    sample.address_space(),
-                    self.session.binaries(),
-                );
+                let (space, binaries) = (sample.address_space(), self.session.binaries());
+                let jvm = self
+                    .walker
+                    .jvms
+                    .of([sleeper.pid, sleeper.tid], space, binaries);
+                let trace = sleeper.unwind(&mut unwinder, space, binaries, jvm);
                 sample.set_user_frames(trace.frames(), trace.end(), trace.end_address());
-                self.deliver(&sample, each);
+                self.deliver(&mut sample, each);
                 self.add(&switch, each);
             }
         }
     }
 
-    fn deliver(&mut self, sample: &DetachedSample, each: Each<'_>) {
+    fn deliver(&mut self, sample: &mut DetachedSample, each: Each<'_>) {
+        let (pid, time) = (sample.pid() as u32, sample.time().unwrap_or(0));
+        for piece in self.walker.jvms.new_names(pid, sample.address_space()) {
+            if let (Some(store), Some(name)) = (&mut self.store, piece.name()) {
+                store.name_code(pid, time, piece.range(), name);
+            }
+            self.session.add_code(sample, piece);
+        }
         let Some(sample) = sample.as_sample() else {
             return;
         };

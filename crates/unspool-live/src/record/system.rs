@@ -6,9 +6,11 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{fs, io, mem};
+
+use crate::remote::clock;
 
 /// The result of a system call that gives nothing.
 pub fn check(result: libc::c_int) -> io::Result<()> {
@@ -79,22 +81,9 @@ pub fn hybrid_pmus(devices: &Path) -> HashMap<u32, u32> {
     }
 }
 
-/// A moment as the records give it. Their clock is `CLOCK_MONOTONIC` outside any time namespace.
+/// A moment as the records give it.
 pub fn record_time(moment: Instant) -> u64 {
-    static OFFSET: LazyLock<i64> = LazyLock::new(|| {
-        let text = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-        let line = text.lines().find(|line| line.starts_with("monotonic"));
-        let words = line.unwrap_or_default().split_whitespace();
-        let numbers = words.filter_map(|word| word.parse::<i64>().ok());
-        numbers.fold(0, |seconds, next| seconds * 1_000_000_000 + next)
-    });
-    // SAFETY: `timespec` is integers, and the call gets a valid pointer to it.
-    let now = unsafe {
-        let mut now: libc::timespec = mem::zeroed();
-        libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
-        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
-    };
-    (now.saturating_sub(moment.elapsed()).as_nanos() as u64).saturating_add_signed(-*OFFSET)
+    clock::now().saturating_sub(moment.elapsed().as_nanos() as u64)
 }
 
 /// The bytes that an ordinary user may still write to a file's file system, and its size.

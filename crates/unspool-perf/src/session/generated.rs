@@ -2,12 +2,24 @@
 
 use std::ops::Range;
 
+use unspool::GeneratedCode;
 use unspool_elf::{Backing, Identity};
 
 use super::Session;
+use crate::DetachedSample;
 use crate::wire::sideband::Task;
 
 impl Session {
+    /// Adds a piece of generated code that no file describes to a detached sample, and to its process for
+    /// the samples to come. It replaces the pieces that it overlaps.
+    pub fn add_code(&mut self, sample: &mut DetachedSample, code: GeneratedCode) {
+        let (pid, tid) = (sample.stack.fields.pid, sample.stack.fields.tid);
+        sample.image.add_code(pid.cast_unsigned(), code.clone());
+        self.tasks.edit(Task { pid, tid }, |process| {
+            process.image.add_code(pid.cast_unsigned(), code);
+        });
+    }
+
     /// Starts to follow a jitdump file that a task has mapped.
     pub(super) fn follow_dump(&mut self, task: Task, identity: Identity) {
         let (jits, files) = (&mut self.jits, &self.files);

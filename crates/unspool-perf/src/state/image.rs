@@ -34,6 +34,8 @@ pub struct Image {
     arch: Option<Arch>,
     arch_changes: u8,
     edition: usize,
+    /// What stands for the mapping of a piece that lies in none, as an interpreted Java method's does.
+    unmapped_code: Option<Arc<Content>>,
 }
 
 type Placed = (Range<u64>, Arc<Content>);
@@ -115,6 +117,10 @@ impl Image {
     /// Adds a piece of generated code, unless it lies in a binary, which knows better: V8 reports its
     /// built-in functions too.
     pub fn add_code(&mut self, pid: u32, code: GeneratedCode) {
+        if self.unmapped_code.is_none() {
+            let name = format!("/tmp/perf-{pid}.map").into_bytes().into();
+            self.unmapped_code = Some(Arc::new(Content::Generated { pid, name }));
+        }
         if self.claim(pid, code.range().start) {
             self.space.add_code(code);
         }
@@ -253,7 +259,11 @@ impl<'a> Locator<'a> {
             .as_ref()
             .is_some_and(|(range, _)| range.contains(&address))
         {
-            self.last = self.image.content(address);
+            let image = self.image;
+            self.last = image.content(address).or_else(|| {
+                let content = image.unmapped_code.as_deref()?;
+                Some((image.space.code_at(address)?.range(), content))
+            });
         }
         match self.last {
             Some((_, Content::Binary { binary, bias })) => Location {
