@@ -31,7 +31,8 @@ fn sleeps_of(tid: u32) -> Option<String> {
 
 impl Sleeper {
     /// Copies those of a process's threads that sleep. It takes the right to trace the process.
-    pub fn copy_all(pid: u32, tids: &[u32]) -> io::Result<Vec<Self>> {
+    /// Thousands take a second, so `meanwhile` is called after each.
+    pub fn copy_all(pid: u32, tids: &[u32], mut meanwhile: impl FnMut()) -> io::Result<Vec<Self>> {
         let maps = Maps::read(pid, tids)?;
         // Yama lets a process's mappings be read, and not this.
         std::fs::read(format!("/proc/{}/syscall", maps.tid))?;
@@ -44,7 +45,11 @@ impl Sleeper {
                 maps: maps.clone(),
             })
         };
-        Ok(tids.iter().filter_map(copy).collect())
+        Ok(tids
+            .iter()
+            .filter_map(copy)
+            .inspect(|_| meanwhile())
+            .collect())
     }
 
     pub fn pc(&self) -> u64 {

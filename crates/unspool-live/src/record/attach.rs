@@ -54,6 +54,7 @@ pub fn attach(
         let count = known.len();
         for (pid, tid) in listed.into_iter().filter(|&(_, tid)| known.insert(tid)) {
             setup.jvms.attach(pid, tid);
+            setup.drain_if_due();
             match setup.follow(tid) {
                 Ok(()) => threads.entry(pid).or_default().push(tid),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}

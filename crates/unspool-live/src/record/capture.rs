@@ -43,6 +43,13 @@ const IDLE_ROUND: Duration = Duration::from_millis(100);
 /// Of records that wait to be unwound. Past it the rings fill up, and the kernel counts what is lost.
 const MAX_QUEUE_BYTES: usize = 256 << 20;
 
+/// Keeps the rings from overflowing while a large process is being attached to.
+fn drain_if_due(batch: &mut Batch, rings: &[Ring]) {
+    if batch.drained.elapsed() > ROUND && batch.size() < MAX_QUEUE_BYTES {
+        batch.drain(rings);
+    }
+}
+
 /// The kernel's side of a recording, before it is known what it will record.
 pub(super) struct Setup {
     cpus: Vec<u32>,
@@ -87,6 +94,10 @@ impl Setup {
     pub fn drain(&mut self) -> impl Iterator<Item = &[u8]> {
         self.batch.drain(&self.rings);
         self.batch.records()
+    }
+
+    pub fn drain_if_due(&mut self) {
+        drain_if_due(&mut self.batch, &self.rings);
     }
 
     pub fn into_capture(self, options: &Recorder) -> Result<Capture, Error> {
@@ -244,15 +255,17 @@ impl Capture {
         for (&pid, threads) in &attached.threads {
             self.pipeline.files.roots.note(pid);
             self.add_made_up(processes.describe(pid, threads));
-            match off_cpu.then(|| Sleeper::copy_all(pid, threads)) {
+            let drain = || drain_if_due(&mut self.reader.batch, &self.reader.rings);
+            match off_cpu.then(|| Sleeper::copy_all(pid, threads, drain)) {
                 Some(Ok(copies)) => sleepers.extend(copies),
                 Some(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                     forbidden += 1
                 }
                 _ => {}
             }
-            self.reader.batch.drain(&self.reader.rings);
+            drain_if_due(&mut self.reader.batch, &self.reader.rings);
         }
+        self.reader.batch.drain(&self.reader.rings);
         // A thread that has switched since it got its events has records of its own.
         let switches = self
             .reader

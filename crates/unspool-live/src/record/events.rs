@@ -83,8 +83,11 @@ impl Events {
         let mut lacks_cycles = false;
         for name in options.event.as_deref().unwrap_or("cycles").split(',') {
             // As perf does where there are no counters. A period of cycles would mean nothing to a clock.
-            let clock = name.strip_prefix("cycles").map(|modifiers| format!("cpu-clock{modifiers}"));
-            let may_fall_back = options.event.is_none() || matches!(options.rate, Rate::Frequency(_));
+            let clock = name
+                .strip_prefix("cycles")
+                .map(|modifiers| format!("cpu-clock{modifiers}"));
+            let may_fall_back =
+                options.event.is_none() || matches!(options.rate, Rate::Frequency(_));
             match (add_sampled(name), clock.filter(|_| may_fall_back)) {
                 (Err(_), Some(clock)) if Attr::parse(name).is_ok() => {
                     add_sampled(&clock)?;
@@ -187,7 +190,9 @@ impl Events {
             _ => None,
         };
         let clock = "sampled cpu-clock, as this machine has no counter of cycles";
-        rate.into_iter().chain(self.lacks_cycles.then(|| clock.to_owned())).collect()
+        rate.into_iter()
+            .chain(self.lacks_cycles.then(|| clock.to_owned()))
+            .collect()
     }
 
     pub fn disable(&self) {
