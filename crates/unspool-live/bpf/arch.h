@@ -22,6 +22,8 @@ enum {
     GO_TLS_OFFSET = -8,
     // In a `ucontext_t`, from `uc_stack` to the interrupted sp.
     UC_STACK_TO_SP = 144,
+    // The words of `bpf_user_pt_regs_t`.
+    CONTEXT_REGISTERS = 21,
 };
 
 static __always_inline void read_registers(struct task_struct *task, struct registers *registers) {
@@ -42,6 +44,7 @@ enum {
     RED_ZONE = 0,
     GO_TLS_OFFSET = 16,
     UC_STACK_TO_SP = 416,
+    CONTEXT_REGISTERS = 34,
     PSR_MODE32_BIT = 0x10,
 };
 
@@ -61,3 +64,9 @@ static __always_inline bool is_after_breakpoint(u64 pc) {
 }
 
 #endif
+
+// The kernel's `struct bpf_perf_event_data`, whose header is only for the host's architecture.
+struct context {
+    u64 registers[CONTEXT_REGISTERS];
+    u64 sample_period;
+};

@@ -42,8 +42,7 @@ static __always_inline void plan(struct sample *sample) {
 
 // Returns 1 to let the kernel write the sample, which then has a record in the ring, or 0 to drop it.
 SEC("perf_event")
-int unspool(void *context) {
-    (void)context;
+int unspool(struct context *context) {
     u32 first = 0;
     struct sample sample = {
         .task = bpf_get_current_task_btf(),
@@ -66,7 +65,7 @@ int unspool(void *context) {
     header->vector_granules = sample.registers.vector_granules;
 
     cpu->size = 0;
-    cpu->room = room_for_long_copy(&sample);
+    cpu->room = room_for_long_copy(&sample, context->sample_period);
     if (has_stack(sample.task))
         plan(&sample);
     else

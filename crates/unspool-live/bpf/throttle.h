@@ -15,6 +15,9 @@ enum {
     MAX_DEBT = 8000000,
     // What a thread is taken to have run before its first sample, at most.
     FIRST_RUN = 1000000,
+    // What each sample earns of an event that is sampled every time, as switches are for `--off-cpu`. Their cost is
+    // bound to no share of the time, and any one of them may stand for a long sleep.
+    PER_OCCURRENCE = 16000,
     // The most that a chunk is taken to cost. A copy that took longer has lost its CPU to a hypervisor meanwhile.
     MAX_CHUNK_TIME = 4000,
     // The most that long copies take of one record, which leaves chunks for all that is planned after them.
@@ -22,11 +25,12 @@ enum {
 };
 
 // Pays off debts with the time that the thread has run, and gives the bytes that a long copy may have.
-static __always_inline u64 room_for_long_copy(struct sample *sample) {
+static __always_inline u64 room_for_long_copy(struct sample *sample, u64 period) {
     struct thread *thread = sample->thread;
     struct cpu *cpu = sample->cpu;
     u64 runtime = sample->task->se.sum_exec_runtime;
     u64 earned = (thread->runtime != 0 ? runtime - thread->runtime : min(runtime, FIRST_RUN)) / TIME_SHARE;
+    if (period == 1) earned += PER_OCCURRENCE;
     thread->runtime = runtime;
     thread->debt -= min(thread->debt, earned);
     cpu->debt -= min(cpu->debt, earned);
