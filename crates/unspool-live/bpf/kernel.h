@@ -70,6 +70,7 @@ struct sched_entity {
 struct task_struct {
     struct sched_entity se;
     struct mm_struct *mm;
+    u64 nvcsw, nivcsw;
     u64 sas_ss_sp, sas_ss_size;
     struct uprobe_task *utask;
     struct thread_struct thread;

@@ -101,6 +101,8 @@ struct gap {
 struct shared {
     // Samples that were dropped because the ring was full.
     u64 lost;
+    // How often the threads have left their CPUs, between their first samples and their last.
+    u64 switches;
     // The bytes to copy of a stack whose end is not known.
     u64 guess;
     // Whether any granule is marked.
@@ -115,4 +117,4 @@ struct shared {
 
 _Static_assert(sizeof(struct header) == 2128, "layout.rs must change too");
 _Static_assert(sizeof(struct excerpt) == 208, "layout.rs must change too");
-_Static_assert(sizeof(struct shared) == 392864, "layout.rs must change too");
+_Static_assert(sizeof(struct shared) == 392872, "layout.rs must change too");

@@ -21,6 +21,13 @@ static __always_inline struct thread *current_thread(void) {
     return thread;
 }
 
+// The recorder needs this to tell how many samples there should have been.
+static __always_inline void count_switches(struct sample *sample) {
+    u64 before = sample->thread->switches, now = sample->task->nvcsw + sample->task->nivcsw;
+    if (before != 0 && now > before) __sync_fetch_and_add(&sample->shared->switches, now - before);
+    sample->thread->switches = now;
+}
+
 // `exit` takes a thread's memory away. `execve` swaps in the new program's, and sets `end_code` just before it gives
 // the thread new registers.
 static __always_inline bool has_stack(struct task_struct *task) {
@@ -64,6 +71,7 @@ int unspool(struct context *context) {
     header->pc = sample.registers.pc;
     header->vector_granules = sample.registers.vector_granules;
 
+    count_switches(&sample);
     cpu->size = 0;
     cpu->room = room_for_long_copy(&sample, context->sample_period);
     if (has_stack(sample.task))

@@ -20,6 +20,8 @@ struct thread {
     u64 mapping_start, mapping_end;
     // Its CPU time at its last sample, and the time of long copies that it has not yet earned. See throttle.h.
     u64 runtime, debt;
+    // How often it had left its CPU at its last sample.
+    u64 switches;
     // Go's `g0` for this thread, once it has been found.
     u64 g0;
 };

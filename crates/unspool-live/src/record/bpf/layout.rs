@@ -75,6 +75,7 @@ pub struct Gap {
 #[repr(C)]
 pub struct Shared {
     pub lost: AtomicU64,
+    pub switches: AtomicU64,
     pub guess: AtomicU64,
     pub has_generated_code: AtomicU64,
     pub has_long_copy: AtomicU64,
@@ -84,5 +85,5 @@ pub struct Shared {
 
 // `layout.h` asserts the same sizes.
 const _: () = assert!(
-    size_of::<Header>() == 2128 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_864
+    size_of::<Header>() == 2128 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_872
 );
