@@ -158,6 +158,9 @@ fn samples_that_the_kernel_drops_in_a_map_operation_are_counted_as_lost() {
     let all = stacks.len() + lost.unwrap().parse::<usize>().unwrap();
     // The program runs for a seventh of a second.
     assert!(all > 3999 / 7 * 9 / 10, "{said}");
+    // A clock also counts some time at each switch that it does not sample.
+    let (said, _) = record(&folder, "-F 3999 ./program doze");
+    assert!(!said.contains("lost"), "{said}");
 }
 
 #[test]

@@ -155,6 +155,8 @@ FUNCTION void look_up(void) {
     if (syscall(SYS_bpf, BPF_MAP_LOOKUP_ELEM, &element, sizeof element)) exit(1);
 }
 
+FUNCTION void doze(void) { usleep(1); }
+
 // Freeing many small pages keeps `execve` busy after it has swapped in the new program's memory.
 FUNCTION void replace(void) {
     char *pages = mmap(NULL, 200 * MEGABYTE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -176,6 +178,7 @@ int main(int count, char **given) {
     if (!strcmp(name, "split")) start_thread(split);
     if (!strcmp(name, "overflow")) start_thread(overflow);
     if (!strcmp(name, "exec")) replace();
+    if (!strcmp(name, "doze")) repeat(doze);
     if (!strcmp(name, "map")) repeat(look_up);
     if (!strcmp(name, "return_probe")) {
         probe(recursive, 1);

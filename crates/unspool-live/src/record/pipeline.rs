@@ -177,10 +177,12 @@ impl Pipeline {
             .map_or(0, |copier| copier.control.lost());
         let mut summary = self.summary;
         summary.lost = events.lost().max(self.session.stats().lost_records()) + dropped;
-        if let (Some(_), Some(count), 0) =
+        if let (Some(copier), Some(count), 0) =
             (&self.copier, events.count_in_kernel_too(), self.throttles)
         {
-            summary.skipped = self.tally.skipped(count, cpus as u64, summary.lost);
+            summary.skipped =
+                self.tally
+                    .skipped(count, cpus as u64, copier.control.switches(), summary.lost);
             summary.lost += summary.skipped;
         }
         summary.warnings.extend((summary.skipped != 0).then(|| {

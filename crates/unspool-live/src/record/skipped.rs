@@ -12,6 +12,9 @@ use super::records::{self, kind};
 /// Timers also miss a tick now and then, as when a hypervisor takes the CPU. So fewer than these are not reported.
 const LEAST: u64 = 25;
 const LEAST_PERCENT: u64 = 5;
+/// At a switch a clock event stops its timer and then its count. That takes 20 µs in some virtual machines, and no
+/// sample stands for the time between.
+const PER_SWITCH: u64 = 50_000;
 
 /// What has been seen of one event.
 pub struct Tally {
@@ -44,13 +47,15 @@ impl Tally {
     }
 
     /// About how many samples were skipped of an event that came to `count`, apart from those known to be `lost`.
-    pub fn skipped(&self, count: u64, cpus: u64, lost: u64) -> u64 {
-        let Some(due) = count.checked_div(self.periods / self.samples.max(1)) else {
+    pub fn skipped(&self, count: u64, cpus: u64, switches: u64, lost: u64) -> u64 {
+        let period = self.periods / self.samples.max(1);
+        let Some(due) = count.checked_div(period) else {
             return 0;
         };
         // Each thread ends with part of a period on each CPU that it has used.
         let skipped = due.saturating_sub(self.samples + lost + self.threads * cpus);
-        match skipped >= LEAST.max(due / 100 * LEAST_PERCENT) {
+        let unsampled = switches.saturating_mul(PER_SWITCH) / period;
+        match skipped.saturating_sub(unsampled) >= LEAST.max(due / 100 * LEAST_PERCENT) {
             true => skipped,
             false => 0,
         }
@@ -63,19 +68,20 @@ mod tests {
 
     #[test]
     fn only_a_shortfall_that_nothing_else_explains_counts() {
-        let skipped = |threads, count, lost| {
+        let skipped = |threads, count, switches, lost| {
             let tally = Tally {
                 samples: 1000,
                 periods: 10_000,
                 threads,
                 ..Tally::new(&[])
             };
-            tally.skipped(count, 2, lost)
+            tally.skipped(count, 2, switches, lost)
         };
-        assert_eq!(skipped(1, 15_000, 0), 498);
-        assert_eq!(skipped(1, 15_000, 400), 98);
-        assert_eq!(skipped(300, 15_000, 0), 0);
-        assert_eq!(skipped(1, 10_400, 0), 0);
-        assert_eq!(Tally::new(&[]).skipped(15_000, 2, 0), 0);
+        assert_eq!(skipped(1, 15_000, 0, 0), 498);
+        assert_eq!(skipped(1, 15_000, 0, 400), 98);
+        assert_eq!(skipped(1, 15_000, 1, 0), 0);
+        assert_eq!(skipped(300, 15_000, 0, 0), 0);
+        assert_eq!(skipped(1, 10_400, 0, 0), 0);
+        assert_eq!(Tally::new(&[]).skipped(15_000, 2, 0, 0), 0);
     }
 }

@@ -52,6 +52,11 @@ impl Control {
         self.shared().lost.load(Relaxed)
     }
 
+    /// About how often the sampled threads have left their CPUs.
+    pub fn switches(&self) -> u64 {
+        self.shared().switches.load(Relaxed)
+    }
+
     /// Whether there has been a copy of over 256 KiB since the last call. The ring holds few of those.
     pub fn take_long_copy(&self) -> bool {
         self.shared().has_long_copy.swap(0, Relaxed) != 0
