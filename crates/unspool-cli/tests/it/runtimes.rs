@@ -132,3 +132,104 @@ fn a_go_core_goes_on_from_the_system_stack() {
         assert_eq!(in_go(stack), in_go(oracle));
     }
 }
+
+/// `java`, such that each of the test program's methods has a frame of its own.
+const JAVA: &str = "java -XX:CompileCommand=quiet '-XX:CompileCommand=dontinline,Known*::*'";
+
+fn with_java_program() -> Folder {
+    let folder = Folder::new();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/Known.java");
+    folder.ok(&format!(
+        "rm perf.data; javac -J-XX:TieredStopAtLevel=1 -d . '{source}'"
+    ));
+    folder
+}
+
+/// The first line of each stack, and the methods of `Known.java` in it, from the innermost.
+fn java_stacks(text: &str) -> Vec<(&str, Vec<&str>)> {
+    fn method(line: &str) -> Option<&str> {
+        let name = line.split_once('(')?.0.rsplit(' ').next()?;
+        name.starts_with("Known").then_some(name)
+    }
+    let stacks = text.split_terminator("\n\n").filter_map(|stack| {
+        let (head, frames) = stack.split_once('\n')?;
+        Some((head, frames.lines().filter_map(method).collect()))
+    });
+    stacks.collect()
+}
+
+/// Checks that each method's caller is the one that its name tells, and that nearly all stacks reach `main`.
+#[track_caller]
+fn assert_java_chains(folder: &Folder) {
+    let text = folder.ok("unspool script -F tid,ip,sym,end");
+    let (mut all, mut whole) = (0, 0);
+    for (head, methods) in java_stacks(&text) {
+        let names: Vec<_> = methods
+            .iter()
+            .filter_map(|it| it.rsplit('.').next())
+            .collect();
+        if !names.first().is_some_and(|name| name.starts_with("m_")) {
+            continue;
+        }
+        let chain = std::iter::successors(Some(names[0]), |name| Some(name.rsplit_once('_')?.0));
+        let mut chain: Vec<_> = chain.collect();
+        chain.push("main");
+        assert!(chain.starts_with(&names), "{names:?}");
+        all += 1;
+        whole += usize::from(names == chain && head.contains("root"));
+    }
+    assert!(all >= 30 && whole * 100 >= all * 95, "{whole} of {all}");
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs a JDK, and root"]
+fn a_jvm_with_no_flags_for_profiling_has_whole_stacks_and_names() {
+    let folder = with_java_program();
+    // It would end at the signal of HotSpot's attach protocol, and has a pid namespace of its own.
+    let text = folder.ok(&format!(
+        "set -e; mkfifo output
+        unshare --pid --fork --mount-proc --kill-child {JAVA} -Xrs -XX:+DisableAttachMechanism \
+            -XX:-UsePerfData Known 60000 >output & box=$!
+        trap 'kill -KILL $box' EXIT
+        read -r ready <output; pid=$(cat /proc/$box/task/$box/children)
+        unspool record -F 4000 -p $pid --duration 1; unspool stack $pid -F sym"
+    ));
+    let stacks = java_stacks(&text);
+    let (head, methods) =
+        (stacks.iter().find(|(head, _)| head.starts_with("sleeper "))).expect(&text);
+    assert!(
+        head.ends_with("end: root") && methods[0] == "Known.nap",
+        "{text}"
+    );
+    assert_java_chains(&folder);
+
+    for flags in ["-Xint", "-XX:TieredStopAtLevel=3"] {
+        folder.ok(&format!(
+            "unspool record --no-bpf -F 2000 -- {JAVA} {flags} Known 600"
+        ));
+        assert_java_chains(&folder);
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs a JDK, and root"]
+fn java_code_that_is_replaced_never_gets_the_name_of_other_code() {
+    let folder = with_java_program();
+    folder.ok(&format!(
+        "unspool record -F 4000 -- {JAVA} -Xbatch -Xmx16m -XX:+UseSerialGC Known 2000 replace"
+    ));
+    let text = folder.ok("unspool script -F comm,ip,sym");
+    let mut classes = std::collections::BTreeSet::new();
+    for (thread, methods) in java_stacks(&text) {
+        let copies = methods
+            .iter()
+            .filter_map(|it| it.strip_prefix("Known$")?.split_once('.'));
+        for (class, _) in copies.filter(|(class, _)| class.starts_with("Copy")) {
+            assert_eq!(class, thread.trim());
+            classes.insert(class);
+        }
+    }
+    assert!(classes.len() >= 3, "{classes:?}");
+}

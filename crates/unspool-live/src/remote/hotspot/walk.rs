@@ -307,6 +307,16 @@ impl Walk<'_> {
                 }
             }
         };
+        // A thread that was read as it slept has no rbp until some function has saved it.
+        let exit = match exit {
+            Exit::ByFramePointer if is_return && self.registers.get(RBP).is_none() => {
+                Exit::AboveSp {
+                    offset: shape.frame_size,
+                    is_rbp_saved: true,
+                }
+            }
+            exit => exit,
+        };
         let caller = self.caller_by(exit)?;
         // The jumps to other methods are called by their own. The exception handler looks like one of them.
         if pc >= shape.stubs && !is_return && !shape.code.contains(&caller.pc()) {
