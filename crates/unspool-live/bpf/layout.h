@@ -61,6 +61,8 @@ struct header {
     u64 end_time;
     u64 sp;
     u64 pc;
+    // How many samples this one stands for. See throttle.h.
+    u64 weight;
     // If a uprobe is running a copy of an instruction, where the copy and the original are. Otherwise 0.
     u64 copied_instruction;
     u64 probed_instruction;
@@ -101,6 +103,8 @@ struct gap {
 struct shared {
     // Samples that were dropped because the ring was full.
     u64 lost;
+    // Samples of deep stacks for which others stand.
+    u64 left_out;
     // How often the threads have left their CPUs, between their first samples and their last.
     u64 switches;
     // The bytes to copy of a stack whose end is not known.
@@ -115,6 +119,6 @@ struct shared {
     u32 granules[GRANULES];
 };
 
-_Static_assert(sizeof(struct header) == 2128, "layout.rs must change too");
+_Static_assert(sizeof(struct header) == 2136, "layout.rs must change too");
 _Static_assert(sizeof(struct excerpt) == 208, "layout.rs must change too");
-_Static_assert(sizeof(struct shared) == 392872, "layout.rs must change too");
+_Static_assert(sizeof(struct shared) == 392880, "layout.rs must change too");

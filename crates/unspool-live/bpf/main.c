@@ -35,16 +35,24 @@ static __always_inline bool has_stack(struct task_struct *task) {
     return memory && memory->end_code != 0;
 }
 
-static __always_inline void plan(struct sample *sample) {
+// Returns false if the sample is to be left out.
+static __always_inline bool plan(struct sample *sample) {
     u64 sp = sample->registers.sp;
     struct go go = {0};
     find_go(sample, &go);
     u64 signal_end = signal_stack_end(sample->task, sp);
     u64 end = signal_end ?: go_stack_end(&go, sp) ?: stack_end(sample, sp);
+    // Planning a deep stack takes time too, so the choice comes first.
+    bool may_be_deep = end - sp > SHORT_COPY || go.g != 0 || signal_end != 0;
+    if (may_be_deep) sample->cpu->header.weight = weigh_deep_sample(sample, end - sp);
+    if (sample->cpu->header.weight == 0) return false;
+
     plan_stack(sample, sp - RED_ZONE, end);
     if (go.g != 0) plan_go(sample, &go);
     if (signal_end != 0) plan_interrupted_stack(sample, signal_end);
     note_uprobes(sample);
+    if (may_be_deep && !(sample->cpu->header.flags & THROTTLED)) sample->thread->deep_size = sample->cpu->size;
+    return true;
 }
 
 // Returns 1 to let the kernel write the sample, which then has a record in the ring, or 0 to drop it.
@@ -56,6 +64,7 @@ int unspool(struct context *context) {
         .thread = current_thread(),
         .cpu = bpf_map_lookup_elem(&cpus, &first),
         .shared = bpf_map_lookup_elem(&shared, &first),
+        .is_occurrence = context->sample_period == 1,
     };
     // aya goes on without relocating if it cannot parse the kernel's BTF. The verifier refuses this call.
     if (bpf_core_field_exists(sample.task->not_relocated)) bpf_ringbuf_query(NULL, 0);
@@ -67,17 +76,20 @@ int unspool(struct context *context) {
     header->start_time = bpf_ktime_get_ns();
     header->cpu = bpf_get_smp_processor_id();
     read_registers(sample.task, &sample.registers);
+    header->weight = 1;
     header->sp = sample.registers.sp;
     header->pc = sample.registers.pc;
     header->vector_granules = sample.registers.vector_granules;
 
     count_switches(&sample);
     cpu->size = 0;
-    cpu->room = room_for_long_copy(&sample, context->sample_period);
-    if (has_stack(sample.task))
-        plan(&sample);
-    else
+    cpu->room = room_for_long_copy(&sample);
+    if (!has_stack(sample.task)) {
         header->flags |= NO_STACK;
+    } else if (!plan(&sample)) {
+        __sync_fetch_and_add(&sample.shared->left_out, 1);
+        return 0;
+    }
 
     if (!write_record(&sample)) {
         __sync_fetch_and_add(&sample.shared->lost, 1);

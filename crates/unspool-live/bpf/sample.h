@@ -20,6 +20,10 @@ struct thread {
     u64 mapping_start, mapping_end;
     // Its CPU time at its last sample, and the time of long copies that it has not yet earned. See throttle.h.
     u64 runtime, debt;
+    // The size of its last copy of a stack that could have been deep.
+    u64 deep_size;
+    // Of its next `remaining` such samples, the one at which that count comes to `chosen` is taken, with this weight.
+    u64 remaining, chosen, weight;
     // How often it had left its CPU at its last sample.
     u64 switches;
     // Go's `g0` for this thread, once it has been found.
@@ -55,6 +59,8 @@ struct sample {
     struct thread *thread;
     struct cpu *cpu;
     struct shared *shared;
+    // Whether its event is sampled every time that it occurs.
+    bool is_occurrence;
 };
 
 // The recorder sets its size.

@@ -96,7 +96,7 @@ pub fn assert_chain(folder: &Folder, chain: &str, ends: &[&str], percent: usize)
 fn stacks_are_whole_past_megabyte_frames_and_untouched_pages() {
     let folder = with_program("known", "");
     for (case, outer) in [("large", "main"), ("fork", "main"), ("thread", "thread")] {
-        let line = record(&folder, &format!("-F 499 -- {PACED} ./known {case} 0.06"));
+        let line = record(&folder, &format!("-F 499 -- {PACED} ./known {case} 0.2"));
         assert!(
             line.ends_with("with whole stacks. Next: unspool flame -o flame.svg"),
             "{line}"
@@ -104,7 +104,7 @@ fn stacks_are_whole_past_megabyte_frames_and_untouched_pages() {
         assert_chain(&folder, &format!("{LARGE} {outer}"), &["root"], 80);
     }
     // The end of a stack in the heap is not known, so the copy grows until it is enough.
-    record(&folder, &format!("-F 499 {PACED} ./known fiber 0.1"));
+    record(&folder, &format!("-F 499 {PACED} ./known fiber 0.3"));
     assert_chain(
         &folder,
         &format!("{LARGE} fiber"),
@@ -117,21 +117,21 @@ fn stacks_are_whole_past_megabyte_frames_and_untouched_pages() {
 #[ignore = "needs root, for BPF"]
 fn a_stack_past_a_limit_says_so() {
     let folder = with_program("known", "");
-    record(&folder, "./known deep 0.03");
+    record(&folder, &format!("-F 199 {PACED} ./known deep 0.15"));
     assert_chain(
         &folder,
         &format!("spin work{} main", " recurse".repeat(5000)),
         &["root"],
         80,
     );
-    record(&folder, "./known deeper 0.03");
+    record(&folder, &format!("-F 199 {PACED} ./known deeper 0.15"));
     assert_chain(
         &folder,
         &format!("spin work{}", " recurse".repeat(7934)),
         &["depth_limit"],
         80,
     );
-    record(&folder, "./known oversized");
+    record(&folder, &format!("{PACED} ./known oversized 0.4"));
     assert_chain(&folder, "spin work oversized", &["snapshot_exhausted"], 100);
 }
 
@@ -393,7 +393,7 @@ fn samples_that_are_lost_while_it_is_stopped_are_counted() {
     let folder = with_program("known", "");
     for option in ["", "--no-bpf"] {
         let stalls = format!(
-            "{PACED} ./known large 0.01; kill -STOP $PPID; ./known large 0.2; kill -CONT $PPID"
+            "{PACED} ./known wide 0.01; kill -STOP $PPID; ./known wide 0.5; kill -CONT $PPID"
         );
         let line = record(&folder, &format!("{option} -F 9999 sh -c '{stalls}'"));
         let lost = line
@@ -402,7 +402,7 @@ fn samples_that_are_lost_while_it_is_stopped_are_counted() {
             .expect(&line)
             .0;
         assert!(folder.shell("unspool script").err.contains(lost), "{line}");
-        assert_chain(&folder, &format!("{LARGE} main"), &[], 0);
+        assert_chain(&folder, "spin work wide main", &["root"], 100);
     }
 }
 

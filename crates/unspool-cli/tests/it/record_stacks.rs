@@ -77,15 +77,23 @@ fn large_buffers_and_tls_are_passed_over() {
 
 #[test]
 #[ignore = "needs root, for BPF"]
-fn a_stack_that_takes_too_long_to_copy_is_cut_with_a_warning() {
+fn a_stack_that_takes_long_to_copy_is_sampled_less_often_and_keeps_its_weight() {
     let folder = with_program("");
-    let (said, stacks) = record_paced(&folder, "dense");
-    let callers = format!("work{} main", " recurse".repeat(7000));
-    assert_callers(&stacks, "spin", &callers, 1);
-    assert!(
-        said.contains("cut short so as not to slow the program"),
-        "{said}"
-    );
+    let command = "-e cpu-clock -c 100000 env PACE=perf.data ./program dense";
+    let (said, mut stacks) = record(&folder, command);
+    assert!(said.contains("sampled less often"), "{said}");
+    stacks.retain(|stack| stack.chain != "spin work main");
+    let callers = format!("work{} main", " recurse".repeat(2000));
+    assert_callers(&stacks, "spin", &callers, 90);
+    // The program spends as long at that depth as it then does at the top.
+    let folded = folder.ok("unspool fold");
+    let time_in = |callers| -> f64 {
+        let lines = folded.lines().filter(|line| line.contains(callers));
+        let periods = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        periods.sum()
+    };
+    let ratio = time_in(";recurse;work") / time_in(";main;work");
+    assert!((0.5..2.0).contains(&ratio), "{ratio}");
 }
 
 #[test]

@@ -49,6 +49,14 @@ FUNCTION void touched(void) {
     array[1] = array[0];
 }
 
+// Nearly as much as is copied at every sample.
+FUNCTION void wide(void) {
+    volatile char array[50000];
+    for (size_t at = 0; at < sizeof array; at += 512) array[at] = 1;
+    work();
+    array[1] = array[0];
+}
+
 FUNCTION void *thread(void *unused) {
     touched();
     return unused;
@@ -107,6 +115,7 @@ int main(int count, char **arguments) {
 
     if (!strcmp(name, "plain")) work();
     if (!strcmp(name, "large")) touched();
+    if (!strcmp(name, "wide")) wide();
     if (!strcmp(name, "deep")) recurse(5000);
     if (!strcmp(name, "deeper")) recurse(9000);
     if (!strcmp(name, "paged_out")) padded();

@@ -173,7 +173,10 @@ int main(int count, char **given) {
         pthread_create(&id, NULL, beside_table, NULL);
         pthread_join(id, NULL);
     }
-    if (!strcmp(name, "dense")) recurse(7000);
+    if (!strcmp(name, "dense")) {
+        recurse(2000);
+        work();
+    }
     if (!strcmp(name, "dispatch")) dispatch();
     if (!strcmp(name, "split")) start_thread(split);
     if (!strcmp(name, "overflow")) start_thread(overflow);

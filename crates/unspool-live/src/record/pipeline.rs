@@ -46,6 +46,12 @@ pub struct Pipeline {
     pub now: Instant,
 }
 
+fn detach(session: &mut Session, record: &[u8]) -> Option<DetachedSample> {
+    let mut detached = None;
+    let _ = session.feed_detached(record, |sample| detached = Some(sample));
+    detached
+}
+
 impl Pipeline {
     pub fn add_batch(&mut self, batch: &Batch, each: Each<'_>) -> Result<(), Error> {
         self.now = batch.drained;
@@ -91,16 +97,8 @@ impl Pipeline {
         }
     }
 
-    fn detach(&mut self, record: &[u8]) -> Option<DetachedSample> {
-        let mut detached = None;
-        let _ = self
-            .session
-            .feed_detached(record, |sample| detached = Some(sample));
-        detached
-    }
-
     fn add_sample(&mut self, record: &[u8], each: Each<'_>) {
-        let Some(mut sample) = self.detach(record) else {
+        let Some(mut sample) = detach(&mut self.session, record) else {
             return;
         };
         let (mut copy, mut control) = (None, None);
@@ -110,6 +108,10 @@ impl Pipeline {
                 copier.copies.take(cpu, time, registers),
                 Some(&*copier.control),
             );
+        }
+        if let Some(weight @ 2..) = copy.map(|copy| copy.weight()) {
+            let record = records::with_weight(record, weight);
+            sample = detach(&mut self.session, &record).unwrap_or(sample);
         }
         self.walker.complete(&mut sample, copy, control, self.now);
         self.deliver(&mut sample, each);
@@ -129,7 +131,7 @@ impl Pipeline {
         for sleeper in sleepers {
             let [record, switch] =
                 synthesize::sleep(sleeper.pid, sleeper.tid, time, sleeper.pc(), switches);
-            if let Some(mut sample) = self.detach(&record) {
+            if let Some(mut sample) = detach(&mut self.session, &record) {
                 let (space, binaries) = (sample.address_space(), self.session.binaries());
                 let jvm = self
                     .walker
@@ -171,20 +173,23 @@ impl Pipeline {
     }
 
     pub fn finish(self, events: &Events, cpus: usize) -> Result<Summary, Error> {
-        let dropped = self
-            .copier
-            .as_ref()
-            .map_or(0, |copier| copier.control.lost());
+        let [dropped, left_out, switches] = (self.copier.as_ref().map(|it| &it.control))
+            .map_or([0; 3], |it| [it.lost(), it.left_out(), it.switches()]);
         let mut summary = self.summary;
         summary.lost = events.lost().max(self.session.stats().lost_records()) + dropped;
-        if let (Some(copier), Some(count), 0) =
+        if let (Some(_), Some(count), 0) =
             (&self.copier, events.count_in_kernel_too(), self.throttles)
         {
-            summary.skipped =
-                self.tally
-                    .skipped(count, cpus as u64, copier.control.switches(), summary.lost);
+            let explained = summary.lost + left_out;
+            summary.skipped = self.tally.skipped(count, cpus as u64, switches, explained);
             summary.lost += summary.skipped;
         }
+        summary.warnings.extend((left_out > 500 + summary.samples / 4).then(|| {
+            format!(
+                "deep stacks were sampled less often so as not to slow the program. Their periods make \
+                 up for the {left_out} samples that were not taken"
+            )
+        }));
         summary.warnings.extend((summary.skipped != 0).then(|| {
             format!(
                 "the kernel dropped about {} of the samples, as it runs no BPF program of ours during a map \

@@ -37,6 +37,11 @@ impl<'a> StackCopy<'a> {
         self.has(THROTTLED)
     }
 
+    /// How many samples it stands for. A deep stack is sampled less often, to save the thread's time.
+    pub fn weight(&self) -> u64 {
+        self.header.weight
+    }
+
     pub fn has_holes(&self) -> bool {
         self.has(HAS_HOLES)
     }

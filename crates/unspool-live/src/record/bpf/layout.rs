@@ -41,6 +41,7 @@ pub struct Header {
     pub end_time: u64,
     pub sp: u64,
     pub pc: u64,
+    pub weight: u64,
     pub copied_instruction: u64,
     pub probed_instruction: u64,
     pub return_trampoline: u64,
@@ -75,6 +76,7 @@ pub struct Gap {
 #[repr(C)]
 pub struct Shared {
     pub lost: AtomicU64,
+    pub left_out: AtomicU64,
     pub switches: AtomicU64,
     pub guess: AtomicU64,
     pub has_generated_code: AtomicU64,
@@ -85,5 +87,5 @@ pub struct Shared {
 
 // `layout.h` asserts the same sizes.
 const _: () = assert!(
-    size_of::<Header>() == 2128 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_872
+    size_of::<Header>() == 2136 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_880
 );

@@ -52,6 +52,11 @@ impl Control {
         self.shared().lost.load(Relaxed)
     }
 
+    /// The samples of deep stacks that were not taken, and for which [others stand](StackCopy::weight).
+    pub fn left_out(&self) -> u64 {
+        self.shared().left_out.load(Relaxed)
+    }
+
     /// About how often the sampled threads have left their CPUs.
     pub fn switches(&self) -> u64 {
         self.shared().switches.load(Relaxed)

@@ -117,8 +117,7 @@ impl Walker {
     pub fn warning(&self, stacks: u64) -> Option<String> {
         (self.throttled > 20 + stacks / 20).then(|| {
             format!(
-                "{} deep stacks were cut short so as not to slow the program. At a lower rate of sampling \
-                 more of them are whole",
+                "{} deep stacks were cut short so as not to slow the program",
                 self.throttled
             )
         })
