@@ -242,8 +242,8 @@ impl Process {
     }
 
     /// A sentence for each thread that could not be stopped.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.clone()
     }
 }
 

@@ -258,7 +258,7 @@ impl Summary {
     }
 
     /// What else the user should know: a sentence for each kind of trouble, however often it came up.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.clone()
     }
 }

@@ -91,7 +91,14 @@ fn is_data(record: &[u8]) -> bool {
 /// Whether it tells of plain memory that is not executable. An allocator makes thousands of these. And a
 /// JIT compiler that makes its code writable for a moment has not removed the frames that are in it.
 pub fn is_anonymous_data(record: &[u8]) -> bool {
-    is_data(record) && word(record, FILE_ID + 8) == 0
+    is_data(record) && !backing(record).is_file()
+}
+
+fn backing(record: &[u8]) -> Backing {
+    let is_shared_or_writable = half(record, PROTECTION) & libc::PROT_WRITE as u32 != 0
+        || half(record, PROTECTION + 4) & libc::MAP_SHARED as u32 != 0;
+    let identity = Identity::new(path(record)).with_shared_or_writable(is_shared_or_writable);
+    identity.backing()
 }
 
 pub fn range(record: &[u8]) -> Range<u64> {
@@ -130,11 +137,8 @@ pub fn with_minor(record: &[u8], minor: u32) -> Vec<u8> {
 /// The addresses of a mapping that is for a JIT compiler's output. Those of an executable stack are left out,
 /// as every pointer into it would pass for a return address.
 pub fn anonymous_code(record: &[u8]) -> Option<Range<u64>> {
-    let path = code_path(record).filter(|path| !path.starts_with(b"[stack"))?;
-    let is_shared_or_writable = half(record, PROTECTION) & libc::PROT_WRITE as u32 != 0
-        || half(record, PROTECTION + 4) & libc::MAP_SHARED as u32 != 0;
-    let identity = Identity::new(path).with_shared_or_writable(is_shared_or_writable);
-    (identity.backing() == Backing::Generated).then(|| range(record))
+    let is_stack = code_path(record)?.starts_with(b"[stack");
+    (!is_stack && backing(record) == Backing::Generated).then(|| range(record))
 }
 
 /// Whether a mapping of data is the header of a Windows binary, by which a reader knows the code that Wine

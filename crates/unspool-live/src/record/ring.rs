@@ -1,5 +1,6 @@
 //! perf's ring buffers, one for each CPU, and the merging of their records into time order.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
@@ -8,14 +9,14 @@ use std::time::Instant;
 use std::{io, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
+use perf_event_open_sys::bindings::perf_event_mmap_page;
 
 use super::attr::{self, Attr, flag, offset};
 use super::records::{self, kind, word};
 use super::{Error, events, system};
 
-/// In `struct perf_event_mmap_page`.
-const HEAD: usize = 1024;
-const TAIL: usize = 1032;
+const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
+const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
 
 /// The size that is asked for: 128 snapshots, or 8,000 samples that have none.
 const WITH_SNAPSHOTS: usize = 8 << 20;
