@@ -25,9 +25,13 @@ soname=libunspool_capi.so.1
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 echo 'UNSPOOL_1 { global: unspool_*; local: *; };' >"$work/exports"
-"${CC:-cc}" -shared -o "$work/$soname" -Wl,-soname,"$soname" -Wl,--version-script,"$work/exports" \
-    -Wl,--gc-sections,--strip-debug,-z,defs,-z,noexecstack \
-    -Wl,--whole-archive "$built/libunspool_capi.a" -Wl,--no-whole-archive -lpthread -lm -ldl
+link() {
+    "${CC:-cc}" -shared -o "$work/$soname" -Wl,-soname,"$soname" -Wl,--version-script,"$work/exports" \
+        -Wl,--gc-sections,--strip-debug,-z,defs,-z,noexecstack "$@" \
+        -Wl,--whole-archive "$built/libunspool_capi.a" -Wl,--no-whole-archive -lpthread -lm -ldl
+}
+# Not every linker can read the script, which only saves memory.
+link -T "$crate/first-walk.ld" 2>/dev/null || link
 install -m 755 "$work/$soname" "$prefix/lib"
 ln -sf "$soname" "$prefix/lib/libunspool_capi.so"
 

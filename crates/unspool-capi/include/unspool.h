@@ -64,7 +64,7 @@ typedef enum unspool_status {
   UNSPOOL_ERROR_INTERNAL = 5,
   // The process may not be traced.
   UNSPOOL_ERROR_PERMISSION = 6,
-  // No unwinder is ready for this thread's backtrace.
+  // There is no memory for this thread's backtrace.
   UNSPOOL_ERROR_UNAVAILABLE = 7,
   // Never returned. It keeps the type 32 bits wide, with room for later errors.
   UNSPOOL_ERROR_RESERVED = 2147483647,
@@ -465,28 +465,31 @@ enum unspool_status unspool_binaries_new(const struct unspool_options *options,
 void unspool_binaries_free(struct unspool_binaries *binaries);
 
 // As glibc's `backtrace`: stores up to `size` return addresses, from the one into the caller
-// outwards, and returns how many. It needs no set-up, works on any thread and stack, crosses signal
-// frames, and notices `dlopen` and `dlclose`. It never calls `malloc`, so a `malloc` hook may call
-// it. It may take the dynamic loader's lock: a profiler's signal handler should use
-// `unspool_trace_interrupted`. For Linux on x86-64 and aarch64, as are the next four.
+// outwards, and returns how many. It needs no set-up, and serves on any thread and stack, in a
+// `malloc` hook, in a signal handler and in the child of a `fork`. It never calls `malloc`, waits,
+// opens a file or changes `errno`, and needs 2 KiB of stack. All that holds for the next three too.
+// These five functions and `unspool_symbolize_own` are for Linux on x86-64 and aarch64.
 int unspool_backtrace(void **buffer, int size);
 
-// As `unspool_backtrace`, with each frame's method and the reason why the chain ends.
+// As `unspool_backtrace`, with each frame's method and the reason why the chain ends. It gives
+// `UNSPOOL_ERROR_UNAVAILABLE` if 1,024 walks are running, or no memory can be mapped for one more.
 enum unspool_status unspool_trace_here(struct unspool_trace *trace);
 
-// Loads all that `unspool_trace_interrupted` needs, for every thread. Call it again after a
-// `dlopen`, or when a JIT compiler has mapped more memory: until then a stack ends where it meets
-// that code.
-void unspool_prepare(void);
-
-// Walks the stack that a signal interrupted, given the third argument of an `SA_SIGINFO` handler.
-// Safe in a signal handler on any thread: it does not allocate, lock, change `errno` or read memory
-// that could fault, and needs 2 KiB of stack. It gives `UNSPOOL_ERROR_UNAVAILABLE` before
-// `unspool_prepare`, or if more handlers are running than there are processors, plus two.
+// As `unspool_trace_here`, for the stack that a signal interrupted. `context` is the third argument
+// of an `SA_SIGINFO` handler.
 enum unspool_status unspool_trace_interrupted(const void *context, struct unspool_trace *trace);
 
+// The start of the function that holds an address of one of this thread's frames, or 0 if it has no
+// CFI. For a return address, pass one less.
+uint64_t unspool_function_start(uint64_t address);
+
+// Takes note of the libraries that are loaded, where the C library has no `_dl_find_object`: musl,
+// and glibc before 2.35. Elsewhere it does nothing. A portable program calls it after each `dlopen`,
+// outside any signal handler. A library that was loaded since is crossed by its code, not its CFI.
+void unspool_prepare(void);
+
 // Names an address in what this process has loaded now, with inlined calls and lines whatever the
-// symbolizer's options. For a return address, pass one less.
+// symbolizer's options. For a return address, pass one less. It allocates, locks and opens files.
 enum unspool_status unspool_symbolize_own(struct unspool_symbolizer *symbolizer,
                                           uint64_t address,
                                           const struct unspool_names **names);

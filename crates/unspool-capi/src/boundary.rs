@@ -27,7 +27,7 @@ pub enum unspool_status {
     UNSPOOL_ERROR_INTERNAL = 5,
     /// The process may not be traced.
     UNSPOOL_ERROR_PERMISSION = 6,
-    /// No unwinder is ready for this thread's backtrace.
+    /// There is no memory for this thread's backtrace.
     UNSPOOL_ERROR_UNAVAILABLE = 7,
     /// Never returned. It keeps the type 32 bits wide, with room for later errors.
     UNSPOOL_ERROR_RESERVED = 0x7fff_ffff,

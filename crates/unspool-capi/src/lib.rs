@@ -31,13 +31,6 @@
 
 mod boundary;
 mod cursor;
-#[cfg(all(
-    target_os = "linux",
-    any(target_arch = "x86_64", target_arch = "aarch64"),
-    target_pointer_width = "64",
-    private_heap
-))]
-mod heap;
 mod message;
 mod module;
 mod options;

@@ -116,11 +116,14 @@ struct FrameCode<'a> {
 impl<'a> FrameCode<'a> {
     fn of(space: &'a AddressSpace, frame: &Frame) -> Option<Self> {
         let site = Site::of_frame(space, frame.code_address())?;
-        let debug = site.handle.get(Part::Debug).flatten();
-        let image = site.main.with_debug(debug);
+        let (main, debug) = (
+            site.handle?.get(Part::Main)??,
+            site.handle?.get(Part::Debug).flatten(),
+        );
+        let image = main.with_debug(debug);
         let code = Self {
             program: Program::new(image)?,
-            module: site.handle.id(),
+            module: site.module_id(),
             has_debug: debug.is_some(),
             address: site.address,
             bias: frame.address().wrapping_sub(site.address.address()),

@@ -43,6 +43,7 @@
 //!   another crate of the program uses yaxpeax with `std`. Our other crates switch it on.
 
 #![no_std]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 // Only the code analysis uses some of what the lower layers offer.
 #![cfg_attr(not(feature = "code-analysis"), allow(dead_code))]
 
@@ -93,6 +94,17 @@ pub use trace::{OwnedTrace, Trace};
 pub use unwinder::Unwinder;
 pub use walk::Counters;
 pub use walk::explain::Step;
+
+/// The parts of a walk that a process makes of its own stack, with no allocator and no list of its modules.
+///
+/// `unspool-live` puts them together for Linux, and most programs want that crate. As with libgcc's unwinder, a
+/// [`Module`](in_place::Module) is made on the spot from the tables where they lie. A
+/// [`Stepper`](in_place::Stepper) gives the [`Shortcut`](in_place::Shortcut) at one of its addresses, which the caller
+/// caches. A [`Position`](in_place::Position) follows shortcuts, and the stepper takes the steps that have none.
+/// It is for x86-64 and aarch64.
+pub mod in_place {
+    pub use crate::walk::in_place::{Host, Module, Position, Process, Shortcut, Stepper};
+}
 
 /// What the other crates of this project share with the core. It is no part of the API, and may change in
 /// any release.

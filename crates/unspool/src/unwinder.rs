@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use crate::module::Wanted;
+use crate::support::storage::Storage;
 use crate::walk::explain::{Log, Watched};
 use crate::walk::fast::{FastPath, Origin, Reached};
 use crate::walk::memo::Memo;
@@ -36,7 +37,7 @@ impl Unwinder {
     pub fn with_options(options: Options) -> Self {
         let frames = vec![Frame::new(CodeAddress::Exact(0), Method::Sampled); options.max_depth];
         Self {
-            memo: Memo::new(&options),
+            memo: Memo::new(&options, &mut Storage::Heap),
             fast: options.shortcuts.then(|| FastPath::new(options.cache_size)),
             depth: frames.len(),
             frames: frames.into(),
@@ -57,14 +58,6 @@ impl Unwinder {
     /// How often its caches have hit and missed.
     pub fn counters(&self) -> Counters {
         self.memo.counters
-    }
-
-    /// After [`unwind`](Self::unwind), an address in each module of the trace, from the innermost, if it has few and
-    /// nothing but plain calls in modules. It spares `unspool-live` a pass over the frames.
-    #[doc(hidden)]
-    #[inline]
-    pub fn modules_entered(&self) -> Option<&[u64]> {
-        self.fast.as_ref()?.modules_entered()
     }
 
     /// Finds the call chain of one sample.
@@ -216,11 +209,7 @@ impl Unwinder {
         let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.memo);
         let frames = &mut self.frames[..self.depth];
         match self.fast.as_mut().zip(reached) {
-            Some((fast, reached)) => {
-                let walked = walk.resume(fast, origin.snapshot, frames, reached);
-                fast.forget_modules_entered();
-                walked
-            }
+            Some((fast, reached)) => walk.resume(space, fast, origin.snapshot, frames, reached),
             None => walk.plain(frames),
         }
     }

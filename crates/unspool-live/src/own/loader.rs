@@ -1,117 +1,188 @@
-//! The dynamic loader's list of objects, and the one lock under which we load and allocate.
+//! What the dynamic loader has loaded at an address, asked without its lock.
 //!
-//! That lock is taken inside the loader's own. A `free` hook can run within `dlclose`, with the
-//! loader's lock held, so the other order would deadlock.
+//! glibc has had `_dl_find_object` for that since 2.35. Elsewhere the answer comes from a list that [`note_objects`]
+//! makes. An object that is not on it is crossed as generated code is.
 
 use std::ffi::{c_int, c_void};
-use std::ops::ControlFlow;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, PoisonError};
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::aside::without_signals;
-use super::thread;
+use super::machine::weak;
+use super::system::{self, PAGE, page_of};
 
-/// How many objects the loader has ever added and removed.
-pub(super) type Counts = (u64, u64);
+/// The objects that were last noted, each as its first page above its number of pages. A zero ends the list.
+/// An entry is one word, so it is whole at any moment, though its object may be gone.
+static NOTED: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; 4096];
+const PAGES_BITS: u32 = 27;
+/// In an entry, above its number of pages.
+const IS_PERMANENT: u64 = 1 << PAGES_BITS;
 
-/// The thread that is inside [`exclusively`], or zero.
-static HOLDER: AtomicUsize = AtomicUsize::new(0);
-/// How many calls are inside `dl_iterate_phdr`, or [`FORKING`].
-static VISITORS: AtomicUsize = AtomicUsize::new(0);
-const FORKING: usize = usize::MAX;
-/// The thread that has set [`FORKING`]. Other handlers of the fork may call `malloc` on it.
-static FORKER: AtomicUsize = AtomicUsize::new(0);
-
-unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+/// Where an object lies.
+#[derive(Clone, Copy)]
+pub(super) struct Loaded {
+    /// Its ELF header is here.
+    pub start: u64,
+    pub end: u64,
+    pub record: Record,
 }
 
-/// Visits each loaded object. In glibc none comes or goes meanwhile, and in musl none ever goes.
-pub(super) fn each_object(mut visit: impl FnMut(&libc::dl_phdr_info) -> ControlFlow<()>) {
-    type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> ControlFlow<()>;
-    unsafe extern "C" fn call(
+#[derive(Clone, Copy)]
+pub(super) enum Record {
+    /// The address of the loader's `struct link_map`.
+    LinkMap(u64),
+    /// It may have been unloaded since.
+    Noted { is_permanent: bool },
+}
+
+#[inline(always)]
+pub(super) fn find(address: u64) -> Option<Loaded> {
+    /// A `struct dl_find_object`: flags, the start, the end, the link map, and more.
+    type Found = MaybeUninit<[u64; 16]>;
+    let function = weak!("_dl_find_object");
+    if function == 0 {
+        return find_noted(address);
+    }
+    let mut found = Found::uninit();
+    // SAFETY: the function has this type, and sets those three words if it succeeds.
+    unsafe {
+        let function = std::ptr::with_exposed_provenance::<c_void>(function as usize);
+        let function: unsafe extern "C" fn(u64, *mut Found) -> c_int =
+            std::mem::transmute(function);
+        if function(address, &raw mut found) != 0 {
+            return None;
+        }
+        let [start, end, link_map] = found
+            .as_ptr()
+            .cast::<u64>()
+            .add(1)
+            .cast::<[u64; 3]>()
+            .read();
+        Some(Loaded {
+            start: page_of(start),
+            end,
+            record: Record::LinkMap(link_map),
+        })
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn find_noted(address: u64) -> Option<Loaded> {
+    for entry in &NOTED {
+        let entry = Some(entry.load(Relaxed)).filter(|&entry| entry != 0)?;
+        let start = (entry >> (PAGES_BITS + 1)) * PAGE;
+        let end = start + (entry & (IS_PERMANENT - 1)) * PAGE;
+        if (start..end).contains(&address) {
+            return Some(Loaded {
+                start,
+                end,
+                record: Record::Noted {
+                    is_permanent: entry & IS_PERMANENT != 0,
+                },
+            });
+        }
+    }
+    None
+}
+
+impl Loaded {
+    /// Whether it is known to have come with the program, so that it stays. `dlopen` appends to the loader's list, so
+    /// the loader itself and all before it did, and those records can be read at any time.
+    pub fn is_permanent(&self) -> bool {
+        /// In a `struct link_map`.
+        const L_PREV: u64 = 32;
+        let own = match self.record {
+            Record::LinkMap(own) => own,
+            Record::Noted { is_permanent } => return is_permanent,
+        };
+        let Some(Record::LinkMap(loader)) = find(address_in_loader()).map(|loader| loader.record)
+        else {
+            return false;
+        };
+        // SAFETY: these records are never freed.
+        let previous =
+            |&map: &u64| Some(unsafe { system::read(map + L_PREV) }).filter(|&map| map != 0);
+        std::iter::successors(Some(loader), previous).any(|map| map == own)
+    }
+}
+
+/// An address in the dynamic loader, if there is one. `AT_BASE` is zero under `ld.so ./program`.
+pub(super) fn address_in_loader() -> u64 {
+    // SAFETY: this has no precondition.
+    match unsafe { libc::getauxval(libc::AT_BASE) } {
+        0 => weak!("__libc_stack_end"),
+        base => base,
+    }
+}
+
+/// Makes the list, if the C library has no `_dl_find_object`. This takes the loader's lock.
+pub(super) extern "C" fn note_objects() {
+    /// How many have been noted, and how many of them up to the loader.
+    type Counts = (usize, usize);
+    unsafe extern "C" fn note(
         info: *mut libc::dl_phdr_info,
         _: usize,
-        visit: *mut c_void,
+        counts: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader gives a whole struct, and the pointer from below.
-        unsafe { (*visit.cast::<Visit<'_>>())(&*info) }
-            .is_break()
-            .into()
-    }
-    let mut visit: Visit<'_> = &mut visit;
-    let is_counted = FORKER.load(Relaxed) != thread::descriptor();
-    while is_counted
-        && VISITORS
-            .fetch_update(Acquire, Relaxed, |count| count.checked_add(1))
-            .is_err()
-    {
-        std::thread::yield_now();
-    }
-    // SAFETY: `visit` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
-    VISITORS.fetch_sub(is_counted.into(), Release);
-}
-
-pub(super) fn counts() -> Counts {
-    let mut counts = (0, 0);
-    each_object(|info| {
-        counts = (info.dlpi_adds, info.dlpi_subs);
-        ControlFlow::Break(())
-    });
-    counts
-}
-
-/// Whether this thread is inside `exclusively`: if so, an allocation that it makes is ours.
-#[inline]
-pub fn is_loading() -> bool {
-    let holder = HOLDER.load(Relaxed);
-    holder != 0 && holder == thread::descriptor()
-}
-
-/// Runs `body` while no other thread does, and no object is unloaded. It must not be nested.
-pub(super) fn exclusively(body: impl FnOnce()) {
-    // musl holds no lock while it calls back.
-    static LOCK: Mutex<()> = Mutex::new(());
-    const CANCEL_DISABLE: c_int = 1;
-    let (mut body, mut cancel_state) = (Some(body), 0);
-    without_signals(|| {
-        // Opening a file is a cancellation point.
-        // SAFETY: the state is a valid one, as is the old one below.
-        unsafe { pthread_setcancelstate(CANCEL_DISABLE, &mut cancel_state) };
-        each_object(|_| {
-            let _lock = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
-            HOLDER.store(thread::descriptor(), Relaxed);
-            guard_forks();
-            body.take().into_iter().for_each(|body| body());
-            HOLDER.store(0, Relaxed);
-            ControlFlow::Break(())
-        });
+        // SAFETY: the loader gives a whole struct, whose object stays meanwhile, and the pointer from below.
+        let (info, (count, permanent)) = unsafe { (&*info, &mut *counts.cast::<Counts>()) };
         // SAFETY: as above.
-        unsafe { pthread_setcancelstate(cancel_state, &mut cancel_state) };
-    });
+        let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
+        let loads = || {
+            headers
+                .iter()
+                .filter(|header| header.p_type == libc::PT_LOAD)
+        };
+        let start = loads()
+            .map(|load| load.p_vaddr)
+            .min()
+            .unwrap_or(0)
+            .wrapping_add(info.dlpi_addr);
+        let end = loads()
+            .map(|load| load.p_vaddr + load.p_memsz)
+            .max()
+            .unwrap_or(0)
+            .wrapping_add(info.dlpi_addr);
+        let (first, pages) = (start / PAGE, end.div_ceil(PAGE).wrapping_sub(start / PAGE));
+        if let Some(entry) = NOTED.get(*count)
+            && (1..IS_PERMANENT).contains(&pages)
+            && first >> (63 - PAGES_BITS) == 0
+        {
+            // musl never unloads anything.
+            let flag = if *count < *permanent || cfg!(target_env = "musl") {
+                IS_PERMANENT
+            } else {
+                0
+            };
+            entry.store(first << (PAGES_BITS + 1) | flag | pages, Relaxed);
+            *count += 1;
+            if (start..end).contains(&address_in_loader()) {
+                *permanent = *count;
+            }
+        }
+        0
+    }
+    if weak!("_dl_find_object") != 0 {
+        return;
+    }
+    // The first pass finds the loader's place in the list.
+    let mut counts: Counts = (
+        0,
+        NOTED
+            .iter()
+            .take_while(|entry| entry.load(Relaxed) & IS_PERMANENT != 0)
+            .count(),
+    );
+    for _ in 0..2 {
+        counts.0 = 0;
+        // SAFETY: the counts outlive the call.
+        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut counts).cast()) };
+    }
+    NOTED.get(counts.0).inspect(|end| end.store(0, Relaxed));
 }
 
-/// Makes `fork` wait until we hold no lock. glibc does not reset the one of `dl_iterate_phdr` in
-/// the child, which could then never load a library or take a backtrace.
-fn guard_forks() {
-    static IS_GUARDED: AtomicBool = AtomicBool::new(false);
-    extern "C" fn before() {
-        while VISITORS
-            .compare_exchange(0, FORKING, Acquire, Relaxed)
-            .is_err()
-        {
-            std::thread::yield_now();
-        }
-        FORKER.store(thread::descriptor(), Relaxed);
-    }
-    extern "C" fn after() {
-        FORKER.store(0, Relaxed);
-        VISITORS.store(0, Release);
-    }
-    if !IS_GUARDED.swap(true, Relaxed) {
-        // SAFETY: the handlers only use atomics.
-        unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
-    }
-}
+/// So only what is loaded later needs [`prepare`](super::prepare).
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_START: extern "C" fn() = note_objects;

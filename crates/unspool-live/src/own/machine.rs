@@ -1,85 +1,210 @@
-//! The three things that need assembly: the registers, a change of stack, and a weak symbol.
+//! What needs assembly: the registers, a change of stack, system calls and weak symbols.
 
 use std::arch::{asm, naked_asm};
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_long, c_void};
 
+use unspool::in_place::Position;
 use unspool::{Arch, Registers};
 
-/// glibc's `_dl_find_object`. The result is a `struct dl_find_object`.
-pub(super) type FindObject = unsafe extern "C" fn(*const c_void, *mut [usize; 32]) -> c_int;
-
-/// The bytes below sp that a function may use, and that a signal leaves alone.
-pub(super) const RED_ZONE: usize = if cfg!(target_arch = "x86_64") { 128 } else { 0 };
-
-/// The registers that a call preserves, at an instruction of the function that this is inlined in.
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
-pub(super) fn with_registers_here<R>(visit: impl FnOnce(&Registers) -> R) -> R {
-    let (pc, sp, rbx, rbp, r12, r13, r14, r15);
-    // SAFETY: this only copies registers to others, which it names.
-    unsafe {
-        asm!(
-            "lea rax, [rip]",
-            "mov rcx, rsp",
-            "mov rdx, rbx",
-            "mov rsi, rbp",
-            "mov r8, r12",
-            "mov r9, r13",
-            "mov r10, r14",
-            "mov r11, r15",
-            out("rax") pc,
-            out("rcx") sp,
-            out("rdx") rbx,
-            out("rsi") rbp,
-            out("r8") r12,
-            out("r9") r13,
-            out("r10") r14,
-            out("r11") r15,
-            options(nostack, preserves_flags),
-        );
+pub(super) const ARCH: Arch = Arch::X86_64;
+#[cfg(target_arch = "aarch64")]
+pub(super) const ARCH: Arch = Arch::Aarch64;
+
+/// The DWARF numbers of the registers that a call preserves, the frame pointer first.
+#[cfg(target_arch = "x86_64")]
+const PRESERVED: [u16; 6] = [6, 3, 12, 13, 14, 15];
+#[cfg(target_arch = "aarch64")]
+const PRESERVED: [u16; 12] = [29, 30, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28];
+
+/// A pc, sp, and the [`PRESERVED`] registers.
+#[repr(C)]
+pub(super) struct Saved([u64; 2 + PRESERVED.len()]);
+
+impl Saved {
+    /// The registers at an instruction of the function that this is inlined in.
+    #[inline(always)]
+    pub fn here(place: &mut std::mem::MaybeUninit<Self>) -> &Self {
+        // SAFETY: this writes every word of the place, and the scratch registers that it names.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!(
+                "lea rcx, [rip]",
+                "mov [rax], rcx",
+                "mov [rax + 8], rsp",
+                "mov [rax + 16], rbp",
+                "mov [rax + 24], rbx",
+                "mov [rax + 32], r12",
+                "mov [rax + 40], r13",
+                "mov [rax + 48], r14",
+                "mov [rax + 56], r15",
+                in("rax") place.as_mut_ptr(),
+                out("rcx") _,
+                options(nostack, preserves_flags),
+            );
+            #[cfg(target_arch = "aarch64")]
+            asm!(
+                "adr x1, .",
+                "mov x2, sp",
+                "stp x1, x2, [x0]",
+                "stp x29, x30, [x0, 16]",
+                "stp x19, x20, [x0, 32]",
+                "stp x21, x22, [x0, 48]",
+                "stp x23, x24, [x0, 64]",
+                "stp x25, x26, [x0, 80]",
+                "stp x27, x28, [x0, 96]",
+                in("x0") place.as_mut_ptr(),
+                out("x1") _,
+                out("x2") _,
+                options(nostack, preserves_flags),
+            );
+            place.assume_init_ref()
+        }
     }
-    let mut registers = Registers::new(Arch::X86_64, pc, sp);
-    for (number, value) in [
-        (3, rbx),
-        (6, rbp),
-        (12, r12),
-        (13, r13),
-        (14, r14),
-        (15, r15),
-    ] {
-        registers.set(number, value);
+
+    #[inline(always)]
+    pub fn position(&self) -> Position {
+        let [pc, sp, fp, link, ..] = self.0;
+        Position::new(pc, sp, fp, cfg!(target_arch = "aarch64").then_some(link))
     }
-    visit(&registers)
+
+    /// The same, if [`call_with_caller`] saved them.
+    #[inline(always)]
+    pub fn position_at_return(&self) -> Position {
+        Position::at_return(self.0[0] & address_bits(), self.0[1], self.0[2])
+    }
+
+    pub fn registers(&self) -> Registers {
+        let mut registers = Registers::new(ARCH, self.0[0] & address_bits(), self.0[1]);
+        for (&number, &value) in PRESERVED.iter().zip(&self.0[2..]) {
+            registers.set(number, value);
+        }
+        registers
+    }
 }
 
-/// The registers that a call preserves, at an instruction of the function that this is inlined in.
-#[cfg(target_arch = "aarch64")]
-#[inline(always)]
-pub(super) fn with_registers_here<R>(visit: impl FnOnce(&Registers) -> R) -> R {
-    let mut saved = [0u64; 14];
-    // SAFETY: this writes the fourteen words of `saved`, and two scratch registers.
-    unsafe {
-        asm!(
-            "adr x1, .",
+/// The body of a naked function of two arguments. It passes them on to `$function`, with the [`Saved`] registers that its
+/// own caller will have after the return. So a walk from there needs no rule for any frame of ours.
+macro_rules! call_with_caller {
+    ($function:path) => {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            "sub rsp, 72",
+            ".cfi_def_cfa_offset 80",
+            "mov rax, [rsp + 72]",
+            "lea rcx, [rsp + 80]",
+            "mov [rsp], rax",
+            "mov [rsp + 8], rcx",
+            "mov [rsp + 16], rbp",
+            "mov [rsp + 24], rbx",
+            "mov [rsp + 32], r12",
+            "mov [rsp + 40], r13",
+            "mov [rsp + 48], r14",
+            "mov [rsp + 56], r15",
+            "mov rdx, rsp",
+            "call {0}",
+            "add rsp, 72",
+            ".cfi_def_cfa_offset 8",
+            "ret",
+            ".cfi_endproc",
+            sym $function,
+        );
+        #[cfg(target_arch = "aarch64")]
+        std::arch::naked_asm!(
+            ".cfi_startproc",
+            "hint #34", // bti c
+            "mov x3, sp",
+            "stp x30, x3, [sp, -112]!",
+            ".cfi_def_cfa_offset 112",
+            ".cfi_offset x30, -112",
+            "stp x29, x30, [sp, 16]",
+            "stp x19, x20, [sp, 32]",
+            "stp x21, x22, [sp, 48]",
+            "stp x23, x24, [sp, 64]",
+            "stp x25, x26, [sp, 80]",
+            "stp x27, x28, [sp, 96]",
             "mov x2, sp",
-            "stp x1, x2, [x0]",
-            "stp x19, x20, [x0, 16]",
-            "stp x21, x22, [x0, 32]",
-            "stp x23, x24, [x0, 48]",
-            "stp x25, x26, [x0, 64]",
-            "stp x27, x28, [x0, 80]",
-            "stp x29, x30, [x0, 96]",
-            in("x0") saved.as_mut_ptr(),
-            out("x1") _,
-            out("x2") _,
-            options(nostack, preserves_flags),
+            "bl {0}",
+            "ldr x30, [sp], 112",
+            ".cfi_def_cfa_offset 0",
+            ".cfi_restore x30",
+            "ret",
+            ".cfi_endproc",
+            sym $function,
+        );
+    };
+}
+pub(super) use call_with_caller;
+
+/// The frame that a signal interrupted.
+#[inline(always)]
+pub(super) fn interrupted(context: &libc::mcontext_t) -> Position {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let get = |register| context.gregs[register as usize] as u64;
+        Position::new(
+            get(libc::REG_RIP),
+            get(libc::REG_RSP),
+            get(libc::REG_RBP),
+            None,
+        )
+    }
+    #[cfg(target_arch = "aarch64")]
+    Position::new(
+        context.pc,
+        context.sp,
+        context.regs[29],
+        Some(context.regs[30]),
+    )
+}
+
+/// The bits of a return address that are not its pointer-authentication signature.
+#[inline(always)]
+pub(super) fn address_bits() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    return u64::MAX;
+    #[cfg(target_arch = "aarch64")]
+    {
+        // Bit 55 is clear in user addresses, and the top byte is a tag.
+        let mut bits = u64::MAX >> 9;
+        // SAFETY: this is `xpaclri`, which strips x30, and does nothing on a processor that signs nothing.
+        unsafe {
+            asm!("hint #7", inout("x30") bits, options(pure, nomem, nostack, preserves_flags))
+        };
+        bits
+    }
+}
+
+/// A system call that leaves `errno` alone, and passes through no hook that a profiler has put on the C library.
+/// An error is its negated number.
+///
+/// # Safety
+///
+/// That of the call.
+#[inline(always)]
+pub(super) unsafe fn system_call(number: c_long, [a, b, c, d, e, f]: [u64; 6]) -> i64 {
+    let result;
+    // SAFETY: the caller's promise. The kernel changes no register but those named.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "svc 0",
+            in("x8") number,
+            inlateout("x0") a => result,
+            in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f,
+            options(nostack),
         );
     }
-    let mut registers = Registers::new(Arch::Aarch64, saved[0], saved[1]);
-    for (number, &value) in (19..).zip(&saved[2..]) {
-        registers.set(number, value);
-    }
-    visit(&registers)
+    result
 }
 
 /// Calls `function(argument)` with sp at `top`. It keeps a frame pointer and has CFI, so that a
@@ -131,29 +256,29 @@ pub(super) unsafe extern "C" fn call_on_stack(
     );
 }
 
-/// `_dl_find_object`, which glibc has had since 2.35. It is linked weakly, as `dlsym` would take
-/// the loader's lock and may allocate.
-#[inline]
-pub(super) fn find_object() -> Option<FindObject> {
-    let address: *const c_void;
-    // SAFETY: this loads an entry of the GOT.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!(
-            ".weak _dl_find_object",
-            "mov {0}, [rip + _dl_find_object@GOTPCREL]",
-            out(reg) address,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-        #[cfg(target_arch = "aarch64")]
-        asm!(
-            ".weak _dl_find_object",
-            "adrp {0}, :got:_dl_find_object",
-            "ldr {0}, [{0}, :got_lo12:_dl_find_object]",
-            out(reg) address,
-            options(pure, nomem, nostack, preserves_flags),
-        );
-    }
-    // SAFETY: the entry is null, or the address of a function of this type.
-    unsafe { std::mem::transmute::<*const c_void, Option<FindObject>>(address) }
+/// The address of a symbol that the program may lack, or zero. `dlsym` would take the loader's lock, and may allocate.
+macro_rules! weak {
+    ($name:literal) => {{
+        let address: u64;
+        // SAFETY: this loads an entry of the GOT.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!(
+                concat!(".weak ", $name),
+                concat!("mov {0}, [rip + ", $name, "@GOTPCREL]"),
+                out(reg) address,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!(
+                concat!(".weak ", $name),
+                concat!("adrp {0}, :got:", $name),
+                concat!("ldr {0}, [{0}, :got_lo12:", $name, "]"),
+                out(reg) address,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        address
+    }};
 }
+pub(super) use weak;

@@ -1,44 +1,55 @@
-//! This thread's backtrace, from ordinary code and from a signal handler.
+//! This thread's backtrace, as a guest in someone else's program.
+//!
+//! Like libgcc's unwinder, it keeps no list of libraries, opens no file and reads the tables where they lie. Unlike it,
+//! it caches the rules. All that threads share is whole after every instruction, so nothing waits and a `fork` needs no
+//! handler.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `walk` | tries a walk, checks it, and loads what it lacks |
-//! | `pool` | lends the unwinders, and keeps the current layout |
-//! | `layout`, `object`, `loader` | what is loaded where, and whether it still is |
-//! | `thread`, `memory` | what may be read |
-//! | `aside`, `machine` | the spare stack, and the assembly |
-//! | `named` | a backtrace that can be kept and printed |
+//! | `walk` | follows cached rules, and takes a full step where there is none |
+//! | `answers`, `cache` | the rule at an address, and for how long it holds |
+//! | `loader`, `object` | the library at an address, and its module |
+//! | `generated`, `registered` | other code, and the CFI that libgcc was given for it |
+//! | `stack` | what may be read |
+//! | `scratch` | the memory that a walk borrows |
+//! | `system`, `machine` | system calls, and assembly |
+//! | `named`, `library` | a backtrace that can be kept and printed, and the files that name it |
 
-mod aside;
-mod layout;
+mod answers;
+mod cache;
+mod generated;
+#[cfg(feature = "names")]
+mod library;
 mod loader;
 mod machine;
-mod memory;
 #[cfg(feature = "names")]
 mod named;
 mod object;
-mod pool;
-mod thread;
+mod registered;
+mod scratch;
+mod stack;
+mod system;
 mod walk;
 
 use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 
-use unspool::{Part, Registers, Trace};
+use unspool::in_place::Position;
+use unspool::{Registers, Trace};
 
-#[doc(hidden)]
-pub use self::loader::is_loading;
+use self::machine::Saved;
 #[cfg(feature = "names")]
 pub use self::named::{Backtrace, names_at};
+use self::walk::Start;
 
 /// Gives `visit` this thread's call chain, up to `max_frames` of it, and why it ends. The first
 /// frame is in the function that calls this one.
 ///
-/// It needs no set-up, works on any thread and stack, crosses signal frames, and notices `dlopen`
-/// and `dlclose`. It allocates and takes the loader's lock only when it meets something new, so a
-/// profiler's signal handler should use [`trace_interrupted`].
+/// It needs no set-up, and serves on any thread and stack, in an allocator, in a signal handler and in the child of a
+/// `fork`. It never allocates, waits or changes `errno`, and needs 2 KiB of stack.
 ///
-/// It may be called from an allocator. For an allocation that it makes itself, it returns `None` at
-/// once. It also does so if there is no memory for its own stack.
+/// It returns `None` if 1,024 calls are running at once, or if another is and no memory can be mapped.
 ///
 /// ```
 /// let depth = unspool_live::trace(64, |trace| {
@@ -49,41 +60,11 @@ pub use self::named::{Backtrace, names_at};
 /// ```
 #[inline(always)]
 pub fn trace<R>(max_frames: usize, visit: impl FnOnce(Trace<'_>) -> R) -> Option<R> {
-    let walked = machine::with_registers_here(
-        #[inline(always)]
-        |here| walk::from_caller(here, max_frames),
-    )?;
-    Some(visit(walked.trace()))
+    let mut saved = MaybeUninit::uninit();
+    trace_from(Start::Here(Saved::here(&mut saved)), max_frames, visit)
 }
 
-/// Loads all that [`trace_interrupted`] needs, for every thread. Call it again after a `dlopen`,
-/// or when a JIT compiler has mapped more memory: until then a stack ends where it meets that code.
-pub fn prepare() {
-    if is_loading() {
-        return;
-    }
-    loader::exclusively(|| {
-        for object in pool::renew(pool::Renewal::Everything).objects() {
-            // SAFETY: the objects of that layout stay until `exclusively` ends.
-            unsafe {
-                object.load(Part::Main);
-                object.load(Part::Debug);
-            }
-        }
-        pool::prepare_handlers();
-    });
-}
-
-/// Gives `visit` the call chain that a signal interrupted, up to `max_frames` of it and at most
-/// 4,096, and why it ends. This is safe in a signal handler on any thread, once [`prepare`] has
-/// been called.
-///
-/// It does not allocate, lock, change `errno` or read memory that could fault. It walks on a stack
-/// of its own, and needs 1 KiB of the handler's. A library that was loaded since [`prepare`] ends
-/// the chain with `unmapped` or `module_missing`.
-///
-/// It returns `None` before [`prepare`], or if more handlers are running than there are
-/// processors, plus two.
+/// As [`trace`], for the call chain that a signal interrupted. It needs only 1 KiB of stack.
 ///
 /// ```
 /// use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -108,8 +89,60 @@ pub fn trace_interrupted<R>(
     max_frames: usize,
     visit: impl FnOnce(Trace<'_>) -> R,
 ) -> Option<R> {
-    let walked = walk::from_handler(context, max_frames)?;
-    Some(visit(walked.trace()))
+    trace_from(Start::Interrupted(context), max_frames, visit)
+}
+
+#[inline(always)]
+fn trace_from<R>(
+    start: Start<'_>,
+    max_frames: usize,
+    visit: impl FnOnce(Trace<'_>) -> R,
+) -> Option<R> {
+    // SAFETY: `visit` cannot keep the trace.
+    scratch::borrow(
+        #[inline(always)]
+        |lease| visit(unsafe { walk::trace(lease, start, max_frames) }),
+    )
+}
+
+/// Stands in for glibc's `backtrace`: stores up to `size` return addresses, from the one into the calling function
+/// outwards, and returns how many. It serves wherever [`trace`] does, and is faster.
+///
+/// # Safety
+///
+/// `buffer` is null, or has room for `size` addresses.
+///
+/// ```
+/// let mut buffer = [std::ptr::null_mut(); 64];
+/// assert!(unsafe { unspool_live::backtrace(buffer.as_mut_ptr(), 64) } > 2);
+/// ```
+#[unsafe(naked)]
+pub unsafe extern "C-unwind" fn backtrace(buffer: *mut *mut c_void, size: c_int) -> c_int {
+    machine::call_with_caller!(walk::addresses);
+}
+
+/// The start of the function that holds an address, by its CFI. For a frame, pass its
+/// [`lookup_address`](unspool::Frame::lookup_address). A profiler can group its samples by this without any names.
+///
+/// It serves wherever [`trace`] does, also inside `visit`. The address must not be in a library that another thread is
+/// unloading, as that of one of this thread's frames cannot be.
+///
+/// ```
+/// let function = std::process::id as *const () as u64;
+/// assert_eq!(unspool_live::function_start(function + 1), Some(function));
+/// ```
+#[inline]
+pub fn function_start(address: u64) -> Option<u64> {
+    walk::function_start(address)
+}
+
+/// Takes note of the libraries that are loaded, where the C library has no `_dl_find_object`: musl, and glibc before
+/// 2.35. Elsewhere it does nothing. A portable program calls it after each `dlopen`, outside any signal handler.
+///
+/// The libraries that came with the program need no call. One that was loaded since the last is crossed by its
+/// machine code instead of its CFI.
+pub fn prepare() {
+    loader::note_objects();
 }
 
 /// The state that a signal interrupted. Declare the third argument of an `SA_SIGINFO` handler as
@@ -120,13 +153,21 @@ pub fn trace_interrupted<R>(
 #[repr(C)]
 pub struct Context(UnsafeCell<[usize; 0]>);
 
+// Safe code cannot make a `Context`, so each is the kernel's, or one that the caller vouches for.
 impl Context {
+    #[inline(always)]
+    fn raw(&self) -> *const libc::ucontext_t {
+        std::ptr::with_exposed_provenance(self.0.get().addr())
+    }
+
+    #[inline(always)]
+    fn position(&self) -> Position {
+        // SAFETY: it is a `ucontext_t`, and the kernel's has all of this field.
+        machine::interrupted(unsafe { &(*self.raw()).uc_mcontext })
+    }
+
     fn registers(&self) -> Option<Registers> {
-        // SAFETY: safe code cannot make a `Context`, so this is the kernel's, or one that the caller vouches for.
-        unsafe {
-            unspool_elf::interrupted_registers(std::ptr::with_exposed_provenance(
-                self.0.get().addr(),
-            ))
-        }
+        // SAFETY: it is a `ucontext_t`.
+        unsafe { unspool_elf::interrupted_registers(self.raw().cast()) }
     }
 }

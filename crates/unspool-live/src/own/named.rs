@@ -1,17 +1,16 @@
 //! Names for this process's own addresses, and a backtrace that prints them.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use unspool::{End, Frame, Part};
-use unspool_elf::{Binary, Identity, Search, printable};
+use unspool::{End, Frame};
+use unspool_elf::printable;
 use unspool_symbols::{Names, Symbolizer};
 
-use super::layout::Layout;
-use super::object::Object;
-use super::{loader, machine, pool, walk};
-
-static SYMBOLIZER: LazyLock<Mutex<Symbolizer>> = LazyLock::new(Mutex::default);
+use super::library::{Library, Sighting, locate};
 
 /// A call chain of this thread that can be kept. It is named only when asked, and rightly even
 /// after its libraries have been unloaded.
@@ -25,28 +24,38 @@ static SYMBOLIZER: LazyLock<Mutex<Symbolizer>> = LazyLock::new(Mutex::default);
 pub struct Backtrace {
     frames: Box<[Frame]>,
     end: End,
-    layout: Option<Arc<Layout>>,
+    /// One for each frame.
+    libraries: Box<[Option<Arc<Library>>]>,
 }
 
 impl Backtrace {
     /// The calls that led here, from the one to this function outwards. Where
     /// [`trace`](super::trace) gives `None`, it has no frames and ends with [`End::NoUserStack`].
+    ///
+    /// Unlike `trace` it allocates and locks, and opens the files of those of its libraries that could be unloaded.
     #[inline(never)]
     pub fn capture() -> Self {
-        match machine::with_registers_here(
-            #[inline(always)]
-            |here| walk::from_caller(here, usize::MAX),
-        ) {
-            Some(walked) => Self {
-                frames: walked.trace().frames()[1..].into(),
-                end: walked.trace().end(),
-                layout: walked.hold.share(),
-            },
-            None => Self {
-                frames: [].into(),
-                end: End::NoUserStack,
-                layout: None,
-            },
+        let traced = super::trace(usize::MAX, |trace| {
+            (trace.frames()[1..].into(), trace.end())
+        });
+        let (frames, end): (Box<[Frame]>, _) = traced.unwrap_or(([].into(), End::NoUserStack));
+        let (mut namer, mut met) = (Namer::lock(), BTreeMap::new());
+        let libraries = frames.iter().map(|frame| {
+            let (start, is_permanent) = locate(frame.lookup_address())?;
+            let find = || {
+                let library = namer.library(frame.lookup_address(), (start, is_permanent));
+                library.inspect(|library| {
+                    if !is_permanent {
+                        library.hold()
+                    }
+                })
+            };
+            met.entry(start).or_insert_with(find).clone()
+        });
+        Self {
+            libraries: libraries.collect(),
+            frames,
+            end,
         }
     }
 
@@ -62,20 +71,25 @@ impl Backtrace {
 
     /// The names, inlined calls and lines of each frame.
     pub fn names(&self) -> impl ExactSizeIterator<Item = Names> {
-        self.frames
-            .iter()
-            .map(|frame| name(self.layout.as_deref(), frame.lookup_address()))
+        let frames = self.frames.iter().zip(&self.libraries);
+        frames
+            .map(|(frame, library)| Namer::lock().name(library.as_deref(), frame.lookup_address()))
     }
 }
 
 impl fmt::Display for Backtrace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (depth, names) in self.names().enumerate() {
+        for (depth, (names, library)) in self.names().zip(&self.libraries).enumerate() {
             for function in names.functions() {
+                let name = function.name().unwrap_or("[unknown]");
+                // In a binary's symbols `@` begins a version, as in `__libc_start_main@@GLIBC_2.34`.
+                let versioned = name
+                    .split_once('@')
+                    .filter(|&(_, suffix)| library.is_some() && suffix != "plt");
                 write!(
                     f,
                     "{depth:4}: {}",
-                    printable(function.name().unwrap_or("[unknown]").as_bytes())
+                    printable(versioned.map_or(name, |(name, _)| name).as_bytes())
                 )?;
                 match function.file().zip(function.line()) {
                     Some((file, line)) => writeln!(f, " at {}:{line}", printable(file.as_bytes()))?,
@@ -102,44 +116,76 @@ impl fmt::Debug for Backtrace {
 }
 
 /// Names an address in what this process has loaded now. For a frame, pass its
-/// [`lookup_address`](Frame::lookup_address). This allocates and locks.
+/// [`lookup_address`](Frame::lookup_address). This allocates, locks and opens files.
 pub fn names_at(address: u64) -> Names {
-    let mut layout = None;
-    if !loader::is_loading() {
-        loader::exclusively(|| {
-            let layout = layout.insert(pool::renew(pool::Renewal::Objects));
-            if let Some(object) = layout.object_at(address as usize) {
-                // SAFETY: the objects of that layout stay until `exclusively` ends.
-                unsafe { object.load(Part::Main) };
+    let mut namer = Namer::lock();
+    let library = locate(address).and_then(|place| namer.library(address, place));
+    namer.name(library.as_deref(), address)
+}
+
+#[derive(Default)]
+struct Namer {
+    symbolizer: Symbolizer,
+    /// By their starts.
+    libraries: BTreeMap<u64, Arc<Library>>,
+    /// When they are more than this, those that have been unloaded are dropped.
+    tidy_above: usize,
+}
+
+impl Namer {
+    /// The child of a `fork` makes its own, as a thread that it does not have may hold its parent's.
+    fn lock() -> MutexGuard<'static, Self> {
+        static CURRENT: AtomicPtr<(u32, Mutex<Namer>)> = AtomicPtr::new(std::ptr::null_mut());
+        let pid = std::process::id();
+        loop {
+            let current = CURRENT.load(Acquire);
+            // SAFETY: one that has been current is never freed.
+            if let Some((_, namer)) = unsafe { current.as_ref() }.filter(|(owner, _)| *owner == pid)
+            {
+                return namer.lock().unwrap_or_else(PoisonError::into_inner);
             }
-        });
-    }
-    name(layout.as_deref(), address)
-}
-
-fn name(layout: Option<&Layout>, address: u64) -> Names {
-    let mut symbolizer = SYMBOLIZER.lock().unwrap_or_else(PoisonError::into_inner);
-    let found = layout.and_then(|layout| {
-        layout
-            .object_at(address as usize)
-            .zip(layout.space.lookup(address))
-    });
-    match found.and_then(|(object, mapping)| Some((object, object.file()?, mapping))) {
-        Some((object, file, mapping)) => {
-            let new = || Binary::of_file(identity(object), file.clone(), Search::new());
-            let binary = object.binary.get_or_init(new);
-            symbolizer.in_binary(binary, mapping.file_offset_of(address))
+            let new = Box::into_raw(Box::new((pid, Mutex::default())));
+            if CURRENT
+                .compare_exchange(current, new, AcqRel, Acquire)
+                .is_err()
+            {
+                // SAFETY: no other thread has seen it.
+                drop(unsafe { Box::from_raw(new) });
+            }
         }
-        None => symbolizer.in_generated(std::process::id(), address),
     }
-}
 
-fn identity(object: &Object) -> Identity {
-    let path = object
-        .path()
-        .map(|path| path.canonicalize().unwrap_or(path));
-    Identity::new(
-        path.as_ref()
-            .map_or(&b"[vdso]"[..], |path| path.as_os_str().as_encoded_bytes()),
-    )
+    /// The library at an address, given what [`locate`] says of it.
+    fn library(
+        &mut self,
+        address: u64,
+        (start, is_permanent): (u64, bool),
+    ) -> Option<Arc<Library>> {
+        let known = self
+            .libraries
+            .get(&start)
+            .filter(|known| !known.is_spoilt());
+        if let Some(known) = known.filter(|_| is_permanent) {
+            return Some(known.clone());
+        }
+        let sighting = Sighting::at(address)?;
+        if let Some(known) = known.filter(|known| known.sighting == sighting) {
+            return Some(known.clone());
+        }
+        if self.libraries.len() > self.tidy_above {
+            self.libraries
+                .retain(|&start, _| locate(start).is_some_and(|(now, _)| now == start));
+            self.tidy_above = 2 * self.libraries.len();
+        }
+        let library = Arc::new(Library::new(sighting));
+        self.libraries.insert(start, library.clone());
+        Some(library)
+    }
+
+    fn name(&mut self, library: Option<&Library>, address: u64) -> Names {
+        match library.and_then(|library| library.binary_at(address)) {
+            Some((binary, offset)) => self.symbolizer.in_binary(&binary, offset),
+            None => self.symbolizer.in_generated(std::process::id(), address),
+        }
+    }
 }

@@ -1,312 +1,314 @@
-//! One object that the dynamic loader has loaded: its module, and whether it is still there.
+//! A loaded ELF object, read from its program headers where they lie.
 
-use std::ffi::{CStr, OsStr};
-use std::mem::offset_of;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::ptr::with_exposed_provenance;
-use std::sync::OnceLock;
-use std::{fs, slice};
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{Elf64_Ehdr, Elf64_Phdr, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE};
-use unspool::{AddressSpace, ModuleHandle, Part};
-use unspool_elf::ElfFile;
+use libc::{Elf64_Ehdr, Elf64_Phdr, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, PT_PHDR};
+use unspool::in_place::Module;
 
-use super::machine::FindObject;
-use super::memory::{self, PAGE};
+use super::cache::{Salt, hash, mix};
+use super::loader::{self, Loaded, Record};
+use super::machine::ARCH;
+use super::system::{self, PAGE, is_all_readable, is_readable, page_of};
 
-/// A library's file is copied up to this size, and mapped beyond it. A plugin is often rebuilt in
-/// place once it is unloaded, and a mapping of it would then fault.
-const MAX_COPIED: u64 = 4 << 20;
+/// By a hash of an object's start, where in its first page its build id was last found.
+static NOTE_OFFSETS: [AtomicU16; 1024] = [const { AtomicU16::new(0) }; 1024];
 
-pub(super) struct Object {
-    /// As the loader has it. The program's is empty.
-    name: Box<[u8]>,
-    bias: usize,
-    headers: Box<[Elf64_Phdr]>,
-    /// From the first page of its first segment to the end of its last.
-    pub range: Range<usize>,
-    /// Whether it was loaded with the program, and so stays.
-    pub is_permanent: bool,
-    pub has_build_id: bool,
-    /// Read-only bytes that tell it from another object at the same address: the build id, or else
-    /// the unwind tables. The loader's own record does not, as it reuses the memory of that too.
-    evidence: Vec<Range<usize>>,
-    /// A copy of each, unless the object is permanent.
-    copies: Vec<Box<[u8]>>,
-    pub handle: ModuleHandle,
-    file: OnceLock<Option<ElfFile>>,
-    #[cfg(feature = "names")]
-    pub binary: OnceLock<unspool_elf::Binary>,
+#[derive(Clone, Copy)]
+pub(super) struct Object<'a> {
+    /// The address of its first page.
+    pub start: u64,
+    bias: u64,
+    pub headers: &'a [Elf64_Phdr],
+}
+
+/// The addresses of the program headers of an object that has this ELF header at `start`.
+#[inline]
+pub(super) fn header_table(start: u64, header: &Elf64_Ehdr) -> Option<Range<u64>> {
+    let table = start.wrapping_add(header.e_phoff);
+    let is_sound = header.e_ident.first_chunk() == Some(b"\x7fELF") && table.is_multiple_of(8);
+    is_sound.then_some(
+        table..table.checked_add(u64::from(header.e_phnum) * size_of::<Elf64_Phdr>() as u64)?,
+    )
+}
+
+impl Object<'static> {
+    /// The object that holds an address, and the salt of its rules. It must stay loaded while it is used, as it does if
+    /// this thread has a frame in it.
+    pub fn at(address: u64) -> Option<(Self, Salt)> {
+        if let Some(program) = Self::program().filter(|program| program.holds(address)) {
+            return Some((program, Salt::PERMANENT));
+        }
+        // `dlclose` unmaps an object before it has the loader forget it.
+        let loaded = loader::find(address).filter(|loaded| is_readable(loaded.start))?;
+        // SAFETY: its first page is readable.
+        let object = unsafe { Self::read(&loaded) }.filter(|object| object.holds(address))?;
+        match loaded.is_permanent() {
+            true => Some((object, Salt::PERMANENT)),
+            false => Some((object, salt_at(address, true)?)),
+        }
+    }
+
+    /// The program, as the kernel describes it. That also serves where it is static, or has gaps between its segments,
+    /// which the loader reports one by one.
+    pub fn program() -> Option<Self> {
+        // SAFETY: the auxiliary vector gives the program's headers, which stay.
+        let (table, headers) = unsafe {
+            let (table, count) = (
+                libc::getauxval(libc::AT_PHDR),
+                libc::getauxval(libc::AT_PHNUM),
+            );
+            let first = std::ptr::with_exposed_provenance::<Elf64_Phdr>(table as usize);
+            (
+                table,
+                (table != 0).then(|| std::slice::from_raw_parts(first, count as usize))?,
+            )
+        };
+        let first = headers.iter().find(|header| header.p_type == PT_LOAD)?;
+        let start = match headers.iter().find(|header| header.p_type == PT_PHDR) {
+            Some(own) => table.wrapping_sub(own.p_vaddr).wrapping_add(first.p_vaddr),
+            None => table,
+        };
+        Self::new(page_of(start), headers)
+    }
+
+    /// # Safety
+    ///
+    /// Its first page is readable.
+    #[inline]
+    unsafe fn read(loaded: &Loaded) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        let header =
+            unsafe { &*std::ptr::with_exposed_provenance::<Elf64_Ehdr>(loaded.start as usize) };
+        let table = header_table(loaded.start, header)?;
+        // patchelf may move the table to the end of the file.
+        (table.end <= loaded.start + PAGE || is_all_readable(table.clone())).then_some(())?;
+        let first = std::ptr::with_exposed_provenance(table.start as usize);
+        // SAFETY: the table is readable and aligned, and any bytes are valid headers.
+        let object = Self::new(loaded.start, unsafe {
+            std::slice::from_raw_parts(first, header.e_phnum.into())
+        })?;
+        object
+            .loads()
+            .all(|(_, load)| loaded.start <= load.start && load.end <= loaded.end)
+            .then_some(object)
+    }
+
+    /// Its code at an address with its CFI, if that address is in an executable segment. `registered` finds the CFI of
+    /// an object that has no `.eh_frame_hdr`, as a static program may not.
+    pub fn module(
+        &self,
+        address: u64,
+        registered: fn(u64) -> Option<&'static [u8]>,
+    ) -> Option<Module<'static>> {
+        let (load, code) = self
+            .load_at(address)
+            .filter(|(load, _)| load.p_flags & PF_X != 0)?;
+        // If its file has been cut short, a segment's last page is the first to be lost.
+        let whole = |range: Range<u64>| {
+            // SAFETY: the range is in a readable segment of an object that stays loaded.
+            (!range.is_empty() && is_readable(range.end - 1))
+                .then(|| unsafe { system::bytes(range) })
+        };
+        let tables = self
+            .tables()
+            .and_then(|(header, eh_frame, segment)| Some((header, eh_frame, whole(segment)?)));
+        let is_below_tables = tables
+            .as_ref()
+            .is_some_and(|(header, ..)| code.end <= header.start);
+        let bytes = match load.p_flags & PF_R != 0 {
+            // SAFETY: as above. Segments lie in the order of the file, so it reaches beyond this one.
+            true if is_below_tables => unsafe { system::bytes(code.clone()) },
+            true => whole(code.clone()).unwrap_or_default(),
+            false => &[],
+        };
+        let mut module = Module::new(ARCH, code.start, bytes);
+        if let Some((header, eh_frame, segment)) = tables {
+            let from = |at: u64| segment.get((at - segment.as_ptr().addr() as u64) as usize..);
+            // SAFETY: the header lies in a readable segment, which is that of `.eh_frame` unless it was moved beyond it.
+            let header = from(header.start).or_else(|| whole(header));
+            module = module
+                .with_data(segment)
+                .with_eh_frame(from(eh_frame)?, header, address);
+        } else if let Some(eh_frame) = registered(address) {
+            module = module.with_eh_frame(eh_frame, None, address);
+        }
+        Some(
+            self.entry_point()
+                .into_iter()
+                .fold(module, Module::with_entry_point),
+        )
+    }
+
+    /// `.eh_frame_hdr`, the address of `.eh_frame`, and the segment that holds that.
+    fn tables(&self) -> Option<(Range<u64>, u64, Range<u64>)> {
+        /// Version 1, and `DW_EH_PE_pcrel | DW_EH_PE_sdata4`, which is all that linkers write.
+        const BEGINNING: [u8; 2] = [1, 0x1b];
+        let (_, header) = self.segments(PT_GNU_EH_FRAME).next()?;
+        (header.end - header.start >= 8
+            && self.is_in_file(&header)
+            && is_readable(header.start + 7))
+        .then_some(())?;
+        // SAFETY: these eight bytes are readable.
+        let (beginning, offset): ([u8; 2], i32) =
+            unsafe { (system::read(header.start), system::read(header.start + 4)) };
+        let eh_frame = (header.start + 4).wrapping_add_signed(offset.into());
+        let (_, segment) = self
+            .load_at(eh_frame)
+            .filter(|(load, _)| load.p_flags & PF_R != 0)?;
+        (beginning == BEGINNING).then_some((header, eh_frame, segment))
+    }
+
+    /// Only the program and the loader have one. A library's is often just its first function.
+    fn entry_point(&self) -> Option<u64> {
+        // SAFETY: this has no precondition.
+        let program = unsafe { libc::getauxval(libc::AT_ENTRY) };
+        if self.holds(program) {
+            return Some(program);
+        }
+        let place = self.start + std::mem::offset_of!(Elf64_Ehdr, e_entry) as u64;
+        // SAFETY: the loader's ELF header is readable.
+        self.holds(loader::address_in_loader())
+            .then(|| self.bias.wrapping_add(unsafe { system::read(place) }))
+    }
+
+    /// The address of the note that holds its build id.
+    #[inline]
+    fn build_id_note(&self) -> Option<u64> {
+        for (_, notes) in self.segments(PT_NOTE) {
+            let mut places = (notes.start..notes.end.saturating_sub(15)).step_by(4);
+            // SAFETY: the notes are in a readable segment.
+            let is_id = |&at: &u64| unsafe { build_id_at(at, notes.end) }.is_some();
+            if self.is_in_file(&notes)
+                && let Some(note) = places.find(is_id)
+            {
+                return Some(note);
+            }
+        }
+        None
+    }
+}
+
+impl<'a> Object<'a> {
+    #[inline]
+    pub fn new(start: u64, headers: &'a [Elf64_Phdr]) -> Option<Self> {
+        let first = headers.iter().find(|header| header.p_type == PT_LOAD)?;
+        Some(Self {
+            start,
+            bias: start.wrapping_sub(page_of(first.p_vaddr)),
+            headers,
+        })
+    }
+
+    /// The segments of a kind, with the addresses of their bytes from the file.
+    #[inline]
+    pub fn segments(
+        &self,
+        kind: u32,
+    ) -> impl Iterator<Item = (&'a Elf64_Phdr, Range<u64>)> + use<'a> {
+        let bias = self.bias;
+        self.headers
+            .iter()
+            .filter(move |header| header.p_type == kind)
+            .map(move |header| {
+                let start = bias.wrapping_add(header.p_vaddr);
+                (header, start..start.saturating_add(header.p_filesz))
+            })
+    }
+
+    #[inline]
+    fn loads(&self) -> impl Iterator<Item = (&'a Elf64_Phdr, Range<u64>)> + use<'a> {
+        self.segments(PT_LOAD)
+    }
+
+    #[inline]
+    pub fn load_at(&self, address: u64) -> Option<(&'a Elf64_Phdr, Range<u64>)> {
+        self.loads().find(|(_, range)| range.contains(&address))
+    }
+
+    pub fn holds(&self, address: u64) -> bool {
+        self.loads()
+            .any(|(load, range)| address.wrapping_sub(range.start) < load.p_memsz)
+    }
+
+    pub fn is_in_bss(&self, address: u64) -> bool {
+        let mut writable = self.loads().filter(|(load, _)| load.p_flags & PF_W != 0);
+        writable.any(|(load, range)| (range.end..range.start + load.p_memsz).contains(&address))
+    }
+
+    /// Whether these addresses are in one readable segment.
+    #[inline]
+    pub fn is_in_file(&self, range: &Range<u64>) -> bool {
+        self.load_at(range.start)
+            .is_some_and(|(load, within)| load.p_flags & PF_R != 0 && range.end <= within.end)
+    }
+}
+
+/// A hash of the build id, if a note that holds one lies at `note` and ends by `end`.
+///
+/// # Safety
+///
+/// The bytes up to `end` are readable, and they are at least 16.
+#[inline(always)]
+unsafe fn build_id_at(note: u64, end: u64) -> Option<u64> {
+    /// `NT_GNU_BUILD_ID`, and the name of its owner.
+    const KIND: u64 = u64::from_le_bytes(*b"\x03\0\0\0GNU\0");
+    // SAFETY: the caller's promise, and the test of the size.
+    unsafe {
+        let (sizes, kind): (u64, u64) = (system::read(note), system::read(note + 8));
+        let (id, size) = (note + 16, sizes >> 32);
+        (kind == KIND && sizes as u32 == 4 && (8..=end - id).contains(&size))
+            .then(|| hash(0, id..id + size))
+    }
+}
+
+/// What tells the object at an address from others that have lain there. The loader's record does not, as it reuses
+/// the memory of that too. Each walk asks this of each library in it that can be unloaded.
+///
+/// `is_sure` says that this thread has a frame at the address, so that the object is not half unloaded.
+#[inline(always)]
+pub(super) fn salt_at(address: u64, is_sure: bool) -> Option<Salt> {
+    let loaded = loader::find(address)?;
+    (is_sure && matches!(loaded.record, Record::LinkMap(_)) || is_readable(loaded.start))
+        .then_some(())?;
+    let hint = &NOTE_OFFSETS[(mix(0, loaded.start) >> 54) as usize];
+    // SAFETY: the first page is readable, and a hint leaves room for a note in it.
+    match unsafe {
+        build_id_at(
+            loaded.start + u64::from(hint.load(Relaxed)),
+            loaded.start + PAGE,
+        )
+    } {
+        Some(id) => Some(Salt::of_build(mix(id, loaded.start))),
+        // SAFETY: as above.
+        None => unsafe { salt_by_headers(&loaded, hint) },
+    }
 }
 
 /// # Safety
 ///
-/// The range is in a read-only segment of an object that stays loaded while the bytes are used.
-unsafe fn bytes<'a>(range: &Range<usize>) -> &'a [u8] {
+/// The object's first page is readable, and it stays loaded.
+#[inline(never)]
+unsafe fn salt_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<Salt> {
     // SAFETY: the caller's promise.
-    unsafe { slice::from_raw_parts(with_exposed_provenance(range.start), range.len()) }
-}
-
-/// The name and program headers in the loader's record.
-pub(super) fn parts(info: &libc::dl_phdr_info) -> Option<(&[u8], &[Elf64_Phdr])> {
-    // `dlclose` unmaps an object before it takes it off the list, and a handler may come between.
-    memory::is_readable(info.dlpi_phdr.addr()).then_some(())?;
-    // SAFETY: the record is the loader's, and the object is mapped.
-    unsafe {
-        let name = (!info.dlpi_name.is_null()).then(|| CStr::from_ptr(info.dlpi_name));
-        let headers = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-        Some((name.map_or(&[][..], CStr::to_bytes), headers))
-    }
-}
-
-impl Object {
-    /// # Safety
-    ///
-    /// These describe an object that stays loaded during the call.
-    pub unsafe fn new(
-        name: &[u8],
-        bias: usize,
-        headers: &[Elf64_Phdr],
-        is_permanent: bool,
-    ) -> Option<Self> {
-        let mut object = Self {
-            name: name.into(),
-            bias,
-            headers: headers.into(),
-            range: 0..0,
-            is_permanent,
-            has_build_id: false,
-            evidence: Vec::new(),
-            copies: Vec::new(),
-            handle: ModuleHandle::new(),
-            file: OnceLock::new(),
-            #[cfg(feature = "names")]
-            binary: OnceLock::new(),
-        };
-        let loads = || object.segments(PT_LOAD).map(|(_, range)| range);
-        object.range = loads().map(|load| load.start).min()? & !(PAGE - 1)
-            ..loads().map(|load| load.end).max()?;
-        // SAFETY: the caller's promise, and each range has been found within a read-only segment.
-        unsafe {
-            let build_id = object.build_id();
-            object.has_build_id = build_id.is_some();
-            let telling = build_id.or_else(|| object.unwind_tables());
-            // With equal program headers, what follows is mapped in the other object too.
-            if telling
-                .as_ref()
-                .is_none_or(|range| range.end > object.range.start + PAGE)
-            {
-                object.evidence.extend(object.program_headers());
-            }
-            object.evidence.extend(telling);
-            if !is_permanent {
-                object.copies = object
-                    .evidence
-                    .iter()
-                    .map(|range| bytes(range).into())
-                    .collect();
-            }
-        }
-        Some(object)
-    }
-
-    fn segments(&self, kind: u32) -> impl Iterator<Item = (&Elf64_Phdr, Range<usize>)> {
-        let headers = self
-            .headers
-            .iter()
-            .filter(move |header| header.p_type == kind);
-        headers.map(|header| {
-            let start = self.bias.wrapping_add(header.p_vaddr as usize);
-            (
-                header,
-                start..start.saturating_add(header.p_filesz as usize),
+    let object = unsafe { Object::read(loaded) }?;
+    let Some(note) = object.build_id_note() else {
+        let table = object.headers.as_ptr_range();
+        // SAFETY: the headers have just been read.
+        return Some(Salt::of_layout(unsafe {
+            hash(
+                loaded.start,
+                table.start.addr() as u64..table.end.addr() as u64,
             )
-        })
+        }));
+    };
+    if note - loaded.start < PAGE - 16 {
+        hint.store((note - loaded.start) as u16, Relaxed);
     }
-
-    fn read_only_segments(&self) -> impl Iterator<Item = (&Elf64_Phdr, Range<usize>)> {
-        self.segments(PT_LOAD)
-            .filter(|(header, _)| header.p_flags & (PF_R | PF_W) == PF_R)
-    }
-
-    /// From an address to the end of the read-only segment that holds it.
-    fn rest_of_segment(&self, address: usize) -> Option<Range<usize>> {
-        let (_, segment) = self
-            .read_only_segments()
-            .find(|(_, range)| range.contains(&address))?;
-        Some(address..segment.end)
-    }
-
-    /// Linkers put them right after the ELF header, at the start of the first segment.
-    fn program_headers(&self) -> Option<Range<usize>> {
-        let rest = self.rest_of_segment(self.range.start + size_of::<Elf64_Ehdr>())?;
-        Some(rest.start..rest.end.min(rest.start + size_of_val(&*self.headers)))
-    }
-
-    unsafe fn build_id(&self) -> Option<Range<usize>> {
-        // The size of the owner's name, the size of the id, `NT_GNU_BUILD_ID`, and the owner.
-        let is_id = |note: &[u8]| note[..4] == [4, 0, 0, 0] && note[8..] == *b"\x03\0\0\0GNU\0";
-        self.segments(PT_NOTE).find_map(|(_, notes)| {
-            let notes = notes.start..self.rest_of_segment(notes.start)?.end.min(notes.end);
-            // SAFETY: the caller of `new` keeps the object loaded.
-            let headers = unsafe { bytes(&notes) }.windows(16).enumerate().step_by(4);
-            let (at, header) = headers.into_iter().find(|(_, header)| is_id(header))?;
-            let start = notes.start + at + header.len();
-            Some(start..notes.end.min(start + usize::from(header[4]))).filter(|id| !id.is_empty())
-        })
-    }
-
-    /// `.eh_frame` and its header, with whatever follows them in their segment. Else the code.
-    unsafe fn unwind_tables(&self) -> Option<Range<usize>> {
-        let Some((_, header)) = self.segments(PT_GNU_EH_FRAME).next() else {
-            let mut code = self
-                .read_only_segments()
-                .filter(|(header, _)| header.p_flags & PF_X != 0);
-            return code.next().map(|(_, range)| range);
-        };
-        let rest = self.rest_of_segment(header.start)?;
-        // gold and mold put `.eh_frame` first. 0x1b is `DW_EH_PE_pcrel | DW_EH_PE_sdata4`.
-        // SAFETY: the caller of `new` keeps the object loaded.
-        let &[1, 0x1b, _, _, a, b, c, d, ..] = (unsafe { bytes(&rest) }) else {
-            return Some(rest);
-        };
-        let eh_frame =
-            (rest.start + 4).wrapping_add_signed(i32::from_le_bytes([a, b, c, d]) as isize);
-        self.rest_of_segment(eh_frame.min(rest.start))
-            .or(Some(rest))
-    }
-
-    pub fn map_into(&self, space: &mut AddressSpace) {
-        for (header, range) in self
-            .segments(PT_LOAD)
-            .filter(|(header, _)| header.p_flags & PF_X != 0)
-        {
-            space.map(
-                range.start as u64..range.end as u64,
-                header.p_offset,
-                self.handle.clone(),
-            );
-        }
-    }
-
-    /// Whether the loader's record is of this object.
-    pub fn is(&self, name: &[u8], bias: usize) -> bool {
-        (bias, name) == (self.bias, &*self.name) && self.is_there()
-    }
-
-    /// Whether it is still loaded. This makes system calls, and is safe whatever other threads do.
-    pub fn is_there(&self) -> bool {
-        let mut pairs = self.evidence.iter().zip(&self.copies);
-        pairs.all(|(range, copy)| memory::holds(range.start, copy))
-    }
-
-    /// Whether it is the object at `address`, without a system call.
-    ///
-    /// # Safety
-    ///
-    /// No thread unloads the object at that address meanwhile, as when this one has a frame in it.
-    #[inline]
-    pub unsafe fn is_at(&self, address: usize, find: FindObject) -> bool {
-        let mut pairs = self.evidence.iter().zip(&self.copies);
-        // SAFETY: the first range is in the first page of an object that starts where this one did,
-        // and if it is equal then the second is mapped too.
-        start_of_object(address, find) == Some(self.range.start)
-            && pairs.all(|(range, copy)| unsafe { bytes(range) } == &**copy)
-    }
-
-    /// The path by which it was loaded. The vdso has none.
-    pub fn path(&self) -> Option<PathBuf> {
-        // SAFETY: this has no precondition.
-        let vdso = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) };
-        match &*self.name {
-            _ if self.range.start as u64 == vdso => None,
-            b"" => Some("/proc/self/exe".into()),
-            name => Some(OsStr::from_bytes(name).into()),
-        }
-    }
-
-    /// The file, once [`load`](Self::load) has been called.
-    #[cfg(feature = "names")]
-    pub fn file(&self) -> Option<&ElfFile> {
-        self.file.get()?.as_ref()
-    }
-
-    /// Fills a part of the handle: from the file if that is still the one that was loaded, else from memory.
-    ///
-    /// # Safety
-    ///
-    /// The object stays loaded during the call.
-    pub unsafe fn load(&self, part: Part) {
-        // SAFETY: the caller's promise.
-        let find = || unsafe {
-            self.path()
-                .and_then(|path| self.open(&path))
-                .or_else(|| self.image())
-        };
-        if !self.handle.is_filled(part) {
-            let file = self.file.get_or_init(find).as_ref();
-            let module = file.and_then(|file| match part {
-                Part::Main => file.module(),
-                _ => file.debug_module(None),
-            });
-            self.handle.fill(part, module);
-        }
-    }
-
-    unsafe fn open(&self, path: &Path) -> Option<ElfFile> {
-        let is_copied = !self.is_permanent && fs::metadata(path).ok()?.len() <= MAX_COPIED;
-        let file = if is_copied {
-            ElfFile::read(path)
-        } else {
-            ElfFile::open(path)
-        }
-        .ok()?;
-        let has = |range: &Range<usize>| {
-            // SAFETY: the caller of `load` keeps the object loaded.
-            let loaded = unsafe { bytes(range) };
-            file.bytes_at(range.start.wrapping_sub(self.bias) as u64)
-                .starts_with(loaded)
-        };
-        // A tool such as `patchelf` moves segments, and keeps the build id.
-        self.evidence
-            .iter()
-            .chain(&self.program_headers())
-            .all(has)
-            .then_some(file)
-    }
-
-    /// As much of the file as its read-only segments hold, which is all that a walk needs.
-    unsafe fn image(&self) -> Option<ElfFile> {
-        let mut image = Vec::new();
-        for (header, range) in self.read_only_segments() {
-            let place = header.p_offset as usize..header.p_offset as usize + range.len();
-            image
-                .try_reserve(place.end.saturating_sub(image.len()))
-                .ok()?;
-            image.resize(image.len().max(place.end), 0);
-            // SAFETY: the caller of `load` keeps the object loaded.
-            image[place].copy_from_slice(unsafe { bytes(&range) });
-        }
-        // The section headers are not loaded.
-        image
-            .get_mut(offset_of!(Elf64_Ehdr, e_shoff)..offset_of!(Elf64_Ehdr, e_flags))?
-            .fill(0);
-        image
-            .get_mut(offset_of!(Elf64_Ehdr, e_shnum)..size_of::<Elf64_Ehdr>())?
-            .fill(0);
-        ElfFile::from_bytes(image).ok()
-    }
-}
-
-/// Where the object that holds an address begins. It takes no lock.
-#[inline]
-pub(super) fn start_of_object(address: usize, find: FindObject) -> Option<usize> {
-    let mut found = std::mem::MaybeUninit::uninit();
-    // SAFETY: there is room for the struct, whose second word, `dlfo_map_start`, is set on success.
-    unsafe {
-        let status = find(with_exposed_provenance(address), found.as_mut_ptr());
-        (status == 0).then(|| found.as_ptr().cast::<usize>().add(1).read() & !(PAGE - 1))
-    }
+    // SAFETY: the note has been found whole.
+    Some(Salt::of_build(mix(
+        unsafe { build_id_at(note, u64::MAX) }?,
+        loaded.start,
+    )))
 }

@@ -1,279 +1,374 @@
-//! A walk of this thread's stack: the quick try, and all that follows when that is not enough.
+//! A walk of this thread's stack. It first tries cached rules alone, on the caller's stack. If those are not enough, it
+//! starts again with tools, on a stack of its own.
 
-use std::ops::Range;
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::ptr::NonNull;
 
-use unspool::{End, Frame, Part, Registers, Snapshot, Trace, Unwinder};
+use unspool::in_place::{Host, Module, Position, Process, Shortcut};
+use unspool::{CodeAddress, End, Frame, Memory, Registers, Trace};
 
-use super::aside::SpareStack;
-use super::layout::{Layout, Locking};
-use super::loader::{self, exclusively};
-use super::machine::RED_ZONE;
-use super::memory::OwnMemory;
-use super::object::Object;
-use super::pool::{Hold, Lease, Renewal, Worker, renew};
-use super::thread::{Thread, has_room};
-
-/// The most that [`Options::max_depth`](unspool::Options::max_depth) takes.
-const MAX_DEPTH: usize = 1 << 20;
-
-/// A finished walk, which keeps the unwinder that has its frames.
-pub(super) struct Walked {
-    found: Found,
-    #[cfg_attr(
-        not(feature = "names"),
-        expect(dead_code, reason = "it keeps the slot")
-    )]
-    pub hold: Hold,
-}
-
-impl Walked {
-    #[inline]
-    pub fn trace(&self) -> Trace<'_> {
-        Trace::new(self.found.frames(), self.found.end, self.found.end_address)
-    }
-}
-
-/// A [`Trace`] without its borrow, since the loops here walk again or return it as they see fit.
-#[derive(Clone, Copy)]
-struct Found {
-    frames: *const [Frame],
-    end: End,
-    end_address: u64,
-    /// By the id of its handle.
-    wanted: Option<(u64, Part)>,
-}
-
-impl Found {
-    #[inline]
-    fn new(trace: Trace<'_>, max_frames: usize) -> Self {
-        let found = Self {
-            frames: trace.frames(),
-            end: trace.end(),
-            end_address: trace.end_address(),
-            wanted: trace.wanted().map(|(handle, part)| (handle.id(), part)),
-        };
-        match trace.frames().len() > max_frames {
-            true => found.cut(max_frames, End::DepthLimit),
-            false => found,
-        }
-    }
-
-    #[inline]
-    fn frames(&self) -> &[Frame] {
-        // SAFETY: this file uses a `Found` only while it holds the slot, and until the next walk.
-        unsafe { &*self.frames }
-    }
-
-    fn cut(self, count: usize, end: End) -> Self {
-        let frames = &self.frames()[..count];
-        Self {
-            frames,
-            end,
-            end_address: frames.last().map_or(0, Frame::address),
-            wanted: None,
-        }
-    }
-
-    /// Without the frames that came from the rules of an object that is gone.
-    fn checked(self, layout: &Layout) -> Self {
-        match layout.first_stale(self.frames(), Locking::Never) {
-            Some(index) => self.cut(index + 1, End::ModuleMissing),
-            // Those rules can also refuse a return address in the object that took its place.
-            None if self.end == End::BadUnwindInfo && !layout.objects().all(Object::is_there) => {
-                Self {
-                    end: End::ModuleMissing,
-                    ..self
-                }
-            }
-            None => self,
-        }
-    }
-
-    fn has_left_the_stack(&self) -> bool {
-        matches!(self.end, End::SnapshotExhausted | End::StackSwitch)
-    }
-
-    /// Why a newer layout could give another result.
-    fn renewal(&self, layout: &Layout) -> Option<Renewal> {
-        if layout
-            .first_stale(self.frames(), Locking::Allowed)
-            .is_some()
-        {
-            return Some(Renewal::Objects);
-        }
-        if matches!(self.end, End::Root | End::DepthLimit) {
-            return None;
-        }
-        // The rules of an object that is gone can refuse a return address in the one that took its place.
-        let unexplained = layout
-            .unexplained(self.end, self.end_address)
-            .map(Renewal::Unexplained);
-        unexplained.or_else(|| (loader::counts() != layout.counts).then_some(Renewal::Objects))
-    }
-}
+use super::answers::{Question, Verified, binary_at, learn};
+use super::generated::{self, Excerpt};
+use super::machine::{self, Saved};
+use super::scratch::{self, Lease, Tools};
+use super::stack::Window;
+use super::system::is_readable;
+use super::{Context, loader};
 
 /// Where a walk starts.
-struct Start<'a> {
-    registers: &'a Registers,
-    /// The part of this thread's stack that is known to be readable.
-    stack: Range<usize>,
-    max_frames: usize,
+#[derive(Clone, Copy)]
+pub(super) enum Start<'a> {
+    /// In a caller of the function that walks.
+    Here(&'a Saved),
+    /// The same, at a return address.
+    Caller(&'a Saved),
+    Interrupted(&'a Context),
 }
 
-impl<'a> Start<'a> {
-    #[inline]
-    fn new(thread: &mut Thread, registers: &'a Registers, max_frames: usize) -> Self {
-        Self {
-            registers,
-            stack: thread.stack(registers.sp() as usize),
-            max_frames,
-        }
-    }
-
-    /// The fast walk, for an sp that is on the thread's stack.
+impl Start<'_> {
     #[inline(always)]
-    fn on_own_stack(&self, unwinder: &mut Unwinder, layout: &Layout) -> Found {
-        let low = (self.registers.sp() as usize)
-            .saturating_sub(RED_ZONE)
-            .max(self.stack.start);
-        // SAFETY: a thread's stack stays mapped while it runs.
-        let snapshot = unsafe { Snapshot::in_place(low as u64..self.stack.end as u64) };
-        unwinder.set_max_depth(self.max_frames);
-        Found::new(
-            unwinder.unwind(&layout.space, self.registers, snapshot),
-            self.max_frames,
-        )
-    }
-
-    fn on_any_stack(&self, unwinder: &mut Unwinder, layout: &Layout) -> Found {
-        if self.stack.contains(&(self.registers.sp() as usize)) {
-            let found = self.on_own_stack(unwinder, layout);
-            if !found.has_left_the_stack() {
-                return found;
-            }
+    fn position(self) -> Position {
+        match self {
+            Self::Here(saved) => saved.position(),
+            Self::Caller(saved) => saved.position_at_return(),
+            Self::Interrupted(context) => context.position(),
         }
-        // SAFETY: a thread's stack stays mapped while it runs.
-        let memory = unsafe { OwnMemory::new(self.stack.clone()) };
-        unwinder.set_max_depth(self.max_frames);
-        let trace = unwinder.unwind_memory(&layout.space, self.registers, &memory, |_, _| {});
-        Found::new(trace, self.max_frames)
     }
 
-    fn wants_more_depth(&self, found: &Found, worker: &Worker) -> bool {
-        found.end == End::DepthLimit && worker.max_depth < self.max_frames.min(MAX_DEPTH)
-    }
-
-    /// Whether nothing that could be loaded or learnt would change this result.
-    #[inline(never)]
-    fn is_final(&self, found: Found, worker: &Worker, layout: &Layout) -> bool {
-        let wants_more = found.wanted.is_some()
-            || found.has_left_the_stack()
-            || self.wants_more_depth(&found, worker);
-        !wants_more && found.renewal(layout).is_none()
-    }
-
-    /// Walks until there is nothing more to load or to learn. It runs on the spare stack.
-    fn thoroughly(&self, worker: &mut Option<Box<Worker>>, hold: &mut Hold) -> Option<Found> {
-        if worker.is_none() || hold.layout().is_none() {
-            exclusively(|| {
-                worker.get_or_insert_with(|| Worker::new(Worker::DEPTH));
-                renew(Renewal::Objects);
-            });
-        }
-        let worker = worker.as_mut()?;
-        // The code of this thread's frames stays, so one renewal is enough whatever others load.
-        let mut is_renewed = false;
-        loop {
-            hold.update();
-            let layout = hold.layout()?;
-            let found = self.on_any_stack(&mut worker.unwinder, layout);
-            let renewal = found.renewal(layout);
-            if let Some(renewal) = renewal.filter(|_| !is_renewed) {
-                exclusively(|| drop(renew(renewal)));
-                is_renewed = true;
-                continue;
-            }
-            let found = if renewal.is_some() {
-                found.checked(layout)
-            } else {
-                found
-            };
-            if let Some((id, part)) = found.wanted {
-                exclusively(|| {
-                    let layout = renew(Renewal::Objects);
-                    let objects = layout.objects().filter(|object| object.handle.id() == id);
-                    // SAFETY: the objects of that layout stay until `exclusively` ends.
-                    objects.for_each(|object| unsafe { object.load(part) });
-                });
-            } else if self.wants_more_depth(&found, worker) {
-                exclusively(|| *worker = Worker::new((worker.max_depth * 4).min(MAX_DEPTH)));
-            } else {
-                return Some(found);
-            }
-        }
+    fn registers(self) -> Option<Registers> {
+        let mut registers = match self {
+            Self::Here(saved) | Self::Caller(saved) => saved.registers(),
+            Self::Interrupted(context) => context.registers()?,
+        };
+        registers.set_pointer_auth_mask(!machine::address_bits());
+        Some(registers)
     }
 }
 
-/// Walks from registers of a frame that is a caller of this one. It may load and allocate.
-#[inline(never)]
-pub(super) fn from_caller(registers: &Registers, max_frames: usize) -> Option<Walked> {
-    if loader::is_loading() {
-        return None;
-    }
-    let mut thread = Thread::current();
-    let start = Start::new(&mut thread, registers, max_frames);
-    let Lease {
-        stack,
-        worker,
-        mut hold,
-    } = Lease::for_thread(&mut thread)?;
-    if let (Some(worker), Some(layout)) = (worker.as_mut(), hold.layout())
-        && has_room(&start.stack, registers.sp() as usize)
-    {
-        let found = start.on_own_stack(&mut worker.unwinder, layout);
-        // Nearly every walk ends here, and needs no look at its frames.
-        let is_whole = found.end == End::Root
-            || found.end == End::DepthLimit && found.frames().len() == max_frames;
-        let entered = worker.unwinder.modules_entered().filter(|_| is_whole);
-        if entered.is_some_and(|entered| layout.are_current(entered))
-            || start.is_final(found, worker, layout)
-        {
-            return Some(Walked { found, hold });
-        }
-    }
-    if stack.is_none() {
-        *stack = SpareStack::new();
-    }
-    let mut found = None;
-    stack
-        .as_mut()?
-        .run(&mut || found = start.thoroughly(worker, &mut hold));
-    Some(Walked {
-        found: found?,
-        hold,
-    })
+/// What is kept of a frame.
+trait Item: Copy {
+    fn of(frame: Frame) -> Self;
 }
 
-/// Walks from the registers that a signal interrupted, with what has been prepared.
-#[inline(never)]
-pub(super) fn from_handler(context: &super::Context, max_frames: usize) -> Option<Walked> {
-    let mut thread = Thread::current();
-    let Lease {
-        stack,
-        worker,
-        hold,
-    } = Lease::for_handler(&thread)?;
-    let (worker, layout, mut found) = (worker.as_mut()?, hold.layout()?, None);
-    stack.as_mut()?.run(&mut || {
-        found = context.registers().map(|registers| {
-            let start = Start::new(&mut thread, &registers, max_frames);
-            start
-                .on_any_stack(&mut worker.unwinder, layout)
-                .checked(layout)
+impl Item for Frame {
+    #[inline(always)]
+    fn of(frame: Frame) -> Self {
+        frame
+    }
+}
+
+impl Item for usize {
+    #[inline(always)]
+    fn of(frame: Frame) -> Self {
+        frame.address() as usize
+    }
+}
+
+/// The free part of a buffer.
+#[derive(Clone, Copy)]
+struct Output<T> {
+    next: NonNull<T>,
+    end: NonNull<T>,
+}
+
+impl<T: Item> Output<T> {
+    /// # Safety
+    ///
+    /// There is room for `count` items from `first`, for as long as this is used.
+    #[inline(always)]
+    unsafe fn new(first: NonNull<T>, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        let end = unsafe { first.add(count) };
+        Self { next: first, end }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, frame: Frame) -> bool {
+        let has_room = self.next != self.end;
+        if has_room {
+            // SAFETY: the promise made to `new`.
+            unsafe {
+                self.next.write(T::of(frame));
+                self.next = self.next.add(1);
+            }
+        }
+        has_room
+    }
+
+    #[inline(always)]
+    fn count_from(&self, first: NonNull<T>) -> usize {
+        (self.next.addr().get() - first.addr().get()) / size_of::<T>()
+    }
+}
+
+/// The body of [`backtrace`](super::backtrace), for a caller that has these registers.
+///
+/// # Safety
+///
+/// As for that.
+pub(super) unsafe extern "C-unwind" fn addresses(
+    buffer: *mut usize,
+    size: c_int,
+    caller: &Saved,
+) -> c_int {
+    let Some(buffer) = NonNull::new(buffer).filter(|_| size > 0) else {
+        return 0;
+    };
+    // SAFETY: the caller's promise.
+    let mut first = unsafe { Output::new(buffer, size as usize) };
+    first.add(caller.position_at_return().frame());
+    let mut output = first;
+    if walk_by_cache(Start::Caller(caller), &mut output).is_none() {
+        scratch::borrow(|lease| {
+            output = first;
+            walk_with_tools(lease, Start::Caller(caller), &mut output)
         });
+    }
+    output.count_from(buffer) as c_int
+}
+
+/// The frames from the start outwards, in the lease's memory.
+///
+/// # Safety
+///
+/// The trace is not used after the lease has ended.
+#[inline(never)]
+pub(super) unsafe fn trace<'a>(lease: Lease, start: Start<'_>, max_frames: usize) -> Trace<'a> {
+    loop {
+        let room = lease.frames();
+        // SAFETY: the room is the lease's.
+        let mut first = unsafe { Output::<Frame>::new(room.cast(), room.len().min(max_frames)) };
+        if !first.add(start.position().frame()) {
+            return Trace::new(&[], End::DepthLimit, 0);
+        }
+        let mut output = first;
+        // An interrupted pc is seldom in the cache, and a handler may have very little stack.
+        let by_cache = match start {
+            Start::Interrupted(_) => None,
+            _ => walk_by_cache(start, &mut output),
+        };
+        let (end, address) = by_cache.unwrap_or_else(|| {
+            output = first;
+            walk_with_tools(lease, start, &mut output)
+        });
+        if end != End::DepthLimit || max_frames <= room.len() || !lease.deepen() {
+            // SAFETY: so many have been written, and the caller's promise.
+            let frames = unsafe {
+                std::slice::from_raw_parts(room.cast().as_ptr(), output.count_from(room.cast()))
+            };
+            return Trace::new(frames, end, address);
+        }
+    }
+}
+
+/// The start of the function that holds an address.
+#[inline(never)]
+pub(super) fn function_start(address: u64) -> Option<u64> {
+    let question = Question::Function(address);
+    let mut start = Reader::new(Window::NONE, None).search(question, false);
+    if start.is_none() {
+        scratch::borrow(|lease| {
+            lease.with_tools(&mut |mut tools| start = learn(question, &mut tools))
+        });
+    }
+    start.filter(|&start| start != 0)
+}
+
+/// Adds the callers, and gives the end with the address that it concerns. `None` if cached rules do not lead there.
+#[inline(never)]
+fn walk_by_cache<T: Item>(start: Start<'_>, output: &mut Output<T>) -> Option<(End, u64)> {
+    let mut position = start.position();
+    let end = follow(
+        &mut Reader::new(Window::here(), None),
+        &mut position,
+        output,
+    )?;
+    Some((end, position.frame().address()))
+}
+
+#[inline(never)]
+fn follow<T: Item>(
+    reader: &mut Reader<'_, '_>,
+    position: &mut Position,
+    output: &mut Output<T>,
+) -> Option<End> {
+    // A copy can be kept in registers.
+    let mut free = *output;
+    let end = position.follow(reader, |frame| free.add(frame));
+    *output = free;
+    end
+}
+
+/// The same by any means.
+#[cold]
+#[inline(never)]
+fn walk_with_tools<T: Item>(lease: Lease, start: Start<'_>, output: &mut Output<T>) -> (End, u64) {
+    let (mut ending, stack) = ((End::NoUserStack, 0), Window::here());
+    lease.with_tools(&mut |mut tools| {
+        let (mut reader, empty) = (Reader::new(stack, Some(&mut tools)), *output);
+        // So many callers are found by full steps, which track every register.
+        let mut careful = 0;
+        while let Some(mut registers) = start.registers() {
+            let (mut position, mut is_partial) = (start.position(), false);
+            *output = empty;
+            ending = loop {
+                let count = output.count_from(empty.next);
+                if count >= careful {
+                    let end = follow(&mut reader, &mut position, output);
+                    if let Some(end) = end {
+                        break (end, position.frame().address());
+                    }
+                    is_partial |= output.count_from(empty.next) > count;
+                }
+                let last = position.frame().address();
+                match reader.full_step(&mut position, &mut registers, is_partial) {
+                    Ok(()) if output.add(position.frame()) => {}
+                    Ok(()) => break (End::DepthLimit, last),
+                    Err(ending) => break ending,
+                }
+            };
+            if ending.0 != End::RegisterMissing || !is_partial {
+                break;
+            }
+            careful = if careful == 0 {
+                output.count_from(empty.next) + 1
+            } else {
+                usize::MAX
+            };
+        }
     });
-    Some(Walked {
-        found: found?,
-        hold,
-    })
+    ending
+}
+
+/// The stack and the rules, as one walk sees them.
+struct Reader<'a, 't> {
+    stack: Window,
+    verified: Verified,
+    /// Without them, only cached answers are at hand.
+    tools: Option<&'a mut Tools<'t>>,
+}
+
+impl<'a, 't> Reader<'a, 't> {
+    #[inline(always)]
+    fn new(stack: Window, tools: Option<&'a mut Tools<'t>>) -> Self {
+        Self {
+            stack,
+            verified: Verified::new(),
+            tools,
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn search(&mut self, question: Question, is_sure: bool) -> Option<u64> {
+        match self.verified.cached(question, is_sure) {
+            None => learn(question, self.tools.as_mut()?),
+            cached => cached,
+        }
+    }
+
+    #[inline(never)]
+    fn full_step(
+        &mut self,
+        position: &mut Position,
+        registers: &mut Registers,
+        is_partial: bool,
+    ) -> Result<(), (End, u64)> {
+        let (address, process) = (position.frame().code_address(), Own(Cell::new(self.stack)));
+        let is_exact = matches!(address, CodeAddress::Exact(_));
+        let binary = process.binary(address);
+        // The analysis of generated code is not repeated where it has been seen to fail.
+        let is_hopeless = binary.is_none()
+            && !is_exact
+            && self
+                .shortcut(address, true)
+                .is_some_and(Shortcut::is_frame_pointer);
+        let Some(tools) = self.tools.as_mut() else {
+            return Err((End::NoUnwindInfo, address.address()));
+        };
+        let mut stepped = Err((End::Unmapped, address.address()));
+        if binary.is_some() || is_hopeless || is_exact {
+            stepped =
+                tools
+                    .stepper
+                    .step(&process, binary.as_ref(), position, registers, is_partial);
+        }
+        if binary.is_none()
+            && !is_hopeless
+            && matches!(stepped, Err((End::Unmapped, _)))
+            && let Some(excerpt) = Excerpt::read(address, tools)
+        {
+            stepped = tools.stepper.step(
+                &process,
+                Some(&excerpt.module(tools.code)),
+                position,
+                registers,
+                is_partial,
+            );
+        }
+        self.stack = process.0.get();
+        stepped
+    }
+}
+
+impl Host for Reader<'_, '_> {
+    #[inline(always)]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        self.stack.word(address)
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, address: CodeAddress, is_sure: bool) -> Option<Shortcut> {
+        let question = Question::Rule(address);
+        Some(Shortcut::from_bits(match self.verified.at_once(question) {
+            Some(bits) => bits,
+            None => self.search(question, is_sure)?,
+        }))
+    }
+
+    #[inline]
+    fn is_generated(&mut self, address: u64) -> bool {
+        loader::find(address).is_none()
+            && self
+                .verified
+                .at_once(Question::Rule(CodeAddress::Return(address)))
+                .is_none()
+    }
+
+    #[inline(always)]
+    fn address_bits(&self) -> u64 {
+        machine::address_bits()
+    }
+}
+
+/// This process, as a full step sees it.
+struct Own(Cell<Window>);
+
+impl Memory for Own {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let mut stack = self.0.get();
+        let mut bytes = buffer.iter_mut().zip(0..).map(|(byte, offset)| {
+            let at = address.checked_add(offset)?;
+            *byte = stack.word(at & !7)?.to_ne_bytes()[at as usize % 8];
+            Some(())
+        });
+        let is_read = bytes.all(|byte| byte.is_some());
+        self.0.set(stack);
+        is_read
+    }
+}
+
+impl Process for Own {
+    fn binary(&self, address: CodeAddress) -> Option<Module<'_>> {
+        Some(binary_at(address.lookup_address())?.2)
+    }
+
+    fn returns_to_generated(&self, address: u64) -> bool {
+        self.binary(CodeAddress::Return(address)).is_none() && generated::is_return_address(address)
+    }
+
+    fn may_be_code(&self, address: u64) -> bool {
+        is_readable(address)
+    }
 }

@@ -32,8 +32,6 @@ extern "C" fn handler(_: i32, _: &libc::siginfo_t, context: &Context) {
 fn a_thread_that_never_registered_has_a_whole_stack() {
     let (_turn, folder) = (turn(), tempfile::tempdir().unwrap());
     let path = plugin::build(folder.path(), 8, true);
-    let _loaded = Plugin::open(&path);
-    unspool_live::prepare();
     install(handler);
     let sample = move || {
         // Rust gives each thread a small alternate stack.
@@ -46,27 +44,52 @@ fn a_thread_that_never_registered_has_a_whole_stack() {
 }
 
 #[test]
-fn a_library_that_came_since_gives_a_short_stack_until_the_next_preparation() {
+fn a_library_that_has_just_taken_anothers_place_has_a_whole_stack() {
     let (_turn, folder) = (turn(), tempfile::tempdir().unwrap());
     install(handler);
     for has_build_id in [true, false] {
         let builds = [8, 40].map(|pad| plugin::build(folder.path(), pad, has_build_id));
         let path = folder.path().join("plugin.so");
-        unspool_live::prepare();
         for build in builds.iter().cycle().take(4) {
             fs::copy(build, &path).unwrap();
-            let plugin = Plugin::open(&path);
-            plugin.run(12, raise);
-            let (end, is_true) = LAST.take().unwrap();
-            assert!(
-                is_true && matches!(end, End::Unmapped | End::ModuleMissing),
-                "{end} {is_true}"
-            );
-            unspool_live::prepare();
-            plugin.run(12, raise);
+            Plugin::open(&path).run(12, raise);
             assert_eq!(LAST.take(), Some((End::Root, true)));
         }
     }
+}
+
+#[test]
+fn a_handler_gets_the_start_of_each_function() {
+    extern "C" fn handler(_: i32, _: &libc::siginfo_t, context: &Context) {
+        let before = heap::CALLS.get();
+        LAST.set(unspool_live::trace_interrupted(context, 256, |trace| {
+            let mut starts = trace
+                .frames()
+                .iter()
+                .map(|frame| unspool_live::function_start(frame.lookup_address()));
+            let has_all = starts.clone().all(|start| start.is_some());
+            let has_ours = starts.any(|start| start == Some(raiser as *const () as u64));
+            (
+                trace.end(),
+                has_all && has_ours && heap::CALLS.get() == before,
+            )
+        }));
+    }
+    #[inline(never)]
+    fn raiser() {
+        raise();
+        std::hint::black_box(0);
+    }
+    let _turn = turn();
+    install(handler);
+    for _ in 0..2 {
+        raiser();
+        assert_eq!(LAST.take(), Some((End::Root, true)));
+    }
+    assert_eq!(
+        unspool_live::function_start((&raw const _turn).addr() as u64),
+        None
+    );
 }
 
 #[test]
@@ -78,7 +101,6 @@ fn a_handler_needs_1_kib_of_stack() {
         }));
     }
     let _turn = turn();
-    unspool_live::prepare();
     let [idle, tracing] = [idle, tracing].map(|handler| {
         let mut stack = vec![0xa5; 64 << 10];
         install(handler);
@@ -95,7 +117,6 @@ fn a_handler_needs_1_kib_of_stack() {
 #[test]
 fn a_context_whose_sp_leads_nowhere_gives_one_frame() {
     let _turn = turn();
-    unspool_live::prepare();
     let closed = memmap2::MmapMut::map_anon(1 << 16).unwrap();
     // SAFETY: the memory is this test's, and nothing reads it but the walk.
     unsafe {

@@ -2,20 +2,14 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use unspool::End;
 
 use crate::plugin::{self, Plugin};
 
-/// The bytes that all threads have allocated and not freed.
-pub static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
-
 thread_local! {
     pub static CALLS: Cell<usize> = const { Cell::new(0) };
     static TRACES: Cell<bool> = const { Cell::new(false) };
-    static NESTING: Cell<(usize, usize)> = const { Cell::new((0, 0)) };
     static WHOLE: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -28,15 +22,11 @@ static HOOKED: Hooked = Hooked;
 unsafe impl GlobalAlloc for Hooked {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         CALLS.set(CALLS.get() + 1);
-        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         if TRACES.get() {
-            let (now, most) = NESTING.get();
-            NESTING.set((now + 1, most.max(now + 1)));
             let is_whole = unspool_live::trace(256, |trace| {
                 trace.end() == End::Root && plugin::is_true(trace)
             });
             WHOLE.set(WHOLE.get() + usize::from(is_whole == Some(true)));
-            NESTING.set((now, NESTING.get().1));
         }
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
@@ -44,7 +34,6 @@ unsafe impl GlobalAlloc for Hooked {
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         CALLS.set(CALLS.get() + 1);
-        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -59,12 +48,9 @@ fn an_allocator_with_no_guard_of_its_own_can_trace_through_a_new_library() {
     }
     let (_turn, folder) = (crate::turn(), tempfile::tempdir().unwrap());
     let plugin = Plugin::open(&plugin::build(folder.path(), 56, true));
-    plugin.run(3, allocate);
-    // The allocations of the loading reached the hook, and went no deeper.
-    assert_eq!((WHOLE.get(), NESTING.get()), (1, (0, 2)));
     let before = CALLS.get();
     plugin.run(3, allocate);
-    assert_eq!((WHOLE.get(), CALLS.get() - before), (2, 2));
+    assert_eq!((WHOLE.get(), CALLS.get() - before), (1, 2));
 }
 
 #[cfg(feature = "names")]

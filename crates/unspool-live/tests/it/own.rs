@@ -3,13 +3,12 @@
 use std::cell::RefCell;
 use std::hint::black_box;
 use std::sync::Barrier;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, ptr, thread};
 
 use unspool::{End, Method};
 
 use crate::plugin::{self, Plugin};
-use crate::{heap, install, raise, turn, with_alternate_stack};
+use crate::{install, raise, turn, with_alternate_stack};
 
 #[derive(Debug)]
 struct Both {
@@ -165,24 +164,28 @@ fn a_library_whose_file_was_deleted_or_replaced_is_read_from_memory() {
 }
 
 #[test]
-fn generated_code_that_was_mapped_since_is_crossed_by_its_frame_pointer() {
-    // A function that sets up a frame and calls its argument.
+fn generated_code_that_never_returns_by_itself_is_crossed_by_its_frame_pointer() {
+    // It sets up a frame, calls its argument, and jumps through a register to an epilogue.
     let code: &[u8] = match cfg!(target_arch = "x86_64") {
-        true => b"\x55\x48\x89\xe5\xff\xd7\x5d\xc3",
-        false => {
-            b"\xfd\x7b\xbf\xa9\xfd\x03\x00\x91\x00\x00\x3f\xd6\xfd\x7b\xc1\xa8\xc0\x03\x5f\xd6"
-        }
+        true => b"\x55\x48\x89\xe5\x56\x56\xff\xd7\x48\x8b\x04\x24\xff\xe0",
+        false => b"\xfd\x7b\xbe\xa9\xfd\x03\x00\x91\xe1\x0b\x00\xf9\x00\x00\x3f\xd6\xe1\x0b\x40\xf9\x20\x00\x1f\xd6",
+    };
+    let exit: &[u8] = match cfg!(target_arch = "x86_64") {
+        true => b"\xc9\xc3",
+        false => b"\xfd\x7b\xc2\xa8\xc0\x03\x5f\xd6",
     };
     let _turn = turn();
     take_both();
     let outer = assert_agreed().ours;
-    let mut memory = memmap2::MmapMut::map_anon(4096).unwrap();
-    memory[64..][..code.len()].copy_from_slice(code);
+    let mut memory = memmap2::MmapMut::map_anon(8192).unwrap();
+    // At the start of a page that is not full, a function's start is not looked for.
+    memory[4096..][..code.len()].copy_from_slice(code);
+    memory[..exit.len()].copy_from_slice(exit);
     let memory = memory.make_exec().unwrap();
     // SAFETY: the code has this type.
-    let call: extern "C" fn(extern "C" fn()) =
-        unsafe { std::mem::transmute(memory[64..].as_ptr()) };
-    call(take_both);
+    let call: extern "C" fn(extern "C" fn(), *const u8) =
+        unsafe { std::mem::transmute(memory[4096..].as_ptr()) };
+    call(take_both, memory.as_ptr());
     let both = LAST.take().unwrap();
     assert!(both.methods.contains(&Method::FramePointer), "{both:x?}");
     // On aarch64 a frame record does not tell where its caller's frame begins.
@@ -193,35 +196,36 @@ fn generated_code_that_was_mapped_since_is_crossed_by_its_frame_pointer() {
 }
 
 #[test]
-fn a_thousand_threads_share_a_few_unwinders() {
-    const THREADS: usize = 1000;
-    let _turn = turn();
-    let before = heap::LIVE_BYTES.load(Relaxed);
-    let one = (
-        unspool::Unwinder::new(),
-        heap::LIVE_BYTES.load(Relaxed) - before,
-    )
-        .1;
-    let barrier = Barrier::new(THREADS);
+fn hundreds_of_threads_can_each_hold_a_trace_at_once() {
+    const THREADS: usize = 300;
+    let (_turn, barrier) = (turn(), Barrier::new(THREADS));
+    let work = || {
+        let is_kept = unspool_live::trace(64, |trace| {
+            let copy = trace.frames().to_vec();
+            barrier.wait();
+            trace.end() == End::Root && trace.frames() == copy
+        });
+        assert_eq!(is_kept, Some(true));
+    };
     thread::scope(|scope| {
         for _ in 0..THREADS {
-            let work = || {
-                barrier.wait();
-                for _ in 0..20 {
-                    assert_eq!(
-                        unspool_live::trace(64, |trace| trace.end()),
-                        Some(End::Root)
-                    );
-                }
-            };
             thread::Builder::new()
                 .stack_size(256 << 10)
                 .spawn_scoped(scope, work)
                 .unwrap();
         }
     });
-    let unwinders = heap::LIVE_BYTES.load(Relaxed).saturating_sub(before) / one;
-    assert!(unwinders < THREADS / 4, "{unwinders}");
+}
+
+#[test]
+fn the_memory_of_a_trace_that_a_panic_abandoned_is_used_again() {
+    let _turn = turn();
+    for round in 0..3000 {
+        let abandon = || _ = unspool_live::trace(64, |_| std::panic::resume_unwind(Box::new(())));
+        descend(round % 50, &|| {
+            assert!(std::panic::catch_unwind(abandon).is_err())
+        });
+    }
 }
 
 #[test]
@@ -270,5 +274,6 @@ fn a_kept_backtrace_has_the_names_of_a_library_that_is_gone() {
         text.contains("   1: plugin_inner in ") && text.contains("   2: plugin_enter in "),
         "{text}"
     );
+    assert!(!text.contains('@'), "{text}");
     assert_eq!(lines.last(), Some(&" end: root"));
 }

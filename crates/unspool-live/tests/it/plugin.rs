@@ -67,7 +67,6 @@ impl Plugin {
         }
     }
 
-    #[allow(dead_code, reason = "the soak test shares this file")]
     pub fn address(&self) -> usize {
         self.enter as usize
     }

@@ -195,7 +195,7 @@ impl ModuleBuilder {
             #[cfg(feature = "pe")]
             self.pdata.and_then(pdata).map(Table::Pe),
         ];
-        binary.tables.splice(..0, tables.into_iter().flatten());
+        binary.tables.insert_many(0, tables.into_iter().flatten());
         segments.sort_by_key(|segment| !segment.executable);
         binary
             .functions

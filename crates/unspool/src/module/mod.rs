@@ -19,7 +19,7 @@ pub use generated::GeneratedCode;
 pub use handle::{ModuleHandle, Part};
 pub(crate) use learnt::Learner;
 pub use segment::{Segment, translate};
-pub(crate) use site::{Place, Site, Wanted};
+pub(crate) use site::{Place, Places, Site, Wanted};
 pub use space::{AddressSpace, Mapping};
 
 use crate::sources::{Binary, Image};

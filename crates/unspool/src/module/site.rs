@@ -4,8 +4,8 @@
 //! offset to a module address. No load bias is kept, as a linker may give each segment its own.
 
 use crate::rule::Expression;
-use crate::sources::Image;
-use crate::{AddressSpace, Arch, CodeAddress, Module, ModuleHandle, Part};
+use crate::sources::{Binary, Image};
+use crate::{AddressSpace, Arch, CodeAddress, Mapping, Module, ModuleHandle, Part};
 
 /// What a runtime address lies in.
 #[derive(Clone, Copy)]
@@ -22,8 +22,9 @@ pub(crate) enum Place<'a> {
 /// An address in a loaded module.
 #[derive(Clone, Copy)]
 pub(crate) struct Site<'a> {
-    pub handle: &'a ModuleHandle,
-    pub main: &'a Module,
+    /// None for a module that is read in place, which has no other part.
+    pub handle: Option<&'a ModuleHandle>,
+    pub main: &'a Binary,
     /// The module address. A return address keeps its state bits.
     pub address: CodeAddress,
 }
@@ -92,10 +93,16 @@ impl<'a> Site<'a> {
     #[inline]
     pub fn new(handle: &'a ModuleHandle, main: &'a Module, address: CodeAddress) -> Self {
         Self {
-            handle,
-            main,
+            handle: Some(handle),
+            main: &main.0.binary,
             address,
         }
+    }
+
+    /// A number under which what is known of the module can be cached.
+    #[inline]
+    pub fn module_id(&self) -> u64 {
+        self.handle.map_or(self.main.id, ModuleHandle::id)
     }
 
     /// Finds the address of a finished frame, which has no state bits, if its module is loaded.
@@ -135,12 +142,37 @@ impl<'a> Site<'a> {
     #[inline]
     pub fn whole_image(&self) -> Result<Image<'a>, Wanted<'a>> {
         let (main, instruction) = (self.main.image(), self.instruction());
-        if main.has_stubs(&(instruction..instruction.saturating_add(1))) {
+        let is_stub = main.has_stubs(&(instruction..instruction.saturating_add(1)));
+        let Some(handle) = self.handle.filter(|_| !is_stub) else {
             return Ok(main);
-        }
-        let debug = self.handle.get(Part::Debug);
-        Ok(self
-            .main
-            .with_debug(debug.ok_or(Wanted(self.handle, Part::Debug))?))
+        };
+        let debug = handle.get(Part::Debug).ok_or(Wanted(handle, Part::Debug))?;
+        Ok(Image::new(self.main, debug.map(|debug| &debug.0.binary)))
+    }
+}
+
+/// What a full step asks of a process's executable memory.
+pub(crate) trait Places {
+    /// As [`Place::of`].
+    fn place(&self, arch: Arch, address: CodeAddress) -> Result<Place<'_>, Wanted<'_>>;
+
+    /// Whether an instruction can lie at a runtime address.
+    fn is_code(&self, address: u64) -> bool;
+
+    /// Whether a word of the stack could be a return address into generated code.
+    fn is_generated(&self, address: u64) -> bool;
+}
+
+impl Places for AddressSpace {
+    fn place(&self, arch: Arch, address: CodeAddress) -> Result<Place<'_>, Wanted<'_>> {
+        Place::of(self, arch, address)
+    }
+
+    fn is_code(&self, address: u64) -> bool {
+        self.lookup(address).is_some()
+    }
+
+    fn is_generated(&self, address: u64) -> bool {
+        self.lookup(address).is_some_and(Mapping::is_generated)
     }
 }

@@ -29,6 +29,12 @@ pub(crate) enum Kind {
     StackSwitch,
     /// The full step must find this frame's caller.
     Full,
+    /// Only a walk in place has this kind and the next two, as a full step costs it a change of stack.
+    NoUnwindInfo,
+    /// A signal trampoline: `pc = *(sp + reach)`, and the other registers lie next to that.
+    Signal,
+    /// A root that a fiber's function would return to, though no call precedes it.
+    FiberRoot,
     /// The full step must judge whether this is a frame at all.
     Unchecked,
     /// No rule. The cache has none for this frame.
@@ -191,6 +197,37 @@ impl Packed {
             End::StackSwitch => Self::only(Kind::StackSwitch, Method::Cfi),
             _ => Self::FULL,
         }
+    }
+
+    /// The rule of a signal frame that has sp in the word below the pc, and the frame pointer at a distance
+    /// `below` that, as the `sigcontext` of x86-64 and aarch64 does.
+    pub fn signal(facts: &Facts, rule: ShortRule) -> Option<Self> {
+        let slot = |recover| match recover {
+            Recover::AtRegister { register, offset } if register == facts.sp => {
+                u16::try_from(offset).ok()
+            }
+            _ => None,
+        };
+        let (pc, fp) = (slot(rule.return_address)?, slot(rule.fp)?);
+        let sp = Cfa::Deref {
+            register: facts.sp,
+            offset: i32::from(pc) - 8,
+            add: 0,
+        };
+        let fields = u64::from(pc) << 48 | u64::from(pc.checked_sub(fp)?) << 16;
+        (rule.cfa == sp).then_some(Self(Self::only(Kind::Signal, Method::Signal).0 | fields))
+    }
+
+    /// Whether it is the rule at a return address that a call precedes.
+    #[inline(always)]
+    pub fn is_after_call(self) -> bool {
+        self.0 as u8 & 15 < Kind::Signal as u8
+    }
+
+    /// Whether it is of this kind, and needs no cross-check.
+    #[inline(always)]
+    pub fn is_checked(self, kind: Kind) -> bool {
+        self.0 & (Self::PASSED | 15) == Self::PASSED | kind as u64
     }
 
     /// The rule, or [`FULL`](Self::FULL) if it does not fit.

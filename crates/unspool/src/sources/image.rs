@@ -3,6 +3,8 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{CallingConvention, Coverage, Function, Row, Scratch, Source, Table};
 use crate::rule::{Columns, Expression};
 use crate::support::id::Counter;
@@ -30,19 +32,20 @@ impl Section {
     }
 }
 
-/// The contents of one part of a binary.
+/// The contents of one part of a binary. With one section of each kind and one table, it has nothing on the heap.
 #[derive(Debug)]
 pub(crate) struct Binary {
-    id: u64,
+    /// Equal for two binaries only if their rules are.
+    pub id: u64,
     pub arch: Arch,
     pub convention: CallingConvention,
     /// It is a Mach-O file, whose FDEs are written for exceptions only.
     pub has_compact_table: bool,
-    pub code: Vec<Section>,
-    pub data: Vec<Section>,
+    pub code: SmallVec<[Section; 1]>,
+    pub data: SmallVec<[Section; 1]>,
     pub stubs: Vec<Range<u64>>,
     /// In the order in which they are searched.
-    pub tables: Vec<Table>,
+    pub tables: SmallVec<[Table; 1]>,
     pub entry_point: Option<u64>,
     /// Whether a process made the code as it ran.
     pub is_generated: bool,
@@ -60,15 +63,26 @@ impl Binary {
             arch,
             convention: CallingConvention::SystemV,
             has_compact_table: false,
-            code: Vec::new(),
-            data: Vec::new(),
+            code: SmallVec::new(),
+            data: SmallVec::new(),
             stubs: Vec::new(),
-            tables: Vec::new(),
+            tables: SmallVec::new(),
             entry_point: None,
             is_generated: false,
             is_excerpt: false,
             functions: Vec::new(),
         }
+    }
+
+    #[inline]
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    /// This part by itself.
+    #[inline]
+    pub fn image(&self) -> Image<'_> {
+        Image::new(self, None)
     }
 }
 

@@ -12,7 +12,8 @@ use core::ptr::NonNull;
 pub struct Bytes {
     /// Borrowed from the owner once, since a first visit to an address looks at a dozen sections.
     view: NonNull<[u8]>,
-    owner: Arc<dyn Send + Sync>,
+    /// None for bytes that are borrowed.
+    owner: Option<Arc<dyn Send + Sync>>,
 }
 
 // SAFETY: the view is a shared slice of bytes, and its owner is `Send + Sync`.
@@ -28,7 +29,20 @@ impl Bytes {
         let owner = Arc::new(owner);
         Self {
             view: (*owner).as_ref().into(),
-            owner,
+            owner: Some(owner),
+        }
+    }
+
+    /// A view that allocates nothing.
+    ///
+    /// # Safety
+    ///
+    /// Neither it nor any view made from it is used once the borrow has ended.
+    #[inline]
+    pub(crate) unsafe fn borrowed(bytes: &[u8]) -> Self {
+        Self {
+            view: bytes.into(),
+            owner: None,
         }
     }
 
@@ -47,7 +61,7 @@ impl Deref for Bytes {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the owner never moves, is only ever shared, and outlives `self`, so the borrow
-        // that `new` took is still good.
+        // that `new` took is still good. Without an owner, the caller of `borrowed` vouches for it.
         unsafe { self.view.as_ref() }
     }
 }

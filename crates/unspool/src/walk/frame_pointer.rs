@@ -4,9 +4,9 @@
 //! function's in place. Following it would give true frames with others missing between them.
 
 use super::Walk;
+use crate::Registers;
 use crate::quirks::hotspot;
 use crate::rule::read_integer;
-use crate::{Mapping, Registers};
 
 /// The frame through which a binary entered generated code is searched for others if it is larger
 /// than this. Smaller ones too often hold what earlier calls left behind.
@@ -77,11 +77,7 @@ impl Walk<'_, '_> {
             return false;
         };
         let read = |address| read_integer(self.memory, address, facts.word);
-        let is_generated = |address| {
-            self.space
-                .lookup(address)
-                .is_some_and(Mapping::is_generated)
-        };
+        let is_generated = |address| self.space.is_generated(address);
         let frame = ClaimedFrame {
             sp,
             fp,

@@ -5,12 +5,13 @@ mod counters;
 pub(crate) mod explain;
 pub(crate) mod fast;
 mod frame_pointer;
+pub(crate) mod in_place;
 pub(crate) mod memo;
 mod other_stack;
 mod step;
 mod wild_call;
 
-use crate::module::Wanted;
+use crate::module::{Places, Wanted};
 use crate::{AddressSpace, CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
 pub use counters::Counters;
 use explain::Observer;
@@ -70,7 +71,7 @@ pub(crate) fn without_signature(space: &AddressSpace, start: &Registers, memo: &
 
 /// A walk in progress.
 pub(crate) struct Walk<'a, 'w> {
-    pub space: &'a AddressSpace,
+    pub space: &'a dyn Places,
     pub memory: &'w dyn Memory,
     pub memo: &'w mut Memo,
     pub observer: Option<&'w mut dyn Observer>,
@@ -96,10 +97,20 @@ impl<'a, 'w> Walk<'a, 'w> {
         memory: &'w dyn Memory,
         memo: &'w mut Memo,
     ) -> Self {
+        Self::over(space, without_signature(space, start, memo), memory, memo)
+    }
+
+    /// The same for `registers` that are [`without_signature`] already.
+    pub fn over(
+        space: &'a dyn Places,
+        registers: Registers,
+        memory: &'w dyn Memory,
+        memo: &'w mut Memo,
+    ) -> Self {
         Self {
             space,
             memory,
-            registers: without_signature(space, start, memo),
+            registers,
             memo,
             observer: None,
             exact: true,
@@ -125,12 +136,13 @@ impl<'a, 'w> Walk<'a, 'w> {
     /// Goes on from where the fast path gave up, and returns to it after each full step.
     pub fn resume(
         mut self,
+        space: &AddressSpace,
         fast: &mut FastPath,
         snapshot: Snapshot<'_>,
         frames: &mut [Frame],
         mut reached: Reached,
     ) -> (usize, Stop<'a>) {
-        let (space, start) = (self.space, self.registers.clone());
+        let start = self.registers.clone();
         let mut count = 1;
         // Up to this many frames, every register is tracked.
         let mut careful = 0;

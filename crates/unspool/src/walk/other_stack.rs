@@ -76,11 +76,11 @@ impl Walk<'_, '_> {
     /// Goes on from the last of the `frames`, which is known to switch stacks, if its runtime has kept
     /// the caller in memory that can be read.
     pub(super) fn cross(&mut self, frames: &[Frame]) -> Option<Method> {
-        if self.exact || !self.has_all_memory {
+        if !self.has_all_memory {
             return None;
         }
         let (arch, address) = (self.registers.arch(), self.address());
-        let site = Place::of(self.space, arch, address).ok()?.site()?;
+        let site = self.space.place(arch, address).ok()?.site()?;
         let switch = go::Switch {
             table: site.main.image().go_table()?,
             call: site.instruction(),
@@ -90,8 +90,8 @@ impl Walk<'_, '_> {
             frames,
         };
         let caller = switch.caller()?;
-        self.space.lookup(caller.pc())?;
-        self.registers = caller;
+        self.space.is_code(caller.pc()).then_some(())?;
+        (self.registers, self.exact) = (caller, false);
         Some(Method::Cfi)
     }
 }

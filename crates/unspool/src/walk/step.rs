@@ -67,7 +67,7 @@ impl<'a> Walk<'a, '_> {
     pub(super) fn step(&mut self) -> Result<Method, Stop<'a>> {
         let (arch, here) = (self.registers.arch(), self.stop(End::NoUnwindInfo));
         let want = |wanted| Stop::wanting(wanted, here.address);
-        let place = Place::of(self.space, arch, self.address()).map_err(want)?;
+        let place = self.space.place(arch, self.address()).map_err(want)?;
         let (mut from, mut reason) = (Evidence::FIRST, None);
         self.memo.counters.full_steps += 1;
         loop {
@@ -159,7 +159,7 @@ impl<'a> Walk<'a, '_> {
     fn enter(&mut self, trial: &Trial<'a>, mut caller: Registers) -> Result<(), Refusal<'a>> {
         let (sp, state_bits) = (self.registers.sp(), caller.arch().facts().state_bits);
         let exact = if trial.rule.entered_by == EnteredBy::Signal {
-            if trial.question.is_some() && self.space.lookup(caller.pc()).is_none() {
+            if trial.question.is_some() && !self.space.is_code(caller.pc()) {
                 return Err(Refusal::silent(
                     "what looks like a signal frame leads to no code",
                 ));
@@ -207,7 +207,7 @@ impl<'a> Walk<'a, '_> {
             )
         };
         let is_wild = trial.question == Some(Question::WildCall);
-        let place = Place::of(self.space, arch, CodeAddress::Return(caller.pc()));
+        let place = self.space.place(arch, CodeAddress::Return(caller.pc()));
         let found = match place {
             Err(wanted) if is_wild => return Err(want(wanted)),
             Ok(Place::Module(site)) if is_wild && self.was_called_from(&site, caller) => {
@@ -228,7 +228,7 @@ impl<'a> Walk<'a, '_> {
             Ok(Place::Module(site)) => self.memo.lookup.return_site(&site).map_err(want)?,
             // No call ends at a mapping's first byte, but a page of trampolines may begin with one.
             Ok(Place::Unmapped)
-                if self.space.lookup(caller.pc()).is_some()
+                if self.space.is_code(caller.pc())
                     && Question::SignalFrame
                         .settle(caller, false, self.memory)
                         .is_some() =>

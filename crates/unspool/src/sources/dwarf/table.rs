@@ -35,6 +35,8 @@ enum Index {
     Header { base: u64, pairs: Bytes },
     /// Our own: start addresses, and offsets in the section.
     Built(Vec<(u64, usize)>),
+    /// The same for the only FDE that is of interest.
+    One(u64, usize),
 }
 
 /// An FDE with its CIE.
@@ -59,6 +61,50 @@ impl Table {
             }
         }
         table.indexed()
+    }
+
+    /// An `.eh_frame` that a process has loaded, read without allocating. The `header` is trusted, as the process's
+    /// own exceptions trust it. Without one the section is scanned, and the table has only the FDE for `address`.
+    pub fn in_place(
+        arch: Arch,
+        section: Section,
+        header: Option<Section>,
+        address: u64,
+    ) -> Option<Self> {
+        let mut table = Self::unindexed(arch, section, Dialect::EhFrame);
+        table.index = header
+            .and_then(|header| header_index(arch, &header))
+            .or_else(|| table.scan(address))?;
+        Some(table)
+    }
+
+    fn scan(&self, address: u64) -> Option<Index> {
+        let (section, mut offset, mut last_cie) = (&*self.section.bytes, 0, None);
+        loop {
+            let entry = Entry::read(section, offset, self.dialect)?;
+            if let Some(at) = entry.cie {
+                if last_cie.as_ref().is_none_or(|&(last, _)| last != at) {
+                    last_cie = self.cie(section, at).map(|cie| (at, cie));
+                }
+                let fde = last_cie
+                    .as_ref()
+                    .and_then(|(_, cie)| read_fde(entry.body, cie, self.section.address));
+                if let Some((range, _)) = fde.filter(|(range, _)| range.contains(&address)) {
+                    return Some(Index::One(range.start, offset));
+                }
+            }
+            offset = entry.body.end();
+        }
+    }
+
+    /// The module addresses of the bytes of the FDE that covers an address.
+    pub fn fde_extent(&self, image: Image<'_>, address: u64) -> Option<Range<u64>> {
+        let end = self.find(image, address)?.program.end;
+        let positions = (0..self.count_up_to(address)).rev().take(MAX_HIDING_FDES);
+        let mut offsets = positions.filter_map(|position| Some(self.entry(position)?.1));
+        let start =
+            offsets.find(|&offset| self.read(offset).is_some_and(|fde| fde.program.end == end))?;
+        Some(self.section.address + start as u64..self.section.address + end as u64)
     }
 
     pub fn debug_frame(arch: Arch, section: Section) -> Self {
@@ -138,6 +184,7 @@ impl Table {
         match &self.index {
             Index::Header { pairs, .. } => pairs.len() / 8,
             Index::Built(index) => index.len(),
+            Index::One(..) => 1,
         }
     }
 
@@ -258,6 +305,7 @@ impl Table {
                 count_while(pairs, |pair| halves(pair).0 <= relative)
             }
             Index::Built(index) => count_while(index, |&(start, _)| start <= address),
+            &Index::One(start, _) => usize::from(start <= address),
         }
     }
 
@@ -273,6 +321,7 @@ impl Table {
                 Some((base.wrapping_add_signed(start), offset.try_into().ok()?))
             }
             Index::Built(index) => index.get(position).copied(),
+            &Index::One(start, offset) => (position == 0).then_some((start, offset)),
         }
     }
 

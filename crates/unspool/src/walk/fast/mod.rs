@@ -70,15 +70,6 @@ impl FastPath {
         self.hints.prefetch(snapshot.address(), snapshot.raw().0);
     }
 
-    #[inline]
-    pub fn modules_entered(&self) -> Option<&[u64]> {
-        self.caches.windows.modules_entered()
-    }
-
-    pub fn forget_modules_entered(&mut self) {
-        self.caches.windows.forget_modules_entered();
-    }
-
     /// Walks from the sampled frame, for as long as packed rules last.
     #[inline(always)]
     pub fn start(&mut self, memo: &mut Memo, origin: &Origin<'_>, frames: &mut [Frame]) -> Reached {

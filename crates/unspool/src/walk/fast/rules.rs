@@ -6,7 +6,7 @@ use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
 use crate::module::{Place, Site};
 use crate::rule::{FunctionTag, Packed, ShortRule};
 use crate::walk::memo::Memo;
-use crate::{AddressSpace, Arch, CodeAddress};
+use crate::{AddressSpace, Arch, CodeAddress, Part};
 
 /// Calls that are both on some stack are seldom closer than this many bytes.
 pub(super) const CALL_STEP: usize = 16;
@@ -105,7 +105,7 @@ impl<'a> Rules<'a> {
             let kept = site.map_or(Packed::FULL, |_| passed);
             self.caches.leaves.insert(key, kept);
         }
-        site.and_then(|site| site.handle.learnt(self.memo.learner, site.address))
+        site.and_then(|site| site.handle?.learnt(self.memo.learner, site.address))
             .inspect(|slot| slot.set(passed));
         site.is_some()
     }
@@ -124,7 +124,7 @@ impl<'a> Rules<'a> {
             CodeAddress::Return(_) => counters.call_misses += 1,
         }
         let rule = self.site(address).and_then(|site| {
-            let slot = site.handle.learnt(self.memo.learner, site.address);
+            let slot = site.handle?.learnt(self.memo.learner, site.address);
             slot.as_ref().and_then(|slot| slot.get()).or_else(|| {
                 let rule = self.at_site(site, key)?;
                 slot.inspect(|slot| slot.set(rule));
@@ -187,7 +187,7 @@ impl<'a> Rules<'a> {
             // Keys go by file offsets, which follow module addresses only within a segment.
             let (address, offset) = (site.instruction(), Window::file_offset(key));
             if answer.range.contains(&address) {
-                let segment = site.main.segment_around(offset);
+                let segment = site.handle?.get(Part::Main)??.segment_around(offset);
                 let before = (address - answer.range.start).min(offset - segment.start);
                 let after = (answer.range.end - address)
                     .min(segment.end - offset)

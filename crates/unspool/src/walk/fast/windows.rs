@@ -110,8 +110,6 @@ pub(super) struct Windows {
     oldest: usize,
     /// The generated code that it last met.
     generated: Window,
-    /// The addresses that the walk has asked for, and how many they are. They are more than fit once one has no module.
-    asked: ([u64; 16], usize),
 }
 
 impl Windows {
@@ -126,24 +124,12 @@ impl Windows {
             recent: Default::default(),
             oldest: 0,
             generated: Window::default(),
-            asked: Default::default(),
         }
-    }
-
-    /// An address for each time that the last run entered a module, in order, unless it also met other code.
-    #[inline]
-    pub fn modules_entered(&self) -> Option<&[u64]> {
-        self.asked.0.get(..self.asked.1)
-    }
-
-    pub fn forget_modules_entered(&mut self) {
-        self.asked.1 = self.asked.0.len() + 1;
     }
 
     /// Begins a run of packed rules.
     #[inline(always)]
     pub fn enter(&mut self, context: Context) {
-        self.asked.1 = 0;
         if self.context != context {
             (self.context, self.oldest) = (context, 0);
             (self.recent, self.generated) = Default::default();
@@ -152,25 +138,19 @@ impl Windows {
 
     /// The window that holds `address`, if it is one of the last few modules'.
     #[inline(always)]
-    pub fn recent(&mut self, address: u64) -> Option<Window> {
-        self.asked.0[self.asked.1 % 16] = address;
-        self.asked.1 += 1;
+    pub fn recent(&self, address: u64) -> Option<Window> {
         self.recent.iter().find(|it| it.holds(address)).copied()
     }
 
     /// The window that holds `address`, if there is one.
     #[inline(always)]
     pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
-        let found = match self.generated.holds(address) {
+        match self.generated.holds(address) {
             true => Some(self.generated),
             false => self
                 .recent(address)
                 .or_else(|| self.find_among_all(space, arch, address)),
-        };
-        if found.is_none_or(|window| window.is_generated()) {
-            self.forget_modules_entered();
         }
-        found
     }
 
     #[inline(never)]

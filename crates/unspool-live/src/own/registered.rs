@@ -1,0 +1,245 @@
+//! The CFI that was given to libgcc with `__register_frame`, as LLVM's JIT compilers and static programs do.
+//!
+//! `_Unwind_Find_FDE` would find it, but takes a lock and calls `malloc`. So libgcc's records are read where they lie
+//! (`unwind-dw2-fde.h`, `unwind-dw2-btree.h`). Up to GCC 12 they form two lists, and since then a B-tree. Their roots
+//! have no symbols, but lie together in the `.bss` that `__deregister_frame_info_bases` refers to.
+//!
+//! Other threads may be changing them, so each page is tested and each loop is bounded. Nothing is believed but an FDE
+//! that covers the address.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use unspool::in_place::Module;
+
+use super::machine::{ARCH, weak};
+use super::object::Object;
+use super::system::{self, PAGE, is_readable, page_of};
+
+/// How far the roots lie from the first variable that the function uses.
+const ROOTS_REACH: u64 = 128;
+/// How much of its code is searched for that.
+const CODE_REACH: u64 = 512;
+const MAX_RECORDS: usize = 1 << 18;
+const MAX_TREE_DEPTH: usize = 12;
+const MAX_SECTION: u64 = 1 << 30;
+
+/// The function that holds an address, if it has registered CFI.
+pub(super) fn function(address: u64) -> Option<Range<u64>> {
+    function_in(section(address)?, address)
+}
+
+fn function_in(section: &[u8], address: u64) -> Option<Range<u64>> {
+    Module::new(ARCH, 0, &[])
+        .with_eh_frame(section, None, address)
+        .function(address)
+}
+
+/// The registered `.eh_frame` that covers an address. It stays for as long as a frame is there.
+pub(super) fn section(address: u64) -> Option<&'static [u8]> {
+    let (anchor, mut memory) = (anchor()?, Tested([u64::MAX; 64]));
+    let covering = |memory: &mut Tested, start| {
+        memory
+            .section(start)
+            .filter(|it| function_in(it, address).is_some())
+    };
+    // CFI mostly lies next to its code. Trying that first spares reading sections that others may be freeing.
+    let mut nearest = 0;
+    memory.each_section(anchor, address, &mut |_, start| {
+        nearest = std::cmp::min_by_key(nearest, start, |start| start.abs_diff(address));
+        None
+    });
+    (nearest != 0).then_some(())?;
+    covering(&mut memory, nearest)
+        .or_else(|| memory.each_section(anchor, address, &mut { covering }))
+}
+
+/// The address of a variable near the roots.
+fn anchor() -> Option<u64> {
+    /// Zero until it has been looked for, and one if there is none.
+    static ANCHOR: AtomicU64 = AtomicU64::new(0);
+    if ANCHOR.load(Relaxed) == 0 {
+        let function = weak!("__deregister_frame_info_bases");
+        let found = Object::at(function).and_then(|(object, _)| {
+            let code = function..(function + CODE_REACH).min(object.load_at(function)?.1.end);
+            // SAFETY: the code is readable, and we are linked to its object.
+            let code = object
+                .is_in_file(&code)
+                .then(|| unsafe { system::bytes(code) })?;
+            references(function, code).find(|&target| object.is_in_bss(target))
+        });
+        ANCHOR.store(found.unwrap_or(1), Relaxed);
+    }
+    Some(ANCHOR.load(Relaxed) & !7).filter(|&anchor| anchor != 0)
+}
+
+/// The targets of what looks like a `mov` or `lea` of a word relative to rip.
+#[cfg(target_arch = "x86_64")]
+fn references(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
+    code.windows(7)
+        .zip(start + 7..)
+        .filter_map(|(bytes, end)| match *bytes {
+            [0x48 | 0x4c, 0x8b | 0x8d, operand, a, b, c, d] if operand & 0xc7 == 5 => {
+                Some(end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
+            }
+            _ => None,
+        })
+}
+
+/// The targets of each `add` or `ldr` whose base an `adrp` has set.
+#[cfg(target_arch = "aarch64")]
+fn references(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
+    let mut pages = [0u64; 32];
+    code.as_chunks()
+        .0
+        .iter()
+        .zip((start..).step_by(4))
+        .filter_map(move |(&bytes, at)| {
+            let word = u32::from_le_bytes(bytes);
+            let (base, offset) = (
+                pages[(word >> 5 & 31) as usize],
+                u64::from(word >> 10 & 0xfff),
+            );
+            if word & 0x9f00_0000 == 0x9000_0000 {
+                let distance = ((word >> 5 << 13 | (word >> 29 & 3) << 11) as i32) >> 11;
+                pages[(word & 31) as usize] =
+                    page_of(at).wrapping_add_signed(i64::from(distance) << 12);
+            }
+            match word & 0xffc0_0000 {
+                0x9100_0000 => Some(base + offset),
+                0xf940_0000 => Some(base + 8 * offset),
+                _ => None,
+            }
+        })
+}
+
+/// Pages that have been found readable, each in the place that its number picks.
+struct Tested([u64; 64]);
+
+/// Is given the address of a section, and ends the search by giving its bytes.
+type Visit<'a> = &'a mut dyn FnMut(&mut Tested, u64) -> Option<&'static [u8]>;
+
+impl Tested {
+    fn has(&mut self, range: Range<u64>) -> bool {
+        (page_of(range.start)..range.end)
+            .step_by(PAGE as usize)
+            .all(|page| {
+                let known = &mut self.0[(page / PAGE % 64) as usize];
+                *known = if *known == page || page != 0 && is_readable(page) {
+                    page
+                } else {
+                    u64::MAX
+                };
+                *known == page
+            })
+    }
+
+    fn read<T: Copy>(&mut self, address: u64) -> Option<T> {
+        // SAFETY: the bytes are readable, and only integers are read.
+        self.has(address..address.checked_add(size_of::<T>() as u64)?)
+            .then(|| unsafe { system::read(address) })
+    }
+
+    /// Visits the sections that may cover an address. Each word near the anchor is tried as a list and as a tree.
+    fn each_section(
+        &mut self,
+        anchor: u64,
+        address: u64,
+        visit: Visit<'_>,
+    ) -> Option<&'static [u8]> {
+        (anchor - ROOTS_REACH..anchor + ROOTS_REACH)
+            .step_by(8)
+            .find_map(|place| {
+                let root = self
+                    .read::<u64>(place)
+                    .filter(|&root| root >= PAGE && root.is_multiple_of(8))?;
+                if let Some(record) = self.in_tree(root, address) {
+                    return self.visit_record(record, address, visit)?.err();
+                }
+                let mut record = root;
+                for _ in 0..MAX_RECORDS {
+                    match self.visit_record(record, address, visit)? {
+                        Ok(next) => record = next,
+                        Err(found) => return Some(found),
+                    }
+                }
+                None
+            })
+    }
+
+    /// Visits the sections of a `struct object`. Gives the next of its list, or what was found. `None` if it is none.
+    fn visit_record(
+        &mut self,
+        record: u64,
+        address: u64,
+        visit: Visit<'_>,
+    ) -> Option<Result<u64, &'static [u8]>> {
+        const SORTED: u64 = 1;
+        const FROM_ARRAY: u64 = 2;
+        let [lowest_pc, text_base, data_base, mut source, flags, next] =
+            self.read::<[u64; 6]>(record)?;
+        // Neither architecture has a use for the bases. The lowest pc is -1 until libgcc has first searched the record.
+        (text_base == 0 && data_base == 0 && flags >> 32 == 0 && source != 0).then_some(())?;
+        if lowest_pc != u64::MAX && lowest_pc > address {
+            return Some(Ok(next));
+        }
+        if flags & SORTED != 0 {
+            source = self.read(source)?;
+        }
+        let found = match flags & FROM_ARRAY {
+            0 => visit(self, source),
+            _ => (0..MAX_RECORDS as u64)
+                .map_while(|index| {
+                    self.read(source.wrapping_add(8 * index))
+                        .filter(|&start| start != 0)
+                        .map(|start| visit(self, start))
+                })
+                .flatten()
+                .next(),
+        };
+        Some(found.map_or(Ok(next), Err))
+    }
+
+    /// The record for an address, if `node` is a `struct btree_node`: a lock, a count and a kind, and then either pairs
+    /// of a highest address and a child, or triples of a start, a size and a record.
+    fn in_tree(&mut self, mut node: u64, address: u64) -> Option<u64> {
+        for _ in 0..MAX_TREE_DEPTH {
+            let entries = node.checked_add(16)?;
+            match self.read::<[u32; 2]>(node + 8)?.map(u64::from) {
+                [count @ 1..=15, 0] => {
+                    let mut pairs =
+                        (0..count).map_while(|index| self.read::<[u64; 2]>(entries + 16 * index));
+                    node = pairs.find(|&[highest, _]| address <= highest)?[1];
+                }
+                [count @ 1..=10, 1] => {
+                    let mut triples =
+                        (0..count).map_while(|index| self.read::<[u64; 3]>(entries + 24 * index));
+                    return Some(
+                        triples.find(|&[start, size, _]| address.wrapping_sub(start) < size)?[2],
+                    );
+                }
+                _ => return None,
+            }
+        }
+        None
+    }
+
+    /// The entries from `start` to the end marker, from the first CIE that they use: a linker shares those of the
+    /// start-up files, which come before what a static program registers.
+    fn section(&mut self, start: u64) -> Option<&'static [u8]> {
+        let (mut first, mut end) = (start, start);
+        loop {
+            let length = u64::from(self.read::<u32>(end)?);
+            if length == 0 {
+                // SAFETY: the bytes are readable.
+                return self
+                    .has(first..end)
+                    .then(|| unsafe { system::bytes(first..end) });
+            }
+            first = first.min((end + 4).checked_sub(self.read::<u32>(end + 4)?.into())?);
+            end += 4 + length;
+            (end - first < MAX_SECTION).then_some(())?;
+        }
+    }
+}

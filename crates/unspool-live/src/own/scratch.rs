@@ -1,0 +1,320 @@
+//! The memory that a walk borrows: room for its frames, a stack of its own, and a stepper.
+//!
+//! A walk never waits for another's, and may never give its own back: a `siglongjmp`, a cancellation, a panic or
+//! another thread's `fork` can end it at any instruction. So a borrower leaves a token in its stack frame, and the slot
+//! says where. Once that token is overwritten or unmapped, the frame is dead and the slot can be taken over. No function
+//! here has a destructor, so glibc can unwind through any instruction to cancel a thread.
+
+use std::cell::UnsafeCell;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, compiler_fence};
+
+use unspool::Frame;
+use unspool::in_place::Stepper;
+
+use super::generated::CodeBuffer;
+use super::machine::call_on_stack;
+use super::{stack, system};
+
+const MAX_SLOTS: usize = 1024;
+/// So many have their memory in `.bss`, so that a process that has run out of memory still gets its backtrace.
+const BUILT_IN: usize = 1;
+/// The frames that a slot has room for, and those of the larger room that it maps when it needs to.
+const FRAMES: usize = 4096;
+const MAX_FRAMES: usize = 1 << 20;
+/// A walk needs up to 48 KiB. The rest is for the handler of a breakpoint.
+const STACK: usize = 192 << 10;
+
+/// The bits of [`Slot::holder`] that hold the address of a token, in fours.
+const ADDRESS_BITS: u32 = 46;
+
+static BUILT: [Space; BUILT_IN] =
+    [const { Space(UnsafeCell::new(MaybeUninit::zeroed())) }; BUILT_IN];
+static POOL: Pool = Pool {
+    added: AtomicUsize::new(0),
+    tickets: AtomicU64::new(0),
+    last_used: [const { AtomicU16::new(0) }; 1024],
+    slots: [const {
+        Slot {
+            holder: AtomicU64::new(0),
+            mapped: AtomicPtr::new(std::ptr::null_mut()),
+        }
+    }; MAX_SLOTS],
+};
+
+#[repr(C)]
+struct Pool {
+    /// How many slots are in use beyond the first.
+    added: AtomicUsize,
+    tickets: AtomicU64,
+    /// By a hash of the thread. Threads that keep to their own slots do not contend for a cache line.
+    last_used: [AtomicU16; 1024],
+    slots: [Slot; MAX_SLOTS],
+}
+
+#[repr(align(128))]
+struct Slot {
+    /// Zero if it is free. Else the address of a token, under the ticket of whoever last suspected that to be dead.
+    holder: AtomicU64,
+    mapped: AtomicPtr<Scratch>,
+}
+
+struct Space(UnsafeCell<MaybeUninit<Scratch>>);
+
+// SAFETY: only the holder of its slot uses it.
+unsafe impl Sync for Space {}
+
+/// Zeros are a valid one. The parts that every walk touches lie together.
+#[repr(C, align(16))]
+struct Scratch {
+    stack: [MaybeUninit<u8>; STACK],
+    /// Whether the stepper is whole. A walk that was abandoned may have left it half changed.
+    is_whole: bool,
+    stepper: MaybeUninit<Stepper>,
+    deep: Option<NonNull<[Frame; MAX_FRAMES]>>,
+    frames: [MaybeUninit<Frame>; FRAMES],
+    code: MaybeUninit<CodeBuffer>,
+    storage: [MaybeUninit<u8>; Stepper::STORAGE],
+}
+
+/// The use of a slot's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Lease(NonNull<Scratch>);
+
+/// What a walk needs beyond the cache.
+pub(super) struct Tools<'a> {
+    pub stepper: &'a mut Stepper,
+    pub code: &'a mut CodeBuffer,
+}
+
+/// Runs `body` with a slot. `None` if all are taken, or there is no memory for another.
+#[inline(always)]
+pub(super) fn borrow<R>(body: impl FnOnce(Lease) -> R) -> Option<R> {
+    let mut token = 0u32;
+    let (slot, lease) = take(&raw mut token)?;
+    let result = body(lease);
+    slot.holder.store(0, Release);
+    // The token's place must not be reused before this.
+    compiler_fence(SeqCst);
+    // SAFETY: it is a local variable.
+    unsafe { (&raw mut token).write_volatile(0) };
+    Some(result)
+}
+
+#[inline(never)]
+fn take(token: *mut u32) -> Option<(&'static Slot, Lease)> {
+    // SAFETY: this has no precondition.
+    let thread = unsafe { libc::pthread_self() } as u64;
+    let last_used = &POOL.last_used[(thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize];
+    let mut index = usize::from(last_used.load(Relaxed)) % MAX_SLOTS;
+    if !claim(index, 0, token) {
+        index = take_another(token)?;
+        last_used.store(index as u16, Relaxed);
+    }
+    let slot = &POOL.slots[index];
+    let memory = match BUILT.get(index) {
+        Some(built) => NonNull::new(built.0.get().cast()),
+        None => NonNull::new(slot.mapped.load(Relaxed)).or_else(|| map_for(slot)),
+    };
+    if memory.is_none() {
+        slot.holder.store(0, Release);
+        last_used.store(0, Relaxed);
+    }
+    Some((slot, Lease(memory?)))
+}
+
+fn token_of(index: usize) -> u32 {
+    0x9d5e_a000 | index as u32
+}
+
+/// Takes a slot whose holder is `expected`. The token is in place before the slot points to it.
+#[inline(always)]
+fn claim(index: usize, expected: u64, token: *mut u32) -> bool {
+    // SAFETY: it is a variable of the caller of `take`.
+    unsafe { token.write_volatile(token_of(index)) };
+    let holder = token.expose_provenance() as u64 >> 2;
+    holder >> ADDRESS_BITS == 0
+        && POOL.slots[index]
+            .holder
+            .compare_exchange(expected, holder, AcqRel, Relaxed)
+            .is_ok()
+}
+
+/// A free slot, or an abandoned one, or else a new one.
+#[cold]
+#[inline(never)]
+fn take_another(token: *mut u32) -> Option<usize> {
+    loop {
+        let added = POOL.added.load(Relaxed);
+        for index in 0..=added {
+            if POOL.slots[index].holder.load(Relaxed) == 0 && claim(index, 0, token) {
+                return Some(index);
+            }
+        }
+        for index in 0..=added {
+            if take_over(index, token) {
+                return Some(index);
+            }
+        }
+        if added + 1 == MAX_SLOTS {
+            return None;
+        }
+        _ = POOL
+            .added
+            .compare_exchange(added, added + 1, Relaxed, Relaxed);
+    }
+}
+
+/// Takes a slot whose holder is dead.
+///
+/// A living one may give it back, lose its token, and take it again at the same address, all while the token is looked
+/// at. So the slot is first marked with a ticket, which giving it back would wipe.
+#[inline(always)]
+fn take_over(index: usize, token: *mut u32) -> bool {
+    let holder = &POOL.slots[index].holder;
+    let found = holder.load(Acquire);
+    let place = found & ((1 << ADDRESS_BITS) - 1);
+    let ticket = POOL.tickets.fetch_add(1, Relaxed) % (u64::MAX >> ADDRESS_BITS) + 1;
+    let marked = place | ticket << ADDRESS_BITS;
+    found != 0
+        && holder
+            .compare_exchange(found, marked, AcqRel, Relaxed)
+            .is_ok()
+        && (place << 2 == token.addr() as u64 || system::differs(place << 2, token_of(index)))
+        && claim(index, marked, token)
+}
+
+#[cold]
+#[inline(never)]
+fn map_for(slot: &Slot) -> Option<NonNull<Scratch>> {
+    let mask = system::block_signals(!SYNCHRONOUS);
+    let memory = system::map();
+    slot.mapped.store(
+        memory.map_or(std::ptr::null_mut(), NonNull::as_ptr),
+        Relaxed,
+    );
+    system::restore_signals(mask);
+    memory
+}
+
+/// The signals that an instruction raises. If one of them is blocked then, the kernel ends the process.
+const SYNCHRONOUS: u64 = 1 << (libc::SIGILL - 1)
+    | 1 << (libc::SIGTRAP - 1)
+    | 1 << (libc::SIGBUS - 1)
+    | 1 << (libc::SIGFPE - 1)
+    | 1 << (libc::SIGSEGV - 1)
+    | 1 << (libc::SIGSYS - 1);
+
+impl Lease {
+    /// Room for frames. It lasts as long as the lease.
+    #[inline(always)]
+    pub fn frames(self) -> NonNull<[Frame]> {
+        // SAFETY: the memory is this lease's.
+        unsafe {
+            match (*self.0.as_ptr()).deep {
+                Some(deep) => deep,
+                None => NonNull::slice_from_raw_parts(
+                    self.0
+                        .byte_add(std::mem::offset_of!(Scratch, frames))
+                        .cast(),
+                    FRAMES,
+                ),
+            }
+        }
+    }
+
+    /// Makes [`frames`](Self::frames) larger, if it can.
+    #[cold]
+    #[inline(never)]
+    pub fn deepen(self) -> bool {
+        // SAFETY: the memory is this lease's.
+        let deep = unsafe { &mut (*self.0.as_ptr()).deep };
+        if deep.is_some() {
+            return false;
+        }
+        let mask = system::block_signals(!SYNCHRONOUS);
+        *deep = system::map();
+        system::restore_signals(mask);
+        deep.is_some()
+    }
+
+    /// Runs `body` on the slot's own stack, so that the caller needs little. A panic in it ends the process.
+    ///
+    /// Signals wait meanwhile. The kernel tells by sp whether the alternate stack is in use, so it would put a second
+    /// handler's frame on top of the one that called us; and a garbage collector's handler would scan from the wrong sp.
+    /// From the thread's own stack the synchronous ones stay open, so that a breakpoint or a single step is survived.
+    #[inline(always)]
+    pub fn with_tools(self, body: &mut dyn FnMut(Tools<'_>)) {
+        type Call<'a> = (Lease, &'a mut dyn FnMut(Tools<'_>));
+        extern "C" fn enter(call: *mut c_void) {
+            // SAFETY: the pointer is to `call` below. The memory is the lease's, and each part is borrowed once: the
+            // storage by the one stepper that is in use, as an older one is never touched again.
+            unsafe {
+                let (lease, body) = &mut *call.cast::<Call<'_>>();
+                let scratch = lease.0.as_ptr();
+                if !(&raw mut (*scratch).is_whole).replace(false) {
+                    (*scratch)
+                        .stepper
+                        .write(Stepper::new(&mut (*scratch).storage));
+                }
+                compiler_fence(SeqCst);
+                body(Tools {
+                    stepper: (*scratch).stepper.assume_init_mut(),
+                    code: (*scratch).code.assume_init_mut(),
+                });
+                std::sync::atomic::fence(Release);
+                (*scratch).is_whole = true;
+            }
+        }
+        let mut call: Call<'_> = (self, body);
+        let mask = system::block_signals(if stack::top_of(stack::sp()).is_some() {
+            !SYNCHRONOUS
+        } else {
+            u64::MAX
+        });
+        // SAFETY: the stack is the first field of the lease's memory, and aligned.
+        unsafe {
+            call_on_stack(
+                (&raw mut call).cast(),
+                enter,
+                self.0.as_ptr().byte_add(STACK).cast(),
+            )
+        };
+        system::restore_signals(mask);
+    }
+}
+
+/// Unmaps what is not in use when the library is unloaded. A later call would map it again.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static UNLOAD: extern "C" fn() = {
+    extern "C" fn unload() {
+        let mut token = 0u32;
+        for (index, slot) in POOL
+            .slots
+            .iter()
+            .enumerate()
+            .take(POOL.added.load(Relaxed) + 1)
+        {
+            if !claim(index, 0, &raw mut token) {
+                continue;
+            }
+            let mapped = NonNull::new(slot.mapped.swap(std::ptr::null_mut(), Relaxed));
+            let memory = BUILT
+                .get(index)
+                .map_or(mapped, |built| NonNull::new(built.0.get().cast()));
+            // SAFETY: the slot is ours, and these pages are no longer to be found through it.
+            unsafe {
+                memory
+                    .and_then(|memory| (*memory.as_ptr()).deep.take())
+                    .inspect(|&deep| system::unmap(deep));
+                mapped.inspect(|&mapped| system::unmap(mapped));
+            }
+            slot.holder.store(0, Release);
+        }
+    }
+    unload
+};

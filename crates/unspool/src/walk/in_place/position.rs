@@ -1,0 +1,313 @@
+//! The loop over cached rules. It needs a few words of stack and no other memory, so it can run anywhere.
+//! Nothing in it has a destructor, so a thread that is cancelled can be unwound from any of its instructions.
+
+use crate::lookup::CrossCheck;
+use crate::rule::{FunctionTag, Kind, Packed};
+use crate::walk::frame_pointer::ClaimedFrame;
+use crate::{CodeAddress, End, Frame, Method};
+
+/// The most times that sp may fall in one walk. It does so once for each stack.
+const MAX_FALLS: u32 = 256;
+
+/// The rule at one address, in a word that can be cached. For a return address it also says that the address is one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortcut(pub(super) Packed);
+
+impl Shortcut {
+    /// For an address at which a full step must judge whether there is a frame at all.
+    pub const NONE: Self = Self(Packed::UNCHECKED);
+
+    /// The word to cache. Its meaning may differ in another version of the crate.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        self.0.bits()
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits).
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(Packed::from_bits(bits))
+    }
+
+    /// Whether neither CFI nor the code gave a rule, so that it is the frame pointer's.
+    #[inline]
+    pub fn is_frame_pointer(self) -> bool {
+        self.0.is_by(Method::FramePointer)
+    }
+}
+
+/// What [`Position::follow`] reads.
+pub trait Host {
+    /// The word of a stack at this address, if it can be read.
+    fn word(&mut self, address: u64) -> Option<u64>;
+
+    /// The shortcut at an address, if it is at hand. Unless `is_sure`, the address may be left over from an earlier
+    /// call, so its code may be going away.
+    fn shortcut(&mut self, address: CodeAddress, is_sure: bool) -> Option<Shortcut>;
+
+    /// Whether an address that has just been given a shortcut lies in generated code.
+    fn is_generated(&mut self, address: u64) -> bool;
+
+    /// The bits of a return address that are not its signature.
+    fn address_bits(&self) -> u64;
+}
+
+/// The frame that a walk has reached, with the registers that shortcuts need.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    pub(super) address: CodeAddress,
+    pub(super) sp: u64,
+    pub(super) fp: Option<u64>,
+    /// The link register, which only an interrupted frame has.
+    pub(super) link: Option<u64>,
+    pub(super) method: Method,
+    /// How often sp has fallen, and where to the last time that this count was a power of two.
+    falls: (u32, u64),
+}
+
+impl Position {
+    /// The frame that is about to run the instruction at `pc`.
+    #[inline]
+    pub fn new(pc: u64, sp: u64, fp: u64, link: Option<u64>) -> Self {
+        Self {
+            address: CodeAddress::Exact(pc),
+            sp,
+            fp: Some(fp),
+            link,
+            method: Method::Sampled,
+            falls: (0, 0),
+        }
+    }
+
+    /// The frame that is making a call, given its return address, and sp as it will be after the return.
+    #[inline]
+    pub fn at_return(address: u64, sp: u64, fp: u64) -> Self {
+        Self {
+            address: CodeAddress::Return(address),
+            ..Self::new(address, sp, fp, None)
+        }
+    }
+
+    /// The frame.
+    #[inline]
+    pub fn frame(&self) -> Frame {
+        Frame::at(self.address, self.sp, self.method)
+    }
+
+    /// Moves outwards for as long as there are shortcuts, and gives each caller to `add`, which says whether it
+    /// had room. The result is the end of the walk, at the frame that is then current. `None` means that a
+    /// [full step](super::Stepper::step) must find that frame's caller.
+    #[inline(always)]
+    pub fn follow(
+        &mut self,
+        host: &mut impl Host,
+        mut add: impl FnMut(Frame) -> bool,
+    ) -> Option<End> {
+        let mut rule = host.shortcut(self.address, true)?.0;
+        loop {
+            rule = self.plain_calls(host, rule, &mut add);
+            if rule.is(Kind::Root) || rule.is(Kind::FiberRoot) {
+                return Some(End::Root);
+            }
+            let (caller, next) = match self.rare_step(host, rule) {
+                Ok(stepped) => stepped,
+                Err(end) => return end,
+            };
+            if !add(caller.frame()) {
+                return Some(End::DepthLimit);
+            }
+            (*self, rule) = match next {
+                Some(next) => (caller, next),
+                None => {
+                    *self = caller;
+                    (caller, host.shortcut(caller.address, true)?.0)
+                }
+            };
+        }
+    }
+
+    /// Takes the steps that need no check, from one ordinary call to another. Gives the rule at which it stopped.
+    #[inline(always)]
+    fn plain_calls(
+        &mut self,
+        host: &mut impl Host,
+        mut rule: Packed,
+        add: &mut impl FnMut(Frame) -> bool,
+    ) -> Packed {
+        // Most frames never need the frame pointer, so only the last frame that saved it is noted.
+        let (mut sp, mut saver, mut last) = (self.sp, (Packed::FULL, 0), None);
+        let fp = |host: &mut _, (rule, cfa): (Packed, u64)| match rule.saves_fp() {
+            true => rule.saved_fp(cfa, |slot| Host::word(host, slot)),
+            false => self.fp,
+        };
+        loop {
+            let base = if rule.is_checked(Kind::Sp) {
+                sp
+            } else if rule.is_trusted_fp()
+                && let Some(fp) = fp(host, saver).filter(|&fp| is_above(rule, rule.cfa(fp), sp))
+            {
+                fp
+            } else {
+                break;
+            };
+            let slot = base.wrapping_sub(Packed::BIAS).wrapping_add(rule.reach());
+            let Some(address) = host.word(slot).map(|word| word & host.address_bits()) else {
+                break;
+            };
+            let Some(Shortcut(next)) = host.shortcut(CodeAddress::Return(address), true) else {
+                break;
+            };
+            let cfa = slot.wrapping_add(rule.below());
+            if !next.is_after_call()
+                || !add(Frame {
+                    address,
+                    sp: cfa,
+                    via: rule,
+                })
+            {
+                break;
+            }
+            if rule.saves_fp() {
+                saver = (rule, cfa);
+            }
+            (sp, last, rule) = (cfa, Some((address, rule)), next);
+        }
+        if let Some((address, via)) = last {
+            let fp = fp(host, saver);
+            (self.address, self.sp, self.fp) = (CodeAddress::Return(address), sp, fp);
+            (self.link, self.method) = (None, via.method());
+        }
+        rule
+    }
+
+    /// Any other step. Gives the caller, and its rule unless a signal interrupted it. The error is as the result of
+    /// [`follow`](Self::follow).
+    #[inline(never)]
+    fn rare_step(
+        &self,
+        host: &mut impl Host,
+        rule: Packed,
+    ) -> Result<(Self, Option<Packed>), Option<End>> {
+        if rule.is(Kind::StackSwitch) {
+            return Err(Some(End::StackSwitch));
+        } else if rule.is(Kind::NoUnwindInfo) {
+            return Err(Some(End::NoUnwindInfo));
+        }
+        let (mut caller, next) = match rule.is(Kind::Signal) {
+            true => self.interrupted(host, rule).map(|caller| (caller, None)),
+            false => self
+                .caller(host, rule)
+                .map(|(caller, next)| (caller, Some(next))),
+        }
+        .ok_or(None)?;
+        caller.note_step_from(self.sp)?;
+        Ok((caller, next))
+    }
+
+    fn interrupted(&self, host: &mut impl Host, rule: Packed) -> Option<Self> {
+        let slot = self.sp.wrapping_add(rule.reach());
+        let mut below = |bytes| host.word(slot.wrapping_sub(bytes));
+        Some(Self {
+            fp: Some(below(rule.below())?),
+            // aarch64 has it there. No rule of x86-64 asks for it.
+            link: Some(below(16)?),
+            sp: below(8)?,
+            address: CodeAddress::Exact(below(0)?),
+            method: Method::Signal,
+            falls: self.falls,
+        })
+    }
+
+    fn caller(&self, host: &mut impl Host, rule: Packed) -> Option<(Self, Packed)> {
+        let cfa = if rule.is(Kind::Sp) || rule.is(Kind::Link) {
+            rule.cfa(self.sp)
+        } else if rule.is(Kind::Fp) {
+            Some(rule.cfa(self.fp?)).filter(|&cfa| is_above(rule, cfa, self.sp))?
+        } else if rule.is(Kind::Indirect) {
+            Some(host.word(rule.cfa(self.sp))?.wrapping_add(8))
+                .filter(|&cfa| is_above(rule, cfa, self.sp))?
+        } else {
+            return None;
+        };
+        let address = match rule.is(Kind::Link) {
+            true => self.link?,
+            false => host.word(rule.slot(cfa))?,
+        } & host.address_bits();
+        let (is_guess, is_checked) = (
+            rule.is_by(Method::FramePointer),
+            rule.passed() == CrossCheck::ALL_BITS,
+        );
+        let Shortcut(next) =
+            host.shortcut(CodeAddress::Return(address), is_checked && !is_guess)?;
+        let check = CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.function());
+        if next.is(Kind::Unchecked)
+            || check.is_some_and(|check| rule.passed() & check as u8 == 0)
+            || is_guess && self.may_skip_frames(host, cfa, address, next)
+        {
+            return None;
+        }
+        let caller = Self {
+            address: match next.is_after_call() {
+                true => CodeAddress::Return(address),
+                false => CodeAddress::Exact(address),
+            },
+            sp: cfa,
+            fp: match rule.saves_fp() {
+                true => rule.saved_fp(cfa, |slot| host.word(slot)),
+                false => self.fp,
+            },
+            link: None,
+            method: rule.method(),
+            falls: self.falls,
+        };
+        Some((caller, next))
+    }
+
+    /// Whether a frame pointer that leads to `address`, whose rule is `next`, needs a closer look.
+    fn may_skip_frames(&self, host: &mut impl Host, cfa: u64, address: u64, next: Packed) -> bool {
+        let from_binary = !host.is_generated(address);
+        let frame = ClaimedFrame {
+            sp: self.sp,
+            fp: self.fp.unwrap_or(0),
+            cfa,
+            is_exact: self.address.is_exact(),
+            word: 8,
+        };
+        // A `RefCell`'s guard would have a destructor, which this walk must not.
+        let lent = core::cell::Cell::new(Some(host));
+        let read = |slot| {
+            let host = lent.take()?;
+            let word = host.word(slot);
+            lent.set(Some(host));
+            word
+        };
+        from_binary && next.function() != FunctionTag::ANY
+            || frame.holds_frames(from_binary, read, |_| true)
+    }
+
+    /// Ends a walk that goes in a circle, which it cannot while sp rises. This is Brent's test, over the falls.
+    pub(super) fn note_step_from(&mut self, sp: u64) -> Result<(), End> {
+        if self.sp > sp || self.sp == sp && self.method != Method::Signal {
+            return Ok(());
+        }
+        let (count, mark) = (self.falls.0 + 1, self.falls.1);
+        self.falls = (
+            count,
+            if count.is_power_of_two() {
+                self.sp
+            } else {
+                mark
+            },
+        );
+        match count > MAX_FALLS || count > 1 && mark == self.sp {
+            true => Err(End::NoProgress),
+            false => Ok(()),
+        }
+    }
+}
+
+/// Whether a CFA that came from a pointer has all the rule's slots at or above `sp`.
+#[inline(always)]
+fn is_above(rule: Packed, cfa: u64, sp: u64) -> bool {
+    cfa > sp && rule.slot(cfa).min(rule.fp_slot(cfa)) >= sp
+}
