@@ -14,6 +14,8 @@ fn run(script: &str) -> String {
     shell
         .args(["-ec", script])
         .current_dir(&folder)
+        // Cargo's has the library of the last `cargo build` first.
+        .env_remove("LD_LIBRARY_PATH")
         .env("CRATE", CRATE)
         .env("WARN", "-Wall -Wextra -Werror");
     let output = shell
@@ -72,11 +74,39 @@ fn c_programs_use_the_shared_library() {
     assert_is_the_examples_stack(&run("examples/backtrace.c"));
     assert_eq!(run("tests/programs/api.c"), "done\n");
     assert_eq!(run("tests/programs/table.c"), "done\n");
-    #[cfg(all(
-        not(feature = "system-heap"),
-        any(target_arch = "x86_64", target_arch = "aarch64")
-    ))]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     assert_eq!(run("tests/programs/live.c"), "done\n");
+}
+
+/// Builds `guest`, `steps` and `soak` with the shared library, and runs a command.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn run_own(command: &str) {
+    let build =
+        r#"sh "$CRATE/tests/programs/build-own" -L"$BUILT" -Wl,-rpath,"$BUILT" -lunspool_capi"#;
+    let printed = run(&format!("{build}; {command}"));
+    println!("{printed}");
+    assert!(printed.ends_with("done\n"));
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn a_backtrace_serves_in_any_host_also_one_that_the_loader_was_asked_to_run() {
+    run_own(
+        r#"FROM_THE_START=1 ./guest ./plugin8.so ./plugin24.so
+        "$(ldd guest | grep -o '/[^ ]*/ld-[^ ]*' | tail -1)" ./guest ./plugin24.so ./plugin8.so"#,
+    );
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn a_backtrace_can_be_interrupted_at_any_instruction() {
+    run_own("./steps ./plugin8.so 97");
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn no_stack_is_wrong_in_a_soak() {
+    run_own("./soak 2 ./plugin*.so");
 }
 
 #[test]

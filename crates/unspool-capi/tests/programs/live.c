@@ -60,13 +60,12 @@ KEEP static void the_backtrace_is_glibcs(void) {
 static void *failures_that_may_be_in_a_handler_allocate_nothing(void *unused) {
     unspool_registers registers = {{0}};
     unspool_trace unsized = {0};
-    ucontext_t context;
     uint64_t sp;
     int before = calls;
     assert(unspool_registers_init(&registers, 99, 0, 0, NULL, 0, 0) == UNSPOOL_ERROR_UNSUPPORTED);
     assert(unspool_registers_of_context(&registers, NULL, &sp) == UNSPOOL_ERROR_ARGUMENT);
     assert(unspool_unwind(NULL, NULL, &registers, 0, NULL, 0, &unsized) == UNSPOOL_ERROR_ARGUMENT);
-    assert(unspool_trace_interrupted(&context, &trace) == UNSPOOL_ERROR_UNAVAILABLE);
+    assert(unspool_trace_interrupted(NULL, &trace) == UNSPOOL_ERROR_ARGUMENT);
     assert(unspool_unwind(NULL, NULL, &registers, 0, NULL, 0, &trace) == UNSPOOL_ERROR_ARGUMENT);
     assert(!strcmp(unspool_last_error(), "`unwinder` is NULL") && calls == before);
     assert(unspool_space_unmap(NULL, 0, 0) == UNSPOOL_ERROR_ARGUMENT && !strcmp(unspool_last_error(), "`space` is NULL"));
@@ -89,7 +88,6 @@ static size_t stack_used_by(void (*handler)(int, siginfo_t *, void *)) {
 }
 
 static void a_handler_needs_2_kib_and_no_malloc(void) {
-    unspool_prepare();
     int before = calls;
     trace.end = 0;
     assert(stack_used_by(tracing) - stack_used_by(idle) <= 2048 && trace.end == UNSPOOL_END_ROOT && calls == before);

@@ -1,0 +1,271 @@
+// guest PLUGIN OTHER_PLUGIN: backtraces in the places and conditions that a host program may have. Each case runs in a
+// process of its own, in which no walk has been made. The plugins must be in the working directory.
+#include "chain.h"
+
+#include <alloca.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stddef.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+static char *plugin, *other_plugin;
+static int is_emulated;
+
+static void *load(const char *path) {
+    void *library = dlopen(path, RTLD_NOW);
+    unspool_prepare();
+    return library;
+}
+
+static void run_thread(void *(*body)(void *), void *stack, size_t size) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    assert(!stack || !pthread_attr_setstack(&attributes, stack, size));
+    assert(!pthread_create(&thread, &attributes, body, NULL) && !pthread_join(thread, NULL));
+}
+
+static void chain(void) { descend(&truth, 3, check_both); }
+static void *chain_in_thread(void *unused) { return chain(), unused; }
+
+static void before_constructors(void) {
+    if (getenv("FROM_THE_START")) chain();
+}
+__attribute__((used, section(".preinit_array"))) static leaf_fn *const first = before_constructors;
+__attribute__((destructor(101))) static void last(void) { chain(); }
+
+static void errno_is_kept(void) {
+    errno = EDOM;
+    chain(), on_fiber(chain);
+    assert(errno == EDOM);
+}
+
+static void no_memory_can_be_mapped(void) {
+    assert(!setrlimit(RLIMIT_AS, &(struct rlimit){0, 0}));
+    chain();
+}
+
+static void check_in_handler(int number, siginfo_t *info, void *context) { (void)number, (void)info, (void)context, check_both(); }
+static void raise_signal(void) { raise(SIGUSR1); }
+
+static void only_four_system_calls_are_made(void) {
+    enum { LOAD = 0x20, IF_EQUAL = 0x15, RETURN = 6, FILTER = 2, ALLOW = 0x7fff0000 };
+    // The rest are for `raise`, and to end.
+    int allowed[] = {SYS_rt_sigprocmask, SYS_mmap, SYS_munmap, SYS_futex, SYS_getpid, SYS_gettid, SYS_tgkill, SYS_tkill, SYS_rt_sigreturn, SYS_exit_group};
+    enum { COUNT = sizeof allowed / sizeof *allowed };
+    struct { uint16_t code; uint8_t yes, no; uint32_t value; } rules[COUNT + 3] = {{LOAD, 0, 0, 0}, [COUNT + 1] = {RETURN, 0, 0, 1u << 31}, {RETURN, 0, 0, ALLOW}};
+    for (int i = 0; i < COUNT; i++) rules[1 + i] = (typeof(*rules)){IF_EQUAL, COUNT - i, 0, allowed[i]};
+    enter_fn *library = entry_of(load(plugin)), *generated = map(PAGE);
+    generate(generated, 2, 0);
+    handle(SIGUSR1, check_in_handler, SA_ONSTACK);
+    sigaltstack(&(stack_t){.ss_sp = map(1 << 16), .ss_size = 1 << 16}, NULL);
+    struct { unsigned short count; void *rules; } program = {COUNT + 3, rules};
+    // QEMU has no filters.
+    assert(is_emulated || (!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, FILTER, &program)));
+    library(&truth, 3, raise_signal), generated(&truth, 3, raise_signal), on_fiber(chain);
+}
+
+static char *stack_bottom;
+KEEP static void walk_with_2_kib(void) {
+    static uint64_t addresses[DEPTH];
+    static unspool_trace trace = {.size = sizeof trace, .capacity = DEPTH, .addresses = addresses};
+    volatile char *rest = alloca((char *)__builtin_frame_address(0) - stack_bottom - 2048 - 64);
+    rest[0] = 0;
+    assert(has_noted_frames(addresses, unspool_backtrace((void **)addresses, DEPTH)));
+    assert(unspool_trace_here(&trace) == UNSPOOL_OK && is_whole(&trace) && unspool_function_start(addresses[0] - 1));
+}
+static void *on_a_full_stack(void *unused) { return entry_of(load(plugin))(&truth, 2, walk_with_2_kib), unused; }
+
+static void nothing_is_written_below_a_stack_with_no_guard(void) {
+    enum { SIZE = 256 << 10 };
+    char *memory = map(2 * SIZE);
+    run_thread(on_a_full_stack, stack_bottom = memory + SIZE, SIZE);
+    for (int i = 0; i < SIZE; i++) assert(!memory[i]);
+}
+
+static void after_overflow(int number, siginfo_t *info, void *context) {
+    (void)number, (void)info;
+    uint64_t addresses[DEPTH];
+    unspool_trace trace = {.size = sizeof trace, .capacity = DEPTH, .addresses = addresses};
+    _exit(unspool_trace_interrupted(context, &trace) != UNSPOOL_OK || trace.end != UNSPOOL_END_DEPTH_LIMIT);
+}
+KEEP static int overflow(int depth) {
+    volatile char pad[500] = {1};
+    return depth ? overflow(depth + 1) + pad[0] : 0;
+}
+static void *overflow_in_thread(void *unused) {
+    sigaltstack(&(stack_t){.ss_sp = map(1 << 16), .ss_size = 1 << 16}, NULL);
+    return overflow(1), unused;
+}
+
+static void a_stack_that_has_overflowed_is_read_above_its_guard(void) {
+    handle(SIGSEGV, after_overflow, SA_ONSTACK);
+    run_thread(overflow_in_thread, NULL, 0);
+    abort();
+}
+
+static void code_is_crossed_wherever_it_is_mapped(void) {
+    char code[PAGE] = {0};
+    generate(code, 2, 0);
+    int files[] = {memfd_create("code", 0), open("code", O_RDWR | O_CREAT, 0700)};
+    for (int i = 0; i < 2; i++) {
+        assert(write(files[i], code, PAGE) == PAGE);
+        ((enter_fn *)mmap(NULL, PAGE, PROT_READ | PROT_EXEC, i ? MAP_PRIVATE : MAP_SHARED, files[i], 0))(&truth, 1, check_both);
+    }
+}
+
+static void code_that_is_rewritten_gets_its_new_rule(void) {
+    char *arena = map(8 * PAGE);
+    size_t paddings[] = {0, 600, 2 * PAGE};
+    for (int i = 0; i < 3; i++)
+        for (size_t start = PAGE - 32; start <= PAGE; start += sizeof(int))
+            for (int units = 0; units < 3; units++) {
+                memset(arena, 0, 8 * PAGE);
+                generate(arena + start, units, paddings[i]);
+                ((enter_fn *)(arena + start))(&truth, 1, check_both);
+            }
+}
+
+KEEP static void a_stack_that_ends_in_data_has_no_frame_there(void) {
+    static uint64_t data[64];
+    volatile uint64_t *frame = __builtin_frame_address(0);
+    uint64_t addresses[DEPTH];
+    uint64_t *garbage[] = {data + 32, addresses + 64, (uint64_t *)map(PAGE) + 32, NULL};
+    for (int i = 0; i < 4; i++) {
+        frame[1] = (uintptr_t)garbage[i];
+        assert(unspool_backtrace((void **)addresses, 8) == 1);
+    }
+    _exit(0);
+}
+
+#ifdef __GLIBC__
+static void a_library_in_another_namespace_is_crossed(void) { entry_of(dlmopen(LM_ID_NEWLM, plugin, RTLD_NOW))(&truth, 3, check_both); }
+
+void __register_frame(void *), __deregister_frame(void *);
+const void *_Unwind_Find_FDE(void *pc, void *bases);
+static uint8_t *registered;
+
+KEEP static void check_by_cfi(void) {
+    uint64_t addresses[DEPTH];
+    uint8_t methods[DEPTH];
+    unspool_trace trace = {.size = sizeof trace, .capacity = DEPTH, .addresses = addresses, .methods = methods};
+    assert(unspool_trace_here(&trace) == UNSPOOL_OK && is_whole(&trace));
+    assert(methods[3] == UNSPOOL_METHOD_CFI && unspool_function_start(addresses[2] - 1) == (uintptr_t)registered);
+}
+
+static void registered_cfi_is_used_before_and_after_libgcc_has_sorted_it(void) {
+    enum { COUNT = 200, SIZE = 64 };
+    static struct __attribute__((packed, aligned(8))) { uint8_t cie[24]; uint32_t length, back; uint64_t start, size; uint8_t rows[8]; uint32_t end; } tables[COUNT];
+    uint8_t *code = map(COUNT * SIZE);
+    for (int i = 0; i < COUNT; i++) {
+        uint64_t start = (uintptr_t)code + i * SIZE, size = generate(code + i * SIZE, i % 5, 0);
+#ifdef __x86_64__
+        tables[i] = (typeof(*tables)){{20, [8] = 1, 0, 1, 0x78, 16, 0x0c, 7, 8, 0x90, 1}, 28, 28, start, size, {0x44, 0x0e, 16 + i % 5 * 16}, 0};
+#else
+        tables[i] = (typeof(*tables)){{20, [8] = 1, 0, 1, 0x78, 30, 0x0c, 31, 0}, 28, 28, start, size, {0x44, 0x0e, 16 + i % 5 * 16, 0x9e, 2 + i % 5 * 2}, 0};
+#endif
+        __register_frame(&tables[i]);
+    }
+    for (int i = 0; i < COUNT; i++) {
+        void *bases[3];
+        registered = code + i * SIZE;
+        assert(i < COUNT / 2 || _Unwind_Find_FDE(registered, bases));
+        ((enter_fn *)registered)(&truth, 0, check_by_cfi);
+        __deregister_frame(&tables[i]);
+    }
+}
+#endif
+
+static const char *name_at(uint64_t address) {
+    unspool_symbolizer *symbolizer;
+    const unspool_names *names;
+    assert(unspool_symbolizer_new(NULL, &symbolizer) == UNSPOOL_OK && unspool_symbolize_own(symbolizer, address, &names) == UNSPOOL_OK);
+    return names->functions[names->count - 1].name ?: "";
+}
+
+static enter_fn *named;
+KEEP static void check_names(void) {
+    assert(!strcmp(name_at((uintptr_t)check_names), "check_names") && !strcmp(name_at((uintptr_t)named), "plugin_enter"));
+    // Only the file has the name of this static function of the start-up code.
+    int has_static_name = 0;
+    for (int back = 0; back < 512; back += 4) has_static_name |= !strcmp(name_at((uintptr_t)named - back), "frame_dummy");
+    assert(has_static_name);
+}
+
+static void names_hold_after_a_chdir(void) {
+    named = entry_of(load(plugin));
+    assert(!chdir("/"));
+    check_names();
+}
+
+static void *outlive(void *first_thread) {
+    pthread_join(*(pthread_t *)first_thread, NULL);
+    usleep(50000);
+    chain(), check_names(), _exit(0);
+}
+
+static void names_hold_once_the_first_thread_has_exited(void) {
+    static pthread_t first_thread, second;
+    named = entry_of(load(plugin));
+    first_thread = pthread_self();
+    assert(!chdir("/") && !pthread_create(&second, NULL, outlive, &first_thread));
+    pthread_exit(NULL);
+}
+
+static void names_come_back_after_a_shortage_of_descriptors(void) {
+    named = entry_of(load(plugin));
+    assert(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){32, 32}));
+    while (dup(0) >= 0) {}
+    chain(), name_at((uintptr_t)named), name_at((uintptr_t)check_names);
+    for (int file = 16; file < 32; file++) close(file);
+    check_names();
+}
+
+static void walk_after_truncation(void) {
+    uint64_t addresses[DEPTH];
+    assert(!truncate("./copy.so", 0));
+    name_at((uintptr_t)named);
+    _exit(unspool_backtrace((void **)addresses, DEPTH) < 1);
+}
+
+static void a_truncated_library_faults_neither_a_walk_nor_a_name(void) {
+    char command[256];
+    snprintf(command, sizeof command, "cp %s copy.so", other_plugin);
+    assert(!system(command));
+    named = entry_of(load("./copy.so"));
+    check_names();
+    named(&truth, 2, walk_after_truncation);
+}
+
+static void threads_and_fibers_have_whole_stacks(void) { chain(), run_thread(chain_in_thread, NULL, 0), on_fiber(chain); }
+
+int main(int count, char **words) {
+    assert(count == 3);
+    plugin = words[1], other_plugin = words[2], is_emulated = getenv("QEMU_LD_PREFIX") != NULL;
+#define CASE(body) \
+    do { \
+        pid_t child = fork(); \
+        if (!child) body(), _exit(0); \
+        expect_success(child, #body); \
+    } while (0)
+    CASE(threads_and_fibers_have_whole_stacks);
+    CASE(errno_is_kept);
+    CASE(no_memory_can_be_mapped);
+    CASE(only_four_system_calls_are_made);
+    CASE(nothing_is_written_below_a_stack_with_no_guard);
+    CASE(a_stack_that_has_overflowed_is_read_above_its_guard);
+    CASE(code_is_crossed_wherever_it_is_mapped);
+    CASE(code_that_is_rewritten_gets_its_new_rule);
+    CASE(a_stack_that_ends_in_data_has_no_frame_there);
+#ifdef __GLIBC__
+    CASE(a_library_in_another_namespace_is_crossed);
+    CASE(registered_cfi_is_used_before_and_after_libgcc_has_sorted_it);
+#endif
+    CASE(names_hold_after_a_chdir);
+    CASE(names_hold_once_the_first_thread_has_exited);
+    CASE(names_come_back_after_a_shortage_of_descriptors);
+    CASE(a_truncated_library_faults_neither_a_walk_nor_a_name);
+    puts("done");
+}
