@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueHint};
-use unspool_elf::{CoreDump, ElfFile};
+use unspool_elf::{CoreDump, ElfFile, Thread};
 
 use crate::input::packed;
 use crate::output::{report_problems, warn};
@@ -41,13 +41,8 @@ impl Core {
         let mut printer = self.options.printer(pid, core.binaries());
         let mut unwinder = self.options.unwinder();
         for thread in core.threads() {
-            let signal = thread.signal().map(|signal| format!(" signal: {signal}"));
             printer.print(
-                format_args!(
-                    "{comm} {pid}/{}{}",
-                    thread.tid(),
-                    signal.unwrap_or_default()
-                ),
+                format_args!("{comm} {pid}/{}{}", thread.tid(), signal_of(thread)),
                 core.unwind(&mut unwinder, thread),
                 core.address_space(),
             )?;
@@ -84,6 +79,22 @@ impl Core {
             .and_then(|copy| Ok(parse(ElfFile::from_file(&copy)?)?))
             .with_context(|| self.name())
     }
+}
+
+/// As in ` signal: 11 (SIGSEGV) address: 0x1234`, or nothing.
+fn signal_of(thread: &Thread) -> String {
+    /// From 1 up. All our architectures use the numbers of `asm-generic/signal.h`, whatever the host does.
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+        CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let Some(signal) = thread.signal() else {
+        return String::new();
+    };
+    let name = NAMES.split(' ').nth(signal as usize - 1);
+    let name = name.map(|name| format!(" (SIG{name})")).unwrap_or_default();
+    let address = thread
+        .fault_address()
+        .map(|at| format!(" address: {at:#x}"));
+    format!(" signal: {signal}{name}{}", address.unwrap_or_default())
 }
 
 /// Copies a pipe to a file that has no name. Most of a dump is often zeros, which become holes.

@@ -82,6 +82,10 @@ impl Output {
         self.destination.as_ref().map(|_| &self.file)
     }
 
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
     pub fn writer(&self) -> Box<dyn Write + '_> {
         Box::new(&self.file)
     }

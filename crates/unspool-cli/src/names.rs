@@ -27,9 +27,9 @@ pub struct NameOptions {
     no_demangle: bool,
     #[arg(long, hide = true)]
     demangle: bool,
-    /// Tell functions without a name apart by their start address, as [libz.so+0x3a40]
+    /// Name a function that has no symbol by its start, as [libz.so+0x3a40]. The reports always do
     #[arg(long)]
-    split_unnamed: bool,
+    pub split_unnamed: bool,
 }
 
 /// How much is looked up for an address. Each level opens more files than the one before.
@@ -51,6 +51,8 @@ pub struct Site {
     pub inlined: Vec<Function>,
     /// The function whose code it is.
     pub function: Function,
+    /// Whether that has no symbol, and its name was made from its start address.
+    pub is_named_by_start: bool,
 }
 
 impl Site {
@@ -206,7 +208,7 @@ impl Namer {
         self.name_by_start(site, binary)
     }
 
-    /// With `--split-unnamed`, names a function that has no symbol by the start of its unwind entry.
+    /// If asked to, names a function that has no symbol by the start of its unwind entry.
     fn name_by_start(&self, mut site: Site, binary: &Binary) -> Site {
         if !self.split_unnamed || site.function.name.is_some() {
             return site;
@@ -218,6 +220,7 @@ impl Namer {
         if let Some((start, address)) = start.zip(binary.module_address_of(site.dso_offset)) {
             site.function.name = Some(format!("[{}+{start:#x}]", file_name(&site.dso)));
             site.offset = address.wrapping_sub(start);
+            site.is_named_by_start = true;
         }
         site
     }
@@ -263,6 +266,7 @@ impl Namer {
             offset: names.symbol_offset(),
             inlined: names.inlined().iter().map(function).collect(),
             function: function(names.function()),
+            is_named_by_start: false,
         }
     }
 }

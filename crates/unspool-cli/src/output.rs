@@ -59,12 +59,3 @@ pub fn is_pipe() -> bool {
     #[cfg(not(unix))]
     return false;
 }
-
-/// Whether standard output is a terminal, `/dev/null` or the like.
-pub fn is_device() -> bool {
-    #[cfg(unix)]
-    return std::fs::metadata("/dev/stdout")
-        .is_ok_and(|output| output.file_type().is_char_device());
-    #[cfg(not(unix))]
-    return false;
-}

@@ -33,8 +33,13 @@ impl Stack {
         let pid = process.pid();
         let mut printer = self.options.printer(pid, &binaries);
         for thread in process.threads() {
+            let (comm, state) = (printable(thread.comm()), thread.state());
             printer.print(
-                format_args!("{} {pid}/{}", printable(thread.comm()), thread.tid()),
+                format_args!(
+                    "{comm} {pid}/{} state: {state} ({})",
+                    thread.tid(),
+                    meaning(state)
+                ),
                 thread.trace().as_trace(),
                 thread.address_space(),
             )?;
@@ -44,5 +49,18 @@ impl Stack {
             warn(format_args!("process {pid}: {warning}"));
         }
         Ok(())
+    }
+}
+
+/// The words of `/proc/PID/status`.
+fn meaning(state: char) -> &'static str {
+    match state {
+        'R' => "running",
+        'S' => "sleeping",
+        'D' => "disk sleep",
+        'T' => "stopped",
+        't' => "tracing stop",
+        'I' => "idle",
+        _ => "other",
     }
 }

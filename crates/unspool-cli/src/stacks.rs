@@ -38,7 +38,7 @@ pub struct StackOptions {
     #[command(flatten)]
     pub input: Input,
     #[command(flatten)]
-    names: NameOptions,
+    pub names: NameOptions,
     /// Add the function that a direct call entered and a tail call left, marked [tail_call]
     #[arg(long, help_heading = "Names")]
     tail_calls: bool,
@@ -265,7 +265,7 @@ impl<T: Copy> Stacks<T> {
 /// Equal for two frames that have the same names: a place in a binary, in whichever process, or an
 /// address in a mapping of the same name.
 #[inline]
-fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
+pub fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
     const SHIFTED: u64 = 1 << 61;
     const KERNEL: u64 = 1 << 62;
     const BY_NAME: u64 = 1 << 63;

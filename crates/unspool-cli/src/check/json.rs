@@ -4,11 +4,16 @@ use serde_json::{Map, Value, json};
 use unspool::{End, Verdict};
 use unspool_perf::{Audit, CodePlace, Recording};
 
-use super::Generated;
 use super::size::{SHARES, flag};
+use super::{Generated, Unnamed};
 use crate::text::seconds;
 
-pub fn json(audit: &Audit, generated: &Generated, recording: &Recording) -> Value {
+pub fn json(
+    audit: &Audit,
+    generated: &Generated,
+    unnamed: &Unnamed,
+    recording: &Recording,
+) -> Value {
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     let place = |place: &CodePlace| {
         let offset = place.dso_offset().map(|offset| format!("{offset:#x}"));
@@ -57,6 +62,7 @@ pub fn json(audit: &Audit, generated: &Generated, recording: &Recording) -> Valu
         "cut_by_untouched_page": audit.cut_by_untouched_page(),
         "mismatches": mismatches.collect::<Value>(),
         "generated": generated.json(),
+        "names": unnamed.json(),
         "missing_binaries": missing.collect::<Value>(),
         "lost_records": stats.lost_records(),
         "replaced_mappings": stats.replaced_mappings(),

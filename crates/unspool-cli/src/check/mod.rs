@@ -3,6 +3,7 @@
 mod explain;
 mod generated;
 mod json;
+mod names;
 mod size;
 mod summary;
 
@@ -11,6 +12,7 @@ use clap::Args;
 use unspool_perf::{Audit, Location, Recording, SampleChecker};
 
 use self::generated::Generated;
+use self::names::Unnamed;
 use crate::input::{Input, read_samples};
 use crate::names::{Detail, NameOptions, Namer};
 use crate::output::{print, report_problems, warn};
@@ -64,17 +66,22 @@ impl Check {
             );
         }
         let mut generated = Generated::new(&recording);
+        let mut unnamed = Unnamed::default();
         let (audit, outcome) = Self::audit(
             &mut selection,
             &mut recording,
             &mut namer,
             &mut calls,
             &mut generated,
+            &mut unnamed,
         )?;
         let text = if self.json {
-            format!("{:#}\n", json::json(&audit, &generated, &recording))
+            format!(
+                "{:#}\n",
+                json::json(&audit, &generated, &unnamed, &recording)
+            )
         } else {
-            self.text(&audit, &generated, &recording)?
+            self.text(&audit, &generated, &unnamed, &recording)?
         };
         print(text.as_bytes())?;
         if self.json {
@@ -91,10 +98,12 @@ impl Check {
         namer: &mut Namer,
         calls: &mut SampleChecker,
         generated: &mut Generated,
+        unnamed: &mut Unnamed,
     ) -> Result<(Audit, Result<()>)> {
         let mut audit = Audit::new();
         let outcome = read_samples(recording, Progress::new(false), |sample| {
             if selection.takes(sample) {
+                unnamed.add(sample, namer);
                 let mut name = |address, location: &Location<'_>| {
                     namer.site(address, location, sample.kernel()).function.name
                 };

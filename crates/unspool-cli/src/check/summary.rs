@@ -6,9 +6,8 @@ use anyhow::Result;
 use unspool::{End, Verdict};
 use unspool_perf::{Audit, CodePlace, Recording};
 
-use super::Check;
-use super::Generated;
 use super::size::write_sizes;
+use super::{Check, Generated, Unnamed};
 use crate::input::warnings_of;
 use crate::text::{file_name, printable, seconds};
 
@@ -25,6 +24,7 @@ impl Check {
         &self,
         audit: &Audit,
         generated: &Generated,
+        unnamed: &Unnamed,
         recording: &Recording,
     ) -> Result<String> {
         let mut out = String::new();
@@ -51,6 +51,7 @@ impl Check {
             generated.write(&mut out)?;
             write_sizes(&mut out, audit, recording)?;
             self.write_calls(&mut out, audit)?;
+            unnamed.write(&mut out, self.all)?;
         }
         let stats = recording.session().stats();
         let problems = recording.session().binaries().problems();

@@ -6,18 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, OnceLock};
 
-use anyhow::Result;
+use unspool_perf::packed::unpack;
 
-use super::packed;
 use crate::output::warn;
-
-/// `perf archive --all` packs the recording, and beside it an ordinary archive under this name.
-const INNER_ARCHIVE: &str = "perf.symbols.tar.bz2";
 
 static FOLDER: OnceLock<Option<PathBuf>> = OnceLock::new();
 static REMOVER: Mutex<Option<Child>> = Mutex::new(None);
 
-/// The folder with the contents of the run's one archive. If that is damaged, it has what came before.
+/// The folder with the contents of the run's one archive, as far as they can be trusted.
 pub fn folder(archive: &Path) -> Option<&'static Path> {
     let unpack_once = || {
         let folder = temporary_folder()
@@ -28,30 +24,13 @@ pub fn folder(archive: &Path) -> Option<&'static Path> {
                 ))
             })
             .ok()?;
-        let inner = folder.join(INNER_ARCHIVE);
-        let unpacked = unpack(archive, &folder).and_then(|()| match inner.is_file() {
-            true => unpack(&inner, &folder),
-            false => Ok(()),
-        });
+        let unpacked = File::open(archive).and_then(|file| unpack(Box::new(file), &folder));
         if let Err(error) = unpacked {
-            warn(format_args!(
-                "{}: cannot unpack it as a tar archive: {}",
-                archive.display(),
-                error.root_cause()
-            ));
+            warn(format_args!("{}: {error}", archive.display()));
         }
         Some(folder)
     };
     FOLDER.get_or_init(unpack_once).as_deref()
-}
-
-/// Unpacks a tar archive, which may be compressed.
-fn unpack(archive: &Path, folder: &Path) -> Result<()> {
-    let stream = match packed::open(archive, &archive.display().to_string())? {
-        Some(stream) => stream,
-        None => Box::new(File::open(archive)?),
-    };
-    Ok(unspool_perf::packed::unpack(stream, folder)?)
 }
 
 /// A shell waits for the end of its input, which we hold, and then removes the folder. So the folder

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
+use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use inferno::flamegraph::color::{Color, PaletteMap, StrokeColor};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
@@ -25,10 +26,24 @@ const KINDS: [(&str, Color, &str); 3] = [
     ("_[j]", Color::new(95, 195, 95), "green: generated"),
     ("_[i]", Color::new(95, 195, 205), "aqua: inlined"),
 ];
-const AFTER_GAP: (Color, &str) = (
-    Color::new(175, 200, 160),
-    "pale: found by frame pointer, so its callee may be missing",
-);
+/// The same for a function of which any frame has this mark. These come before the kinds.
+const MARKS: [(Mark, Color, &str); 3] = [
+    (
+        Mark::Stitched,
+        Color::new(205, 190, 160),
+        "beige: stitched in some samples",
+    ),
+    (
+        Mark::TailCall,
+        Color::new(225, 165, 200),
+        "pink: left by a tail call in some samples",
+    ),
+    (
+        Mark::FramePointer,
+        Color::new(175, 200, 160),
+        "pale: found by frame pointer, so a callee may be missing",
+    ),
+];
 
 /// Stands for the unit in each tooltip until the graph is drawn. No name holds a control character.
 const UNIT: &str = " \u{1}";
@@ -81,15 +96,22 @@ impl Flame {
             bail!("{why_empty}, so there is nothing to draw");
         }
         let event = std::mem::take(&mut folder.event);
+        let marked = std::mem::take(&mut folder.marked);
         let lines = folder.into_lines();
+        let marks = marks_by_text(&lines, marked);
         if lines.stacks.iter().all(|line| line.period == 0) {
             return outcome.map(drop);
         }
-        output.finish_with(self.draw(lines, &event)?.as_bytes())?;
+        output.finish_with(self.draw(lines, &marks, &event)?.as_bytes())?;
         outcome.map(drop)
     }
 
-    fn draw(&self, lines: Lines, event: &OneEvent) -> Result<String> {
+    fn draw(
+        &self,
+        lines: Lines,
+        marks: &HashMap<String, Mark>,
+        event: &OneEvent,
+    ) -> Result<String> {
         let name = self.stacks.input.name();
         let sum = |period: fn(&Line) -> u64| {
             let sum = lines
@@ -114,7 +136,7 @@ impl Flame {
                 "red: more, blue: less. {now}, from {before}, of which {gone} in stacks that are gone"
             )
         } else {
-            colour(&text, &mut palette).join("; ")
+            colour(&text, marks, &mut palette).join("; ")
         };
         let mut options = Options::default();
         options.title = printable(self.title.as_ref().unwrap_or(&name).as_bytes()).into_owned();
@@ -135,8 +157,25 @@ impl Flame {
     }
 }
 
+/// The strongest doubt about each function that has any, by its text in the folded stacks.
+fn marks_by_text(lines: &Lines, marked: impl IntoIterator<Item = u32>) -> HashMap<String, Mark> {
+    let mut marks = HashMap::default();
+    for frame in marked {
+        let (label, mark) = (&lines.labels[frame as usize >> 2], Mark::of_frame(frame));
+        for text in [&label.text, label.annotation].concat().split(';') {
+            let kept = marks.entry(text.to_owned()).or_insert(mark);
+            *kept = mark.min(*kept);
+        }
+    }
+    marks
+}
+
 /// Gives a colour to each frame that is not a plain function, and returns the legend.
-fn colour(text: &str, palette: &mut PaletteMap) -> Vec<&'static str> {
+fn colour(
+    text: &str,
+    marks: &HashMap<String, Mark>,
+    palette: &mut PaletteMap,
+) -> Vec<&'static str> {
     for end in End::ALL {
         palette.insert(format!("[{end}]"), CUT);
     }
@@ -145,14 +184,14 @@ fn colour(text: &str, palette: &mut PaletteMap) -> Vec<&'static str> {
         .lines()
         .filter_map(|line| Some(line.rsplit_once(' ')?.0));
     for frame in stacks.flat_map(|stack| stack.split(';')) {
-        if !frame.ends_with(']') || palette.get(frame).is_some() {
+        let mark = marks.get(frame);
+        if mark.is_none() && !frame.ends_with(']') || palette.get(frame).is_some() {
             continue;
         }
         let kind = KINDS.iter().find(|(ending, ..)| frame.ends_with(ending));
-        let (base, words) = match kind {
-            _ if frame.contains(Mark::FramePointer.suffix()) => AFTER_GAP,
-            Some(&(_, base, words)) => (base, words),
-            None => continue,
+        let (base, words) = match (MARKS.iter().find(|(it, ..)| Some(it) == mark), kind) {
+            (Some(&(_, base, words)), _) | (_, Some(&(_, base, words))) => (base, words),
+            _ => continue,
         };
         // Neighbours of one kind need different shades.
         let shade = (FixedState::default().hash_one(frame) % 30) as u8;

@@ -25,7 +25,7 @@ pub struct Fold {
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: PathBuf,
     /// Put each cut stack under a frame that names the reason, and mark where a frame pointer may have
-    /// skipped frames, as `flame` does
+    /// skipped frames
     #[arg(long)]
     ends: bool,
     #[command(flatten)]

@@ -1,7 +1,4 @@
-//! Adding up samples by the text of their stacks, for `fold`, `flame` and `report`.
-
-use std::borrow::Cow;
-use std::collections::BTreeMap;
+//! Adding up samples by the text of their stacks, for `fold` and `flame`.
 
 use anyhow::Result;
 use clap::Args;
@@ -13,7 +10,7 @@ use super::lines::{Label, Lines, ends_in_number};
 use super::{Budget, Interner, Kind, Mark, OneEvent, Tally, Total, read};
 use crate::names::{Detail, Function, Site};
 use crate::stacks::{Format, Shown, StackOptions};
-use crate::text::{file_name, printable};
+use crate::text::printable;
 
 /// What an address, or a label besides its text, takes in a table that is growing.
 const SITE_BYTES: usize = 96;
@@ -35,12 +32,10 @@ pub(super) enum Style {
     Plain,
     /// The same, with a frame for the end of each cut stack and the marks of frame pointers.
     Ends,
-    /// inferno: as `Ends`, with the annotations by which it tells kinds of frames apart.
+    /// inferno: with the ends, and the annotations by which it tells kinds of frames apart. Frames have no
+    /// marks, which would split a function into a tower for each way in which it was found.
     #[cfg_attr(not(feature = "flame"), allow(dead_code))]
     Annotated,
-    /// Functions only, each followed by a tab and its binary. A newline parts inlined calls, so that a
-    /// name keeps its `;`.
-    Table,
 }
 
 pub(super) struct Folder {
@@ -58,8 +53,8 @@ pub(super) struct Folder {
     /// Scratch: where in the key each function is.
     depths: HashMap<u32, usize>,
     pub event: OneEvent,
-    /// The samples, and the sum of their periods, by how their stacks ended.
-    pub ends: BTreeMap<End, Total>,
+    /// The labels whose frames had a mark that [`Style::Annotated`] leaves out, each above it.
+    pub marked: HashSet<u32>,
 }
 
 impl Folder {
@@ -75,7 +70,7 @@ impl Folder {
             earlier: None,
             depths: HashMap::default(),
             event: OneEvent::default(),
-            ends: BTreeMap::new(),
+            marked: HashSet::default(),
         }
     }
 
@@ -99,20 +94,15 @@ impl Folder {
 
     /// Counts the stack whose frames are in the key.
     fn count(&mut self, sample: &Sample<'_>, end: End) -> Result<()> {
-        self.ends.entry(end).or_default().add(sample.period());
         if self.shape.fold_recursion {
             self.tally.key.reverse();
             self.fold_recursion();
             self.tally.key.reverse();
         }
-        if !matches!(self.style, Style::Plain | Style::Table)
-            && !matches!(end, End::Root | End::NoUserStack)
-        {
+        if self.style != Style::Plain && !matches!(end, End::Root | End::NoUserStack) {
             self.push(&format!("[{end}]"));
         }
-        if self.style != Style::Table {
-            self.push(&printable(sample.comm()));
-        }
+        self.push(&printable(sample.comm()));
         if self.shape.reverse {
             self.tally.key.reverse();
         }
@@ -157,10 +147,7 @@ impl Folder {
     }
 
     fn label(&self, name: &str, kind: Kind) -> Label {
-        let text = match self.style {
-            Style::Table => name.to_owned(),
-            _ => frame_text(name),
-        };
+        let text = frame_text(name);
         let annotation = match self.style {
             Style::Annotated => annotation(&text, kind),
             _ => "",
@@ -173,13 +160,7 @@ impl Format for Folder {
     type Site = u32;
 
     fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> u32 {
-        let label = |function: &Function, kind| {
-            let mut name = site.label(function);
-            if self.style == Style::Table {
-                name = Cow::Owned(format!("{name}\t{}", file_name(&site.dso)));
-            }
-            self.label(&name, kind)
-        };
+        let label = |function: &Function, kind| self.label(&site.label(function), kind);
         let mut labels = vec![label(&site.function, Kind::of(sample, frame))];
         let alone = self.shape.fold_recursion.then(|| labels[0].clone());
         labels.extend(
@@ -191,15 +172,8 @@ impl Format for Folder {
         if self.shape.reverse {
             labels.reverse();
         }
-        let separator = if self.style == Style::Table {
-            "\n"
-        } else {
-            ";"
-        };
         let joined = labels.into_iter().reduce(|mut before, next| {
-            before
-                .text
-                .extend([before.annotation, separator, &next.text]);
+            before.text.extend([before.annotation, ";", &next.text]);
             Label {
                 text: before.text,
                 ..next
@@ -217,7 +191,11 @@ impl Format for Folder {
     #[inline]
     fn add_frame(&mut self, shown: Shown, label: u32) {
         let mark = match (Mark::of(shown), self.style) {
-            (Mark::FramePointer, Style::Plain) | (_, Style::Table) => Mark::None,
+            (Mark::None, _) | (Mark::FramePointer, Style::Plain) => Mark::None,
+            (mark, Style::Annotated) => {
+                self.marked.insert(label << 2 | mark as u32);
+                Mark::None
+            }
             (mark, _) => mark,
         };
         self.tally.key.push(label << 2 | mark as u32);

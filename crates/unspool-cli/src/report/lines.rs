@@ -29,7 +29,8 @@ pub struct Lines {
     pub stacks: Vec<Line>,
     compares: bool,
     /// About the memory that all this takes.
-    pub bytes: usize,
+    #[cfg_attr(not(feature = "flame"), allow(dead_code))]
+    bytes: usize,
 }
 
 impl Lines {

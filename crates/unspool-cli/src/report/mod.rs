@@ -107,6 +107,9 @@ fn read<F: Format>(
     format: &mut F,
     mut count: impl FnMut(&mut F, &Sample<'_>, End) -> Result<()>,
 ) -> Result<Result<Option<String>>> {
+    // All of a stripped binary's functions would otherwise add up to one, which would seem the hottest.
+    let mut options = options.clone();
+    options.names.split_unnamed = true;
     let (mut recording, mut stacks) = options.open(detail)?;
     let shows_one = options.select.event.is_empty() && !options.off_cpu;
     if shows_one {
@@ -175,7 +178,7 @@ impl Kind {
 }
 
 /// What a report says of a frame that is less than certain. It fits in two bits.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Mark {
     None,
     Stitched,
@@ -185,6 +188,13 @@ enum Mark {
 }
 
 impl Mark {
+    const ALL: [Self; 4] = [
+        Self::None,
+        Self::Stitched,
+        Self::TailCall,
+        Self::FramePointer,
+    ];
+
     #[inline]
     fn of(shown: Shown) -> Self {
         match shown.frame.method() {
@@ -197,12 +207,7 @@ impl Mark {
 
     /// From the low bits of a frame in a key.
     fn of_frame(frame: u32) -> Self {
-        [
-            Self::None,
-            Self::Stitched,
-            Self::TailCall,
-            Self::FramePointer,
-        ][frame as usize & 3]
+        Self::ALL[frame as usize & 3]
     }
 
     fn suffix(self) -> &'static str {

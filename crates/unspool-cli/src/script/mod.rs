@@ -4,6 +4,8 @@ pub mod fields;
 pub mod frames;
 mod printer;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use clap::Args;
 use unspool::End;
@@ -12,6 +14,7 @@ use unspool_perf::Sample;
 use self::fields::{Choice, Field, Fields};
 use self::frames::FrameLines;
 use self::printer::Printer;
+use crate::file::{Contents, Output};
 use crate::input::read_samples;
 use crate::names::Detail;
 use crate::output::warn;
@@ -34,6 +37,9 @@ Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Script {
+    /// Where to write
+    #[arg(short, long, value_name = "FILE", default_value = "-")]
+    output: PathBuf,
     /// What to print, or +field and -field to change the default: comm, pid, tid, cpu, time,
     /// period, event, ip, sym, symoff, dso, dsoff, srcline, method, end
     #[arg(short = 'F', long, value_name = "FIELD,...", allow_hyphen_values = true, value_parser = Choice::parse)]
@@ -67,6 +73,7 @@ impl Script {
             .iter()
             .copied()
             .fold(period.unwrap_or_default(), Choice::then);
+        let output = Output::create(&self.output, &self.stacks.input, Contents::Text)?;
         let (mut recording, mut stacks) = self.stacks.open(detail(choice.for_frames()))?;
         let names = recording
             .session()
@@ -79,10 +86,11 @@ impl Script {
         };
         let mut lines = FrameLines::new(choice.for_frames());
         lines.full_source_path = self.full_source_path;
-        let mut printer = Printer::default();
+        let mut printer = Printer::new(&output)?;
+        let progress = Progress::new(output.seekable().is_none());
         let (mut is_empty, mut lacks_cpu, mut lacks_time) = (true, false, false);
 
-        let outcome = read_samples(&mut recording, Progress::new(true), |sample| {
+        let outcome = read_samples(&mut recording, progress, |sample| {
             if !stacks.takes(sample) {
                 return Ok(());
             }
@@ -109,6 +117,7 @@ impl Script {
             Ok(())
         })?;
         printer.finish(&lines.out)?;
+        output.finish()?;
         if lacks_cpu && choice.names(Field::Cpu) {
             warn("some samples have no cpu to print; record with --sample-cpu");
         }

@@ -1,12 +1,15 @@
 //! Writes the text, from a second thread once there is much of it.
 
+use std::fs::File;
+use std::io::Write;
 use std::num::NonZero;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
-use crate::output::{self, print};
+use crate::file::Output;
 
 /// Text is written in pieces of this size, which is a pipe's capacity and stays in the CPU's cache.
 const PIECE: usize = 64 << 10;
@@ -16,10 +19,15 @@ const HANDED_PIECE: usize = 512 << 10;
 const PIECES_ALONE: u64 = 64;
 
 /// Copying the text into a file or a pipe takes the kernel about as long as making it takes us.
-#[derive(Default)]
 pub struct Printer {
+    sink: Arc<Sink>,
     pieces: u64,
     writer: Option<Writer>,
+}
+
+struct Sink {
+    file: File,
+    name: String,
 }
 
 struct Writer {
@@ -29,6 +37,15 @@ struct Writer {
 }
 
 impl Printer {
+    pub fn new(output: &Output) -> Result<Self> {
+        let (file, name) = (output.file().try_clone()?, output.name().to_owned());
+        Ok(Self {
+            sink: Arc::new(Sink { file, name }),
+            pieces: 0,
+            writer: None,
+        })
+    }
+
     /// Takes the text if there is enough of it.
     #[inline]
     pub fn offer(&mut self, text: &mut Vec<u8>) -> Result<()> {
@@ -40,11 +57,11 @@ impl Printer {
                 }
             }
             None if text.len() >= PIECE => {
-                print(text)?;
+                self.sink.print(text)?;
                 text.clear();
                 self.pieces += 1;
-                if self.pieces == PIECES_ALONE && !output::is_device() {
-                    self.writer = Writer::start();
+                if self.pieces == PIECES_ALONE && !self.sink.is_device() {
+                    self.writer = Writer::start(self.sink.clone());
                 }
             }
             _ => {}
@@ -60,19 +77,35 @@ impl Printer {
                 .join()
                 .map_err(|_| anyhow!("the thread that writes has failed"))??;
         }
-        print(rest)
+        self.sink.print(rest)
+    }
+}
+
+impl Sink {
+    fn print(&self, text: &[u8]) -> Result<()> {
+        let written = (&self.file).write_all(text);
+        written.with_context(|| format!("cannot write {}", self.name))
+    }
+
+    /// Whether it is a terminal, `/dev/null` or the like.
+    fn is_device(&self) -> bool {
+        #[cfg(unix)]
+        return (self.file.metadata())
+            .is_ok_and(|it| std::os::unix::fs::FileTypeExt::is_char_device(&it.file_type()));
+        #[cfg(not(unix))]
+        return false;
     }
 }
 
 impl Writer {
-    fn start() -> Option<Self> {
+    fn start(sink: Arc<Sink>) -> Option<Self> {
         thread::available_parallelism()
             .ok()
             .filter(|&cores| cores > NonZero::<usize>::MIN)?;
         let ((full, to_write), (written, empty)) = (sync_channel::<Vec<u8>>(2), sync_channel(4));
         let write = move || {
             for mut text in to_write {
-                print(&text)?;
+                sink.print(&text)?;
                 text.clear();
                 let _ = written.try_send(text);
             }

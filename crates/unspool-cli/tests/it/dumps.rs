@@ -14,15 +14,21 @@ const STACK: u64 = 0x2_0000;
 /// A folder with `core`, of an aarch64 process that is in generated code. Its frame record holds
 /// this return address.
 fn with_dump(return_address: u64) -> Folder {
+    with_threads(return_address, 0, |status| note("CORE", 1, status))
+}
+
+/// The same with a signal in the thread's status, and the notes that `threads` makes of that status.
+fn with_threads(return_address: u64, signal: u8, threads: impl Fn(&[u8]) -> Vec<u8>) -> Folder {
     let mut image = Image::new(Arch::Aarch64);
     image.kind = 4;
     let mut registers = [0; 34];
     (registers[29], registers[31], registers[32]) = (STACK, STACK, CODE + 0x10);
     let mut status = [vec![0; 112], image.words(&registers)].concat();
     status[32..36].copy_from_slice(&PID.to_le_bytes());
+    status[12] = signal;
     let files = image.words(&[1, 4096, 0x3_0000, 0x3_1000, 0]);
     let notes = [
-        note("CORE", 1, &status),
+        threads(&status),
         note("CORE", 0x4649_4c45, &[&files[..], b"/data\0"].concat()),
     ];
     let stack = image.words(&[0, return_address]);
@@ -63,4 +69,31 @@ fn a_signature_mask_replaces_the_one_that_the_mappings_suggest() {
     };
     assert!(has_caller("0x007f000000000000") && has_caller("7f000000000000"));
     assert!(!has_caller("0x0070000000000000"));
+}
+
+#[test]
+fn only_the_thread_that_received_the_signal_is_marked() {
+    const NT_SIGINFO: u32 = 0x5349_4749;
+    let headings = |signal: u8, code: Option<i32>| {
+        let info = |code| [signal.into(), 0, code, 0, 0x1234, 0].map(i32::to_le_bytes);
+        let info = code.map(|code| note("CORE", NT_SIGINFO, info(code).as_flattened()));
+        let folder = with_threads(0, signal, |status| {
+            let thread = note("CORE", 1, status);
+            [thread.clone(), info.clone().unwrap_or_default(), thread].concat()
+        });
+        let text = folder.ok("unspool core core");
+        let headings = text.lines().filter_map(|line| line.split_once(" end: "));
+        let marks = headings.map(|(line, _)| line.rsplit_once(&PID.to_string()).unwrap().1);
+        marks.map(str::to_owned).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        headings(11, Some(1)),
+        [" signal: 11 (SIGSEGV) address: 0x1234", ""]
+    );
+    // One that `kill` sent has the sender's id there, and a general protection fault has nothing.
+    for code in [Some(0), Some(0x80), None] {
+        assert_eq!(headings(11, code), [" signal: 11 (SIGSEGV)", ""]);
+    }
+    assert_eq!(headings(6, Some(-6)), [" signal: 6 (SIGABRT)", ""]);
+    assert_eq!(headings(19, Some(0)), ["", ""]);
 }

@@ -203,7 +203,6 @@ fn a_report_gives_up_past_its_memory_and_fold_keeps_no_text() {
     folder.capped(100, "fold -o /dev/null", 0, "");
     let reports = [
         "fold",
-        "report",
         "firefox",
         #[cfg(feature = "flame")]
         "flame",
@@ -220,6 +219,14 @@ fn a_report_gives_up_past_its_memory_and_fold_keeps_no_text() {
     }
     #[cfg(feature = "flame")]
     folder.capped(1000, "flame -o out", 1, "more than 640 MiB");
+    // `report` keeps no stacks, but a row for each of these addresses.
+    folder.record(&e, [map(0, "a"), chain(&e, BASE + 1..BASE + 4000)]);
+    folder.capped(
+        1000,
+        "report --max-memory 1 -o out",
+        1,
+        "raise --max-memory",
+    );
     assert!(!folder.path("out").exists());
 }
 

@@ -30,6 +30,18 @@ fn a_descriptor_is_written_where_it_stands() {
 }
 
 #[test]
+fn script_writes_to_a_file_too() {
+    let folder = Folder::new();
+    assert_eq!(folder.unspool("script -o out"), "");
+    assert_eq!(folder.read("out"), folder.unspool("script").as_bytes());
+    assert!(
+        folder
+            .fails("unspool script -o perf.data")
+            .contains("it is the input")
+    );
+}
+
+#[test]
 fn fifos_and_devices_are_written_in_place() {
     let folder = Folder::new();
     let piped = folder.ok(&format!(

@@ -82,6 +82,16 @@ fn record(folder: &Folder, name: &str, stacks: &[&str]) {
     folder.record_letters(name, Container::new(&e, samples.collect()));
 }
 
+/// The rows of `unspool report`, with one space between their columns and without the perf map's name.
+#[track_caller]
+pub fn rows(folder: &Folder, options: &str) -> Vec<String> {
+    let text = folder.unspool(&format!("report {options}"));
+    let text = text.replace("perf-10.map", "");
+    let rows = text.split_once("\n\n").unwrap().1.lines().skip(1);
+    rows.map(|line| Vec::from_iter(line.split_whitespace()).join(" "))
+        .collect()
+}
+
 /// The colour of the box whose tooltip begins so.
 #[cfg(feature = "flame")]
 #[track_caller]
@@ -118,16 +128,28 @@ fn stacks_can_be_reversed_and_their_recursion_folded() {
 }
 
 #[test]
-fn functions_without_a_name_can_be_told_apart_by_their_start() {
+fn functions_without_a_name_are_told_apart_by_their_start() {
     let (folder, e) = (Folder::new(), Attr::dwarf());
     fs::write(folder.path("bin/1"), program(1, 2 * CODE)).unwrap();
     let records = vec![e.load(P, 1, "/bin/1"), e.work(P, 2, "/bin/1")];
     fs::write(folder.path("perf.data"), Container::new(&e, records).file()).unwrap();
-    assert_eq!(folder.unspool("fold"), ":10;[1];[1] 250\n");
+    assert_eq!(folder.unspool("fold"), ":10;[1+0x1000];[1+0x1010] 250\n");
     assert_eq!(
-        folder.unspool("fold --split-unnamed"),
-        ":10;[1+0x1000];[1+0x1010] 250\n"
+        rows(&folder, ""),
+        ["100.00% 100.00% 1 [1+0x1010]", "0.00% 100.00% 1 [1+0x1000]"]
     );
+    assert!(
+        folder
+            .unspool("report")
+            .contains("100.00% of it is in code without a symbol")
+    );
+    let check = folder.unspool("check");
+    assert!(
+        check.contains("2 of 2 frames (100.00%) have no name")
+            && check.contains("/usr/lib/debug/.build-id/01/"),
+        "{check}"
+    );
+    assert!(folder.unspool("script").contains(" [unknown] (/bin/1)"));
     assert!(
         folder
             .unspool("script --split-unnamed")
@@ -144,7 +166,7 @@ fn source_paths_are_whole_on_request() {
 }
 
 #[test]
-fn the_report_counts_a_recursion_once_and_lists_callers() {
+fn the_report_counts_a_recursion_once_and_lists_callers_and_callees() {
     let folder = Folder::new();
     let demo = folder.unspool("report --inline");
     assert!(
@@ -154,15 +176,7 @@ fn the_report_counts_a_recursion_once_and_lists_callers() {
         "{demo}"
     );
     record(&folder, "perf.data", &["maab", "mb", "mb", "aa"]);
-    let rows = |options: &str| -> Vec<String> {
-        let text = folder
-            .unspool(&format!("report {options}"))
-            .replace("perf-10.map", "");
-        text.lines()
-            .skip(4)
-            .map(|line| Vec::from_iter(line.split_whitespace()).join(" "))
-            .collect()
-    };
+    let rows = |options| rows(&folder, options);
     assert_eq!(
         rows(""),
         ["75.00% 75.00% b", "25.00% 50.00% a", "0.00% 75.00% m"]
@@ -179,6 +193,11 @@ fn the_report_counts_a_recursion_once_and_lists_callers() {
             "0.00% 25.00% m"
         ]
     );
+    assert_eq!(
+        rows("--callees a"),
+        ["25.00% 50.00% a", "25.00% 25.00% [self]", "25.00% 25.00% b"]
+    );
+    assert_eq!(rows("--callees m"), ["50.00% 50.00% b", "0.00% 25.00% a"]);
     assert!(
         folder
             .fails("unspool report --binaries bin --callers z")
@@ -209,12 +228,89 @@ fn a_frame_that_a_frame_pointer_gave_is_marked() {
             .unspool("fold --ends")
             .ends_with(";b [frame_pointer];a 250\n")
     );
-    #[cfg(feature = "flame")]
-    assert!(
-        folder
-            .unspool("flame")
-            .contains("<title>b [frame_pointer] (250 ns, 100.00%)")
+}
+
+#[test]
+#[cfg(feature = "flame")]
+fn a_function_is_one_tower_however_its_frames_were_found() {
+    let (folder, e) = (Folder::new(), Attr::dwarf());
+    let [a, b] = [b'a', b'b'].map(|letter| BASE + 16 * u64::from(letter) + 8);
+    let sample = |ip, caller| {
+        e.sample(&Spec {
+            ip,
+            registers: vec![(6, SP + 8), (7, SP), (8, ip)],
+            stack: vec![0, 0, caller, 0],
+            ..Spec::in_program(P, 2, "/bin/1", BASE)
+        })
+    };
+    folder.record_letters(
+        "perf.data",
+        Container::new(&e, vec![sample(a, b), sample(a, a), sample(b, b)]),
     );
+    let svg = folder.unspool("flame --fold-recursion");
+    assert_eq!(svg.matches("<title>b").count(), 1, "{svg}");
+    assert!(colour(&svg, "b (500 ns")[2] >= 160 && svg.contains("pale: found by frame pointer"));
+    let demo = Folder::new().unspool("flame --stitch --tail-calls");
+    assert_eq!(demo.matches("<title>main").count(), 1);
+    assert!(demo.contains("beige: stitched") && demo.contains("<title>checksum ("));
+}
+
+#[test]
+fn the_report_adds_up_by_line_thread_process_or_binary() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let mut lines = std::collections::BTreeMap::new();
+    let script = folder.unspool("script -F ip,srcline --max-stack 1");
+    for line in script.lines().filter(|line| line.contains("demo.c:")) {
+        *lines.entry(line.trim()).or_insert(0) += 1;
+    }
+    let by_line = rows(&folder, "--by line -n 0");
+    assert!(lines.len() > 5);
+    for (line, count) in lines {
+        let own = format!("{:.2}% ", 100.0 * f64::from(count) / SAMPLES as f64);
+        let is_it = |row: &String| row.starts_with(&own) && row.ends_with(&format!(" demo {line}"));
+        assert!(by_line.iter().any(is_it), "{own}{line} in {by_line:?}");
+    }
+    assert_eq!(
+        rows(&folder, "--by binary"),
+        ["100.00% 100.00% demo /tmp/demo/demo"]
+    );
+
+    let sample = |task| {
+        e.sample(&Spec {
+            task,
+            time: 5,
+            ..Spec::default()
+        })
+    };
+    let records = vec![
+        e.comm((10, 11), 2, "worker"),
+        e.comm((20, 20), 2, "other"),
+        sample((10, 11)),
+        sample((10, 11)),
+        sample((10, 11)),
+        sample((20, 20)),
+    ];
+    folder.record_letters("perf.data", Container::new(&e, records));
+    assert_eq!(
+        rows(&folder, "--by thread"),
+        ["75.00% 75.00% 10/11 worker", "25.00% 25.00% 20/20 other"]
+    );
+    assert_eq!(
+        rows(&folder, "--by process"),
+        ["75.00% 75.00% 10 app", "25.00% 25.00% 20 other"]
+    );
+    assert_eq!(
+        folder.shell("unspool report --by thread --callees a").code,
+        Some(2)
+    );
+}
+
+#[test]
+fn code_whose_functions_are_not_known_is_not_one_row() {
+    let folder = Folder::new();
+    let report = folder.ok("unspool report -n 0 --symfs bin");
+    let rows = report.lines().filter(|row| row.contains(" demo    0x"));
+    assert!(rows.count() > 10 && !report.contains("[demo]"), "{report}");
 }
 
 #[test]

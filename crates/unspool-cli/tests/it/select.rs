@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::build::*;
-use crate::reports::weight;
+use crate::reports::{rows, weight};
 use crate::{CUT, Folder, PERIOD, SAMPLES};
 
 impl Folder {
@@ -186,6 +186,40 @@ fn off_cpu_weighs_each_stack_by_its_sleep() {
         folder
             .unspool("report --off-cpu")
             .contains("3 samples, 1.00 ms of sleep")
+    );
+}
+
+#[test]
+fn a_sleep_is_charged_to_the_call_that_blocked() {
+    let folder = Folder::new();
+    let e = Attr {
+        config: 3,
+        ..Attr::chains()
+    };
+    let kernel = ["finish_task_switch", "schedule", "pipe_read"];
+    let start = |index: usize| KERNEL_TEXT + 0x1000 * index as u64;
+    let symbols = (0..3).map(|index| e.kernel_symbol(start(index), kernel[index], false));
+    let sleep = |time, length, user: &[u8]| {
+        let user = user.iter().map(|&letter| BASE + 16 * u64::from(letter) + 8);
+        let mut chain = vec![IN_KERNEL, start(0) + 8, start(1) + 8, start(2) + 8];
+        chain.extend((user.len() != 0).then_some(IN_USER));
+        chain.extend(user);
+        let spec = Spec {
+            task: P,
+            time,
+            chain,
+            ..Spec::default()
+        };
+        [e.sample(&spec), e.switch(P, time + length, 0)].concat()
+    };
+    let records = symbols.chain([sleep(10, 3, b"srm"), sleep(20, 1, b"")]);
+    folder.record_letters("perf.data", Container::new(&e, records.collect()));
+    folder.ok("sed -i 's/ s$/ __syscall_cancel_arch/' bin/perf-10.map");
+    let rows = rows(&folder, "--off-cpu");
+    assert_eq!(rows[0], "75.00% 75.00% r");
+    assert!(
+        rows[1].starts_with("25.00% 100.00% ") && rows[1].ends_with(" pipe_read"),
+        "{rows:?}"
     );
 }
 

@@ -40,6 +40,22 @@ fn every_thread_is_printed_as_in_a_core_dump() {
 }
 
 #[test]
+fn each_thread_has_the_state_that_it_was_in() {
+    let commands = "for _ in $(seq 99); do
+            unspool stack $pid | grep -q '^threads .* state: S (sleeping) end' && echo slept && break
+        done
+        kill -STOP $pid; while grep -q '^State:.[^T]' /proc/$pid/task/*/status; do sleep 0.01; done
+        unspool stack $pid; kill -CONT $pid";
+    let text = with_process(&Folder::new(), commands);
+    assert!(text.starts_with("slept\n"), "{text}");
+    assert_eq!(
+        text.matches(" state: T (stopped) end: ").count(),
+        6,
+        "{text}"
+    );
+}
+
+#[test]
 fn the_process_runs_on_and_loses_no_signal_when_we_are_killed() {
     let kill = "for time in $(seq 0.0004 0.0002 0.012); do
         timeout -s KILL $time unspool stack $pid >/dev/null 2>&1 || true

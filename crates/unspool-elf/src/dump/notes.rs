@@ -63,6 +63,7 @@ impl<'a> Notes<'a> {
                 limit: MAX_FILES,
             });
         }
+        Thread::attribute_signal(&mut notes.threads);
         // With `kernel.core_sort_vma` they come in the order of their dumped size.
         notes.files.sort_by_key(|file| file.range.start);
         Ok(notes)
@@ -88,6 +89,10 @@ impl<'a> Notes<'a> {
                 self.pid = Some(u32::from_le_bytes(*tail.first_chunk()?));
                 self.name = tail[16..32].split(|&byte| byte == 0).next()?;
             }
+            (b"CORE", elf::NT_SIGINFO) => self
+                .threads
+                .last_mut()?
+                .add_signal_info(layout, note.data)?,
             (b"CORE", elf::NT_AUXV) => {
                 self.auxiliary = layout.words(note.data).take(MAX_AUXILIARY_WORDS).collect()
             }

@@ -59,7 +59,7 @@ fn registers_are_read_in_each_architectures_order() {
             .collect();
         assert_eq!(
             (core.arch(), core.pid(), threads),
-            (arch, 7, vec![(7, Some(11)), (8, Some(11))])
+            (arch, 7, vec![(7, Some(11)), (8, None)])
         );
         let registers = core.threads()[1].registers();
         let found = [

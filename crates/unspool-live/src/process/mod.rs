@@ -57,6 +57,7 @@ pub struct Process {
 pub struct Thread {
     tid: u32,
     comm: Vec<u8>,
+    state: char,
     trace: OwnedTrace,
     space: AddressSpace,
 }
@@ -64,6 +65,8 @@ pub struct Thread {
 /// A thread whose stack is still to be found.
 struct Pending {
     tid: u32,
+    /// Before the first stop, which changes it.
+    state: Option<char>,
     plan: Plan,
     /// Whether reading it as it sleeps has proved too little.
     needs_stop: bool,
@@ -74,9 +77,11 @@ struct Pending {
 impl Pending {
     /// `None` if the thread has ended.
     fn copy(&mut self, maps: &Maps) -> io::Result<Option<Copied>> {
-        let is_traced = || procfs::status(self.tid, "TracerPid").is_some_and(|pid| pid != "0");
+        let [state, tracer] =
+            procfs::statuses(self.tid, ["State", "TracerPid"]).unwrap_or_default();
+        self.state = self.state.or(state.chars().next());
         if !self.needs_stop
-            && !is_traced()
+            && tracer == "0"
             && let Some(copy) = asleep::copy(self.tid, &self.plan, maps)
         {
             return Ok(Some(copy));
@@ -140,6 +145,7 @@ impl Process {
         let tids = &procfs::threads_of(pid)?.1;
         let pending = tids.iter().map(|&tid| Pending {
             tid,
+            state: None,
             plan: Plan::default(),
             needs_stop: false,
             copies: 0,
@@ -188,6 +194,7 @@ impl Process {
                 process.add(Thread {
                     tid,
                     comm,
+                    state: thread.state.unwrap_or('R'),
                     trace,
                     space,
                 });
@@ -256,6 +263,12 @@ impl Thread {
     /// The thread's name.
     pub fn comm(&self) -> &[u8] {
         &self.comm
+    }
+
+    /// The letter by which `ps` gave its state just before its stack was read, such as `R` for running, `S` for
+    /// sleeping, `D` for an uninterruptible sleep or `T` for stopped.
+    pub fn state(&self) -> char {
+        self.state
     }
 
     /// Its call chain.

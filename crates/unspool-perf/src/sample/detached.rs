@@ -49,7 +49,8 @@ pub struct DetachedSample {
     pub(crate) events: Arc<Vec<Event>>,
     /// The index of each event that the record is a sample of, with its period.
     pub(crate) entries: Box<[(usize, u64)]>,
-    pub(crate) comm: Option<Arc<[u8]>>,
+    /// The names of the thread and of its process.
+    pub(crate) comms: [Option<Arc<[u8]>>; 2],
     pub(crate) image: Image,
     pub(crate) kernel: Arc<Kernel>,
     pub(crate) after_loss: bool,
@@ -92,7 +93,8 @@ impl DetachedSample {
             stack: &self.stack,
             event: &self.events[event],
             period,
-            comm: self.comm.as_deref().unwrap_or_default(),
+            comm: self.comms[0].as_deref().unwrap_or_default(),
+            process_comm: self.comms[1].as_deref().unwrap_or_default(),
             image: &self.image,
             kernel: &self.kernel,
             after_loss: self.after_loss,

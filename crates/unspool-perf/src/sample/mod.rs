@@ -21,6 +21,7 @@ pub struct Sample<'a> {
     pub(crate) event: &'a Event,
     pub(crate) period: u64,
     pub(crate) comm: &'a [u8],
+    pub(crate) process_comm: &'a [u8],
     pub(crate) image: &'a Image,
     pub(crate) kernel: &'a Kernel,
     pub(crate) after_loss: bool,
@@ -67,6 +68,12 @@ impl<'a> Sample<'a> {
     #[inline]
     pub fn comm(&self) -> &'a [u8] {
         self.comm
+    }
+
+    /// The name of the process, which is that of its main thread. If that is not known, it is this thread's.
+    #[inline]
+    pub fn process_comm(&self) -> &'a [u8] {
+        self.process_comm
     }
 
     /// Whether records were lost before this one. They may have held mappings that it needs.

@@ -362,19 +362,27 @@ impl Session {
         let image = self
             .tasks
             .image(self.stack.fields.pid, self.stack.is_before_exec);
+        let [comm, process_comm] = self.comms().map(|comm| comm.map_or(&[][..], |comm| comm));
         Sample {
             record: self.held.as_ref().map_or(record, |held| &held.record),
             stack: &self.stack,
             event: &self.events.list[self.entry.0],
             period: self.entry.1,
-            comm: self
-                .tasks
-                .thread(self.stack.fields.tid)
-                .map_or(&[], |thread| &thread.comm),
+            comm,
+            process_comm,
             image: image.unwrap_or(&self.no_image),
             kernel: &self.kernel,
             after_loss: self.stats.lost_records != 0,
         }
+    }
+
+    /// The names of that sample's thread and of its process.
+    #[inline]
+    fn comms(&self) -> [Option<&Arc<[u8]>>; 2] {
+        let (pid, tid) = (self.stack.fields.pid, self.stack.fields.tid);
+        let comm = |tid| self.tasks.thread(tid).map(|thread| &thread.comm);
+        let own = comm(tid);
+        [own, (pid != tid).then(|| comm(pid)).flatten().or(own)]
     }
 
     /// Takes that sample out, together with the other members of its `:S` group.
@@ -389,10 +397,7 @@ impl Session {
             stack: self.stack.clone(),
             events: self.events.list.clone(),
             entries,
-            comm: self
-                .tasks
-                .thread(sample.tid())
-                .map(|thread| thread.comm.clone()),
+            comms: self.comms().map(Option::<&_>::cloned),
             image: sample.image.clone(),
             kernel: self.kernel.clone(),
             after_loss: sample.after_loss,

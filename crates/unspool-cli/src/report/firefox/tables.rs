@@ -22,6 +22,9 @@ const CATEGORIES: [(&str, &str); 5] = [
     ("Inlined", "lightblue"),
 ];
 
+/// One for each [`Mark`]. In a function's name, a mark would split it in the call tree.
+const SUBCATEGORIES: [&str; 4] = ["Other", "stitched", "tail_call", "frame_pointer"];
+
 /// What the threads' tables are made from.
 struct Shared<'a> {
     strings: &'a [String],
@@ -71,7 +74,7 @@ pub(super) fn write(
         "sourceCodeIsNotOnSearchfox": true,
         "usesOnlyOneStackType": true,
         "sampleUnits": {"time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs"},
-        "categories": CATEGORIES.map(|(name, color)| json!({"name": name, "color": color, "subcategories": ["Other"]})),
+        "categories": CATEGORIES.map(|(name, color)| json!({"name": name, "color": color, "subcategories": SUBCATEGORIES})),
         "markerSchema": [],
     });
     let libs = Value::from_iter(libraries.iter().map(|(path, build_id)| {
@@ -230,11 +233,7 @@ impl<'a> Shared<'a> {
             tables.symbols.number((code.library, start, name))
         });
         for (depth, function) in place.functions.iter().enumerate() {
-            let name = match Mark::of_frame(frame).suffix() {
-                mark if depth == 0 && !mark.is_empty() => text(function.name) + mark,
-                _ => text(function.name),
-            };
-            let name = tables.strings.number(name);
+            let name = tables.strings.number(text(function.name));
             let file = function
                 .source
                 .map(|(file, _)| tables.strings.number(text(file)));
@@ -252,7 +251,7 @@ impl<'a> Shared<'a> {
                 json!(addresses.map_or(-1, |(address, _)| i64::from(address))),
                 json!(depth),
                 json!(category),
-                json!(0),
+                json!(Mark::of_frame(frame) as u32),
                 json!(tables.functions.number((name, resource, file))),
                 json!(symbol),
                 json!(0),
