@@ -6,6 +6,7 @@
 
 #include "go.h"
 #include "record.h"
+#include "sleepers.h"
 #include "stacks.h"
 #include "throttle.h"
 #include "uprobes.h"

@@ -107,16 +107,19 @@ fn a_frequency_that_the_kernel_refuses_is_lowered() {
 #[test]
 #[ignore = "needs root, for BPF"]
 fn a_thread_that_sleeps_through_the_whole_recording_has_its_time_and_its_stack() {
-    let folder = with_program("server", "");
-    folder.ok(&format!(
-        "{}; unspool record --off-cpu -p $server --duration 0.3",
-        start("stuck")
-    ));
-    let folded = folder.ok("unspool fold --off-cpu --ends");
-    for stack in [";start_thread;stuck;", ";main;hang;"] {
-        assert!(weight(&folded, stack) > 280_000_000, "{folded}");
+    // With frame pointers the walk needs a register that `/proc` does not give.
+    for (flags, option) in [("", "--no-bpf"), ("-fno-omit-frame-pointer -O0", "")] {
+        let folder = with_program("server", flags);
+        folder.ok(&format!(
+            "{}; unspool record --off-cpu {option} -p $server --duration 0.3",
+            start("stuck")
+        ));
+        let folded = folder.ok("unspool fold --off-cpu --ends");
+        for stack in [";start_thread;stuck;", ";main;hang;"] {
+            assert!(weight(&folded, stack) > 280_000_000, "{folded}");
+        }
+        assert!(!folded.contains("server;["), "{folded}");
     }
-    assert!(!folded.contains("server;["), "{folded}");
 }
 
 #[test]

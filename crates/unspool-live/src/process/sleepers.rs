@@ -5,7 +5,7 @@
 
 use std::io;
 
-use unspool::{AddressSpace, End, OwnedTrace, Unwinder};
+use unspool::{AddressSpace, End, OwnedTrace, Registers, Unwinder};
 use unspool_elf::Binaries;
 
 use super::copy::{Copied, Plan};
@@ -31,17 +31,32 @@ fn sleeps_of(tid: u32) -> Option<String> {
 
 impl Sleeper {
     /// Copies those of a process's threads that sleep. It takes the right to trace the process.
-    /// Thousands take a second, so `meanwhile` is called after each.
-    pub fn copy_all(pid: u32, tids: &[u32], mut meanwhile: impl FnMut()) -> io::Result<Vec<Self>> {
+    /// `registers_of` may know more than their pc and sp. Thousands take a second, so `meanwhile` is called
+    /// after each.
+    pub fn copy_all(
+        pid: u32,
+        tids: &[u32],
+        registers_of: impl Fn(u32) -> Option<Registers>,
+        mut meanwhile: impl FnMut(),
+    ) -> io::Result<Vec<Self>> {
         let maps = Maps::read(pid, tids)?;
         // Yama lets a process's mappings be read, and not this.
         std::fs::read(format!("/proc/{}/syscall", maps.tid))?;
         let copy = |&tid: &u32| {
+            let (sleeps, registers) = (sleeps_of(tid), registers_of(tid));
+            let mut copy = asleep::copy(tid, &Plan::default(), &maps)?;
+            let place = |registers: &Registers| (registers.arch(), registers.sp());
+            if let Some(registers) = registers
+                && place(&registers) == place(&copy.registers)
+                && sleeps_of(tid) == sleeps
+            {
+                copy.registers = registers;
+            }
             Some(Self {
                 pid,
                 tid,
-                sleeps: sleeps_of(tid),
-                copy: asleep::copy(tid, &Plan::default(), &maps)?,
+                sleeps,
+                copy,
                 maps: maps.clone(),
             })
         };
@@ -96,6 +111,11 @@ impl Sleeper {
     fn copy_again(&mut self, plan: &Plan) -> bool {
         let copy = asleep::copy(self.tid, plan, &self.maps);
         let copy = copy.filter(|_| sleeps_of(self.tid) == self.sleeps);
-        copy.map(|copy| self.copy = copy).is_some()
+        let registers = self.copy.registers.clone();
+        let copy = copy.map(|mut copy| {
+            copy.registers = registers;
+            self.copy = copy;
+        });
+        copy.is_some()
     }
 }

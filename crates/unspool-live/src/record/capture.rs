@@ -62,12 +62,12 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub fn new(options: &Recorder) -> Result<Self, Error> {
+    pub fn new(options: &Recorder, will_attach: bool) -> Result<Self, Error> {
         // There is a descriptor for each event, thread and CPU.
         system::raise_file_limit();
         let cpus = system::online_cpus().map_err(Error::new)?;
         let copier = match options.bpf {
-            true => Copier::load(cpus.len()),
+            true => Copier::load(cpus.len(), will_attach && options.off_cpu),
             false => Err("BPF is turned off".to_owned()),
         };
         Ok(Self {
@@ -256,7 +256,8 @@ impl Capture {
             self.pipeline.files.roots.note(pid);
             self.add_made_up(processes.describe(pid, threads));
             let drain = || drain_if_due(&mut self.reader.batch, &self.reader.rings);
-            match off_cpu.then(|| Sleeper::copy_all(pid, threads, drain)) {
+            let registers = |tid| self.pipeline.copier.as_ref()?.registers.as_ref()?.read(tid);
+            match off_cpu.then(|| Sleeper::copy_all(pid, threads, registers, drain)) {
                 Some(Ok(copies)) => sleepers.extend(copies),
                 Some(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
                     forbidden += 1

@@ -163,7 +163,7 @@ impl Recorder {
     ///
     /// If the kernel refuses the event, or the file or the command cannot be opened. Nothing has run then.
     pub fn spawn(&self, command: &mut Command) -> Result<(Capture, Child), Error> {
-        let mut setup = Setup::new(self)?;
+        let mut setup = Setup::new(self, false)?;
         let followed = setup.follow(events::THIS_THREAD);
         followed.map_err(|error| setup.explain(&error))?;
         let mut capture = setup.into_capture(self)?;
@@ -205,7 +205,7 @@ impl Recorder {
     }
 
     fn attach_to(&self, target: Target<'_>) -> Result<Capture, Error> {
-        let mut setup = Setup::new(self)?;
+        let mut setup = Setup::new(self, true)?;
         let attached = attach::attach(&mut setup, target, self.children)?;
         let mut capture = setup.into_capture(self)?;
         capture.begin(&attached.given);

@@ -15,13 +15,13 @@ use memmap2::MmapOptions;
 
 use super::gaps::FIRST_GUESS;
 use super::layout::{MAX_STACK, Shared};
-use super::{Control, Copier, Copies};
+use super::{Control, Copier, Copies, RegisterReader};
 
 const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
 
 impl Copier {
     /// The error says what is lacking.
-    pub fn load(cpus: usize) -> Result<Self, String> {
+    pub fn load(cpus: usize, reads_sleepers: bool) -> Result<Self, String> {
         let object: &[u8] = match () {
             _ if cfg!(target_arch = "x86_64") => include_bytes_aligned!("../../../bpf/x86_64.o"),
             _ if cfg!(all(target_arch = "aarch64", target_endian = "little")) => {
@@ -34,10 +34,14 @@ impl Copier {
             return Err("the BPF program needs Linux 5.19".to_owned());
         }
         let ring_size = ring_size(cpus, memory_limit());
-        Self::load_object(object, ring_size).map_err(|error| explain(&*error))
+        Self::load_object(object, ring_size, reads_sleepers).map_err(|error| explain(&*error))
     }
 
-    fn load_object(object: &[u8], ring_size: u32) -> Result<Self, Box<dyn Error>> {
+    fn load_object(
+        object: &[u8],
+        ring_size: u32,
+        reads_sleepers: bool,
+    ) -> Result<Self, Box<dyn Error>> {
         // This fails at once without the privilege, where the loader would first parse megabytes of BTF.
         aya::sys::is_program_supported(ProgramType::PerfEvent)?;
         let mut loaded = EbpfLoader::new()
@@ -53,6 +57,7 @@ impl Copier {
             }
         }
         let program = program.fd()?.as_fd().try_clone_to_owned()?;
+        let registers = reads_sleepers.then(|| RegisterReader::load(&mut loaded));
 
         let (Some(Map::RingBuf(ring)), Some(Map::Array(shared))) =
             (loaded.map("ring"), loaded.map("shared"))
@@ -68,6 +73,7 @@ impl Copier {
         control.shared().guess.store(FIRST_GUESS, Relaxed);
         Ok(Self {
             program,
+            registers: registers.flatten(),
             copies: Copies::map(ring.fd().as_fd(), ring_size as usize)?,
             control: Arc::new(control),
         })

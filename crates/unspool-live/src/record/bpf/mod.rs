@@ -8,6 +8,7 @@ mod copy;
 mod gaps;
 mod layout;
 mod load;
+mod sleepers;
 mod uprobes;
 
 use std::ops::Range;
@@ -21,6 +22,7 @@ pub use self::copies::Copies;
 pub use self::copy::StackCopy;
 pub use self::layout::{EXCERPT_LEAD, EXCERPT_SIZE, Excerpt};
 use self::layout::{GRANULE_BITS, GRANULES, Shared};
+use self::sleepers::RegisterReader;
 
 /// Granules of one mapping: 256 MiB. The rest are marked when a stack reaches them.
 const MAX_MARKED: usize = 4096;
@@ -30,6 +32,7 @@ pub struct Copier {
     program: OwnedFd,
     pub copies: Copies,
     pub control: Arc<Control>,
+    pub registers: Option<RegisterReader>,
 }
 
 impl Copier {
