@@ -4,7 +4,9 @@ mod inherited;
 mod options;
 
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitCode};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,10 +27,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 impl Record {
     pub fn run(&self) -> Result<ExitCode> {
-        ensure!(
-            self.output.as_os_str() != "-",
-            "the recording must be a file, as standard output is the command's"
-        );
+        self.check_output()?;
         ensure!(
             !self.all_cpus,
             "it records processes and not the whole machine: give -p PID or a command in place of -a"
@@ -65,6 +64,31 @@ impl Record {
             _ => {}
         }
         Ok(status.into())
+    }
+
+    /// Nothing else may write to the recording, or need the file that it replaces.
+    fn check_output(&self) -> Result<()> {
+        let id = |path: &Path| {
+            let file = path.metadata().ok().filter(|it| it.is_file())?;
+            Some((file.dev(), file.ino()))
+        };
+        let is_output = |path: &Path| id(path).is_some_and(|it| Some(it) == id(&self.output));
+        let program = self.command.first().map(Path::new);
+        ensure!(
+            self.output.as_os_str() != "-"
+                && !(program.is_some() && is_output("/dev/stdout".as_ref())),
+            "the recording must be a file of its own, as standard output is the command's"
+        );
+        ensure!(
+            !is_output("/dev/stderr".as_ref()),
+            "the recording must be a file of its own, and not standard error"
+        );
+        // A bare name is looked up in `PATH`.
+        ensure!(
+            !program.is_some_and(|it| it.components().count() > 1 && is_output(it)),
+            "the recording would replace the command"
+        );
+        Ok(())
     }
 
     fn begin(&self) -> Result<(Capture, Option<Child>), Error> {
@@ -142,11 +166,12 @@ impl Record {
         };
         let input = input + if self.off_cpu { " --off-cpu" } else { "" };
         let next = match cfg!(feature = "flame") {
-            true => format!("unspool flame{input} -o flame.svg"),
-            false => format!("unspool fold{input}"),
+            _ if !self.output.is_file() => String::new(),
+            true => format!(" Next: unspool flame{input} -o flame.svg"),
+            false => format!(" Next: unspool fold{input}"),
         };
         warn(format_args!(
-            "{} samples{lost}, {whole:.1}% with whole stacks. Next: {next}",
+            "{} samples{lost}, {whole:.1}% with whole stacks.{next}",
             summary.samples()
         ));
     }

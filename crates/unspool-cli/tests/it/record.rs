@@ -413,7 +413,7 @@ fn the_exit_status_is_the_commands() {
     let before = folder.read("perf.data");
     for (command, status) in [
         ("./absent", 127),
-        ("./perf.data", 126),
+        ("./bin", 126),
         ("-o absent/file true", 1),
     ] {
         assert_eq!(

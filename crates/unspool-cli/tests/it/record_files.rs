@@ -197,6 +197,27 @@ fn runs_that_record_nothing_push_out_no_recording() {
 }
 
 #[test]
+fn an_output_that_something_else_needs_is_refused() {
+    let folder = Folder::new();
+    for (arguments, reason) in [
+        ("-o /dev/stdout true >log", "standard output"),
+        ("-o log true >log", "standard output"),
+        ("-o bin/demo bin/demo", "replace the command"),
+    ] {
+        let said = folder.fails(&format!("unspool record {arguments}"));
+        assert!(said.contains(reason), "{said}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn a_recording_that_its_command_deletes_is_written_again() {
+    let folder = with_program("known", "");
+    record(&folder, "sh -c 'rm perf.data; ./known plain'");
+    assert_chain(&folder, "spin work main", &["root"], 100);
+}
+
+#[test]
 #[ignore = "needs root, for BPF"]
 fn the_command_starts_as_it_does_alone() {
     let folder = Folder::new();

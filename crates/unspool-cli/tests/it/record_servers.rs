@@ -89,6 +89,19 @@ fn cycles_are_sampled_or_else_a_clock_with_a_warning() {
 
 #[test]
 #[ignore = "needs root, for BPF"]
+fn a_period_that_the_clock_cannot_keep_is_raised() {
+    let folder = with_program("known", "");
+    let said = folder.ok("unspool record -e cpu-clock -c 1000 ./known plain 0.01 2>&1");
+    assert!(said.contains("every 10000 ns and not 1000"), "{said}");
+    let periods = folder.ok("unspool script -F period | sort -n | sed -n 1p");
+    assert!(
+        periods.trim().parse::<u64>().unwrap() >= 10_000,
+        "{periods}"
+    );
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
 fn a_frequency_that_the_kernel_refuses_is_lowered() {
     let folder = Folder::new();
     let limit = folder.ok("cat /proc/sys/kernel/perf_event_max_sample_rate");

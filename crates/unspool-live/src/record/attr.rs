@@ -148,10 +148,26 @@ impl Attr {
         self.set_mmap_data(1);
     }
 
+    fn is_clock(&self) -> bool {
+        CLOCKS.contains(&(self.type_, self.config))
+    }
+
+    /// A clock's timer fires at most every 10 µs, whatever period its samples state (`perf_swevent_hrtimer`).
+    pub fn least_period(&self) -> u64 {
+        if self.is_clock() { 10_000 } else { 1 }
+    }
+
+    /// The nanoseconds between the ticks of a clock.
+    pub fn tick(&self) -> Option<u64> {
+        self.is_clock().then(|| match self.freq() {
+            0 => self.sample_period,
+            _ => 1_000_000_000 / self.sample_freq,
+        })
+    }
+
     /// Whether all that it counts is sampled, in the kernel too. A clock counts the side that it leaves out.
     pub fn samples_all_time(&self) -> bool {
-        let is_timed =
-            self.type_ != abi::PERF_TYPE_SOFTWARE || CLOCKS.contains(&(self.type_, self.config));
+        let is_timed = self.type_ != abi::PERF_TYPE_SOFTWARE || self.is_clock();
         is_timed && self.exclude_kernel() == 0 && self.exclude_user() == 0
     }
 
@@ -182,7 +198,7 @@ impl Attr {
     /// occurrence of a software event, whatever period it was given (`perf_swevent_event`).
     pub fn omits_period(&self) -> bool {
         self.type_ == abi::PERF_TYPE_SOFTWARE
-            && !CLOCKS.contains(&(self.type_, self.config))
+            && !self.is_clock()
             && self.freq() == 0
             && self.sample_period > 1
     }

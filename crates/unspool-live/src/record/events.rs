@@ -41,7 +41,7 @@ pub struct Events {
     pub list: Vec<Event>,
     /// The type of each CPU's PMU, if the processor has several kinds of core.
     pmus: HashMap<u32, u32>,
-    /// Whether a clock stands in for cycles that were asked for by name.
+    /// Whether a clock stands in for cycles that were asked for, by name or by a period.
     lacks_cycles: bool,
 }
 
@@ -72,7 +72,9 @@ impl Events {
                     attr.sample_freq = hertz.into();
                     attr.set_freq(1);
                 }
-                Rate::Period(period) => attr.sample_period = period.min(i64::MAX as u64),
+                Rate::Period(period) => {
+                    attr.sample_period = period.clamp(attr.least_period(), i64::MAX as u64)
+                }
             }
             if events.list.is_empty() {
                 attr.track();
@@ -91,7 +93,8 @@ impl Events {
             match (add_sampled(name), clock.filter(|_| may_fall_back)) {
                 (Err(_), Some(clock)) if Attr::parse(name).is_ok() => {
                     add_sampled(&clock)?;
-                    lacks_cycles = options.event.is_some();
+                    lacks_cycles =
+                        options.event.is_some() || matches!(options.rate, Rate::Period(_));
                 }
                 (result, _) => result?,
             }
@@ -187,6 +190,12 @@ impl Events {
             Rate::Frequency(asked) if asked != u32::MAX && allowed < asked.into() => Some(format!(
                 "sampled at {allowed} Hz and not {asked}, as kernel.{MAX_RATE} allows no more"
             )),
+            Rate::Period(asked) => (self.list.iter())
+                .find(|event| asked < event.attr.least_period())
+                .map(|Event { name, attr, .. }| {
+                    let least = attr.least_period();
+                    format!("sampled {name} every {least} ns and not {asked}, as the kernel's timer is no faster")
+                }),
             _ => None,
         };
         let clock = "sampled cpu-clock, as this machine has no counter of cycles";

@@ -1,5 +1,6 @@
 //! What goes into the recording: the records, and all that its names will need.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -10,12 +11,14 @@ use unspool_perf::{Event, Sample, Writer, is_jitdump};
 
 use super::binaries::{Files, Found};
 use super::jit_files::JitFiles;
-use super::output::Opened;
+use super::output::{Opened, rescue};
 use super::records::{self, kind};
 use super::{Error, synthesize, system};
 
 pub struct Store {
     writer: Writer,
+    /// The writer's own.
+    file: File,
     path: PathBuf,
     /// Until the recording has begun.
     opened: Option<Opened>,
@@ -41,6 +44,7 @@ impl Store {
         let fail = |error| failure(path, &error);
         let (opened, file) = Opened::open(path).map_err(fail)?;
         Ok(Self {
+            file: file.try_clone().map_err(fail)?,
             writer: Writer::new(file, events, cpus).map_err(fail)?,
             path: path.to_owned(),
             opened: Some(opened),
@@ -115,12 +119,16 @@ impl Store {
             self.writer
                 .add_record(&synthesize::lost_samples(lost, self.first_id));
         }
-        self.writer
-            .finish()
-            .map_err(|error| failure(&self.path, &error))?;
+        let fail = |error| failure(&self.path, &error);
+        self.writer.finish().map_err(fail)?;
+        let moved = rescue(&self.file, &self.path).map_err(fail)?.map(|place| {
+            let (place, path) = (place.display(), self.path.display());
+            format!("the recording is {place}, as {path} was moved or replaced meanwhile")
+        });
         Ok(self
             .warning
             .into_iter()
+            .chain(moved)
             .chain(self.jit_files.warning())
             .collect())
     }

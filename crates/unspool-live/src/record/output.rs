@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use unspool_elf::{Binaries, Search};
@@ -132,6 +133,33 @@ impl Drop for Opened {
     }
 }
 
+/// Gives a finished recording a name again if it has been deleted meanwhile, as by the command's `git clean`. The
+/// result says where it is, unless that is the given path.
+pub fn rescue(file: &File, given: &Path) -> io::Result<Option<PathBuf>> {
+    let ((path, is_descriptor), ours) = (follow_links(given), file.metadata()?);
+    let is_ours = |it: fs::Metadata| (it.dev(), it.ino()) == (ours.dev(), ours.ino());
+    if is_descriptor || fs::metadata(&path).is_ok_and(is_ours) {
+        return Ok(None);
+    }
+    let descriptor = format!("/proc/self/fd/{}", file.as_raw_fd());
+    if ours.nlink() != 0 {
+        return fs::read_link(descriptor).map(Some);
+    }
+    let others = (1..).map(|n| with_suffix(&path, &format!(".{n}")));
+    let mut names = [path.clone()].into_iter().chain(others);
+    let free = names.find(|name| name.symlink_metadata().is_err());
+    let free = free.unwrap_or_default();
+    fs::create_dir_all(free.with_file_name(""))?;
+    let mut options = File::options();
+    let mut copy = options
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&free)?;
+    io::copy(&mut File::open(descriptor)?, &mut copy)?;
+    Ok((free != path).then_some(free))
+}
+
 /// Whether a file is a sound recording with no sample in it.
 fn is_blank(path: &Path) -> bool {
     let session = Session::new(Binaries::new(Search::new()));
@@ -192,6 +220,26 @@ mod tests {
         write(&path("link")).confirm().unwrap();
         assert_eq!(listing(folder.path()), "a.old=last a=new link=new");
         assert!(path("link").is_symlink());
+    }
+
+    #[test]
+    fn a_recording_that_loses_its_name_is_found_again_and_replaces_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        let (path, moved) = (top.join("a"), top.join("b"));
+        fs::write(&path, "ours").unwrap();
+        let file = File::open(&path).unwrap();
+        assert_eq!(rescue(&file, &path).unwrap(), None);
+        fs::rename(&path, &moved).unwrap();
+        assert_eq!(rescue(&file, &path).unwrap(), Some(moved));
+
+        fs::remove_dir_all(&top).unwrap();
+        assert_eq!(rescue(&file, &path).unwrap(), None);
+        assert_eq!(listing(&top), "a=ours");
+        fs::write(&path, "other").unwrap();
+        // The new file is not the deleted one, whose inode stays in use.
+        assert_eq!(rescue(&file, &path).unwrap(), Some(top.join("a.1")));
+        assert_eq!(listing(&top), "a.1=ours a=other");
     }
 
     #[test]

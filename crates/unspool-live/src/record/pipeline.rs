@@ -176,7 +176,11 @@ impl Pipeline {
         let [dropped, left_out, switches] = (self.copier.as_ref().map(|it| &it.control))
             .map_or([0; 3], |it| [it.lost(), it.left_out(), it.switches()]);
         let mut summary = self.summary;
-        summary.lost = events.lost().max(self.session.stats().lost_records()) + dropped;
+        let tick = events.list[0].attr.tick();
+        let lost = events
+            .lost()
+            .saturating_sub(tick.map_or(0, |tick| self.tally.merged(tick)));
+        summary.lost = lost.max(self.session.stats().lost_records()) + dropped;
         if let (Some(_), Some(count), 0) =
             (&self.copier, events.count_in_kernel_too(), self.throttles)
         {

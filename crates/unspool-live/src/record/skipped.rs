@@ -46,6 +46,12 @@ impl Tally {
         }
     }
 
+    /// The ticks that a clock's timer has missed. Some kernels add them to the next sample's period, and count
+    /// them as lost as well.
+    pub fn merged(&self, tick: u64) -> u64 {
+        (self.periods / tick.max(1)).saturating_sub(self.samples)
+    }
+
     /// About how many samples were skipped of an event that came to `count`, apart from those known to be `lost`.
     pub fn skipped(&self, count: u64, cpus: u64, switches: u64, lost: u64) -> u64 {
         let period = self.periods / self.samples.max(1);
