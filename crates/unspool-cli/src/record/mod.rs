@@ -148,6 +148,11 @@ impl Record {
         };
         if summary.stacks() == 0 {
             let samples = summary.samples();
+            let more = if self.delay != 0 {
+                ", or lower -D"
+            } else {
+                more
+            };
             return warn(format_args!(
                 "{samples} samples{lost} in {path}: record for longer{more}"
             ));

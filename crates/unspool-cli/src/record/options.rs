@@ -61,7 +61,7 @@ pub struct Record {
         default_value_t = 0,
         hide_default_value = true
     )]
-    delay: u64,
+    pub delay: u64,
     /// Also record where threads wait, for the reports' --off-cpu
     #[arg(long)]
     pub off_cpu: bool,

@@ -58,6 +58,20 @@ fn programs_without_build_ids_that_follow_each_other_in_one_file_are_told_apart(
     );
 }
 
+#[test]
+#[ignore = "needs root, for BPF, clang and lld"]
+#[cfg(target_arch = "x86_64")]
+fn a_windows_binary_is_kept_too() {
+    let folder = with_program("windows", "");
+    folder.ok(&format!(
+        "clang --target=x86_64-windows-msvc -fuse-ld=lld -shared -nostdlib -o library.dll \
+         -Wl,/filealign:4096,/entry:count_on_windows {PROGRAMS}/windows.c"
+    ));
+    record(&folder, "./windows");
+    let folded = folder.ok("rm library.dll; unspool fold");
+    assert!(folded.contains(";main;count_on_windows "), "{folded}");
+}
+
 /// `demo/record` makes it. The program has no build id, and its copy is in no cache here.
 #[test]
 fn the_sample_of_what_the_recorder_keeps_has_its_names() {

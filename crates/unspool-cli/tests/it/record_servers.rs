@@ -137,6 +137,38 @@ fn a_thread_that_sleeps_through_the_whole_recording_has_its_time_and_its_stack()
 
 #[test]
 #[ignore = "needs root, for BPF"]
+fn a_sleep_that_outlasts_the_delay_counts_from_its_end() {
+    let folder = with_program("server", "");
+    let record = "unspool record --off-cpu -D 1000 --duration 0.2";
+    // A command is waited for.
+    for script in [
+        format!("{}; {record} -p $server", start("stuck")),
+        format!(
+            "{record} sh -c 'echo $$ >pid; exec ./server stuck' &
+            until unspool fold --off-cpu | grep -q ';hang;'; do kill -0 $! || exit; sleep 0.1; done
+            sleep 0.3; kill $(cat pid); wait"
+        ),
+    ] {
+        folder.ok(&format!("rm -f perf.data; {script}"));
+        let folded = folder.ok("unspool fold --off-cpu");
+        let slept = weight(&folded, ";main;hang;");
+        assert!((1..1_000_000_000).contains(&slept), "{folded}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+fn a_command_is_recorded_without_its_children() {
+    let folder = with_program("known", "");
+    record(
+        &folder,
+        "-i sh -c './known deep 0.03; exec ./known plain 0.05'",
+    );
+    assert_chain(&folder, "spin work main", &["root"], 100);
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
 fn a_hang_lasts_until_the_recording_ends() {
     let folder = with_program("server", "");
     folder.ok(

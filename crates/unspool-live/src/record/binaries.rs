@@ -138,6 +138,18 @@ impl Files {
         }
     }
 
+    /// Keeps a Windows binary, which has been read into memory.
+    fn keep_foreign(&self, identity: &Identity, file: &BinaryFile) {
+        let (cache, path) = (self.cache.as_ref(), identity.path());
+        let cache = cache.filter(|_| file.as_elf().is_none());
+        let copy = cache.and_then(|it| self.or_warn(path, it.keep_foreign(file.data(), path)));
+        lock(&self.found).extend(copy.map(|copy| Found {
+            identity: identity.clone(),
+            build_id: None,
+            copy: Some(copy),
+        }));
+    }
+
     /// Keeps the separate file that has a stripped binary's names, and gives the copy.
     fn keep_debug_file(&self, identity: &Identity, file: &ElfFile) -> Option<ElfFile> {
         let kept = || self.cache.as_ref()?.open(file.build_id()?, "debug");
@@ -214,6 +226,7 @@ impl Finder for Files {
                 let found = self.read(identity)?;
                 let is_sound = |file: &&ElfFile| !file.is_embedded() && file.check_whole().is_ok();
                 let Some(file) = found.as_elf().filter(is_sound).cloned() else {
+                    self.keep_foreign(identity, &found);
                     return Ok(found);
                 };
                 let (path, is_vdso) = (identity.path(), identity.path().starts_with(b"["));

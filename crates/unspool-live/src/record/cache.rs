@@ -94,6 +94,15 @@ impl Cache {
         self.admit(file, None, path, name)
     }
 
+    /// Keeps a binary in another format, and gives the hash that it is kept under.
+    pub fn keep_foreign(&self, contents: &[u8], path: &[u8]) -> io::Result<BuildId> {
+        let (id, size) = (hash(contents), contents.len() as u64);
+        if !fs::metadata(self.path(&id, "elf")).is_ok_and(|kept| kept.len() == size) {
+            self.place(self.stage(contents, size)?, path, &id, "elf")?;
+        }
+        Ok(id)
+    }
+
     /// A build id may be missing, and some build systems give every program the same one. Such a file is
     /// kept under a hash of its contents.
     fn admit(

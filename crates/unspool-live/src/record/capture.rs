@@ -20,6 +20,7 @@ use unspool_perf::{Sample, Session};
 use super::attach::Attached;
 use super::binaries::Files;
 use super::bpf::{Control, Copier};
+use super::delay::Delay;
 use super::events::Events;
 use super::file::Store;
 use super::java::Jvms;
@@ -132,7 +133,8 @@ impl Setup {
                 },
                 periods: periods.collect(),
                 sleepers: None,
-                first_time: 0,
+                delay: Delay::default(),
+                only_thread: None,
                 throttles: 0,
                 tally: Tally::new(&self.events.list[0].ids),
                 now: Instant::now(),
@@ -150,6 +152,13 @@ impl Setup {
             duration: options.duration,
         };
         capture.pipeline.walker.jvms = self.jvms;
+        let switches = capture
+            .reader
+            .events
+            .list
+            .last()
+            .filter(|_| options.off_cpu);
+        capture.pipeline.delay.switch_ids = switches.iter().flat_map(|it| it.ids.clone()).collect();
         if capture
             .reader
             .events
@@ -239,10 +248,15 @@ impl Capture {
         let now = Instant::now();
         if !self.delay.is_zero() {
             let delay = u64::try_from(self.delay.as_nanos()).unwrap_or(u64::MAX);
-            self.pipeline.first_time = system::record_time(now).saturating_add(delay);
+            self.pipeline.delay.end = system::record_time(now).saturating_add(delay);
         }
         let end = |duration| now.checked_add(self.delay)?.checked_add(duration);
         self.reader.deadline = self.duration.and_then(end);
+    }
+
+    /// Drops the samples of all other threads.
+    pub(super) fn keep_only(&mut self, tid: u32) {
+        self.pipeline.only_thread = Some(tid);
     }
 
     /// Tells of what was there before the events: the threads, their code and, if `off_cpu`, their sleeps.

@@ -26,6 +26,7 @@ mod cache;
 mod capture;
 mod chain;
 mod code;
+mod delay;
 mod error;
 mod events;
 mod file;
@@ -163,12 +164,16 @@ impl Recorder {
     ///
     /// If the kernel refuses the event, or the file or the command cannot be opened. Nothing has run then.
     pub fn spawn(&self, command: &mut Command) -> Result<(Capture, Child), Error> {
-        let mut setup = Setup::new(self, false)?;
+        // The command gets its events by inheriting them.
+        let mut setup = Setup::new(&self.clone().children(true), false)?;
         let followed = setup.follow(events::THIS_THREAD);
         followed.map_err(|error| setup.explain(&error))?;
         let mut capture = setup.into_capture(self)?;
         let child = capture.end_with(command)?;
         capture.begin(&[child.id()]);
+        if !self.children {
+            capture.keep_only(child.id());
+        }
         Ok((capture, child))
     }
 

@@ -10,13 +10,14 @@ use unspool_perf::{DetachedSample, Sample, Session};
 use super::attr::offset;
 use super::binaries::Files;
 use super::bpf::Copier;
+use super::delay::Delay;
 use super::events::Events;
 use super::file::Store;
 use super::records::{self, kind};
 use super::ring::Batch;
 use super::skipped::Tally;
 use super::walk::Walker;
-use super::{Error, Summary, synthesize};
+use super::{Error, Summary, synthesize, system};
 use crate::process::sleepers::Sleeper;
 
 /// Pages of binaries that walks have read count as our memory, so they are let go now and then.
@@ -37,8 +38,9 @@ pub struct Pipeline {
     pub periods: HashMap<u64, u64>,
     /// The threads that were asleep at the start, and the time of that.
     pub sleepers: Option<(Vec<Sleeper>, u64)>,
-    /// Samples before this time are dropped.
-    pub first_time: u64,
+    pub delay: Delay,
+    /// If others have the events too, and are not wanted.
+    pub only_thread: Option<u32>,
     pub throttles: u64,
     /// Of the first event.
     pub tally: Tally,
@@ -57,9 +59,11 @@ impl Pipeline {
         self.now = batch.drained;
         for record in batch.records() {
             self.add_sleepers(records::time(record), each);
+            self.end_delay(records::time(record), each);
             self.add(record, each);
         }
         self.add_sleepers(u64::MAX, each);
+        self.end_delay(system::record_time(self.now), each);
         if let Some(copier) = &mut self.copier {
             copier.copies.end_round(self.now);
         }
@@ -75,7 +79,14 @@ impl Pipeline {
         let (kind, pid) = (records::kind_and_size(record).0, records::pid(record));
         self.tally.add(record);
         match kind {
-            kind::SAMPLE if records::time(record) < self.first_time => return,
+            kind::SAMPLE | kind::SWITCH
+                if self
+                    .only_thread
+                    .is_some_and(|tid| tid != records::tid(record)) =>
+            {
+                return;
+            }
+            _ if self.delay.absorbs(record) => return,
             kind::SAMPLE => {
                 return match self.periods.get(&records::word(record, offset::ID)) {
                     Some(&period) => self.add_sample(&records::with_period(record, period), each),
@@ -122,11 +133,7 @@ impl Pipeline {
         let Some((sleepers, time)) = self.sleepers.take_if(|(_, time)| *time <= now) else {
             return;
         };
-        let switches = self
-            .session
-            .events()
-            .last()
-            .map_or(0, |event| event.ids()[0]);
+        let switches = self.delay.switch_id();
         let mut unwinder = Unwinder::with_options(Options::new().max_depth(MAX_SLEEPER_DEPTH));
         for sleeper in sleepers {
             let [record, switch] =
@@ -145,6 +152,22 @@ impl Pipeline {
         }
     }
 
+    /// The same for the threads that were asleep at the end of the delay.
+    fn end_delay(&mut self, now: u64, each: Each<'_>) {
+        let Some((time, asleep)) = self.delay.finish(now) else {
+            return;
+        };
+        for (tid, (pid, stack)) in asleep {
+            let pc = stack.frames.first().map_or(0, |frame| frame.address());
+            let [record, switch] = synthesize::sleep(pid, tid, time, pc, self.delay.switch_id());
+            if let Some(mut sample) = detach(&mut self.session, &record) {
+                sample.set_user_frames(&stack.frames, stack.end, stack.end_address);
+                self.deliver(&mut sample, each);
+                self.add(&switch, each);
+            }
+        }
+    }
+
     fn deliver(&mut self, sample: &mut DetachedSample, each: Each<'_>) {
         let (pid, time) = (sample.pid() as u32, sample.time().unwrap_or(0));
         for piece in self.walker.jvms.new_names(pid, sample.address_space()) {
@@ -153,7 +176,7 @@ impl Pipeline {
             }
             self.session.add_code(sample, piece);
         }
-        let Some(sample) = sample.as_sample() else {
+        let Some(sample) = sample.as_sample().filter(|_| !self.delay.holds(sample)) else {
             return;
         };
         self.summary.samples += 1;

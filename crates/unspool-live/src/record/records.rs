@@ -67,9 +67,10 @@ pub fn pid(record: &[u8]) -> u32 {
     half(record, HEADER)
 }
 
-/// The thread of a FORK, an EXIT or a SWITCH.
+/// The thread of a sample, a FORK, an EXIT or a SWITCH.
 pub fn tid(record: &[u8]) -> u32 {
     match half(record, 0) {
+        kind::SAMPLE => half(record, offset::TID),
         kind::SWITCH => half(record, HEADER + 4),
         _ => half(record, HEADER + 8),
     }
@@ -81,6 +82,16 @@ fn has_flag(record: &[u8], of_kind: u32, flag: u32) -> bool {
 
 pub fn is_exec(record: &[u8]) -> bool {
     has_flag(record, kind::COMM, abi::PERF_RECORD_MISC_COMM_EXEC)
+}
+
+/// Whether it is the SWITCH of a thread that leaves its CPU of its own accord.
+pub fn falls_asleep(record: &[u8]) -> bool {
+    has_flag(record, kind::SWITCH, abi::PERF_RECORD_MISC_SWITCH_OUT)
+        && !has_flag(
+            record,
+            kind::SWITCH,
+            abi::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT,
+        )
 }
 
 /// Whether it tells of a mapping that is not executable.

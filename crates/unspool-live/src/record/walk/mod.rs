@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use unspool::{
     AddressSpace, CallChecker, CodeAddress, End, Frame, Memory, Method, Options, Registers,
-    Snapshot, Trace, Unwinder,
+    Snapshot, Trace, Unwinder, Verdict,
 };
 use unspool_elf::Binaries;
 use unspool_perf::DetachedSample;
@@ -193,7 +193,20 @@ impl Walker {
         if is_probed || matches!(stack.end, End::SnapshotExhausted | End::StackSwitch) {
             let is_code = |frame: &&Frame| at.space.lookup(frame.lookup_address()).is_some();
             let rest = continuation(&stack.frames, sample.user_frames());
-            stack.frames.extend(rest.iter().take_while(is_code));
+            // After Go's `mcall` the chain leads on into a goroutine that the thread has given up. With a copy, the
+            // walk itself crosses that runtime's other switches.
+            let is_stale = stack.end == End::StackSwitch
+                && copy.is_some()
+                && rest
+                    .first()
+                    .zip(stack.frames.last())
+                    .is_some_and(|(caller, callee)| {
+                        self.walk.calls.check(at.space, caller, callee).verdict()
+                            == Verdict::Mismatch
+                    });
+            if !is_stale {
+                stack.frames.extend(rest.iter().take_while(is_code));
+            }
         }
         sample.set_user_frames(&stack.frames, stack.end, stack.end_address);
     }

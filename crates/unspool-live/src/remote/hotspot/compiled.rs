@@ -274,6 +274,14 @@ mod tests {
     }
 
     #[test]
+    fn a_masked_store_that_clears_an_object_is_passed() {
+        // kmovw k7, eax; vmovdqu64 [rdi]{k7}, ymm0
+        let (mask, store): (&[u8], &[u8]) = (b"\xc5\xf8\x92\xf8", b"\x62\xf1\xfe\x2f\x7f\x07");
+        let code = [PUSH_RBP, SUB_32, mask, store, ADD_32, POP_RBP, RET];
+        assert_eq!(exits(&code, 2, 0)[2..5], [48, 48, 48]);
+    }
+
+    #[test]
     fn there_is_no_exit_where_sp_will_be_loaded() {
         let pop_rsp = b"\x5c";
         assert_eq!(

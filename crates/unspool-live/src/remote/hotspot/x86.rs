@@ -43,10 +43,14 @@ pub fn decode(bytes: &[u8], address: u64) -> Option<(Op, u64)> {
     use yaxpeax_x86::long_mode::{InstDecoder, Opcode, Operand, RegSpec};
 
     // The decoder refuses some forms of `kmov`, which the compiler uses to clear objects.
-    if let [0xc4, map, _, 0x90..=0x93, 0xc0..=0xff, ..] = *bytes
-        && map & 0x1f == 1
-    {
-        return Some((Op::Other, address.checked_add(5)?));
+    match *bytes {
+        [0xc4, map, _, 0x90..=0x93, 0xc0..=0xff, ..] if map & 0x1f == 1 => {
+            return Some((Op::Other, address.checked_add(5)?));
+        }
+        [0xc5, _, 0x90..=0x93, 0xc0..=0xff, ..] => {
+            return Some((Op::Other, address.checked_add(4)?));
+        }
+        _ => {}
     }
     let instruction = InstDecoder::default().decode_slice(bytes).ok()?;
     let next = address.checked_add(instruction.len().to_const())?;
