@@ -107,7 +107,7 @@ fn explain(error: &(dyn Error + 'static)) -> String {
 /// that is the recorded program's cgroup too. So it takes no more than a sixteenth of the limit.
 fn ring_size(cpus: usize, memory_limit: Option<u64>) -> u32 {
     let wanted = (cpus as u64 * MAX_STACK / 4).clamp(4 * MAX_STACK, 32 * MAX_STACK);
-    let allowed = memory_limit.map_or(wanted, |limit| (limit / 16).max(2 << 20));
+    let allowed = memory_limit.map_or(u64::MAX, |limit| (limit / 16).max(2 << 20));
     1 << wanted.next_power_of_two().min(allowed).ilog2()
 }
 
