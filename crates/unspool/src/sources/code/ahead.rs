@@ -1,61 +1,15 @@
 //! Short looks at the instructions that follow an address. None needs an exploration.
 
 use super::callee::Outcome;
-use super::ir::{Flow, Instruction, Op, Position, T0, T1};
+use super::ir::{Flow, Instruction, Op, Position, T0, T1, UNTRACKED};
 #[cfg(feature = "analysis-x86")]
-use super::x86::{pass_over, skim};
-use super::{CallTarget, Program, Run, Scratch};
+use super::isa::x86::pass_over;
+use super::{CallTarget, Program, Reader, Run, Scratch};
 use crate::sources::Image;
-use crate::{CodeAddress, Memory, Registers};
-
-/// Reads instructions quicker than [`Program::decode`], and is exact only about these: where control can go,
-/// which general registers are written or stored, and what happens to sp.
-pub(super) struct Skimmer<'a> {
-    program: Program<'a>,
-    /// The code from this module address on, if there is a quick way to read it.
-    start: u64,
-    code: &'a [u8],
-}
-
-impl<'a> Skimmer<'a> {
-    /// It is quickest in the segment that holds `address`.
-    pub fn new(program: Program<'a>, address: u64) -> Self {
-        let start = address - program.image.code_before(address).len() as u64;
-        let is_quick = program.image.arch() == crate::Arch::X86_64;
-        Self {
-            program,
-            start,
-            code: if is_quick {
-                program.image.code(start)
-            } else {
-                &[]
-            },
-        }
-    }
-
-    #[inline(always)]
-    pub fn read(&self, at: Position, instruction: &mut Instruction) -> bool {
-        instruction.clear();
-        skim(self.code_at(at), at.address, instruction).is_some()
-            || self.program.decode(at, instruction)
-    }
-
-    #[inline(always)]
-    fn code_at(&self, at: Position) -> &'a [u8] {
-        let offset = usize::try_from(at.address.wrapping_sub(self.start)).ok();
-        offset
-            .and_then(|offset| self.code.get(offset..))
-            .unwrap_or_default()
-    }
-}
+use crate::{Arch, CodeAddress, Memory, Registers};
 
 #[cfg(not(feature = "analysis-x86"))]
 fn pass_over(_: &[u8]) -> Option<usize> {
-    None
-}
-
-#[cfg(not(feature = "analysis-x86"))]
-fn skim(_: &[u8], _: u64, _: &mut Instruction) -> Option<()> {
     None
 }
 
@@ -68,16 +22,18 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
         at = at.or(Some(running))
     });
     let (mut at, mut instruction, mut moved, mut call) = (at?, Instruction::new(), 0_i32, None);
-    let code = Skimmer::new(program, pc);
+    let mut code = Reader::new(program);
     for _ in 0..limit {
-        if let Some(length) = pass_over(code.code_at(at)) {
+        if image.arch() == Arch::X86_64
+            && let Some(length) = pass_over(code.bytes(at.address))
+        {
             if call.is_some() {
                 break;
             }
             at.address += length as u64;
             continue;
         }
-        (code.read(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
+        (code.decode(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
         let Some(by) = movement(program, instruction.ops()) else {
             let adds = |op: &Op| matches!(*op, Op::Add { to, left, .. } if to == program.facts.sp && left == to);
             let (address, is_added) = (at.address, instruction.ops().iter().any(adds));
@@ -150,7 +106,7 @@ pub(crate) fn call_target(
     let mut at: Position =
         program.call_before(program.position(return_address), &mut instruction)?;
     let is_pc = |value: u64| registers.wrap(value) & !program.facts.state_bits == registers.pc();
-    let mut values: [Option<u64>; T1 as usize + 1] =
+    let mut values: [Option<u64>; UNTRACKED as usize + 1] =
         core::array::from_fn(|slot| registers.slot(slot as u8).filter(|_| slot < 32));
     let mut target = CallTarget::Other;
     for _ in 0..STEPS {
@@ -185,7 +141,7 @@ pub(crate) fn call_target(
                 }
                 _ => None,
             };
-            for register in super::registers_in(op.writes() & ((1 << values.len()) - 1)) {
+            for register in super::registers_in(op.writes() & ((1 << UNTRACKED) - 1)) {
                 values[usize::from(register)] = value;
             }
         }

@@ -95,7 +95,7 @@ impl Query<'_> {
 
     fn is_in_millicode(&self) -> bool {
         let image = self.program.image;
-        image.arch() == Arch::Riscv64 && super::riscv64::is_in_millicode(image, self.running)
+        image.arch() == Arch::Riscv64 && super::isa::riscv64::is_in_millicode(image, self.running)
     }
 
     fn is_in_entry_code(&mut self) -> bool {

@@ -1,9 +1,8 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
-use super::Program;
-use super::ahead::Skimmer;
 use super::blocks::List;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
+use super::{Program, Reader};
 use crate::Role;
 use crate::support::storage::{FixedVec, Storage};
 
@@ -142,7 +141,7 @@ impl Callees {
 
     /// Looks for a return, by control flow alone.
     fn search(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
-        let (level, code) = (usize::from(depth), Skimmer::new(program, callee.address));
+        let (level, mut code) = (usize::from(depth), Reader::new(program));
         self.paths.filled(Paths::new)[level].begin(callee);
         let mut outcome = Outcome::Never;
         while let Some((mut at, mut sure)) = self.paths[level].next() {
@@ -156,7 +155,7 @@ impl Callees {
                 if called.is_some_and(|call| program.leaves_function(call, at.address)) {
                     break;
                 }
-                if !code.read(at, &mut self.instruction) {
+                if !code.decode(at, &mut self.instruction) {
                     outcome = Outcome::Unknown;
                     break;
                 }

@@ -6,7 +6,7 @@
 
 use core::ops::Range;
 
-use super::ahead::{Skimmer, follow_sp};
+use super::ahead::follow_sp;
 use super::ir::{Flow, Instruction, Op, Position};
 use super::state::State;
 use super::value::{Base, Value};
@@ -242,11 +242,11 @@ fn flood(
 ) -> Option<()> {
     done.fill(0);
     let (mut done, mut instruction, mut from) = (Offsets(done), Instruction::new(), 0);
-    let code = Skimmer::new(program, function.start);
+    let mut code = super::Reader::new(program);
     while let Some(offset) = reached.next_outside(&done, from) {
         done.insert(offset);
         from = offset;
-        if !code.read(Position::at(function.start + offset), &mut instruction)
+        if !code.decode(Position::at(function.start + offset), &mut instruction)
             || !visit(function.start + offset, &instruction)?
         {
             continue;

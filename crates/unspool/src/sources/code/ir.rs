@@ -12,6 +12,8 @@ pub(crate) type Reg = u8;
 pub(crate) const T0: Reg = 32;
 /// Another temporary.
 pub(crate) const T1: Reg = 33;
+/// A register whose value is never known.
+pub(crate) const UNTRACKED: Reg = 34;
 
 /// The most operations in one instruction: ARM's `ldm` of every register, with room to spare.
 const MAX_OPS: usize = 20;
@@ -198,6 +200,7 @@ impl Instruction {
         self.guard = None;
     }
 
+    #[inline]
     pub fn push(&mut self, op: Op) {
         match self.ops.get_mut(usize::from(self.count)) {
             Some(free) => {
@@ -216,9 +219,9 @@ impl Instruction {
 /// An instruction set and its calling convention. Sets of registers are masks by DWARF number.
 #[derive(Clone, Copy)]
 pub(crate) struct Isa {
-    /// Lowers the instruction at a position into a cleared `Instruction`, and sets its `next`.
+    /// Lowers the instruction at a position, which the bytes begin with, into a cleared `Instruction`, and sets its `next`.
     /// False if there is no valid instruction. It may look at neighbouring code, and must not allocate.
-    pub decode: fn(Image<'_>, Position, &mut Instruction) -> bool,
+    pub decode: fn(Image<'_>, &[u8], Position, &mut Instruction) -> bool,
     /// The target of the direct call that these bytes would be, if they began an instruction at
     /// this position. It is run over every aligned offset of much code, so it must be quick.
     pub call_target: fn(&[u8], Position) -> Option<Position>,

@@ -5,12 +5,8 @@
 //! function's start to the instruction, it sees how the frame was built. [`analysis`] decides what
 //! to believe. Nothing allocates once the [`Scratch`] exists, and all of it runs under one budget.
 
-#[cfg(feature = "analysis-aarch64")]
-mod aarch64;
 mod ahead;
 mod analysis;
-#[cfg(feature = "analysis-arm")]
-mod arm;
 mod blocks;
 mod callee;
 mod derive;
@@ -18,6 +14,7 @@ mod edges;
 mod explore;
 mod framed;
 pub(crate) mod ir;
+mod isa;
 pub(crate) mod linear;
 #[cfg(all(test, feature = "code-analysis"))]
 mod oracle;
@@ -25,10 +22,8 @@ mod other_stack;
 mod program;
 pub(crate) mod reach;
 mod results;
-mod risc;
 #[cfg(all(test, feature = "code-analysis"))]
 mod risc_tests;
-mod riscv64;
 mod start;
 mod state;
 mod stored;
@@ -38,8 +33,6 @@ mod switch;
 mod tests;
 mod value;
 pub(crate) mod verify;
-#[cfg(feature = "analysis-x86")]
-mod x86;
 
 use super::{Coverage, Image, Row, Source, Validity};
 use crate::rule::{CodeAddress, Columns, End, Rule};
@@ -48,7 +41,7 @@ pub(crate) use ahead::{call_target, follow_sp, may_return};
 use analysis::{BUDGET, Query};
 use ir::{Flow, Instruction, Reg};
 pub(crate) use other_stack::leaves_stack;
-pub(crate) use program::Program;
+pub(crate) use program::{Program, Reader};
 pub(crate) use results::{CallTarget, Run};
 
 /// What the code says of the frame at an address.

@@ -22,19 +22,19 @@ impl<'a> Program<'a> {
         let is_windows = image.convention() == crate::CallingConvention::Windows;
         let isa = match image.arch() {
             #[cfg(feature = "analysis-x86")]
-            Arch::X86_64 if is_windows => &super::x86::WINDOWS_64,
+            Arch::X86_64 if is_windows => &super::isa::x86::WINDOWS_64,
             #[cfg(feature = "analysis-x86")]
-            Arch::X86 if is_windows => &super::x86::WINDOWS_32,
+            Arch::X86 if is_windows => &super::isa::x86::WINDOWS_32,
             #[cfg(feature = "analysis-x86")]
-            Arch::X86_64 => &super::x86::ISA_64,
+            Arch::X86_64 => &super::isa::x86::ISA_64,
             #[cfg(feature = "analysis-x86")]
-            Arch::X86 => &super::x86::ISA_32,
+            Arch::X86 => &super::isa::x86::ISA_32,
             #[cfg(feature = "analysis-aarch64")]
-            Arch::Aarch64 => &super::aarch64::ISA,
+            Arch::Aarch64 => &super::isa::aarch64::ISA,
             #[cfg(feature = "analysis-arm")]
-            Arch::Arm => &super::arm::ISA,
+            Arch::Arm => &super::isa::arm::ISA,
             #[cfg(feature = "analysis-riscv64")]
-            Arch::Riscv64 => &super::riscv64::ISA,
+            Arch::Riscv64 => &super::isa::riscv64::ISA,
             #[allow(unreachable_patterns)]
             _ => None?,
         };
@@ -47,10 +47,16 @@ impl<'a> Program<'a> {
 
     /// Lowers the instruction at a position. False if there is none.
     pub fn decode(self, at: Position, instruction: &mut Instruction) -> bool {
+        self.decode_from(self.image.code(at.address), at, instruction)
+    }
+
+    /// The same, given the code from that position on.
+    #[inline]
+    pub fn decode_from(self, code: &[u8], at: Position, instruction: &mut Instruction) -> bool {
         instruction.clear();
         // Zeros stand in for code that was left out, or lie between functions. On x86 and ARM they would decode.
-        !self.image.code(at.address).starts_with(&[0; 4])
-            && (self.isa.decode)(self.image, at, instruction)
+        !code.starts_with(&[0; 4])
+            && (self.isa.decode)(self.image, code, at, instruction)
             && instruction.next.address > at.address
     }
 
@@ -161,5 +167,39 @@ impl<'a> Program<'a> {
     /// The CFA, if the exploration began at a function's start.
     pub(super) fn first_cfa(self) -> Symbol {
         Base::first(self.facts.sp).plus(self.facts.entry_cfa())
+    }
+}
+
+/// Decodes instructions that lie near each other, without a search for the segment of each.
+pub(crate) struct Reader<'a> {
+    program: Program<'a>,
+    /// The code from this module address to the end of its segment.
+    start: u64,
+    code: &'a [u8],
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(program: Program<'a>) -> Self {
+        Self {
+            program,
+            start: 0,
+            code: &[],
+        }
+    }
+
+    /// The code from an address on.
+    #[inline(always)]
+    pub fn bytes(&mut self, address: u64) -> &'a [u8] {
+        if address.wrapping_sub(self.start) >= self.code.len() as u64 {
+            (self.start, self.code) = (address, self.program.image.code(address));
+        }
+        &self.code[(address - self.start) as usize..]
+    }
+
+    /// As [`Program::decode`].
+    #[inline(always)]
+    pub fn decode(&mut self, at: Position, instruction: &mut Instruction) -> bool {
+        self.program
+            .decode_from(self.bytes(at.address), at, instruction)
     }
 }

@@ -6,7 +6,7 @@ use crate::rule::{Cfa, Recover, Rule};
 use crate::sources::code::ir::Position;
 use crate::sources::code::state::State;
 use crate::sources::code::value::{Base, Symbol, Value};
-use crate::sources::code::{derive, registers_in, riscv64};
+use crate::sources::code::{derive, isa::riscv64, registers_in};
 use crate::{Arch, Role};
 
 impl Explorer<'_> {

@@ -3,9 +3,9 @@
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand, SIMDSizeCode, ShiftStyle, SizeCode};
 
-use super::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg, T0, T1};
 use crate::arch::bits::{field, signed, word, word_before};
 use crate::sources::Image;
+use crate::sources::code::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg, T0, T1};
 
 pub(crate) static ISA: Isa = Isa {
     decode,
@@ -29,8 +29,8 @@ fn call_target(code: &[u8], at: Position) -> Option<Position> {
     Some(Position::at(at.address.wrapping_add_signed(offset)))
 }
 
-fn decode(image: Image<'_>, at: Position, out: &mut Instruction) -> bool {
-    let Some(word) = word(image.code(at.address)).filter(|_| at.address.is_multiple_of(4)) else {
+fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) -> bool {
+    let Some(word) = word(code).filter(|_| at.address.is_multiple_of(4)) else {
         return false;
     };
     out.next = Position::at(at.address.wrapping_add(4));

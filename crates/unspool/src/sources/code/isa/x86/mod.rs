@@ -1,18 +1,18 @@
 //! x86-64 and 32-bit x86.
 
-mod decode;
+mod encoding;
 mod lower;
-mod skim;
-mod vector;
+#[cfg(test)]
+mod tests;
 
-pub(super) use skim::{pass_over, skim};
+pub(crate) use encoding::pass_over;
 
-use super::ir::{Instruction, Isa, Op, Position};
 use crate::arch::x86_encoding;
 use crate::sources::Image;
+use crate::sources::code::ir::{Instruction, Isa, Position};
 
-pub(super) static ISA_64: Isa = Isa {
-    decode: |image, at, out| lower_at(image, at, out, 8, decode::long_mode),
+pub(crate) static ISA_64: Isa = Isa {
+    decode: |image, code, at, out| decode(image, code, at, out, 8),
     call_target,
     calls_before,
     modes_at: |_, _, each| each(0),
@@ -25,8 +25,8 @@ pub(super) static ISA_64: Isa = Isa {
     clone_system_calls: &[56, 435],
 };
 
-pub(super) static ISA_32: Isa = Isa {
-    decode: |image, at, out| lower_at(image, at, out, 4, decode::protected_mode),
+pub(crate) static ISA_32: Isa = Isa {
+    decode: |image, code, at, out| decode(image, code, at, out, 4),
     call_target,
     calls_before,
     modes_at: |_, _, each| each(0),
@@ -39,7 +39,7 @@ pub(super) static ISA_32: Isa = Isa {
     clone_system_calls: &[120, 435],
 };
 
-pub(super) static WINDOWS_64: Isa = Isa {
+pub(crate) static WINDOWS_64: Isa = Isa {
     // Also rsi and rdi.
     preserved: ISA_64.preserved | 1 << 4 | 1 << 5,
     // Windows numbers its system calls otherwise, and anew in each release.
@@ -48,7 +48,7 @@ pub(super) static WINDOWS_64: Isa = Isa {
     ..ISA_64
 };
 
-pub(super) static WINDOWS_32: Isa = Isa {
+pub(crate) static WINDOWS_32: Isa = Isa {
     stack_alignment: 4,
     // The system's functions are `__stdcall`, and C++'s methods `__thiscall`.
     callees_pop_arguments: true,
@@ -57,39 +57,22 @@ pub(super) static WINDOWS_32: Isa = Isa {
     ..ISA_32
 };
 
-fn lower_at(
-    image: Image<'_>,
-    at: Position,
-    out: &mut Instruction,
-    word: u8,
-    decode: impl Fn(&[u8]) -> Option<decode::Decoded>,
-) -> bool {
-    let code = image.code(at.address);
-    let Some(decoded) = decode(code) else {
-        let Some((length, written)) = vector::measure(code, word) else {
-            return false;
-        };
-        let numbers = if word == 8 {
-            decode::DWARF_64
-        } else {
-            decode::DWARF_32
-        };
-        out.next = Position::at(at.address.wrapping_add(length as u64));
-        out.push(Op::ClobberFlags);
-        out.push(Op::Clobber(
-            written.map_or(0, |number| 1 << numbers[usize::from(number)]),
-        ));
-        return true;
+#[inline(always)]
+fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction, word: u8) -> bool {
+    let Some(it) = &encoding::decode(code, word) else {
+        return false;
     };
-    out.next = Position::at(at.address.wrapping_add(decoded.length.into()));
+    out.next = Position::at(at.address.wrapping_add(it.length.into()));
+    let at = at.address;
     lower::Lowering {
         image,
-        at: at.address,
+        at,
         word,
+        it,
         out,
     }
-    .lower(&decoded);
-    true
+    .lower()
+    .is_some()
 }
 
 fn call_target(code: &[u8], at: Position) -> Option<Position> {

@@ -10,9 +10,9 @@ mod state;
 mod thumb16;
 mod thumb32;
 
-use super::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg};
 use crate::arch::bits::{half, word};
 use crate::sources::Image;
+use crate::sources::code::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg};
 use effects::Lowering;
 use literal::is_literal;
 
@@ -104,8 +104,8 @@ fn calls_before(_: Image<'_>, after: Position, found: &mut dyn FnMut(Position)) 
     }
 }
 
-fn decode(image: Image<'_>, at: Position, out: &mut Instruction) -> bool {
-    let (mode, code) = (Mode::unpack(at.mode), image.code(at.address));
+fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) -> bool {
+    let mode = Mode::unpack(at.mode);
     if mode.in_pool && at.address.is_multiple_of(4) && is_literal(image, at.address, mode.thumb) {
         out.flow = Flow::Stop;
         out.next = Position {

@@ -2,9 +2,9 @@
 
 mod compressed;
 
-use super::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg, T0, T1};
 use crate::arch::bits::{field, half, signed, word, word_before};
 use crate::sources::Image;
+use crate::sources::code::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg, T0, T1};
 
 pub(crate) static ISA: Isa = Isa {
     decode,
@@ -25,7 +25,7 @@ pub(crate) static ISA: Isa = Isa {
 const RA: Reg = 1;
 const SP: Reg = 2;
 /// t0, in which a function links to the millicode that saves its registers.
-pub(super) const ALTERNATE_LINK: Reg = 5;
+pub(crate) const ALTERNATE_LINK: Reg = 5;
 const A0: Reg = 10;
 const A7: Reg = 17;
 /// t1 and t3, which the psABI's PLT entries link in and jump through.
@@ -104,8 +104,7 @@ fn call_target(code: &[u8], at: Position) -> Option<Position> {
     second.far_target(Fields::of(first), at.address)
 }
 
-fn decode(image: Image<'_>, at: Position, out: &mut Instruction) -> bool {
-    let code = image.code(at.address);
+fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) -> bool {
     let (fields, length) = match half(code) {
         Some(half) if half & 3 != 3 => (compressed::expand(half), 2),
         _ => (word(code).map(Fields::of), 4),
@@ -242,14 +241,16 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
 
 /// Whether the code runs straight on to `jr t0`, and so is millicode, which builds its caller's frame. No rule
 /// can describe a caller whose registers are only half saved.
-pub(super) fn is_in_millicode(image: Image<'_>, mut at: Position) -> bool {
+pub(crate) fn is_in_millicode(image: Image<'_>, mut at: Position) -> bool {
     /// More instructions than it takes to save every register.
     const LONGEST: usize = 32;
     let mut instruction = Instruction::new();
     for _ in 0..LONGEST {
         instruction.clear();
         let links = |op: &Op| op.writes() >> ALTERNATE_LINK & 1 == 1;
-        if !decode(image, at, &mut instruction) || instruction.ops().iter().any(links) {
+        if !decode(image, image.code(at.address), at, &mut instruction)
+            || instruction.ops().iter().any(links)
+        {
             break;
         }
         at = match instruction.flow {

@@ -1,14 +1,16 @@
-//! Shorthand that the lowerings of the load-store architectures share.
+//! Shorthand that the lowerings share.
 
-use super::ir::{Condition, Instruction, Op, Reg};
+use crate::sources::code::ir::{Condition, Instruction, Op, Reg};
 
 impl Instruction {
     /// `to = from + offset`
+    #[inline]
     pub(super) fn copy(&mut self, to: Reg, from: Reg, offset: i32) {
         self.push(Op::Move { to, from, offset });
     }
 
     /// `to = *(base + offset)`, zero-extended.
+    #[inline]
     pub(super) fn load(&mut self, to: Reg, base: Reg, offset: i32, size: u8) {
         let signed = false;
         self.push(Op::Load {
@@ -20,6 +22,7 @@ impl Instruction {
         });
     }
 
+    #[inline]
     pub(super) fn extend(&mut self, to: Reg, from: Reg, size: u8, signed: bool) {
         self.push(Op::Extend {
             to,
@@ -30,6 +33,7 @@ impl Instruction {
     }
 
     /// A register that holds `from << by`, which is `spare` unless there is no shift.
+    #[inline]
     pub(super) fn shifted(&mut self, spare: Reg, from: Reg, by: u8) -> Reg {
         if by == 0 {
             return from;
@@ -45,6 +49,7 @@ impl Instruction {
 
 impl Condition {
     /// A condition code of ARM or aarch64.
+    #[inline]
     pub(super) fn arm(code: u32) -> Self {
         match code {
             0 => Self::Equal,

@@ -1,0 +1,413 @@
+//! Takes an x86 instruction apart: its prefixes, opcode, operands and length.
+//!
+//! The analysis follows some thirty instructions. Of the rest it needs only the length and the general registers that
+//! are written, which one table gives. The encodings are those of the Intel SDM, volume 2, chapter 2 and appendix A,
+//! and of Intel's APX specification, chapter 3.
+
+/// What follows an opcode, and what the instruction writes. Zero is for bytes that are no instruction.
+pub(super) type Form = u16;
+const PLAIN: Form = 1;
+pub(super) const MODRM: Form = 2 | PLAIN;
+/// Three bits give the kind of immediate.
+const IMMEDIATE: Form = 7 << 2;
+const IMM8: Form = 1 << 2 | PLAIN;
+/// Four bytes, or two with the operand-size prefix.
+const IMM32: Form = 2 << 2 | PLAIN;
+const IMM16: Form = 3 << 2 | PLAIN;
+/// As large as the operand, or as an address.
+const IMM_OPERAND: Form = 4 << 2 | PLAIN;
+const IMM_ADDRESS: Form = 5 << 2 | PLAIN;
+/// The two of `enter`.
+const IMM24: Form = 6 << 2 | PLAIN;
+/// In the group of `test`, `not` and `mul`, only the first has one.
+const IMM_IF_TEST: Form = 7 << 2 | PLAIN;
+/// It writes the register that the `reg`, `r/m` or `vvvv` field names.
+pub(super) const REG: Form = 1 << 5 | MODRM;
+pub(super) const RM: Form = 1 << 6 | MODRM;
+pub(super) const VVVV: Form = 1 << 7 | MODRM;
+/// Its operands are bytes.
+pub(super) const BYTE: Form = 1 << 8;
+pub(super) const FLAGS: Form = 1 << 9 | PLAIN;
+pub(super) const AX: Form = 1 << 10 | PLAIN;
+pub(super) const CX: Form = 1 << 11 | PLAIN;
+pub(super) const DX: Form = 1 << 12 | PLAIN;
+/// It may move sp, jump, or write registers that the form does not show.
+const SPECIAL: Form = 1 << 13 | PLAIN;
+const ONLY_32: Form = 1 << 14;
+const PREFIX: Form = 1 << 15;
+
+/// By opcode, and from 0x100 on by the byte after `0f`.
+static FORMS: [Form; 512] = {
+    let (mut forms, mut opcode) = ([0; 512], 0);
+    while opcode < forms.len() {
+        forms[opcode] = legacy_form(opcode as u16);
+        opcode += 1;
+    }
+    forms
+};
+
+#[rustfmt::skip]
+const fn legacy_form(opcode: u16) -> Form {
+    // In many pairs of opcodes, the even one works on bytes.
+    let sized = if opcode & 1 == 0 { BYTE } else { 0 };
+    let immediate = if opcode & 1 == 0 { IMM8 } else { IMM32 };
+    match opcode {
+        0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3 => PREFIX,
+        0x06 | 0x07 | 0x0e | 0x16 | 0x17 | 0x1e | 0x1f | 0x60 | 0x61 | 0xce => SPECIAL | ONLY_32,
+        0x27 | 0x2f | 0x37 | 0x3f => AX | FLAGS | ONLY_32,
+        0x0f => 0,
+        0x38..=0x3b | 0x84 | 0x85 => MODRM | FLAGS | sized,
+        0x3c | 0x3d | 0xa8 | 0xa9 => FLAGS | sized | immediate,
+        0x00..=0x35 => FLAGS | sized | [RM, REG, AX | immediate][opcode as usize % 8 / 2],
+        0x40..=0x4f => SPECIAL | FLAGS | ONLY_32,
+        0x50..=0x5f | 0x90..=0x97 | 0x9c | 0xc3 | 0xc9 | 0xcb | 0xcc | 0xcf | 0xf1 | 0xf4 => SPECIAL,
+        0x9d | 0x6c..=0x6f | 0xa4..=0xa7 | 0xaa..=0xaf => SPECIAL | FLAGS,
+        0x62 => MODRM | ONLY_32,
+        0xc4 | 0xc5 => REG | ONLY_32,
+        0x63 | 0x8a | 0x8b | 0x8d => REG | sized,
+        0x68 | 0xe8 | 0xe9 | 0x180..=0x18f => SPECIAL | IMM32,
+        0x6a | 0x70..=0x7f | 0xcd | 0xe3 | 0xeb => SPECIAL | IMM8,
+        0xe0..=0xe2 => SPECIAL | IMM8 | CX,
+        0x69 => REG | FLAGS | IMM32,
+        0x6b => REG | FLAGS | IMM8,
+        0x80 | 0x81 => RM | FLAGS | sized | immediate,
+        0x82 => RM | FLAGS | BYTE | IMM8 | ONLY_32,
+        0x83 | 0xc0 | 0xc1 => RM | FLAGS | sized | IMM8,
+        0x86 | 0x87 => REG | RM | sized,
+        0x88 | 0x89 => RM | sized,
+        0x8c | 0x100 | 0x120 | 0x121 | 0x178 => RM,
+        0x8f => SPECIAL | MODRM,
+        0x98 | 0x9f | 0xd7 | 0xec | 0xed => AX,
+        0x99 => DX,
+        0x9b | 0xee | 0xef | 0xfa..=0xfd | 0x106 | 0x108 | 0x109 | 0x10e | 0x130 | 0x177 => PLAIN,
+        0x9e | 0xf5 | 0xf8 | 0xf9 => FLAGS,
+        0xa0 | 0xa1 => AX | IMM_ADDRESS,
+        0xa2 | 0xa3 => IMM_ADDRESS,
+        0xb0..=0xb7 => SPECIAL | BYTE | IMM8,
+        0xb8..=0xbf => SPECIAL | IMM_OPERAND,
+        0xc2 | 0xca => SPECIAL | IMM16,
+        0xc6 | 0xc7 => RM | sized | immediate,
+        0xc8 => SPECIAL | IMM24,
+        0xd0..=0xd3 | 0xfe => RM | FLAGS | sized,
+        0xd4 | 0xd5 => AX | FLAGS | IMM8 | ONLY_32,
+        0xd8..=0xdf => SPECIAL | MODRM | FLAGS,
+        0xe4 | 0xe5 => AX | IMM8,
+        0xe6 | 0xe7 => IMM8,
+        0xf6 | 0xf7 => SPECIAL | RM | FLAGS | sized | IMM_IF_TEST,
+        0xff => SPECIAL | MODRM,
+        // `xgetbv` and `rdtscp`, VIA's PadLock, and the group of `cmpxchg8b` and `rdrand`.
+        0x101 | 0x1a6 | 0x1a7 | 0x1c7 => SPECIAL | MODRM | FLAGS,
+        0x102 | 0x103 | 0x1af | 0x1b8 | 0x1bc | 0x1bd => REG | FLAGS,
+        0x105 | 0x107 | 0x10b | 0x134 | 0x135 | 0x137 | 0x1a0..=0x1a2 | 0x1a8 | 0x1a9 | 0x1c8..=0x1cf => SPECIAL,
+        0x10f | 0x170..=0x173 | 0x1c2 | 0x1c4 | 0x1c6 => MODRM | IMM8,
+        0x11e | 0x12c | 0x12d | 0x17e | 0x1ae | 0x1b9 | 0x1ff => SPECIAL | MODRM,
+        0x12e | 0x12f | 0x1a3 => MODRM | FLAGS,
+        0x131..=0x133 => AX | DX,
+        0x140..=0x150 | 0x1b2 | 0x1b4..=0x1b7 | 0x1be | 0x1bf | 0x1d7 => REG,
+        0x190..=0x19f => RM | BYTE,
+        0x1a4 | 0x1ac | 0x1ba => RM | FLAGS | IMM8,
+        0x1a5 | 0x1ab | 0x1ad | 0x1b3 | 0x1bb => RM | FLAGS,
+        0x1b0 | 0x1b1 => RM | AX | FLAGS | sized,
+        0x1c0 | 0x1c1 => REG | RM | FLAGS | sized,
+        0x1c5 => REG | IMM8,
+        // Prefetches, hints and vector instructions.
+        0x8e | 0x10d | 0x110..=0x11f | 0x122 | 0x123 | 0x128..=0x12b | 0x151..=0x176 | 0x179 => MODRM,
+        0x17c..=0x17f | 0x1c3 | 0x1d0..=0x1fe => MODRM,
+        _ => 0,
+    }
+}
+
+/// The form of an instruction in the maps of `0f 38` and `0f 3a`, or with a VEX, EVEX or XOP prefix. Few of them
+/// write a general register, so one that is newer than this code is taken to write none.
+#[rustfmt::skip]
+fn extended_form(opcode: u16, prefix: u8, is_vector: bool) -> Form {
+    let is_scalar = prefix >= 0xf2;
+    FLAGS | match opcode {
+        0x177 => PLAIN,
+        0x12c | 0x12d | 0x178 | 0x179 | 0x52c | 0x52d | 0x56c | 0x56d | 0x578 | 0x579 if is_scalar => REG,
+        0x17e | 0x57e if prefix == 0x66 => RM,
+        0x150 | 0x193 | 0x1d7 => REG,
+        0x1c5 | 0x3f0 => REG | IMM8,
+        0x170..=0x173 | 0x1c2 | 0x1c4 | 0x1c6 => MODRM | IMM8,
+        0x2f3 | 0x901 | 0x902 if is_vector => VVVV,
+        0x2f6 if is_vector => REG | VVVV,
+        0x2e0..=0x2f7 if is_vector => REG,
+        0x2f0 => REG,
+        0x2f6 if prefix != 0 => REG,
+        0x2f1 if prefix == 0xf2 => REG,
+        0x314..=0x317 => RM | IMM8,
+        0x361 | 0x363 => MODRM | CX | IMM8,
+        0xa10 => REG | IMM32,
+        0x300..=0x3ff | 0x800..=0x8ff => MODRM | IMM8,
+        0x100..=0x2ff | 0x500..=0x6ff | 0x900..=0x9ff => MODRM,
+        _ => return 0,
+    }
+}
+
+/// The legacy opcode of an instruction in APX's map 4, or of one that has the same form.
+fn promoted(opcode: u8) -> u16 {
+    match opcode {
+        0x24 | 0x2c => 0x180 | u16::from(opcode),
+        0x40..=0x4f | 0xa5 | 0xad | 0xaf => 0x100 | u16::from(opcode),
+        // `movbe`, `adcx`, `popcnt`, `crc32`, `tzcnt` and `lzcnt`.
+        0x60 | 0x61 | 0x66 | 0x88 | 0xf0 | 0xf1 | 0xf4 | 0xf5 => 0x1b8,
+        0x00..=0x3b if opcode & 4 == 0 => opcode.into(),
+        0x69
+        | 0x6b
+        | 0x80..=0x85
+        | 0x8f
+        | 0xc0
+        | 0xc1
+        | 0xd0..=0xd3
+        | 0xf6
+        | 0xf7
+        | 0xfe
+        | 0xff => opcode.into(),
+        // The rest write no general register.
+        _ => 0x110,
+    }
+}
+
+/// An operand in memory: `base + index * 2^scale + offset`. Registers have the numbers that instructions give them.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Memory {
+    pub base: Option<u8>,
+    pub index: Option<(u8, u8)>,
+    pub offset: i32,
+    pub from_pc: bool,
+    /// It has a segment, or is narrower than an address.
+    pub is_opaque: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Encoding {
+    pub length: u8,
+    /// The map in the high byte. Above [`VECTOR`], it has a VEX, EVEX or XOP prefix.
+    pub opcode: u16,
+    pub form: Form,
+    /// The one that selects among vector instructions: 0x66, 0xf2, 0xf3 or zero.
+    pub prefix: u8,
+    /// Bytes in an operand, unless the form says [`BYTE`].
+    pub size: u8,
+    /// Byte registers 4 to 7 are the low bytes of sp to di, and not `ah` to `bh`.
+    pub has_rex: bool,
+    /// It is a legacy instruction with APX's EVEX prefix, which may have it write `vvvv` in place of its operand.
+    pub is_promoted: bool,
+    pub has_new_destination: bool,
+    pub reg: u8,
+    /// With no ModRM byte, the register in the opcode's low bits.
+    pub rm: u8,
+    pub vvvv: u8,
+    pub memory: Option<Memory>,
+    pub immediate: i64,
+}
+
+const VECTOR: u16 = 0x1000;
+const MAX_LENGTH: usize = 15;
+
+/// Takes apart the instruction that `code` begins with. `word` is 8 in 64-bit mode, and else 4.
+#[inline(always)]
+pub(super) fn decode(code: &[u8], word: u8) -> Option<Encoding> {
+    let mut padded = [0; 32];
+    let bytes = code.first_chunk().unwrap_or_else(|| {
+        padded[..code.len()].copy_from_slice(code);
+        &padded
+    });
+    let byte = |at: usize| bytes[at % 32];
+    let mut out = Encoding::default();
+    let (mut at, mut rex, mut is_narrow, mut has_segment, mut is_short_address) =
+        (0, 0, false, false, false);
+    loop {
+        let next = byte(at);
+        if next & 0xf0 == 0x40 && word == 8 {
+            rex = next;
+        } else if FORMS[usize::from(next)] == PREFIX {
+            rex = 0;
+            is_narrow |= next == 0x66;
+            is_short_address |= next == 0x67;
+            has_segment |= matches!(next, 0x64 | 0x65);
+            if next >= 0xf2 || next == 0x66 && out.prefix == 0 {
+                out.prefix = next;
+            }
+        } else {
+            break;
+        }
+        at += 1;
+        (at < MAX_LENGTH).then_some(())?;
+    }
+    // From here on `rex` is laid out as REX2's payload, without its top bit: R4 X4 B4 W R3 X3 B3.
+    (out.has_rex, rex) = (rex != 0, rex & 15);
+    let (first, second) = (byte(at), byte(at + 1));
+    match first {
+        0x0f if second & !2 == 0x38 => {
+            out.opcode = if second == 0x38 { 0x200 } else { 0x300 } | u16::from(byte(at + 2));
+            (out.form, at) = (extended_form(out.opcode, out.prefix, false), at + 3);
+        }
+        // In 32-bit code these are `les`, `lds` and `bound` unless the next byte has its top bits set.
+        0x62 | 0xc4 | 0xc5 | 0x8f
+            if if first == 0x8f {
+                second & 0x18 != 0
+            } else {
+                word == 8 || second >= 0xc0
+            } =>
+        {
+            let length;
+            (length, rex) =
+                out.read_vector_prefix(core::array::from_fn(|index| byte(at + index)), word);
+            (at, is_narrow) = (at + length, out.prefix == 0x66);
+        }
+        0xd5 if word == 8 => {
+            out.opcode = u16::from(second >> 7) << 8 | u16::from(byte(at + 2));
+            (out.form, out.has_rex, rex, at) =
+                (FORMS[usize::from(out.opcode)], true, second, at + 3);
+            // `jmpabs`, whose target is no module address, counts as a jump through r31, which is not followed.
+            if out.opcode == 0xa1 {
+                (out.opcode, out.form, out.reg, at) = (0xff, PLAIN, 4, at + 8);
+                rex = 0x11;
+            }
+        }
+        _ => {
+            let is_escaped = first == 0x0f;
+            out.opcode = if is_escaped {
+                0x100 | u16::from(second)
+            } else {
+                first.into()
+            };
+            (out.form, at) = (
+                FORMS[usize::from(out.opcode)],
+                at + 1 + usize::from(is_escaped),
+            );
+        }
+    }
+    if out.form & PLAIN == 0 || word == 8 && out.form & ONLY_32 != 0 {
+        return None;
+    }
+    out.size = if rex & 8 != 0 {
+        8
+    } else {
+        4 >> u8::from(is_narrow)
+    };
+    let extended = |low: u8, bit: u8| low & 7 | (rex >> bit & 1) << 3 | (rex >> bit) & 16;
+    out.rm = extended(out.opcode as u8, 0);
+    if out.form & MODRM == MODRM {
+        let modrm = byte(at);
+        (out.reg, out.rm, at) = (extended(modrm >> 3, 2), extended(modrm, 0), at + 1);
+        if modrm < 0xc0 {
+            let mut memory = Memory {
+                is_opaque: has_segment || is_short_address,
+                ..Memory::default()
+            };
+            let (mode, mut base) = (modrm >> 6, modrm);
+            let displacement = if word == 4 && is_short_address {
+                if modrm & 0xc7 == 6 { 2 } else { mode }
+            } else {
+                if modrm & 7 == 4 {
+                    (base, at) = (byte(at), at + 1);
+                    let index = extended(base >> 3, 1);
+                    memory.index = (index != 4).then_some((index, base >> 6));
+                }
+                let has_base = mode != 0 || base & 7 != 5;
+                memory.base = has_base.then_some(extended(base, 0));
+                memory.from_pc = word == 8 && modrm & 0xc7 == 5;
+                if has_base { mode * mode } else { 4 }
+            };
+            memory.offset = signed(bytes, at, displacement) as i32;
+            (out.memory, at) = (Some(memory), at + usize::from(displacement));
+        }
+    }
+    let immediate = match out.form & (IMMEDIATE | PLAIN) {
+        PLAIN => 0,
+        IMM8 => 1,
+        IMM16 => 2,
+        IMM24 => 3,
+        IMM_OPERAND => out.size,
+        IMM_ADDRESS => word >> u8::from(is_short_address),
+        IMM_IF_TEST if out.reg & 6 != 0 => 0,
+        IMM_IF_TEST if out.form & BYTE != 0 => 1,
+        // In 64-bit mode, no prefix shortens the distance of a jump.
+        _ if word == 8 && matches!(out.opcode, 0xe8 | 0xe9 | 0x180..=0x18f) => 4,
+        _ => out.size.min(4),
+    };
+    out.immediate = signed(bytes, at, immediate);
+    at += usize::from(immediate);
+    out.length = at as u8;
+    (at <= code.len().min(MAX_LENGTH)).then_some(out)
+}
+
+/// The signed number of `size` bytes at a place.
+#[inline(always)]
+fn signed(bytes: &[u8; 32], at: usize, size: u8) -> i64 {
+    let all = bytes[at % 16..]
+        .first_chunk()
+        .map_or(0, |bytes| i64::from_le_bytes(*bytes));
+    let unused = 64 - 8 * u32::from(size);
+    all.checked_shl(unused).map_or(0, |top| top >> unused)
+}
+
+impl Encoding {
+    /// Takes in a VEX, EVEX or XOP prefix and the opcode after it. Gives their length, and their bits as REX2 has them.
+    fn read_vector_prefix(&mut self, bytes: [u8; 5], word: u8) -> (usize, u8) {
+        // The bits that extend a register's number are stored inverted, but for B4.
+        let (length, map, mut rex, last) = match bytes {
+            [0xc5, last, ..] => (3, 1, !last >> 5 & 4, last & 0x7f),
+            [0x62, first, last, ..] => {
+                let high = !first << 2 & 0x40 | !last << 3 & 0x20 | first << 1 & 0x10;
+                (5, first & 7, !first >> 5 | high, last)
+            }
+            [_, first, last, ..] => (4, first & 0x1f, !first >> 5, last),
+        };
+        rex |= last >> 4 & 8;
+        self.vvvv = !last >> 3 & 15 | if length == 5 { !bytes[3] << 1 & 16 } else { 0 };
+        if word == 4 {
+            (rex, self.vvvv) = (0, self.vvvv & 7);
+        }
+        self.prefix = [0, 0x66, 0xf3, 0xf2][usize::from(last & 3)];
+        self.has_rex = true;
+        let opcode = bytes[length - 1];
+        if (length, map, word) == (5, 4, 8) {
+            (self.is_promoted, self.has_new_destination) = (true, bytes[3] & 0x10 != 0);
+            self.opcode = promoted(opcode);
+            self.form = FORMS[usize::from(self.opcode)];
+            // Here `setcc` shares the opcodes of `cmov`, and either operand may be the one that is written.
+            if matches!(opcode, 0x40..=0x4f | 0x61) {
+                self.form |= RM;
+            }
+        } else if (map >= 8) == (bytes[0] == 0x8f) && map < 16 {
+            let opcode = u16::from(map) << 8 | u16::from(opcode);
+            (self.opcode, self.form) = (VECTOR | opcode, extended_form(opcode, self.prefix, true));
+        }
+        (length, rex)
+    }
+}
+
+/// The length of the 64-bit instruction that `code` begins with, if it is a common one that leaves sp alone and may go
+/// on to the next. It is several times as quick as [`decode`].
+#[inline(always)]
+pub(crate) fn pass_over(code: &[u8]) -> Option<usize> {
+    let code: &[u8; 16] = code.first_chunk()?;
+    let rex = usize::from(code[0] & 0xf0 == 0x40);
+    let is_escaped = usize::from(code[rex] == 0x0f);
+    let after = rex + is_escaped + 1;
+    let (opcode, modrm) = (is_escaped << 8 | usize::from(code[after - 1]), code[after]);
+    let form = FORMS[opcode];
+    let is = |flags: Form| form & flags == flags;
+    let immediate = match (opcode, form & (IMMEDIATE | SPECIAL | ONLY_32)) {
+        (0x70..=0x7f, _) => return Some(after + 1),
+        (0x180..=0x18f, _) => return Some(after + 4),
+        // Zeros are no code, and those encodings of `mov` and `lea` are invalid or other instructions.
+        (0 | 0xfe, _) => return None,
+        (0xc6 | 0xc7, _) if modrm & 0x38 != 0 => return None,
+        (0x8d, _) if modrm >= 0xc0 => return None,
+        // Either field may name sp.
+        _ if is(REG) && modrm & 0x38 == 0x20 || is(RM) && modrm & 0xc7 == 0xc4 => return None,
+        (_, PLAIN) => 0,
+        (_, IMM8) => 1,
+        (_, IMM32) => 4,
+        _ => return None,
+    };
+    let operand = match is(MODRM) {
+        true => crate::arch::x86_encoding::operand_length(&code[after..])?,
+        false => 0,
+    };
+    Some(after + operand + immediate)
+}
