@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use unspool::{
-    Action, Base, End, Formula, Formulas, Memory, Module, ModuleHandle, Options, Registers,
+    Action, Base, End, Formula, Formulas, Memory, Method, Module, ModuleHandle, Options, Registers,
     RuleTable, TableRow,
 };
 
@@ -76,7 +76,7 @@ enum Stop {
     Row(Action),
     NoRow,
     NoModule,
-    /// The CFA counts from a register that only the sampled frame has, as in `_dl_runtime_resolve`.
+    /// The CFA or the return address is in a register that only the sampled frame has, as in `_dl_runtime_resolve`.
     OtherRegister,
     /// The CFA is stored below sp, where eBPF can read and a snapshot has nothing.
     RedZone,
@@ -95,23 +95,20 @@ impl Tables {
         let mut address = sample.pc & !u64::from(is_arm);
         // One more than the truth shows that it is wrong.
         while callers.len() <= sample.callers.len() {
-            let caller = self
-                .action(replay, sample, address)
-                .and_then(|action| match action {
-                    Action::Step(formulas)
-                        if formulas.cfa().is_loaded()
-                            && is_below_sp(formulas.cfa(), &registers) =>
-                    {
-                        Err(Stop::RedZone)
-                    }
-                    Action::Step(formulas) if needs_other_register(&formulas, &registers) => {
-                        Err(Stop::OtherRegister)
-                    }
-                    Action::Step(formulas) => {
-                        step(&formulas, &registers, sample).ok_or(Stop::NoValue)
-                    }
-                    _ => Err(Stop::Row(action)),
-                });
+            let row = self.row(replay, sample, address);
+            let is_signal = row.is_ok_and(|row| row.method() == Some(Method::Signal));
+            let caller = row.map(TableRow::action).and_then(|action| match action {
+                Action::Step(formulas)
+                    if formulas.cfa().is_loaded() && is_below_sp(formulas.cfa(), &registers) =>
+                {
+                    Err(Stop::RedZone)
+                }
+                Action::Step(formulas) if needs_other_register(&formulas, &registers) => {
+                    Err(Stop::OtherRegister)
+                }
+                Action::Step(formulas) => step(&formulas, &registers, sample).ok_or(Stop::NoValue),
+                _ => Err(Stop::Row(action)),
+            });
             registers = match caller {
                 Ok(caller) => caller,
                 Err(stop) => return (callers, stop),
@@ -119,12 +116,12 @@ impl Tables {
             // Signatures lie above the 48 bits of an address.
             let pc = registers.pc() & ((1 << 48) - 1) & !u64::from(is_arm);
             callers.push(pc);
-            address = pc.wrapping_sub(1);
+            address = pc.wrapping_sub(u64::from(!is_signal));
         }
         (callers, Stop::NoRow)
     }
 
-    fn action(&mut self, replay: &Replay, sample: &Sample, address: u64) -> Result<Action, Stop> {
+    fn row(&mut self, replay: &Replay, sample: &Sample, address: u64) -> Result<&TableRow, Stop> {
         let mapping = replay.space(sample).lookup(address).ok_or(Stop::NoModule)?;
         let handle = mapping.module().ok_or(Stop::NoModule)?;
         let table = self
@@ -137,7 +134,7 @@ impl Tables {
             let row = rows.get(rows.partition_point(|row| row.range().end <= address));
             row.filter(|row| row.range().contains(&address))
         });
-        row.map(TableRow::action).ok_or(Stop::NoRow)
+        row.ok_or(Stop::NoRow)
     }
 }
 
@@ -171,8 +168,12 @@ fn is_below_sp(formula: Formula, registers: &Registers) -> bool {
 }
 
 fn needs_other_register(formulas: &Formulas, registers: &Registers) -> bool {
-    matches!(formulas.cfa().base(), Base::Register(number)
-        if number != formulas.frame_pointer_number() && registers.get(number).is_none())
+    [formulas.cfa(), formulas.return_address()]
+        .iter()
+        .any(|formula| {
+            matches!(formula.base(), Base::Register(number)
+            if number != formulas.frame_pointer_number() && registers.get(number).is_none())
+        })
 }
 
 /// The caller's pc, sp and frame pointer, and no other register.

@@ -648,10 +648,13 @@ enum unspool_status unspool_table_new(const struct unspool_module *module,
                                       const struct unspool_options *options,
                                       struct unspool_table **out);
 
-// Says whether to check CFI against the code, and replace the rows that are false. That is slow, so
-// by default it is done for modules with up to 8 MiB of code. It holds for the rows not yet worked out.
-enum unspool_status unspool_table_verify(struct unspool_table *table,
-                                         bool on);
+// Says whether to check CFI against the code, and replace the rows that are false, as is done by
+// default. It holds for the rows not yet worked out.
+enum unspool_status unspool_table_verify(struct unspool_table *table, bool on);
+
+// Has the table give the rows of the CFI alone, as they are written. It reads no code, and is many
+// times as quick. Code without CFI is then in no row, and false rows stay.
+enum unspool_status unspool_table_cfi_only(struct unspool_table *table);
 
 // Works out the next rows, up to `capacity`, and stores how many in `count`. That is less than
 // `capacity` only at the end of the table. `row_size` is `sizeof(unspool_row)`.

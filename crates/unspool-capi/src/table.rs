@@ -98,8 +98,8 @@ pub unsafe extern "C" fn unspool_table_new(
     }
 }
 
-/// Says whether to check CFI against the code, and replace the rows that are false. That is slow, so
-/// by default it is done for modules with up to 8 MiB of code. It holds for the rows not yet worked out.
+/// Says whether to check CFI against the code, and replace the rows that are false, as is done by
+/// default. It holds for the rows not yet worked out.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_table_verify(
     table: *mut unspool_table,
@@ -109,6 +109,18 @@ pub unsafe extern "C" fn unspool_table_verify(
         // SAFETY: the header's rules.
         let table = required(unsafe { table.as_mut() }, "table")?;
         table.0 = table.0.take().map(|rows| rows.verified(on));
+        Ok(())
+    })
+}
+
+/// Has the table give the rows of the CFI alone, as they are written. It reads no code, and is many
+/// times as quick. Code without CFI is then in no row, and false rows stay.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_table_cfi_only(table: *mut unspool_table) -> unspool_status {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let table = required(unsafe { table.as_mut() }, "table")?;
+        table.0 = table.0.take().map(RuleTable::cfi_only);
         Ok(())
     })
 }

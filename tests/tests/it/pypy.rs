@@ -45,9 +45,10 @@ fn a_trace_leaves_by_a_jump_to_a_constant() {
 }
 
 #[test]
-fn a_stub_that_pops_its_argument_gives_no_false_caller() {
+fn a_stub_that_pops_its_argument_is_passed() {
     // `push r8; lea r11, [r11 - 8]; call r11`, and there `ret 8`.
     let barrier = b"\x41\x50\x4d\x8d\x5b\xf8\x41\xff\xd3";
     let stack = [0, DECOY, DECOY, DECOY, CALLER];
-    assert_eq!(callers(b"\xc2\x08\x00", &[barrier, FOOTER], 6, &stack), []);
+    let found = callers(b"\xc2\x08\x00", &[barrier, FOOTER], 6, &stack);
+    assert_eq!(found, [CALLER]);
 }

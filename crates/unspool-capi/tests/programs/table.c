@@ -13,11 +13,15 @@ int main(void) {
     unspool_table *table;
     assert(unspool_module_new(&sections, &module) == UNSPOOL_OK);
     assert(unspool_table_new(module, NULL, &table) == UNSPOOL_OK);
-    assert(unspool_table_verify(table, true) == UNSPOOL_OK);
-    unspool_module_free(module);
-
     unspool_row rows[2];
     size_t count;
+    assert(unspool_table_cfi_only(table) == UNSPOOL_OK);
+    assert(unspool_table_read(table, rows, sizeof *rows, 2, &count) == UNSPOOL_OK && count == 0);
+    unspool_table_free(table);
+
+    assert(unspool_table_new(module, NULL, &table) == UNSPOOL_OK);
+    assert(unspool_table_verify(table, true) == UNSPOOL_OK);
+    unspool_module_free(module);
     assert(unspool_table_read(table, rows, 8, 2, &count) == UNSPOOL_ERROR_ARGUMENT);
     assert(unspool_table_read(table, rows, sizeof *rows, 2, &count) == UNSPOOL_OK && count == 2);
     assert(rows[0].frame_pointer.base == UNSPOOL_BASE_REGISTER && rows[0].frame_pointer.number == RBP);

@@ -12,7 +12,7 @@ use unspool::{Arch, ModuleHandle, Options, RuleTable};
 use unspool_elf::BinaryFile;
 use unspool_symbols::demangle;
 
-use self::print::Printer;
+use self::print::{Printer, Totals};
 use crate::input::Lookup;
 use crate::output::{is_closed_pipe, warn};
 
@@ -20,7 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   unspool rules libwork.so                     Every row, also for code that has no CFI
   unspool rules libwork.so --function decode
-  unspool rules libwork.so --json
+  unspool rules libwork.so --cfi-only --json
   unspool rules --check libwork.so             Exit with 1 if the CFI and the code disagree";
 
 /// Print a binary's unwind rules, or check its CFI against its code
@@ -36,8 +36,11 @@ pub struct Rules {
     /// List the instructions where the CFI and the code disagree, and exit with 1 if there are any
     #[arg(long)]
     check: bool,
-    /// Replace false CFI in the table even if the binary has over 8 MiB of code, which is slow
+    /// Print only the CFI's rows, as they are written. It reads no code, and is many times as quick
     #[arg(long, conflicts_with = "check")]
+    cfi_only: bool,
+    /// Changes nothing: every table is checked
+    #[arg(long, hide = true, conflicts_with_all = ["check", "cfi_only"])]
     verify: bool,
     /// The architecture to take from a universal Mach-O file: x86_64 or arm64
     #[arg(long, value_name = "NAME", value_parser = |name: &str| Arch::from_name(name).ok_or("no such architecture"))]
@@ -64,18 +67,26 @@ impl Rules {
         );
 
         let out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-        let (mut printer, mut found) = (Printer::new(out, self.json), 0);
+        let (mut printer, mut totals) = (Printer::new(out, self.json), Totals::default());
         let printed = if self.check {
-            check(&file, arch, &ranges, &mut printer, &mut found)
+            check(&file, arch, &ranges, &mut printer, &mut totals)
         } else {
-            list(&file, arch, &ranges, self.verify, &mut printer)
+            list(&file, arch, &ranges, self.cfi_only, &mut printer)
         };
         let printed = printed.context("cannot write to standard output");
         file.warnings().into_iter().for_each(warn);
         // A reader that has left does not make the CFI true.
         if printed.as_ref().err().is_none_or(is_closed_pipe) {
-            ensure!(found == 0, "{path}: the CFI and the code disagree");
+            ensure!(
+                totals.false_instructions == 0,
+                "{path}: the CFI and the code disagree"
+            );
         }
+        let subject = self.function.as_deref().unwrap_or("it");
+        ensure!(
+            !self.check || printed.is_err() || totals.instructions > 0,
+            "{path}: nothing was checked, as {subject} has no code with CFI that can be compared"
+        );
         printed
     }
 
@@ -117,13 +128,13 @@ fn list(
     file: &BinaryFile,
     arch: Arch,
     ranges: &[Range<u64>],
-    verify: bool,
+    cfi_only: bool,
     printer: &mut Printer<impl Write>,
 ) -> io::Result<()> {
     let handle = file.handle();
     printer.begin(arch, "rows")?;
     for table in ranges.iter().map(|range| table(&handle, range)) {
-        let mut table = if verify { table.verified(true) } else { table };
+        let mut table = if cfi_only { table.cfi_only() } else { table };
         table.rows().try_for_each(|row| printer.row(&row))?;
     }
     printer.end(None)
@@ -134,15 +145,14 @@ fn check(
     arch: Arch,
     ranges: &[Range<u64>],
     printer: &mut Printer<impl Write>,
-    found: &mut u64,
+    totals: &mut Totals,
 ) -> io::Result<()> {
     let handle = file.handle();
     printer.begin(arch, "disagreements")?;
-    let mut totals = print::Totals::default();
     for range in ranges {
         let (mut table, mut last) = (table(&handle, range), None);
         for disagreement in table.disagreements() {
-            *found += 1;
+            totals.false_instructions += 1;
             let function = Some(disagreement.function());
             totals.false_functions += u64::from(std::mem::replace(&mut last, function) != function);
             let symbol = file.symbol_at(disagreement.address(), demangle);
@@ -152,6 +162,5 @@ fn check(
         totals.functions += table.functions_checked();
         totals.instructions += table.instructions_checked();
     }
-    totals.false_instructions = *found;
-    printer.end(Some(totals))
+    printer.end(Some(*totals))
 }

@@ -21,7 +21,7 @@ pub struct Printer<W> {
     texts: HashMap<Key, String>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Totals {
     pub functions: u64,
     pub instructions: u64,
@@ -56,10 +56,16 @@ impl<W: Write> Printer<W> {
         let (start, end, is_json) = (row.range().start, row.range().end, self.is_json);
         if is_json {
             self.begin_item()?;
-            write!(self.out, "{{\"start\":\"{start:#x}\",\"end\":\"{end:#x}\",")?;
-        } else {
-            write!(self.out, "{start:x}-{end:x} ")?;
         }
+        let [before, between, after] = match is_json {
+            true => [r#"{"start":"0x"#, r#"","end":"0x"#, r#"","#],
+            false => ["", "-", " "],
+        };
+        for (text, number) in [(before, start), (between, end)] {
+            self.out.write_all(text.as_bytes())?;
+            self.out.write_all(hex(number, &mut [0; 16]))?;
+        }
+        self.out.write_all(after.as_bytes())?;
         if self.texts.len() >= MAX_TEXTS {
             self.texts.clear();
         }
@@ -115,6 +121,15 @@ impl<W: Write> Printer<W> {
         }
         self.out.flush()
     }
+}
+
+/// As `{:x}`, which would take half the time of a large table.
+fn hex(number: u64, digits: &mut [u8; 16]) -> &[u8] {
+    let count = (number | 1).ilog2() as usize / 4 + 1;
+    for (index, digit) in digits[..count].iter_mut().rev().enumerate() {
+        *digit = b"0123456789abcdef"[(number >> (4 * index)) as usize & 15];
+    }
+    &digits[..count]
 }
 
 fn key(row: &TableRow) -> Key {

@@ -16,12 +16,14 @@ pub(crate) use return_site::ReturnSite;
 use crate::arch::Facts;
 use crate::module::{Place, Site, Wanted};
 use crate::quirks::{self, Flaw, Question};
-use crate::rule::{Columns, End, EnteredBy, FunctionTag, Method, Recover, Rule, ShortRule};
-use crate::sources::code::Code;
+use crate::rule::{
+    CodeAddress, Columns, End, EnteredBy, FunctionTag, Method, Recover, Rule, ShortRule,
+};
+use crate::sources::code::{self, CodeRow};
 use crate::sources::{Image, Role, Row, Scratch, Source, Validity};
 use crate::support::overlap;
 use crate::support::storage::Storage;
-use crate::{Arch, CallingConvention, Options};
+use crate::{Arch, Options};
 
 /// What an answer rests on, in the order in which each is tried. A walk whose rule gives an impossible
 /// caller looks the address up again from the next.
@@ -77,6 +79,8 @@ pub(crate) struct Answer<R> {
     /// Module addresses whose instructions all have this answer, whether they are sampled or are calls.
     /// It is empty if nothing is known of any other address than the one asked for.
     pub range: Range<u64>,
+    /// That range is only for sampled pcs, and the calls in it may have other answers. Only a sweep gets such a one.
+    pub is_for_pcs: bool,
     /// The address has an entry in a table, but a damaged one.
     pub is_damaged: bool,
     /// For a row that is subject to the [cross-check](Lookup::cross_check), its function.
@@ -90,6 +94,7 @@ impl<R> Answer<R> {
             outcome,
             evidence,
             range: 0..0,
+            is_for_pcs: false,
             is_damaged: false,
             function: None,
         }
@@ -116,10 +121,50 @@ impl Lookup {
     }
 
     pub fn new_in(options: &Options, storage: &mut Storage) -> Self {
+        Self::with(Scratch::new_in(options, storage), options)
+    }
+
+    /// For one pass by rising address through a module that has so many bytes of code. Its answers from the code come
+    /// with ranges, and may depend on what it was asked before.
+    pub fn for_sweep(options: &Options, size: u64) -> Self {
+        let mut scratch = Scratch::new(&options.clone().code_analysis(false));
+        let reads_code = options.code_analysis && cfg!(feature = "analysis");
+        scratch.code = reads_code.then(|| code::Scratch::for_sweep(size));
+        Self::with(scratch, options)
+    }
+
+    fn with(mut scratch: Scratch, options: &Options) -> Self {
+        scratch
+            .code
+            .iter_mut()
+            .for_each(|code| code.set_quirk(quirks::at_call));
+        let frame_pointers = options.frame_pointers;
         Self {
-            scratch: Scratch::new_in(options, storage),
-            frame_pointers: options.frame_pointers,
+            scratch,
+            frame_pointers,
         }
+    }
+
+    /// Whether a sweep has failed so often lately that it no longer searches the code for each address.
+    pub fn is_tired(&self) -> bool {
+        self.scratch
+            .code
+            .as_ref()
+            .is_some_and(code::Scratch::is_tired)
+    }
+
+    /// Whether an FDE of the main part that has these rules is the answer at all its addresses, if the rules are true.
+    pub fn takes_as_written<'a>(
+        main: Image<'_>,
+        entry: &Range<u64>,
+        rules: impl Iterator<Item = &'a ShortRule>,
+    ) -> bool {
+        let (functions, bits) = (main.functions(), main.arch().facts().state_bits);
+        let later = &functions[functions.partition_point(|it| it.address & !bits <= entry.start)..];
+        let mut inside = later.iter().take_while(|it| it.address & !bits < entry.end);
+        known_function::<ShortRule>(main, CodeAddress::Exact(entry.start), Some(entry)).is_none()
+            && !inside.any(|it| matches!(it.role, Role::Root | Role::StackSwitch))
+            && quirks::leaves_alone(main, entry, rules)
     }
 
     /// The first answer for a place that rests on `from` or on weaker evidence.
@@ -198,9 +243,8 @@ impl Lookup {
         let is_described = main.table_entry(site.instruction()).is_some();
         // One sample in `frame_dummy` must not cost a large binary's whole symbol table.
         let is_in_hole = !is_described && main.is_in_hole(site.instruction());
-        if is_in_hole && let Some(row) = Code::WithoutSymbols.row(main, &mut self.scratch, address)
-        {
-            return Ok(Some(Answer::of(Evidence::Code, row.rule)));
+        if is_in_hole && let answer @ Some(_) = self.by_code_without_symbols(main, address) {
+            return Ok(answer);
         }
         let image = if is_described {
             main
@@ -228,7 +272,7 @@ impl Lookup {
             }
             return ControlFlow::Continue(row);
         }
-        if let Some(rule) = known_function(site, image, None) {
+        if let Some(rule) = known_function(image, address, None) {
             return ControlFlow::Break(Some(by_tables(rule)));
         }
         let mut coarse = image.coarse_tables();
@@ -252,14 +296,13 @@ impl Lookup {
         is_ordinary: bool,
     ) -> Attempt<'a, R> {
         let (address, facts) = (site.address, image.arch().facts());
-        if let Some(rule) = known_function(site, image, Some(&row.function)) {
+        if let Some(rule) = known_function(image, address, Some(&row.function)) {
             return Ok(Some(Answer::of(Evidence::Tables, rule)));
         }
         let mut function = None;
         if let Ok(rule) = &row.rule {
             let short = rule.short(facts);
-            // MSVC's helpers for stack cookies return with sp moved, which their tables mean them to.
-            if image.arch() != Arch::Aarch64 || image.convention() != CallingConvention::Windows {
+            if !quirks::msvc::has_helpers_that_move_sp(image) {
                 function = self.checked_function(&row, &short, facts);
             }
             match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
@@ -272,7 +315,8 @@ impl Lookup {
             }
         }
         let mut range = match row.validity {
-            Validity::Everywhere => {
+            // On ARM a quirk suspects a row by the instructions just before the pc.
+            Validity::Everywhere if image.arch() != Arch::Arm => {
                 overlap(&row.range, &image.function_and_range(site.instruction()).1)
             }
             _ => 0..0,
@@ -331,13 +375,25 @@ impl Lookup {
                 || row.validity == Validity::Presumed && code != *table
                 || is_saved(code.return_address) && !is_saved(table.return_address)
         };
-        let mut function = None;
+        let (mut function, mut range) = (None, 0..0);
+        // A presumed row of a function that has no entry comes without a range.
+        let own = if row.range.is_empty() && row.validity == Validity::Presumed {
+            &row.function
+        } else {
+            &row.range
+        };
         let rule = match flaw {
             Flaw::False => return Ok(None),
             Flaw::Mendable(mend) => Ok(R::from_rule(mend(table), facts)),
             Flaw::Suspect => match self.by_code::<R>(site)? {
-                Some(Ok(code)) if overrules(code.short(facts)) => {
-                    return Ok(Some(Answer::of(Evidence::Code, Ok(code))));
+                Some(code) if matches!(&code.outcome, Outcome::Rule(rule) if overrules(rule.short(facts))) =>
+                {
+                    let range = overlap(&code.range, own);
+                    return Ok(Some(Answer {
+                        range,
+                        is_for_pcs: true,
+                        ..code
+                    }));
                 }
                 None if quirks::has_lost_link_register(
                     main,
@@ -348,7 +404,10 @@ impl Lookup {
                 {
                     Err(End::BadUnwindInfo)
                 }
-                Some(_) => row.rule,
+                Some(code) => {
+                    range = overlap(&code.range, own);
+                    row.rule
+                }
                 None => {
                     function = self.checked_function(&row, table, facts);
                     row.rule
@@ -357,6 +416,8 @@ impl Lookup {
         };
         Ok(Some(Answer {
             function,
+            range,
+            is_for_pcs: true,
             ..Answer::of(Evidence::Tables, rule)
         }))
     }
@@ -377,13 +438,13 @@ impl Lookup {
                 _ => Answer::of(Evidence::Nothing, Err(End::NoUnwindInfo)),
             });
         }
-        let rule = if from <= Evidence::Code {
+        let by_code = if from <= Evidence::Code {
             self.by_code(site)?
         } else {
             None
         };
-        let answer = match rule {
-            Some(rule) => Answer::of(Evidence::Code, rule),
+        let answer = match by_code {
+            Some(answer) => answer,
             None => {
                 let is_allowed =
                     from <= Evidence::FramePointer && site.whole_image()?.is_generated();
@@ -396,13 +457,20 @@ impl Lookup {
         })
     }
 
-    fn by_code<'a, R: Columns>(
+    #[inline(never)]
+    fn by_code_without_symbols<R: Columns>(
         &mut self,
-        site: &Site<'a>,
-    ) -> Result<Option<Result<R, End>>, Wanted<'a>> {
-        if self.scratch.code.is_none() {
+        main: Image<'_>,
+        address: CodeAddress,
+    ) -> Option<Answer<R>> {
+        let row = code::row_without_symbols(self.scratch.code.as_mut()?, main, address)?;
+        Some(of_code(main, address, row))
+    }
+
+    fn by_code<'a, R: Columns>(&mut self, site: &Site<'a>) -> Attempt<'a, R> {
+        let Some(scratch) = &mut self.scratch.code else {
             return Ok(None);
-        }
+        };
         // On x86-64 an FDE tells as much of a function as its symbol would.
         let main = site.main.image();
         let is_bounded =
@@ -414,12 +482,14 @@ impl Lookup {
         };
         #[cfg(feature = "analysis-x86")]
         if let Some(rule) = quirks::luajit::trace_rule(image, site.address) {
-            return Ok(Some(Ok(R::from_rule(rule, image.arch().facts()))));
+            let rule = R::from_rule(rule, image.arch().facts());
+            return Ok(Some(Answer::of(Evidence::Code, Ok(rule))));
         }
-        let rule = Code::Analysis
-            .row(image, &mut self.scratch, site.address)
-            .map(|row| row.rule);
-        Ok(rule.or_else(|| quirks::is_thread_entry(image, site.address).then_some(Err(End::Root))))
+        Ok(match code::row(scratch, image, site.address) {
+            Some(row) => Some(of_code(image, site.address, row)),
+            None => quirks::is_thread_entry(image, site.address)
+                .then(|| Answer::of(Evidence::Code, Err(End::Root))),
+        })
     }
 
     fn by_frame_pointer<R: Columns>(&self, arch: Arch, is_allowed: bool) -> Answer<R> {
@@ -430,6 +500,17 @@ impl Lookup {
     }
 }
 
+fn of_code<R: Columns>(image: Image<'_>, address: CodeAddress, row: CodeRow) -> Answer<R> {
+    let rule = row
+        .rule
+        .map(|rule| R::from_rule(rule, image.arch().facts()));
+    Answer {
+        range: quirks::without_system_calls(image, image.instruction(address), &row.pcs),
+        is_for_pcs: !row.holds_at_calls || image.coarse_tables().next().is_some(),
+        ..Answer::of(Evidence::Code, rule)
+    }
+}
+
 #[inline(never)]
 fn by_signal_trampoline<R: Columns>(site: &Site<'_>) -> Option<Answer<R>> {
     let rule = quirks::signal_trampoline(site.main.image(), site.address)?;
@@ -437,23 +518,23 @@ fn by_signal_trampoline<R: Columns>(site: &Site<'_>) -> Option<Answer<R>> {
     Some(Answer::of(Evidence::Tables, Ok(rule)))
 }
 
-/// The rule or the end that a function's role gives, whatever the tables say. `entry` is theirs for the site.
+/// The rule or the end that a function's role gives, whatever the tables say. `entry` is theirs for the address.
 #[inline(always)]
 fn known_function<R: Columns>(
-    site: &Site<'_>,
     image: Image<'_>,
+    address: CodeAddress,
     entry: Option<&Range<u64>>,
 ) -> Option<Result<R, End>> {
     let facts = image.arch().facts();
     match image
-        .function(site.instruction())
+        .function(image.instruction(address))
         .map(|function| function.role)
     {
         Some(Role::Root) => return Some(Err(End::Root)),
         Some(Role::StackSwitch) => return Some(Err(End::StackSwitch)),
         _ => {}
     }
-    if let Some(rule) = quirks::known_function(image, site.address, entry) {
+    if let Some(rule) = quirks::known_function(image, address, entry) {
         return Some(rule.map(|rule| R::from_rule(rule, facts)));
     }
     let is_entry_point = image

@@ -124,3 +124,20 @@ pub(crate) fn bytes_below_call(
     let below = last_sp.wrapping_sub(sp);
     if below <= size { below } else { 0 }
 }
+
+/// Whether a call returns to the middle of code that pads the stack as it runs. `MacroAssembler::call_VM_leaf_base`
+/// calls both with and without a word of padding, as it does not know how the stack is aligned:
+///
+/// ```text
+///     test spl, 15;  je 1f;  sub rsp, 8;  call f;  add rsp, 8;  jmp 2f
+/// 1:  call f
+/// ```
+///
+/// The analysis would take one of the two for proof that an earlier call never returns. Test:
+/// `a_call_that_aligns_the_stack_at_run_time_does_not_hide_the_return`.
+pub(super) fn is_padded_call(image: Image<'_>, return_address: u64) -> bool {
+    matches!(
+        image.code(return_address),
+        [0x48, 0x83, 0xc4, 8, 0xe9 | 0xeb, ..]
+    )
+}

@@ -14,6 +14,8 @@ mod linux;
 mod llvm;
 #[cfg(feature = "analysis-x86")]
 pub(crate) mod luajit;
+pub(crate) mod msvc;
+mod pypy;
 mod wine;
 
 use core::ops::Range;
@@ -26,6 +28,7 @@ pub(crate) use llvm::has_lost_link_register;
 pub(crate) use wine::follows_system_call as follows_wine_system_call;
 
 use crate::rule::{CodeAddress, End, Memory, Registers, Rule, ShortRule};
+use crate::sources::code::CallQuirk;
 use crate::sources::{Image, Row};
 
 /// A question that the code leaves open, and that only the thread's registers or stack can settle.
@@ -97,6 +100,35 @@ pub(crate) fn known_function(
 /// Whether code that neither tables nor analysis can account for is where a thread begins.
 pub(crate) fn is_thread_entry(image: Image<'_>, address: CodeAddress) -> bool {
     linux::clone::is_in_thread_entry(image, address)
+}
+
+/// What is known of the call before a return address in generated code.
+pub(crate) fn at_call(image: Image<'_>, return_address: u64) -> CallQuirk {
+    match image.arch() {
+        crate::Arch::X86_64 if hotspot::is_padded_call(image, return_address) => {
+            CallQuirk::Unaligned
+        }
+        crate::Arch::X86_64 if pypy::pops_argument(image, return_address) => CallQuirk::Pops(8),
+        _ => CallQuirk::None,
+    }
+}
+
+/// Whether an entry with these rules is surely none that a quirk mends, or asks the thread about. A quirk may still
+/// suspect its rows.
+pub(crate) fn leaves_alone<'a>(
+    image: Image<'_>,
+    entry: &Range<u64>,
+    mut rules: impl Iterator<Item = &'a ShortRule>,
+) -> bool {
+    use crate::rule::Recover;
+    let is_usual = |rule: &ShortRule| {
+        matches!(rule.return_address, Recover::AtCfa(..0))
+            || Some(rule.return_address) == image.arch().facts().lr.map(Recover::in_register)
+    };
+    match image.arch() {
+        crate::Arch::Arm => false,
+        arch => arch.is_x86() || rules.all(is_usual) && !linux::has_system_call(image, entry),
+    }
 }
 
 /// What is wrong with a row of a table.

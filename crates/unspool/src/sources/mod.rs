@@ -1,8 +1,9 @@
 //! Where rules come from. Each format is a folder that turns its bytes into [`Row`]s, and decides
 //! nothing else: `lookup` weighs one source against another.
 
-#[cfg_attr(not(feature = "analysis"), path = "no_code.rs")]
+#[cfg(feature = "analysis")]
 pub(crate) mod code;
+mod code_results;
 pub(crate) mod dwarf;
 pub(crate) mod exidx;
 mod function;
@@ -10,6 +11,8 @@ pub(crate) mod go;
 mod image;
 #[cfg(feature = "macho")]
 pub(crate) mod macho;
+#[cfg(not(feature = "analysis"))]
+pub(crate) mod no_code;
 #[cfg(feature = "pe")]
 pub(crate) mod pe;
 
@@ -17,6 +20,8 @@ use core::ops::Range;
 
 pub use function::{CallingConvention, Function, Role};
 pub(crate) use image::{Binary, Image, Section};
+#[cfg(not(feature = "analysis"))]
+pub(crate) use no_code as code;
 
 use crate::rule::{CodeAddress, Columns, End, Rule};
 use crate::support::storage::Storage;

@@ -1,12 +1,8 @@
 //! What stands in for the code analysis in a build without it.
 
-#[path = "code/results.rs"]
-mod results;
-
-pub(crate) use results::{CallTarget, Run};
-
-use super::{Coverage, Image, Row, Source};
-use crate::rule::{CodeAddress, Columns, Memory, Registers};
+use super::Image;
+pub(crate) use super::code_results::*;
+use crate::rule::{CodeAddress, Memory, Registers};
 use crate::support::storage::Storage;
 
 pub(crate) struct Scratch;
@@ -15,26 +11,32 @@ impl Scratch {
     pub fn new_in(_: &mut Storage) -> Self {
         Self
     }
-}
 
-pub(crate) enum Code {
-    Analysis,
-    WithoutSymbols,
-}
-
-impl Source for Code {
-    fn function(&self, _: Image<'_>, _: u64) -> Coverage {
-        Coverage::Gap(0..0)
+    pub fn for_sweep(_: u64) -> Self {
+        Self
     }
 
-    fn row<R: Columns>(
-        &self,
-        _: Image<'_>,
-        _: &mut super::Scratch,
-        _: CodeAddress,
-    ) -> Option<Row<R>> {
-        None
+    pub fn set_quirk(&mut self, _: fn(Image<'_>, u64) -> CallQuirk) {}
+
+    pub fn is_tired(&self) -> bool {
+        false
     }
+}
+
+pub(crate) fn row(_: &mut Scratch, _: Image<'_>, _: CodeAddress) -> Option<CodeRow> {
+    None
+}
+
+pub(crate) use row as row_without_symbols;
+
+pub(crate) fn verify(
+    _: &mut Scratch,
+    _: Image<'_>,
+    _: &core::ops::Range<u64>,
+    _: &mut Claims,
+    _: &mut Report,
+) -> bool {
+    false
 }
 
 pub(crate) fn call_stays_in_module(_: Image<'_>, _: u64) -> bool {

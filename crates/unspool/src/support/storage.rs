@@ -101,14 +101,12 @@ impl<T: Copy> FixedVec<T> {
     }
 
     #[inline]
-    #[allow(dead_code)]
     pub fn truncate(&mut self, length: usize) {
         self.length = self.length.min(length);
     }
 
     /// How many more items fit.
     #[inline]
-    #[allow(dead_code)]
     pub fn room(&self) -> usize {
         self.capacity - self.length
     }

@@ -14,11 +14,7 @@ pub(super) struct Stride {
     pub end: u64,
     pub is_valid: bool,
     pub is_nop: bool,
-    pub is_system_call: bool,
-    /// The registers that it may write, a bit for each.
-    pub writes: u64,
-    /// Whether it may store a general register.
-    pub stores: bool,
+    pub saves_link: bool,
     /// Whether the instruction after it is sure to be run too, unless it branches.
     pub falls_through: bool,
     /// If it is a call, its return address with the state bits.
@@ -31,14 +27,15 @@ impl Stride {
     #[cfg(feature = "analysis")]
     pub fn at(image: Image<'_>, address: u64) -> Self {
         let shape = linear::shape(image, address);
-        let returns_to = return_address(image, shape.end).filter(|_| shape.is_call);
+        let returns_to = shape
+            .is_call
+            .then(|| return_address(image, shape.end))
+            .flatten();
         Self {
             end: shape.end,
             is_valid: shape.is_valid,
             is_nop: shape.is_nop,
-            is_system_call: shape.is_system_call,
-            writes: shape.writes,
-            stores: shape.stores,
+            saves_link: shape.saves_link,
             falls_through: shape.runs_on && !shape.is_call,
             returns_to,
             fill_end: shape.fill_end,
@@ -54,9 +51,7 @@ impl Stride {
             end,
             is_valid: true,
             is_nop: false,
-            is_system_call: false,
-            writes: u64::MAX,
-            stores: true,
+            saves_link: false,
             falls_through: true,
             returns_to: return_address(image, end).filter(|_| !is_x86),
             fill_end: None,

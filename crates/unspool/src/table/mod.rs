@@ -2,21 +2,20 @@
 //! end to end. Nothing is decided here but where to ask, and how to say the answer.
 
 mod context;
-mod corrections;
 #[cfg(feature = "analysis")]
 mod disagreements;
+mod entry;
 mod layout;
 mod row;
 mod sweep;
 
-use alloc::collections::VecDeque;
 use core::ops::Range;
 use core::{fmt, iter};
 
-use context::Context;
-use corrections::Corrections;
+use context::{Context, Found, Mode};
 #[cfg(feature = "analysis")]
 pub use disagreements::Disagreement;
+use entry::Entry;
 pub use row::{Action, Base, Formula, Formulas, TableRow};
 use sweep::Sweep;
 
@@ -25,13 +24,10 @@ use crate::sources::{Coverage, Scratch};
 use crate::support::overlap;
 use crate::{Module, ModuleHandle, Options, Part};
 
-/// The code of a module whose CFI is checked without being asked. That takes about a second.
-const MAX_VERIFIED: u64 = 8 << 20;
-
 /// Every rule of a module, by rising module address, with equal neighbours merged.
 ///
 /// It is meant for unwinders that run elsewhere, such as in eBPF. The rows are those that a walk
-/// would use, so code without CFI has them too. Each is worked out as it is asked for.
+/// would use: code without CFI has them too, and CFI that the code shows to be false is replaced. Each is worked out as it is asked for.
 ///
 /// Look a sampled pc up as it is, and a return address minus one. An address in no row is no code.
 ///
@@ -55,9 +51,11 @@ pub struct RuleTable {
     scratch: Scratch,
     wanted: Range<u64>,
     sweep: Sweep,
-    corrections: Corrections,
-    /// The rows that have been found. The last may still grow or shrink.
-    rows: VecDeque<TableRow>,
+    mode: Mode,
+    /// The bytes of code in the module.
+    size: u64,
+    entry: Entry,
+    found: Found,
     functions_checked: u64,
     instructions_checked: u64,
 }
@@ -75,23 +73,40 @@ impl RuleTable {
             sizes.fold(0, u64::saturating_add)
         });
         Self {
-            corrections: Corrections::new(options.code_analysis && size <= MAX_VERIFIED),
+            mode: if options.code_analysis {
+                Mode::Checked
+            } else {
+                Mode::Unchecked
+            },
+            size,
             handle,
-            lookup: Lookup::new(options),
+            lookup: Lookup::for_sweep(options, size),
             scratch: Scratch::new(&Options::new().code_analysis(false)),
             wanted: 0..u64::MAX,
             sweep: Sweep::starting_at(0),
-            rows: VecDeque::new(),
+            entry: Entry::default(),
+            found: Found::default(),
             functions_checked: 0,
             instructions_checked: 0,
         }
     }
 
-    /// Whether to check CFI against the code, and replace the rows that are false. That takes several
-    /// times as long as reading it, so by default it is done for modules with up to 8 MiB of code.
+    /// Whether to check CFI against the code, and replace the rows that are false. That is done unless
+    /// the options turn code analysis off.
     #[must_use]
     pub fn verified(mut self, on: bool) -> Self {
-        self.corrections = Corrections::new(on);
+        self.mode = if on { Mode::Checked } else { Mode::Unchecked };
+        self.entry.begin(0..0);
+        self
+    }
+
+    /// Gives the rows of the CFI alone, as they are written, and reads no code. That is many times as quick, for a
+    /// profiler that converts every binary of a host. Code without CFI is then in no row, and false rows stay.
+    #[must_use]
+    pub fn cfi_only(mut self) -> Self {
+        self.lookup = Lookup::new(&Options::new().code_analysis(false));
+        self.mode = Mode::CfiOnly;
+        self.entry.begin(0..0);
         self
     }
 
@@ -101,7 +116,8 @@ impl RuleTable {
     pub fn within(mut self, module_addresses: Range<u64>) -> Self {
         self.sweep = Sweep::starting_at(module_addresses.start);
         self.wanted = module_addresses;
-        self.rows.clear();
+        self.found = Found::default();
+        self.entry.begin(0..0);
         self
     }
 
@@ -110,27 +126,49 @@ impl RuleTable {
         iter::from_fn(|| self.next_row())
     }
 
+    #[inline]
     fn next_row(&mut self) -> Option<TableRow> {
-        let main = self.handle.get(Part::Main).flatten()?;
-        let image = main.with_debug(self.handle.get(Part::Debug).flatten());
         loop {
             // A new row can take the last byte of the one before, and then join the one before that.
-            while self.rows.len() < 3 && self.sweep.address() < self.wanted.end {
-                self.sweep.advance(&mut Context {
-                    handle: &self.handle,
-                    main,
-                    image,
-                    lookup: &mut self.lookup,
-                    scratch: &mut self.scratch,
-                    corrections: &mut self.corrections,
-                    rows: &mut self.rows,
-                });
+            if self.found.rows.len() < 3 {
+                self.find_rows();
             }
-            let mut row = self.rows.pop_front()?;
+            let mut row = self.found.rows.pop_front()?;
             row.range = overlap(&row.range, &self.wanted);
             if !row.range.is_empty() {
                 return Some(row);
             }
+        }
+    }
+
+    fn find_rows(&mut self) {
+        /// So many are found at once.
+        const BATCH: usize = 64;
+        let Some(main) = self.handle.get(Part::Main).flatten() else {
+            return;
+        };
+        let mut context = Context {
+            handle: &self.handle,
+            main,
+            image: main.with_debug(self.handle.get(Part::Debug).flatten()),
+            mode: self.mode,
+            size: self.size,
+            lookup: &mut self.lookup,
+            scratch: &mut self.scratch,
+            entry: &mut self.entry,
+            found: &mut self.found,
+        };
+        while context.found.rows.len() < BATCH {
+            // Padding waits for the row after it.
+            let padding = context
+                .found
+                .padding
+                .as_ref()
+                .filter(|it| it.end == self.sweep.address());
+            if padding.map_or(self.sweep.address(), |it| it.start) >= self.wanted.end {
+                break;
+            }
+            self.sweep.advance(&mut context);
         }
     }
 }
@@ -156,6 +194,9 @@ pub fn function_end(module: &Module, start: u64, limit: u64) -> u64 {
         Coverage::Gap(gap) => (start, gap.end),
     };
     let limit = limit.min(next_entry);
+    if entry_end >= limit {
+        return limit;
+    }
     #[cfg(feature = "analysis")]
     let by_code = crate::sources::code::linear::function_end(image, start..limit);
     #[cfg(not(feature = "analysis"))]

@@ -38,12 +38,13 @@ impl TableRow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {
-    /// To the caller that these give.
+    /// To the caller that these give. If the row's method is [`Method::Signal`], that frame was interrupted: its pc is
+    /// looked up as it is, and its stack may be another.
     Step(Formulas),
     /// Not at all.
     End(End),
     /// In a way that takes more than these formulas, and that only an [`Unwinder`](crate::Unwinder)
-    /// can follow: through a signal frame, to another stack, or by a DWARF expression.
+    /// can follow: to another stack, or by a DWARF expression.
     FullWalk,
 }
 
@@ -58,9 +59,10 @@ pub struct Formulas {
 
 impl Formulas {
     /// `None` if the three formulas would not say all that the rule does.
+    #[inline]
     pub(super) fn new(arch: Arch, rule: &ShortRule) -> Option<Self> {
         let facts = arch.facts();
-        let is_plain = rule.entered_by == EnteredBy::Call
+        let is_plain = rule.entered_by != EnteredBy::StackSwitch
             && matches!(
                 rule.sp,
                 Recover::Same | Recover::Undefined | Recover::CfaPlus(0)

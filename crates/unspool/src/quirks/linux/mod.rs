@@ -9,43 +9,50 @@ use crate::Arch;
 use crate::sources::Image;
 use crate::support::overlap;
 
+/// How far from a system call the quirks reach.
+const NEAR: u64 = 16;
+
 /// The part of `range` around `address` to which neither file applies, because no system call is near.
 pub(crate) fn without_system_calls(
     image: Image<'_>,
     address: u64,
     range: &Range<u64>,
 ) -> Range<u64> {
-    /// How far from a system call the quirks reach, and how far from the address one is looked for.
-    const NEAR: u64 = 16;
+    /// How far from the address one is looked for.
     const SEARCH: u64 = 256;
-    // The first and the last byte of the instruction, and its length.
-    let (first, last, length) = match image.arch() {
-        Arch::X86_64 => (0x0f, 0x05, 2),
-        Arch::X86 => (0xcd, 0x80, 2),
-        Arch::Aarch64 => (0x01, 0xd4, 4),
-        Arch::Riscv64 => (0x73, 0, 4),
-        Arch::Arm => return 0..0,
-    };
     let range = overlap(
         range,
         &(address.saturating_sub(SEARCH)..address.saturating_add(SEARCH)),
     );
-    let (before, after) = (image.code_before(address), image.code(address));
-    let back = before
-        .len()
-        .min((address.saturating_sub(range.start) + NEAR) as usize);
-    let ahead = after
-        .len()
-        .min((range.end.saturating_sub(address) + NEAR) as usize);
-    let code = image.code(address - back as u64).get(..back + ahead);
-    // With no early way out, the compiler can test many bytes at once.
-    let has_call = |code: &[u8]| {
-        let ends = code.iter().zip(code.get(length - 1..).unwrap_or_default());
-        ends.fold(false, |found, (&a, &b)| found | (a == first) & (b == last))
-    };
-    if code.is_none_or(has_call) {
+    if range.is_empty() || has_system_call(image, &range) {
         0..0
     } else {
         range
     }
+}
+
+/// Whether a system call may lie in a range of module addresses, or near it.
+pub(super) fn has_system_call(image: Image<'_>, range: &Range<u64>) -> bool {
+    // The first and the last byte of each form of the instruction, and its length.
+    let forms: &[(u8, u8, usize)] = match image.arch() {
+        Arch::X86_64 => &[(0x0f, 0x05, 2)],
+        Arch::X86 => &[(0xcd, 0x80, 2)],
+        Arch::Aarch64 => &[(0x01, 0xd4, 4)],
+        Arch::Riscv64 => &[(0x73, 0, 4)],
+        Arch::Arm => &[
+            (0, 0xdf, 2),
+            (0x77, 0xdf, 2),
+            (0xad, 0xdf, 2),
+            (0, 0xef, 2),
+            (0x90, 0xef, 2),
+        ],
+    };
+    let start = range.start - (image.code_before(range.start).len() as u64).min(NEAR);
+    let (code, wanted) = (image.code(start), range.end.saturating_add(NEAR) - start);
+    let code = &code[..wanted.min(code.len() as u64) as usize];
+    // With no early way out, the compiler can test many bytes at once.
+    forms.iter().any(|&(first, last, length)| {
+        let ends = code.iter().zip(code.get(length - 1..).unwrap_or_default());
+        ends.fold(false, |found, (&a, &b)| found | (a == first) & (b == last))
+    })
 }

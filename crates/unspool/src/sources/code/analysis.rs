@@ -1,101 +1,254 @@
-//! Weighs what explorations find, and answers only when the evidence is enough.
+//! Decides which pass answers for an address, and believes it only when the evidence is enough.
 
-use super::explore::{Goal, Start, Workspace};
+use core::ops::Range;
+
 use super::ir::{Flow, Instruction, Op, Position};
-use super::value::{Base, Value};
-use super::{Analysis, Program, derive, framed, start};
-use crate::rule::Rule;
-use crate::{Arch, CodeAddress, Role};
+use super::pass::{Arena, Frame, Start};
+use super::rows::Mark;
+use super::{Program, start};
+use crate::{Arch, Role};
 
-/// The most instructions decoded for one address.
+/// The instructions that may be run for one address. A pass that has begun runs to its own end.
 pub(super) const BUDGET: u32 = 400_000;
 /// How far from the entry point the code that runs before the first call can lie.
 const ENTRY_REACH: u64 = 512;
+/// What a search for a call to a function costs, in instructions that could be run in that time.
+const CALL_SEARCH_COST: u32 = 10_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Answer {
+    Frame(Frame),
+    /// Nothing called this code: a program or a thread began in it.
+    Root,
+}
 
 /// The search for one address's rule.
 pub(super) struct Query<'a> {
     pub program: Program<'a>,
-    pub space: &'a mut Workspace,
-    /// Without its state bits.
-    pub address: CodeAddress,
+    pub arena: &'a mut Arena,
+    pub budget: u32,
     /// The instruction that is running: the one at the pc, or the call before the return address.
     pub running: Position,
+    /// The pc, or the last byte of that call.
+    pub address: u64,
+    /// If the answer is a row of a function: that function, and the row's addresses.
+    pub row: Option<(usize, Range<u64>)>,
+    /// The answer holds at this instruction, but no pass can go on from it.
+    pub is_final: bool,
 }
 
 impl Query<'_> {
-    pub fn answer(&mut self) -> Analysis {
-        if self.is_in_entry_code() {
-            return Analysis::Root;
+    pub fn answer(&mut self) -> Option<Answer> {
+        if let Some(answer) = self.by_place() {
+            return answer;
         }
-        if self.is_in_millicode() {
-            return Analysis::Unknown;
+        match self.by_known_start() {
+            None if !self.is_final => self.by_search(),
+            answer => answer,
         }
-        // A rule from sp is the better one, as the frame pointer may not be known. A return would give no other.
-        let (program, here) = (self.program, self.running.address);
-        if !framed::keeps_frame_pointer(program, here)
-            && let Some(rule) = self.space.bodies.rule(program, here)
-        {
-            return Analysis::Rule(rule);
-        }
-        let unconfirmed = match self.by_plain_return() {
-            Ok(rule) => return Analysis::Rule(rule),
-            Err(unconfirmed) => unconfirmed,
-        };
-        // Data and dead code lie between a JIT compiler's functions, so a start is hard to guess there.
-        let image = self.program.image;
-        if image.is_generated()
-            && image.function(self.running.address).is_none()
-            && let Some(rule) = self
-                .by_returning(true)
-                .filter(|_| !self.space.seen.is_unsure)
-        {
-            return Analysis::Rule(rule);
-        }
-        self.space
-            .bodies
-            .rule(self.program, self.running.address)
-            .map(Analysis::Rule)
-            .or_else(|| self.by_start())
-            .or_else(|| {
-                unconfirmed
-                    .or_else(|| self.by_returning(true))
-                    .map(Analysis::Rule)
-            })
-            .unwrap_or(Analysis::Unknown)
     }
 
     /// The answer, if it needs no symbols.
-    pub fn answer_without_symbols(&mut self) -> Analysis {
+    pub fn answer_without_symbols(&mut self) -> Option<Answer> {
         if self
             .entry_nearby()
             .is_some_and(|entry| self.is_in_loader_entry(entry))
         {
-            return Analysis::Root;
+            return Some(Answer::Root);
         }
-        if self.is_in_entry_code() || self.is_in_millicode() {
-            return Analysis::Unknown;
-        }
-        self.by_plain_return()
-            .map_or(Analysis::Unknown, Analysis::Rule)
+        self.by_place().is_none().then_some(())?;
+        let (frame, is_sure) = self.by_returning(false)?;
+        self.is_plain(&frame, is_sure)
+            .then_some(Answer::Frame(frame))
     }
 
-    /// A return that no call precedes needs no other evidence, and is the quickest to find.
-    /// The error holds a rule that does need more.
-    #[expect(clippy::result_large_err, reason = "a walk may not allocate")]
-    fn by_plain_return(&mut self) -> Result<Rule, Option<Rule>> {
-        let rule = self.by_returning(false).ok_or(None)?;
-        let sp = self.program.facts.sp;
-        let from_sp = rule.cfa.offset_from(sp).is_some();
-        if from_sp && !self.space.seen.is_unsure {
-            Ok(rule)
-        } else {
-            Err(Some(rule))
-        }
-    }
-
-    fn is_in_millicode(&self) -> bool {
+    /// The answer for code that is no ordinary function's.
+    pub fn by_place(&mut self) -> Option<Option<Answer>> {
         let image = self.program.image;
-        image.arch() == Arch::Riscv64 && super::isa::riscv64::is_in_millicode(image, self.running)
+        if self.is_in_entry_code() {
+            return Some(Some(Answer::Root));
+        }
+        let is_in_millicode = image.arch() == Arch::Riscv64
+            && super::isa::riscv64::is_in_millicode(image, self.running);
+        is_in_millicode.then_some(None)
+    }
+
+    /// The row of the function that a symbol or a table's entry puts the address in.
+    pub fn by_known_start(&mut self) -> Option<Answer> {
+        let (program, here) = (self.program, self.running.address);
+        match program.image.function(here) {
+            Some(function) if function.role == Role::Fragment => None,
+            Some(function) => self.by_start(program.position(function.address), Start::Symbol),
+            // An entry may also be of a cold part, so its start needs proof.
+            None => {
+                let address = program.image.table_entry(here)?.start;
+                self.by_start(
+                    Position {
+                        address,
+                        mode: self.state(),
+                    },
+                    Start::Guess,
+                )
+            }
+        }
+    }
+
+    /// The answer where no known start leads to the address.
+    pub fn by_search(&mut self) -> Option<Answer> {
+        let image = self.program.image;
+        let nearby = self.by_returning(false);
+        if nearby.is_some_and(|(frame, is_sure)| self.is_plain(&frame, is_sure)) {
+            return nearby.map(|(frame, _)| Answer::Frame(frame));
+        }
+        // Data and dead code lie between a JIT compiler's functions, so a start is hard to guess there.
+        let past_calls = image.is_generated().then(|| self.by_returning(true));
+        if let Some(Some((frame, true))) = past_calls {
+            return Some(Answer::Frame(frame));
+        }
+        let may_guess = image.function(self.running.address).is_none() && !image.is_excerpt();
+        may_guess
+            .then(|| self.by_guessed_start())
+            .flatten()
+            .or_else(|| {
+                let found =
+                    nearby.or_else(|| past_calls.unwrap_or_else(|| self.by_returning(true)));
+                found.map(|(frame, _)| Answer::Frame(frame))
+            })
+    }
+
+    /// A return that no call precedes needs no other evidence, if it finds the frame from sp.
+    fn is_plain(&self, frame: &Frame, is_sure: bool) -> bool {
+        is_sure && frame.cfa.offset_from(self.program.facts.sp).is_some()
+    }
+
+    fn by_returning(&mut self, past_calls: bool) -> Option<(Frame, bool)> {
+        self.arena
+            .by_returning(self.program, self.running, past_calls, &mut self.budget)
+    }
+
+    /// The instruction set, as a mode.
+    pub fn state(&self) -> u32 {
+        self.running.mode & self.program.facts.state_bits as u32
+    }
+
+    /// The row of the function that starts at `origin`, if one is proven to.
+    fn by_start(&mut self, origin: Position, start: Start) -> Option<Answer> {
+        let index = self
+            .arena
+            .function(self.program, origin, start, &mut self.budget);
+        self.by_function(index)
+    }
+
+    fn by_function(&mut self, index: usize) -> Option<Answer> {
+        let (program, rows) = (self.program, &mut self.arena.rows);
+        // A function that has set up its frame pointer keeps that frame, whatever its callees and its returns do to sp.
+        // V8's built-in functions pop their arguments.
+        let is_anchored = match rows.at(index, self.address).0 {
+            Mark::Frame(frame) => rows.frame(frame).is_by_frame_pointer(program),
+            Mark::Cloned { .. } => false,
+            _ => return None,
+        };
+        let function = &mut rows.functions[index];
+        if !(is_anchored && function.start == Start::Symbol) {
+            (!function.seen.contradicted).then_some(())?;
+            if !function.is_proven(program) {
+                if function.is_called.is_none() || !self.arena.is_for_sweep {
+                    self.budget = self.budget.saturating_sub(CALL_SEARCH_COST);
+                }
+                let origin = function.origin;
+                function
+                    .is_called
+                    .get_or_insert_with(|| start::is_called(program, origin))
+                    .then_some(())?;
+            }
+            function.is_trusted = true;
+        }
+        self.by_row(index)
+    }
+
+    /// What a function that is believed has for the address.
+    pub fn by_row(&mut self, index: usize) -> Option<Answer> {
+        match self.arena.rows.at(index, self.address) {
+            (Mark::Frame(frame), range) => {
+                self.row = Some((index, range));
+                Some(Answer::Frame(*self.arena.rows.frame(frame)))
+            }
+            // After a `clone`, only the parent's path returns.
+            (Mark::Cloned { is_bare }, _) => {
+                self.is_final = true;
+                let of_parent = self
+                    .by_returning(true)
+                    .map(|(frame, _)| Answer::Frame(frame));
+                of_parent.or(is_bare.then_some(Answer::Root))
+            }
+            _ => None,
+        }
+    }
+
+    /// Tries the places where a function may start, from the nearest back to one that is proven.
+    fn by_guessed_start(&mut self) -> Option<Answer> {
+        let (program, address) = (self.program, self.running.address);
+        let floor = start::floor(program, address);
+        let mut tried_from = u64::MAX;
+        // A function that only jumps through a pointer proves nothing itself. It is believed if
+        // the function before it has no jump that could lead there.
+        let mut thunk = None;
+        // A sweep has come by the starts that lie further back, and has tried them.
+        for window in start::WINDOWS
+            .into_iter()
+            .take(if self.arena.is_for_sweep { 1 } else { 3 })
+        {
+            let from = Position {
+                address: floor.max(address.saturating_sub(window) & !3),
+                mode: self.state(),
+            };
+            let callees = &mut self.arena.callees;
+            let candidates = start::candidates(
+                program,
+                callees,
+                &mut self.budget,
+                from,
+                from.address == floor,
+                address,
+            );
+            for candidate in candidates.into_iter().flatten() {
+                let origin = candidate.position;
+                if origin.address >= tried_from {
+                    continue;
+                }
+                (self.budget > 0).then_some(())?;
+                let is_nearest = core::mem::replace(&mut tried_from, origin.address) == u64::MAX;
+                let start = match program.role_at(origin.address) {
+                    None | Some(Role::Fragment) => Start::Guess,
+                    Some(_) => Start::Symbol,
+                };
+                let index = self
+                    .arena
+                    .function(program, origin, start, &mut self.budget);
+                let function = self.arena.rows.functions[index];
+                if let answer @ Some(_) = self.by_function(index) {
+                    return answer;
+                } else if self.is_final {
+                    return None;
+                }
+                if function.seen.dispatches {
+                    thunk = None;
+                } else if is_nearest && candidate.is_aligned && function.is_thunk() {
+                    (thunk, self.row) = (self.by_row(index), None);
+                }
+                if candidate.has_prologue
+                    && !function.seen.contradicted
+                    && function.is_proven(program)
+                {
+                    return thunk;
+                }
+            }
+            if from.address == floor {
+                return thunk
+                    .filter(|_| tried_from.saturating_sub(floor) <= start::FUNCTION_ALIGNMENT);
+            }
+        }
+        None
     }
 
     fn is_in_entry_code(&mut self) -> bool {
@@ -105,17 +258,15 @@ impl Query<'_> {
         if self.is_in_loader_entry(entry) {
             return true;
         }
-        let goal = Goal::Reach {
-            address: self.address,
-            running: self.running,
-            start: Start::Entry,
-        };
-        let seen = self.space.explore(self.program, entry, goal);
+        let index = self
+            .arena
+            .function(self.program, entry, Start::Entry, &mut self.budget);
+        let rows = &self.arena.rows;
         // Older linkers give a library the start of its text, an ordinary function, as its entry point.
-        seen.reached.is_some() && !seen.balanced
+        rows.at(index, self.address).0 != Mark::Unreached && !rows.functions[index].seen.balanced
     }
 
-    fn entry_nearby(&self) -> Option<Position> {
+    pub fn entry_nearby(&self) -> Option<Position> {
         let entry = self.program.position(self.program.image.entry_point()?);
         (self.running.address.wrapping_sub(entry.address) <= ENTRY_REACH).then_some(entry)
     }
@@ -141,141 +292,9 @@ impl Query<'_> {
                 Flow::JumpTo(_) => return called && self.running.address <= at.address,
                 _ => break,
             }
-            untouched = instruction
-                .ops()
-                .iter()
-                .fold(untouched, |mask, op| mask & !op.writes());
+            untouched &= !instruction.writes();
             at = instruction.next;
         }
         false
-    }
-
-    /// The rule that the returns agree on.
-    fn by_returning(&mut self, past_calls: bool) -> Option<Rule> {
-        let seen = self
-            .space
-            .explore(self.program, self.running, Goal::Return { past_calls });
-        let (_, rule) = seen.returned.as_ref().filter(|_| !seen.contradicted)?;
-        rule.clone()
-    }
-
-    /// The answer from the function's start, if one can be found that leads here.
-    fn by_start(&mut self) -> Option<Analysis> {
-        let program = self.program;
-        match program.image.function(self.running.address) {
-            Some(function) if function.role == Role::Fragment => None,
-            Some(function) => self.try_start(program.position(function.address), Start::Symbol),
-            None if program.image.is_excerpt() => None,
-            None => self.by_guessed_start(),
-        }
-    }
-
-    /// Tries the places where a function may start, from the nearest back to one that is proven.
-    fn by_guessed_start(&mut self) -> Option<Analysis> {
-        let (program, address) = (self.program, self.running.address);
-        let floor = start::floor(program, address);
-        let mode = self.running.mode & program.facts.state_bits as u32;
-        let mut tried_from = u64::MAX;
-        // A function that only jumps through a pointer proves nothing itself. It is believed if
-        // the function before it has no jump that could lead there.
-        let mut thunk = None;
-        for window in start::WINDOWS {
-            let from = Position {
-                address: floor.max(address.saturating_sub(window) & !3),
-                mode,
-            };
-            let candidates =
-                start::candidates(program, self.space, from, from.address == floor, address);
-            for candidate in candidates.into_iter().flatten() {
-                let origin = candidate.position;
-                if origin.address >= tried_from {
-                    continue;
-                }
-                let is_nearest = core::mem::replace(&mut tried_from, origin.address) == u64::MAX;
-                let is_symbol = program
-                    .role_at(origin.address)
-                    .is_some_and(|role| role != Role::Fragment);
-                let start = if is_symbol {
-                    Start::Symbol
-                } else {
-                    Start::Guess
-                };
-                if let Some(answer) = self.try_start(origin, start) {
-                    return Some(answer);
-                }
-                let seen = &self.space.seen;
-                if seen.dispatches {
-                    thunk = None;
-                } else if is_nearest && candidate.is_aligned && seen.is_thunk() {
-                    thunk = seen
-                        .reached
-                        .as_ref()
-                        .and_then(|state| derive::from_start(program, state));
-                }
-                if candidate.has_prologue && !seen.contradicted && self.is_proven(origin, start) {
-                    return thunk.map(Analysis::Rule);
-                }
-            }
-            if from.address == floor {
-                return thunk
-                    .filter(|_| tried_from.saturating_sub(floor) <= start::FUNCTION_ALIGNMENT)
-                    .map(Analysis::Rule);
-            }
-        }
-        None
-    }
-
-    /// Whether the last exploration shows that a function starts at its origin.
-    fn is_proven(&self, origin: Position, start: Start) -> bool {
-        let seen = &self.space.seen;
-        let aligned = !seen.misaligned_call;
-        if start != Start::Guess {
-            // A JIT compiler may leave it to a helper to build the frame.
-            return seen.balanced
-                || seen.anchored
-                || (aligned && !self.program.image.is_generated());
-        }
-        // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
-        let has_prologue = seen.saves
-            || (self.program.image.arch() == Arch::X86_64
-                && origin.address.is_multiple_of(start::FUNCTION_ALIGNMENT));
-        seen.balanced_and_aligned
-            || (aligned && seen.aligned_call && has_prologue && !seen.unexplained)
-    }
-
-    fn try_start(&mut self, origin: Position, start: Start) -> Option<Analysis> {
-        let program = self.program;
-        self.space.explore(
-            program,
-            origin,
-            Goal::Reach {
-                address: self.address,
-                running: self.running,
-                start,
-            },
-        );
-        let seen = &self.space.seen;
-        let state = seen.reached.as_ref().filter(|_| !seen.contradicted)?;
-        if !self.is_proven(origin, start) && !start::is_called(program, origin) {
-            return None;
-        }
-        if !state.circumstances.cloned {
-            return derive::from_start(program, state).map(Analysis::Rule);
-        }
-        // After a clone, only the parent's path returns. The ABI has a new thread clear its frame pointer.
-        let fp = state.get(program.facts.fp);
-        let rule = derive::from_start(program, state);
-        // ARM and RISC-V have no such rule. There `clone` is a leaf, unlike a function that forks.
-        let is_bare_wrapper = program.facts.lr.is_some()
-            && !state
-                .slots()
-                .iter()
-                .any(|slot| slot.value == Base::RETURN_ADDRESS.value());
-        let is_parent = self.by_returning(true).is_some();
-        Some(match rule {
-            Some(rule) if is_parent => Analysis::Rule(rule),
-            _ if !is_parent && (fp == Value::Constant(0) || is_bare_wrapper) => Analysis::Root,
-            _ => Analysis::Unknown,
-        })
     }
 }

@@ -1,7 +1,7 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
-use super::blocks::List;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
+use super::pass::List;
 use super::{Program, Reader};
 use crate::Role;
 use crate::support::storage::{FixedVec, Storage};
@@ -38,14 +38,16 @@ struct Known {
 
 /// Finds outcomes, and remembers them.
 ///
-/// An outcome depends on nothing but the callee, and an analysis pays for it whether or not it was
-/// remembered. What came before therefore changes how long an analysis takes, but never its answer.
+/// An outcome depends on nothing but the callee, and a pass pays for it whether or not it was
+/// remembered. What came before therefore changes how long a pass takes, but never its answer.
 pub(super) struct Callees {
     /// Reserved in full, and filled by the first analysis.
     known: FixedVec<Option<Known>>,
     analysis: u64,
     /// The outcomes met on the way to the one being found.
     inner: List<(u64, Outcome), 32>,
+    /// The registers that the callees of this pass write, for the few of which that was asked.
+    written: List<(u64, u64), 8>,
     /// Those of the search at each depth. They would take too much of a signal handler's stack.
     paths: FixedVec<Paths>,
     instruction: Instruction,
@@ -58,6 +60,7 @@ impl Callees {
             known: storage.vec(REMEMBERED),
             analysis: 0,
             inner: List::new(),
+            written: List::new(),
             paths: storage.vec(MAX_DEPTH.into()),
             instruction: Instruction::new(),
             steps: 0,
@@ -66,6 +69,7 @@ impl Callees {
 
     pub fn begin_analysis(&mut self) {
         self.analysis += 1;
+        self.written.clear();
     }
 
     /// The outcome of a call to `callee`. What must be read to find it comes out of `budget`.
@@ -210,6 +214,41 @@ impl Callees {
         } else {
             outcome
         }
+    }
+
+    /// The registers that a callee and its own callees may write. That is all of them, unless every path can be read.
+    pub fn writes(&mut self, program: Program<'_>, callee: Position, budget: &mut u32) -> u64 {
+        if let Some((_, written)) = self.written.iter().find(|it| it.0 == callee.address) {
+            return written;
+        }
+        let (paths, instruction) = (&mut self.paths.filled(Paths::new)[0], &mut self.instruction);
+        let (mut code, mut written) = (Reader::new(program), 0);
+        paths.begin(callee);
+        while written != u64::MAX
+            && let Some((mut at, _)) = paths.next()
+        {
+            loop {
+                *budget = budget.saturating_sub(1);
+                let is_read = *budget > 0 && code.decode(at, instruction);
+                written |= instruction.writes();
+                instruction
+                    .guard
+                    .inspect(|&(_, skipped)| paths.add(skipped, true));
+                match instruction.flow {
+                    _ if !is_read || paths.overflowed => written = u64::MAX,
+                    Flow::Branch(_, to) | Flow::Jump(to) | Flow::Call(to) => paths.add(to, true),
+                    Flow::CallTo(_) | Flow::JumpTo(_) | Flow::TailCall => written = u64::MAX,
+                    _ => {}
+                }
+                if written == u64::MAX || !instruction.runs_on() {
+                    break;
+                }
+                at = instruction.next;
+            }
+        }
+        written |= program.facts.lr.map_or(0, |lr| 1 << lr);
+        self.written.push((callee.address, written));
+        written
     }
 
     /// Whether only padding lies between `at` and `target`. A call to the function that follows it

@@ -211,6 +211,21 @@ impl Instruction {
         }
     }
 
+    /// Whether control can go on to the next instruction.
+    pub fn runs_on(&self) -> bool {
+        use Flow::*;
+        self.guard.is_some()
+            || !matches!(
+                self.flow,
+                Jump(_) | JumpTo(_) | TailCall | Return { .. } | Stop
+            )
+    }
+
+    /// The registers that it writes.
+    pub fn writes(&self) -> u64 {
+        self.ops().iter().fold(0, |mask, op| mask | op.writes())
+    }
+
     pub fn ops(&self) -> &[Op] {
         &self.ops[..usize::from(self.count)]
     }
@@ -231,6 +246,8 @@ pub(crate) struct Isa {
     /// Calls back with each mode in which the instruction at an exact pc may be running. The
     /// answers in all of them must agree.
     pub modes_at: fn(Image<'_>, u64, &mut dyn FnMut(u32)),
+    /// What the mode has after a jump or a return, beside its state bits.
+    pub mode_after_exit: u32,
     /// Instructions begin at multiples of this.
     pub alignment: u8,
     /// The registers that a call preserves, without sp and the link register.

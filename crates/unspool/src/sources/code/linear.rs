@@ -16,11 +16,10 @@ pub(crate) struct Shape {
     pub is_valid: bool,
     pub is_nop: bool,
     pub is_call: bool,
-    pub is_system_call: bool,
     /// The registers that it may write, a bit for each.
     pub writes: u64,
-    /// Whether it may store a general register.
-    pub stores: bool,
+    /// It stores the link register on the stack, as a prologue does and data seldom seems to.
+    pub saves_link: bool,
     /// Whether control can go on to the next instruction.
     pub runs_on: bool,
     /// If these bytes may also be what linkers put between functions, where that would end.
@@ -52,13 +51,10 @@ pub(crate) fn shape(image: Image<'_>, address: u64) -> Shape {
         let Instruction { flow, next, .. } = instruction;
         let is_first = !core::mem::replace(&mut shape.is_valid, true);
         shape.is_nop = flow == Flow::Padding && (is_first || shape.is_nop);
-        shape.is_system_call |= matches!(flow, Flow::SystemCall(_));
-        shape.writes |= if is_first { 0 } else { u64::MAX };
-        for op in instruction.ops() {
-            shape.writes |= op.writes();
-            shape.stores |= matches!(op, Op::Store { from: Some(_), .. });
-        }
-        shape.runs_on |= runs_on(&instruction);
+        shape.writes |= if is_first { instruction.writes() } else { u64::MAX }; let (sp, lr) = (program.facts.sp, program.facts.lr);
+let saves_link = |op: &Op| matches!(*op, Op::Store { from, base, .. } if base == sp && lr.is_some() && from == lr);
+shape.saves_link |= instruction.ops().iter().any(saves_link);
+        shape.runs_on |= instruction.runs_on();
         if is_first || next.address < shape.end {
             shape.end = next.address;
             shape.is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
@@ -68,7 +64,7 @@ pub(crate) fn shape(image: Image<'_>, address: u64) -> Shape {
 }
 
 /// Linkers fill the space between functions with zeros, or with a trap: `int3`, or lld's `0xd4` on ARM.
-fn is_fill(program: Program<'_>, address: u64) -> bool {
+pub(super) fn is_fill(program: Program<'_>, address: u64) -> bool {
     let code = program.image.code(address);
     if program.image.arch().is_x86() {
         // One zero can also begin an `add`.
@@ -84,17 +80,9 @@ fn is_fill(program: Program<'_>, address: u64) -> bool {
 }
 
 /// The end of the padding at an address, or else of the instruction.
-pub(super) fn skip(image: Image<'_>, address: u64) -> Result<u64, u64> {
+fn skip(image: Image<'_>, address: u64) -> Result<u64, u64> {
     let shape = shape(image, address);
     shape.padding_end().ok_or(shape.end)
-}
-
-pub(super) fn runs_on(instruction: &Instruction) -> bool {
-    let leaves = matches!(
-        instruction.flow,
-        Flow::Jump(_) | Flow::JumpTo(_) | Flow::TailCall | Flow::Return { .. } | Flow::Stop
-    );
-    !leaves || instruction.guard.is_some()
 }
 
 /// The first address in `bounds` that belongs to another function than the one at its start: code that
@@ -109,7 +97,7 @@ pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> 
         start: bounds.start,
         reached: vec![false; size.min(MAX_SIZE).min(image.code(bounds.start).len())],
         first_callee: u64::MAX,
-        dispatches: false,
+        own_until: 0,
     };
     let mut address = bounds.start;
     reach.flood(only_position(program, address)?)?;
@@ -129,8 +117,8 @@ pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> 
             Err(end) => end,
         };
         // After a computed jump it may be a case of a switch, and ARM has constants among its code.
-        // There, only a direct call shows that it is a function.
-        let may_be_own = reach.dispatches || image.arch() == crate::Arch::Arm;
+        // What a branch passes over may be a handler of exceptions. There, only a direct call shows a function.
+        let may_be_own = address < reach.own_until || image.arch() == crate::Arch::Arm;
         let position = only_position(program, address);
         let is_aligned =
             !image.arch().is_x86() || address.is_multiple_of(start::FUNCTION_ALIGNMENT);
@@ -163,7 +151,8 @@ struct Reach<'a> {
     reached: Vec<bool>,
     /// The lowest target of a call after the start.
     first_callee: u64,
-    dispatches: bool,
+    /// Code below this address may be the function's, though no path leads there.
+    own_until: u64,
 }
 
 impl Reach<'_> {
@@ -179,13 +168,19 @@ impl Reach<'_> {
             self.program.decode(at, &mut instruction).then_some(())?;
             let length = (instruction.next.address - at.address) as usize;
             rest.iter_mut().take(length).for_each(|byte| *byte = true);
-            pending.extend(runs_on(&instruction).then_some(instruction.next));
+            pending.extend(instruction.runs_on().then_some(instruction.next));
             match instruction.flow {
-                Flow::Jump(to) | Flow::Branch(_, to) => pending.push(to),
+                Flow::Jump(to) | Flow::Branch(_, to) => {
+                    let is_near = to.address.wrapping_sub(at.address) < start::WINDOWS[1];
+                    if is_near && !to.address.is_multiple_of(start::FUNCTION_ALIGNMENT) {
+                        self.own_until = self.own_until.max(to.address);
+                    }
+                    pending.push(to);
+                }
                 Flow::Call(to) if to.address > instruction.next.address => {
                     self.first_callee = self.first_callee.min(to.address);
                 }
-                Flow::JumpTo(_) => self.dispatches = true,
+                Flow::JumpTo(_) => self.own_until = u64::MAX,
                 _ => {}
             }
         }

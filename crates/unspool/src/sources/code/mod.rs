@@ -1,48 +1,56 @@
-//! Works out a rule from machine code, where CFI is missing or false.
+//! Works out rules from machine code, where CFI is missing or false. `docs/architecture.md` introduces it.
 //!
-//! Each architecture lowers its instructions to [`ir`], and [`explore`] runs that over symbols,
-//! in two ways. From the instruction on to a return, it sees how the frame is taken down. From the
-//! function's start to the instruction, it sees how the frame was built. [`analysis`] decides what
-//! to believe. Nothing allocates once the [`Scratch`] exists, and all of it runs under one budget.
+//! | Module | Job |
+//! |---|---|
+//! | [`isa`], [`ir`] | bytes to operations, in one form for every architecture |
+//! | [`pass`] | the dataflow pass, which executes those symbolically |
+//! | [`function`], [`rows`] | a pass from a function's start, which gives all its rows |
+//! | [`to_return`] | a pass from an instruction to a return, where no start is known |
+//! | [`verify`] | a pass that compares a table's rows with the code |
+//! | [`analysis`], [`sweep`] | which pass to believe: for one address, and for a whole table |
+//! | [`callee`], [`start`] | whether a callee returns, and where a function may start |
+//!
+//! Nothing allocates once the [`Scratch`] exists, but for the check of a table.
 
 mod ahead;
 mod analysis;
-mod blocks;
 mod callee;
-mod derive;
 mod edges;
-mod explore;
-mod framed;
+mod function;
 pub(crate) mod ir;
 mod isa;
 pub(crate) mod linear;
 #[cfg(all(test, feature = "code-analysis"))]
 mod oracle;
 mod other_stack;
+mod pass;
 mod program;
 pub(crate) mod reach;
-mod results;
 #[cfg(all(test, feature = "code-analysis"))]
 mod risc_tests;
+mod rows;
 mod start;
-mod state;
-mod stored;
-mod switch;
+mod sweep;
 #[cfg(all(test, feature = "code-analysis"))]
 #[rustfmt::skip] // A line of code to a function reads better than a line to an instruction.
 mod tests;
-mod value;
-pub(crate) mod verify;
+mod to_return;
+mod verify;
 
-use super::{Coverage, Image, Row, Source, Validity};
-use crate::rule::{CodeAddress, Columns, End, Rule};
+use super::Image;
+pub(crate) use super::code_results::*;
+use crate::rule::{CodeAddress, End, Rule};
 use crate::support::storage::{FixedVec, Storage};
 pub(crate) use ahead::{call_target, follow_sp, may_return};
-use analysis::{BUDGET, Query};
+use analysis::{Answer, BUDGET, Query};
 use ir::{Flow, Instruction, Reg};
 pub(crate) use other_stack::leaves_stack;
 pub(crate) use program::{Program, Reader};
-pub(crate) use results::{CallTarget, Run};
+pub(crate) use verify::{instructions_checked, verify};
+
+/// The most jump targets in one pass of a walk, and the range of that for a table.
+const WALK_BLOCKS: usize = 1536;
+const TABLE_BLOCKS: (u64, u64) = (8 << 10, 256 << 10);
 
 /// What the code says of the frame at an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,103 +62,119 @@ pub(crate) enum Analysis {
     Unknown,
 }
 
-/// All the memory that an analysis needs. What it has been used for changes no answer.
-pub(crate) struct Scratch(FixedVec<explore::Workspace>);
+/// All the memory that an analysis needs.
+pub(crate) struct Scratch(FixedVec<pass::Arena>, Option<sweep::Sweep>);
 
 impl Scratch {
     pub fn new() -> Self {
         Self::new_in(&mut Storage::Heap)
     }
 
-    /// It allocates nothing else, and leaves its large tables untouched until an analysis needs them.
+    /// For walks: what it has been used for changes no answer. It allocates nothing else, and leaves its large tables
+    /// untouched until a large function needs them.
     pub fn new_in(storage: &mut Storage) -> Self {
-        let workspace = explore::Workspace::new(storage);
-        Self(storage.one(workspace))
-    }
-}
-
-/// The machine code as a source of rules.
-#[derive(Clone, Copy)]
-pub(crate) enum Code {
-    /// With all that the image knows of its functions.
-    Analysis,
-    /// Only where no symbol could change the answer, because a return is a few plain instructions away.
-    WithoutSymbols,
-}
-
-impl Source for Code {
-    fn function(&self, image: Image<'_>, address: u64) -> Coverage {
-        let bounds = Program::new(image).and_then(|program| program.bounds(address));
-        bounds.map_or(Coverage::Gap(0..0), Coverage::Function)
+        let arena = pass::Arena::new(storage, WALK_BLOCKS);
+        Self(storage.one(arena), None)
     }
 
-    #[inline(never)]
-    fn row<R: Columns>(
-        &self,
-        image: Image<'_>,
-        scratch: &mut super::Scratch,
-        address: CodeAddress,
-    ) -> Option<Row<R>> {
-        let scratch = scratch.code.as_mut()?;
-        let analysis = match self {
-            Self::Analysis => analyze(scratch, image, address),
-            Self::WithoutSymbols => ask(scratch, image, address, |query| {
-                query.answer_without_symbols()
-            }),
-        };
-        let rule = match analysis {
-            Analysis::Rule(rule) => Ok(R::from_rule(rule, image.arch().facts())),
-            Analysis::Root => Err(End::Root),
-            Analysis::Unknown => Ok(R::from_rule(
-                edges::rule(image, address)?,
-                image.arch().facts(),
-            )),
-        };
-        // Each address is analysed by itself.
-        let (range, function, validity) = (0..0, 0..0, Validity::Everywhere);
-        Some(Row {
-            rule,
-            range,
-            function,
-            validity,
-            return_column: None,
-        })
+    /// For one [sweep] by rising address through a module that has so many bytes of code.
+    pub fn for_sweep(size: u64) -> Self {
+        let blocks = (size / 16).clamp(TABLE_BLOCKS.0, TABLE_BLOCKS.1);
+        let mut arena = pass::Arena::new(&mut Storage::Heap, blocks as usize);
+        arena.is_for_sweep = true;
+        Self(Storage::Heap.one(arena), Some(sweep::Sweep::default()))
+    }
+
+    /// Gives what is known of the call before a return address in generated code.
+    pub fn set_quirk(&mut self, quirk: fn(Image<'_>, u64) -> CallQuirk) {
+        self.0[0].quirk = quirk;
+    }
+
+    /// Whether a sweep has lately failed so often that it no longer searches for each address.
+    pub fn is_tired(&self) -> bool {
+        self.1.as_ref().is_some_and(sweep::Sweep::is_tired)
     }
 }
 
 /// Works out the rule at a module address. A return address keeps its state bits.
 pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> Analysis {
-    ask(scratch, image, address, |query| query.answer())
+    match ask(scratch, image, address, true).map(|row| row.rule) {
+        Some(Ok(rule)) => Analysis::Rule(rule),
+        Some(Err(_)) => Analysis::Root,
+        None => Analysis::Unknown,
+    }
 }
 
+/// The same for the lookup, with all that the image knows of its functions.
+pub(crate) fn row(
+    scratch: &mut Scratch,
+    image: Image<'_>,
+    address: CodeAddress,
+) -> Option<CodeRow> {
+    let by_bounds = || {
+        Some(CodeRow {
+            rule: Ok(edges::rule(image, address)?),
+            pcs: 0..0,
+            holds_at_calls: false,
+        })
+    };
+    ask(scratch, image, address, true).or_else(by_bounds)
+}
+
+/// Only where no symbol could change the answer, because a return is a few plain instructions away. A sweep has the
+/// symbols anyway, and gets none.
+pub(crate) fn row_without_symbols(
+    scratch: &mut Scratch,
+    image: Image<'_>,
+    address: CodeAddress,
+) -> Option<CodeRow> {
+    scratch
+        .1
+        .is_none()
+        .then(|| ask(scratch, image, address, false))?
+}
+
+#[inline(never)]
 fn ask(
     scratch: &mut Scratch,
     image: Image<'_>,
     address: CodeAddress,
-    question: fn(&mut Query<'_>) -> Analysis,
-) -> Analysis {
-    let Some(program) = Program::new(image) else {
-        return Analysis::Unknown;
-    };
-    let space = &mut scratch.0[0];
-    space.budget = BUDGET;
-    space.callees.begin_analysis();
-    let stripped = address.without(program.facts.state_bits);
-    let mut agreed = None;
+    has_symbols: bool,
+) -> Option<CodeRow> {
+    let (program, Scratch(arena, sweep)) = (Program::new(image)?, scratch);
+    let (mut agreed, mut pcs) = (None, 0..0);
     program.running_at(address, &mut |running| {
-        let answer = question(&mut Query {
+        let (arena, address) = (&mut arena[0], image.instruction(address));
+        let mut query = Query {
             program,
-            space,
-            address: stripped,
+            arena,
+            budget: BUDGET,
             running,
-        });
-        match &agreed {
-            None => agreed = Some(answer),
-            Some(earlier) if *earlier == answer => {}
-            Some(_) => agreed = Some(Analysis::Unknown),
-        }
+            address,
+            row: None,
+            is_final: false,
+        };
+        let answer = match sweep {
+            Some(sweep) => sweep.answer(&mut query),
+            None if has_symbols => query.answer(),
+            None => query.answer_without_symbols(),
+        };
+        pcs = query.row.map_or(0..0, |(_, range)| range);
+        // ARM code may be in either of two states, which must then agree.
+        agreed = Some(answer.filter(|_| agreed.is_none_or(|earlier| earlier == answer)));
     });
-    agreed.unwrap_or(Analysis::Unknown)
+    Some(match agreed?? {
+        Answer::Root => CodeRow {
+            rule: Err(End::Root),
+            pcs: 0..0,
+            holds_at_calls: false,
+        },
+        Answer::Frame(frame) => CodeRow {
+            rule: Ok(frame.rule(program)),
+            pcs: if sweep.is_some() { pcs } else { 0..0 },
+            holds_at_calls: u64::from(frame.inputs(program)) & !program.kept_by_calls() == 0,
+        },
+    })
 }
 
 /// Whether the call before a return address surely did not lead to generated code: it is a direct

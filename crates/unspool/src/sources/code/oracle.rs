@@ -222,8 +222,7 @@ fn agrees_with_the_cfi_that_it_does_not_see() {
         ],
     };
     for (path, every) in binaries {
-        for stripped in [true, false] {
-            let counts = compare(path, stripped, every);
+        for counts in [true, false].map(|stripped| compare(path, stripped, every)) {
             let unknown = counts.get(&Verdict::Unknown).unwrap_or(&0);
             assert_eq!(counts.get(&Verdict::Disagrees), None);
             assert!(unknown * 50 < counts[&Verdict::Agrees]);

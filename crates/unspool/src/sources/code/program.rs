@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use super::ir::{Flow, Instruction, Isa, Position};
-use super::value::{Base, Symbol};
+use super::pass::{Base, Symbol};
 use crate::arch::Facts;
 use crate::sources::{Image, Source};
 use crate::{Arch, CodeAddress, Role};
@@ -141,30 +141,23 @@ impl<'a> Program<'a> {
             || entry(call) != entry(address)
     }
 
-    /// Whether `target` is the first byte after the function that holds `inside`, and starts no other.
-    pub fn is_past_function(self, inside: u64, target: Position) -> bool {
-        self.image.function(inside).is_some_and(|function| {
-            function.size > 0
-                && self
-                    .position(function.address)
-                    .address
-                    .wrapping_add(function.size)
-                    == target.address
-                && self.role_at(target.address).is_none()
-        })
-    }
-
     /// The registers that a call leaves as they were.
     pub fn kept_by_calls(self) -> u64 {
         u64::from(self.isa.preserved) | 1 << self.facts.sp
     }
 
-    /// sp where the exploration began.
+    /// The position at which code after a jump or a return begins, in the same instruction set as `near`.
+    pub fn after_exit(self, address: u64, near: Position) -> Position {
+        let mode = near.mode & self.facts.state_bits as u32 | self.isa.mode_after_exit;
+        Position { address, mode }
+    }
+
+    /// sp where the pass began.
     pub(super) fn first_sp(self) -> Symbol {
         Base::first(self.facts.sp).plus(0)
     }
 
-    /// The CFA, if the exploration began at a function's start.
+    /// The CFA, if the pass began at a function's start.
     pub(super) fn first_cfa(self) -> Symbol {
         Base::first(self.facts.sp).plus(self.facts.entry_cfa())
     }

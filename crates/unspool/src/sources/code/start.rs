@@ -1,8 +1,7 @@
 //! Finds where a function may start, in code that has no symbols.
 
 use super::Program;
-use super::callee::Outcome;
-use super::explore::Workspace;
+use super::callee::{Callees, Outcome};
 use super::ir::{Flow, Instruction, Op, Position};
 use crate::Arch;
 use crate::sources::Source;
@@ -62,14 +61,29 @@ pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
         .fold(segment, u64::max)
 }
 
+/// The first address after this one at which a symbol or a table's entry starts.
+pub(super) fn ceiling(program: Program<'_>, address: u64) -> u64 {
+    let image = program.image;
+    let symbol = image.function_and_range(address.saturating_add(1)).1.end;
+    let entries = image
+        .tables()
+        .map(|table| table.function(image, address).range().end);
+    entries.fold(
+        symbol.min(address.saturating_add(image.code(address).len() as u64)),
+        u64::min,
+    )
+}
+
 /// Reads straight through the code from `from`, and gives the candidates up to `address`.
 pub(super) fn candidates(
     program: Program<'_>,
-    space: &mut Workspace,
+    callees: &mut Callees,
+    budget: &mut u32,
     from: Position,
     is_floor: bool,
     address: u64,
 ) -> Candidates {
+    callees.begin_analysis();
     let mut found = [None; MAX_CANDIDATES];
     let mut instruction = Instruction::new();
     let mut at = from;
@@ -78,8 +92,8 @@ pub(super) fn candidates(
     let mut farthest_branch = 0;
     let mut prologue_left = 0;
     let mut last_constant = None;
-    while at.address <= address && space.budget > 0 {
-        space.budget -= 1;
+    while at.address <= address && *budget > 0 {
+        *budget -= 1;
         // Linkers fill gaps with zeros, which on x86 would swallow the next function's first byte.
         let is_fill = after_end
             && program.isa.alignment == 1
@@ -154,8 +168,7 @@ pub(super) fn candidates(
                     .is_some_and(|number| program.isa.final_system_calls.contains(&number)),
                 Flow::Call(callee) if next.address > farthest_branch => {
                     callee.address == next.address
-                        || space.callees.outcome(program, callee, &mut space.budget)
-                            == Outcome::Never
+                        || callees.outcome(program, callee, budget) == Outcome::Never
                 }
                 _ => false,
             };
@@ -173,23 +186,28 @@ pub(super) fn candidates(
 
 /// Whether a direct call nearby leads to `start`.
 pub(super) fn is_called(program: Program<'_>, start: Position) -> bool {
-    let step = usize::from(program.isa.alignment);
-    let before = program
-        .image
-        .code_before(start.address)
-        .len()
-        .min(CALL_SEARCH)
-        / step
-        * step;
+    const CHUNK: usize = 256;
+    let (image, step) = (program.image, usize::from(program.isa.alignment));
+    let before = image.code_before(start.address).len().min(CALL_SEARCH) / step * step;
     let first = start.address - before as u64;
-    let code = program.image.code(first);
-    (0..code.len().min(before + CALL_SEARCH))
-        .step_by(step)
+    let code = image.code(first);
+    // On x86 nearly every chunk is ruled out by the opcode and the distance's low byte, many bytes at a time.
+    let low_bytes: [u8; CHUNK] = core::array::from_fn(|at| before.wrapping_sub(at + 5) as u8);
+    let may_have_call = |&from: &usize| {
+        let pairs = code[from..]
+            .iter()
+            .zip(&code[from + 1..])
+            .zip(low_bytes.iter());
+        let is_call = |((&opcode, low), wanted)| (opcode == 0xe8) & (low == wanted);
+        step > 1 || pairs.fold(false, |found, pair| found | is_call(pair))
+    };
+    let chunks = (0..code.len().min(before + CALL_SEARCH)).step_by(CHUNK);
+    let offsets = |from| (from..code.len().min(from + CHUNK)).step_by(step);
+    chunks
+        .filter(may_have_call)
+        .flat_map(offsets)
         .any(|offset| {
-            let at = Position {
-                address: first.wrapping_add(offset as u64),
-                ..start
-            };
-            (program.isa.call_target)(&code[offset..], at) == Some(start)
+            let address = first.wrapping_add(offset as u64);
+            (program.isa.call_target)(&code[offset..], Position { address, ..start }) == Some(start)
         })
 }

@@ -346,17 +346,6 @@ fn a_frame_pointer_holds_until_it_is_popped() {
 }
 
 #[test]
-fn a_path_is_followed_through_1024_jump_targets() {
-    let with_jumps = |count: usize| {
-        let jump_to_next = Raw(&[0xeb, 0]);
-        let lines: Vec<_> = [Label("a")].into_iter().chain((0..count).map(|_| jump_to_next)).chain([RET]).collect();
-        x86_64(&lines).at("a")
-    };
-    assert_cfa(with_jumps(1023), RSP, 8);
-    assert_eq!(with_jumps(1024), Analysis::Unknown);
-}
-
-#[test]
 fn a_start_with_no_symbol_is_sought_32_kibibytes_back() {
     let with_body = |bytes: usize| {
         let (start, end) = ([Call("f"), RET, Align, Raw(&[0xcc; 64]), Label("f"), PUSH_BX], [CALL_AX, Label("a"), TRAP]);
@@ -379,25 +368,52 @@ fn a_call_is_checked_through_300_000_instructions() {
 }
 
 #[test]
-fn a_function_of_over_192_kibibytes_is_not_read_in_one_pass() {
+fn a_function_is_read_through_250_000_instructions() {
     let with_size = |size: usize| {
         let body = (0..size - 8).map(|_| Raw(&[0xfc])); // cld
         let lines: Vec<_> = [function("f"), ENTER_FRAME].into_iter().chain(body).chain([CALL_AX, Label("a"), TRAP]).collect();
-        let code = x86_64(&lines);
-        // The explorer gives up before it gets this far.
-        matches!(code.returning_to("a"), Analysis::Rule(rule) if rule.cfa == Cfa::Register { register: RBP, offset: 16 })
+        x86_64(&lines).returning_to("a")
     };
-    assert_eq!([192 << 10, (192 << 10) + 1].map(with_size), [true, false]);
+    assert_cfa(with_size(249_000), RBP, 16);
+    assert_eq!(with_size(251_000), Analysis::Unknown);
+}
+
+#[test]
+fn apx_pushes_and_pops_move_the_stack() {
+    let pushes = Raw(&[0xd5, 0x08, 0x55, 0x62, 0xd4, 0x84, 0x18, 0xff, 0xf6]); // pushp %rbp; push2p %r14, %r15
+    let pops = Raw(&[0x62, 0xd4, 0x8c, 0x18, 0x8f, 0xc7, 0xd5, 0x08, 0x5d]);
+    let code = x86_64(&[function("f"), pushes, CALL_AX, Label("a"), pops, Label("b"), RET]);
+    let saved = [6, 15, 14].map(|register| rule(code.returning_to("a")).registers[register]);
+    assert_eq!(saved, [-16, -24, -32].map(Recover::AtCfa));
+    assert_cfa(code.returning_to("a"), RSP, 32);
+    assert_eq!(rule(code.at("b")), rule(code.at("f")));
+}
+
+#[test]
+fn a_scratch_register_keeps_the_cfa_across_a_callee_that_leaves_it_alone() {
+    let realign = Raw(&[0x49, 0x89, 0xe2, 0x48, 0x83, 0xe4, 0xc0]); // mov %rsp, %r10; and $-64, %rsp
+    let restore = Raw(&[0x4c, 0x89, 0xd4]); // mov %r10, %rsp
+    let with_helper = |body| {
+        x86_64(&[function("helper"), body, RET, function("f"), realign, Call("helper"), Label("a"), Call("helper"), restore, RET])
+    };
+    assert_cfa(with_helper(Raw(&[0x31, 0xc0])).at("a"), 10, 8);
+    assert_eq!(with_helper(Raw(&[0x4d, 0x31, 0xd2])).at("a"), Analysis::Unknown); // xor %r10, %r10
 }
 
 #[test]
 fn a_long_function_without_a_frame_pointer_has_one_rule_for_its_body() {
-    // More branch targets than the explorer follows.
     let body = (0..3000).flat_map(|_| [Raw(&[0x74, 2]), CLEAR_BX]);
     let end = [CALL_AX, Label("a"), PUSH_AX, Label("b"), MoveSp(8), POP_BX, RET];
     let code = x86_64(&[function("f"), PUSH_BX].into_iter().chain(body).chain(end).collect::<Vec<_>>());
     assert_cfa(code.returning_to("a"), RSP, 16);
     assert_cfa(code.at("b"), RSP, 24);
+}
+
+#[test]
+fn a_function_with_more_jump_targets_than_one_pass_holds_has_all_its_rows() {
+    let body = (0..3000).map(|_| Raw(&[0xeb, 1, 0xcc])); // A jump over a trap.
+    let code = x86_64(&[function("f"), PUSH_BX].into_iter().chain(body).chain([CALL_AX, Label("a"), TRAP, function("g"), RET]).collect::<Vec<_>>());
+    assert_cfa(code.returning_to("a"), RSP, 16);
 }
 
 #[test]

@@ -145,7 +145,6 @@ impl Table {
     /// `address`, and gives its range. `None` if there is no such FDE, or it needs the full reader, which may show
     /// only after some rows. `position` is where in the index to look first, and is left at the next FDE.
     #[inline]
-    #[allow(dead_code)]
     pub fn plain_rows(
         &self,
         position: &mut usize,
@@ -174,7 +173,6 @@ impl Table {
 
     /// Where the FDE at a position in the index starts, or `u64::MAX` past the last.
     #[inline]
-    #[allow(dead_code)]
     pub fn start(&self, position: usize) -> u64 {
         self.entry(position).map_or(u64::MAX, |(start, _)| start)
     }

@@ -32,7 +32,7 @@ pub struct Stepper {
 
 impl Stepper {
     /// The bytes that one needs. It touches few of them until it must analyse code.
-    pub const STORAGE: usize = 1536 << 10;
+    pub const STORAGE: usize = 512 << 10;
 
     /// A stepper that works in this `storage`.
     pub fn new(storage: &'static mut [MaybeUninit<u8>; Self::STORAGE]) -> Self {

@@ -12,6 +12,7 @@ pub(crate) static ISA: Isa = Isa {
     call_target,
     calls_before: |_, after, found| found(Position::at(after.address.wrapping_sub(4))),
     modes_at: |_, _, found| found(0),
+    mode_after_exit: 0,
     alignment: 4,
     preserved: 0x7ff << 19,
     stack_alignment: 16,

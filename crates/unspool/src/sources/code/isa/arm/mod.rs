@@ -21,6 +21,8 @@ pub(crate) static ISA: Isa = Isa {
     call_target,
     calls_before,
     modes_at: state::modes_at,
+    // `Mode::in_pool`
+    mode_after_exit: 4,
     alignment: 2,
     preserved: 0xff << 4,
     // The ABI asks for 8 only between public functions.

@@ -14,6 +14,7 @@ pub(crate) static ISA: Isa = Isa {
         found(Position::at(after.address.wrapping_sub(2)));
     },
     modes_at: |_, _, found| found(0),
+    mode_after_exit: 0,
     alignment: 2,
     preserved: 0b11 << 8 | 0x3ff << 18,
     stack_alignment: 16,

@@ -16,6 +16,7 @@ pub(crate) static ISA_64: Isa = Isa {
     call_target,
     calls_before,
     modes_at: |_, _, each| each(0),
+    mode_after_exit: 0,
     alignment: 1,
     // rbx, rbp and r12 to r15.
     preserved: 1 << 3 | 1 << 6 | 0xf << 12,
@@ -30,6 +31,7 @@ pub(crate) static ISA_32: Isa = Isa {
     call_target,
     calls_before,
     modes_at: |_, _, each| each(0),
+    mode_after_exit: 0,
     alignment: 1,
     // ebx, ebp, esi and edi.
     preserved: 1 << 3 | 1 << 5 | 1 << 6 | 1 << 7,

@@ -1,16 +1,14 @@
 //! What the analysis knows of one register or stack slot.
 
-use super::ir::Reg;
+use crate::sources::code::ir::Reg;
 
-/// The base of the return address, in an exploration that began at a function's start.
-const RETURN_ADDRESS: u16 = 0x40;
-/// Bases from here up name a stack pointer that some instruction computed.
-const OPAQUE: u16 = 0x4000;
+/// Bases from here up name a place on the stack whose distance from the CFA is not known.
+const OPAQUE: u16 = 0x100;
 
-/// A value in terms of the registers and memory at the point where an exploration began.
+/// A value in terms of the registers and memory at the point where a pass began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)] // With that of `Base`, it leaves a `Value` room for its tag in sixteen bytes.
-pub(super) struct Symbol {
+pub(crate) struct Symbol {
     pub base: Base,
     pub offset: i32,
 }
@@ -18,7 +16,7 @@ pub(super) struct Symbol {
 /// A register's first value, then up to two loads: `*(*(root + path[0]) + path[1])`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
-pub(super) struct Base {
+pub(crate) struct Base {
     loads: Loads,
     root: u16,
     path: [i32; 2],
@@ -35,7 +33,10 @@ enum Loads {
 const _: () = assert!(size_of::<Value>() == 16);
 
 impl Base {
-    pub const RETURN_ADDRESS: Self = Self::named(RETURN_ADDRESS);
+    /// The return address, in a pass that began at a function's start.
+    pub const RETURN_ADDRESS: Self = Self::named(0x40);
+    /// What a call leaves in the link register.
+    pub const STALE_LINK: Self = Self::named(0x41);
 
     const fn named(root: u16) -> Self {
         Self {
@@ -51,12 +52,17 @@ impl Base {
 
     /// The stack pointer that the instruction at `address` made by aligning or allocating.
     pub fn computed_at(address: u64) -> Self {
-        Self::named(OPAQUE | address as u16 & (OPAQUE - 1))
+        Self::named(0x4000 | address as u16 & 0x3fff)
     }
 
     /// The stack pointer at an address that paths reach with different ones.
     pub fn merged_at(address: u64) -> Self {
-        Self::named((OPAQUE << 1) | address as u16)
+        Self::named(0x8000 | address as u16)
+    }
+
+    /// The place that a register points to, where only a rule says that it points into the stack.
+    pub fn assumed(register: Reg) -> Self {
+        Self::named(OPAQUE + u16::from(register))
     }
 
     /// The register whose first value this is.
@@ -85,7 +91,7 @@ impl Base {
 }
 
 impl Symbol {
-    /// What this address held when the exploration began.
+    /// What this address held when the pass began.
     pub fn first_contents(self) -> Option<Base> {
         let mut base = self.base;
         *base.path.get_mut(base.loads as usize)? = self.offset;
@@ -107,7 +113,7 @@ impl Symbol {
 /// An entry of a jump table, on its way to becoming a target: `(entry << shift) + plus`.
 /// Addresses keep their low halves only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct TableEntry {
+pub(crate) struct TableEntry {
     pub table: u32,
     pub plus: u32,
     /// Zero if unknown.
@@ -118,7 +124,7 @@ pub(super) struct TableEntry {
 
 /// The size of an entry, negated if it is signed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct EntryFormat(i8);
+pub(crate) struct EntryFormat(i8);
 
 impl EntryFormat {
     pub fn new(size: u8, signed: bool) -> Self {
@@ -136,7 +142,7 @@ impl EntryFormat {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Value {
+pub(crate) enum Value {
     Unknown,
     Symbol(Symbol),
     Constant(i64),
@@ -168,6 +174,7 @@ impl Value {
         u16::try_from(count).ok().map(|count| Self::Index { count })
     }
 
+    #[inline]
     pub fn plus(self, by: i64) -> Self {
         match self {
             _ if by == 0 => self,
@@ -249,7 +256,7 @@ impl Value {
 }
 
 /// Extends the low `size` bytes of `value`.
-pub(super) fn extend(value: u64, size: u8, signed: bool) -> u64 {
+pub(crate) fn extend(value: u64, size: u8, signed: bool) -> u64 {
     let unused = 64 - 8 * u32::from(size.clamp(1, 8));
     if signed {
         ((value << unused) as i64 >> unused) as u64

@@ -1,8 +1,8 @@
 //! The targets of a jump through a table.
 
-use super::Program;
-use super::ir::Position;
 use super::value::{TableEntry, Value, extend};
+use crate::sources::code::Program;
+use crate::sources::code::ir::Position;
 
 /// The most entries read from one table.
 const MAX_CASES: u16 = 2048;

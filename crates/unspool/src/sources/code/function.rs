@@ -1,0 +1,245 @@
+//! The rows of a whole function: one pass from its start, and one from each piece of it that only a computed jump
+//! leads to, such as an interpreter's handlers.
+
+use core::ops::Range;
+
+use super::ir::{Flow, Instruction, Position};
+use super::pass::{Arena, Base, Goal, Observations, Pass, Start, Value};
+use super::rows::{Function, Mark};
+use super::{Program, linear, registers_in, start};
+use crate::Arch;
+
+/// The most instructions run for one function, unless it has so many bytes that they allow more.
+pub(super) const MAX_STEPS: u32 = 250_000;
+const STEPS_PER_BYTE: u64 = 2;
+/// Past a function's known end, how many pieces in a row may show nothing before the search for its handlers ends.
+const MAX_SKIPPED: u32 = 8;
+
+impl Arena {
+    /// The index in [`rows`](Self::rows) of the function that is taken to start at `origin`, whether or not it does.
+    /// What it cost to find comes out of `budget`. A walk pays even if it was kept, so that no answer depends on that.
+    #[inline(never)] // Its frame must not lie under a second pass's: a signal handler has little stack.
+    pub fn function(
+        &mut self,
+        program: Program<'_>,
+        origin: Position,
+        start: Start,
+        budget: &mut u32,
+    ) -> usize {
+        let key = (program.image.id(), origin, start);
+        let kept = self
+            .rows
+            .functions
+            .iter()
+            .rposition(|it| (it.image, it.origin, it.start) == key);
+        let index = kept.unwrap_or_else(|| {
+            let index = self.rows.begin(key.0, origin, start);
+            let bounds = program
+                .bounds(origin.address)
+                .filter(|it| it.start == origin.address && start != Start::Entry);
+            let bounds = bounds.unwrap_or(0..0);
+            let allowed = (bounds.end - bounds.start)
+                .min(self.max_size)
+                .saturating_mul(STEPS_PER_BYTE);
+            let steps = MAX_STEPS.max(allowed as u32);
+            let mut pass = Pass::new(program, self, bounds, steps);
+            let mut seen = pass.run(origin, Goal::Rows(start));
+            pass.keep();
+            add_frontier(&mut pass, &mut seen);
+            if seen.dispatches && start != Start::Entry {
+                add_handlers(&mut pass, origin, &mut seen);
+            }
+            let cost = steps - pass.steps;
+            let function = &mut self.rows.functions[index];
+            (function.seen, function.cost) = (seen, cost);
+            index
+        });
+        if kept.is_none() || !self.is_for_sweep {
+            *budget = budget.saturating_sub(self.rows.functions[index].cost);
+        }
+        index
+    }
+}
+
+/// Goes on from the jump targets that earlier passes had no room for, each with the rule at its jump.
+fn add_frontier(pass: &mut Pass<'_>, seen: &mut Observations) {
+    while let Some(&(at, mark)) = pass.arena.frontier.last() {
+        let Arena {
+            frontier,
+            rows,
+            seed,
+            ..
+        } = &mut *pass.arena;
+        frontier.truncate(frontier.len() - 1);
+        let (Mark::Frame(frame), Mark::Unreached) = (mark, rows.at(rows.last(), at.address).0)
+        else {
+            continue;
+        };
+        seed.believe(pass.program, rows.frame(frame));
+        let found = pass.run(at, Goal::Rows(Start::Inside));
+        if !found.contradicted {
+            pass.keep();
+            seen.add(&found);
+        }
+    }
+}
+
+/// All of a function's handlers run in the frame that it has at a computed jump. So that frame is assumed for each
+/// piece of code that no path has reached, and accepted if the piece comes to another such jump, to the rest of the
+/// function or to a return with the frame intact.
+fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) {
+    let (program, arena) = (pass.program, &mut *pass.arena);
+    let Some(at_dispatch) = &arena.at_dispatch else {
+        return;
+    };
+    let (seed, facts) = (&mut arena.seed, program.facts);
+    seed.clone_from(at_dispatch);
+    // A handler may have changed any register that the function is free to.
+    let has_frame_record = seed.has_frame_record(program);
+    let is_free = |register| {
+        seed.has_slot_with(Base::first(register).value())
+            && !(register == facts.fp && has_frame_record)
+    };
+    let free = registers_in(program.isa.preserved.into()).filter(|&it| {
+        is_free(it)
+            && seed
+                .get(it)
+                .symbol()
+                .is_none_or(|it| it.base != program.first_sp().base)
+    });
+    let free = free.fold(0, |mask, register| mask | 1 << register);
+    let link = facts
+        .lr
+        .filter(|_| !seed.has_slot_with(Base::RETURN_ADDRESS.value()));
+    seed.enter_call(
+        program,
+        program.kept_by_calls() & !free | link.map_or(0, |lr| 1 << lr),
+    );
+    (seed.path.suspect, seed.path.watched) = (None, 0);
+    let saves = seed.has_saved(program);
+    let is_anchored = facts.call_pushes() && has_frame_record;
+    if seen.contradicted && !is_anchored || seed.get(facts.sp) == Value::Unknown {
+        return;
+    }
+
+    let mut end = if pass.bounds.is_empty() {
+        seen.extent
+    } else {
+        pass.bounds.end
+    };
+    let limit = match pass.bounds.is_empty() && saves {
+        true => start::ceiling(program, origin.address),
+        false => end,
+    };
+    let (mut from, mut skipped) = (origin, None::<(Position, u32)>);
+    while let Some(at) = next_unreached(pass, from, limit.max(end)) {
+        let found = pass.run(at, Goal::Rows(Start::Inside));
+        // Within the function, an aligned call will do for code that never comes back.
+        let calls =
+            found.aligned_call && !found.misaligned_call && program.image.arch() != Arch::X86;
+        let is_inside = at.address < end;
+        let is_true = !found.contradicted
+            && !found.met_data
+            && if is_inside {
+                found.intact || calls
+            } else {
+                found.intact && found.owns_frame
+            };
+        from = past_run(pass, at);
+        if is_true {
+            pass.keep();
+            seen.saves |= saves;
+            seen.add(&found);
+            if !is_inside {
+                // The pieces that showed nothing lie inside the function after all.
+                (end, from) = (at.address, skipped.take().map_or(from, |(first, _)| first));
+            }
+        } else if !is_inside {
+            let (_, count) = skipped.get_or_insert((at, 0));
+            *count += 1;
+            if found.contradicted || *count > MAX_SKIPPED {
+                break;
+            }
+        }
+    }
+}
+
+/// The first instruction from `from` on that has no row in the last function, and is no padding.
+pub(super) fn next_unreached(pass: &mut Pass<'_>, from: Position, limit: u64) -> Option<Position> {
+    let (program, rows, mut at) = (pass.program, &pass.arena.rows, from);
+    let mut instruction = Instruction::new();
+    while at.address < limit {
+        pass.steps = pass.steps.checked_sub(1)?;
+        let end = match rows.at(rows.last(), at.address) {
+            (Mark::Unreached, _)
+                if linear::is_fill(program, at.address)
+                    || !program.decode(at, &mut instruction) =>
+            {
+                at.address + u64::from(program.isa.alignment)
+            }
+            (Mark::Unreached, _) if matches!(instruction.flow, Flow::Padding | Flow::Stop) => {
+                instruction.next.address
+            }
+            (Mark::Unreached, _) => return Some(at),
+            (_, Range { end, .. }) => end,
+        };
+        at = program.after_exit(end, at);
+    }
+    None
+}
+
+/// The position after the straight run of instructions that begins at `at`.
+pub(super) fn past_run(pass: &mut Pass<'_>, mut at: Position) -> Position {
+    let (program, rows, mut instruction) = (pass.program, &pass.arena.rows, Instruction::new());
+    let end = rows.at(rows.last(), at.address).1.end;
+    while at.address < end && pass.steps > 0 && program.decode(at, &mut instruction) {
+        (at, pass.steps) = (instruction.next, pass.steps - 1);
+        if !instruction.runs_on() {
+            break;
+        }
+    }
+    program.after_exit(at.address.min(end), at)
+}
+
+impl Observations {
+    /// Takes in what a pass over more of the function has proven.
+    fn add(&mut self, more: &Self) {
+        self.aligned_call |= more.aligned_call;
+        self.balanced |= more.balanced;
+        self.balanced_and_aligned |= more.balanced_and_aligned;
+        self.dispatches |= more.dispatches;
+    }
+}
+
+impl Function {
+    /// Whether what the passes saw shows that a function starts at the origin.
+    pub fn is_proven(&self, program: Program<'_>) -> bool {
+        let seen = &self.seen;
+        if self.start != Start::Guess {
+            // A JIT compiler may leave it to a helper to build the frame.
+            return seen.balanced || !seen.misaligned_call && !program.image.is_generated();
+        }
+        // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
+        let has_prologue = seen.saves
+            || program.image.arch() == Arch::X86_64
+                && self
+                    .origin
+                    .address
+                    .is_multiple_of(start::FUNCTION_ALIGNMENT);
+        seen.balanced_and_aligned
+            || seen.aligned_call
+                && has_prologue
+                && !(seen.misaligned_call || seen.unexplained || seen.met_data)
+    }
+
+    /// Whether the code does nothing but jump through a pointer.
+    pub fn is_thunk(&self) -> bool {
+        let seen = &self.seen;
+        seen.frameless_jump
+            && !(seen.contradicted
+                || seen.unexplained
+                || seen.met_data
+                || seen.aligned_call
+                || seen.misaligned_call)
+    }
+}

@@ -1,0 +1,374 @@
+//! Takes a path past a call, and corrects a call that contradicts what follows it.
+
+use super::state::{State, Suspect};
+use super::value::{Base, Symbol, Value};
+use super::{Arena, Goal, Pass, Restart, Start};
+use crate::sources::Source;
+use crate::sources::code::callee::Outcome;
+use crate::sources::code::ir::{Flow, Instruction, Position};
+use crate::sources::code::start::FUNCTION_ALIGNMENT;
+use crate::sources::code::{CallQuirk, registers_in};
+use crate::{Arch, Role};
+
+/// What a call must do, if the code after it is to make sense.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Correction {
+    Never,
+    /// On 32-bit x86, a function that returns a structure pops the pointer to it.
+    PopsWord,
+}
+
+impl Pass<'_> {
+    /// Applies a call in the block that begins at `block`. True if it may return.
+    pub(super) fn call(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        instruction: &Instruction,
+        block: u64,
+    ) -> Result<bool, Restart> {
+        let (program, image, next) = (self.program, self.program.image, instruction.next.address);
+        if let Goal::Return { past_calls } = self.goal {
+            // At a call, a table such as `.ARM.exidx` tells as much as a return would.
+            if let Some(rule) = image
+                .coarse_tables()
+                .find_map(|table| table.rule_at_call(image, at.address))
+            {
+                return self.returns_by(state, at, &rule).map(|()| false);
+            }
+            // The path ends whatever the callee does, unless that is one of 32-bit code's thunks that read the pc.
+            if !past_calls && program.facts.word == 8 {
+                return Ok(false);
+            }
+        }
+        let quirk = if image.is_generated() {
+            (self.arena.quirk)(image, next)
+        } else {
+            CallQuirk::None
+        };
+        let callee = self.callee(state, instruction.flow);
+        let outcome = match (self.outcome(state, at, instruction.next, callee), quirk) {
+            (Outcome::Unknown, CallQuirk::Pops(pops)) => Outcome::Returns { pops },
+            (outcome, _) => outcome,
+        };
+        state.path.is_after_call = true;
+        if let Outcome::ReadsPc(register) = outcome {
+            state.set(register, Value::Address(next));
+            return Ok(true);
+        }
+        let is_unbounded = state.path.from_start && !self.bounds.contains(&at.address);
+        // Only a prologue saves the link register. So the last call fell into another function.
+        if let (true, Some(suspect)) = (
+            is_unbounded && state.has_slot_with(Base::STALE_LINK.value()),
+            state.path.suspect,
+        ) {
+            self.correct(suspect.call, Correction::Never)?;
+        }
+        state.enter_call(program, self.kept_by(state, callee));
+        if let Some(lr) = program.facts.lr {
+            let address = Base::RETURN_ADDRESS.value();
+            // No function calls before it has saved its link register. An exception's landing pad seems to.
+            if state.path.from_start
+                && !state.has_slot_with(address)
+                && state.holder_of(address).is_none()
+            {
+                if self.goal == Goal::Rows(Start::Guess) {
+                    self.refute();
+                }
+                if self.claims.is_some() {
+                    return Ok(false);
+                }
+            }
+            if is_unbounded && outcome == Outcome::Unknown {
+                state.set(lr, Base::STALE_LINK.value());
+            }
+        }
+        // The call's last byte has the rule for its return address.
+        if state.path.from_start && self.claims.is_none() && state.is_stale() {
+            self.mark(state, next - 1, block);
+        }
+        let pops = match (outcome, self.goal) {
+            (_, Goal::Return { past_calls: false })
+            | (Outcome::Unknown, Goal::Rows(Start::Entry)) => return Ok(false),
+            (Outcome::Returns { pops }, _) => pops,
+            _ => 0,
+        };
+        if quirk == CallQuirk::None {
+            self.check_alignment(state, at, outcome)?;
+        }
+        let sp = program.facts.sp;
+        if pops != 0 {
+            state.set(sp, state.get(sp).plus(pops.into()));
+        }
+        // From a function's start, the returns show whether a callee popped anything. From the pc, nothing does.
+        let may_pop = !state.path.from_start
+            && outcome == Outcome::Unknown
+            && program.isa.callees_pop_arguments;
+        if may_pop || self.claims_leave_sp_open(state) {
+            state.set(sp, Base::computed_at(at.address).value());
+        }
+        Ok(outcome != Outcome::Never)
+    }
+
+    /// The function that is called, or else the slot that its address is read from.
+    fn callee(&self, state: &State, flow: Flow) -> Result<Position, Option<u64>> {
+        match flow {
+            Flow::Call(callee) => Ok(callee),
+            Flow::CallTo(register) => match self.target(state, register) {
+                Value::Address(address) => Ok(self.program.position(address)),
+                Value::Contents(slot) => Err(Some(slot)),
+                _ => Err(None),
+            },
+            _ => Err(None),
+        }
+    }
+
+    fn outcome(
+        &mut self,
+        state: &State,
+        at: Position,
+        next: Position,
+        callee: Result<Position, Option<u64>>,
+    ) -> Outcome {
+        let program = self.program;
+        match self
+            .arena
+            .corrections
+            .iter()
+            .rfind(|&(call, _)| call == at.address as u32)
+        {
+            Some((_, Correction::Never)) => return Outcome::Never,
+            Some((_, Correction::PopsWord)) => {
+                return Outcome::Returns {
+                    pops: program.facts.word.into(),
+                };
+            }
+            None => {}
+        }
+        // A table shows by its next row when a call does not return.
+        if self
+            .claims
+            .as_ref()
+            .is_some_and(|claims| !claims.is_at_calls)
+            && program.facts.word == 8
+        {
+            return Outcome::Unknown;
+        }
+        let callee = match callee {
+            Ok(callee) if self.must_read_callee(state, at) => callee,
+            Ok(Position { address, .. }) | Err(Some(address))
+                if program.role_at(address) == Some(Role::NoReturn) =>
+            {
+                return Outcome::Never;
+            }
+            _ => return Outcome::Unknown,
+        };
+        // A callee is read once for all passes, so each pays only a part of that.
+        let (callees, mut left) = (&mut self.arena.callees, u32::MAX);
+        let outcome = callees.outcome(program, callee, &mut left);
+        self.steps = self.steps.saturating_sub((u32::MAX - left) / 8);
+        match outcome {
+            Outcome::ReadsPc(register) => Outcome::ReadsPc(register),
+            _ if callees.is_just_ahead(program, next, callee) => Outcome::Never,
+            outcome => outcome,
+        }
+    }
+
+    /// Reading callees is most of a pass's cost. Compiled 64-bit code makes nearly all of a function's calls with one
+    /// sp, and no callee moves it. So whatever follows such a call within the function has that frame, or has a jump
+    /// to it that shows another.
+    fn must_read_callee(&self, state: &State, at: Position) -> bool {
+        let program = self.program;
+        if program.facts.word == 4 || !self.bounds.contains(&at.address) {
+            return true;
+        }
+        let height = self.height(state.sp(program));
+        let is_usual = self.misalignment(state.sp(program)) == 0
+            && state.path.suspect.is_none_or(|last| last.height == height)
+            && !program.image.is_generated();
+        !(is_usual || program.facts.call_pushes() && state.has_frame_record(program))
+    }
+
+    /// The registers that a call leaves alone. Assembly that realigns its stack, as by x86inc's macros, may keep the
+    /// old sp or the return address in a scratch register while it calls helpers of its own.
+    fn kept_by(&mut self, state: &State, callee: Result<Position, Option<u64>>) -> u64 {
+        let program = self.program;
+        let (kept, address) = (program.kept_by_calls(), Base::RETURN_ADDRESS.value());
+        let has_cfa = |register| {
+            state
+                .get(register)
+                .symbol()
+                .is_some_and(|it| it.base == program.first_sp().base)
+        };
+        let is_at_stake = state.path.from_start
+            && (!has_cfa(program.facts.sp)
+                && !has_cfa(program.facts.fp)
+                && registers_in(state.listed & !kept).any(has_cfa)
+                || !state.has_slot_with(address) && state.holder_of(address) != program.facts.lr);
+        match callee {
+            Ok(callee) if is_at_stake => {
+                kept | !self.arena.callees.writes(program, callee, &mut self.steps)
+                    & u64::from(u32::MAX)
+            }
+            _ => kept,
+        }
+    }
+
+    /// Whether symbols show that code which runs on from `call` to `address` is in another function.
+    #[inline]
+    pub(super) fn leaves_function(&self, call: u64, address: u64) -> bool {
+        match self.bounds.contains(&call) {
+            true => address >= self.bounds.end,
+            false => self.program.leaves_function(call, address),
+        }
+    }
+
+    /// Compilers align the stack for every call but one to a function of their own that they know
+    /// to need no alignment.
+    fn check_alignment(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        outcome: Outcome,
+    ) -> Result<(), Restart> {
+        let (program, sp) = (self.program, state.sp(self.program));
+        let has_symbol = self.goal == Goal::Rows(Start::Symbol)
+            || !self.bounds.is_empty() && self.goal == Goal::Rows(Start::Inside);
+        self.aligned_sp = self.aligned_sp.or(sp);
+        self.seen.saves = self.seen.saves || state.has_saved(program);
+        match self.misalignment(sp) {
+            0 => {
+                self.seen.aligned_call = true;
+                state.path.suspect = Some(Suspect {
+                    call: at.address as u32,
+                    height: self.height(sp),
+                });
+            }
+            _ if matches!(outcome, Outcome::Returns { .. }) || self.claims.is_some() => {}
+            // A function that sets up a frame pointer has shown its start, whatever its convention.
+            _ if has_symbol && state.has_frame_record(program) => {}
+            error => {
+                if !has_symbol {
+                    self.blame_misalignment(state, error)?;
+                }
+                (self.seen.misaligned_call, state.path.misaligned) = (true, true);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn height(&self, sp: Option<Symbol>) -> Option<i32> {
+        sp?.above(self.aligned_sp?)
+    }
+
+    /// How far `sp` is above a multiple of the stack's alignment. Zero if that cannot be told.
+    pub(super) fn misalignment(&self, sp: Option<Symbol>) -> i32 {
+        self.height(sp).unwrap_or(0) & (i32::from(self.program.isa.stack_alignment) - 1)
+    }
+
+    pub(super) fn blame_misalignment(&mut self, state: &State, error: i32) -> Result<(), Restart> {
+        let Some(Suspect { call, .. }) = state.path.suspect else {
+            return Ok(());
+        };
+        self.blame_unseen_pop(
+            error - i32::from(self.program.isa.stack_alignment),
+            state.path.suspect,
+            None,
+        )?;
+        self.correct(call, Correction::Never)
+    }
+
+    /// One path's sp is `gap` above another's. If that is one word, the lower one missed a pop.
+    pub(super) fn blame_unseen_pop(
+        &mut self,
+        gap: i32,
+        one: Option<Suspect>,
+        other: Option<Suspect>,
+    ) -> Result<(), Restart> {
+        let lower = match (self.program.image.arch(), gap) {
+            (Arch::X86, -4) => one,
+            (Arch::X86, 4) => other,
+            _ => None,
+        };
+        lower.map_or(Ok(()), |Suspect { call, .. }| {
+            self.correct(call, Correction::PopsWord)
+        })
+    }
+
+    /// Starts again with a correction. If it has been tried or there is no room, the contradiction stands.
+    pub(super) fn correct(&mut self, call: u32, correction: Correction) -> Result<(), Restart> {
+        let arena = &mut *self.arena;
+        let tried = arena
+            .corrections
+            .iter()
+            .any(|known| known == (call, correction));
+        if !tried && arena.corrections.push((call, correction)) {
+            arena.variable.clear();
+            return Err(Restart);
+        }
+        self.seen.contradicted = true;
+        Ok(())
+    }
+
+    /// Ends a pass that no correction could save. What is left of its steps is not spent.
+    pub(super) fn refute(&mut self) {
+        self.seen.contradicted = true;
+        self.stop_after(0);
+    }
+
+    pub(super) fn stop_after(&mut self, steps: u32) {
+        let spared = self.steps.saturating_sub(steps);
+        (self.steps, self.steps_spared) = (self.steps - spared, self.steps_spared + spared);
+    }
+
+    /// Takes in the first instruction that is no padding after a call, which returned to `return_address`.
+    #[inline]
+    pub(super) fn note_padding(&mut self, call: u64, return_address: u64, after: Position) {
+        let is_unbounded =
+            matches!(self.goal, Goal::Rows(Start::Guess | Start::Inside)) && self.bounds.is_empty();
+        let (padded, call) = (&mut self.arena.padded, call as u32);
+        if is_unbounded
+            && after.address > return_address
+            && after.address.is_multiple_of(FUNCTION_ALIGNMENT)
+            && !padded.iter().any(|(known, _)| known == call)
+        {
+            padded.push((call, after));
+        }
+    }
+
+    /// Code is aligned for a jump to it, or because a function starts. If no jump was seen, the
+    /// call before the padding was its function's last instruction.
+    pub(super) fn blame_padding(&mut self) -> Result<(), Restart> {
+        let Arena { padded, blocks, .. } = &mut *self.arena;
+        let last = padded
+            .iter()
+            .find(|&(_, after)| blocks.find(after).is_err());
+        last.map_or(Ok(()), |(call, _)| self.correct(call, Correction::Never))
+    }
+
+    /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.
+    pub(super) fn ran_into_data(&mut self, state: &State) -> Result<(), Restart> {
+        match state.path.suspect {
+            Some(Suspect { call, .. })
+                if !self.program.image.arch().is_x86() || self.claims.is_some() =>
+            {
+                self.correct(call, Correction::Never)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Applies a system call. True if it may return.
+    pub(super) fn system_call(&mut self, state: &mut State, number: Value) -> bool {
+        let isa = self.program.isa;
+        state.path.is_after_call = true;
+        let Value::Constant(number) = number else {
+            self.seen.is_unsure = true;
+            return true;
+        };
+        if isa.clone_system_calls.contains(&number) {
+            (state.path.cloned, state.path.watched) = (true, 0);
+        }
+        !isa.final_system_calls.contains(&number)
+    }
+}

@@ -1,0 +1,329 @@
+//! The ways in which a path leaves its function, and what each says of the frame.
+
+use super::calls::Correction;
+use super::value::{Base, Symbol, Value};
+use super::{Frame, Goal, Pass, Restart, Start, State};
+use crate::rule::{Cfa, Recover, Rule};
+use crate::sources::code::ir::{Flow, Instruction, Op, Position};
+use crate::sources::code::isa::riscv64;
+use crate::sources::code::rows::Mark;
+use crate::sources::code::{registers_in, to_return};
+use crate::{Arch, Role};
+
+/// The farthest that a jump is taken to stay in its function, with a frame and without one. Cold parts lie further away.
+const MAX_SPAN: u64 = 16 << 10;
+const MAX_FRAMELESS_SPAN: u64 = 4 << 10;
+/// How many more instructions are run once a return has given a rule, to hear of paths that disagree.
+const STEPS_AFTER_ANSWER: u32 = 150;
+
+impl Pass<'_> {
+    /// Follows a direct jump, and leaves the state as it was.
+    #[inline]
+    pub(super) fn jump(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        target: Position,
+        always: bool,
+    ) -> Result<(), Restart> {
+        if !state.path.from_start || self.bounds.contains(&target.address) && !state.path.has_left {
+            return self.edge(state, target, None);
+        }
+        self.far_jump(state, at, target, always)
+    }
+
+    /// A jump that may lead to another function.
+    fn far_jump(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        target: Position,
+        always: bool,
+    ) -> Result<(), Restart> {
+        let (program, had_left) = (self.program, state.path.has_left);
+        let is_millicode = program.image.arch() == Arch::Riscv64
+            && matches!(state.get(riscv64::ALTERNATE_LINK), Value::Address(_));
+        self.seen.enters_millicode |= is_millicode;
+        let is_near =
+            |span| (self.origin.address..at.address.saturating_add(span)).contains(&target.address);
+        if self.bounds.contains(&target.address) {
+            state.path.has_left = false;
+        } else if state.sp(program) == Some(program.first_sp()) && !is_millicode {
+            if target != self.origin
+                && program
+                    .role_at(target.address)
+                    .is_some_and(|role| role != Role::Fragment)
+            {
+                return if always {
+                    self.tail_call(state, at)
+                } else {
+                    Ok(())
+                };
+            }
+            state.path.has_left |=
+                !self.bounds.is_empty() || !self.has_rows && !is_near(MAX_FRAMELESS_SPAN);
+        } else if is_near(MAX_SPAN)
+            && at.address >= self.origin.address
+            && !had_left
+            && at.address - self.origin.address
+                <= self.seen.extent.saturating_sub(self.origin.address) + MAX_SPAN
+        {
+            self.seen.extent = self.seen.extent.max(target.address);
+        }
+        let result = match self.is_past_function(target) && !always {
+            true => Ok(()),
+            false => self.edge(state, target, None),
+        };
+        state.path.has_left = had_left;
+        result
+    }
+
+    /// Compilers point the branches and cases that cannot happen at the end of the function.
+    pub(super) fn is_past_function(&self, target: Position) -> bool {
+        !self.bounds.is_empty()
+            && target.address == self.bounds.end
+            && self.program.role_at(target.address).is_none()
+    }
+
+    /// Takes in a jump to an unknown place, such as an interpreter's to its next handler.
+    pub(super) fn note_dispatch(&mut self, state: &State) {
+        let program = self.program;
+        let has_frame = state.sp(program) != Some(program.first_sp());
+        match &self.arena.at_dispatch {
+            _ if self.claims.is_some() => self.seen.dispatches = true,
+            _ if state.path.has_left => self.seen.frameless_jump |= state.is_untouched(program),
+            Some(first) if self.has_rows => {
+                let is_framed = first.has_frame_record(program) && state.has_frame_record(program);
+                let is_intact = is_framed || state.sp(program) == first.sp(program);
+                self.seen.intact |= is_intact;
+                self.seen.contradicted |= !is_intact;
+            }
+            Some(_) => {}
+            None if has_frame => {
+                (self.arena.at_dispatch, self.seen.dispatches) = (Some(state.clone()), true)
+            }
+            None => self.seen.frameless_jump |= state.is_untouched(program),
+        }
+    }
+
+    /// Takes in an instruction of what may be a handler. A function that only follows would build a frame of its own first.
+    pub(super) fn note_ownership(&mut self, state: &State, instruction: &Instruction) {
+        let program = self.program;
+        let uses_frame_pointer = |op: &Op| matches!(*op, Op::Load { base, .. } | Op::Store { base, .. } if base == program.facts.fp);
+        self.seen.owns_frame = self.seen.owns_frame
+            || state.sp(program) == self.arena.seed.sp(program)
+                && (instruction.writes() & u64::from(program.isa.preserved) != 0
+                    || matches!(instruction.flow, Flow::Call(_) | Flow::CallTo(_))
+                    || instruction.ops().iter().any(uses_frame_pointer)
+                        && state.has_frame_record(program));
+    }
+
+    /// Whether a path has come to code that has rows already. Those must then be true of its state too.
+    pub(super) fn meets_rows(&mut self, state: &State, to: Position, called: Option<u64>) -> bool {
+        let rows = &self.arena.rows;
+        let error = match rows.at(rows.last(), to.address).0 {
+            Mark::Unreached => return false,
+            Mark::Frame(frame) => state.error_of(self.program, rows.frame(frame).cfa),
+            Mark::Holds if state.path.mark == Mark::Holds => Some(0),
+            Mark::Holds if called.is_none() => {
+                self.note_false_row(to.address, state.frame(self.program));
+                None
+            }
+            _ => None,
+        };
+        if called.is_none() {
+            self.seen.intact |= error == Some(0);
+            self.seen.contradicted |= error.is_some_and(|error| error != 0);
+        }
+        true
+    }
+
+    /// The return address and the CFA, if the next instruction is a function's first.
+    fn as_at_start(&self, state: &State) -> Option<(Value, Symbol)> {
+        let (facts, sp) = (self.program.facts, state.sp(self.program)?);
+        Some(match facts.lr {
+            Some(lr) => (state.get(lr), sp),
+            None => (
+                state.contents(sp),
+                sp.base.plus(sp.offset.wrapping_add(facts.word.into())),
+            ),
+        })
+    }
+
+    pub(super) fn tail_call(&mut self, state: &State, at: Position) -> Result<(), Restart> {
+        self.as_at_start(state)
+            .map_or(Ok(()), |(target, cfa)| self.leave(state, at, target, cfa))
+    }
+
+    pub(super) fn returns(
+        &mut self,
+        state: &State,
+        at: Position,
+        target: Value,
+        pops: u16,
+    ) -> Result<(), Restart> {
+        if pops == 0 && state.path.is_believed {
+            self.check_return(state, at, target);
+        }
+        state
+            .sp(self.program)
+            .map_or(Ok(()), |cfa| self.leave(state, at, target, cfa))
+    }
+
+    /// Takes down the frame as a rule for this instruction says to.
+    pub(super) fn returns_by(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        rule: &Rule,
+    ) -> Result<(), Restart> {
+        let program = self.program;
+        let Cfa::Register { register, offset } = rule.cfa else {
+            return Ok(());
+        };
+        let cfa = state.get(register).plus(offset.into());
+        let saved = |state: &State, recover| match recover {
+            Recover::AtCfa(slot) => Some(
+                cfa.plus(slot.into())
+                    .symbol()
+                    .map_or(Value::Unknown, |slot| state.contents(slot)),
+            ),
+            _ => None,
+        };
+        for register in registers_in(program.isa.preserved.into()) {
+            if let Some(value) = saved(state, rule.registers[usize::from(register)]) {
+                state.set(register, value);
+            }
+        }
+        state.set(program.facts.sp, cfa);
+        saved(state, rule.return_address)
+            .map_or(Ok(()), |target| self.returns(state, at, target, 0))
+    }
+
+    /// A jump to an unknown place is a switch as often as a tail call. It shows itself to be a tail
+    /// call when the frame has just been taken down.
+    pub(super) fn computed_jump(
+        &mut self,
+        state: &State,
+        at: Position,
+        target: Value,
+    ) -> Result<(), Restart> {
+        let (program, sp) = (self.program, state.sp(self.program));
+        let Some((return_address, cfa)) = self.as_at_start(state) else {
+            return Ok(());
+        };
+        let saved = u64::from(program.isa.preserved) | program.facts.lr.map_or(0, |lr| 1 << lr);
+        if target == Base::RETURN_ADDRESS.value() {
+            return self.returns(state, at, target, 0);
+        }
+        if state.path.from_start {
+            let restored = |value| registers_in(saved).any(|register| state.get(register) == value);
+            let had_frame = state.path.suspect.is_some()
+                || state
+                    .slots()
+                    .iter()
+                    .any(|slot| slot.is_below(sp) && restored(slot.value));
+            if had_frame
+                && cfa == program.first_cfa()
+                && return_address == Base::RETURN_ADDRESS.value()
+            {
+                return self.leave(state, at, return_address, cfa);
+            }
+            self.note_dispatch(state);
+            return Ok(());
+        }
+        let mut sources = registers_in(saved)
+            .filter_map(|register| state.get(register).symbol()?.loaded_from()?.above(sp?));
+        if self.returned.is_some() || !sources.any(|height| height < 0) {
+            return Ok(());
+        }
+        self.seen.is_unsure = true;
+        self.leave(state, at, return_address, cfa)
+    }
+
+    fn leave(
+        &mut self,
+        state: &State,
+        at: Position,
+        target: Value,
+        cfa: Symbol,
+    ) -> Result<(), Restart> {
+        match self.goal {
+            Goal::Rows(_) => self.check_balance(state, target, cfa),
+            Goal::Return { .. } => self.take_rule(state, at, target, cfa),
+        }
+    }
+
+    /// From a true start, every return gives back the return address.
+    fn check_balance(&mut self, state: &State, target: Value, cfa: Symbol) -> Result<(), Restart> {
+        let program = self.program;
+        let height = cfa.above(program.first_cfa());
+        // A link register survives a wrong sp, whereas only the right sp finds a pushed address.
+        if target == Base::RETURN_ADDRESS.value()
+            && (program.facts.call_pushes() || height.is_none_or(|height| height == 0))
+        {
+            (self.seen.balanced, self.seen.intact) = (true, true);
+            let is_measured = program.facts.call_pushes() || height.is_some();
+            self.seen.balanced_and_aligned |= is_measured && !state.path.misaligned;
+            return Ok(());
+        }
+        let Some(height) = height else {
+            // A function that restores sp from a frame pointer must have set that up.
+            self.seen.contradicted |= cfa.base.register().is_some();
+            self.seen.unexplained = true;
+            return Ok(());
+        };
+        if self.claims.as_ref().is_none_or(|claims| claims.is_at_calls) {
+            self.blame_unseen_pop(height, state.path.suspect, None)?;
+            // A path that falls from a call into the next function returns with the sp of that call.
+            let at_call = height.wrapping_sub(program.facts.entry_cfa());
+            if let Some(suspect) = state.path.suspect.filter(|it| it.height == Some(at_call)) {
+                self.correct(suspect.call, Correction::Never)?;
+            }
+        }
+        if self.goal == Goal::Rows(Start::Guess) && state.path.suspect.is_none() {
+            self.refute();
+        }
+        self.seen.contradicted = true;
+        Ok(())
+    }
+
+    fn take_rule(
+        &mut self,
+        state: &State,
+        at: Position,
+        target: Value,
+        cfa: Symbol,
+    ) -> Result<(), Restart> {
+        let error = self.misalignment(Some(cfa));
+        if error != 0 || state.path.misaligned {
+            return self.blame_misalignment(state, error);
+        }
+        let frame = to_return::frame(self.program, state, target, cfa);
+        match (&self.returned, &frame) {
+            // A second visit has seen more paths than the first.
+            (Some((first, _)), _) if *first == at.address => {
+                self.returned = Some((at.address, frame))
+            }
+            (Some((_, Some(first))), Some(frame)) => {
+                self.seen.contradicted |= disagree(first, frame)
+            }
+            (_, Some(_)) => {
+                self.returned = Some((at.address, frame));
+                self.stop_after(STEPS_AFTER_ANSWER);
+            }
+            (_, None) => {}
+        }
+        Ok(())
+    }
+}
+
+/// Rules that start from different registers cannot be compared.
+fn disagree(one: &Frame, other: &Frame) -> bool {
+    match (one.cfa, other.cfa) {
+        (Cfa::Register { register: a, .. }, Cfa::Register { register: b, .. }) => {
+            a == b && one.cfa != other.cfa
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,559 @@
+//! The dataflow pass: it executes code symbolically along every path from one instruction, and joins the states where
+//! paths meet, until nothing changes. `docs/architecture.md` describes the lattice and the transfer function.
+//!
+//! The hard part is a call that does not return: the code after it belongs to another path or another function, and is
+//! reached with the wrong stack. Where the callee does not tell, that shows as a contradiction. The call is then
+//! corrected and the pass starts again.
+
+mod blocks;
+mod calls;
+mod claims;
+mod exits;
+mod frame;
+mod state;
+mod switch;
+mod value;
+
+use core::ops::Range;
+
+pub(super) use blocks::List;
+pub(super) use frame::Frame;
+pub(super) use state::State;
+pub(super) use value::{Base, Symbol, Value};
+
+use super::callee::Callees;
+use super::ir::{Condition, Flow, Instruction, Position, Reg};
+use super::rows::{Mark, Rows};
+use super::{CallQuirk, Claims, Program, Reader};
+use crate::support::storage::{FixedVec, Storage};
+use blocks::Blocks;
+use calls::Correction;
+use switch::Switch;
+
+const MAX_CORRECTIONS: usize = 32;
+const MAX_VARIABLE: usize = 4;
+
+/// What a pass is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// The rule at each instruction. Values are in terms of the caller's registers.
+    Rows(Start),
+    /// The rule at the origin, from how the returns take the frame down. Values are in terms of the registers at the
+    /// origin. Without `past_calls`, no path goes on after a call.
+    Return { past_calls: bool },
+}
+
+/// Why the origin is thought to have the state that a pass begins with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Start {
+    /// A symbol says that a function starts there.
+    Symbol,
+    /// It looks as if one might.
+    Guess,
+    /// It is the entry point, after which only calls that surely return are passed.
+    Entry,
+    /// It lies inside a function, and has the state in [`Arena::seed`].
+    Inside,
+}
+
+/// What a pass saw.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Observations {
+    /// Something was seen that cannot happen if the start and the paths are real.
+    pub contradicted: bool,
+    /// Some path gives the caller back its stack and its return address.
+    pub balanced: bool,
+    /// Some path does so after calls that were all made with the stack aligned.
+    pub balanced_and_aligned: bool,
+    pub aligned_call: bool,
+    pub misaligned_call: bool,
+    /// The link register or a callee-saved one was stored on the stack before a call.
+    pub saves: bool,
+    /// A path jumps to an unknown place with a frame on the stack, which [`Arena::at_dispatch`] then has.
+    pub dispatches: bool,
+    /// A path does so with sp and every callee-saved register as they were at the start.
+    pub frameless_jump: bool,
+    /// A path left for RISC-V's millicode, which builds the frame and jumps back.
+    pub enters_millicode: bool,
+    /// A path met bytes that are no instruction.
+    pub met_data: bool,
+    /// A path left with an sp that was not followed.
+    pub unexplained: bool,
+    /// A path from inside a function came back to what is known of it, with the frame intact.
+    pub intact: bool,
+    /// Code from inside a function did what only a frame's owner may: it called, changed a callee-saved register or
+    /// used the frame pointer.
+    pub owns_frame: bool,
+    /// A rule from a return rests on a jump being a tail call, or on a system call returning.
+    pub is_unsure: bool,
+    /// A table's row is false. With doubt, that is so only if another row that was believed is true.
+    pub has_false_row: bool,
+    pub has_doubt: bool,
+    /// The farthest address that a path with a frame jumps to, and so is still in the function.
+    pub extent: u64,
+}
+
+/// The fixed memory that passes work in.
+pub(super) struct Arena {
+    blocks: Blocks,
+    /// Each change of mark in each run of a block, with its distance from the block's start.
+    log: FixedVec<(u32, Mark)>,
+    /// The jump targets that there was no room for, each with the mark of the path to it.
+    pub frontier: FixedVec<(Position, Mark)>,
+    pub rows: Rows,
+    pub callees: Callees,
+    pub quirk: fn(crate::sources::Image<'_>, u64) -> CallQuirk,
+    corrections: List<(u32, Correction), MAX_CORRECTIONS>,
+    /// The blocks that paths reach with different stack pointers.
+    variable: List<u64, MAX_VARIABLE>,
+    /// Each call that padding follows, and the aligned address after that padding.
+    padded: List<(u32, Position), MAX_CORRECTIONS>,
+    pub seed: State,
+    pub is_for_sweep: bool,
+    /// Larger functions get no more steps than one of this size.
+    pub max_size: u64,
+    /// The state at the function's first jump that has a frame and an unknown target.
+    pub at_dispatch: Option<State>,
+}
+
+impl Arena {
+    /// With room for so many jump targets in one pass. Further ones are left to another pass.
+    pub fn new(storage: &mut Storage, blocks: usize) -> Self {
+        Self {
+            blocks: Blocks::new(storage, blocks),
+            log: storage.vec(3 * blocks),
+            frontier: storage.vec(blocks / 2),
+            rows: Rows::new(storage, 4 * blocks, (blocks / 8).min(60_000)),
+            callees: Callees::new(storage),
+            quirk: |_, _| CallQuirk::None,
+            corrections: List::new(),
+            variable: List::new(),
+            padded: List::new(),
+            seed: State::anywhere(),
+            is_for_sweep: false,
+            max_size: 16 * blocks as u64,
+            at_dispatch: None,
+        }
+    }
+}
+
+/// Something was learnt that makes the states so far wrong.
+struct Restart;
+
+pub(super) struct Pass<'a> {
+    pub program: Program<'a>,
+    pub arena: &'a mut Arena,
+    /// The function's own code, if a symbol or a table says where it ends. Else it is empty.
+    pub bounds: Range<u64>,
+    /// The rows of a table that are being checked. Paths then stay within the bounds.
+    pub claims: Option<&'a mut Claims>,
+    /// The instructions that may still be run.
+    pub steps: u32,
+    /// Those that were given up because the answer had been found.
+    steps_spared: u32,
+    pub seen: Observations,
+    /// The rule that the first return gives, and the address of that return.
+    pub returned: Option<(u64, Option<Frame>)>,
+    goal: Goal,
+    origin: Position,
+    /// A value of sp that is a multiple of the stack's alignment.
+    aligned_sp: Option<Symbol>,
+    /// The function has rows already. A path ends where it meets them.
+    has_rows: bool,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(program: Program<'a>, arena: &'a mut Arena, bounds: Range<u64>, steps: u32) -> Self {
+        arena.callees.begin_analysis();
+        arena.frontier.clear();
+        arena.at_dispatch = None;
+        Self {
+            program,
+            arena,
+            bounds,
+            claims: None,
+            steps,
+            steps_spared: 0,
+            seen: Observations::default(),
+            returned: None,
+            goal: Goal::Rows(Start::Guess),
+            origin: Position::at(0),
+            aligned_sp: None,
+            has_rows: false,
+        }
+    }
+
+    /// Follows every path from `origin`.
+    pub fn run(&mut self, origin: Position, goal: Goal) -> Observations {
+        (self.origin, self.goal) = (origin, goal);
+        self.arena.corrections.clear();
+        self.arena.variable.clear();
+        let frontier = self.arena.frontier.len();
+        while self.attempt().is_err() {
+            self.arena.frontier.truncate(frontier);
+        }
+        self.steps += core::mem::take(&mut self.steps_spared);
+        self.seen
+    }
+
+    /// Adds the marks of the last run to the rows of the function that is being analysed.
+    pub fn keep(&mut self) {
+        let Arena {
+            blocks, log, rows, ..
+        } = &mut *self.arena;
+        for (address, block) in blocks.iter().filter(|(_, block)| !block.path.has_left) {
+            let marks = &log[block.marks.0 as usize..block.marks.1 as usize];
+            let ends = marks
+                .iter()
+                .skip(1)
+                .map(|&(start, _)| start)
+                .chain([block.length]);
+            for (&(start, mark), end) in marks.iter().zip(ends) {
+                let at = |offset: u32| address.saturating_add(offset.min(block.length).into());
+                rows.paint(at(start)..at(end), mark);
+            }
+        }
+        self.has_rows = true;
+    }
+
+    fn attempt(&mut self) -> Result<(), Restart> {
+        self.steps += core::mem::take(&mut self.steps_spared);
+        let (program, arena, mut state) = (self.program, &mut *self.arena, State::anywhere());
+        match self.goal {
+            Goal::Rows(Start::Inside) => state.clone_from(&arena.seed),
+            Goal::Rows(_) => state.enter_function(program),
+            Goal::Return { .. } => {}
+        }
+        self.aligned_sp = state.path.from_start.then(|| program.first_cfa());
+        (self.seen, self.returned, state.stored_slots) = (Observations::default(), None, None);
+        arena.at_dispatch.take_if(|_| !self.has_rows);
+        arena.blocks.clear(self.origin.address);
+        arena.log.clear();
+        arena.padded.clear();
+        self.claims
+            .iter_mut()
+            .for_each(|claims| claims.conflicts.clear());
+        arena.blocks.insert(program, 0, self.origin, &mut state);
+        let (mut code, mut instruction) = (Reader::new(program), Instruction::new());
+        while self.steps > 0
+            && let Some((block, start)) = self.arena.blocks.take(&mut state, &mut self.steps)
+        {
+            let first = self.arena.log.len() as u32;
+            self.run_block(block, start, &mut state, &mut code, &mut instruction)?;
+            self.arena.blocks.get(block).marks = (first, self.arena.log.len() as u32);
+        }
+        self.blame_padding()
+    }
+
+    fn run_block(
+        &mut self,
+        block: usize,
+        start: Position,
+        state: &mut State,
+        code: &mut Reader<'_>,
+        instruction: &mut Instruction,
+    ) -> Result<(), Restart> {
+        let program = self.program;
+        if state.path.has_left && self.seen.balanced {
+            return Ok(());
+        }
+        if self
+            .arena
+            .variable
+            .iter()
+            .any(|address| address == start.address)
+        {
+            state.set(program.facts.sp, Base::merged_at(start.address).value());
+        }
+        // The run ends at another block, at code that has rows, or where a check leaves its table's entry.
+        let mut limit = self.claims.as_ref().map_or(u64::MAX, |claims| {
+            claims.data_after(start.address).min(self.bounds.end)
+        });
+        if self.has_rows {
+            limit = limit.min(
+                self.arena
+                    .rows
+                    .at(self.arena.rows.last(), start.address)
+                    .1
+                    .end,
+            );
+        }
+        let (mut at, mut stop) = (
+            start,
+            limit.min(self.arena.blocks.next_after(start.address)),
+        );
+        // The state's mark has been logged, and holds up to this address unless the state changes.
+        let mut marked_until = if state.path.from_start { 0 } else { u64::MAX };
+        // The call that the path has just come out of, with nothing but padding since.
+        let mut called = None;
+        loop {
+            self.steps = self.steps.saturating_sub(1);
+            if !code.decode(at, instruction) {
+                self.seen.met_data = true;
+                return self.ran_into_data(state);
+            }
+            if at.address >= marked_until || state.is_stale() && state.path.from_start {
+                marked_until = self.mark(state, at.address, start.address);
+            }
+            let Instruction {
+                flow, next, guard, ..
+            } = *instruction;
+            self.arena.blocks.get(block).length = (next.address - start.address) as u32;
+            if flow != Flow::Padding && state.path.is_after_call {
+                state.path.is_after_call = false;
+                if let Some((call, after)) = called.take() {
+                    self.note_padding(call, after, at);
+                }
+            }
+            if self.has_rows && self.claims.is_none() {
+                self.note_ownership(state, instruction);
+            }
+            if guard.is_none() && matches!(flow, Flow::Next | Flow::Padding) {
+                state.run(program, instruction.ops(), at.address);
+            } else {
+                if !self.transfer(state, at, instruction, start.address)? {
+                    return Ok(());
+                }
+                if state.path.is_after_call {
+                    called = Some((at.address, next.address));
+                }
+                stop = limit.min(self.arena.blocks.next_after(at.address));
+            }
+            at = next;
+            if self.steps == 0
+                || called.is_some_and(|(call, _)| self.leaves_function(call, at.address))
+            {
+                return Ok(());
+            }
+            // An x86 jump may lead into the middle of an instruction, past its `lock`.
+            if at.address > stop && at.address < limit {
+                stop = limit.min(self.arena.blocks.next_after(at.address - 1));
+            }
+            if at.address >= stop {
+                return self.edge(state, at, called.map(|(call, _)| call));
+            }
+        }
+    }
+
+    /// Logs what the state says of the code from `address` on, in the block that begins at `block`. Gives the address
+    /// at which that must be done again.
+    fn mark(&mut self, state: &mut State, address: u64, block: u64) -> u64 {
+        let mut until = u64::MAX;
+        if self.claims.is_some() {
+            until = self.judge(state, address);
+        } else if state.is_stale() {
+            self.derive(state);
+        }
+        let (log, offset) = (&mut self.arena.log, (address - block) as u32);
+        if offset == 0 || log.last().is_none_or(|&(_, last)| last != state.path.mark) {
+            match log.room() {
+                0 => self.steps = 0,
+                1 => log.push((offset, Mark::Unreached)),
+                _ => log.push((offset, state.path.mark)),
+            }
+        }
+        until
+    }
+
+    /// Works out the rule that a state gives.
+    #[inline(never)]
+    fn derive(&mut self, state: &mut State) {
+        let (program, facts) = (self.program, self.program.facts);
+        if state.path.cloned {
+            // The ABI has a new thread clear its frame pointer. ARM and RISC-V have no such rule, but there `clone` is
+            // a leaf, unlike a function that forks.
+            let is_leaf = facts.lr.is_some() && !state.has_slot_with(Base::RETURN_ADDRESS.value());
+            let is_bare = is_leaf || state.get(facts.fp) == Value::Constant(0);
+            return state.set_mark(Mark::Cloned { is_bare }, u32::MAX);
+        }
+        match state.frame(program) {
+            Some(frame) => {
+                let watched = frame.inputs(program) | 1 << facts.sp | 1 << facts.fp;
+                state.set_mark(self.arena.rows.add_frame(&frame), watched);
+            }
+            None => state.set_mark(Mark::Lost, u32::MAX),
+        }
+    }
+
+    /// Runs an instruction that may pass control elsewhere. True if the path also goes on to the next.
+    fn transfer(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        instruction: &Instruction,
+        block: u64,
+    ) -> Result<bool, Restart> {
+        let program = self.program;
+        if let Some((condition, skipped)) = instruction.guard {
+            self.branch(state, at, condition.inverse(), skipped)?;
+        }
+        if let Flow::SystemCall(number) = instruction.flow {
+            let returns = self.system_call(state, state.get(number));
+            state.run(program, instruction.ops(), at.address);
+            return Ok(returns);
+        }
+        state.run(program, instruction.ops(), at.address);
+        match instruction.flow {
+            Flow::Next | Flow::Padding | Flow::SystemCall(_) => return Ok(true),
+            Flow::Branch(condition, target) => {
+                return self.branch(state, at, condition, target).map(|()| true);
+            }
+            Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction, block),
+            Flow::Jump(target) => self.jump(state, at, target, true)?,
+            Flow::JumpTo(register) => match self.target(state, register) {
+                Value::Address(address) => self.jump(state, at, program.position(address), true)?,
+                target => match Switch::new(program, at, target) {
+                    Some(switch) => self.switch(state, switch)?,
+                    None => self.computed_jump(state, at, target)?,
+                },
+            },
+            Flow::TailCall => self.tail_call(state, at)?,
+            Flow::Return { to, pops } => self.returns(state, at, state.get(to), pops)?,
+            Flow::Stop => {}
+        }
+        Ok(false)
+    }
+
+    /// Where a jump or a call through a register leads. A JIT compiler knows where its code lies, and loads the
+    /// address of a stub as a constant.
+    fn target(&self, state: &State, register: Reg) -> Value {
+        let image = self.program.image;
+        match state.get(register) {
+            Value::Constant(address)
+                if image.is_generated() && !image.code(address as u64).is_empty() =>
+            {
+                Value::Address(address as u64)
+            }
+            value => value,
+        }
+    }
+
+    /// Goes to `target` where the condition holds, and leaves the state as it is where it does not.
+    fn branch(
+        &mut self,
+        state: &mut State,
+        at: Position,
+        condition: Condition,
+        target: Position,
+    ) -> Result<(), Restart> {
+        match state.implied(self.program, condition) {
+            Some(implied) => self.jump_knowing(state, at, target, implied)?,
+            None => self.jump(state, at, target, false)?,
+        }
+        state.assume(self.program, condition.inverse());
+        Ok(())
+    }
+
+    #[inline(never)] // The copy of the state would be on the stack under every callee's analysis.
+    fn jump_knowing(
+        &mut self,
+        state: &State,
+        at: Position,
+        target: Position,
+        (register, value): (Reg, Value),
+    ) -> Result<(), Restart> {
+        let mut taken = state.clone();
+        taken.set(register, value);
+        self.jump(&mut taken, at, target, false)
+    }
+
+    fn switch(&mut self, state: &mut State, switch: Switch) -> Result<(), Restart> {
+        let (program, mut last) = (self.program, None);
+        if !switch.complete && state.path.from_start {
+            self.note_dispatch(state);
+        }
+        self.steps = self.steps.saturating_sub(u32::from(switch.cases) / 4);
+        for target in (0..switch.cases).map_while(|index| switch.case(program, index)) {
+            if last.replace(target) != Some(target) && !self.is_past_function(target) {
+                self.edge(state, target, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings a state to a block, and leaves it as it was. `called` is the call that the path has just come out of.
+    #[inline]
+    fn edge(
+        &mut self,
+        state: &mut State,
+        to: Position,
+        called: Option<u64>,
+    ) -> Result<(), Restart> {
+        match self.claims {
+            Some(_) => self.checked_edge(state, to, called),
+            None => self.arrive(state, to, called),
+        }
+    }
+
+    fn arrive(
+        &mut self,
+        state: &mut State,
+        to: Position,
+        called: Option<u64>,
+    ) -> Result<(), Restart> {
+        let (program, facts) = (self.program, self.program.facts);
+        if self.has_rows && self.meets_rows(state, to, called) {
+            return Ok(());
+        }
+        let block = match self.arena.blocks.find(to) {
+            Ok(block) => block,
+            Err(place) => {
+                let Arena {
+                    blocks, frontier, ..
+                } = &mut *self.arena;
+                let is_left_out = !blocks.insert(program, place, to, state);
+                if is_left_out && frontier.room() > 0 && !(state.is_stale() || state.path.has_left)
+                {
+                    frontier.push((to, state.path.mark));
+                }
+                return Ok(());
+            }
+        };
+        let (known, merged) = (
+            self.arena.blocks.value(block, facts.sp),
+            Base::merged_at(to.address).value(),
+        );
+        let mut new_sp = None;
+        if known != state.get(facts.sp)
+            && known != merged
+            && !self
+                .arena
+                .variable
+                .iter()
+                .any(|address| address == to.address)
+        {
+            let framed = state.has_frame_record(program)
+                && self.arena.blocks.value(block, facts.fp) == state.get(facts.fp);
+            let gap = state
+                .sp(program)
+                .zip(known.symbol())
+                .and_then(|(new, old)| new.above(old));
+            if let (Some(gap), false) = (gap, framed) {
+                let blocks::Block { path, splits, .. } = *self.arena.blocks.get(block);
+                self.blame_unseen_pop(gap, state.path.suspect, path.suspect)?;
+                // No function comes back to its start with a frame. The one after it may jump there.
+                if let (
+                    Goal::Rows(Start::Symbol | Start::Guess | Start::Entry),
+                    Some(suspect),
+                    true,
+                ) = (self.goal, state.path.suspect, to == self.origin)
+                {
+                    return self.correct(suspect.call, Correction::Never);
+                }
+                // Unless the block has been run with this path's state, it is enough to stop here.
+                match called {
+                    Some(call) if splits => return self.correct(call as u32, Correction::Never),
+                    Some(_) => return Ok(()),
+                    None => {}
+                }
+            }
+            // Starting again keeps what is stored through the new sp, which only matters with no fp.
+            if !framed && self.arena.variable.push(to.address) {
+                return Err(Restart);
+            }
+            new_sp = Some(merged);
+        }
+        self.arena.blocks.join(program, block, state, new_sp);
+        Ok(())
+    }
+}

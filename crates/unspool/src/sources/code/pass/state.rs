@@ -1,0 +1,486 @@
+//! The registers and the stack at one instruction, and the transfer function: what operations do to them.
+
+use super::value::{Base, EntryFormat, Symbol, TableEntry, Value};
+use crate::sources::code::ir::{Condition, Op, Reg, UNTRACKED};
+use crate::sources::code::rows::Mark;
+use crate::sources::code::{Program, registers_in};
+
+/// Stack slots remembered at once. No ABI has more than 14 registers to save.
+const MAX_SLOTS: usize = 20;
+/// The bit that stands for the slots in a mask of registers.
+const SLOTS: u64 = 1 << 63;
+
+/// A word on the stack whose contents are known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub address: Symbol,
+    pub value: Value,
+}
+
+/// A word of memory, as an instruction names it.
+type MemoryOperand = (Reg, i32);
+
+/// The operands of the comparison that set the flags.
+#[derive(Clone, Copy, Debug)]
+struct Comparison {
+    left: Reg,
+    right: Reg,
+    /// Where the left one came from, if it is a temporary.
+    place: Option<MemoryOperand>,
+    constant: Option<i64>,
+}
+
+/// The last call on a path that was made with the stack aligned. If a contradiction follows, the
+/// likely cause is that this call does not return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Suspect {
+    /// The low half of its address.
+    pub call: u32,
+    /// sp at the call, from the place that the pass measures alignment by.
+    pub height: Option<i32>,
+}
+
+/// What is known of the path that led to a state.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Path {
+    /// Values are in terms of the caller's registers, so only what the path has stored is on the stack.
+    pub from_start: bool,
+    pub suspect: Option<Suspect>,
+    /// A call that may not return was made with the stack out of alignment.
+    pub misaligned: bool,
+    /// A system call may have started a thread on another stack.
+    pub cloned: bool,
+    /// It has made a tail call, and is followed only in the hope of a return.
+    pub has_left: bool,
+    /// Nothing but padding has run since a call, which may not have returned.
+    pub is_after_call: bool,
+    /// It began by believing a table's row, and has or has not written to the stack since.
+    pub is_believed: bool,
+    pub has_stored: bool,
+    /// The row that the state gives, and the registers that it depends on. With none, it must be worked out anew.
+    pub mark: Mark,
+    pub watched: u32,
+    /// The table's row that it was last compared with.
+    pub claim: u32,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct State {
+    /// The registers that hold their own first values, and those that hold what `values` has. All others are unknown.
+    pub(super) untouched: u64,
+    pub(super) listed: u64,
+    pub(super) values: [Value; UNTRACKED as usize],
+    slots: [Slot; MAX_SLOTS],
+    slot_count: u8,
+    /// Where the arena has these very slots, if it does.
+    pub(super) stored_slots: Option<u32>,
+    /// The registers that have been written since the path's mark was made.
+    changed: u64,
+    last_load: Option<MemoryOperand>,
+    flags: Option<Comparison>,
+    /// A word of memory that a comparison has just shown to be an index.
+    bounded: Option<(MemoryOperand, Value)>,
+    pub path: Path,
+}
+
+impl State {
+    /// The state at any instruction: each register and each word of memory stands for itself.
+    pub fn anywhere() -> Self {
+        let empty = Slot {
+            address: Base::first(0).plus(0),
+            value: Value::Unknown,
+        };
+        Self {
+            untouched: u32::MAX.into(),
+            listed: 0,
+            values: [Value::Unknown; UNTRACKED as usize],
+            slots: [empty; MAX_SLOTS],
+            slot_count: 0,
+            stored_slots: None,
+            changed: 0,
+            last_load: None,
+            flags: None,
+            bounded: None,
+            path: Path::default(),
+        }
+    }
+
+    /// Makes it the state at a function's first instruction.
+    pub fn enter_function(&mut self, program: Program<'_>) {
+        self.reset(program.kept_by_calls(), true);
+        let address = Base::RETURN_ADDRESS.value();
+        match program.facts.lr {
+            Some(lr) => self.set(lr, address),
+            None => self.store(program, program.first_sp(), address, program.facts.word),
+        }
+    }
+
+    /// Makes it know nothing but that these registers are untouched.
+    pub fn reset(&mut self, untouched: u64, from_start: bool) {
+        self.restore(
+            untouched,
+            0,
+            Path {
+                from_start,
+                ..Path::default()
+            },
+        );
+        self.set_slots([].into_iter(), None);
+    }
+
+    /// Begins a block. The values of the `listed` registers are still to be filled in.
+    #[inline]
+    pub(super) fn restore(&mut self, untouched: u64, listed: u64, path: Path) {
+        (self.untouched, self.listed, self.path) = (untouched, listed, path);
+        (self.changed, self.flags, self.bounded) = (0, None, None);
+    }
+
+    pub(super) fn set_slots(&mut self, slots: impl Iterator<Item = Slot>, stored: Option<u32>) {
+        (self.slot_count, self.stored_slots) = (0, stored);
+        for (place, slot) in self.slots.iter_mut().zip(slots) {
+            (*place, self.slot_count) = (slot, self.slot_count + 1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(&self, register: Reg) -> Value {
+        let bit = 1 << (register % 64);
+        match self.values.get(usize::from(register)) {
+            Some(&value) if self.listed & bit != 0 => value,
+            _ if self.untouched & bit != 0 => Base::first(register).value(),
+            _ => Value::Unknown,
+        }
+    }
+
+    #[inline(always)]
+    pub fn set(&mut self, register: Reg, value: Value) {
+        let bit = 1 << (register % 64);
+        self.clobber(bit);
+        match (value, self.values.get_mut(usize::from(register))) {
+            (Value::Unknown, _) | (_, None) => {}
+            (Value::Symbol(symbol), _) if symbol == Base::first(register).plus(0) => {
+                self.untouched |= bit
+            }
+            (_, Some(place)) => (*place, self.listed) = (value, self.listed | bit),
+        }
+    }
+
+    #[inline(always)]
+    pub fn clobber(&mut self, mask: u64) {
+        (self.untouched, self.listed) = (self.untouched & !mask, self.listed & !mask);
+        self.changed |= mask;
+        // A temporary is reused at once, and the comparison has what it needs of one.
+        (self.flags).take_if(|it| (1 << it.left | 1 << it.right) & mask & u64::from(u32::MAX) != 0);
+        self.bounded
+            .take_if(|((base, _), _)| mask >> *base & 1 != 0);
+    }
+
+    #[inline]
+    pub fn sp(&self, program: Program<'_>) -> Option<Symbol> {
+        self.get(program.facts.sp).symbol()
+    }
+
+    #[inline]
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots[..usize::from(self.slot_count)]
+    }
+
+    pub fn has_slot_with(&self, value: Value) -> bool {
+        self.slots().iter().any(|slot| slot.value == value)
+    }
+
+    /// Whether the path's mark may no longer be what the state gives.
+    #[inline(always)]
+    pub fn is_stale(&self) -> bool {
+        self.path.watched == 0 || self.changed & (u64::from(self.path.watched) | SLOTS) != 0
+    }
+
+    pub fn set_mark(&mut self, mark: Mark, watched: u32) {
+        (self.path.mark, self.path.watched, self.changed) = (mark, watched, 0);
+    }
+
+    /// Whether the link register or a callee-saved one has been stored on the stack.
+    pub fn has_saved(&self, program: Program<'_>) -> bool {
+        let mut values = self.slots().iter().filter_map(|slot| slot.value.symbol());
+        values.any(|Symbol { base, .. }| match base {
+            Base::RETURN_ADDRESS => program.facts.lr.is_some(),
+            _ => base
+                .register()
+                .is_some_and(|register| register != program.facts.sp),
+        })
+    }
+
+    /// Whether every register that a call preserves is as it was at first.
+    pub fn is_untouched(&self, program: Program<'_>) -> bool {
+        u64::from(program.isa.preserved) & !self.untouched == 0
+            && self.sp(program) == Some(program.first_sp())
+    }
+
+    /// The lowest register that holds a value.
+    pub fn holder_of(&self, value: Value) -> Option<Reg> {
+        registers_in((self.listed | self.untouched) & u64::from(u32::MAX))
+            .find(|&it| self.get(it) == value)
+    }
+
+    /// Runs the operations of the instruction at `address`.
+    #[inline(always)]
+    pub fn run(&mut self, program: Program<'_>, ops: &[Op], address: u64) {
+        self.last_load = None;
+        for op in ops {
+            self.apply(program, op, address);
+        }
+        if self.changed >> program.facts.sp & 1 != 0 && self.sp(program).is_none() {
+            self.set(program.facts.sp, Base::computed_at(address).value());
+        }
+    }
+
+    #[inline(always)]
+    fn apply(&mut self, program: Program<'_>, op: &Op, address: u64) {
+        let known = self.listed | self.untouched;
+        let is_unknown = |register: Reg| known >> (register % 64) & 1 == 0;
+        let (to, value) = match *op {
+            // Most instructions compute with values of which nothing is known.
+            Op::Move { to, from, .. }
+            | Op::Extend { to, from, .. }
+            | Op::ShiftLeft { to, from, .. }
+                if is_unknown(from) =>
+            {
+                return self.clobber(1 << to);
+            }
+            Op::Move { to, from, offset } => (to, self.get(from).plus(offset.into())),
+            Op::Constant { to, value } => (to, Value::Constant(value)),
+            Op::Address { to, address } => (to, Value::Address(address)),
+            Op::Add { to, left, right } => (to, self.get(left).add(self.get(right))),
+            Op::Subtract { to, left, right } => (to, self.get(left).subtract(self.get(right))),
+            Op::ShiftLeft { to, from, by } => (to, self.get(from).shift_left(by)),
+            Op::Extend { to, from, size, .. } if size >= program.facts.word => (to, self.get(from)),
+            Op::Extend {
+                to,
+                from,
+                size,
+                signed,
+            } => (to, self.get(from).extend(size, signed)),
+            Op::And { to, from, mask } => match self.get(from) {
+                Value::Constant(value) => (to, Value::Constant(value & mask)),
+                Value::Symbol(_) if mask < 0 => (to, Base::computed_at(address).value()),
+                // Masks that only cut a value to a byte or more say nothing of a table's size.
+                _ if (1..0xff).contains(&mask) && (mask + 1).count_ones() == 1 => (
+                    to,
+                    Value::Index {
+                        count: mask as u16 + 1,
+                    },
+                ),
+                _ => (to, Value::Unknown),
+            },
+            Op::Load {
+                to,
+                base,
+                offset,
+                size,
+                signed,
+            } => {
+                self.last_load = (base < 32).then_some((base, offset));
+                if is_unknown(base) && self.bounded.is_none() {
+                    return self.clobber(1 << to);
+                }
+                (to, self.load(program, (base, offset), size, signed))
+            }
+            Op::Store {
+                from,
+                base,
+                offset,
+                size,
+            } => {
+                if let Value::Symbol(address) = self.get(base).plus(offset.into()) {
+                    self.store(
+                        program,
+                        address,
+                        from.map_or(Value::Unknown, |from| self.get(from)),
+                        size,
+                    );
+                }
+                return;
+            }
+            Op::Clobber(mask) => return self.clobber(mask),
+            Op::Compare { left, right } => {
+                let constant = match self.get(right) {
+                    Value::Constant(value) => Some(value),
+                    _ => None,
+                };
+                let place = self.last_load.filter(|_| left >= 32);
+                self.flags = Some(Comparison {
+                    left,
+                    right,
+                    place,
+                    constant,
+                });
+                return;
+            }
+            Op::ClobberFlags => return self.flags = None,
+        };
+        self.set(to, value);
+    }
+
+    pub fn load(
+        &self,
+        program: Program<'_>,
+        place: MemoryOperand,
+        size: u8,
+        signed: bool,
+    ) -> Value {
+        if let Some((_, index)) = self.bounded.filter(|&(bounded, _)| bounded == place) {
+            return index;
+        }
+        let whole = size == program.facts.word;
+        match self.get(place.0).plus(place.1.into()) {
+            Value::Symbol(address) if whole => self.contents(address),
+            Value::Address(address) if whole => Value::Contents(address),
+            Value::InTable { table, count } => Value::Entry(TableEntry {
+                table,
+                count,
+                format: EntryFormat::new(size, signed),
+                shift: 0,
+                plus: 0,
+            }),
+            _ => Value::Unknown,
+        }
+    }
+
+    /// The word at an address on the stack.
+    #[inline]
+    pub fn contents(&self, address: Symbol) -> Value {
+        match self.slots().iter().find(|slot| slot.address == address) {
+            Some(slot) => slot.value,
+            None if self.path.from_start => Value::Unknown,
+            None => address.first_contents().map_or(Value::Unknown, Base::value),
+        }
+    }
+
+    pub fn store(&mut self, program: Program<'_>, address: Symbol, value: Value, size: u8) {
+        let word = program.facts.word;
+        self.bounded = None;
+        // What a caller's register points to is no part of this frame.
+        if self.path.from_start
+            && address.base != program.first_sp().base
+            && !address.base.is_opaque()
+        {
+            return;
+        }
+        let overlap = 1 - i32::from(word)..i32::from(size);
+        self.path.has_stored = true;
+        self.retain(|slot| {
+            !slot
+                .address
+                .above(address)
+                .is_some_and(|distance| overlap.contains(&distance))
+        });
+        // Only 32-bit code is so short of registers that it spills the addresses of its tables.
+        let is_kept = matches!(value, Value::Symbol(_))
+            || matches!(value, Value::Address(_))
+                && (word == 4
+                    || !self.path.from_start
+                    || self.sp(program).and_then(|sp| address.above(sp)) == Some(-8));
+        if size != word || !is_kept {
+            return;
+        }
+        if self.slots().len() == MAX_SLOTS {
+            // A saved register matters more than a spilled one, and one that was popped is done with.
+            let sp = self.sp(program);
+            let saved = |value: Value| {
+                value.symbol().is_some_and(|symbol| {
+                    let register = symbol.base.register().filter(|_| symbol.offset == 0);
+                    symbol.base == Base::RETURN_ADDRESS
+                        || register.is_some_and(|r| {
+                            program.kept_by_calls() >> r & 1 != 0 || Some(r) == program.facts.lr
+                        })
+                })
+            };
+            self.retain(|slot| saved(slot.value) && !slot.is_below(sp));
+        }
+        if let Some(free) = self.slots.get_mut(usize::from(self.slot_count)) {
+            *free = Slot { address, value };
+            (self.slot_count, self.stored_slots) = (self.slot_count + 1, None);
+            self.changed |= SLOTS;
+        }
+    }
+
+    #[inline]
+    fn retain(&mut self, keep: impl Fn(&Slot) -> bool) {
+        while let Some(index) = self.slots().iter().position(|slot| !keep(slot)) {
+            self.slots
+                .copy_within(index + 1..self.slot_count.into(), index);
+            (self.slot_count, self.stored_slots) = (self.slot_count - 1, None);
+            self.changed |= SLOTS;
+        }
+    }
+
+    /// Forgets what a callee may change: what lies below sp, and all registers but those that it `keeps`.
+    pub fn enter_call(&mut self, program: Program<'_>, keeps: u64) {
+        self.clobber(!(keeps | SLOTS));
+        (self.flags, self.bounded) = (None, None);
+        let sp = self.sp(program);
+        self.retain(|slot| !slot.is_below(sp));
+    }
+
+    /// What a register must hold, on a path where this condition does.
+    #[inline]
+    pub fn implied(&self, program: Program<'_>, condition: Condition) -> Option<(Reg, Value)> {
+        let (
+            Comparison {
+                left,
+                right,
+                constant,
+                ..
+            },
+            sp,
+        ) = (self.flags?, program.facts.sp);
+        // A loop that probes the stack page by page ends when sp meets a register.
+        if condition == Condition::Equal && constant.is_none() && (left == sp || right == sp) {
+            let other = if left == sp { right } else { left };
+            return Some((
+                sp,
+                Value::Symbol(self.get(other).symbol().filter(|_| other < 32)?),
+            ));
+        }
+        // A register of the caller's is worth more than the size of a switch. OpenSSL's inner AES-GCM loop compares
+        // the frame pointer, as it is handed its count of rounds in rbp.
+        let precious = if self.path.from_start {
+            self.untouched
+        } else {
+            self.untouched & 1 << program.facts.fp
+        };
+        let index = self.index_if(condition)?;
+        (left < 32 && (precious | 1 << sp) >> left & 1 == 0).then_some((left, index))
+    }
+
+    #[inline]
+    fn index_if(&self, condition: Condition) -> Option<Value> {
+        match (condition, self.flags?.constant?) {
+            (Condition::Below, limit) => Value::index_below(limit),
+            (Condition::BelowOrEqual, limit) => Value::index_below(limit.saturating_add(1)),
+            _ => None,
+        }
+    }
+
+    /// Learns from a condition that holds on the path taken.
+    #[inline]
+    pub fn assume(&mut self, program: Program<'_>, condition: Condition) {
+        let Some(flags) = self.flags else {
+            return self.bounded = None;
+        };
+        if let Some((register, value)) = self.implied(program, condition) {
+            self.set(register, value);
+        }
+        self.flags = Some(flags);
+        self.bounded = flags.place.zip(self.index_if(condition));
+    }
+}
+
+impl Slot {
+    /// Whether it has been popped, or lies in the red zone.
+    #[inline]
+    pub fn is_below(&self, sp: Option<Symbol>) -> bool {
+        sp.and_then(|sp| self.address.above(sp))
+            .is_some_and(|height| height < 0)
+    }
+}

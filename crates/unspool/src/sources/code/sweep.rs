@@ -1,0 +1,138 @@
+//! The analysis as a table uses it: by rising address, and in time that is linear in the size of the code.
+//!
+//! A walk asks of one address, and where no symbol helps it searches backwards for a start. A sweep comes to each start
+//! before the rest of its function, and keeps the rows that it finds there.
+
+use super::analysis::{Answer, Query};
+use super::function::MAX_STEPS;
+use super::ir::Position;
+use super::linear::shape;
+use super::pass::{Frame, Goal, Pass, Start};
+use super::rows::Mark;
+
+/// The instructions that failed searches may run for each byte of code, and how many they may be ahead of that. Among
+/// OpenSSL's assembly lie hundreds of KiB of data, and a search that fails is the slowest.
+const STEPS_PER_BYTE: u64 = 2;
+const MAX_DEBT: u64 = 50_000;
+/// Those of one search.
+const BUDGET: u32 = 20_000;
+
+#[derive(Default)]
+pub(super) struct Sweep {
+    /// The highest address that has been asked about.
+    address: u64,
+    debt: u64,
+}
+
+impl Sweep {
+    pub fn is_tired(&self) -> bool {
+        self.debt > MAX_DEBT
+    }
+
+    pub fn answer(&mut self, query: &mut Query<'_>) -> Option<Answer> {
+        let passed = query.address.saturating_sub(self.address);
+        self.debt = self
+            .debt
+            .saturating_sub(passed.saturating_mul(STEPS_PER_BYTE));
+        self.address += passed;
+        if let Some(answer) = query.by_place() {
+            return answer;
+        }
+        let mut answer = query.by_known_start();
+        if answer.is_none() && !query.is_final {
+            query.budget = BUDGET;
+            answer = by_trusted_function(query).or_else(|| self.by_search(query));
+            // A search that gives rows for the code ahead has paid for itself.
+            let gained = query.row.as_ref().map_or(0, |(function, _)| {
+                query.arena.rows.functions[*function].cost
+            });
+            self.debt +=
+                u64::from((BUDGET - query.budget).saturating_sub(gained.saturating_mul(4)));
+        }
+        // The code at the entry point and that of a JIT compiler are told from the rest address by address.
+        let entry = query.program.image.entry_point().unwrap_or(u64::MAX);
+        let is_special = query.entry_nearby().is_some() || query.program.image.is_generated();
+        query
+            .row
+            .take_if(|(_, range)| is_special || range.contains(&entry));
+        answer
+    }
+
+    fn by_search(&self, query: &mut Query<'_>) -> Option<Answer> {
+        let (program, origin) = (
+            query.program,
+            Position {
+                address: query.running.address,
+                mode: query.state(),
+            },
+        );
+        if query.is_final
+            || self.debt > 2 * MAX_DEBT && !shape(program.image, origin.address).saves_link
+        {
+            return None;
+        }
+        // Mostly the next function begins here. A return with the stack in balance proves that.
+        if program.image.function(origin.address).is_none()
+            && query.address == origin.address
+            && query.running == origin
+        {
+            let index = query
+                .arena
+                .function(program, origin, Start::Guess, &mut query.budget);
+            let function = &mut query.arena.rows.functions[index];
+            if function.seen.balanced_and_aligned
+                && !(function.seen.contradicted || function.seen.met_data)
+            {
+                function.is_trusted = true;
+                return query.by_row(index);
+            }
+        }
+        (!self.is_tired()).then_some(())?;
+        let answer = query.by_search()?;
+        if let (Answer::Frame(frame), None, false) = (
+            &answer,
+            &query.row,
+            query.is_final || query.address != origin.address,
+        ) {
+            go_on_from(query, frame);
+        }
+        Some(answer)
+    }
+}
+
+fn by_trusted_function(query: &mut Query<'_>) -> Option<Answer> {
+    let (rows, image, address) = (&query.arena.rows, query.program.image.id(), query.address);
+    let has_row = |&index: &usize| {
+        let function = &rows.functions[index];
+        function.is_trusted
+            && function.image == image
+            && matches!(
+                rows.at(index, address).0,
+                Mark::Frame(_) | Mark::Cloned { .. }
+            )
+    };
+    let index = (0..rows.functions.len()).rev().find(has_row)?;
+    query.by_row(index)
+}
+
+/// From the rule at one instruction, a pass gives those of all that it leads to.
+fn go_on_from(query: &mut Query<'_>, frame: &Frame) {
+    let (program, origin, arena) = (query.program, query.running, &mut *query.arena);
+    let index = arena.rows.begin(program.image.id(), origin, Start::Inside);
+    arena.seed.believe(program, frame);
+    let mut pass = Pass::new(
+        program,
+        arena,
+        program.bounds(origin.address).unwrap_or(0..0),
+        MAX_STEPS,
+    );
+    let seen = pass.run(origin, Goal::Rows(Start::Inside));
+    let cost = MAX_STEPS - pass.steps;
+    query.budget = query.budget.saturating_sub(cost);
+    if !(seen.contradicted || seen.met_data) {
+        pass.keep();
+        let function = &mut arena.rows.functions[index];
+        (function.is_trusted, function.cost) = (true, cost);
+        query.row = Some((index, origin.address..origin.address));
+    }
+}

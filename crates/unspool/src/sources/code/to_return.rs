@@ -1,0 +1,91 @@
+//! The search from an instruction to a return, for code whose start is not known. The way in which the frame is taken
+//! down shows what it was.
+
+use super::Program;
+use super::ir::Position;
+use super::pass::{Arena, Frame, Goal, Pass, State, Symbol, Value};
+use crate::rule::{Cfa, Recover};
+
+/// The most instructions run in one search, so that it leaves budget for others.
+const MAX_STEPS: u32 = 100_000;
+
+impl Arena {
+    /// The frame at an instruction that the returns agree on, and whether that rests on nothing but them. Without
+    /// `past_calls`, no path goes on after a call.
+    #[inline(never)]
+    pub fn by_returning(
+        &mut self,
+        program: Program<'_>,
+        at: Position,
+        past_calls: bool,
+        budget: &mut u32,
+    ) -> Option<(Frame, bool)> {
+        let steps = MAX_STEPS.min(*budget);
+        let mut pass = Pass::new(program, self, 0..0, steps);
+        let seen = pass.run(at, Goal::Return { past_calls });
+        *budget -= steps - pass.steps;
+        let frame = pass.returned?.1.filter(|_| !seen.contradicted)?;
+        Some((frame, !seen.is_unsure))
+    }
+}
+
+/// The rule at the instruction where a search began, from the state in which it returns
+/// to `target`, with sp at `cfa`.
+pub(super) fn frame(
+    program: Program<'_>,
+    state: &State,
+    target: Value,
+    mut cfa: Symbol,
+) -> Option<Frame> {
+    let target = target.symbol()?;
+    if program.facts.call_pushes() {
+        match target.loaded_from() {
+            // The call put it just below the CFA, wherever the code has moved it since.
+            Some(slot) => {
+                cfa = slot
+                    .base
+                    .plus(slot.offset.checked_add(program.facts.word.into())?)
+            }
+            // It has been popped already. If not, this is a jump that only looks like a return.
+            None if cfa.above(program.first_sp())? <= 0 => {}
+            None => return None,
+        }
+    }
+    let cfa_rule = match cfa.base.source() {
+        None => Cfa::Register {
+            register: cfa.base.register()?,
+            offset: cfa.offset,
+        },
+        Some(slot) => Cfa::Deref {
+            register: slot.base.register()?,
+            offset: slot.offset,
+            add: cfa.offset,
+        },
+    };
+    let locate = |value: Symbol| match value.loaded_from() {
+        // Nothing lay below sp. The path has stored something unknown there itself.
+        Some(slot)
+            if slot
+                .above(program.first_sp())
+                .is_some_and(|height| height < 0) =>
+        {
+            None
+        }
+        None => Some(Recover::Register {
+            register: value.base.register()?,
+            offset: value.offset,
+        }),
+        Some(slot) => match slot.above(cfa) {
+            Some(offset) => Some(Recover::AtCfa(offset)),
+            None => Some(Recover::AtRegister {
+                register: slot.base.register()?,
+                offset: slot.offset,
+            }),
+        },
+    };
+    let return_address = locate(target).filter(|_| target.offset == 0)?;
+    Some(Frame::new(program, cfa_rule, return_address, |register| {
+        let value = state.get(register).symbol();
+        value.and_then(locate).unwrap_or(Recover::Undefined)
+    }))
+}
