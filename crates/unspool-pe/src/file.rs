@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use memmap2::Mmap;
 use unspool::internal::{Segment, translate};
-use unspool::{Arch, Bytes, Function, Module, ModuleHandle, Part};
+use unspool::{Arch, Bytes, Function, Module, ModuleBuilder, ModuleHandle, Part};
 
 use crate::headers::{Headers, Layout, Section, invalid};
 use crate::symbols::{self, Symbol};
@@ -110,6 +110,15 @@ impl PeFile {
 
     /// What every walk through the file needs: [`Part::Main`]. No section is copied.
     pub fn module(&self) -> Module {
+        let mut module = self.without_names();
+        // The functions in which threads begin have ordinary unwind data, so no walk would ask.
+        if symbols::exports_a_root(&self.0.headers) {
+            module = module.functions(self.functions());
+        }
+        module.build()
+    }
+
+    fn without_names(&self) -> ModuleBuilder {
         let headers = &self.0.headers;
         let mut module = Module::builder(headers.arch).calling_convention(headers.convention);
         for section in &headers.sections {
@@ -132,11 +141,7 @@ impl PeFile {
         if let Some(section) = eh_frame.or(self.section_named(".eh_fram")) {
             module = module.eh_frame(self.address_of(section), section.bytes.clone());
         }
-        // The functions in which threads begin have ordinary unwind data, so no walk would ask.
-        if symbols::exports_a_root(headers) {
-            module = module.functions(self.functions());
-        }
-        module.build()
+        module
     }
 
     /// What is slow to load: [`Part::Debug`], with the functions and mingw's `.debug_frame`.
@@ -159,7 +164,7 @@ impl PeFile {
     /// The named functions by rising address, from the exports, the COFF symbol table and .NET's
     /// metadata. No PDB file is read.
     pub fn symbols(&self) -> &[Symbol] {
-        let read = || symbols::read(&self.0.data, &self.0.headers);
+        let read = || symbols::read(&self.0.data, &self.0.headers, &self.without_names().build());
         self.0.symbols.get_or_init(read)
     }
 

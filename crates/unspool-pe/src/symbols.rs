@@ -3,6 +3,7 @@
 //!
 //! None of these gives a size. A name reaches to the next one, or to where `.pdata` has a
 //! function begin or end, so that a library's private functions do not take the name of the export before them.
+//! 32-bit code and leaves are not in `.pdata`, so such an export ends where its code does.
 
 use std::fmt;
 use std::ops::Range;
@@ -10,7 +11,8 @@ use std::ops::Range;
 use object::pe::{self, ImageSymbol};
 use object::read::coff::{Symbol as _, SymbolTable};
 use object::read::pe::ExportTable;
-use unspool::{Arch, Bytes, Function, Role};
+use unspool::internal::function_end;
+use unspool::{Arch, Bytes, Function, Module, Role};
 
 use crate::headers::{Headers, until_nul};
 
@@ -77,14 +79,18 @@ pub(crate) fn exports_a_root(headers: &Headers) -> bool {
 }
 
 /// By rising address, with one name for each: an export's, or else a function's before a label's.
-pub(crate) fn read(data: &Bytes, headers: &Headers) -> Vec<Symbol> {
+pub(crate) fn read(data: &Bytes, headers: &Headers, module: &Module) -> Vec<Symbol> {
     let mut names = exports(headers).unwrap_or_default();
+    let export_count = names.len();
     names.extend(coff_symbols(data, headers).into_iter().flatten());
     names.extend(crate::dotnet::methods(headers).into_iter().flatten());
+    let has_private_names = names.len() > export_count;
     names.sort_by_key(|(rva, _)| *rva);
     names.dedup_by_key(|(rva, _)| *rva);
 
-    let mut bounds = function_bounds(headers);
+    let mut described = described_functions(headers);
+    described.sort_unstable_by_key(|function| function.start);
+    let mut bounds = Vec::from_iter(described.iter().flat_map(|it| [it.start, it.end]));
     bounds.extend(names.iter().map(|(rva, _)| rva));
     bounds.sort_unstable();
     let symbols = names.into_iter().filter_map(|(rva, text)| {
@@ -94,7 +100,10 @@ pub(crate) fn read(data: &Bytes, headers: &Headers) -> Vec<Symbol> {
             .rvas()
             .end
             .min(next.map_or(u64::MAX, |&next| next.into()));
-        let range = headers.image_base + u64::from(rva)..headers.image_base + end;
+        let mut range = headers.image_base + u64::from(rva)..headers.image_base + end;
+        if !has_private_names && described.binary_search_by_key(&rva, |it| it.start).is_err() {
+            range.end = function_end(module, range.start, range.end);
+        }
         Some(Symbol { range, text })
     });
     symbols.collect()
@@ -147,7 +156,7 @@ fn coff_symbols(data: &Bytes, headers: &Headers) -> Option<Vec<(u32, Bytes)>> {
 
 /// Where `.pdata` says that functions begin and end. MSVC gives one function several entries in a
 /// row, and marks the later ones as its fragments.
-fn function_bounds(headers: &Headers) -> Vec<u32> {
+fn described_functions(headers: &Headers) -> Vec<Range<u32>> {
     let table = headers.function_table();
     let size = if headers.arch == Arch::X86_64 { 12 } else { 8 };
     let mut functions: Vec<Range<u32>> = Vec::new();
@@ -169,10 +178,7 @@ fn function_bounds(headers: &Headers) -> Vec<u32> {
             None => functions.push(start..end),
         }
     }
-    let bounds = functions
-        .into_iter()
-        .flat_map(|range| [range.start, range.end]);
-    bounds.collect()
+    functions
 }
 
 fn xdata(headers: &Headers, rva: u32) -> &[u8] {

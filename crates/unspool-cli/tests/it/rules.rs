@@ -148,6 +148,78 @@ fn true_cfi_passes_the_check() {
 }
 
 #[test]
+fn paths_that_never_run_in_the_function_are_no_false_alarm() {
+    let saved = "push %rbp; .cfi_adjust_cfa_offset 8; .cfi_offset rbp, -16";
+    let restored = "pop %rbp; .cfi_adjust_cfa_offset -8; ret";
+    let folder = library(&[
+        (
+            "unrolled_store",
+            &format!(
+                "cfi; {saved}; mov %rsi, %rbp; jz 1f; mov %rbp, (%rsp); 1: call *%rdx; {restored}"
+            ),
+        ),
+        (
+            "inline_clone",
+            &format!(
+                "cfi; {saved}; mov $56, %eax; syscall; test %eax, %eax; jnz 1f
+                pop %rdx; pop %rdi; call *%rdx; mov $60, %eax; syscall
+                1: call *%rbx; nop; {restored}"
+            ),
+        ),
+    ]);
+    folder.ok("unspool rules --check a.so --function unrolled_store");
+    let rows = folder.ok("unspool rules a.so --function inline_clone");
+    let parent = [
+        "cfi    cfa=rsp+16 ra=[cfa-8] rbp=[cfa-16]",
+        "cfi    cfa=rsp+8 ra=[cfa-8]",
+    ];
+    assert!(lines(&rows).ends_with(&parent), "{rows}");
+}
+
+#[test]
+fn data_among_code_is_not_checked() {
+    // The constants would be `push %rbx; push %rbx; ret`.
+    let function =
+        |exit| format!("cfi; {PUSH}; lea 1f(%rip), %rax; {exit}; 1: .byte 0x53, 0x53, 0xc3");
+    let folder = library(&[
+        ("jumps", &function("jmp *%rdi")),
+        ("calls", &function("call *%rdi")),
+    ]);
+    folder.ok("unspool rules --check a.so");
+}
+
+#[test]
+fn a_check_of_nothing_does_not_pass() {
+    let folder = library(&[("bare", "push %rbx; pop %rbx; ret")]);
+    let said = folder.fails("unspool rules --check a.so");
+    assert!(said.contains("a.so: nothing was checked"), "{said}");
+}
+
+#[test]
+fn false_rows_are_replaced_unless_the_cfi_alone_is_asked_for() {
+    let folder = library(&[
+        ("no_rows", "cfi; push %rbx; pop %rbx; ret"),
+        ("bare", "ret"),
+    ]);
+    let rows = |words| folder.ok(&format!("unspool rules a.so {words}"));
+    let entry = "cfi    cfa=rsp+8 ra=[cfa-8]";
+    assert_eq!(
+        lines(&rows("--function no_rows")),
+        [entry, "code   cfa=rsp+16 ra=[cfa-8]", entry]
+    );
+    assert_eq!(lines(&rows("--cfi-only")), [entry]);
+    assert_eq!(rows("--cfi-only --function bare"), "");
+}
+
+#[test]
+fn a_signal_trampoline_has_a_row_that_reads_the_context() {
+    let folder = library(&[("restore", "mov $15, %rax; syscall")]);
+    let rows = folder.ok("unspool rules a.so --function restore");
+    let wanted = "signal cfa=[rsp+160]+0 ra=[rsp+168] rbp=[rsp+120]";
+    assert_eq!(lines(&rows), [wanted]);
+}
+
+#[test]
 fn a_file_with_no_linked_code_says_so() {
     let folder = library(&[("f", "ret")]);
     assert!(
@@ -222,5 +294,26 @@ fn a_macho_file_has_rows_and_is_checked_at_its_calls() {
         ran.code == Some(1) && ran.out.contains("needs_dwarf"),
         "{}",
         ran.out
+    );
+}
+
+#[test]
+#[ignore = "needs clang and lld"]
+fn a_private_function_of_a_32_bit_dll_is_no_part_of_the_export_before_it() {
+    let folder = Folder::new();
+    let text = ".intel_syntax noprefix
+        .globl _entry; _entry: call private; ret
+        .p2align 4, 0xcc
+        private: push esi; push 1; call dword ptr [hook]; add esp, 4; pop esi; ret
+        .data; hook: .long 0\n";
+    std::fs::write(folder.path("a.s"), text).unwrap();
+    folder.ok("clang --target=i686-pc-windows-msvc -c a.s
+        lld-link /dll /noentry /nodefaultlib /safeseh:no /export:entry a.o /out:a.dll");
+    let export = folder.ok("unspool rules a.dll --function entry");
+    assert_eq!(lines(&export), ["code   cfa=esp+4 ra=[cfa-4]"]);
+    let all = folder.ok("unspool rules a.dll");
+    assert!(
+        all.contains("cfa=esp+12") && !all.contains("no_unwind_info"),
+        "{all}"
     );
 }
