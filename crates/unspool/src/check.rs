@@ -6,13 +6,16 @@ use core::fmt;
 use crate::module::Site;
 use crate::quirks;
 use crate::rule::{EnteredBy, ShortRule};
+use crate::sources::Scratch;
 use crate::sources::code::ir::{Flow, Instruction, Position};
-use crate::sources::code::reach::{self, Reach, Route};
-use crate::sources::code::{Program, Scratch};
+use crate::sources::code::{Program, Reach, Route, Worklist, reach};
+use crate::support::storage::Storage;
 use crate::{AddressSpace, CodeAddress, Frame, Method, Options, Part, Role};
 
-/// The most call targets remembered. Past it, the checker starts afresh.
-const MAX_TARGETS: usize = 1 << 16;
+/// The most searches remembered. Past it, the checker starts afresh.
+const MAX_SEARCHES: usize = 1 << 16;
+/// The most jump targets in one search.
+const MAX_JUMPS: usize = 8 << 10;
 
 crate::support::named_enum! {
     /// What the code says of the step from a caller to its callee.
@@ -98,10 +101,12 @@ impl Call {
 /// ```
 pub struct CallChecker {
     scratch: Scratch,
-    tables: crate::sources::Scratch,
-    /// By module, whether it had its debug part, and call target.
-    targets: BTreeMap<(u64, bool, Position), Reach>,
+    worklist: Worklist,
+    searches: BTreeMap<Search, Reach>,
 }
+
+/// A module, whether it had its debug part, a call's target, and the start of the callee if that is in the module.
+type Search = (u64, bool, Position, Option<u64>);
 
 /// The code that a frame is in.
 struct FrameCode<'a> {
@@ -153,7 +158,7 @@ impl<'a> FrameCode<'a> {
             .find_map(|mode| program.call_before(Position { address, mode }, instruction))
     }
 
-    fn is_signal_trampoline(&self, tables: &mut crate::sources::Scratch) -> bool {
+    fn is_signal_trampoline(&self, tables: &mut Scratch) -> bool {
         let image = self.program.image;
         let rule = image
             .row::<ShortRule>(tables, self.address)
@@ -167,9 +172,9 @@ impl CallChecker {
     /// A checker that knows nothing yet. Keep it, as it remembers where each call leads.
     pub fn new() -> Self {
         Self {
-            scratch: Scratch::new(),
-            tables: crate::sources::Scratch::new(&Options::new().code_analysis(false)),
-            targets: BTreeMap::new(),
+            scratch: Scratch::new(&Options::new()),
+            worklist: Worklist::new(&mut Storage::Heap, MAX_JUMPS),
+            searches: BTreeMap::new(),
         }
     }
 
@@ -206,7 +211,7 @@ impl CallChecker {
                 to.as_ref(),
                 space.lookup(callee.lookup_address()).is_some(),
             ),
-            None if from.is_signal_trampoline(&mut self.tables) => {
+            None if from.is_signal_trampoline(&mut self.scratch) => {
                 Call::without_site(Verdict::Signal)
             }
             // A fiber's first frame is made by hand.
@@ -251,21 +256,28 @@ impl CallChecker {
             call.verdict = Verdict::Direct;
             return call;
         }
-        if self.targets.len() >= MAX_TARGETS {
-            self.targets.clear();
+        if self.searches.len() >= MAX_SEARCHES {
+            self.searches.clear();
         }
-        let key = (from.module, from.has_debug, target);
-        let reach = self
-            .targets
-            .entry(key)
-            .or_insert_with(|| Reach::from(from.program, &mut self.scratch, target));
-        let found = inside.and_then(|address| reach.find(address));
-        call.left = found == Some(Route::TailCall);
-        call.verdict = match found {
+        let (program, scratch) = (from.program, &mut self.scratch);
+        let is_stub = reach::stub_end(program, target).is_some();
+        // A table has one entry for all stubs, so they are told apart by their addresses.
+        let callee = inside.map(|address| {
+            let extent = program.image.extent(address);
+            extent
+                .filter(|it| !is_stub && !program.image.has_stubs(it))
+                .map_or(address, |it| it.start)
+        });
+        let reach = *self
+            .searches
+            .entry((from.module, from.has_debug, target, callee))
+            .or_insert_with(|| reach::reach(program, scratch, &mut self.worklist, target, callee));
+        call.left = reach.found == Some(Route::TailCall);
+        call.verdict = match reach.found {
             Some(Route::Call) => Verdict::Direct,
-            _ if reach.is_stub => Verdict::Plt,
+            _ if is_stub => Verdict::Plt,
             Some(_) => Verdict::Tail,
-            None if reach.is_retpoline => Verdict::Indirect,
+            None if reach::is_retpoline(program, target) => Verdict::Indirect,
             None if reach.imports && inside.is_none() && to.is_some() => {
                 call.left = true;
                 Verdict::Tail
@@ -273,7 +285,8 @@ impl CallChecker {
             None if reach.imports || reach.open => Verdict::Unknown,
             // Only a table or an exception leads to some cold parts.
             None if inside.is_some_and(|address| {
-                reach.has_switch && reach::is_fragment(from.program, &mut self.scratch, address)
+                reach::is_cold_part(scratch, program.image, address)
+                    || reach.has_switch && reach::may_be_cold_part(program, scratch, address)
             }) =>
             {
                 Verdict::Unknown

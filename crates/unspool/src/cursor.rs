@@ -3,9 +3,13 @@
 use core::fmt;
 
 use crate::arch::register::is_preserved;
-use crate::module::Wanted;
+use crate::arch::register::x86_64::{RDI, RSI};
+use crate::module::{Place, Wanted};
 use crate::walk::{Stop, Walk};
-use crate::{AddressSpace, End, Frame, Memory, Method, ModuleHandle, Part, Registers, Unwinder};
+use crate::{
+    AddressSpace, Arch, CallingConvention, End, Frame, Memory, Method, ModuleHandle, Part,
+    Registers, Unwinder,
+};
 
 /// The highest DWARF number of a register that a walk tracks.
 const LAST_REGISTER: u16 = crate::arch::register::aarch64::VG;
@@ -44,6 +48,8 @@ pub struct Cursor<'a> {
     frames: &'a mut [Frame],
     count: usize,
     registers: Registers,
+    /// Every frame since the last one that had all its registers was in code of Windows' convention.
+    is_windows: bool,
     /// Why the last step failed, if it did.
     stop: Option<Stop<'a>>,
 }
@@ -84,6 +90,7 @@ impl<'a> Cursor<'a> {
             walk,
             frames,
             count: 1,
+            is_windows: true,
             stop: None,
         }
     }
@@ -103,15 +110,20 @@ impl<'a> Cursor<'a> {
     /// Moves to the caller, or stays and says why it cannot. If something is
     /// [`wanted`](Self::wanted), fill that and step again.
     pub fn step(&mut self) -> Result<Frame, End> {
+        let callee = self.frame().code_address();
         if self.stop.is_none_or(|stop| stop.wanted.is_some()) {
             self.stop = self.walk.push(self.frames, &mut self.count).err();
         }
         if let Some(stop) = self.stop {
             return Err(stop.end);
         }
+        let place = self.walk.space.place(self.registers.arch(), callee).ok();
+        let convention = place.and_then(Place::site).map(|site| site.main.convention);
+        self.is_windows =
+            self.walk.exact || self.is_windows && convention == Some(CallingConvention::Windows);
         self.registers = match self.walk.exact {
             true => self.walk.registers.clone(),
-            false => preserved(&self.walk.registers),
+            false => preserved(&self.walk.registers, self.is_windows),
         };
         Ok(self.frame())
     }
@@ -146,10 +158,14 @@ impl<'a> Cursor<'a> {
 
 /// CFI is silent on the registers that a callee may change, and the walk carries their values
 /// along. In the caller they had others.
-fn preserved(all: &Registers) -> Registers {
+fn preserved(all: &Registers, is_windows: bool) -> Registers {
+    let is_kept = |&number: &u16| {
+        is_preserved(all.arch(), number)
+            || is_windows && all.arch() == Arch::X86_64 && matches!(number, RSI | RDI)
+    };
     let mut registers = Registers::new(all.arch(), all.pc(), all.sp());
     registers.set_pointer_auth_mask(!all.address_bits());
-    for number in (0..=LAST_REGISTER).filter(|&number| is_preserved(all.arch(), number)) {
+    for number in (0..=LAST_REGISTER).filter(is_kept) {
         if let Some(value) = all.get(number) {
             registers.set(number, value);
         }

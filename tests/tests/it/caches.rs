@@ -77,12 +77,12 @@ fn a_repeated_frame_in_generated_code_has_the_address_that_is_on_the_stack() {
     }
 }
 
-/// A library of `FUNCTIONS` without CFI, 16 bytes apart: `sub $N, %rsp; call .; add $N, %rsp; ret`.
+/// A library of `FUNCTIONS` without CFI, 16 bytes apart: `sub $N, %rsp; mov %rdi, %rax; call *%rax; add $N, %rsp; ret`.
 fn library() -> AddressSpace {
     let function = |index: u64| {
         let size = frame_size(index) as u8;
         [
-            0x48, 0x83, 0xec, size, 0xe8, 0xf7, 0xff, 0xff, 0xff, 0x48, 0x83, 0xc4, size, 0xc3,
+            0x48, 0x83, 0xec, size, 0x48, 0x89, 0xf8, 0xff, 0xd0, 0x48, 0x83, 0xc4, size, 0xc3,
             0xcc, 0xcc,
         ]
     };

@@ -3,6 +3,7 @@
 mod aarch64_cfi;
 mod api;
 mod caches;
+mod call_check;
 mod crashes;
 #[cfg(target_os = "linux")]
 mod dumps;

@@ -22,6 +22,10 @@ use super::system::{PAGE, is_all_readable, page_of};
 #[derive(Clone, Copy)]
 pub(super) enum Question {
     Rule(CodeAddress),
+    /// The rule at a return address. If it is new, it is cached as leading to this callee, the likely usual one.
+    Caller(u64, Shortcut),
+    /// The same for another callee, to which the call may lead by jumps.
+    OtherCaller(u64, Shortcut),
     /// The start of the function that holds an address, or zero.
     Function(u64),
 }
@@ -32,6 +36,7 @@ impl Question {
     fn address(self) -> u64 {
         match self {
             Self::Rule(address) => address.lookup_address(),
+            Self::Caller(address, _) | Self::OtherCaller(address, _) => address.wrapping_sub(1),
             Self::Function(address) => address,
         }
     }
@@ -40,13 +45,15 @@ impl Question {
     fn key(self) -> u64 {
         match self {
             Self::Rule(address) => address.address(),
+            Self::Caller(address, _) => address,
+            Self::OtherCaller(address, callee) => address ^ callee.function_hash() << 51 | 1 << 63,
             Self::Function(address) => !address,
         }
     }
 
     #[inline(always)]
     fn is_at_call(self) -> bool {
-        matches!(self, Self::Rule(CodeAddress::Return(_)))
+        matches!(self, Self::Rule(CodeAddress::Return(_)) | Self::Caller(..))
     }
 }
 
@@ -152,6 +159,9 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
     if let Some((object, salt, module)) = binary_at(address) {
         let value = match question {
             Question::Rule(address) => tools.stepper.shortcut(&module, address).to_bits(),
+            Question::Caller(address, callee) | Question::OtherCaller(address, callee) => {
+                tools.stepper.caller(&module, address, callee).to_bits()
+            }
             Question::Function(_) => module
                 .function(address)
                 .map_or(0, |function| function.start),
@@ -168,8 +178,9 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
         Question::Function(_) => Some(registered::function(address)?.start),
         // The full step must first ask whether a wild call has led here.
         Question::Rule(CodeAddress::Exact(_)) => Some(Shortcut::NONE.to_bits()),
-        Question::Rule(address) => {
-            let excerpt = Excerpt::read(address, tools)?;
+        Question::OtherCaller(..) => None,
+        Question::Rule(CodeAddress::Return(address)) | Question::Caller(address, _) => {
+            let excerpt = Excerpt::read(CodeAddress::Return(address), tools)?;
             let (witness, value) = (excerpt.witness.clone(), excerpt.shortcut.to_bits());
             if fits(&witness) {
                 insert_with_witness(

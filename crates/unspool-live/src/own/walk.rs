@@ -268,6 +268,17 @@ impl<'a, 't> Reader<'a, 't> {
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn search_caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut> {
+        let first = Shortcut::from_bits(self.search(Question::Caller(address, callee), is_sure)?);
+        if first.admits(callee) {
+            return Some(first);
+        }
+        let other = self.search(Question::OtherCaller(address, callee), is_sure)?;
+        Some(Shortcut::from_bits(other)).filter(|other| other.admits(callee))
+    }
+
     #[inline(never)]
     fn full_step(
         &mut self,
@@ -282,7 +293,7 @@ impl<'a, 't> Reader<'a, 't> {
         let is_hopeless = binary.is_none()
             && !is_exact
             && self
-                .shortcut(address, true)
+                .shortcut(address)
                 .is_some_and(Shortcut::is_frame_pointer);
         let Some(tools) = self.tools.as_mut() else {
             return Err((End::NoUnwindInfo, address.address()));
@@ -319,12 +330,24 @@ impl Host for Reader<'_, '_> {
     }
 
     #[inline(always)]
-    fn shortcut(&mut self, address: CodeAddress, is_sure: bool) -> Option<Shortcut> {
+    fn shortcut(&mut self, address: CodeAddress) -> Option<Shortcut> {
         let question = Question::Rule(address);
         Some(Shortcut::from_bits(match self.verified.at_once(question) {
             Some(bits) => bits,
-            None => self.search(question, is_sure)?,
+            None => self.search(question, true)?,
         }))
+    }
+
+    #[inline(always)]
+    fn caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut> {
+        match self
+            .verified
+            .at_once(Question::Caller(address, callee))
+            .map(Shortcut::from_bits)
+        {
+            Some(found) if found.admits(callee) => Some(found),
+            _ => self.search_caller(address, callee, is_sure),
+        }
     }
 
     #[inline]

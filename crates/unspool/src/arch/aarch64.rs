@@ -23,7 +23,7 @@ pub(super) const FACTS: Facts = Facts {
         fp: -16,
     }),
     follows_call,
-    call_target,
+    call_target: Some(call_target),
 };
 
 fn follows_call(code: &[u8], address: u64) -> bool {

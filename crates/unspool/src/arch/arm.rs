@@ -23,7 +23,7 @@ pub(super) const FACTS: Facts = Facts {
         fp: -8,
     }),
     follows_call,
-    call_target: |_, _| None,
+    call_target: None,
 };
 
 fn follows_call(code: &[u8], address: u64) -> bool {

@@ -87,9 +87,11 @@ pub(crate) struct Facts {
     /// Whether a call ends at a module address, which still has its state bits, judged by the code
     /// before that address. True where there is no code to judge by.
     pub follows_call: fn(before: &[u8], address: u64) -> bool,
-    /// Where that call went, if it is the usual direct one. Saying nothing is always safe.
-    pub call_target: fn(before: &[u8], address: u64) -> Option<u64>,
+    /// Where that call went, if it is the usual direct one. Without this, the code analysis decodes it.
+    pub call_target: Option<CallTarget>,
 }
+
+type CallTarget = fn(before: &[u8], address: u64) -> Option<u64>;
 
 impl Facts {
     /// Whether a call leaves the return address on the stack, and not in a link register.

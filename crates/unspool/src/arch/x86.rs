@@ -20,5 +20,5 @@ pub(super) const FACTS: Facts = Facts {
         fp: -8,
     }),
     follows_call: x86_encoding::follows_call,
-    call_target: x86_encoding::call_target,
+    call_target: Some(x86_encoding::call_target),
 };

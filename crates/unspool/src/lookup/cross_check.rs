@@ -17,7 +17,7 @@ use crate::sources::code::{Run, follow_sp};
 pub(crate) enum CrossCheck {
     /// The caller made an indirect call, which says nothing either way.
     Short = 1,
-    /// It called another function. That one left by a tail call, or the row is false.
+    /// It called another function, whose jumps cannot be followed.
     Long = 2,
 }
 
@@ -51,15 +51,6 @@ pub(crate) enum Fit {
     Unclear,
     /// It moves sp, and the table does not keep step.
     Bad,
-}
-
-/// The function that the call before a return address entered. A stub stands for any.
-#[inline]
-pub(crate) fn called_at(site: &Site<'_>) -> FunctionTag {
-    let (image, address) = (site.main.image(), site.stripped());
-    let target = (image.arch().facts().call_target)(image.code_before(address), address);
-    let target = target.filter(|&target| !image.has_stubs(&(target..target.saturating_add(1))));
-    target.map_or(FunctionTag::ANY, FunctionTag::of)
 }
 
 impl Lookup {

@@ -3,22 +3,21 @@
 //! Its answer depends on nothing but the module, the address and the options. The plain walk applies it,
 //! and the fast loop packs and caches it.
 
+mod call_check;
 mod cross_check;
 mod equations;
 mod return_site;
 
 use core::ops::{ControlFlow, Range};
 
-pub(crate) use cross_check::{CrossCheck, Fit, called_at};
+pub(crate) use cross_check::{CrossCheck, Fit};
 pub(crate) use equations::Equations;
 pub(crate) use return_site::ReturnSite;
 
 use crate::arch::Facts;
 use crate::module::{Place, Site, Wanted};
 use crate::quirks::{self, Flaw, Question};
-use crate::rule::{
-    CodeAddress, Columns, End, EnteredBy, FunctionTag, Method, Recover, Rule, ShortRule,
-};
+use crate::rule::{CodeAddress, Columns, End, EnteredBy, Method, Recover, Rule, ShortRule};
 use crate::sources::code::{self, CodeRow};
 use crate::sources::{Image, Role, Row, Scratch, Source, Validity};
 use crate::support::overlap;
@@ -83,8 +82,10 @@ pub(crate) struct Answer<R> {
     pub is_for_pcs: bool,
     /// The address has an entry in a table, but a damaged one.
     pub is_damaged: bool,
-    /// For a row that is subject to the [cross-check](Lookup::cross_check), its function.
-    pub function: Option<FunctionTag>,
+    /// The start of the table's entry, if the answer is a row of one.
+    pub entry: Option<u64>,
+    /// At a pc, the row is subject to the [cross-check](Lookup::cross_check).
+    pub needs_cross_check: bool,
 }
 
 impl<R> Answer<R> {
@@ -96,7 +97,8 @@ impl<R> Answer<R> {
             range: 0..0,
             is_for_pcs: false,
             is_damaged: false,
-            function: None,
+            entry: None,
+            needs_cross_check: false,
         }
     }
 
@@ -112,6 +114,7 @@ type Attempt<'a, R> = Result<Option<Answer<R>>, Wanted<'a>>;
 /// The options that bear on a lookup, and the memory that it works in.
 pub(crate) struct Lookup {
     scratch: Scratch,
+    worklist: code::Worklist,
     frame_pointers: bool,
 }
 
@@ -121,7 +124,7 @@ impl Lookup {
     }
 
     pub fn new_in(options: &Options, storage: &mut Storage) -> Self {
-        Self::with(Scratch::new_in(options, storage), options)
+        Self::with(Scratch::new_in(options, storage), options, storage)
     }
 
     /// For one pass by rising address through a module that has so many bytes of code. Its answers from the code come
@@ -130,17 +133,22 @@ impl Lookup {
         let mut scratch = Scratch::new(&options.clone().code_analysis(false));
         let reads_code = options.code_analysis && cfg!(feature = "analysis");
         scratch.code = reads_code.then(|| code::Scratch::for_sweep(size));
-        Self::with(scratch, options)
+        Self::with(scratch, options, &mut Storage::Heap)
     }
 
-    fn with(mut scratch: Scratch, options: &Options) -> Self {
+    fn with(mut scratch: Scratch, options: &Options, storage: &mut Storage) -> Self {
         scratch
             .code
             .iter_mut()
             .for_each(|code| code.set_quirk(quirks::at_call));
         let frame_pointers = options.frame_pointers;
+        let worklist = code::Worklist::new(
+            storage,
+            scratch.code.as_ref().map_or(0, |_| call_check::MAX_JUMPS),
+        );
         Self {
             scratch,
+            worklist,
             frame_pointers,
         }
     }
@@ -299,11 +307,11 @@ impl Lookup {
         if let Some(rule) = known_function(image, address, Some(&row.function)) {
             return Ok(Some(Answer::of(Evidence::Tables, rule)));
         }
-        let mut function = None;
+        let mut needs_cross_check = false;
         if let Ok(rule) = &row.rule {
             let short = rule.short(facts);
             if !quirks::msvc::has_helpers_that_move_sp(image) {
-                function = self.checked_function(&row, &short, facts);
+                needs_cross_check = self.needs_cross_check(&short, facts);
             }
             match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
                 _ if row.validity == Validity::AtCalls && address.is_exact() => return Ok(None),
@@ -326,23 +334,18 @@ impl Lookup {
         }
         Ok(Some(Answer {
             range,
-            function,
+            entry: (row.validity != Validity::Presumed).then_some(row.function.start),
+            needs_cross_check,
             ..Answer::of(Evidence::Tables, row.rule)
         }))
     }
 
     /// A row needs no cross-check if its CFA does not move with sp, or it is of a stub that nothing called.
     #[inline(always)]
-    fn checked_function<R>(
-        &self,
-        row: &Row<R>,
-        rule: &ShortRule,
-        facts: &Facts,
-    ) -> Option<FunctionTag> {
+    fn needs_cross_check(&self, rule: &ShortRule, facts: &Facts) -> bool {
         let moves = rule.cfa.offset_from(facts.sp).is_some() && rule.entered_by == EnteredBy::Call;
         let is_called = !matches!(rule.return_address, Recover::Expression(_));
-        (moves && is_called && self.scratch.code.is_some())
-            .then(|| FunctionTag::of(row.function.start))
+        moves && is_called && self.scratch.code.is_some()
     }
 
     /// The rule that a table gives at a site, whatever is made of it.
@@ -370,12 +373,14 @@ impl Lookup {
     ) -> Attempt<'a, R> {
         let (main, facts) = (site.main.image(), site.main.arch().facts());
         let is_saved = |recover| matches!(recover, Recover::AtCfa(_));
+        let has_own_column = quirks::has_own_return_column(main, &row);
         let overrules = |code: ShortRule| {
             code.cfa != table.cfa
                 || row.validity == Validity::Presumed && code != *table
                 || is_saved(code.return_address) && !is_saved(table.return_address)
+                || has_own_column && code.return_address != table.return_address
         };
-        let (mut function, mut range) = (None, 0..0);
+        let (mut needs_cross_check, mut range) = (false, 0..0);
         // A presumed row of a function that has no entry comes without a range.
         let own = if row.range.is_empty() && row.validity == Validity::Presumed {
             &row.function
@@ -409,13 +414,13 @@ impl Lookup {
                     row.rule
                 }
                 None => {
-                    function = self.checked_function(&row, table, facts);
+                    needs_cross_check = self.needs_cross_check(table, facts);
                     row.rule
                 }
             },
         };
         Ok(Some(Answer {
-            function,
+            needs_cross_check,
             range,
             is_for_pcs: true,
             ..Answer::of(Evidence::Tables, rule)
@@ -463,7 +468,9 @@ impl Lookup {
         main: Image<'_>,
         address: CodeAddress,
     ) -> Option<Answer<R>> {
-        let row = code::row_without_symbols(self.scratch.code.as_mut()?, main, address)?;
+        let scratch = self.scratch.code.as_mut()?;
+        (!quirks::ghc::is_haskell(main, address.lookup_address())).then_some(())?;
+        let row = code::row_without_symbols(scratch, main, address)?;
         Some(of_code(main, address, row))
     }
 
@@ -471,8 +478,11 @@ impl Lookup {
         let Some(scratch) = &mut self.scratch.code else {
             return Ok(None);
         };
-        // On x86-64 an FDE tells as much of a function as its symbol would.
         let main = site.main.image();
+        if quirks::ghc::is_haskell(main, site.instruction()) {
+            return Ok(Some(Answer::of(Evidence::Code, Err(End::StackSwitch))));
+        }
+        // On x86-64 an FDE tells as much of a function as its symbol would.
         let is_bounded =
             main.arch() == Arch::X86_64 && main.table_entry(site.instruction()).is_some();
         let image = if is_bounded {

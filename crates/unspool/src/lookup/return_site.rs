@@ -27,8 +27,12 @@ impl Lookup {
         }
     }
 
+    /// The same, if no call counts.
     #[cold]
-    fn return_site_without_call<'a>(&mut self, site: &Site<'a>) -> Result<ReturnSite, Wanted<'a>> {
+    pub fn return_site_without_call<'a>(
+        &mut self,
+        site: &Site<'a>,
+    ) -> Result<ReturnSite, Wanted<'a>> {
         let (image, pc) = (site.main.image(), CodeAddress::Exact(site.stripped()));
         let rule = image
             .row::<ShortRule>(&mut self.scratch, pc)

@@ -57,3 +57,20 @@ fn without_rex<'a>(image: Image<'_>, code: &'a [u8]) -> &'a [u8] {
         _ => code,
     }
 }
+
+/// Whether the entry has its return address in another register than the link register.
+///
+/// ```text
+/// rawmemchr:  .cfi_return_column x15
+///             cbz w1, ...
+///             mov x15, x30
+/// ```
+///
+/// That directive holds from the first instruction, before the copy is made. The register then still has the return
+/// address of an earlier call. Test: `a_return_column_holds_only_once_it_is_filled`.
+pub(crate) fn has_own_return_column<R>(image: Image<'_>, row: &Row<R>) -> bool {
+    let lr = image.arch().facts().lr;
+    row.return_column
+        .zip(lr)
+        .is_some_and(|(column, lr)| column != lr.into())
+}

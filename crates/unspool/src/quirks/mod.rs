@@ -7,6 +7,7 @@ mod assembly;
 mod bionic;
 mod boost;
 mod gcc;
+pub(crate) mod ghc;
 mod glibc;
 pub(crate) mod go;
 pub(crate) mod hotspot;
@@ -20,6 +21,7 @@ mod wine;
 
 use core::ops::Range;
 
+pub(crate) use assembly::has_own_return_column;
 pub(crate) use bionic::is_root_at_zero;
 pub(crate) use glibc::is_lock_stub;
 pub(crate) use linux::signal::trampoline_rule as signal_trampoline;
@@ -163,6 +165,8 @@ pub(crate) fn flaw<R>(
     // it finds an old return address on the stack, or the right one with the wrong sp.
     let is_suspect = address.is_exact()
         && rule.entered_by == crate::rule::EnteredBy::Call
-        && (llvm::describes_only_calls(row) || gcc::may_lag(image, address.address(), row));
+        && (llvm::describes_only_calls(row)
+            || has_own_return_column(image, row)
+            || gcc::may_lag(image, address.address(), row));
     is_suspect.then_some(Flaw::Suspect)
 }

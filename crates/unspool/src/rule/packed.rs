@@ -1,13 +1,14 @@
 //! The rule of nearly every frame, in one machine word.
 //!
 //! ```text
-//!  63        48 47      32 31      16 15   10 9      8 7      4 3    0
-//! | reach      | function | below    | fp    | passed | method | kind |
+//!  63      48 47    37 36      26 25   14 13   8 7      4 3    0
+//! | reach    | called | function | below | fp   | method | kind |
 //! ```
 //!
 //! `reach` is the distance from the rule's register to the return address, which is all that the next lookup waits for.
-//! `below` is that from there to the CFA, and `fp` that to the saved frame pointer, in fours. `function` and `passed`
-//! serve the cross-check of a sampled frame's rule.
+//! `below` is that from there to the CFA, and `fp` that to the saved frame pointer, both in fours. `function` is the one
+//! that holds the address. At a return address, `called` is the one that its call leads to. At a pc, those bits are the
+//! cross-checks that the rule has yet to pass.
 
 use crate::arch::Facts;
 use crate::rule::{Cfa, EnteredBy, Recover, ShortRule};
@@ -43,17 +44,36 @@ pub(crate) enum Kind {
     Exact,
 }
 
-/// The low bits of the module address at which a function starts: enough to tell that a call went elsewhere.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A hash of the module address at which a function starts: enough to tell that a call went elsewhere.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct FunctionTag(u16);
 
 impl FunctionTag {
-    /// For a call that may have gone anywhere.
+    /// For an indirect call, or one through a stub.
     pub const ANY: Self = Self(0);
+    /// For a call of a function that may jump anywhere.
+    pub const OPEN: Self = Self(1);
+    /// For generated code, and code with no known bounds.
+    pub const UNBOUNDED: Self = Self(2);
+    const BITS: u32 = 11;
+    const MASK: u64 = (1 << Self::BITS) - 1;
 
     #[inline]
     pub fn of(start: u64) -> Self {
-        Self((start as u16).max(1))
+        /// The largest prime that leaves room for the constants.
+        const COUNT: u32 = 2039;
+        Self(3 + (start as u32 % COUNT) as u16)
+    }
+
+    /// Whether a call that leads to this can have led to the `callee`.
+    #[inline]
+    pub fn admits(self, callee: Self) -> bool {
+        self == callee || self.0 <= Self::OPEN.0
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0.into()
     }
 }
 
@@ -74,12 +94,15 @@ impl Packed {
     const FP_LOST: i32 = 1;
     /// What `reach` has added to it: on RISC-V the return address lies below the frame pointer.
     pub const BIAS: u64 = 64;
-    const PASSED: u64 = 3 << 8;
-    const FUNCTION: u64 = 0xffff << 32;
+    /// Where `below` in bytes would begin, and its largest value.
+    const BELOW: u32 = 12;
+    const MAX_BELOW: u64 = 0x3ffc;
+    const FUNCTION: u32 = 26;
+    const CALLED: u32 = Self::FUNCTION + FunctionTag::BITS;
 
     #[inline]
     pub const fn only(kind: Kind, method: Method) -> Self {
-        Self(kind as u64 | (method as u64) << 4 | Self::PASSED)
+        Self(kind as u64 | (method as u64) << 4)
     }
 
     #[inline]
@@ -143,12 +166,12 @@ impl Packed {
     /// How far the return address lies below the CFA.
     #[inline(always)]
     pub fn below(self) -> u64 {
-        (self.0 as u32 >> 16).into()
+        self.0 >> Self::BELOW & Self::MAX_BELOW
     }
 
     #[inline(always)]
     fn fp(self) -> i32 {
-        (self.0 as i16 >> 10).into()
+        ((self.0 as i16) << 2 >> 10).into()
     }
 
     /// Whether the caller's frame pointer is in a slot, or lost.
@@ -169,25 +192,64 @@ impl Packed {
         self.slot(cfa).wrapping_add_signed((4 * self.fp()).into())
     }
 
-    /// At a pc, the function that holds it. At a return address, the function that the call entered.
+    #[inline(always)]
+    fn tag(self, at: u32) -> FunctionTag {
+        FunctionTag((self.0 >> at & FunctionTag::MASK) as u16)
+    }
+
+    #[inline(always)]
+    fn with_tag(self, at: u32, tag: FunctionTag) -> Self {
+        Self(self.0 & !(FunctionTag::MASK << at) | tag.bits() << at)
+    }
+
+    /// The function that holds the rule's address.
     #[inline(always)]
     pub fn function(self) -> FunctionTag {
-        FunctionTag((self.0 >> 32) as u16)
-    }
-
-    /// The cross-checks that the rule has passed or has no need of, as two bits.
-    #[inline(always)]
-    pub fn passed(self) -> u8 {
-        (self.0 >> 8) as u8 & 3
+        self.tag(Self::FUNCTION)
     }
 
     #[inline(always)]
-    pub fn with_checks(self, function: FunctionTag, passed: u8) -> Self {
-        Self(
-            self.0 & !(Self::PASSED | Self::FUNCTION)
-                | u64::from(passed & 3) << 8
-                | u64::from(function.0) << 32,
-        )
+    pub fn with_function(self, function: FunctionTag) -> Self {
+        self.with_tag(Self::FUNCTION, function)
+    }
+
+    /// At a return address, a function that the call is known to lead to.
+    #[inline(always)]
+    pub fn called(self) -> FunctionTag {
+        self.tag(Self::CALLED)
+    }
+
+    #[inline(always)]
+    pub fn with_called(self, called: FunctionTag) -> Self {
+        self.with_tag(Self::CALLED, called)
+    }
+
+    /// [`FunctionTag::admits`], for the rules at a return address and in its `callee`. It has one branch, where two would be
+    /// mispredicted: a quarter of all calls are indirect.
+    #[inline(always)]
+    pub fn admits(self, callee: Self) -> bool {
+        let differs =
+            (self.0 >> FunctionTag::BITS ^ callee.0) & FunctionTag::MASK << Self::FUNCTION;
+        let is_direct = self.0 >> (Self::CALLED + 1) & FunctionTag::MASK >> 1;
+        differs.wrapping_mul(is_direct) == 0
+    }
+
+    /// At a pc, the cross-checks that the rule has yet to pass, as two bits.
+    #[inline(always)]
+    pub fn pending(self) -> u8 {
+        self.called().0 as u8
+    }
+
+    #[inline(always)]
+    pub fn with_pending(self, checks: u8) -> Self {
+        self.with_called(FunctionTag(checks.into()))
+    }
+
+    /// The bits for a `below` of so many bytes, if that fits.
+    #[inline(always)]
+    fn below_field(bytes: i32) -> Option<u64> {
+        let bytes = u64::try_from(bytes).ok()?;
+        (bytes & !Self::MAX_BELOW == 0).then_some(bytes << Self::BELOW)
     }
 
     #[inline]
@@ -214,7 +276,7 @@ impl Packed {
             offset: i32::from(pc) - 8,
             add: 0,
         };
-        let fields = u64::from(pc) << 48 | u64::from(pc.checked_sub(fp)?) << 16;
+        let fields = u64::from(pc) << 48 | Self::below_field(i32::from(pc) - i32::from(fp))?;
         (rule.cfa == sp).then_some(Self(Self::only(Kind::Signal, Method::Signal).0 | fields))
     }
 
@@ -222,12 +284,6 @@ impl Packed {
     #[inline(always)]
     pub fn is_after_call(self) -> bool {
         self.0 as u8 & 15 < Kind::Signal as u8
-    }
-
-    /// Whether it is of this kind, and needs no cross-check.
-    #[inline(always)]
-    pub fn is_checked(self, kind: Kind) -> bool {
-        self.0 & (Self::PASSED | 15) == Self::PASSED | kind as u64
     }
 
     /// The rule, or [`FULL`](Self::FULL) if it does not fit.
@@ -272,9 +328,8 @@ impl Packed {
             _ => return None,
         };
         let reach = i32::from(u16::try_from(offset).ok()?) + slot + Self::BIAS as i32;
-        let fields = [(fp << 10) as u16, -slot as u16, reach.try_into().ok()?].map(u64::from);
-        Some(Self(
-            Self::only(kind, method).0 | fields[0] | fields[1] << 16 | fields[2] << 48,
-        ))
+        let reach = u64::from(u16::try_from(reach).ok()?) << 48;
+        let fields = (fp as u64 & 63) << 8 | Self::below_field(-slot)? | reach;
+        Some(Self(Self::only(kind, method).0 | fields))
     }
 }

@@ -50,6 +50,27 @@ pub(crate) enum CallTarget {
     Other,
 }
 
+/// How control gets from a call to a piece of code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Route {
+    /// It is the function that was called.
+    Call,
+    /// It is a cold part of that function, or there is no telling.
+    Jump,
+    TailCall,
+}
+
+/// What a search from a call's target met before it ended.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reach {
+    pub found: Option<Route>,
+    /// Some path jumps through the GOT.
+    pub imports: bool,
+    /// Some path cannot be followed.
+    pub open: bool,
+    pub has_switch: bool,
+}
+
 /// Larger entries of a table are not checked. The largest functions of interpreters have a few hundred KiB.
 pub(crate) const MAX_CHECKED: u64 = 4 << 20;
 

@@ -247,6 +247,14 @@ impl<'a> Image<'a> {
             .find_map(|table| table.function(self, address).function())
     }
 
+    /// The same, or else by its symbol, up to the next one.
+    pub fn extent(self, address: u64) -> Option<Range<u64>> {
+        self.table_entry(address).or_else(|| {
+            let (function, range) = self.function_and_range(address);
+            function.is_some_and(|it| it.size > 0).then_some(range)
+        })
+    }
+
     /// The row of the first of the [`tables`](Self::tables) that has one.
     #[inline(never)]
     pub fn row<R: Columns>(self, scratch: &mut Scratch, address: CodeAddress) -> Option<Row<R>> {

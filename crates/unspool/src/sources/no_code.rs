@@ -39,8 +39,30 @@ pub(crate) fn verify(
     false
 }
 
-pub(crate) fn call_stays_in_module(_: Image<'_>, _: u64) -> bool {
+pub(crate) struct Worklist;
+
+impl Worklist {
+    pub fn new(_: &mut Storage, _: usize) -> Self {
+        Self
+    }
+}
+
+pub(crate) fn quick_reach(
+    _: &mut super::Scratch,
+    _: &mut Worklist,
+    _: Image<'_>,
+    _: u64,
+    _: &dyn Fn(&core::ops::Range<u64>) -> bool,
+) -> Option<Reach> {
+    None
+}
+
+pub(crate) fn is_cold_part(_: &mut super::Scratch, _: Image<'_>, _: u64) -> bool {
     false
+}
+
+pub(crate) fn direct_call(_: Image<'_>, _: u64) -> Option<u64> {
+    None
 }
 
 pub(crate) fn leaves_stack(_: Image<'_>, _: u64) -> bool {

@@ -3,12 +3,12 @@
 use super::Counters;
 use crate::lookup::{Answer, Evidence, Lookup, Outcome};
 use crate::module::{Learner, Place, Site, Wanted};
-use crate::rule::Rule;
+use crate::rule::{FunctionTag, Packed, Rule};
 use crate::support::slots;
 use crate::support::storage::{FixedVec, Storage};
 use crate::{Arch, CodeAddress, End, Options};
 
-/// How many calls are remembered to stay in their module, or not to.
+/// How many searches from a call to a callee are remembered.
 const CALLS: usize = 128;
 
 /// A handle's id, a module address, and the evidence that the lookup began with.
@@ -20,8 +20,8 @@ pub(crate) struct Memo {
     pub counters: Counters,
     pub learner: Learner,
     answers: FixedVec<(Key, Answer<Rule>)>,
-    /// A handle's id, a module address, and the verdict.
-    calls: FixedVec<(u64, u64, bool)>,
+    /// A handle's id, a module address and a callee, with what the call leads to.
+    calls: FixedVec<((u64, u64, FunctionTag), FunctionTag)>,
 }
 
 impl Memo {
@@ -59,18 +59,33 @@ impl Memo {
         Ok(&kept.1)
     }
 
-    /// Whether the call before a return address cannot have entered generated code.
-    ///
-    /// Generated code that keeps no frame pointer leaves its caller's in place, and that leads to a true
-    /// return address of a frame further up. Such an address mostly gives itself away by its call.
-    pub fn call_stays_in_module(&mut self, site: &Site<'_>) -> bool {
-        let (id, address) = (site.module_id(), site.address.address());
-        let kept =
-            &mut self.calls.filled(Default::default)[slots::index(address ^ id << 40, CALLS)];
-        if (kept.0, kept.1) != (id, address) {
-            let stays = crate::sources::code::call_stays_in_module(site.main.image(), address);
-            *kept = (id, address, stays);
+    /// What the call before a return address leads to, as far as it concerns the `callee`: [`Lookup::called_at`], and if
+    /// that is another function, [`Lookup::follow_call`].
+    pub fn called<'a>(
+        &mut self,
+        site: &Site<'a>,
+        callee: FunctionTag,
+    ) -> Result<FunctionTag, Wanted<'a>> {
+        let called = self.lookup.called_at(site);
+        if called.admits(callee) {
+            return Ok(called);
         }
-        kept.2
+        let key = (site.module_id(), site.address.address(), callee);
+        let index = slots::index(key.1 ^ key.0 << 40 ^ callee.bits() << 28, CALLS);
+        let kept = &mut self.calls.filled(Default::default)[index];
+        if kept.0 != key {
+            *kept = (key, self.lookup.follow_call(site, callee)?);
+        }
+        Ok(kept.1)
+    }
+
+    /// The `rule` at a return address, made to admit the `callee` if its call can have led there.
+    #[inline]
+    pub fn admitting(&mut self, site: &Site<'_>, rule: Packed, callee: FunctionTag) -> Packed {
+        if rule.called().admits(callee) {
+            return rule;
+        }
+        self.called(site, callee)
+            .map_or(rule, |called| rule.with_called(called))
     }
 }

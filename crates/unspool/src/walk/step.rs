@@ -3,8 +3,8 @@
 use super::apply::{Callee, Fault};
 use super::other_stack::is_far;
 use super::{Stop, Walk};
-use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
-use crate::module::{Place, Site, Wanted};
+use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite};
+use crate::module::{Place, Wanted};
 use crate::quirks::{self, Question};
 use crate::rule::{Columns, EnteredBy, FunctionTag, Recover, ShortRule};
 use crate::{CodeAddress, End, Method, Registers};
@@ -56,8 +56,8 @@ struct Trial<'a> {
     method: Method,
     /// The question that the rule was the answer to.
     question: Option<Question>,
-    /// Present if the rule is subject to the cross-check.
-    function: Option<FunctionTag>,
+    function: FunctionTag,
+    needs_cross_check: bool,
     /// The caller jumped here, so no call precedes its address.
     is_jumped_to: bool,
 }
@@ -103,7 +103,8 @@ impl<'a> Walk<'a, '_> {
                 rule: rule.short(arch.facts()),
                 method: evidence.method(rule.entered_by),
                 question,
-                function: answer.function.filter(|_| self.exact),
+                function: answer.function_at(place),
+                needs_cross_check: answer.needs_cross_check && self.exact,
                 is_jumped_to: quirks::is_lock_stub(rule),
             };
             let (registers, memory) = (&self.registers, self.memory);
@@ -217,14 +218,6 @@ impl<'a> Walk<'a, '_> {
                 return Err(Refusal::silent("nothing shows that a call led to this pc"));
             }
             Ok(Place::Module(_)) if trial.is_jumped_to => ReturnSite::AfterCall,
-            Ok(Place::Module(site))
-                if trial.method == Method::FramePointer
-                    && self.memo.call_stays_in_module(&site) =>
-            {
-                return Err(Refusal::silent(
-                    "the call before the return address cannot have entered generated code",
-                ));
-            }
             Ok(Place::Module(site)) => self.memo.lookup.return_site(&site).map_err(want)?,
             // No call ends at a mapping's first byte, but a page of trampolines may begin with one.
             Ok(Place::Unmapped)
@@ -260,10 +253,31 @@ impl<'a> Walk<'a, '_> {
         if found == ReturnSite::Impossible {
             return Err(Refusal::new(here, "no call precedes the return address"));
         }
-        match self
-            .is_row_false(trial, place.ok().and_then(Place::site))
-            .map_err(want)?
+        let mut called = FunctionTag::ANY;
+        if let Ok(Place::Module(site)) = place
+            && found == ReturnSite::AfterCall
+            && trial.rule.entered_by == EnteredBy::Call
+            && !(is_wild || trial.is_jumped_to)
         {
+            called = self.memo.called(&site, trial.function).map_err(want)?;
+            let lookup = &mut self.memo.lookup;
+            if !called.admits(trial.function)
+                && !trial
+                    .place
+                    .site()
+                    .is_some_and(|own| lookup.is_in_cold_part(&own))
+            {
+                // A trampoline may happen to lie behind a function that ends in a call.
+                return match lookup.return_site_without_call(&site).map_err(want)? {
+                    ReturnSite::Trampoline => Ok(ReturnSite::Trampoline),
+                    _ => Err(Refusal::new(
+                        here,
+                        "the call before the return address cannot have led here",
+                    )),
+                };
+            }
+        }
+        match self.is_row_false(trial, called).map_err(want)? {
             true => Err(match place {
                 // The call decides how far the row is checked, so the verdict waits for its binary.
                 Err(wanted) => want(wanted),
@@ -276,26 +290,18 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    /// Whether the code shows that the row at a pc is false. `call` is the return address that the row gave.
-    fn is_row_false(
-        &mut self,
-        trial: &Trial<'a>,
-        call: Option<Site<'a>>,
-    ) -> Result<bool, Wanted<'a>> {
+    /// Whether the code shows that the row at a pc is false. `called` is by the return address that the row gave.
+    fn is_row_false(&mut self, trial: &Trial<'a>, called: FunctionTag) -> Result<bool, Wanted<'a>> {
         let (arch, rule) = (self.registers.arch(), &trial.rule);
-        let (Some(function), Some(site), Some(offset)) = (
-            trial.function,
+        let (true, Some(site), Some(offset)) = (
+            trial.needs_cross_check,
             trial.place.site(),
             rule.cfa.offset_from(arch.facts().sp),
         ) else {
             return Ok(false);
         };
         let in_register = matches!(rule.return_address, Recover::Register { .. });
-        let check = CrossCheck::needed(
-            function,
-            in_register,
-            call.as_ref().map_or(FunctionTag::ANY, called_at),
-        );
+        let check = CrossCheck::needed(trial.function, in_register, called);
         let fit = check.map_or(Fit::Good, |check| {
             self.memo.lookup.cross_check(&site, offset, 0..0, check)
         });
@@ -305,12 +311,7 @@ impl<'a> Walk<'a, '_> {
         let answer = self.memo.at(arch, trial.place, Evidence::Code)?;
         Ok(match (&answer.outcome, answer.evidence) {
             (Outcome::Rule(code), Evidence::Code) => code.cfa != rule.cfa,
-            _ if fit == Fit::Bad => true,
-            // A function that jumps nowhere cannot have led here.
-            _ => {
-                check == Some(CrossCheck::Long)
-                    && call.is_some_and(|call| self.memo.call_stays_in_module(&call))
-            }
+            _ => fit == Fit::Bad,
         })
     }
 

@@ -6,6 +6,7 @@
 
 use super::Walk;
 use crate::module::Site;
+use crate::rule::FunctionTag;
 use crate::sources::code::{CallTarget, call_target};
 use crate::{Method, Registers};
 
@@ -24,9 +25,16 @@ impl Walk<'_, '_> {
             site.address.address(),
             caller.pc().wrapping_sub(site.address.address()),
         );
+        let wild = FunctionTag::UNBOUNDED;
         match call_target(site.main.image(), address, bias, &at_call, self.memory) {
             Some(CallTarget::IsPc) => true,
-            _ if self.memo.call_stays_in_module(site) => false,
+            _ if self
+                .memo
+                .called(site, wild)
+                .is_ok_and(|called| !called.admits(wild)) =>
+            {
+                false
+            }
             // The pointer is still in a register, of the call itself or of a tail call.
             _ if pc < NULL_PAGES || (0..32).filter_map(|slot| caller.slot(slot)).any(is_pc) => true,
             // A snapshot lacks the pointer. Then a signal must have struck here, with sp aligned as after a call.

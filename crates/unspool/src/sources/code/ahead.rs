@@ -3,13 +3,13 @@
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position, T0, T1, UNTRACKED};
 #[cfg(feature = "analysis-x86")]
-use super::isa::x86::pass_over;
+pub(super) use super::isa::x86::pass_over;
 use super::{CallTarget, Program, Reader, Run, Scratch};
 use crate::sources::Image;
 use crate::{Arch, CodeAddress, Memory, Registers};
 
 #[cfg(not(feature = "analysis-x86"))]
-fn pass_over(_: &[u8]) -> Option<usize> {
+pub(super) fn pass_over(_: &[u8]) -> Option<usize> {
     None
 }
 

@@ -9,6 +9,7 @@
 //! | [`verify`] | a pass that compares a table's rows with the code |
 //! | [`analysis`], [`sweep`] | which pass to believe: for one address, and for a whole table |
 //! | [`callee`], [`start`] | whether a callee returns, and where a function may start |
+//! | [`reach`] | the functions to which a call leads by jumps |
 //!
 //! Nothing allocates once the [`Scratch`] exists, but for the check of a table.
 
@@ -46,6 +47,7 @@ use analysis::{Answer, BUDGET, Query};
 use ir::{Flow, Instruction, Reg};
 pub(crate) use other_stack::leaves_stack;
 pub(crate) use program::{Program, Reader};
+pub(crate) use reach::{Worklist, is_cold_part, quick_reach};
 pub(crate) use verify::{instructions_checked, verify};
 
 /// The most jump targets in one pass of a walk, and the range of that for a table.
@@ -66,6 +68,7 @@ pub(crate) enum Analysis {
 pub(crate) struct Scratch(FixedVec<pass::Arena>, Option<sweep::Sweep>);
 
 impl Scratch {
+    #[cfg(test)]
     pub fn new() -> Self {
         Self::new_in(&mut Storage::Heap)
     }
@@ -177,35 +180,14 @@ fn ask(
     })
 }
 
-/// Whether the call before a return address surely did not lead to generated code: it is a direct
-/// call to a function that jumps nowhere but within itself.
-pub(crate) fn call_stays_in_module(image: Image<'_>, return_address: u64) -> bool {
-    /// Larger functions are not read.
-    const MAX_SIZE: u64 = 16 << 10;
-    let check = || {
-        let (program, mut instruction) = (Program::new(image)?, Instruction::new());
-        program.call_before(program.position(return_address), &mut instruction)?;
-        let Flow::Call(mut at) = instruction.flow else {
-            return None;
-        };
-        let bounds = program
-            .bounds(at.address)
-            .filter(|bounds| bounds.start == at.address && bounds.end - bounds.start <= MAX_SIZE)?;
-        while at.address < bounds.end {
-            match program
-                .decode(at, &mut instruction)
-                .then_some(instruction.flow)?
-            {
-                Flow::JumpTo(_) | Flow::TailCall => return None,
-                Flow::Jump(to) | Flow::Branch(_, to) if !bounds.contains(&to.address) => {
-                    return None;
-                }
-                _ => at = instruction.next,
-            }
-        }
-        Some(())
-    };
-    check().is_some()
+/// The target of the direct call before a return address. Both have their state bits.
+pub(crate) fn direct_call(image: Image<'_>, return_address: u64) -> Option<u64> {
+    let (program, mut instruction) = (Program::new(image)?, Instruction::new());
+    program.call_before(program.position(return_address), &mut instruction)?;
+    match instruction.flow {
+        Flow::Call(to) => Some(to.address | u64::from(to.mode) & program.facts.state_bits),
+        _ => None,
+    }
 }
 
 /// The registers whose bits are set.

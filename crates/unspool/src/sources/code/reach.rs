@@ -1,146 +1,209 @@
-//! All the code that can be running while a call to one function is the innermost.
+//! Whether a call can have led to a piece of code, by jumps alone: to cold parts, and in tail calls.
+//!
+//! It is a breadth-first search over functions. Each is decoded from start to end, which also finds the cases of its
+//! switches and its landing pads. Code with no known bounds, and ARM's with its literal pools, is followed by its jumps.
 
-use alloc::collections::{BTreeSet, VecDeque};
-use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::rule::Cfa;
-use crate::sources::code::callee::Outcome;
-use crate::sources::code::ir::{Flow, Instruction, Op, Position};
-use crate::sources::code::{Analysis, Program, Scratch, analyze};
-use crate::{CodeAddress, Role};
+use super::callee::Outcome;
+use super::ir::{Flow, Instruction, Op, Position};
+use super::{Analysis, Program, Reach, Reader, Route, analyze};
+use crate::rule::{Cfa, ShortRule};
+use crate::sources::{Image, Scratch};
+use crate::support::storage::{FixedVec, Storage};
+use crate::{Arch, CallingConvention, CodeAddress, Role};
 
-/// The most instructions read for one call target. What lies beyond is unknown.
-const MAX_STEPS: u32 = 300_000;
-/// The most computed jumps that are analysed for one call target.
-const MAX_COMPUTED_JUMPS: u32 = 8;
+/// The most instructions read for one call, by a walk and by a check. What lies beyond is unknown.
+const WALK_STEPS: u32 = 16_000;
+const CHECK_STEPS: u32 = 300_000;
+/// The most computed jumps that are analysed for one call.
+const MAX_COMPUTED_JUMPS: usize = 8;
 /// The most instructions in a PLT stub.
 const STUB_LENGTH: usize = 6;
 /// With no symbols or CFI, a jump further than this is taken to leave its function.
 const NEAR: u64 = 4096;
 
-/// How control gets from the call to a piece of code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Route {
-    /// It is the function that was called.
-    Call,
-    /// It is a cold part of that function, or there is no telling.
-    Jump,
-    TailCall,
+/// The memory of a search.
+pub(crate) struct Worklist {
+    /// Jump targets, each with the bounds of its function. They are empty if unknown.
+    waiting: FixedVec<(Position, Route, u64, u64)>,
+    /// Sorted: those targets, and the complement of the start of each function that is decoded as a whole.
+    seen: FixedVec<u64>,
 }
 
-#[derive(Default)]
-pub(crate) struct Reach {
-    pieces: Vec<(Range<u64>, Route)>,
-    /// The target is a PLT stub.
-    pub is_stub: bool,
-    /// The target stands in for a call through a register.
-    pub is_retpoline: bool,
-    /// Some path jumps through the GOT.
-    pub imports: bool,
-    /// Some path cannot be followed.
-    pub open: bool,
-    pub has_switch: bool,
+impl Worklist {
+    /// For searches that meet at most so many jump targets.
+    pub fn new(storage: &mut Storage, targets: usize) -> Self {
+        Self {
+            waiting: storage.vec(targets),
+            seen: storage.vec(2 * targets),
+        }
+    }
+}
+
+/// Searches from the function at `target`, which has its state bits, for a piece of code. It gives up at the first
+/// path that it cannot follow, and tells no routes apart. `None` if no function is known to start there.
+pub(crate) fn quick_reach(
+    scratch: &mut Scratch,
+    worklist: &mut Worklist,
+    image: Image<'_>,
+    target: u64,
+    is_goal: &dyn Fn(&Range<u64>) -> bool,
+) -> Option<Reach> {
+    let program = Program::new(image)?;
+    let target = program.position(target);
+    // The bytes of other x86 instructions can look like a direct call, but hardly like one to a function's start.
+    (image.extent(target.address)?.start == target.address)
+        .then(|| Search::run(program, scratch, worklist, target, is_goal, true))
+}
+
+/// Searches from `target` for the code at `goal`, on every path that can be followed.
+pub(crate) fn reach(
+    program: Program<'_>,
+    scratch: &mut Scratch,
+    worklist: &mut Worklist,
+    target: Position,
+    goal: Option<u64>,
+) -> Reach {
+    let is_goal = |piece: &Range<u64>| goal.is_some_and(|goal| piece.contains(&goal));
+    Search::run(program, scratch, worklist, target, &is_goal, false)
 }
 
 struct Search<'a> {
     program: Program<'a>,
+    code: Reader<'a>,
     scratch: &'a mut Scratch,
+    list: &'a mut Worklist,
+    is_goal: &'a dyn Fn(&Range<u64>) -> bool,
+    is_for_walk: bool,
     reach: Reach,
-    waiting: VecDeque<(Position, Route)>,
-    seen: BTreeSet<u64>,
     steps: u32,
-    computed_jumps: u32,
+    /// Computed jumps that the table takes for switches. The code is asked only if all else fails.
+    switches: ([u64; MAX_COMPUTED_JUMPS], usize),
 }
 
-impl Reach {
-    pub fn from(program: Program<'_>, scratch: &mut Scratch, target: Position) -> Self {
-        let reach = Self {
-            is_stub: stub_end(program, target).is_some(),
-            is_retpoline: is_retpoline(program, target),
-            ..Self::default()
-        };
-        let waiting = VecDeque::from([(target, Route::Call)]);
-        let mut search = Search {
+impl<'a> Search<'a> {
+    fn run(
+        program: Program<'a>,
+        scratch: &'a mut Scratch,
+        list: &'a mut Worklist,
+        target: Position,
+        is_goal: &'a dyn Fn(&Range<u64>) -> bool,
+        is_for_walk: bool,
+    ) -> Reach {
+        list.waiting.clear();
+        list.seen.clear();
+        let mut search = Self {
             program,
+            code: Reader::new(program),
             scratch,
-            reach,
-            waiting,
-            seen: BTreeSet::new(),
-            steps: MAX_STEPS,
-            computed_jumps: 0,
+            list,
+            is_goal,
+            is_for_walk,
+            reach: Reach::default(),
+            steps: if is_for_walk { WALK_STEPS } else { CHECK_STEPS },
+            switches: Default::default(),
         };
-        while let Some((start, route)) = search.waiting.pop_front() {
-            search.visit(start, route);
-        }
-        search.reach
-    }
-
-    pub fn find(&self, address: u64) -> Option<Route> {
-        self.pieces
-            .iter()
-            .filter(|(range, _)| range.contains(&address))
-            .map(|&(_, route)| route)
-            .min()
-    }
-}
-
-impl Search<'_> {
-    fn visit(&mut self, start: Position, route: Route) {
-        let program = self.program;
-        if let Some(end) = stub_end(program, start) {
-            self.reach.imports = true;
-            return self.reach.pieces.push((start.address..end, route));
-        }
-        self.reach.open |= is_retpoline(program, start);
-        let bounds = program.bounds(start.address);
-        if let Some(bounds) = bounds
-            .clone()
-            .filter(|bounds| self.seen.insert(!bounds.start))
+        search.add(target, Route::Call);
+        let mut next = 0;
+        while !search.is_over()
+            && let Some(&(at, route, start, end)) = search.list.waiting.get(next)
         {
-            self.reach.pieces.push((bounds.clone(), route));
-            // Reading straight through finds the cases of switches and the landing pads too.
-            if program.facts.state_bits == 0 {
-                self.sweep(bounds, route);
+            next += 1;
+            search.reach.open |= is_retpoline(program, at);
+            match Some(start..end).filter(|bounds| !bounds.is_empty()) {
+                Some(bounds) if program.facts.state_bits == 0 => search.sweep(bounds, route),
+                bounds => search.follow(at, bounds, route),
             }
         }
-        if bounds.is_none() || program.facts.state_bits != 0 {
-            self.follow(start, bounds, route);
+        let (mut reach, (switches, count)) = (search.reach, search.switches);
+        if reach.found.is_none() && !reach.open && !(is_for_walk && reach.imports) {
+            // With a frame on the stack, it is no tail call.
+            let is_switch = |&at: &u64| has_frame(program, search.scratch, at) == Some(true);
+            reach.open = !switches[..count].iter().all(is_switch);
+        }
+        reach
+    }
+
+    fn is_over(&self) -> bool {
+        self.reach.found.is_some() || self.is_for_walk && (self.reach.open || self.reach.imports)
+    }
+
+    /// Whether a key is new.
+    fn note(&mut self, key: u64) -> bool {
+        let place = self.list.seen.binary_search(&key).err();
+        place
+            .inspect(|&place| self.list.seen.insert(place, key))
+            .is_some()
+    }
+
+    fn add(&mut self, target: Position, route: Route) {
+        let program = self.program;
+        let is_full = self.list.waiting.room() == 0 || self.list.seen.room() < 2;
+        self.reach.open |= is_full;
+        if is_full || !self.note(target.address) {
+            return;
+        }
+        let extent = program.image.extent(target.address);
+        let stub = stub_end(program, target).map(|end| target.address..end);
+        if stub.as_ref().or(extent.as_ref()).is_some_and(self.is_goal) {
+            self.reach.found = Some(route);
+        }
+        self.reach.imports |= stub.is_some();
+        self.reach.open |= self.is_for_walk && extent.is_none();
+        let Range { start, end } = extent.unwrap_or(0..0);
+        let is_swept = start < end && program.facts.state_bits == 0;
+        if stub.is_none() && (!is_swept || self.note(!start)) {
+            self.list.waiting.push((target, route, start, end));
         }
     }
 
     fn decode(&mut self, at: Position, instruction: &mut Instruction) -> bool {
         self.steps = self.steps.saturating_sub(1);
-        let decoded = self.steps > 0 && self.program.decode(at, instruction);
+        let decoded = self.steps > 0 && self.code.decode(at, instruction);
         self.reach.open |= !decoded;
         decoded
     }
 
     fn sweep(&mut self, bounds: Range<u64>, route: Route) {
-        let mut instruction = Instruction::new();
-        let mut at = Position::at(bounds.start);
-        let mut runs_on = true;
+        let (program, mut instruction) = (self.program, Instruction::new());
+        let (mut at, mut previous, mut runs_on) = (Position::at(bounds.start), None, true);
+        // MSVC cuts a function into several entries, also after a call. One that never returns has a trap behind it.
+        let is_windows = program.image.convention() == CallingConvention::Windows;
         while at.address < bounds.end {
-            if !self.decode(at, &mut instruction) {
+            let before = previous.replace(at);
+            if program.image.arch() == Arch::X86_64
+                && self.steps > 1
+                && let Some(length) = plain_length(self.code.bytes(at.address))
+            {
+                (at.address, self.steps, runs_on) =
+                    (at.address + length as u64, self.steps - 1, true);
+                continue;
+            }
+            if self.is_over() || !self.decode(at, &mut instruction) {
                 return;
             }
             self.jumps(at, &instruction, Some(&bounds), route);
-            if instruction.flow != Flow::Padding {
-                runs_on = matches!(instruction.flow, Flow::Next | Flow::Branch(..));
-            }
+            runs_on = match instruction.flow {
+                Flow::Padding => runs_on,
+                Flow::Call(_) | Flow::CallTo(_) => is_windows,
+                _ => instruction.runs_on(),
+            };
+            // `push` and `ret` make a jump, and so does a retpoline.
+            self.reach.open |= matches!(instruction.flow, Flow::Return { .. })
+                && program.facts.call_pushes()
+                && before.is_some_and(|before| stores_to_top(program, before));
             at = instruction.next;
         }
         // Assembly may fall from one function into the next.
-        if runs_on {
+        if runs_on && !self.is_over() {
             self.add(at, route.max(Route::Jump));
         }
     }
 
     fn follow(&mut self, start: Position, bounds: Option<Range<u64>>, route: Route) {
-        let program = self.program;
-        let mut instruction = Instruction::new();
-        let mut at = start;
-        while self.decode(at, &mut instruction) {
+        let (program, mut instruction, mut at) = (self.program, Instruction::new(), start);
+        while !self.is_over() && self.decode(at, &mut instruction) {
             self.jumps(at, &instruction, None, route);
             let call = at.address;
             at = instruction.next;
@@ -151,24 +214,35 @@ impl Search<'_> {
                 Flow::Next | Flow::Padding | Flow::Branch(..) | Flow::SystemCall(_) => true,
                 Flow::CallTo(_) => !program.leaves_function(call, at.address),
                 Flow::Call(callee) => {
-                    let callees = &mut self.scratch.0[0].callees;
-                    callees.begin_analysis();
-                    !program.leaves_function(call, at.address)
-                        && callees.outcome(program, callee, &mut self.steps) != Outcome::Never
+                    !program.leaves_function(call, at.address) && self.may_return(callee)
                 }
                 _ => false,
             };
-            if !goes_on || self.seen.contains(&at.address) {
+            if !goes_on || self.list.seen.binary_search(&at.address).is_ok() {
                 break;
             }
-            if program.bounds(at.address) != bounds {
+            let is_inside = match &bounds {
+                Some(bounds) => bounds.contains(&at.address),
+                None => program.image.extent(at.address).is_none(),
+            };
+            if !is_inside {
                 self.add(at, route.max(Route::Jump));
                 break;
             }
         }
-        if bounds.is_none() {
-            self.reach.pieces.push((start.address..at.address, route));
+        if bounds.is_none() && (self.is_goal)(&(start.address..at.address)) {
+            self.reach.found = Some(route);
         }
+    }
+
+    /// A walk follows only code with known bounds, which end the path anyway.
+    fn may_return(&mut self, callee: Position) -> bool {
+        let Some(code) = self.scratch.code.as_mut().filter(|_| !self.is_for_walk) else {
+            return true;
+        };
+        let callees = &mut code.0[0].callees;
+        callees.begin_analysis();
+        callees.outcome(self.program, callee, &mut self.steps) != Outcome::Never
     }
 
     /// Takes in where an instruction jumps. What lies in `swept` is read anyway.
@@ -183,18 +257,26 @@ impl Search<'_> {
             Flow::Jump(target) | Flow::Branch(_, target)
                 if !swept.is_some_and(|swept| swept.contains(&target.address)) =>
             {
-                let how = self.kind_of_jump(at, target, matches!(instruction.flow, Flow::Jump(_)));
+                let how = match self.is_for_walk {
+                    true => route,
+                    false => {
+                        self.kind_of_jump(at, target, matches!(instruction.flow, Flow::Jump(_)))
+                    }
+                };
                 self.add(target, route.max(how));
             }
             Flow::TailCall => self.reach.imports = true,
             Flow::JumpTo(_) if !self.reach.open => {
-                // With a frame on the stack, it is no tail call.
-                self.computed_jumps += 1;
+                // Only a check analyses a function that has no table.
                 let is_switch = swept.is_some()
-                    && self.computed_jumps <= MAX_COMPUTED_JUMPS
-                    && has_frame(self.program, self.scratch, at.address);
+                    && has_frame_by_table(self.program.image, self.scratch, at.address)
+                        .unwrap_or(!self.is_for_walk);
                 self.reach.has_switch = true;
-                self.reach.open = !is_switch;
+                let (switches, count) = &mut self.switches;
+                match switches.get_mut(*count).filter(|_| is_switch) {
+                    Some(free) => (*free, *count) = (at.address, *count + 1),
+                    None => self.reach.open = true,
+                }
             }
             _ => {}
         }
@@ -215,38 +297,62 @@ impl Search<'_> {
             },
         }
     }
+}
 
-    fn add(&mut self, target: Position, route: Route) {
-        if self.steps > 0 && self.seen.insert(target.address) {
-            self.waiting.push_back((target, route));
-        }
+/// The length of a common x86-64 instruction that is neither a jump nor padding.
+#[inline(always)]
+fn plain_length(code: &[u8]) -> Option<usize> {
+    let ([0x40..=0x4f, opcode @ ..] | opcode) = code;
+    match opcode {
+        [0x70..=0x7f | 0x90, ..] | [0x0f, 0x1f | 0x80..=0x8f, ..] => None,
+        _ => super::ahead::pass_over(code),
     }
 }
 
-/// Whether the function that runs at `address` surely has something on the stack.
-fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
-    let empty = Cfa::Register {
-        register: program.facts.sp,
-        offset: program.first_cfa().offset,
-    };
-    matches!(analyze(scratch, program.image, CodeAddress::Exact(address)), Analysis::Rule(rule) if rule.cfa != empty)
+/// Whether the function that runs at `address` has something on the stack, by its code.
+fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> Option<bool> {
+    match analyze(
+        scratch.code.as_mut()?,
+        program.image,
+        CodeAddress::Exact(address),
+    ) {
+        Analysis::Rule(rule) => Some(is_framed(program.image, rule.cfa)),
+        Analysis::Root => Some(false),
+        Analysis::Unknown => None,
+    }
 }
 
-/// Whether an address may lie in a cold part: nothing shows that what holds it can be called.
-pub(crate) fn is_fragment(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
-    match (program.image.function(address), program.bounds(address)) {
-        (Some(function), _) => function.role == Role::Fragment,
-        (None, Some(bounds)) => {
-            has_frame(program, scratch, bounds.start)
-                || analyze(scratch, program.image, CodeAddress::Exact(bounds.start))
-                    == Analysis::Unknown
-        }
-        (None, None) => true,
-    }
+fn has_frame_by_table(image: Image<'_>, scratch: &mut Scratch, address: u64) -> Option<bool> {
+    let row = image.row::<ShortRule>(scratch, CodeAddress::Exact(address))?;
+    Some(is_framed(image, row.rule.ok()?.cfa))
+}
+
+fn is_framed(image: Image<'_>, cfa: Cfa) -> bool {
+    let facts = image.arch().facts();
+    cfa.offset_from(facts.sp) != Some(facts.entry_cfa())
+}
+
+/// Whether an address lies in a cold part, by its symbol or because its table begins with a frame. A jump table or
+/// an exception may be the only way there.
+pub(crate) fn is_cold_part(scratch: &mut Scratch, image: Image<'_>, address: u64) -> bool {
+    image
+        .function(address)
+        .is_some_and(|it| it.role == Role::Fragment)
+        || image
+            .table_entry(address)
+            .is_some_and(|entry| has_frame_by_table(image, scratch, entry.start) == Some(true))
+}
+
+/// Whether it may lie in one: nothing shows that what holds it can be called.
+pub(crate) fn may_be_cold_part(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
+    program.image.function(address).is_none()
+        && program
+            .bounds(address)
+            .is_none_or(|bounds| has_frame(program, scratch, bounds.start) != Some(false))
 }
 
 /// The end of the PLT stub at `start`, if there is one. A function of its own is none.
-fn stub_end(program: Program<'_>, start: Position) -> Option<u64> {
+pub(crate) fn stub_end(program: Program<'_>, start: Position) -> Option<u64> {
     let mut instruction = Instruction::new();
     let mut at = start;
     if program
@@ -276,14 +382,16 @@ fn stub_end(program: Program<'_>, start: Position) -> Option<u64> {
 }
 
 /// A retpoline calls code that overwrites its own return address.
-fn is_retpoline(program: Program<'_>, start: Position) -> bool {
+pub(crate) fn is_retpoline(program: Program<'_>, start: Position) -> bool {
     let mut instruction = Instruction::new();
-    if !program.decode(start, &mut instruction) || !program.image.arch().is_x86() {
-        return false;
-    }
-    let Flow::Call(inner) = instruction.flow else {
-        return false;
-    };
-    program.decode(inner, &mut instruction)
-        && matches!(instruction.ops(), &[Op::Store { base, offset: 0, .. }] if base == program.facts.sp)
+    program.image.arch().is_x86()
+        && program.decode(start, &mut instruction)
+        && matches!(instruction.flow, Flow::Call(inner) if stores_to_top(program, inner))
+}
+
+/// Whether an instruction pushes a word, or overwrites the one on top of the stack.
+fn stores_to_top(program: Program<'_>, at: Position) -> bool {
+    let (mut instruction, sp) = (Instruction::new(), program.facts.sp);
+    let is_top = |op: &Op| matches!(*op, Op::Store { base, offset: -8..=0, .. } if base == sp);
+    program.decode(at, &mut instruction) && instruction.ops().iter().any(is_top)
 }

@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use core::ops::Range;
 
-use crate::rule::Packed;
+use crate::rule::{FunctionTag, Packed};
 use crate::support::slots;
 
 type Entry = (u64, Packed);
@@ -62,6 +62,26 @@ impl<'a, const STEP: usize> Table<'a, STEP> {
         // SAFETY: the offset is a multiple of an entry's size, and less than the table's.
         let first = unsafe { &*self.0.as_ptr().byte_add(offset) };
         (first.0 == key).then_some(&first.1)
+    }
+}
+
+/// Rules at return addresses, for each further function that a call has been found to lead to by jumps. The first
+/// is in the rule that the cache of calls has.
+pub(super) struct TailCalls(Cache<1>);
+
+impl TailCalls {
+    pub fn new(bytes: usize) -> Self {
+        Self(Cache::new(bytes))
+    }
+
+    #[inline(always)]
+    pub fn get(&self, key: u64, callee: FunctionTag) -> Option<Packed> {
+        let rule = self.0.table().get(key ^ callee.bits());
+        rule.filter(|rule| rule.called() == callee)
+    }
+
+    pub fn insert(&mut self, key: u64, rule: Packed) {
+        self.0.insert(key ^ rule.called().bits(), rule);
     }
 }
 

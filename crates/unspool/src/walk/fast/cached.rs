@@ -46,7 +46,8 @@ struct Run<'a, const WORD: usize, const SIGNED: bool, const AHEAD: bool> {
     rule: Packed,
 }
 
-/// A frame whose rule is not in its first place in the cache, or that is in another module than its callee.
+/// A frame whose rule is not in its first place in the cache, that is in another module than its callee, or whose call
+/// is known to lead to another function.
 struct Stray {
     address: u64,
     via: Packed,
@@ -78,7 +79,12 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
         let mut window = caches.windows.recent(last.address).unwrap_or_default();
         while let Some(Stray { address, via }) = run.within(window, fp)
             && let Some(next) = caches.windows.recent(address)
-            && let Some(rule) = run.table.get(next.key(address))
+            && let key = next.key(address)
+            && let Some(rule) = run.table.get(key)
+            && let Some(rule) = match rule.admits(via) {
+                true => Some(rule),
+                false => caches.tail_calls.get(key, via.function()),
+            }
         {
             (window, run.rule) = (next, rule);
             fp = run.fp_after(via);
@@ -150,6 +156,7 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
         (self.sp, self.rule) = (caller_base, Packed::UNCACHED);
         if window.holds(address)
             && let Some(rule) = self.table.in_first_place(window.key(address))
+            && rule.admits(via)
         {
             self.rule = *rule;
             return Some(Ok(rule.load_reach()));

@@ -1,8 +1,8 @@
 //! The packed rule at a runtime address: from a cache, or else from the lookup.
 
-use super::cache::{Cache, Rows};
+use super::cache::{Cache, Rows, TailCalls};
 use super::windows::{Window, Windows};
-use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
+use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite};
 use crate::module::{Place, Site};
 use crate::rule::{FunctionTag, Packed, ShortRule};
 use crate::walk::memo::Memo;
@@ -14,6 +14,7 @@ pub(super) const CALL_STEP: usize = 16;
 pub(super) struct Caches {
     /// The rule at a return address is not that at a sampled pc, and is needed far more often.
     pub calls: Cache<CALL_STEP>,
+    pub tail_calls: TailCalls,
     leaves: Cache<2>,
     rows: Rows,
     pub windows: Windows,
@@ -26,6 +27,7 @@ impl Caches {
     pub fn new(bytes: usize) -> Self {
         Self {
             calls: Cache::new(bytes / 2),
+            tail_calls: TailCalls::new(bytes / 32),
             leaves: Cache::new(bytes / 4),
             rows: Rows::new(bytes / 8),
             windows: Windows::new(bytes / 64),
@@ -43,19 +45,48 @@ pub(super) struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
+    /// The rule at the return address that the `callee`'s rule has given. It is [`UNCHECKED`](Packed::UNCHECKED) unless
+    /// the call there can have led to the callee.
     #[inline(always)]
-    pub fn at(&mut self, address: CodeAddress) -> Packed {
+    pub fn of_caller(&mut self, address: u64, callee: Packed) -> Packed {
+        match self.at(CodeAddress::Return(address), Some(callee.function())) {
+            rule if rule.admits(callee) => rule,
+            rule => self
+                .after_jumps(address, rule, callee.function())
+                .unwrap_or(Packed::UNCHECKED),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn after_jumps(&mut self, address: u64, rule: Packed, callee: FunctionTag) -> Option<Packed> {
+        let key = self.window(address)?.key(address);
+        self.caches.tail_calls.get(key, callee).or_else(|| {
+            let site = self.site(CodeAddress::Return(address))?;
+            let rule = self.memo.admitting(&site, rule, callee);
+            match rule.called() {
+                FunctionTag::OPEN => self.caches.calls.insert(key, rule),
+                called if called == callee => self.caches.tail_calls.insert(key, rule),
+                _ => return None,
+            }
+            Some(rule)
+        })
+    }
+
+    /// A new return address is cached as leading to its first `callee`, which is likely to be the usual one.
+    #[inline(always)]
+    pub fn at(&mut self, address: CodeAddress, callee: Option<FunctionTag>) -> Packed {
         let window = match self.window(address.address()) {
             Some(window) if window.is_generated() => return self.in_generated_code(),
             Some(window) => window,
-            None => return self.first_visit(address, None),
+            None => return self.first_visit(address, None, callee),
         };
         let key = window.key(address.address());
         let cached = match address {
             CodeAddress::Exact(_) => self.caches.leaves.table().get(key),
             CodeAddress::Return(_) => self.caches.calls.table().get(key),
         };
-        cached.unwrap_or_else(|| self.first_visit(address, Some(key)))
+        cached.unwrap_or_else(|| self.first_visit(address, Some(key), callee))
     }
 
     #[inline(always)]
@@ -74,18 +105,6 @@ impl<'a> Rules<'a> {
         *self.caches.generated[self.arch as usize].insert(rule)
     }
 
-    /// Whether a frame pointer that leads to this return address must have skipped a frame.
-    #[inline]
-    pub fn call_stays_in_module(&mut self, address: u64) -> bool {
-        let is_generated = self
-            .window(address)
-            .is_some_and(|window| window.is_generated());
-        !is_generated
-            && self
-                .site(CodeAddress::Return(address))
-                .is_some_and(|site| self.memo.call_stays_in_module(&site))
-    }
-
     /// Whether the `rule` at a pc passes a cross-check. The cache then remembers that it has.
     #[cold]
     #[inline(never)]
@@ -93,7 +112,7 @@ impl<'a> Rules<'a> {
         self.memo.counters.cross_checks += 1;
         let key = self.window(pc).map(|window| window.key(pc));
         let (before, after) = key.map_or((0, 0), |key| self.caches.rows.around(key));
-        let passed = rule.with_checks(rule.function(), rule.passed() | check as u8);
+        let passed = rule.with_pending(rule.pending() & !(check as u8));
         let site = self.site(CodeAddress::Exact(pc)).filter(|site| {
             let row = site.stripped().wrapping_sub(before)..site.stripped().wrapping_add(after);
             self.memo
@@ -117,7 +136,12 @@ impl<'a> Rules<'a> {
 
     #[cold]
     #[inline(never)]
-    fn first_visit(&mut self, address: CodeAddress, key: Option<u64>) -> Packed {
+    fn first_visit(
+        &mut self,
+        address: CodeAddress,
+        key: Option<u64>,
+        callee: Option<FunctionTag>,
+    ) -> Packed {
         let counters = &mut self.memo.counters;
         match address {
             CodeAddress::Exact(_) => counters.leaf_misses += 1,
@@ -127,6 +151,7 @@ impl<'a> Rules<'a> {
             let slot = site.handle?.learnt(self.memo.learner, site.address);
             slot.as_ref().and_then(|slot| slot.get()).or_else(|| {
                 let rule = self.at_site(site, key)?;
+                let rule = callee.map_or(rule, |callee| self.memo.admitting(&site, rule, callee));
                 slot.inspect(|slot| slot.set(rule));
                 Some(rule)
             })
@@ -156,7 +181,7 @@ impl<'a> Rules<'a> {
             return Some(rule);
         }
         Some(match self.memo.lookup.return_site(&site).ok()? {
-            ReturnSite::AfterCall => rule.with_checks(called_at(&site), CrossCheck::ALL_BITS),
+            ReturnSite::AfterCall => rule.with_called(self.memo.lookup.called_at(&site)),
             _ => Packed::UNCHECKED,
         })
     }
@@ -180,9 +205,7 @@ impl<'a> Rules<'a> {
             Outcome::End(end) => Packed::ending(end),
             Outcome::Ask(_) => Packed::FULL,
         };
-        let rule = answer
-            .function
-            .map_or(rule, |function: FunctionTag| rule.with_checks(function, 0));
+        let rule = answer.mark(rule, place);
         if let (Some(key), Place::Module(site)) = (key, place) {
             // Keys go by file offsets, which follow module addresses only within a segment.
             let (address, offset) = (site.instruction(), Window::file_offset(key));

@@ -41,7 +41,7 @@ pub(super) fn run<const WORD: usize>(
         4 => stack.registers.arch().facts().state_bits,
         _ => 0,
     };
-    let first = rules.at(start);
+    let first = rules.at(start, None);
     let (mut count, mut pc, mut rule) = (1, start.address(), first);
     let (end, address) = loop {
         // Frames do not keep the state bits, which the inner loop would need.
@@ -50,7 +50,7 @@ pub(super) fn run<const WORD: usize>(
             (count, rule) = cached::run(rules.caches, stack, frames, count, rule);
             pc = frames[count - 1].address;
             if rule.is(Kind::Uncached) {
-                rule = rules.at(CodeAddress::Return(pc));
+                rule = rules.of_caller(pc, frames[count - 1].via);
             }
             if rule.is(Kind::Root) {
                 break (Some(End::Root), pc);
@@ -68,7 +68,7 @@ pub(super) fn run<const WORD: usize>(
             (cfa, stack.words.return_address(rule.slot(cfa)))
         } else if rule.is(Kind::StackSwitch) {
             break (Some(End::StackSwitch), pc & !state_bits);
-        } else if let Some(step) = by_register(rules, stack, rule, &frames[..count]) {
+        } else if let Some(step) = by_register(stack, rule, &frames[..count]) {
             step
         } else {
             break (None, pc);
@@ -79,7 +79,7 @@ pub(super) fn run<const WORD: usize>(
         let Some(caller) = caller else {
             break (Some(End::SnapshotExhausted), rule.slot(cfa));
         };
-        let next = rules.at(CodeAddress::Return(caller));
+        let next = rules.of_caller(caller, rule);
         if next.is(Kind::Unchecked) {
             break (None, pc);
         }
@@ -98,7 +98,7 @@ pub(super) fn run<const WORD: usize>(
         (count, pc, rule) = (count + 1, caller, next);
     };
     // Only the first rule can be subject to the cross-check, which depends on the second.
-    if first.passed() != CrossCheck::ALL_BITS && count > 1 {
+    if start.is_exact() && first.pending() != 0 && count > 1 {
         let second = frames[..count].get(2).map_or(rule, |frame| frame.via);
         if !is_checked(rules, start.address(), first, second) {
             return Reached::nothing(start);
@@ -115,8 +115,8 @@ pub(super) fn run<const WORD: usize>(
 /// Whether the `rule` at a pc needs no cross-check for a caller with the rule `next`, or passes it.
 #[inline(always)]
 fn is_checked(rules: &mut Rules<'_>, pc: u64, rule: Packed, next: Packed) -> bool {
-    match CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.function()) {
-        Some(check) if rule.passed() & check as u8 == 0 => rules.passes(pc, rule, check),
+    match CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.called()) {
+        Some(check) if rule.pending() & check as u8 != 0 => rules.passes(pc, rule, check),
         _ => true,
     }
 }
@@ -125,7 +125,6 @@ fn is_checked(rules: &mut Rules<'_>, pc: u64, rule: Packed, next: Packed) -> boo
 /// find them.
 #[inline(always)]
 fn by_register<const WORD: usize>(
-    rules: &mut Rules<'_>,
     stack: &Stack<'_, WORD>,
     rule: Packed,
     frames: &[Frame],
@@ -147,9 +146,7 @@ fn by_register<const WORD: usize>(
     let caller = stack.words.return_address(rule.slot(cfa));
     let is_sound = match caller {
         _ if !is_above(rule, cfa, last.sp) => false,
-        Some(caller) if rule.is_by(Method::FramePointer) => {
-            is_own_frame_pointer(rules, stack, rule, last, cfa, caller)
-        }
+        Some(_) if rule.is_by(Method::FramePointer) => is_own_frame_pointer(stack, rule, last, cfa),
         Some(_) => true,
         // A full step tells a snapshot that is too small from garbage, or a CFA on another stack.
         None => !rule.is_by(Method::FramePointer) && !is_far(last.sp, rule.slot(cfa)),
@@ -160,23 +157,20 @@ fn by_register<const WORD: usize>(
 /// Whether nothing suggests that the frame pointer of generated code, which gave this `cfa`, is an outer function's.
 #[inline(never)]
 fn is_own_frame_pointer<const WORD: usize>(
-    rules: &mut Rules<'_>,
     stack: &Stack<'_, WORD>,
     rule: Packed,
     frame: &Frame,
     cfa: u64,
-    caller: u64,
 ) -> bool {
     let read = |slot| stack.words.word(slot);
     let (sp, fp, is_exact) = (frame.sp, cfa.wrapping_sub(rule.cfa(0)), frame.is_exact());
     // Any address may be generated code, for all that is known here.
-    let holds_frames = ClaimedFrame {
+    !ClaimedFrame {
         sp,
         fp,
         cfa,
         is_exact,
         word: WORD as u64,
     }
-    .holds_frames(true, read, |_| true);
-    !(holds_frames || rules.call_stays_in_module(caller))
+    .holds_frames(true, read, |_| true)
 }

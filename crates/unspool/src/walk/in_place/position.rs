@@ -2,7 +2,7 @@
 //! Nothing in it has a destructor, so a thread that is cancelled can be unwound from any of its instructions.
 
 use crate::lookup::CrossCheck;
-use crate::rule::{FunctionTag, Kind, Packed};
+use crate::rule::{Kind, Packed};
 use crate::walk::frame_pointer::ClaimedFrame;
 use crate::{CodeAddress, End, Frame, Method};
 
@@ -29,6 +29,18 @@ impl Shortcut {
         Self(Packed::from_bits(bits))
     }
 
+    /// Whether the call before this return address is known to lead to the function of the `callee`, or may lead anywhere.
+    #[inline(always)]
+    pub fn admits(self, callee: Self) -> bool {
+        self.0.admits(callee.0)
+    }
+
+    /// All of a callee that [`admits`](Self::admits) depends on: a hash of its function, below 2,048.
+    #[inline(always)]
+    pub fn function_hash(self) -> u64 {
+        self.0.function().bits()
+    }
+
     /// Whether neither CFI nor the code gave a rule, so that it is the frame pointer's.
     #[inline]
     pub fn is_frame_pointer(self) -> bool {
@@ -41,9 +53,12 @@ pub trait Host {
     /// The word of a stack at this address, if it can be read.
     fn word(&mut self, address: u64) -> Option<u64>;
 
-    /// The shortcut at an address, if it is at hand. Unless `is_sure`, the address may be left over from an earlier
-    /// call, so its code may be going away.
-    fn shortcut(&mut self, address: CodeAddress, is_sure: bool) -> Option<Shortcut>;
+    /// The shortcut in a frame that has been found, if it is at hand.
+    fn shortcut(&mut self, address: CodeAddress) -> Option<Shortcut>;
+
+    /// The shortcut at a return address, if one is at hand that [admits](Shortcut::admits) the `callee`. Unless `is_sure`,
+    /// the address may be left over from an earlier call, so its code may be going away.
+    fn caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut>;
 
     /// Whether an address that has just been given a shortcut lies in generated code.
     fn is_generated(&mut self, address: u64) -> bool;
@@ -103,9 +118,11 @@ impl Position {
         host: &mut impl Host,
         mut add: impl FnMut(Frame) -> bool,
     ) -> Option<End> {
-        let mut rule = host.shortcut(self.address, true)?.0;
+        let mut rule = host.shortcut(self.address)?.0;
         loop {
-            rule = self.plain_calls(host, rule, &mut add);
+            if self.pending(rule) == 0 {
+                rule = self.plain_calls(host, rule, &mut add);
+            }
             if rule.is(Kind::Root) || rule.is(Kind::FiberRoot) {
                 return Some(End::Root);
             }
@@ -120,9 +137,19 @@ impl Position {
                 Some(next) => (caller, next),
                 None => {
                     *self = caller;
-                    (caller, host.shortcut(caller.address, true)?.0)
+                    (caller, host.shortcut(caller.address)?.0)
                 }
             };
+        }
+    }
+
+    /// The cross-checks that this frame's `rule` has not passed.
+    #[inline(always)]
+    fn pending(&self, rule: Packed) -> u8 {
+        if self.address.is_exact() {
+            rule.pending()
+        } else {
+            0
         }
     }
 
@@ -141,7 +168,7 @@ impl Position {
             false => self.fp,
         };
         loop {
-            let base = if rule.is_checked(Kind::Sp) {
+            let base = if rule.is(Kind::Sp) {
                 sp
             } else if rule.is_trusted_fp()
                 && let Some(fp) = fp(host, saver).filter(|&fp| is_above(rule, rule.cfa(fp), sp))
@@ -154,7 +181,7 @@ impl Position {
             let Some(address) = host.word(slot).map(|word| word & host.address_bits()) else {
                 break;
             };
-            let Some(Shortcut(next)) = host.shortcut(CodeAddress::Return(address), true) else {
+            let Some(Shortcut(next)) = host.caller(address, Shortcut(rule), true) else {
                 break;
             };
             let cfa = slot.wrapping_add(rule.below());
@@ -233,16 +260,12 @@ impl Position {
             true => self.link?,
             false => host.word(rule.slot(cfa))?,
         } & host.address_bits();
-        let (is_guess, is_checked) = (
-            rule.is_by(Method::FramePointer),
-            rule.passed() == CrossCheck::ALL_BITS,
-        );
-        let Shortcut(next) =
-            host.shortcut(CodeAddress::Return(address), is_checked && !is_guess)?;
-        let check = CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.function());
+        let (is_guess, pending) = (rule.is_by(Method::FramePointer), self.pending(rule));
+        let Shortcut(next) = host.caller(address, Shortcut(rule), pending == 0 && !is_guess)?;
+        let check = CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.called());
         if next.is(Kind::Unchecked)
-            || check.is_some_and(|check| rule.passed() & check as u8 == 0)
-            || is_guess && self.may_skip_frames(host, cfa, address, next)
+            || check.is_some_and(|check| pending & check as u8 != 0)
+            || is_guess && self.may_skip_frames(host, cfa, address)
         {
             return None;
         }
@@ -263,8 +286,8 @@ impl Position {
         Some((caller, next))
     }
 
-    /// Whether a frame pointer that leads to `address`, whose rule is `next`, needs a closer look.
-    fn may_skip_frames(&self, host: &mut impl Host, cfa: u64, address: u64, next: Packed) -> bool {
+    /// Whether a frame pointer that leads to `address` needs a closer look.
+    fn may_skip_frames(&self, host: &mut impl Host, cfa: u64, address: u64) -> bool {
         let from_binary = !host.is_generated(address);
         let frame = ClaimedFrame {
             sp: self.sp,
@@ -281,8 +304,7 @@ impl Position {
             lent.set(Some(host));
             word
         };
-        from_binary && next.function() != FunctionTag::ANY
-            || frame.holds_frames(from_binary, read, |_| true)
+        frame.holds_frames(from_binary, read, |_| true)
     }
 
     /// Ends a walk that goes in a circle, which it cannot while sp rises. This is Brent's test, over the falls.

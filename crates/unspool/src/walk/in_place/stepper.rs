@@ -5,7 +5,7 @@ use core::fmt;
 use core::mem::MaybeUninit;
 
 use super::{Module, Position, Shortcut};
-use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite, called_at};
+use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite};
 use crate::module::{Place, Places, Site, Wanted};
 use crate::rule::{EnteredBy, Kind, Packed, ShortRule};
 use crate::support::storage::Storage;
@@ -50,7 +50,7 @@ impl Stepper {
         Shortcut(match self.memo.lookup.return_site(&site) {
             Ok(ReturnSite::AfterCall) => match self.rule(site) {
                 rule if rule.is(Kind::Signal) => Packed::FULL,
-                rule => rule.with_checks(called_at(&site), CrossCheck::ALL_BITS),
+                rule => rule.with_called(self.memo.lookup.called_at(&site)),
             },
             Ok(ReturnSite::Trampoline) => {
                 match self.rule(module.site(CodeAddress::Exact(address.address()))) {
@@ -61,6 +61,14 @@ impl Stepper {
             }
             _ => Packed::UNCHECKED,
         })
+    }
+
+    /// The shortcut at a return address in a module, made to [admit](Shortcut::admits) the `callee` if its call can have
+    /// led there. It can be kept as long.
+    pub fn caller(&mut self, module: &Module<'_>, address: u64, callee: Shortcut) -> Shortcut {
+        let address = CodeAddress::Return(address);
+        let (site, Shortcut(rule)) = (module.site(address), self.shortcut(module, address));
+        Shortcut(self.memo.admitting(&site, rule, callee.0.function()))
     }
 
     /// The lookup's first answer, packed. At a pc it has been put through both cross-checks.
@@ -82,17 +90,19 @@ impl Stepper {
             Outcome::End(end) => Packed::ending(end),
             Outcome::Ask(_) => Packed::FULL,
         };
-        let is_checkable = site.address.is_exact() && (rule.is(Kind::Sp) || rule.is(Kind::Link));
-        let Some(function) = answer.function.filter(|_| is_checkable) else {
-            return rule;
+        let rule = answer.mark(rule, Place::Module(site));
+        if rule.pending() == 0
+            || !(site.address.is_exact() && (rule.is(Kind::Sp) || rule.is(Kind::Link)))
+        {
+            return rule.with_pending(0);
+        }
+        let fails = |&check: &CrossCheck| {
+            lookup.cross_check(&site, rule.cfa(0) as i32, 0..0, check) != Fit::Good
         };
-        let passes = |&check: &CrossCheck| {
-            lookup.cross_check(&site, rule.cfa(0) as i32, 0..0, check) == Fit::Good
-        };
-        let passed = [CrossCheck::Short, CrossCheck::Long]
+        let failed = [CrossCheck::Short, CrossCheck::Long]
             .into_iter()
-            .filter(passes);
-        rule.with_checks(function, passed.fold(0, |bits, check| bits | check as u8))
+            .filter(fails);
+        rule.with_pending(failed.fold(0, |bits, check| bits | check as u8))
     }
 
     /// Moves `position` and `registers` to the caller, or says why it cannot and which address that concerns.

@@ -1,0 +1,120 @@
+//! Whether the call before a return address can have led to the frame below it.
+//!
+//! A rule can give a true return address that is not this frame's: CFI is false at a call, a precise event's registers
+//! are later than its pc, libgcc is halfway through installing a handler's registers, or generated code has left an
+//! outer function's frame pointer in place. Most such addresses follow a direct call of some other function, which has
+//! no jump that leads to this one. Tests: `call_check`.
+
+use core::ops::Range;
+
+use super::{Answer, CrossCheck, Lookup};
+use crate::module::{Place, Site, Wanted};
+use crate::rule::{CodeAddress, FunctionTag, Packed};
+use crate::sources::code;
+
+/// The most jump targets that are followed from one call.
+pub(super) const MAX_JUMPS: usize = 256;
+
+impl<R> Answer<R> {
+    /// The function that holds the place that this is the answer for.
+    #[inline]
+    pub fn function_at(&self, place: Place<'_>) -> FunctionTag {
+        let site = place.site().filter(|site| !site.main.is_generated);
+        let start = site.and_then(|site| self.entry.or_else(|| start_of(&site)));
+        start.map_or(FunctionTag::UNBOUNDED, FunctionTag::of)
+    }
+
+    /// Its packed `rule`, with what the checks need.
+    #[inline]
+    pub fn mark(&self, rule: Packed, place: Place<'_>) -> Packed {
+        let pending = if self.needs_cross_check {
+            CrossCheck::ALL_BITS
+        } else {
+            0
+        };
+        rule.with_function(self.function_at(place))
+            .with_pending(pending)
+    }
+}
+
+#[inline(never)]
+fn start_of(site: &Site<'_>) -> Option<u64> {
+    Some(site.walked_image().extent(site.instruction())?.start)
+}
+
+/// The target of the direct call before a return address, with its state bits. A stub may lead anywhere, and a JIT
+/// compiler patches its calls.
+#[inline]
+fn target_of(site: &Site<'_>) -> Option<u64> {
+    let (image, address) = (site.main.image(), site.address.address());
+    let target = match image.arch().facts().call_target {
+        _ if site.main.is_generated => None,
+        Some(target) => target(image.code_before(address), address),
+        None => code::direct_call(image, address),
+    };
+    target.filter(|&target| !image.has_stubs(&(target..target.saturating_add(1))))
+}
+
+impl Lookup {
+    /// The function that the call before a return address entered.
+    #[inline]
+    pub fn called_at(&self, site: &Site<'_>) -> FunctionTag {
+        let state_bits = site.main.arch().facts().state_bits;
+        let target = self.scratch.code.as_ref().and_then(|_| target_of(site));
+        target.map_or(FunctionTag::ANY, |target| {
+            FunctionTag::of(target & !state_bits)
+        })
+    }
+
+    /// For a call that entered another function than the `callee`: the callee, if jumps lead there, or
+    /// [`OPEN`](FunctionTag::OPEN), if they may lead anywhere. Else it is what [`called_at`](Self::called_at) gives.
+    #[cold]
+    pub fn follow_call<'a>(
+        &mut self,
+        site: &Site<'a>,
+        callee: FunctionTag,
+    ) -> Result<FunctionTag, Wanted<'a>> {
+        let (main, state_bits) = (site.main.image(), site.main.arch().facts().state_bits);
+        let Some(target) = target_of(site).filter(|&target| !main.code(target).is_empty()) else {
+            return Ok(FunctionTag::OPEN);
+        };
+        let (start, is_unbounded) = (target & !state_bits, callee == FunctionTag::UNBOUNDED);
+        let image = if main.extent(start).is_some() || main.is_in_hole(start) {
+            main
+        } else if is_unbounded {
+            // That is no reason to load the symbols, which the callee's rule may not have needed.
+            return Ok(callee);
+        } else {
+            Site {
+                address: CodeAddress::Exact(start),
+                ..*site
+            }
+            .whole_image()?
+        };
+        let is_callee = |piece: &Range<u64>| FunctionTag::of(piece.start) == callee;
+        let reach = code::quick_reach(
+            &mut self.scratch,
+            &mut self.worklist,
+            image,
+            target,
+            &is_callee,
+        );
+        Ok(match reach.filter(|_| !image.is_generated()) {
+            Some(reach) if reach.found.is_some() => callee,
+            Some(reach) if !reach.open && !reach.imports => {
+                match reach.has_switch && is_unbounded {
+                    // An interpreter may enter generated code by a computed jump, and keep its frame.
+                    true => callee,
+                    false => FunctionTag::of(start),
+                }
+            }
+            _ => FunctionTag::OPEN,
+        })
+    }
+
+    /// Whether a site lies in a cold part of a function, to which no jump need lead that can be followed.
+    pub fn is_in_cold_part(&mut self, site: &Site<'_>) -> bool {
+        !site.main.is_generated
+            && code::is_cold_part(&mut self.scratch, site.walked_image(), site.instruction())
+    }
+}
