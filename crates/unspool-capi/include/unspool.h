@@ -215,7 +215,7 @@ typedef struct unspool_options {
   bool no_frame_pointers;
   // Never work out a rule from the machine code.
   bool no_code_analysis;
-  // Copy files into memory. A mapped file that is truncated while in use raises SIGBUS.
+  // Copy files into memory. If they are mapped, a handler for SIGBUS guards against their truncation.
   bool copy_files;
   // perf's build-id cache, in place of `~/.debug`.
   const char *buildid_dir;

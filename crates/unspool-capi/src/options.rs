@@ -22,7 +22,7 @@ pub struct unspool_options {
     pub no_frame_pointers: bool,
     /// Never work out a rule from the machine code.
     pub no_code_analysis: bool,
-    /// Copy files into memory. A mapped file that is truncated while in use raises SIGBUS.
+    /// Copy files into memory. If they are mapped, a handler for SIGBUS guards against their truncation.
     pub copy_files: bool,
     /// perf's build-id cache, in place of `~/.debug`.
     pub buildid_dir: *const c_char,

@@ -36,7 +36,7 @@ pub struct Lookup {
     /// Look for separate debug files in this folder (repeatable)
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     debug_dir: Vec<PathBuf>,
-    /// Copy binaries into memory, so that truncating one during the run does no harm
+    /// Copy binaries into memory, so that one that is overwritten during the run still gives its frames and names
     #[arg(long)]
     copy_files: bool,
 }

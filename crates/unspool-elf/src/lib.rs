@@ -67,6 +67,7 @@ pub use process::{interrupted_registers, traced_registers};
 /// Plumbing for the other unspool crates, which ask for this exact version. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::files::mapped::{CHANGED, Mapped};
     pub use crate::files::open::open_regular;
     pub use crate::files::text::{hex_field, line_end};
 }

@@ -1,12 +1,11 @@
 //! A Mach-O file, and the module that it makes.
 
-use std::fs::{self, File};
+use std::fs;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use memmap2::Mmap;
 use unspool::internal::{Segment, translate};
 use unspool::{Arch, Bytes, Module, ModuleHandle};
 
@@ -28,18 +27,15 @@ struct Contents {
 }
 
 impl MachOFile {
-    /// Maps a file into memory, and reads it as [`all_from_bytes`](Self::all_from_bytes) does. It
-    /// must not be changed or cut short while it is in use.
+    /// Reads a file into memory, and parses it as [`all_from_bytes`](Self::all_from_bytes) does. To map a large one,
+    /// use `BinaryFile` of `unspool-elf`.
     pub fn open_all(path: impl AsRef<Path>) -> io::Result<Vec<Self>> {
         let path = path.as_ref();
         let open = || {
             if !fs::metadata(path)?.is_file() {
                 return Err(invalid("not a regular file"));
             }
-            // SAFETY: the bytes are only read, with checked bounds. That another process can still
-            // change the file is documented above.
-            let mapped = unsafe { Mmap::map(&File::open(path)?) }?;
-            Self::parse_all(&Bytes::new(mapped))
+            Self::parse_all(&Bytes::from(fs::read(path)?))
         };
         open().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
     }

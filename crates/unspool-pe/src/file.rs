@@ -1,12 +1,11 @@
 //! A PE file, and the module that it makes.
 
-use std::fs::{self, File};
+use std::fs;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use memmap2::Mmap;
 use unspool::internal::{Segment, translate};
 use unspool::{Arch, Bytes, Function, Module, ModuleBuilder, ModuleHandle, Part};
 
@@ -24,18 +23,15 @@ struct Contents {
 }
 
 impl PeFile {
-    /// Maps a file into memory. It must not be changed or cut short while it is in use. If it may
-    /// be, read it and call [`from_bytes`](Self::from_bytes).
+    /// Reads a file into memory. To map a large one, use `BinaryFile` of `unspool-elf`, or map it yourself and call
+    /// [`from_bytes`](Self::from_bytes).
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
         let open = || {
             if !fs::metadata(path)?.is_file() {
                 return Err(invalid("not a regular file"));
             }
-            // SAFETY: the bytes are only read, with checked bounds. That another process can still
-            // change the file is documented above.
-            let mapped = unsafe { Mmap::map(&File::open(path)?) }?;
-            Self::parse(Bytes::new(mapped), Layout::File)
+            Self::parse(Bytes::from(fs::read(path)?), Layout::File)
         };
         open().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
     }

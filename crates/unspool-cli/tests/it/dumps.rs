@@ -13,7 +13,7 @@ const STACK: u64 = 0x2_0000;
 
 /// A folder with `core`, of an aarch64 process that is in generated code. Its frame record holds
 /// this return address.
-fn with_dump(return_address: u64) -> Folder {
+pub fn with_dump(return_address: u64) -> Folder {
     with_threads(return_address, 0, |status| note("CORE", 1, status))
 }
 

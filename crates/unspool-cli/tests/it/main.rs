@@ -7,6 +7,7 @@ mod dumps;
 mod inject;
 mod limits;
 mod outputs;
+mod overwritten;
 mod packed;
 mod peers;
 mod record;

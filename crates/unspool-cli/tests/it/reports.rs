@@ -486,6 +486,24 @@ fn the_firefox_profile_has_each_sample_with_its_inlined_calls_and_lines() {
 }
 
 #[test]
+fn the_firefox_profile_weighs_samples_by_their_periods() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let records = [250u64, 250, 1000].map(|period| {
+        let mut sample = letters(&e, 2, "a");
+        let at = memchr::memmem::find(&sample, &250u64.to_le_bytes()).unwrap();
+        sample[at..at + 8].copy_from_slice(&period.to_le_bytes());
+        sample
+    });
+    folder.record_letters("perf.data", Container::new(&e, records.into()));
+    folder.unspool("firefox -o a.json");
+    let profile: Value = serde_json::from_slice(&folder.read("a.json")).unwrap();
+    assert_eq!(
+        profile["threads"][0]["samples"]["weight"],
+        json!([1.0, 1.0, 4.0])
+    );
+}
+
+#[test]
 fn the_firefox_profile_has_a_timeline_for_each_thread() {
     let (folder, e) = (Folder::new(), Attr::chains());
     let worker = |time| {

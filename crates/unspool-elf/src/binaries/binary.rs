@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use unspool::internal::Check;
 use unspool::{ModuleHandle, Part};
 
 use super::opened::{OpenFiles, Opened};
@@ -152,7 +153,11 @@ impl Binary {
         }
         let module = self.opened().and_then(|(_, file)| {
             let debug = (part == Part::Debug).then(|| self.opened_debug()).flatten();
-            file.module(part, debug.map(|(_, debug)| &**debug))
+            let module = file.module(part, debug.map(|(_, debug)| &**debug));
+            match debug {
+                Some((debug, _)) if debug.data().has_changed(Check::Now) => file.module(part, None),
+                _ => module,
+            }
         });
         self.handle().fill(part, module);
     }

@@ -10,6 +10,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use unspool::internal::Check;
 use unspool::{Module, Part};
 
 use crate::BinaryFile;
@@ -69,6 +70,7 @@ impl OpenFiles {
             other.file.image_offset() == file.image_offset()
                 && (inode.is_some() && other.inode == inode
                     || other.file.data()[..] == file.data()[..])
+                && !other.file.data().has_changed(Check::Now)
         };
         if let Some(twin) = alike.find(is_same) {
             file.share_data(&twin.file);

@@ -2,6 +2,7 @@
 
 use object::elf;
 use unspool::Bytes;
+use unspool::internal::Check;
 
 use crate::ElfFile;
 use crate::files::elf::layout::Segment;
@@ -73,6 +74,10 @@ impl Dumped {
             now.copy_from_slice(&bytes[..now.len()]);
             (address, buffer) = (address.wrapping_add(now.len() as u64), rest);
         }
-        true
+        !self.has_changed(Check::Memory)
+    }
+
+    pub fn has_changed(&self, check: Check) -> bool {
+        self.file.data().has_changed(check)
     }
 }

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use object::elf;
+use unspool::internal::Check;
 use unspool::{AddressSpace, Arch, Memory, Trace, Unwinder};
 
 use memory::Dumped;
@@ -20,6 +21,7 @@ use notes::Notes;
 pub use thread::Thread;
 
 use crate::files::error::Cause;
+use crate::files::mapped::CHANGED;
 use crate::{Binaries, Binary, ElfFile, Error, Finder};
 
 const FILES_NOT_LISTED: &str = "the core dump does not list its mapped files, so they are taken from the \
@@ -148,7 +150,9 @@ impl CoreDump {
 
     /// What the dump lacks, a line each.
     pub fn warnings(&self) -> Vec<String> {
-        self.warnings.clone()
+        let changed = self.memory.has_changed(Check::Now);
+        let changed = changed.then(|| format!("{CHANGED}, so some stacks may be cut"));
+        self.warnings.iter().cloned().chain(changed).collect()
     }
 
     /// The executable memory of the process.
@@ -169,6 +173,8 @@ impl CoreDump {
     /// Walks a thread's stack, through signal frames and alternate stacks, and loads the binaries
     /// that it meets.
     pub fn unwind<'a>(&'a self, unwinder: &'a mut Unwinder, thread: &Thread) -> Trace<'a> {
+        // Reads fail from here on if this finds a change.
+        self.memory.has_changed(Check::Now);
         let load = |handle: &_, part| self.binaries.load(handle, part);
         unwinder.unwind_memory(&self.space, thread.registers(), self, load)
     }

@@ -6,10 +6,12 @@ use std::io::{Read, Seek};
 use std::ops::Range;
 use std::path::Path;
 
+use unspool::internal::Check;
 use unspool::{Arch, Bytes, Module, ModuleHandle, Part};
 
 use super::elf::{ElfBinary, ElfFile};
 use super::error::Cause;
+use super::mapped::CHANGED;
 use super::open::{Access, SMALL_FILE, contents, open_regular};
 use super::{BuildId, Demangle, Error, Symbol};
 
@@ -107,7 +109,7 @@ impl BinaryFile {
                 file.read_exact(&mut magic)?;
                 file.rewind()?;
                 let read = foreign_reader(&magic).ok_or(Cause::NotElf)?;
-                read(contents(file, access)?.0)
+                read(contents(file, path, access)?.0)
             }
             elf => Ok(vec![elf?.into()]),
         }
@@ -235,7 +237,9 @@ impl BinaryFile {
     /// What could not be read of the file and its debug file so far, a line each.
     pub fn warnings(&self) -> Vec<String> {
         let files = self.elf_binary().into_iter().flat_map(ElfBinary::files);
-        files.flat_map(ElfFile::warnings).collect()
+        let is_foreign_and_changed = self.as_elf().is_none() && self.data().has_changed(Check::Now);
+        let changed = is_foreign_and_changed.then(|| format!("a PE or Mach-O file: {CHANGED}"));
+        files.flat_map(ElfFile::warnings).chain(changed).collect()
     }
 
     /// The runtime addresses and the file offset of the code that a loader may read into anonymous

@@ -6,6 +6,7 @@ pub(crate) mod elf;
 pub(crate) mod error;
 #[cfg(feature = "foreign")]
 mod macho;
+pub(crate) mod mapped;
 pub(crate) mod open;
 #[cfg(feature = "foreign")]
 mod pe;

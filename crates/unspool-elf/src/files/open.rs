@@ -4,17 +4,16 @@ use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
-use memmap2::Mmap;
 use unspool::Bytes;
+
+use super::mapped::{self, Mapped};
 
 /// Files up to this size are read, not mapped. A JIT can leave more small files than a process
 /// may have mappings.
 pub(crate) const SMALL_FILE: u64 = 64 << 10;
-/// A smaller file's pages are not worth the faults that bring them back.
-#[cfg(unix)]
-const RELEASED_FILE: usize = 4 << 20;
+/// So are files up to this size where a fault in a mapping would be fatal, as in a thread that blocks `SIGBUS`.
+const UNGUARDED_FILE: u64 = 32 << 20;
 /// The size of a file that is copied. A browser's debug file reaches 5 GiB.
 const MAX_COPIED: u64 = 8 << 30;
 /// The symbolic links that one path may lead through, as the kernel's `MAXSYMLINKS`.
@@ -53,35 +52,16 @@ pub(crate) enum Access {
     Copy,
 }
 
-/// A file that is mapped, and not copied.
-#[derive(Clone)]
-pub(crate) struct Mapped(Arc<Mmap>);
-
-impl AsRef<[u8]> for Mapped {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Mapped {
-    /// Takes the file's pages out of this process's resident memory, until they are next read.
-    pub fn release_pages(&self) {
-        #[cfg(unix)]
-        if self.0.len() >= RELEASED_FILE {
-            // SAFETY: the mapping is shared and read-only, so the same bytes come back.
-            unsafe { self.0.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) }.ok();
-        }
-    }
-}
-
-/// The contents of a regular file, up to the size that it has now.
-pub(crate) fn contents(file: &File, access: Access) -> io::Result<(Bytes, Option<Mapped>)> {
+/// The contents of a regular file, up to the size that it has now. It was opened at `path`.
+pub(crate) fn contents(
+    file: &File,
+    path: Option<&Path>,
+    access: Access,
+) -> io::Result<(Bytes, Option<Mapped>)> {
     let size = file.metadata()?.len();
-    if access == Access::Map && size > SMALL_FILE {
-        // SAFETY: the bytes are only read, with checked bounds. Another process can still change
-        // or truncate the file; `ElfFile::open` documents that, and `Access::Copy` avoids it.
-        let mapped = Mapped(Arc::new(unsafe { Mmap::map(file) }?));
-        return Ok((Bytes::new(mapped.clone()), Some(mapped)));
+    if access == Access::Map && size > SMALL_FILE && (size > UNGUARDED_FILE || mapped::arm()) {
+        let mapped = Mapped::new(file, path, false)?;
+        return Ok((mapped.bytes(), Some(mapped)));
     }
     if size > MAX_COPIED {
         let message = format!(

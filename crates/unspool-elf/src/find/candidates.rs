@@ -148,6 +148,9 @@ impl<'a> Candidates<'a> {
         let is_mapped_inode = self
             .check_inode(inode_of(&file), Trust::IfSameNumber)
             .is_ok();
+        if is_mapped_inode && trust != Trust::Given && self.is_written_since(&file) {
+            return Err("it has been overwritten since the recording".to_owned());
+        }
         let offset = self.identity.mapping.as_ref();
         let offset = offset.map_or(0, |mapping| mapping.offsets.start);
         let found =
@@ -163,6 +166,17 @@ impl<'a> Candidates<'a> {
             return Err(Cause::NotElf.to_string());
         };
         self.judge(elf, is_mapped_inode)
+    }
+
+    /// Whether a file without a recorded build id was modified after it was mapped. A date in the future is no sign.
+    fn is_written_since(&self, file: &File) -> bool {
+        let mapped = self
+            .identity
+            .mapped_before
+            .filter(|_| self.identity.build_id().is_none());
+        let modified = || file.metadata().ok()?.modified().ok();
+        mapped
+            .is_some_and(|mapped| modified().is_some_and(|it| it > mapped && it.elapsed().is_ok()))
     }
 
     /// Of the architectures in a universal file, the one that was mapped at this offset.

@@ -92,8 +92,8 @@ impl Search {
         self
     }
 
-    /// Copies files into memory in place of mapping them, so that nothing done to one later can
-    /// harm this process. See [`ElfFile::open`].
+    /// Copies files into memory in place of mapping them. One that is overwritten later then still gives its
+    /// frames and names, and no handler for `SIGBUS` is installed. See [`ElfFile::open`].
     pub fn copy_files(mut self, copy: bool) -> Self {
         self.access = if copy { Access::Copy } else { Access::Map };
         self
@@ -126,7 +126,7 @@ impl Search {
 
     /// The contents of a regular file, mapped or [copied](Self::copy_files) as a binary would be.
     pub fn read(&self, file: &File) -> io::Result<Bytes> {
-        Ok(contents(file, self.access)?.0)
+        Ok(contents(file, None, self.access)?.0)
     }
 
     /// Where the cache has or would have it. An entry links to a folder of files, or in the layout

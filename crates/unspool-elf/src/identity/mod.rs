@@ -7,6 +7,7 @@ mod perf_map;
 
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use unspool::Arch;
 
@@ -24,6 +25,7 @@ pub struct Identity {
     pub(crate) key: Key,
     pub(crate) process: Option<(u32, Range<u64>)>,
     pub(crate) mapping: Option<Placement>,
+    pub(crate) mapped_before: Option<SystemTime>,
     is_shared_or_writable: bool,
 }
 
@@ -91,6 +93,7 @@ impl Identity {
             key,
             process: None,
             mapping: None,
+            mapped_before: None,
             is_shared_or_writable: false,
         }
     }
@@ -122,6 +125,13 @@ impl Identity {
             generation,
         };
         self.key.inode = (inode != 0).then_some(known);
+        self
+    }
+
+    /// Gives a time by which the file had been mapped, such as the end of the recording. Where there is no build
+    /// id, only that shows that the inode has been overwritten since.
+    pub fn with_mapped_before(mut self, time: SystemTime) -> Self {
+        self.mapped_before = Some(time);
         self
     }
 

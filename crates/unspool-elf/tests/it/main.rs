@@ -16,6 +16,7 @@ mod generated;
 mod loading;
 mod maps;
 mod program;
+mod sigbus;
 mod threads;
 
 use unspool_builders::elf as image;

@@ -1,7 +1,7 @@
 //! Finding the binaries that stacks reach, and keeping a copy of each as soon as one does.
 //!
 //! The walk reads that copy and never the program's own file. A mapping of the original would keep its disk
-//! space and its mount busy, and kill the recorder with `SIGBUS` when the file is overwritten.
+//! space and its mount busy, and be of no use once the file is overwritten.
 
 use std::borrow::Cow;
 use std::fs::{self, File};

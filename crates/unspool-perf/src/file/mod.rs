@@ -22,6 +22,8 @@ use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use unspool_elf::internal::CHANGED;
+
 use self::metadata::Metadata;
 use self::order::Order;
 pub use self::recorder::Writer;
@@ -40,8 +42,8 @@ const RESIDENT_KIB: u64 = 112 << 10;
 
 /// What `perf record` wrote: a file, a directory or a pipe, read in time order.
 ///
-/// A file is mapped and its stacks are walked in place. If another process truncates it meanwhile,
-/// this one gets `SIGBUS`; [`from_reader`](Self::from_reader) copies instead.
+/// A file is mapped and its stacks are walked in place. If another process truncates or overwrites it meanwhile,
+/// the samples end with an error. See [`ElfFile::open`](unspool_elf::ElfFile::open) for the signal handler that this takes.
 pub struct Recording {
     name: String,
     session: Session,
@@ -58,6 +60,8 @@ pub struct Recording {
     current: Option<Place>,
     /// Reported once all that came before it has been given out.
     failure: Option<Cause>,
+    /// Whether it has been reported that a file was overwritten.
+    has_changed: bool,
     warnings: Vec<Warning>,
     kallsyms: Option<PathBuf>,
     size: Option<u64>,
@@ -148,12 +152,16 @@ impl Recording {
         apply: impl Fn(&mut Session, &[u8]),
         advance: impl Fn(&mut Session) -> bool,
     ) -> Result<bool, Error> {
+        if self.has_changed {
+            return Ok(false);
+        }
         while !advance(&mut self.session) {
             let next = self.next_record();
             if let Some(place) = next.map_err(|cause| cause.named(&self.name))? {
                 apply(&mut self.session, self.store.bytes(place));
                 continue;
             }
+            self.check_unchanged(None)?;
             self.session.release_deferred();
             if advance(&mut self.session) {
                 break;
@@ -161,7 +169,22 @@ impl Recording {
             let failure = self.failure.take();
             return failure.map_or(Ok(false), |cause| Err(cause.named(&self.name)));
         }
+        // The sample may have been walked through bytes that were no longer its own.
+        if let Some(place) = self.current.filter(|place| !place.is_pooled) {
+            self.check_unchanged(Some(place.holder))?;
+        }
         Ok(true)
+    }
+
+    /// Fails, and leaves nothing more to read, if this file or else any has changed.
+    #[inline]
+    fn check_unchanged(&mut self, file: Option<u32>) -> Result<(), Error> {
+        if !self.store.mapped.has_changed(file) {
+            return Ok(());
+        }
+        self.has_changed = true;
+        self.warnings.retain(|warning| *warning != Warning::Cut);
+        Err(Cause::Damaged(CHANGED).named(&self.name))
     }
 
     /// Makes the next record in time order the current one, whose bytes the store then has.

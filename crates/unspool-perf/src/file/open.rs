@@ -67,6 +67,7 @@ impl Recording {
             metadata: Metadata::default(),
             current: None,
             failure: None,
+            has_changed: false,
             warnings: Vec::new(),
             kallsyms: None,
             size: None,
@@ -100,7 +101,7 @@ impl Recording {
                 io::ErrorKind::NotFound => Cause::Foreign("it is a directory with no `data` in it"),
                 _ => error.into(),
             })?;
-            self.open_file(&data)?;
+            self.open_file(&data, Some(&path.join("data")))?;
             self.open_kcore(&path.join("kcore_dir"));
             return self.open_data_files(path);
         }
@@ -108,7 +109,7 @@ impl Recording {
         if !file.metadata()?.is_file() {
             return self.open_reader(Box::new(file));
         }
-        self.open_file(&file)?;
+        self.open_file(&file, Some(path))?;
         if self.metadata.is_directory && path.file_name() == Some("data".as_ref()) {
             return self.open_data_files(&path.with_file_name("."));
         }
@@ -132,12 +133,13 @@ impl Recording {
         copy.write_all(&start)
             .and_then(|()| io::copy(&mut reader, &mut copy))
             .map_err(Cause::Temporary)?;
-        self.open_file(&copy)?;
+        self.open_file(&copy, None)?;
         self.require_data_files()
     }
 
-    fn open_file(&mut self, file: &File) -> Result<(), Cause> {
-        let (index, bytes) = self.store.mapped.add(file)?;
+    fn open_file(&mut self, file: &File, path: Option<&Path>) -> Result<(), Cause> {
+        let (index, bytes) = self.store.mapped.add(file, path)?;
+        self.session.files.recorded = path.and_then(|_| file.metadata().ok()?.modified().ok());
         let (form, endian) = Form::of(&bytes)?;
         self.session.events.endian = endian;
         let records = match form {
@@ -218,7 +220,8 @@ impl Recording {
             self.warn(Warning::Cut);
         }
         for (number, path) in paths {
-            let mapped = open_regular(path).and_then(|file| self.store.mapped.add(&file));
+            let mapped =
+                open_regular(&path).and_then(|file| self.store.mapped.add(&file, Some(&path)));
             let (index, bytes) = mapped
                 .map_err(|error| io::Error::new(error.kind(), format!("data.{number}: {error}")))?;
             self.size = self.size.map(|size| size + bytes.len() as u64);

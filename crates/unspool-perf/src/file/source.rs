@@ -118,6 +118,9 @@ impl Source {
             };
             store.load(place)?;
             inflater.push(store.bytes(place), header, self.endian, self.position)?;
+            if !place.is_pooled && store.mapped.has_changed(Some(place.holder)) {
+                return Ok(None);
+            }
         }
     }
 

@@ -88,7 +88,7 @@ impl Session {
             mmap.task,
             mmap.range.clone(),
             mmap.file_offset,
-            identity_of(mmap),
+            (self.files.recorded.into_iter()).fold(identity_of(mmap), Identity::with_mapped_before),
         );
         Ok(())
     }

@@ -31,6 +31,8 @@ pub struct Files {
     first_files: HashMap<Box<[u8]>, FileOnDisk>,
     /// The first listed path under which a second file turned up.
     pub replaced: Option<String>,
+    /// When the recording was last written to.
+    pub recorded: Option<std::time::SystemTime>,
     /// The binaries that this session asked for. Others may share the set.
     ours: HashSet<u64>,
     in_use: usize,
@@ -50,6 +52,7 @@ impl Files {
             kept: None,
             first_files: HashMap::default(),
             replaced: None,
+            recorded: None,
             ours: HashSet::default(),
             in_use: 0,
             weight: 0,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use unspool::internal::RangeMap;
+use unspool::internal::{Check, RangeMap};
 use unspool::{AddressSpace, Arch, GeneratedCode};
 use unspool_elf::{Backing, Binary, Identity, ImageHeaders};
 
@@ -240,7 +240,8 @@ impl Image {
             return None;
         };
         let offset = usize::try_from(address.wrapping_add(*bias)).ok()?;
-        let bytes = binary.contents()?.data().get(offset..)?;
+        let data = Some(binary.contents()?.data()).filter(|data| !data.has_changed(Check::Memory));
+        let bytes = data?.get(offset..)?;
         Some(&bytes[..(range.end - address).min(bytes.len() as u64) as usize])
     }
 }

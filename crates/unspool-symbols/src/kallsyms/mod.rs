@@ -12,6 +12,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use unspool::Bytes;
+use unspool::internal::Check;
 use unspool_elf::internal::hex_field;
 use unspool_elf::{Search, Symbol};
 
@@ -171,6 +172,9 @@ impl Kallsyms {
         }
         let line =
             line.filter(|line| line.is_code() && !(self.is_moved() && line.module.is_some()))?;
+        if self.text.has_changed(Check::Memory) {
+            return None;
+        }
         let is_last = next.is_none_or(|next| next.module != line.module);
         let offset = address.checked_sub(line.address)?;
         (!is_last || offset < 2 * PAGE - line.address % PAGE).then_some(KernelSymbol {

@@ -10,6 +10,8 @@ use addr2line::gimli::{
     self, DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
 };
 use unspool::Bytes;
+use unspool::internal::Check;
+use unspool_elf::internal::CHANGED;
 use unspool_elf::{Binary, BinaryFile, BuildId, ElfFile, Link};
 
 pub(super) type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
@@ -25,6 +27,8 @@ pub(super) struct Files {
     own: Sections,
     shared: Option<Sections>,
     package: OnceCell<Package>,
+    /// The files that those two are in.
+    linked: [OnceCell<ElfFile>; 2],
     /// A place for each unit's `.dwo`, so that one can be added while the others are borrowed.
     split: OnceCell<Vec<OnceCell<Box<Sections>>>>,
     split_count: Cell<usize>,
@@ -47,17 +51,32 @@ impl Files {
             own,
             shared: None,
             package: OnceCell::new(),
+            linked: Default::default(),
             split: OnceCell::new(),
             split_count: Cell::new(0),
         };
         let shared = files.shared_file();
-        files.shared = shared.map(|shared| sections(&shared, |id| Some(id.name())));
+        files.shared = shared
+            .map(|shared| sections(files.linked[0].get_or_init(|| shared), |id| Some(id.name())));
         Some(files)
     }
 
     pub fn dwarf(&self) -> Dwarf<'_> {
         let shared = self.shared.as_ref();
         self.own.borrow_with_sup(shared, |bytes| self.slice(bytes))
+    }
+
+    /// Whether the shared file or the package has been overwritten. If so, the file gets a warning.
+    pub fn has_linked_changed(&self) -> bool {
+        let mut linked = self.linked.iter().filter_map(OnceCell::get);
+        let changed = linked.find(|file| file.data().has_changed(Check::Recent));
+        if let Some((file, path)) = self.file.as_ref().zip(changed.and_then(ElfFile::path)) {
+            file.warn(format_args!(
+                "names are missing: {}: {CHANGED}",
+                path.display()
+            ));
+        }
+        changed.is_some()
     }
 
     /// The split part of a unit. If it cannot be had, the file gets a warning.
@@ -95,6 +114,7 @@ impl Files {
             let package =
                 Package::load(|id| Ok::<_, gimli::Error>(section(&file, id, SectionId::dwo_name)));
             self.package.set(package.ok()?).ok();
+            self.linked[1].set(file).ok();
         }
         let package = self
             .package
@@ -118,7 +138,13 @@ impl Files {
             units.map(|_| OnceCell::new()).collect()
         });
         let place = places.get(self.split_count.replace(self.split_count.get() + 1))?;
-        let kept = place.get_or_init(|| Box::new(sections(&file, SectionId::dwo_name)));
+        // There may be thousands, which a rebuild overwrites. A copy needs no watching.
+        let copy = |id| section(&file, id, SectionId::dwo_name).map(|it| it.to_vec().into());
+        let Ok(copy) = Sections::load(|id| Ok::<_, Infallible>(copy(id)));
+        if file.data().has_changed(Check::Now) {
+            return None;
+        }
+        let kept = place.get_or_init(|| Box::new(copy));
         let mut dwarf = kept.borrow(|bytes| self.slice(bytes));
         dwarf.make_dwo(&unit.parent);
         Some(dwarf)

@@ -76,6 +76,10 @@ impl SourceTable {
         })
     }
 
+    pub(crate) fn has_linked_changed(&self) -> bool {
+        self.0.borrow_owner().has_linked_changed()
+    }
+
     /// Whether the source may have a C function of this name. The first call reads every unit.
     pub(crate) fn may_define(&self, name: &[u8]) -> bool {
         self.0.with_dependent(|files, index| {

@@ -5,7 +5,10 @@
 
 mod folded;
 
-use unspool_elf::{Binary, BinaryFile, GoProgram};
+use std::panic::{self, AssertUnwindSafe};
+
+use unspool::internal::Check;
+use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram};
 
 use self::folded::described_symbol;
 use super::{Detail, Function, Names, Symbolizer};
@@ -29,6 +32,11 @@ trait Sources: Send {
     /// Whether a function of this name may have been written, as against an alias of another.
     fn may_define(&self, _name: &[u8]) -> bool {
         true
+    }
+
+    /// Whether a file that it has read besides the binary and its debug file has been overwritten.
+    fn has_linked_changed(&self) -> bool {
+        false
     }
 }
 
@@ -55,6 +63,10 @@ impl Sources for SourceTable {
     fn may_define(&self, name: &[u8]) -> bool {
         self.may_define(name)
     }
+
+    fn has_linked_changed(&self) -> bool {
+        self.has_linked_changed()
+    }
 }
 
 impl Sources for GoProgram {
@@ -76,6 +88,28 @@ pub(super) struct BinaryTables {
 impl Symbolizer {
     /// Names the byte at this offset in a binary's file.
     pub fn in_binary(&mut self, binary: &Binary, file_offset: u64) -> Names {
+        self.look_up_if_unchanged(binary, file_offset)
+    }
+
+    /// A file that has been overwritten gives no names, as they would be another program's. addr2line may even panic
+    /// if DWARF that it has indexed changes during the lookup.
+    fn look_up_if_unchanged(&mut self, binary: &Binary, file_offset: u64) -> Names {
+        let files = [
+            binary.contents().map(BinaryFile::data),
+            binary.debug_file().map(ElfFile::data),
+        ];
+        let has_changed = |check| files.iter().flatten().any(|data| data.has_changed(check));
+        if !has_changed(Check::Recent) {
+            match panic::catch_unwind(AssertUnwindSafe(|| self.look_up(binary, file_offset))) {
+                Ok(names) if !has_changed(Check::Memory) => return names,
+                Err(panic) if !has_changed(Check::Now) => panic::resume_unwind(panic),
+                _ => {}
+            }
+        }
+        self.unnamed(binary.identity().path(), file_offset)
+    }
+
+    fn look_up(&mut self, binary: &Binary, file_offset: u64) -> Names {
         let mut names = self.unnamed(binary.identity().path(), file_offset);
         let Some(contents) = binary.contents() else {
             return names;
@@ -95,7 +129,7 @@ impl Symbolizer {
         });
         let chosen = file.symbol_at(address, demangle);
         names.set_symbol(chosen, strings);
-        if detail == Detail::Symbols {
+        if detail == Detail::Symbols || has_linked_changed(sources) {
             return names;
         }
         // The last function that a table gives is the symbol's own, under whichever name.
@@ -128,6 +162,17 @@ impl Symbolizer {
                 break;
             }
         }
+        if has_linked_changed(sources) {
+            return Names::new(names.dso, file_offset);
+        }
         names
     }
+}
+
+fn has_linked_changed(sources: &[Option<Option<Box<dyn Sources>>>]) -> bool {
+    sources
+        .iter()
+        .flatten()
+        .flatten()
+        .any(|table| table.has_linked_changed())
 }

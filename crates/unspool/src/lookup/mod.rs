@@ -214,10 +214,15 @@ impl Lookup {
                 ..
             })
         );
-        match answer {
-            Some(answer) if !is_damaged => Ok(answer),
-            _ => self.without_tables(&site, from, is_damaged),
+        let mut answer = match answer {
+            Some(answer) if !is_damaged => answer,
+            _ => self.without_tables(&site, from, is_damaged)?,
+        };
+        // The rules that were cached before the change still hold.
+        if site.has_changed() {
+            answer = Answer::of(Evidence::Nothing, Err(End::ModuleMissing));
         }
+        Ok(answer)
     }
 
     #[inline(always)]

@@ -33,6 +33,10 @@ impl Lookup {
         &mut self,
         site: &Site<'a>,
     ) -> Result<ReturnSite, Wanted<'a>> {
+        // As in a binary that is missing, there is no code to judge by.
+        if site.has_changed() {
+            return Ok(ReturnSite::AfterCall);
+        }
         let (image, pc) = (site.main.image(), CodeAddress::Exact(site.stripped()));
         let rule = image
             .row::<ShortRule>(&mut self.scratch, pc)

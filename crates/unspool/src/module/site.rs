@@ -5,6 +5,7 @@
 
 use crate::rule::Expression;
 use crate::sources::{Binary, Image};
+use crate::support::bytes::Check;
 use crate::{AddressSpace, Arch, CodeAddress, Mapping, Module, ModuleHandle, Part};
 
 /// What a runtime address lies in.
@@ -75,7 +76,7 @@ impl<'a> Place<'a> {
 
     /// The bytes of an expression in the rule at this place.
     pub fn expression(self, expression: Expression) -> Option<&'a [u8]> {
-        let site = self.site()?;
+        let site = self.site().filter(|site| !site.has_changed())?;
         let within = |image: Image<'a>| image.expression(site.instruction(), expression);
         within(site.main.image()).or_else(|| within(site.whole_image().ok()?))
     }
@@ -116,6 +117,13 @@ impl<'a> Site<'a> {
     #[inline]
     pub fn instruction(&self) -> u64 {
         self.main.image().instruction(self.address)
+    }
+
+    /// Whether the module's file has been overwritten, so that what was just read of it cannot be trusted.
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        let code = self.main.code.first();
+        code.is_some_and(|code| code.bytes.has_changed(Check::Memory))
     }
 
     /// The module address without state bits.

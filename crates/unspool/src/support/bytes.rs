@@ -13,7 +13,32 @@ pub struct Bytes {
     /// Borrowed from the owner once, since a first visit to an address looks at a dozen sections.
     view: NonNull<[u8]>,
     /// None for bytes that are borrowed.
-    owner: Option<Arc<dyn Send + Sync>>,
+    owner: Option<Arc<dyn Volatile>>,
+}
+
+/// The owner of bytes that another process can change, such as a mapped file.
+pub trait Volatile: Send + Sync {
+    /// Whether what has been read so far may be other than the bytes that were there at first.
+    fn has_changed(&self, check: Check) -> bool;
+}
+
+/// How hard to look for a change.
+#[derive(Clone, Copy, Debug)]
+pub enum Check {
+    /// With a few loads, as a walk may.
+    Memory,
+    /// By a system call too, unless one was made in the last few milliseconds.
+    Recent,
+    /// By a system call too.
+    Now,
+}
+
+struct Constant<T>(T);
+
+impl<T: Send + Sync> Volatile for Constant<T> {
+    fn has_changed(&self, _: Check) -> bool {
+        false
+    }
 }
 
 // SAFETY: the view is a shared slice of bytes, and its owner is `Send + Sync`.
@@ -26,11 +51,26 @@ impl RefUnwindSafe for Bytes {}
 impl Bytes {
     /// All the bytes of `owner`, which lives as long as any view of it.
     pub fn new(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let owner = Arc::new(owner);
+        let owner = Arc::new(Constant(owner));
+        Self {
+            view: owner.0.as_ref().into(),
+            owner: Some(owner),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn volatile(owner: Arc<impl AsRef<[u8]> + Volatile + 'static>) -> Self {
         Self {
             view: (*owner).as_ref().into(),
             owner: Some(owner),
         }
+    }
+
+    /// Whether the file has changed under its mapping. Ask after reading, and then drop the result.
+    #[doc(hidden)]
+    #[inline]
+    pub fn has_changed(&self, check: Check) -> bool {
+        (self.owner.as_ref()).is_some_and(|owner| owner.has_changed(check))
     }
 
     /// A view that allocates nothing.

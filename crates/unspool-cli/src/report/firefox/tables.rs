@@ -32,6 +32,8 @@ struct Shared<'a> {
     places: &'a [Place],
     start: u64,
     interval: u64,
+    /// The median, which weighs one. The recorder samples a deep stack less often, with longer periods.
+    period: u64,
     is_off_cpu: bool,
 }
 
@@ -61,6 +63,7 @@ pub(super) fn write(
             .min()
             .unwrap_or(0),
         interval: interval(&threads, event.is_time && !is_off_cpu),
+        period: interval(&threads, true),
         is_off_cpu,
     };
     let meta = json!({
@@ -169,10 +172,18 @@ impl<'a> Shared<'a> {
         let mut previous = self.start;
         let samples = thread.samples.into_iter().map(|(time, node, period)| {
             let delta = time - std::mem::replace(&mut previous, time);
+            let weight = if period == 0 {
+                1.0
+            } else {
+                period as f64 / self.period as f64
+            };
             // The height of the timeline is the share of the time since the last sample that the thread ran.
             let (weight, ran) = match self.is_off_cpu {
                 true => (json!(milliseconds(period)), Value::Null),
-                false => (json!(1), json!(self.interval.min(delta) / 1000)),
+                false => (
+                    json!(weight),
+                    json!(((self.interval as f64 * weight.max(1.0)) as u64).min(delta) / 1000),
+                ),
             };
             [
                 json!(node.and_then(|node| stack_of_node[node as usize])),

@@ -43,7 +43,7 @@ impl ElfFile {
             }
             let bytes = match whole.take() {
                 Some(bytes) => bytes,
-                None => file.rewind().and_then(|()| contents(file, access))?,
+                None => file.rewind().and_then(|()| contents(file, path, access))?,
             };
             let outer_id = outer.as_ref().ok().and_then(|outer| outer.build_id());
             // A library can hold ELF files as data, and those end before its code.

@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use object::{Endianness, elf};
+use unspool::internal::Check;
 use unspool::{Arch, Bytes};
 
 pub(crate) use binary::ElfBinary;
@@ -31,8 +32,8 @@ pub use symbols::{Binding, ElfSymbol, SymbolKind};
 
 use crate::files::error::Cause;
 use crate::files::lock;
-use crate::files::open::open_regular;
-use crate::files::open::{Access, Mapped, contents};
+use crate::files::mapped::{CHANGED, Mapped};
+use crate::files::open::{Access, contents, open_regular};
 use crate::{BuildId, Error, printable};
 
 /// A longer build id counts as none. SHA-1 gives 20 bytes, and SHA-256 gives 32.
@@ -42,6 +43,8 @@ const MAX_BUILD_ID: usize = 64;
 const BUILD_ID_WINDOW: u64 = 64 << 10;
 /// How many note segments and sections are searched for it.
 const BUILD_ID_PLACES: usize = 64;
+/// A smaller file's pages are not worth the faults that bring them back.
+const RELEASED_FILE: usize = 4 << 20;
 /// The warnings that are kept for one file.
 const MAX_WARNINGS: usize = 16;
 
@@ -68,8 +71,9 @@ struct Parsed {
 impl ElfFile {
     /// Maps a regular file.
     ///
-    /// If another process truncates the file while it is mapped, reading the lost part raises
-    /// `SIGBUS`. Deleting or renaming it is harmless. [`read`](Self::read) has no such risk.
+    /// Deleting or renaming it is harmless. If it is truncated or overwritten, walks and names take it for missing
+    /// from then on. To survive that, the first mapping installs a handler for `SIGBUS` on Linux, which passes every
+    /// other fault on to the action that was there. [`read`](Self::read) installs none.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Self::load(path.as_ref(), Access::Map)
     }
@@ -116,7 +120,7 @@ impl ElfFile {
         if magic != elf::ELFMAG {
             return Err(Cause::not_elf(&magic));
         }
-        Self::parse(contents(file, access)?, path, access)
+        Self::parse(contents(file, path, access)?, path, access)
     }
 
     fn parse(
@@ -137,8 +141,12 @@ impl ElfFile {
     ) -> Result<Self, Cause> {
         let mut layout = Layout::parse(&data[clip(start, u64::MAX, data.len())])?;
         layout.move_to(start);
+        let build_id = find_build_id(&layout, &data);
+        if let Some((mapped, id)) = mapped.as_ref().zip(build_id) {
+            mapped.watch(id);
+        }
         Ok(Self(Arc::new(Parsed {
-            build_id: find_build_id(&layout, &data),
+            build_id: build_id.map(BuildId::new),
             outer_build_id: outer_build_id.cloned(),
             path: path.map(Path::to_owned),
             data,
@@ -259,7 +267,14 @@ impl ElfFile {
     }
 
     pub(crate) fn release_pages(&self) {
-        self.0.mapped.iter().for_each(Mapped::release_pages);
+        if let Some(mapped) = self
+            .0
+            .mapped
+            .as_ref()
+            .filter(|_| self.data().len() >= RELEASED_FILE)
+        {
+            mapped.release_pages(0..usize::MAX);
+        }
     }
 
     #[inline]
@@ -289,8 +304,13 @@ impl ElfFile {
         }
     }
 
-    /// What [`warn`](Self::warn) has been given.
+    /// What [`warn`](Self::warn) has been given, and whether the file has changed.
     pub(crate) fn warnings(&self) -> Vec<String> {
+        if self.data().has_changed(Check::Now) {
+            self.warn(format_args!(
+                "{CHANGED}, so some stacks may be cut and some names missing"
+            ));
+        }
         lock(&self.0.warnings).iter().cloned().collect()
     }
 
@@ -343,7 +363,7 @@ impl ElfFile {
 }
 
 /// A debug file's program headers may be stale, so sections come first.
-fn find_build_id(layout: &Layout, data: &[u8]) -> Option<BuildId> {
+fn find_build_id<'a>(layout: &'a Layout, data: &'a [u8]) -> Option<&'a [u8]> {
     let sections = layout
         .sections
         .iter()
@@ -365,7 +385,7 @@ fn find_build_id(layout: &Layout, data: &[u8]) -> Option<BuildId> {
         notes.find(|note| note.owner == elf::ELF_NOTE_GNU && note.kind == elf::NT_GNU_BUILD_ID)?;
     (1..=MAX_BUILD_ID)
         .contains(&note.data.len())
-        .then(|| BuildId::new(note.data))
+        .then_some(note.data)
 }
 
 impl fmt::Debug for ElfFile {

@@ -89,10 +89,9 @@ impl ElfFile {
         let has_frames = |file: &Self| file.section(".debug_frame");
         // Android keeps it in `.gnu_debugdata`.
         let packed = || has_frames(self.mini_debug_file()?);
-        if let Some(bytes) = has_frames(self)
-            .or_else(|| has_frames(debug_file?))
-            .or_else(packed)
-        {
+        // A walk sees whether the binary has been overwritten, but not whether another file has.
+        let copied = || Some(has_frames(debug_file?)?.to_vec().into());
+        if let Some(bytes) = has_frames(self).or_else(copied).or_else(packed) {
             module = module.debug_frame(bytes);
         }
         Some(module.build())
