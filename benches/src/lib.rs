@@ -15,7 +15,7 @@ pub mod workload;
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/finding-binaries.md")]
-#[doc = include_str!("../../docs/formats.md")]
+#[doc = include_str!("../../docs/platforms.md")]
 #[doc = include_str!("../../docs/live.md")]
 #[doc = include_str!("../../docs/migrating.md")]
 #[doc = include_str!("../../crates/unspool/README.md")]
