@@ -150,6 +150,8 @@ typedef enum unspool_method {
   UNSPOOL_METHOD_RECORDED = 6,
   // From another sample of the same thread.
   UNSPOOL_METHOD_STITCHED = 7,
+  // A Python function. Its address is no code's, and is only for naming it.
+  UNSPOOL_METHOD_INTERPRETED = 8,
 } unspool_method;
 
 // A set of binaries, each of which is opened once for all who share the set, on any thread.

@@ -71,10 +71,12 @@ pub enum unspool_method {
     UNSPOOL_METHOD_RECORDED = 6,
     /// From another sample of the same thread.
     UNSPOOL_METHOD_STITCHED = 7,
+    /// A Python function. Its address is no code's, and is only for naming it.
+    UNSPOOL_METHOD_INTERPRETED = 8,
 }
 
 /// In the order of their numbers, from 1.
-const METHODS: [(Method, &CStr); 7] = [
+const METHODS: [(Method, &CStr); 8] = [
     (Method::Sampled, c"sampled"),
     (Method::Cfi, c"cfi"),
     (Method::Signal, c"signal"),
@@ -82,6 +84,7 @@ const METHODS: [(Method, &CStr); 7] = [
     (Method::FramePointer, c"frame_pointer"),
     (Method::Recorded, c"recorded"),
     (Method::Stitched, c"stitched"),
+    (Method::Interpreted, c"interpreted"),
 ];
 
 #[inline]

@@ -10,6 +10,7 @@ use unspool_elf::{CoreDump, ElfFile, Thread};
 
 use crate::input::packed;
 use crate::output::{report_problems, warn};
+use crate::python::DumpedPython;
 use crate::text::printable;
 use crate::threads::ThreadOptions;
 
@@ -40,11 +41,17 @@ impl Core {
         let (comm, pid) = (printable(core.comm()), core.pid());
         let mut printer = self.options.printer(pid, core.binaries());
         let mut unwinder = self.options.unwinder();
+        let mut python = DumpedPython::find(&core, &self.name());
         for thread in core.threads() {
+            let (max_depth, mut space) = (unwinder.max_depth(), core.address_space().clone());
+            let native = core.unwind(&mut unwinder, thread);
+            let mixed = python
+                .as_mut()
+                .map(|it| it.add_frames(native, max_depth, &mut space));
             printer.print(
                 format_args!("{comm} {pid}/{}{}", thread.tid(), signal_of(thread)),
-                core.unwind(&mut unwinder, thread),
-                core.address_space(),
+                mixed.as_ref().map_or(native, |it| it.as_trace()),
+                &space,
             )?;
         }
         report_problems(core.binaries());

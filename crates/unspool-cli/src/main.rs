@@ -8,6 +8,7 @@ mod input;
 mod names;
 mod output;
 mod progress;
+mod python;
 #[cfg(all(target_os = "linux", not(target_arch = "arm")))]
 mod record;
 mod report;

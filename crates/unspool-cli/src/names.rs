@@ -159,7 +159,7 @@ impl Namer {
         let region = location.region();
         let may_have_lines = matches!(
             region,
-            Region::Binary(_) | Region::Generated { code: Some(_), .. }
+            Region::Binary(_) | Region::Generated { code: Some(_), .. } | Region::Interpreted(_)
         );
         if !has_source || !may_have_lines {
             return self.shifted(frame.lookup_address(), shift, location, kernel);

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::Args;
-use unspool::{AddressSpace, Trace, Unwinder};
+use unspool::{AddressSpace, Method, Trace, Unwinder};
 use unspool_elf::Binaries;
 
 use crate::input::{Lookup, Walk};
@@ -14,6 +14,7 @@ use crate::output::print;
 use crate::script::detail;
 use crate::script::fields::{Choice, Fields};
 use crate::script::frames::FrameLines;
+use crate::select::frames::is_in_interpreter;
 use crate::stacks::{Format, Shown, check_size};
 
 #[derive(Args)]
@@ -22,6 +23,9 @@ pub struct ThreadOptions {
     /// dso, dsoff, srcline, method
     #[arg(short = 'F', long, value_name = "FIELD,...", allow_hyphen_values = true, value_parser = Choice::parse)]
     fields: Vec<Choice>,
+    /// Leave out the native frames of Python's interpreter
+    #[arg(long)]
+    hide_interpreter: bool,
     #[command(flatten)]
     pub lookup: Lookup,
     #[command(flatten)]
@@ -42,6 +46,7 @@ impl ThreadOptions {
         ThreadPrinter {
             namer: Namer::new(self.names, detail(fields), &self.lookup, None),
             fields,
+            hide_interpreter: self.hide_interpreter,
             pid,
             binaries,
         }
@@ -52,6 +57,7 @@ impl ThreadOptions {
 pub struct ThreadPrinter<'a> {
     namer: Namer,
     fields: Fields,
+    hide_interpreter: bool,
     pid: u32,
     binaries: &'a Binaries,
 }
@@ -67,7 +73,7 @@ impl ThreadPrinter<'_> {
         writeln!(lines.out, "{title} end: {}", trace.end())?;
         for &frame in trace.frames() {
             let address = frame.lookup_address();
-            let site = match self.binaries.locate(space, address) {
+            let mut site = match self.binaries.locate(space, address) {
                 Some((binary, offset)) => self.namer.in_binary(&binary, offset),
                 None if space.lookup(address).is_some() => {
                     self.namer
@@ -75,6 +81,15 @@ impl ThreadPrinter<'_> {
                 }
                 None => Site::new(b"[unknown]", address),
             };
+            if self.hide_interpreter && is_in_interpreter(&site) {
+                continue;
+            }
+            // Its line costs nothing to find, and is what one looks for in a hung program.
+            if frame.method() == Method::Interpreted
+                && let Some((_, line)) = space.code_at(address).and_then(|it| it.line(address))
+            {
+                site.dso += &format!(":{line}");
+            }
             let text = lines.text(&site);
             lines.add_frame(Shown::on_stack(frame), text);
             check_size(lines.out.len())?;

@@ -42,6 +42,7 @@
 mod files;
 
 mod identity;
+mod interpreted;
 
 mod find;
 
@@ -70,4 +71,5 @@ pub mod internal {
     pub use crate::files::mapped::{CHANGED, Mapped};
     pub use crate::files::open::open_regular;
     pub use crate::files::text::{hex_field, line_end};
+    pub use crate::interpreted::{INTERPRETED, MAX_INTERPRETED, interpreted_dso};
 }

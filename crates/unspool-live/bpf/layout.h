@@ -27,6 +27,10 @@ enum {
     GAP_SETS = 1021,
     // A function that is called from several places has as many gaps with the same start.
     GAP_WAYS = 4,
+
+    // A prime too. A program may be in any of the slots that follow its own.
+    PYTHON_SLOTS = 509,
+    PYTHON_WAYS = 4,
 };
 
 // The bits of `header.flags`.
@@ -55,7 +59,7 @@ struct return_probe {
     u64 return_address;
 };
 
-// The start of a record. The bytes of each area follow, and then the excerpts.
+// The start of a record. The bytes of each area follow, then the excerpts, and then the pieces of Python's memory.
 struct header {
     u64 start_time;
     u64 end_time;
@@ -67,6 +71,14 @@ struct header {
     u64 copied_instruction;
     u64 probed_instruction;
     u64 return_trampoline;
+    // How often the thread has left its CPU, counting the switch that this may be a sample of.
+    u64 switches;
+    // What tells this run of a program from others, and the `runtime` of its `struct python` if it has one.
+    u64 program;
+    u64 python_runtime;
+    // Where the pieces start and end in the record.
+    u32 pieces_start;
+    u32 pieces_end;
     u32 cpu;
     u32 flags;
     // aarch64's VG: the length of an SVE vector in 64-bit words, or 0.
@@ -88,6 +100,25 @@ struct excerpt {
     // The address of the first byte.
     u64 start;
     u8 bytes[EXCERPT_SIZE];
+};
+
+// Part of a struct of Python's. Its bytes follow, padded to a multiple of 8. One of no size names a thread state.
+struct piece {
+    u64 address;
+    u64 size;
+};
+
+// CPython in a program. The offsets are unspool-python's `Layout`, which describes them.
+struct python {
+    // 0 while the recorder writes the rest.
+    u64 program;
+    u64 runtime;
+    u64 code_type;
+    u32 minor, runtime_interpreters, interpreter_next, interpreter_threads;
+    u32 thread_id, thread_frame, thread_cframe, thread_stack_top, cframe_frame, cframe_previous;
+    u32 frame_size, frame_previous, frame_code, frame_instruction, frame_owner, frame_copy;
+    u32 code_size, code_name, code_file, code_lines, code_first_line, code_first_traceable, code_copies;
+    u32 object_size, ascii_size, compact_size, kind_shift;
 };
 
 // Whole chunks of a stack that a walk has passed over: the inside of a large frame, or what lies beyond the root.
@@ -117,8 +148,10 @@ struct shared {
     struct gap gaps[GAP_SETS][GAP_WAYS];
     // By the low bits of a granule's number: that number plus one, if it holds generated code.
     u32 granules[GRANULES];
+    // By `program % PYTHON_SLOTS`.
+    struct python pythons[PYTHON_SLOTS + PYTHON_WAYS];
 };
 
-_Static_assert(sizeof(struct header) == 2136, "layout.rs must change too");
+_Static_assert(sizeof(struct header) == 2168, "layout.rs must change too");
 _Static_assert(sizeof(struct excerpt) == 208, "layout.rs must change too");
-_Static_assert(sizeof(struct shared) == 392880, "layout.rs must change too");
+_Static_assert(sizeof(struct shared) == 462648, "layout.rs must change too");

@@ -26,7 +26,7 @@ static __always_inline struct thread *current_thread(void) {
 static __always_inline void count_switches(struct sample *sample) {
     u64 before = sample->thread->switches, now = sample->task->nvcsw + sample->task->nivcsw;
     if (before != 0 && now > before) __sync_fetch_and_add(&sample->shared->switches, now - before);
-    sample->thread->switches = now;
+    sample->thread->switches = sample->cpu->header.switches = now;
 }
 
 // `exit` takes a thread's memory away. `execve` swaps in the new program's, and sets `end_code` just before it gives
@@ -44,7 +44,7 @@ static __always_inline bool plan(struct sample *sample) {
     u64 signal_end = signal_stack_end(sample->task, sp);
     u64 end = signal_end ?: go_stack_end(&go, sp) ?: stack_end(sample, sp);
     // Planning a deep stack takes time too, so the choice comes first.
-    bool may_be_deep = end - sp > SHORT_COPY || go.g != 0 || signal_end != 0;
+    bool may_be_deep = end - sp > SHORT_COPY || go.g != 0 || signal_end != 0 || python_cost(sample) > SHORT_COPY;
     if (may_be_deep) sample->cpu->header.weight = weigh_deep_sample(sample, end - sp);
     if (sample->cpu->header.weight == 0) return false;
 
@@ -52,7 +52,9 @@ static __always_inline bool plan(struct sample *sample) {
     if (go.g != 0) plan_go(sample, &go);
     if (signal_end != 0) plan_interrupted_stack(sample, signal_end);
     note_uprobes(sample);
-    if (may_be_deep && !(sample->cpu->header.flags & THROTTLED)) sample->thread->deep_size = sample->cpu->size;
+    find_python(sample);
+    if (may_be_deep && !(sample->cpu->header.flags & THROTTLED))
+        sample->thread->deep_size = sample->cpu->size + python_cost(sample);
     return true;
 }
 
@@ -83,7 +85,7 @@ int unspool(struct context *context) {
     header->vector_granules = sample.registers.vector_granules;
 
     count_switches(&sample);
-    cpu->size = 0;
+    cpu->size = cpu->walk.state_count = 0;
     cpu->room = room_for_long_copy(&sample);
     if (!has_stack(sample.task)) {
         header->flags |= NO_STACK;
@@ -96,6 +98,7 @@ int unspool(struct context *context) {
         __sync_fetch_and_add(&sample.shared->lost, 1);
         return 0;
     }
+    note_pieces(&sample);
     charge_long_copy(&sample);
     return 1;
 }

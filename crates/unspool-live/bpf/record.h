@@ -3,6 +3,7 @@
 
 #include "excerpts.h"
 #include "plan.h"
+#include "python.h"
 
 // Before Linux 6.15 a reservation in an NMI, where hardware counters overflow, only tries the ring's lock. Another CPU
 // holds that for some tens of nanoseconds at a time.
@@ -42,16 +43,21 @@ static long try_write_record(u64 attempt, struct sample *outer) {
     struct cpu *cpu = sample.cpu;
     u64 excerpts = room_for_excerpts(&sample);
     // The verifier gives out only slices of a fixed size, so the last chunk needs room for a whole one.
-    u64 size = sizeof(struct header) + cpu->size + CHUNK + excerpts;
+    u64 size = sizeof(struct header) + cpu->size + CHUNK + excerpts + room_for_pieces(cpu);
     if (bpf_ringbuf_reserve_dynptr(&ring, size, 0, &sample.record) != 0) {
         bpf_ringbuf_discard_dynptr(&sample.record, BPF_RB_NO_WAKEUP);
         return CONTINUE;
     }
     cpu->address = cpu->end = cpu->area = cpu->chunk = 0;
     cpu->offset = sizeof(struct header);
+    cpu->header.excerpt_count = 0;
     __builtin_memset(cpu->header.holes, 0, sizeof cpu->header.holes);
     bpf_loop(MAX_CHUNKS, copy_chunk, &sample, 0);
     if (excerpts != 0) take_excerpts(&sample);
+    if (cpu->walk.state_count != 0 && !take_python(&sample)) {
+        bpf_ringbuf_discard_dynptr(&sample.record, BPF_RB_NO_WAKEUP);
+        return CONTINUE;
+    }
     cpu->header.end_time = bpf_ktime_get_ns();
     bpf_dynptr_write(&sample.record, 0, &cpu->header, sizeof cpu->header, 0);
     bpf_ringbuf_submit_dynptr(&sample.record, BPF_RB_NO_WAKEUP);

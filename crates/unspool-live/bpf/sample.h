@@ -7,6 +7,9 @@
 enum {
     THREADS = 4096,
     RECENT_EXCERPTS = 32,
+    RECENT_CODES = 32,
+    // A thread has one for each interpreter that it has entered.
+    MAX_THREAD_STATES = 4,
     // What a callback of `bpf_loop` returns.
     CONTINUE = 0,
     BREAK = 1,
@@ -28,6 +31,24 @@ struct thread {
     u64 switches;
     // Go's `g0` for this thread, once it has been found.
     u64 g0;
+    // Its Python thread state, the size of its last pieces, and the samples until the next long search for a state.
+    u64 python_state, python_size, search_rest;
+};
+
+// The state of python.h.
+struct python_walk {
+    struct python python;
+    u64 states[MAX_THREAD_STATES], state_count;
+    // The bytes that the record has for pieces, and whether they proved too few.
+    u64 room, is_full;
+    // While searching for the states: where the search is, and its steps so far.
+    u64 interpreter, state, steps;
+    // While copying: the next state, `_PyCFrame` and frame, and the first frame of that `_PyCFrame`.
+    u64 next_state, cframe, frame, outer_frame;
+    // The part of a line table that is yet to be copied, and where the last piece ends.
+    u64 table, table_end, offset;
+    // Code objects that have been copied, by their low bits.
+    u64 recent[RECENT_CODES];
 };
 
 // A CPU's scratch memory. The kernel never nests two runs on one CPU. State that changes in a loop is here and not on
@@ -47,6 +68,7 @@ struct cpu {
     u64 area, chunk, offset;
     // Addresses that have an excerpt, by their low bits.
     u64 recent[RECENT_EXCERPTS];
+    struct python_walk walk;
     // These two last from run to run.
     u64 debt;
     bool has_seen_go;

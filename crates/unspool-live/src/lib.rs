@@ -20,6 +20,7 @@
 //!   instruction set alone.
 //! - `code-analysis`: the same with every decoder, as for a 32-bit ARM process on aarch64.
 //! - `names` (default): `Backtrace` and `names_at`.
+//! - `python`: Python's functions among the native frames of other processes.
 //! - `record`: the module `record`, a sampling profiler that unwinds as it records.
 
 #![cfg(target_os = "linux")]
@@ -31,6 +32,8 @@
 ))]
 mod own;
 mod process;
+#[cfg_attr(not(feature = "python"), path = "python/absent.rs")]
+mod python;
 #[cfg(feature = "record")]
 pub mod record;
 mod remote;

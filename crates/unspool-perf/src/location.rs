@@ -27,6 +27,8 @@ pub enum Region<'a> {
         /// The lines of that map that `unspool record` has kept in the recording.
         perf_map: Option<&'a Bytes>,
     },
+    /// A line of a Python function, which the piece names. [`Location::dso`] is its source file.
+    Interpreted(&'a GeneratedCode),
     /// The kernel, outside its known modules and symbols.
     Kernel,
     /// A module of the kernel.

@@ -3,3 +3,4 @@
 pub mod elf;
 pub mod gdb_jit;
 pub mod perf;
+pub mod python;

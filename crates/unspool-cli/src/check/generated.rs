@@ -9,6 +9,8 @@ use unspool::End;
 use unspool_elf::{Binaries, Identity};
 use unspool_perf::{Location, Recording, Region, Sample};
 
+use super::interpreters::Interpreters;
+
 /// A runtime that is run as it should be still loses a few stacks in prologues and stubs, and leaves
 /// a few stubs unnamed. Advice is given for more than one sample in this many.
 const NOTABLE: u64 = 10;
@@ -77,6 +79,7 @@ pub struct Generated {
     /// Each process's runtime, and whether it has a perf map.
     processes: HashMap<u32, (&'static Runtime, bool)>,
     counts: BTreeMap<&'static Runtime, Counts>,
+    pub interpreters: Interpreters,
 }
 
 impl Generated {
@@ -86,10 +89,12 @@ impl Generated {
             is_ours: recording.is_by_unspool(),
             processes: HashMap::default(),
             counts: BTreeMap::new(),
+            interpreters: Interpreters::default(),
         }
     }
 
     pub fn add(&mut self, sample: &Sample<'_>, is_named: impl FnOnce(u64, &Location<'_>) -> bool) {
+        self.interpreters.add(sample);
         // The kernel's own pages, such as `[uprobes]`, are nobody's to name.
         let maker = |location: &Location<'_>| match location.region() {
             Region::Generated { pid, .. } if !location.dso().starts_with(b"[") => Some(pid),
@@ -139,7 +144,7 @@ impl Generated {
                 writeln!(out, "    {advice}")?;
             }
         }
-        Ok(())
+        self.interpreters.write(out)
     }
 
     pub fn json(&self) -> Value {

@@ -63,6 +63,7 @@ pub fn json(
         "mismatches": mismatches.collect::<Value>(),
         "generated": generated.json(),
         "names": unnamed.json(),
+        "interpreters": generated.interpreters.json(),
         "missing_binaries": missing.collect::<Value>(),
         "lost_records": stats.lost_records(),
         "replaced_mappings": stats.replaced_mappings(),

@@ -2,6 +2,7 @@
 
 mod explain;
 mod generated;
+mod interpreters;
 mod json;
 mod names;
 mod size;

@@ -21,9 +21,10 @@ use crate::text::printable;
 const CUT: Color = Color::new(170, 185, 210);
 
 /// By what a frame's text ends with, its colour and its words in the legend. The rest are warm.
-const KINDS: [(&str, Color, &str); 3] = [
+const KINDS: [(&str, Color, &str); 4] = [
     ("_[k]", Color::new(185, 145, 225), "purple: kernel"),
     ("_[j]", Color::new(95, 195, 95), "green: generated"),
+    ("_[p]", Color::new(100, 155, 225), "blue: Python"),
     ("_[i]", Color::new(95, 195, 205), "aqua: inlined"),
 ];
 /// The same for a function of which any frame has this mark. These come before the kinds.

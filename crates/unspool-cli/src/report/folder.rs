@@ -216,6 +216,7 @@ fn annotation(text: &str, kind: Kind) -> &'static str {
     match kind {
         Kind::Kernel => "_[k]",
         Kind::Generated => "_[j]",
+        Kind::Python => "_[p]",
         Kind::Inlined => "_[i]",
         Kind::Native
             if ends_in_number(text) || matches!(text.as_bytes(), [.., b'_', b'[', _, b']']) =>

@@ -163,6 +163,7 @@ enum Kind {
     Native,
     Kernel,
     Generated,
+    Python,
     Inlined,
 }
 
@@ -170,6 +171,7 @@ impl Kind {
     fn of(sample: &Sample<'_>, frame: &Frame) -> Self {
         match sample.locate(frame.lookup_address()).region() {
             Region::Generated { .. } => Self::Generated,
+            Region::Interpreted(_) => Self::Python,
             Region::Kernel | Region::KernelModule | Region::KernelSymbol { .. } => Self::Kernel,
             _ if sample.kernel_frames().contains(frame) => Self::Kernel,
             _ => Self::Native,

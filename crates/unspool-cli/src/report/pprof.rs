@@ -145,7 +145,7 @@ impl Builder {
                 .and_then(|file| file.build_id())
                 .or(binary.identity().build_id()),
             Region::Kernel => sample.kernel().build_id(),
-            Region::Unknown => return 0,
+            Region::Unknown | Region::Interpreted(_) => return 0,
             _ => None,
         };
         let (range, file_offset) = match (location.region(), sample.address_space().lookup(address))

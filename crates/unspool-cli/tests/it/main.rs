@@ -10,6 +10,8 @@ mod outputs;
 mod overwritten;
 mod packed;
 mod peers;
+mod python;
+mod python_memory;
 mod record;
 mod record_files;
 mod record_servers;

@@ -2,10 +2,12 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use unspool::{Memory, Registers, Snapshot};
 
 use super::procfs::Maps;
+use crate::python::{Calls, Python};
 use crate::remote::{self, clock};
 
 /// How much of a stack is copied at first. Its mapping may be a whole heap, as a goroutine's is.
@@ -28,6 +30,9 @@ pub(super) struct Plan {
     /// From sp, wherever that will be.
     stack_size: u64,
     others: Vec<Range<u64>>,
+    python: Option<Arc<Python>>,
+    /// Whether Python frames were missing from the last copy.
+    pub lacked_python: bool,
 }
 
 impl Default for Plan {
@@ -35,6 +40,8 @@ impl Default for Plan {
         Self {
             stack_size: FIRST_STACK,
             others: Vec::new(),
+            python: None,
+            lacked_python: false,
         }
     }
 }
@@ -47,11 +54,25 @@ fn around(address: u64, size: u64, maps: &Maps) -> Range<u64> {
 }
 
 impl Plan {
+    pub fn with_python(python: Option<Arc<Python>>) -> Self {
+        Self {
+            python,
+            ..Self::default()
+        }
+    }
+
+    /// What reads a thread's Python frames, given its sp, if the process has any.
+    pub fn python_reader(&self, tid: u32) -> Option<impl FnOnce(u64) -> Calls + Send> {
+        let python = self.python.as_ref()?;
+        Some(move |sp| python.read(tid, sp, self.lacked_python))
+    }
+
     /// Copies what is planned. The thread stands meanwhile.
     pub fn carry_out(&self, tid: u32, registers: Registers, maps: &Maps) -> Copied {
         let (mut parts, began) = (self.make_room(), clock::now());
         self.fill(&mut parts, tid, registers.sp(), maps);
-        Copied::new(registers, parts, began)
+        let calls = self.python_reader(tid).map(|read| read(registers.sp()));
+        Copied::new(registers, parts, calls, began)
     }
 
     /// The buffers for [`fill`](Self::fill).
@@ -134,6 +155,7 @@ impl Part {
 pub(super) struct Copied {
     pub registers: Registers,
     parts: Vec<Part>,
+    pub calls: Calls,
     misses: RefCell<Vec<u64>>,
     /// Whether it did not stop, and was read as it slept.
     pub is_asleep: bool,
@@ -142,10 +164,11 @@ pub(super) struct Copied {
 }
 
 impl Copied {
-    pub fn new(registers: Registers, parts: Vec<Part>, began: u64) -> Self {
+    pub fn new(registers: Registers, parts: Vec<Part>, calls: Option<Calls>, began: u64) -> Self {
         Self {
             registers,
             parts,
+            calls: calls.unwrap_or_default(),
             misses: RefCell::default(),
             is_asleep: false,
             moment: began..clock::now(),

@@ -7,6 +7,7 @@
 mod asleep;
 mod code;
 mod copy;
+mod meanwhile;
 mod procfs;
 #[cfg(feature = "record")]
 pub(crate) mod sleepers;
@@ -21,6 +22,7 @@ use unspool_elf::Binaries;
 
 use self::copy::{Copied, Plan};
 use self::procfs::Maps;
+use crate::python::Python;
 use crate::remote::hotspot::{Jvm, Library};
 
 /// How often one thread is copied. From a cgo call to its goroutine, each pointer takes one.
@@ -139,14 +141,16 @@ impl Process {
             warnings: Vec::new(),
         };
         let mut before = Maps::read(pid, tids)?;
-        let library = Library::find(&before.address_space(&before, binaries).0, binaries);
+        let space = before.address_space(&before, binaries).0;
+        let python = Python::find(&space, binaries, before.tid, &mut process.warnings);
+        let library = Library::find(&space, binaries);
         let mut jvm = library.and_then(|library| Jvm::read(&library, before.tid));
         // Listed after the mappings, they are the threads of the program that has those.
         let tids = &procfs::threads_of(pid)?.1;
         let pending = tids.iter().map(|&tid| Pending {
             tid,
             state: None,
-            plan: Plan::default(),
+            plan: Plan::with_python(python.clone()),
             needs_stop: false,
             copies: 0,
             failures: 0,
@@ -175,7 +179,7 @@ impl Process {
             }
             let (mut space, has_changed) = after.address_space(&before, binaries);
             for (mut thread, comm, copy) in copies {
-                let trace = code::unwind(
+                let mut trace = code::unwind(
                     unwinder,
                     &mut space,
                     &copy,
@@ -183,11 +187,16 @@ impl Process {
                     binaries,
                     jvm.as_mut(),
                 );
-                let lacks_names = jvm.as_ref().is_some_and(Jvm::lacks_names);
+                let mut lacks_names = jvm.as_ref().is_some_and(Jvm::lacks_names);
                 for (address, piece) in jvm.iter_mut().flat_map(Jvm::take_names) {
                     space.add_code(
                         piece.unwrap_or_else(|| GeneratedCode::new(address..address + 1)),
                     );
+                }
+                if let Some(python) = &python
+                    && python.add_frames(&copy.calls, &mut trace, unwinder.max_depth(), &mut space)
+                {
+                    lacks_names |= !std::mem::replace(&mut thread.plan.lacked_python, true);
                 }
                 let (tid, end) = (thread.tid, trace.end());
                 let space = space.clone();
@@ -248,7 +257,7 @@ impl Process {
         &self.threads
     }
 
-    /// A sentence for each thread that could not be stopped.
+    /// A sentence for each thread that could not be stopped, and for a Python whose frames cannot be read.
     pub fn warnings(&self) -> Vec<String> {
         self.warnings.clone()
     }
@@ -271,7 +280,8 @@ impl Thread {
         self.state
     }
 
-    /// Its call chain.
+    /// Its call chain. With the feature `python` it has Python's functions too, as frames of
+    /// [`Method::Interpreted`](unspool::Method::Interpreted).
     pub fn trace(&self) -> &OwnedTrace {
         &self.trace
     }

@@ -4,6 +4,7 @@
 //! Copying is quick and walking may open binaries, so the two are apart.
 
 use std::io;
+use std::sync::Arc;
 
 use unspool::{AddressSpace, End, OwnedTrace, Registers, Unwinder};
 use unspool_elf::Binaries;
@@ -11,6 +12,7 @@ use unspool_elf::Binaries;
 use super::copy::{Copied, Plan};
 use super::procfs::{self, Maps};
 use super::{asleep, code};
+use crate::python::{Calls, Python};
 use crate::remote::hotspot::Jvm;
 
 /// How often more is copied of a stack that is deeper than its copy.
@@ -27,6 +29,19 @@ pub(crate) struct Sleeper {
 
 fn sleeps_of(tid: u32) -> Option<String> {
     procfs::status(tid, "voluntary_ctxt_switches")
+}
+
+/// Whether a thread has not run since it left its CPU for the so-manyth time.
+#[cfg(feature = "python")]
+pub(crate) fn sleeps_since(tid: u32, switches: u64) -> bool {
+    // In this order, as one that has woken and sleeps again has switched.
+    let call = std::fs::read(format!("/proc/{tid}/syscall"));
+    let counts = procfs::statuses(
+        tid,
+        ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"],
+    );
+    let count = counts.and_then(|counts| counts.iter().map(|it| it.parse::<u64>().ok()).sum());
+    call.is_ok_and(|call| !call.starts_with(b"running")) && count == Some(switches)
 }
 
 impl Sleeper {
@@ -77,10 +92,13 @@ impl Sleeper {
         space: &AddressSpace,
         binaries: &Binaries,
         mut jvm: Option<&mut Jvm>,
-    ) -> OwnedTrace {
-        let (mut space, mut plan) = (space.clone(), Plan::default());
-        // A JVM's names are proven only for a copy that was made since it has been watched.
-        if jvm.is_some() {
+        python: Option<Arc<Python>>,
+    ) -> (OwnedTrace, Calls) {
+        let has_python = python.is_some();
+        let (mut space, mut plan) = (space.clone(), Plan::with_python(python));
+        // A JVM's names are proven only for a copy that was made since it has been watched. Python's
+        // frames are read with a copy.
+        if jvm.is_some() || has_python {
             self.copy_again(&plan);
         }
         let tid = self.tid;
@@ -104,7 +122,7 @@ impl Sleeper {
             }
             trace = walk(&self.copy);
         }
-        trace
+        (trace, self.copy.calls)
     }
 
     /// Says whether it is still in the same sleep.

@@ -16,7 +16,7 @@ use unspool::{Arch, Registers};
 
 use super::copy::{Copied, Plan};
 use super::procfs::{self, Maps};
-use super::{asleep, tracer};
+use super::{asleep, meanwhile, tracer};
 use crate::remote::clock;
 
 /// A thread that has not stopped after so long is looked at: it may be in an uninterruptible sleep.
@@ -31,10 +31,11 @@ const NT_ARM_PAC_MASK: usize = 0x406;
 /// `None` if the thread has ended.
 pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<Copied>> {
     let (mut parts, is_given_up) = (plan.make_room(), AtomicBool::new(false));
-    let stop_and_copy = || {
+    let mut stop_and_copy = |read_python: &mut (dyn FnMut(u64) + Send)| {
         let tracee = Tracee::stop(tid, &is_given_up)?;
         let registers = tracee.registers()?;
         plan.fill(&mut parts, tid, registers.sp(), maps);
+        read_python(registers.sp());
         Ok(registers)
     };
     let (began, time, mut instead) = (Instant::now(), clock::now(), None);
@@ -51,8 +52,11 @@ pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<C
         }
         is_given_up.store(instead.is_some(), Relaxed);
     };
-    match (tracer::run(stop_and_copy, PATIENCE, look), instead) {
-        (Ok(registers), _) => Ok(Some(Copied::new(registers, parts, time))),
+    let (stopped, calls) = meanwhile::run(plan.python_reader(tid), |read_python| {
+        tracer::run(|| stop_and_copy(read_python), PATIENCE, look)
+    })?;
+    match (stopped, instead) {
+        (Ok(registers), _) => Ok(Some(Copied::new(registers, parts, calls, time))),
         (Err(_), Some(instead)) => instead,
         // A zombie gives `EPERM`.
         (Err(error), _) if error.raw_os_error() == Some(libc::ESRCH) || procfs::has_ended(tid) => {

@@ -88,6 +88,10 @@ impl Store {
         self.writer.name_code(pid, time, range, name);
     }
 
+    pub fn name_interpreted(&mut self, piece: &unspool::GeneratedCode) {
+        self.writer.name_interpreted(piece);
+    }
+
     /// The records have been handled up to `now`, and their stacks have reached these new binaries.
     pub fn end_round(&mut self, found: &[Found], now: Instant) -> Result<(), Error> {
         found.iter().for_each(|found| self.list(found));

@@ -34,6 +34,8 @@ mod java;
 mod jit_files;
 mod output;
 mod pipeline;
+#[cfg_attr(not(feature = "python"), path = "python/absent.rs")]
+mod python;
 mod records;
 mod ring;
 mod roots;

@@ -103,6 +103,10 @@ impl Pipeline {
         let record = &self.files.with_version(record);
         // The session counts a record that it cannot use, and warns of it.
         let _ = self.session.feed_detached(record, drop);
+        if let Some(path) = records::code_path(record) {
+            let control = self.copier.as_ref().map(|it| &*it.control);
+            (self.walker.pythons).note_code(pid, path, &self.session, control);
+        }
         if let Some(store) = &mut self.store {
             store.add(record);
         }
@@ -144,8 +148,14 @@ impl Pipeline {
                     .walker
                     .jvms
                     .of([sleeper.pid, sleeper.tid], space, binaries);
-                let trace = sleeper.unwind(&mut unwinder, space, binaries, jvm);
+                let control = self.copier.as_ref().map(|it| &*it.control);
+                let python = self.walker.pythons.of_sleeper(&sample, binaries, control);
+                let (trace, calls) =
+                    sleeper.unwind(&mut unwinder, space, binaries, jvm, python.clone());
                 sample.set_user_frames(trace.frames(), trace.end(), trace.end_address());
+                if python.is_some() {
+                    self.walker.pythons.add_calls(&mut sample, &calls);
+                }
                 self.deliver(&mut sample, each);
                 self.add(&switch, each);
             }
@@ -175,6 +185,12 @@ impl Pipeline {
                 store.name_code(pid, time, piece.range(), name);
             }
             self.session.add_code(sample, piece);
+        }
+        for piece in self.walker.pythons.new_names() {
+            self.store
+                .iter_mut()
+                .for_each(|store| store.name_interpreted(piece));
+            self.session.add_interpreted(sample, piece.clone());
         }
         let Some(sample) = sample.as_sample().filter(|_| !self.delay.holds(sample)) else {
             return;
@@ -228,6 +244,7 @@ impl Pipeline {
         if summary.lost == summary.skipped {
             summary.warnings.extend(self.walker.warning(summary.stacks));
         }
+        summary.warnings.extend(self.walker.pythons.warnings());
         if let Some(store) = self.store {
             summary
                 .warnings

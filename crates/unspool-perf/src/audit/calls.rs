@@ -134,11 +134,15 @@ impl SampleChecker {
     /// Checks the call that frame `depth` of a sample made to the frame before it.
     ///
     /// `None` for the sampled frame, where the user's frames meet the kernel's, and in a kernel
-    /// whose code was not given.
+    /// whose code was not given. The innermost of some interpreted frames stands for the native frame that runs them.
     pub fn check(&mut self, sample: &Sample<'_>, depth: usize) -> Option<Call> {
+        let is_native = |frame: &&Frame| frame.method() != Method::Interpreted;
         let (callee, caller) = (
-            sample.frames().get(depth.checked_sub(1)?)?,
-            sample.frames().get(depth)?,
+            sample
+                .frames()
+                .get(depth.checked_sub(1)?)
+                .filter(is_native)?,
+            sample.frames().get(depth..)?.iter().find(is_native)?,
         );
         let space = match depth.cmp(&sample.kernel_frames().len()) {
             std::cmp::Ordering::Equal => return None,

@@ -42,7 +42,7 @@ pub fn rewrite(record: &[u8], attr: &Attr, stack: &Stack, out: &mut Vec<u8>) {
     loop {
         let chain = (kernel.clone())
             .chain(user.first().map(|_| context::USER))
-            .chain(user.iter().map(labels::stored_address));
+            .chain(labels::chain(user));
         out.extend_from_slice(before);
         out.extend([0; 8]);
         chain.for_each(|word| out.extend_from_slice(&word.to_ne_bytes()));

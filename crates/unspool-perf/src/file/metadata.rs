@@ -59,7 +59,11 @@ impl Metadata {
                 ))
             }
             EVENT_DESC => read_event_names(cursor, session)?,
-            kept::FEATURE => session.files.kept = Some(Kept::parse(&contents)?.into()),
+            kept::FEATURE => {
+                let kept = session.files.kept.insert(Kept::parse(&contents)?.into());
+                let interpreted = std::sync::Arc::make_mut(&mut session.interpreted);
+                kept.each_interpreted(|code| interpreted.add(code))?;
+            }
             _ => {}
         }
         self.features.push((id, contents));

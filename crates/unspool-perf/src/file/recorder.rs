@@ -185,6 +185,18 @@ impl Writer {
         }
     }
 
+    /// Keeps what the address of an [interpreted](unspool::Method::Interpreted) frame stands for, in any process. Past the
+    /// limit on names it does nothing.
+    pub fn name_interpreted(&mut self, code: &unspool::GeneratedCode) {
+        let (key, part) = kept::interpreted(code);
+        let is_new = !self.kept.contains_key(&key);
+        let size = part.len() + if is_new { key.2.len() } else { 0 };
+        if self.kept_bytes + size <= MAX_KEPT_BYTES {
+            self.kept_bytes += size;
+            self.kept.entry(key).or_default().extend(part);
+        }
+    }
+
     /// Says that the recording has lasted until this time of its records. A sleep that has no end lasts as long.
     pub fn set_end_time(&mut self, time: u64) {
         self.keep((kept::END, 0, Vec::new()), time.to_le_bytes().into());

@@ -7,6 +7,7 @@ use unspool::{AddressSpace, Registers, Snapshot};
 
 use super::Stack;
 use crate::state::image::Image;
+use crate::state::interpreted::Interpreted;
 use crate::{Event, Kernel, Sample};
 
 /// A sample that is yet to be walked, with its process's address space as it was at that moment.
@@ -53,6 +54,7 @@ pub struct DetachedSample {
     pub(crate) comms: [Option<Arc<[u8]>>; 2],
     pub(crate) image: Image,
     pub(crate) kernel: Arc<Kernel>,
+    pub(crate) interpreted: Arc<Interpreted>,
     pub(crate) after_loss: bool,
 }
 
@@ -97,6 +99,7 @@ impl DetachedSample {
             process_comm: self.comms[1].as_deref().unwrap_or_default(),
             image: &self.image,
             kernel: &self.kernel,
+            interpreted: &self.interpreted,
             after_loss: self.after_loss,
         })
     }

@@ -5,11 +5,12 @@ mod stack;
 
 use std::fmt;
 
-use unspool::{AddressSpace, End, Frame, Registers, Snapshot};
+use unspool::{AddressSpace, End, Frame, Method, Registers, Snapshot};
 
 pub use self::detached::DetachedSample;
 pub(crate) use self::stack::Stack;
 use crate::state::image::Image;
+use crate::state::interpreted::Interpreted;
 use crate::wire::Mode;
 use crate::{Event, Kernel, Location, Region};
 
@@ -24,6 +25,7 @@ pub struct Sample<'a> {
     pub(crate) process_comm: &'a [u8],
     pub(crate) image: &'a Image,
     pub(crate) kernel: &'a Kernel,
+    pub(crate) interpreted: &'a Interpreted,
     pub(crate) after_loss: bool,
 }
 
@@ -133,6 +135,7 @@ impl<'a> Sample<'a> {
                 let location = match depth < sample.stack.kernel_depth {
                     true if sample.stack.fields.mode == Mode::Foreign => Location::unknown(address),
                     true => sample.kernel.locate(address),
+                    false if frame.method() == Method::Interpreted => sample.locate(address),
                     false => locator.locate(address),
                 };
                 (frame, location)
@@ -141,7 +144,8 @@ impl<'a> Sample<'a> {
 
     /// What lay at a runtime address of the process or the kernel when the sample was taken.
     pub fn locate(&self, address: u64) -> Location<'a> {
-        let location = self.image.locator().locate(address);
+        let interpreted = self.interpreted.locate(address);
+        let location = interpreted.unwrap_or_else(|| self.image.locator().locate(address));
         let is_frame = || {
             self.kernel_frames()
                 .iter()

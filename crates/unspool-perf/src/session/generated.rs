@@ -1,6 +1,7 @@
 //! Where the records meet the files that describe generated code.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use unspool::GeneratedCode;
 use unspool_elf::{Backing, Identity};
@@ -18,6 +19,15 @@ impl Session {
         self.tasks.edit(Task { pid, tid }, |process| {
             process.image.add_code(pid.cast_unsigned(), code);
         });
+    }
+
+    /// Names the address of an [interpreted](unspool::Method::Interpreted) frame in a detached sample, and in all the
+    /// samples to come. The piece is one of `unspool_python::Table`'s.
+    pub fn add_interpreted(&mut self, sample: &mut DetachedSample, code: GeneratedCode) {
+        // The table would be copied if the sample still shared it.
+        sample.interpreted = Arc::default();
+        Arc::make_mut(&mut self.interpreted).add(code);
+        sample.interpreted = self.interpreted.clone();
     }
 
     /// Starts to follow a jitdump file that a task has mapped.

@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use unspool::{Arch, CodeAddress, Frame, Method, Options};
+use unspool::{AddressSpace, Arch, CodeAddress, Frame, Method, Options};
 use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
@@ -25,6 +25,7 @@ use crate::machine::Machine;
 use crate::sample::Stack;
 use crate::state::files::Files;
 use crate::state::image::Image;
+use crate::state::interpreted::Interpreted;
 use crate::wire::Header;
 use crate::{DetachedSample, Error, Event, Kernel, Sample, Stats, Walker, Warning};
 
@@ -38,6 +39,7 @@ pub struct Session {
     pub(crate) files: Files,
     /// Shared with the samples that were detached.
     kernel: Arc<Kernel>,
+    pub(crate) interpreted: Arc<Interpreted>,
     pub(crate) machine: Option<Machine>,
     pub(crate) stats: Stats,
     tasks: Tasks,
@@ -66,6 +68,7 @@ impl Session {
             events: Events::new(),
             files: Files::new(binaries.clone()),
             kernel: Arc::default(),
+            interpreted: Arc::default(),
             machine: None,
             stats: Stats::default(),
             tasks: Tasks::default(),
@@ -222,6 +225,11 @@ impl Session {
         code.unwrap_or_else(|| self.kernel.code(address))
     }
 
+    /// The executable memory of a process, as of the last record.
+    pub fn address_space(&self, pid: i32) -> Option<&AddressSpace> {
+        Some(self.tasks.process(pid)?.image.space())
+    }
+
     /// The events, in the order in which they were added.
     pub fn events(&self) -> &[Event] {
         &self.events.list
@@ -372,6 +380,7 @@ impl Session {
             process_comm,
             image: image.unwrap_or(&self.no_image),
             kernel: &self.kernel,
+            interpreted: &self.interpreted,
             after_loss: self.stats.lost_records != 0,
         }
     }
@@ -400,6 +409,7 @@ impl Session {
             comms: self.comms().map(Option::<&_>::cloned),
             image: sample.image.clone(),
             kernel: self.kernel.clone(),
+            interpreted: self.interpreted.clone(),
             after_loss: sample.after_loss,
         }
     }

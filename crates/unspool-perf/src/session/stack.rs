@@ -44,8 +44,8 @@ impl Session {
 
         stack.add_chain(cursor.words(fields.callchain.clone()), fields.mode);
         stack.add_chain(user_chain.iter().copied(), Mode::User);
-        let user = &mut stack.frames[stack.kernel_depth..];
-        if let Some(end) = labels::read(&record[fields.raw.clone()], self.events.endian, user) {
+        let (raw, endian) = (&record[fields.raw.clone()], self.events.endian);
+        if let Some(end) = labels::read(raw, endian, &mut stack.frames, stack.kernel_depth) {
             (stack.end, stack.end_address) = end;
         } else if attr.branch_sample_type & BRANCH_CALL_STACK != 0 {
             stack.add_calls(cursor.words(fields.branches.clone()));

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use unspool::Bytes;
+use unspool::{Bytes, GeneratedCode};
 use unspool_elf::{BuildId, Identity};
 
 use super::{Cursor, Endian};
@@ -24,6 +24,8 @@ pub const JITDUMP: u32 = 2;
 pub const COPY: u32 = 3;
 /// The time up to which the recording lasted, which may be long after its last record.
 pub const END: u32 = 4;
+/// What the addresses of interpreted frames stand for, named by the source file.
+pub const INTERPRETED: u32 = 5;
 
 /// The kind of an entry, its process or 0, and its name.
 pub type Key = (u32, u32, Vec<u8>);
@@ -40,6 +42,15 @@ pub fn copy_name(identity: &Identity) -> Vec<u8> {
         .build_id()
         .map_or(numbers.as_flattened(), BuildId::as_bytes);
     [identity.path(), &[0], id].concat()
+}
+
+/// The entry that a piece of interpreted code belongs in, and its part of the contents.
+pub fn interpreted(code: &GeneratedCode) -> (Key, Vec<u8>) {
+    let (address, name) = (code.range().start, code.name().unwrap_or_default());
+    let (file, line) = code.line(address).unwrap_or_default();
+    let numbers = [line, name.len() as u32].map(u32::to_le_bytes);
+    let part = [&address.to_le_bytes(), numbers.as_flattened(), name].concat();
+    ((INTERPRETED, 0, file.to_vec()), part)
 }
 
 impl Kept {
@@ -91,6 +102,27 @@ impl Kept {
         let from = self.0.range((JITDUMP, pid, Vec::new())..);
         let ours = from.take_while(move |((kind, of, _), _)| (*kind, *of) == (JITDUMP, pid));
         ours.map(|((_, _, name), contents)| (&name[..], contents))
+    }
+
+    /// `None` if an entry is damaged. The pieces before that have been given.
+    pub fn each_interpreted(&self, mut each: impl FnMut(GeneratedCode)) -> Option<()> {
+        for ((_, _, file), contents) in self.0.iter().filter(|(key, _)| key.0 == INTERPRETED) {
+            let (file, mut cursor) = (
+                Bytes::from(file.clone()),
+                Cursor::new(contents, Endian::Little),
+            );
+            while !cursor.rest().is_empty() {
+                let (address, line, size) = (cursor.u64()?, cursor.u32()?, cursor.u32()?);
+                let name = contents.slice(cursor.skip(size.into(), 1)?)?;
+                let line = (!file.is_empty()).then(|| (0, file.clone(), line));
+                each(
+                    GeneratedCode::new(address..address.checked_add(1)?)
+                        .with_name(name)
+                        .with_lines(line),
+                );
+            }
+        }
+        Some(())
     }
 
     pub fn end_time(&self) -> Option<u64> {

@@ -10,6 +10,8 @@ use super::{Cursor, Endian};
 
 const MAGIC: &[u8; 4] = b"USPL";
 const VERSION: u8 = 1;
+/// That of a sample with interpreted frames. Their addresses are here and not in the chain, as perf could not name them.
+const WITH_INTERPRETED: u8 = 2;
 /// The end's address, the number of runs, the end, the version and the magic.
 const FOOTER: usize = 16;
 /// In a run's label, beside the method: the address is no return address.
@@ -18,11 +20,20 @@ const EXACT: u8 = 0x80;
 /// The address that a chain holds for a frame. perf names those as they are, so that of an unwound caller
 /// lies inside its call.
 #[cfg(feature = "file")]
-pub fn stored_address(frame: &Frame) -> u64 {
+fn stored_address(frame: &Frame) -> u64 {
     match frame.method() {
         Method::Recorded => frame.address(),
         _ => frame.lookup_address(),
     }
+}
+
+/// The user part of the chain.
+#[cfg(feature = "file")]
+pub fn chain(frames: &[Frame]) -> impl Iterator<Item = u64> {
+    let native = frames
+        .iter()
+        .filter(|it| it.method() != Method::Interpreted);
+    native.map(stored_address)
 }
 
 /// Appends a whole RAW field: its size, what it held before, and the labels.
@@ -43,11 +54,24 @@ pub fn write(payload: &[u8], frames: &[Frame], end: End, end_address: u64, out: 
             .flat_map(|run| run.chunks(255))
     };
     let count = runs().count();
+    let interpreted = || {
+        frames
+            .iter()
+            .filter(|it| it.method() == Method::Interpreted)
+    };
+    let addresses = 8 * interpreted().count();
+    let version = if addresses == 0 {
+        VERSION
+    } else {
+        WITH_INTERPRETED
+    };
 
-    let size = (4 + payload.len() + 2 * count + FOOTER).next_multiple_of(8) - 4;
+    let ours = addresses + 2 * count + FOOTER;
+    let size = (4 + payload.len() + ours).next_multiple_of(8) - 4;
     out.extend((size as u32).to_ne_bytes());
     out.extend_from_slice(payload);
-    out.resize(out.len() + size - payload.len() - 2 * count - FOOTER, 0);
+    out.resize(out.len() + size - payload.len() - ours, 0);
+    out.extend(interpreted().flat_map(|it| stored_address(it).to_ne_bytes()));
     for run in runs() {
         let (method, is_exact) = kind(&run[0]);
         out.extend([
@@ -57,45 +81,61 @@ pub fn write(payload: &[u8], frames: &[Frame], end: End, end_address: u64, out: 
     }
     out.extend(end_address.to_ne_bytes());
     out.extend((count as u16).to_ne_bytes());
-    out.extend([number(End::ALL, end), VERSION]);
+    out.extend([number(End::ALL, end), version]);
     out.extend(MAGIC);
 }
 
-/// Labels the user frames of a chain, and gives its end with that one's address. `None`, with the frames
-/// untouched, unless `raw` ends with labels that this version knows and that fit them.
+/// Labels the user frames of a chain, which start at `first`, and adds the interpreted ones. Gives its end with that one's
+/// address. `None`, with the frames untouched, unless `raw` ends with labels that this version knows and that fit them.
 #[inline]
-pub fn read(raw: &[u8], endian: Endian, frames: &mut [Frame]) -> Option<(End, u64)> {
+pub fn read(
+    raw: &[u8],
+    endian: Endian,
+    frames: &mut Vec<Frame>,
+    first: usize,
+) -> Option<(End, u64)> {
     let (rest, footer) = raw.split_last_chunk::<FOOTER>()?;
-    if !footer.ends_with(MAGIC) || footer[11] != VERSION {
+    if !footer.ends_with(MAGIC) || !matches!(footer[11], VERSION | WITH_INTERPRETED) {
         return None;
     }
     let mut cursor = Cursor::new(footer, endian);
     let (end_address, count) = (cursor.u64()?, usize::from(cursor.u16()?));
     let end = *End::ALL.get(usize::from(footer[10]))?;
-    let mut runs = rest[rest.len().checked_sub(2 * count)?..]
-        .chunks(2)
-        .map(|run| {
-            let method = *Method::ALL.get(usize::from(run[0] & !EXACT))?;
-            Some((method, run[0] & EXACT != 0, usize::from(run[1])))
-        });
-    if runs
-        .clone()
-        .map(|run| Some(run?.2))
-        .sum::<Option<usize>>()?
-        != frames.len()
-    {
+    let (rest, runs) = rest.split_at(rest.len().checked_sub(2 * count)?);
+    let runs = runs.chunks(2).map(|run| {
+        let method = *Method::ALL.get(usize::from(run[0] & !EXACT))?;
+        Some((method, run[0] & EXACT != 0, usize::from(run[1])))
+    });
+    let (mut native, mut interpreted) = (0, 0);
+    for run in runs.clone() {
+        match run? {
+            (Method::Interpreted, _, length) => interpreted += length,
+            (_, _, length) => native += length,
+        }
+    }
+    if first + native != frames.len() || (interpreted != 0) != (footer[11] == WITH_INTERPRETED) {
         return None;
     }
+    let mut addresses = rest[rest.len().checked_sub(8 * interpreted)?..].chunks(8);
 
-    let mut frames = frames.iter_mut();
-    while let Some(Some((method, is_exact, length))) = runs.next() {
-        for frame in frames.by_ref().take(length) {
-            let address = match (is_exact, method) {
-                (true, _) => CodeAddress::Exact(frame.address()),
-                (false, Method::Recorded) => CodeAddress::Return(frame.address()),
-                (false, _) => CodeAddress::Return(frame.address().wrapping_add(1)),
+    // From the back, so that each native frame is read before its place is taken.
+    let (mut from, mut to) = (frames.len(), frames.len() + interpreted);
+    frames.resize(to, Frame::new(CodeAddress::Exact(0), Method::Interpreted));
+    for (method, is_exact, length) in runs.rev().flatten() {
+        for _ in 0..length {
+            let stored = if method == Method::Interpreted {
+                Cursor::new(addresses.next_back()?, endian).u64()?
+            } else {
+                from -= 1;
+                frames[from].address()
             };
-            *frame = Frame::new(address, method);
+            let address = match (is_exact, method) {
+                (true, _) => CodeAddress::Exact(stored),
+                (false, Method::Recorded) => CodeAddress::Return(stored),
+                (false, _) => CodeAddress::Return(stored.wrapping_add(1)),
+            };
+            to -= 1;
+            frames[to] = Frame::new(address, method);
         }
     }
     Some((end, end_address))
@@ -110,9 +150,8 @@ mod tests {
     use super::*;
 
     fn as_recorded(frames: &[Frame]) -> Vec<Frame> {
-        let recorded =
-            |frame| Frame::new(CodeAddress::Return(stored_address(frame)), Method::Recorded);
-        frames.iter().map(recorded).collect()
+        let recorded = |address| Frame::new(CodeAddress::Return(address), Method::Recorded);
+        chain(frames).map(recorded).collect()
     }
 
     /// Files hold these positions, so a new name may only be added at the end.
@@ -122,7 +161,7 @@ mod tests {
         assert!(
             methods
                 .join(" ")
-                .starts_with("sampled cfi signal code frame_pointer recorded stitched")
+                .starts_with("sampled cfi signal code frame_pointer recorded stitched interpreted")
         );
         let ends: Vec<_> = End::ALL.iter().map(|end| end.name()).collect();
         assert!(ends.join(" ").starts_with(
@@ -137,14 +176,14 @@ mod tests {
         let mut raw = Vec::new();
         write(&[], &frames, End::Root, 7, &mut raw);
         assert_eq!(
-            read(&raw, Endian::HOST, &mut as_recorded(&frames[..1])),
+            read(&raw, Endian::HOST, &mut as_recorded(&frames[..1]), 0),
             None
         );
         // From the back: the magic, the version, the end, the count, and the run's length and method.
         for back in [1, 5, 6, 7, 17, 18] {
             let (mut changed, mut chain) = (raw.clone(), as_recorded(&frames));
             changed[raw.len() - back] = 99;
-            assert_eq!(read(&changed, Endian::HOST, &mut chain), None, "{back}");
+            assert_eq!(read(&changed, Endian::HOST, &mut chain, 0), None, "{back}");
             assert_eq!(chain, as_recorded(&frames));
         }
     }
@@ -166,7 +205,7 @@ mod tests {
             write(&payload, &frames, end, end_address, &mut field);
             assert!(field.len() % 8 == 0 && field[4..].starts_with(&payload));
             assert_eq!(field[..4], (field.len() as u32 - 4).to_ne_bytes());
-            assert_eq!(read(&field[4..], Endian::HOST, &mut chain), Some((end, end_address)));
+            assert_eq!(read(&field[4..], Endian::HOST, &mut chain, 0), Some((end, end_address)));
             assert_eq!(chain, frames);
         }
     }

@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use unspool::{Bytes, GeneratedCode};
+use unspool_elf::internal::interpreted_dso;
 use unspool_elf::{Symbol, perf_map_of_process};
 
 use super::{Detail, Names, Symbolizer, Warnings};
@@ -28,7 +29,10 @@ impl Symbolizer {
         // Any `u32` fits.
         let _ = write!(dso, "/tmp/perf-{pid}.map");
         let length = dso.position() as usize;
-        let mut names = self.unnamed(&buffer[..length], address);
+        let mut names = match code.and_then(interpreted_dso) {
+            Some(file) => self.unnamed(file, 0),
+            None => self.unnamed(&buffer[..length], address),
+        };
         self.name_generated(&mut names, pid, code, None, address);
         names
     }

@@ -38,6 +38,7 @@ impl Symbolizer {
                 perf_map,
                 ..
             } => self.name_generated(&mut names, pid, code, perf_map, address),
+            Region::Interpreted(code) => _ = self.name_piece(&mut names, code, address),
             Region::Kernel | Region::KernelModule => {
                 self.kallsyms_of(kernel);
                 let symbols = self.kallsyms.as_ref().and_then(Option::as_ref);

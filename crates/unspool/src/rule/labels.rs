@@ -19,6 +19,8 @@ named_enum! {
         Recorded = "recorded",
         /// From another sample of the same thread.
         Stitched = "stitched",
+        /// From an interpreter's own data, such as a Python function. Its address stands for a line, and is no code's.
+        Interpreted = "interpreted",
     }
 }
 

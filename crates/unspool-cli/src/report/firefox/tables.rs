@@ -14,12 +14,13 @@ use crate::report::{Interner, Kind, Mark, OneEvent};
 use crate::text::{file_name, printable};
 
 /// The profiler takes the grey one for frames that have none.
-const CATEGORIES: [(&str, &str); 5] = [
+const CATEGORIES: [(&str, &str); 6] = [
     ("Cut", "grey"),
     ("Native", "yellow"),
     ("Kernel", "purple"),
     ("Generated", "green"),
     ("Inlined", "lightblue"),
+    ("Python", "blue"),
 ];
 
 /// One for each [`Mark`]. In a function's name, a mark would split it in the call tree.
@@ -257,6 +258,7 @@ impl<'a> Shared<'a> {
                 Some(Kind::Kernel) => 2,
                 Some(Kind::Generated) => 3,
                 Some(Kind::Inlined) => 4,
+                Some(Kind::Python) => 5,
             };
             tables.frames.push([
                 json!(addresses.map_or(-1, |(address, _)| i64::from(address))),

@@ -109,7 +109,9 @@ impl Copies {
             self.end += PREFIX + u64::from(size).next_multiple_of(8);
         }
         while let Some(entry) = self.entries.front()
-            && (entry.is_used || is_orphan(entry) && self.length_at(entry.position) & BUSY == 0)
+            && (entry.is_used
+                || self.length_at(entry.position) & DISCARDED != 0
+                || is_orphan(entry) && self.length_at(entry.position) & BUSY == 0)
         {
             self.entries.pop_front();
         }

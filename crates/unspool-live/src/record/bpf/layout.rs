@@ -16,6 +16,8 @@ pub const GRANULE_BITS: u32 = 16;
 pub const GRANULES: usize = 1 << 16;
 pub const GAP_SETS: usize = 1021;
 pub const GAP_WAYS: usize = 4;
+pub const PYTHON_SLOTS: usize = 509;
+pub const PYTHON_WAYS: usize = 4;
 
 pub const END_IS_GUESS: u32 = 1;
 pub const THROTTLED: u32 = 2;
@@ -45,6 +47,11 @@ pub struct Header {
     pub copied_instruction: u64,
     pub probed_instruction: u64,
     pub return_trampoline: u64,
+    pub switches: u64,
+    pub program: u64,
+    pub python_runtime: u64,
+    pub pieces_start: u32,
+    pub pieces_end: u32,
     pub cpu: u32,
     pub flags: u32,
     pub vector_granules: u32,
@@ -74,6 +81,14 @@ pub struct Gap {
 }
 
 #[repr(C)]
+pub struct PythonSlot {
+    pub program: AtomicU64,
+    pub runtime: AtomicU64,
+    pub code_type: AtomicU64,
+    pub layout: [AtomicU32; 27],
+}
+
+#[repr(C)]
 pub struct Shared {
     pub lost: AtomicU64,
     pub left_out: AtomicU64,
@@ -83,9 +98,10 @@ pub struct Shared {
     pub has_long_copy: AtomicU64,
     pub gaps: [[Gap; GAP_WAYS]; GAP_SETS],
     pub granules: [AtomicU32; GRANULES],
+    pub pythons: [PythonSlot; PYTHON_SLOTS + PYTHON_WAYS],
 }
 
 // `layout.h` asserts the same sizes.
 const _: () = assert!(
-    size_of::<Header>() == 2136 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 392_880
+    size_of::<Header>() == 2168 && size_of::<Excerpt>() == 208 && size_of::<Shared>() == 462_648
 );

@@ -8,6 +8,8 @@ mod copy;
 mod gaps;
 mod layout;
 mod load;
+#[cfg(feature = "python")]
+mod python;
 mod sleepers;
 mod uprobes;
 
@@ -22,6 +24,8 @@ pub use self::copies::Copies;
 pub use self::copy::StackCopy;
 pub use self::layout::{EXCERPT_LEAD, EXCERPT_SIZE, Excerpt};
 use self::layout::{GRANULE_BITS, GRANULES, Shared};
+#[cfg(feature = "python")]
+pub use self::python::program_of;
 use self::sleepers::RegisterReader;
 
 /// Granules of one mapping: 256 MiB. The rest are marked when a stack reaches them.

@@ -17,6 +17,7 @@ use super::bpf::{Control, StackCopy};
 use super::chain::continuation;
 use super::code::{Code, Occasion};
 use super::java::Jvms;
+use super::python::Pythons;
 
 /// A record has 64 KiB, and this many frames leave room in it for the kernel's.
 const MAX_DEPTH: usize = 7936;
@@ -64,6 +65,7 @@ pub struct Walker {
     /// Of the processes whose stacks have reached generated code.
     code: HashMap<u32, Code>,
     pub jvms: Jvms,
+    pub pythons: Pythons,
     has_large_cache: bool,
     /// The stacks that are short because the BPF program had no time or room for a long copy.
     throttled: u64,
@@ -86,6 +88,7 @@ impl Walker {
             walk,
             code: HashMap::new(),
             jvms: Jvms::default(),
+            pythons: Pythons::default(),
             has_large_cache: false,
             throttled: 0,
         }
@@ -99,6 +102,7 @@ impl Walker {
     /// The process has run another program, or its id is another's now.
     pub fn forget(&mut self, pid: u32) {
         self.jvms.forget(pid);
+        self.pythons.forget(pid);
         self.code.remove(&pid);
     }
 
@@ -209,6 +213,8 @@ impl Walker {
             }
         }
         sample.set_user_frames(&stack.frames, stack.end, stack.end_address);
+        self.pythons
+            .complete(sample, copy, control, &self.walk.binaries);
     }
 }
 

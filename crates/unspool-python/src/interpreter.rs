@@ -1,0 +1,340 @@
+//! Finding CPython among a process's binaries, and its thread states in the process's memory.
+
+use std::fmt;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use unspool::{AddressSpace, Mapping, Memory};
+use unspool_elf::{Binaries, Binary, ElfFile};
+
+use crate::layout::Layout;
+use crate::reader::Circle;
+use crate::{field, read_word};
+
+const MAX_THREAD_STATES: usize = 1 << 16;
+/// The binaries whose symbols a finder remembers.
+const MAX_REMEMBERED: usize = 4096;
+/// In a thread state.
+const NEXT: u32 = 8;
+
+/// Whether a path is named like CPython's program or library, such as `python3.12` or `libpython3.13t.so.1.0`.
+pub fn is_interpreter_path(path: &[u8]) -> bool {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or(path);
+    let rest = name
+        .strip_prefix(b"lib")
+        .unwrap_or(name)
+        .strip_prefix(b"python");
+    matches!(rest, Some([] | [b'0'..=b'9' | b' ', ..]))
+}
+
+/// An interpreter whose frames cannot be read. Its text says which, and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unsupported(String);
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Unsupported {}
+
+/// What a binary defines, by module address.
+#[derive(Clone, Default)]
+struct Symbols {
+    evaluator: Option<Range<u64>>,
+    runtime: Option<u64>,
+    code_type: Option<u64>,
+    /// It is there from 3.11 on.
+    version: Option<u64>,
+    /// `Py_NewRef` came with 3.10.
+    has_new_ref: bool,
+    /// Python 2 has this too.
+    has_eval_frame: bool,
+}
+
+impl Symbols {
+    fn of(binary: &Binary) -> Option<Self> {
+        let file = binary.file()?;
+        // An interpreter that loads no extensions need export nothing.
+        let others = is_interpreter_path(binary.identity().path()).then(|| file.symbols());
+        let mut found = Self::default();
+        for symbol in file.dynamic_symbols().chain(others.into_iter().flatten()) {
+            let address = symbol.module_address();
+            match symbol.name() {
+                b"_PyEval_EvalFrameDefault" if symbol.size() != 0 => {
+                    found.evaluator = Some(address..address.saturating_add(symbol.size()))
+                }
+                b"_PyRuntime" => found.runtime = Some(address),
+                b"PyCode_Type" => found.code_type = Some(address),
+                b"Py_Version" => found.version = Some(address),
+                b"Py_NewRef" => found.has_new_ref = true,
+                b"PyEval_EvalFrameEx" if symbol.size() != 0 => found.has_eval_frame = true,
+                _ => {}
+            }
+        }
+        Some(found)
+    }
+
+    /// The error says what kind of Python it is.
+    fn layout(&self, file: &ElfFile) -> Result<Layout, String> {
+        if file.arch().is_none_or(|arch| arch.word_size() != 8) || file.is_big_endian() {
+            return Err("not a 64-bit, little-endian Python".to_owned());
+        }
+        let (major, minor) = match self
+            .version
+            .map(|at| field::<4>(file.bytes_at(at), 0) as u32)
+        {
+            Some(version) => (version >> 24, version >> 16 & 0xff),
+            None if self.has_new_ref => (3, 10),
+            None => return Err("a Python older than 3.10".to_owned()),
+        };
+        let described =
+            || Layout::described(file.bytes_at(self.runtime?)).filter(|it| it.minor == minor);
+        let layout = Layout::fixed(minor)
+            .or_else(described)
+            .filter(|_| major == 3);
+        layout.ok_or_else(|| {
+            format!("Python {major}.{minor}, whose table of offsets has an unknown form")
+        })
+    }
+}
+
+/// A binary in a process.
+struct Loaded {
+    binary: Binary,
+    symbols: Symbols,
+    /// A module address plus this is a runtime address.
+    bias: u64,
+}
+
+/// Finds the interpreter of a process. It remembers the symbols of each binary, so keep one for many processes.
+#[derive(Default)]
+pub struct Finder {
+    /// By [`Binary::id`].
+    symbols: HashMap<u64, Option<Symbols>>,
+}
+
+impl Finder {
+    /// A finder that has seen no binary.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Looks in the process's program, and in each library that is [named like Python's](is_interpreter_path).
+    /// It reads only their files.
+    ///
+    /// # Errors
+    ///
+    /// If the process has an interpreter that is too old, too new or not for a 64-bit machine.
+    pub fn find(
+        &mut self,
+        space: &AddressSpace,
+        binaries: &Binaries,
+    ) -> Result<Option<Interpreter>, Unsupported> {
+        let mapped = space
+            .mappings()
+            .filter_map(|it| Some((it, binaries.by_handle(it.module()?)?)));
+        let mut mapped = mapped.peekable();
+        // The program lies below its libraries.
+        let program = mapped.peek().map(|(_, binary)| binary.id());
+        let loaded: Vec<_> = mapped
+            .filter(|(_, it)| Some(it.id()) == program || is_interpreter_path(it.identity().path()))
+            .filter_map(|(mapping, binary)| self.load(mapping, binary))
+            .collect();
+        let Some((python, file)) = (loaded.iter())
+            .find(|it| it.symbols.has_eval_frame || it.symbols.evaluator.is_some())
+            .and_then(|it| Some((it, it.binary.file()?)))
+        else {
+            return Ok(None);
+        };
+        let unsupported = |what: String| {
+            let path = String::from_utf8_lossy(python.binary.identity().path());
+            Unsupported(format!(
+                "Python's functions are not shown: {path} is {what}"
+            ))
+        };
+        let layout = python.symbols.layout(file).map_err(unsupported)?;
+        // A program that uses a library's variable may have its own copy, which is then the one in use.
+        let variable = |get: fn(&Symbols) -> Option<u64>| {
+            let mut definitions = [&loaded[0], python].into_iter();
+            definitions.find_map(|it| Some(get(&it.symbols)?.wrapping_add(it.bias)))
+        };
+        let (Some(runtime), Some(code_type), Some(evaluator)) = (
+            variable(|it| it.runtime),
+            variable(|it| it.code_type),
+            &python.symbols.evaluator,
+        ) else {
+            return Err(unsupported(
+                "a Python that lacks its usual symbols".to_owned(),
+            ));
+        };
+        let evaluator =
+            evaluator.start.wrapping_add(python.bias)..evaluator.end.wrapping_add(python.bias);
+        Ok(Some(Interpreter {
+            file: Some((file.clone(), python.bias)),
+            ..Interpreter::from_parts(layout, runtime, code_type, evaluator)
+        }))
+    }
+
+    fn load(&mut self, mapping: &Mapping, binary: Binary) -> Option<Loaded> {
+        if self.symbols.len() > MAX_REMEMBERED {
+            self.symbols.clear();
+        }
+        let symbols = self
+            .symbols
+            .entry(binary.id())
+            .or_insert_with(|| Symbols::of(&binary))
+            .clone()?;
+        // A mapping has whole pages, so only an address that is known to be code tells how it lies to its segment.
+        let file = binary.file()?;
+        let code = (symbols.evaluator.clone())
+            .or_else(|| file.section_range(".text"))?
+            .start;
+        let file_offset =
+            (file.bytes_at(code).as_ptr().addr()).wrapping_sub(file.data().as_ptr().addr());
+        let address = (file_offset as u64)
+            .wrapping_sub(mapping.file_offset())
+            .wrapping_add(mapping.range().start);
+        let bias = mapping
+            .range()
+            .contains(&address)
+            .then(|| address.wrapping_sub(code))?;
+        Some(Loaded {
+            binary,
+            symbols,
+            bias,
+        })
+    }
+}
+
+impl fmt::Debug for Finder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Finder").finish_non_exhaustive()
+    }
+}
+
+/// CPython in one process, and in those that it forks.
+#[derive(Clone, Debug)]
+pub struct Interpreter {
+    layout: Layout,
+    runtime: u64,
+    code_type: u64,
+    evaluator: Range<u64>,
+    /// With its load bias.
+    file: Option<(ElfFile, u64)>,
+}
+
+impl Interpreter {
+    #[doc(hidden)]
+    pub fn from_parts(layout: Layout, runtime: u64, code_type: u64, evaluator: Range<u64>) -> Self {
+        Self {
+            layout,
+            runtime,
+            code_type,
+            evaluator,
+            file: None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The runtime address of `_PyRuntime`.
+    #[doc(hidden)]
+    pub fn runtime(&self) -> u64 {
+        self.runtime
+    }
+
+    /// The runtime address of `PyCode_Type`.
+    #[doc(hidden)]
+    pub fn code_type(&self) -> u64 {
+        self.code_type
+    }
+
+    /// Its major and minor version, such as `(3, 12)`.
+    pub fn version(&self) -> (u32, u32) {
+        (3, self.layout.minor)
+    }
+
+    /// The runtime addresses of `_PyEval_EvalFrameDefault`.
+    pub fn evaluator(&self) -> Range<u64> {
+        self.evaluator.clone()
+    }
+
+    /// The thread states of the main interpreter and of any others. A thread has one for each that it has run in.
+    pub fn thread_states(&self, memory: &dyn Memory) -> ThreadStates {
+        let list = |first: Option<u64>, next: u32| {
+            let mut circle = Circle::default();
+            let items = std::iter::successors(first, move |&item| read_word(memory, item, next));
+            items.map_while(move |item| circle.visit(item).filter(|&item| item != 0))
+        };
+        let layout = &self.layout;
+        let states = list(
+            read_word(memory, self.runtime, layout.runtime_interpreters),
+            layout.interpreter_next,
+        )
+        .take(MAX_THREAD_STATES)
+        .flat_map(|interpreter| {
+            list(
+                read_word(memory, interpreter, layout.interpreter_threads),
+                NEXT,
+            )
+        })
+        .take(MAX_THREAD_STATES)
+        .filter_map(|state| Some((state, read_word(memory, state, layout.thread_id)?)));
+        ThreadStates(states.collect())
+    }
+
+    /// The memory, and the interpreter's file where that fails.
+    pub(crate) fn with_constants<'a>(&'a self, memory: &'a dyn Memory) -> impl Memory + 'a {
+        WithConstants(self, memory)
+    }
+}
+
+/// Some names, and in 3.11 and 3.12 the code objects of the standard library, are static data that never changes. A core
+/// dump or a BPF program lacks those of their pages that the process has not touched.
+struct WithConstants<'a>(&'a Interpreter, &'a dyn Memory);
+
+impl Memory for WithConstants<'_> {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        self.1.read(address, buffer)
+            || self.0.file.as_ref().is_some_and(|(file, bias)| {
+                let bytes = file
+                    .bytes_at(address.wrapping_sub(*bias))
+                    .get(..buffer.len());
+                bytes.map(|bytes| buffer.copy_from_slice(bytes)).is_some()
+            })
+    }
+}
+
+/// The addresses of a process's thread states, for [`Reader::read`](crate::Reader::read).
+#[derive(Clone, Debug, Default)]
+pub struct ThreadStates(
+    /// From the newest to the oldest, each with its `pthread_t`.
+    Vec<(u64, u64)>,
+);
+
+impl ThreadStates {
+    /// All of them.
+    pub fn all(&self) -> Vec<u64> {
+        self.0.iter().map(|&(state, _)| state).collect()
+    }
+
+    /// Those that are likely to be of the thread with this stack pointer. Reading another thread's does no harm, as
+    /// its frames find no place in this one's trace.
+    pub fn near(&self, sp: u64) -> Vec<u64> {
+        // A `pthread_t` points just above its thread's stack. The main thread's stack lies above them all.
+        let above = self
+            .0
+            .iter()
+            .map(|&(_, thread)| thread)
+            .filter(|&thread| thread > sp)
+            .min();
+        let likely = above.or(self.0.last().map(|&(_, thread)| thread));
+        let states = self.0.iter().filter(|&&(_, thread)| Some(thread) == likely);
+        states.map(|&(state, _)| state).collect()
+    }
+}
