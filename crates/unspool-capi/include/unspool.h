@@ -205,6 +205,17 @@ typedef struct unspool_cursor {
   uint64_t stack_pointer;
 } unspool_cursor;
 
+// All the memory of a stopped thread's process. Unlike a copy of one stack, it lets a walk follow a
+// signal frame or a goroutine to another.
+typedef struct unspool_memory {
+  // `sizeof(unspool_memory)`.
+  size_t size;
+  // Fills `buffer` with `length` bytes from `address`. It returns false unless it could read them all.
+  bool (*read)(void *context, uint64_t address, void *buffer, size_t length);
+  // Passed to `read`. It may be NULL.
+  void *context;
+} unspool_memory;
+
 // Settings. Wherever they are taken, NULL gives the defaults.
 typedef struct unspool_options {
   // `sizeof(unspool_options)`.
@@ -438,6 +449,12 @@ enum unspool_status unspool_step(struct unspool_unwinder *unwinder,
                                  const void *stack,
                                  size_t stack_size);
 
+// As `unspool_step`, but reads the stack through a callback.
+enum unspool_status unspool_step_memory(struct unspool_unwinder *unwinder,
+                                        const struct unspool_space *space,
+                                        struct unspool_cursor *cursor,
+                                        const struct unspool_memory *memory);
+
 // Stores the register with this DWARF number in `value`. It is false if that is not known.
 bool unspool_registers_get(const struct unspool_registers *registers,
                            uint16_t number,
@@ -448,6 +465,14 @@ const char *unspool_last_error(void);
 
 // Loads an ELF file, with its separate debug file if one is found.
 enum unspool_status unspool_module_open(const char *path,
+                                        const struct unspool_options *options,
+                                        struct unspool_module **out);
+
+// Copies the binary whose ELF header a process has loaded at `address`, for when its file is
+// deleted, out of reach or inside an archive. File offsets count from that header. It has the
+// exported names, and the others if a debug file with its build id is found.
+enum unspool_status unspool_module_read(const struct unspool_memory *memory,
+                                        uint64_t address,
                                         const struct unspool_options *options,
                                         struct unspool_module **out);
 
@@ -608,6 +633,16 @@ enum unspool_status unspool_space_map(struct unspool_space *space,
                                       uint64_t file_offset,
                                       const struct unspool_module *module);
 
+// Adds the functions that a stopped process has registered with GDB's JIT interface, with their
+// code, CFI and names. `arch` is an `unspool_arch`. `descriptor` is the runtime address of
+// `__jit_debug_descriptor`, or 0 to look for that symbol in the mapped binaries. `count`, which may
+// be NULL, gets the number of functions. A list that is damaged gives what can be read.
+enum unspool_status unspool_space_read_jit(struct unspool_space *space,
+                                           uint32_t arch,
+                                           const struct unspool_memory *memory,
+                                           uint64_t descriptor,
+                                           size_t *count);
+
 // Forgets what was mapped from `start` up to `end`. Call it too for memory that is mapped as data.
 enum unspool_status unspool_space_unmap(struct unspool_space *space, uint64_t start, uint64_t end);
 
@@ -700,6 +735,14 @@ enum unspool_status unspool_unwind(struct unspool_unwinder *unwinder,
                                    const void *stack,
                                    size_t stack_size,
                                    struct unspool_trace *trace);
+
+// As `unspool_unwind`, but reads the stack through a callback. It is slower, and as safe in a
+// signal handler as that callback is.
+enum unspool_status unspool_unwind_memory(struct unspool_unwinder *unwinder,
+                                          const struct unspool_space *space,
+                                          const struct unspool_registers *registers,
+                                          const struct unspool_memory *memory,
+                                          struct unspool_trace *trace);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -2,12 +2,13 @@
 
 use std::ffi::c_void;
 
-use unspool::{CodeAddress, Snapshot};
+use unspool::{CodeAddress, Memory, Snapshot};
 
-use crate::boundary::{bytes, growing, guard_in_handler, required, sized};
+use crate::boundary::{Outcome, bytes, growing, guard_in_handler, required, sized};
+use crate::memory::memory_of;
 use crate::registers::stored;
 use crate::trace::{end_number, method_number};
-use crate::{unspool_registers, unspool_space, unspool_status, unspool_unwinder};
+use crate::{unspool_memory, unspool_registers, unspool_space, unspool_status, unspool_unwinder};
 
 /// One frame of a stack, with its registers. To start, fill in `registers`. To cross a frame in your
 /// own way, as an interpreter's, fill them in again and set `is_return_address`.
@@ -49,14 +50,38 @@ pub unsafe extern "C" fn unspool_step(
 ) -> unspool_status {
     // SAFETY: the header's rules.
     guard_in_handler(|| unsafe {
+        let snapshot = Snapshot::new(stack_address, bytes(stack, stack_size, "stack")?);
+        step(unwinder, space, cursor, &snapshot)
+    })
+}
+
+/// As `unspool_step`, but reads the stack through a callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_step_memory(
+    unwinder: *mut unspool_unwinder,
+    space: *const unspool_space,
+    cursor: *mut unspool_cursor,
+    memory: *const unspool_memory,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard_in_handler(|| unsafe { step(unwinder, space, cursor, &memory_of(memory)?) })
+}
+
+unsafe fn step(
+    unwinder: *mut unspool_unwinder,
+    space: *const unspool_space,
+    cursor: *mut unspool_cursor,
+    memory: &dyn Memory,
+) -> Outcome {
+    // SAFETY: the header's rules.
+    unsafe {
         sized(cursor, "cursor")?;
         let (cursor, unwinder) = (&mut *cursor, required(unwinder.as_mut(), "unwinder")?);
         let space = &required(space.as_ref(), "space")?.space;
         let registers = stored(&cursor.registers)?;
-        let memory = Snapshot::new(stack_address, bytes(stack, stack_size, "stack")?);
         let mut walk = match cursor.is_return_address {
-            true => unwinder.0.cursor_at_return(space, registers, &memory),
-            false => unwinder.0.cursor(space, registers, &memory),
+            true => unwinder.0.cursor_at_return(space, registers, memory),
+            false => unwinder.0.cursor(space, registers, memory),
         };
         let stepped = walk.step();
         cursor.end = stepped.err().map_or(0, end_number).into();
@@ -68,7 +93,7 @@ pub unsafe extern "C" fn unspool_step(
             (cursor.address, cursor.stack_pointer) = (frame.address(), walk.registers().sp());
         }
         Ok(())
-    })
+    }
 }
 
 /// Stores the register with this DWARF number in `value`. It is false if that is not known.

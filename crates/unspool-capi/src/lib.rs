@@ -31,6 +31,7 @@
 
 mod boundary;
 mod cursor;
+mod memory;
 mod message;
 mod module;
 mod options;
@@ -52,6 +53,7 @@ mod walk;
 
 pub use boundary::unspool_status;
 pub use cursor::*;
+pub use memory::unspool_memory;
 pub use message::unspool_last_error;
 pub use module::*;
 pub use options::*;

@@ -3,12 +3,13 @@
 use std::ffi::{c_char, c_void};
 
 use unspool::{Module, ModuleBuilder, ModuleHandle};
-use unspool_elf::{Binary, ElfFile, Finder, Identity};
+use unspool_elf::{Binary, ElfFile, Finder, Identity, Search, printable};
 
-use crate::boundary::{self, bytes, create, destroy, failure, growing, required, sized};
+use crate::boundary::{self, Outcome, bytes, create, destroy, failure, growing, required, sized};
+use crate::memory::memory_of;
 use crate::options::{read, settings};
 use crate::registers::arch_of;
-use crate::{unspool_options, unspool_status};
+use crate::{unspool_memory, unspool_options, unspool_status};
 
 /// One binary's unwind data and code, with no load address. Make one for each binary and map it in
 /// every address space: what a walk learns about it then serves them all.
@@ -75,21 +76,51 @@ pub unsafe extern "C" fn unspool_module_open(
             } else {
                 ElfFile::open(&path)
             }?;
-            if file.arch().is_none() {
-                let message = format!(
-                    "{}: {} cannot be unwound",
-                    path.display(),
-                    file.machine_name()
-                );
-                return Err(failure(unspool_status::UNSPOOL_ERROR_UNSUPPORTED, message));
-            }
-            let identity = Identity::new(path.as_os_str().as_encoded_bytes());
-            Ok(unspool_module {
-                handle: file.handle(search.find_debug(&identity, &file).as_ref()),
-                binary: Some(Binary::of_file(identity, file, search)),
-            })
+            of_file(path.as_os_str().as_encoded_bytes(), file, search)
         })
     }
+}
+
+/// Copies the binary whose ELF header a process has loaded at `address`, for when its file is
+/// deleted, out of reach or inside an archive. File offsets count from that header. It has the
+/// exported names, and the others if a debug file with its build id is found.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_module_read(
+    memory: *const unspool_memory,
+    address: u64,
+    options: *const unspool_options,
+    out: *mut *mut unspool_module,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    unsafe {
+        create(out, || {
+            let (name, (_, search)) = (format!("[binary at {address:#x}]"), settings(options)?);
+            let file = ElfFile::from_memory(&memory_of(memory)?, address);
+            let refusal = |error| {
+                failure(
+                    unspool_status::UNSPOOL_ERROR_FORMAT,
+                    format!("{name}: {error}"),
+                )
+            };
+            of_file(name.as_bytes(), file.map_err(refusal)?, search)
+        })
+    }
+}
+
+fn of_file(name: &[u8], file: ElfFile, search: Search) -> Outcome<unspool_module> {
+    if file.arch().is_none() {
+        let message = format!(
+            "{}: {} cannot be unwound",
+            printable(name),
+            file.machine_name()
+        );
+        return Err(failure(unspool_status::UNSPOOL_ERROR_UNSUPPORTED, message));
+    }
+    let identity = Identity::new(name);
+    Ok(unspool_module {
+        handle: file.handle(search.find_debug(&identity, &file).as_ref()),
+        binary: Some(Binary::of_file(identity, file, search)),
+    })
 }
 
 /// Makes a module of a copy of these sections. To map it, give the module address of its first

@@ -5,12 +5,14 @@ use std::ffi::c_char;
 use std::sync::{Arc, LazyLock};
 
 use unspool::{AddressSpace, Mapping, ModuleHandle};
-use unspool_elf::{Binaries, Binary, Search};
+use unspool_elf::{Binaries, Binary, Search, jit_descriptors, read_jit_code};
 use unspool_symbols::{Names, Symbolizer};
 
 use crate::boundary::{bytes, create, destroy, guard, required};
+use crate::memory::memory_of;
 use crate::options::binaries;
-use crate::{unspool_module, unspool_options, unspool_status};
+use crate::registers::arch_of;
+use crate::{unspool_memory, unspool_module, unspool_options, unspool_status};
 
 /// The executable memory of one process.
 #[derive(Clone, Debug, Default)]
@@ -151,6 +153,37 @@ pub unsafe extern "C" fn unspool_space_map(
             }
             None => this.space.map_generated(start..end),
         }
+        Ok(())
+    })
+}
+
+/// Adds the functions that a stopped process has registered with GDB's JIT interface, with their
+/// code, CFI and names. `arch` is an `unspool_arch`. `descriptor` is the runtime address of
+/// `__jit_debug_descriptor`, or 0 to look for that symbol in the mapped binaries. `count`, which may
+/// be NULL, gets the number of functions. A list that is damaged gives what can be read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_space_read_jit(
+    space: *mut unspool_space,
+    arch: u32,
+    memory: *const unspool_memory,
+    descriptor: u64,
+    count: *mut usize,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard(|| unsafe {
+        let this = required(space.as_mut(), "space")?;
+        let file_of = |handle: &ModuleHandle| this.binaries.get(&handle.id())?.file().cloned();
+        let descriptors = match descriptor {
+            0 => jit_descriptors(&this.space, file_of),
+            given => vec![given],
+        };
+        let pieces = read_jit_code(arch_of(arch)?, &memory_of(memory)?, &descriptors);
+        if let Some(count) = count.as_mut() {
+            *count = pieces.len();
+        }
+        pieces
+            .into_iter()
+            .for_each(|piece| this.space.add_code(piece));
         Ok(())
     })
 }

@@ -5,9 +5,13 @@ use std::ffi::c_void;
 use unspool::{Snapshot, Unwinder};
 
 use crate::boundary::{bytes, create, destroy, guard, guard_in_handler, required, sized};
+use crate::memory::memory_of;
 use crate::options::settings;
 use crate::registers::stored;
-use crate::{unspool_options, unspool_registers, unspool_space, unspool_status, unspool_trace};
+use crate::{
+    unspool_memory, unspool_options, unspool_registers, unspool_space, unspool_status,
+    unspool_trace,
+};
 
 /// The caches and buffers of a walk. Keep one for each thread that unwinds, for all processes.
 #[derive(Debug)]
@@ -80,6 +84,28 @@ pub unsafe extern "C" fn unspool_unwind(
         let found = unwinder
             .0
             .unwind(&space.space, stored(registers)?, snapshot);
+        (*trace).fill(found.frames(), found.end(), found.end_address());
+        Ok(())
+    })
+}
+
+/// As `unspool_unwind`, but reads the stack through a callback. It is slower, and as safe in a
+/// signal handler as that callback is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unspool_unwind_memory(
+    unwinder: *mut unspool_unwinder,
+    space: *const unspool_space,
+    registers: *const unspool_registers,
+    memory: *const unspool_memory,
+    trace: *mut unspool_trace,
+) -> unspool_status {
+    // SAFETY: the header's rules.
+    guard_in_handler(|| unsafe {
+        sized(trace, "trace")?;
+        let unwinder = &mut required(unwinder.as_mut(), "unwinder")?.0;
+        let space = &required(space.as_ref(), "space")?.space;
+        let found =
+            unwinder.unwind_memory(space, stored(registers)?, &memory_of(memory)?, |_, _| ());
         (*trace).fill(found.frames(), found.end(), found.end_address());
         Ok(())
     })

@@ -61,7 +61,7 @@ pub use identity::{
     Backing, Identity, MapsEntry, PerfMapEntry, kernel_build_id, kernel_release, parse_maps,
     perf_map_of_process,
 };
-pub use process::ImageHeaders;
+pub use process::{ImageHeaders, jit_descriptors, read_jit_code};
 #[cfg(target_os = "linux")]
 pub use process::{interrupted_registers, traced_registers};
 

@@ -78,6 +78,16 @@ fn c_programs_use_the_shared_library() {
     assert_eq!(run("tests/programs/live.c"), "done\n");
 }
 
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn binaries_jit_code_and_stacks_are_read_through_a_callback() {
+    let printed = run(r#"
+        sh "$CRATE/tests/programs/build-jitted"
+        cc -O2 $WARN -I"$CRATE/include" "$CRATE/tests/programs/memory.c" -L"$BUILT" -Wl,-rpath,"$BUILT" -lunspool_capi -ldl
+        ./a.out"#);
+    assert_eq!(printed, "done\n");
+}
+
 /// Builds `guest`, `steps` and `soak` with the shared library, and runs a command.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn run_own(command: &str) {

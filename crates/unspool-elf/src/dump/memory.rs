@@ -1,8 +1,8 @@
 //! The memory that a core dump holds.
 
 use object::elf;
-use unspool::Bytes;
 use unspool::internal::Check;
+use unspool::{Bytes, Memory};
 
 use crate::ElfFile;
 use crate::files::elf::layout::Segment;
@@ -65,7 +65,13 @@ impl Dumped {
         ElfFile::from_bytes(bytes.slice(0..bytes.len().min(FIRST_PAGE))?).ok()
     }
 
-    pub fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> bool {
+    pub fn has_changed(&self, check: Check) -> bool {
+        self.file.data().has_changed(check)
+    }
+}
+
+impl Memory for Dumped {
+    fn read(&self, mut address: u64, mut buffer: &mut [u8]) -> bool {
         while !buffer.is_empty() {
             let Some(bytes) = self.bytes_at(address) else {
                 return false;
@@ -75,9 +81,5 @@ impl Dumped {
             (address, buffer) = (address.wrapping_add(now.len() as u64), rest);
         }
         !self.has_changed(Check::Memory)
-    }
-
-    pub fn has_changed(&self, check: Check) -> bool {
-        self.file.data().has_changed(check)
     }
 }

@@ -1,7 +1,6 @@
 //! Core dumps: each thread's registers, the memory, and what was mapped where.
 
 mod finder;
-mod gdb_jit;
 mod loader;
 mod memory;
 mod notes;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use unspool::{AddressSpace, Arch, Mapping, Module};
 
 use super::finder::DumpFinder;
-use super::gdb_jit;
 use super::loader::{Loader, program_name};
 use super::memory::Dumped;
 use super::notes::{AT_ENTRY, AT_SYSINFO_EHDR, Notes};
 use crate::files::error::Cause;
+use crate::process::gdb_jit::{jit_descriptors, registered_code};
 use crate::{Backing, Binaries, ElfFile, Finder, Identity, ImageHeaders};
 
 /// The mappings that hold code, or in a dump of gdb's may do.
@@ -133,8 +133,35 @@ pub(super) fn build(
             }
         }
     }
-    gdb_jit::add_code(arch, memory, &binaries, &mut space);
+    add_registered_code(arch, memory, &binaries, &mut space);
     Ok((binaries, space))
+}
+
+/// Adds the functions that the process had registered with GDB's JIT interface.
+fn add_registered_code(arch: Arch, memory: &Dumped, binaries: &Binaries, space: &mut AddressSpace) {
+    /// From here on lies `[vsyscall]`, which every x86-64 process has.
+    const KERNEL_PAGES: u64 = 1 << 63;
+    // The search opens every binary, so it is for processes that have generated code.
+    let is_generated = |mapping: &Mapping| {
+        let binary = mapping
+            .module()
+            .and_then(|handle| binaries.by_handle(handle));
+        binary.is_none() && mapping.range().start < KERNEL_PAGES
+    };
+    if !space.mappings().any(is_generated) {
+        return;
+    }
+    let descriptors = jit_descriptors(space, |handle| {
+        let binary = binaries.by_handle(handle)?;
+        // No walk has asked for the file, so its absence is no problem.
+        binary.is_found().then(|| binary.file().cloned())?
+    });
+    let share = |address, size| memory.range(address, size);
+    for piece in registered_code(arch, memory, &share, &descriptors) {
+        if binaries.locate(space, piece.range().start).is_none() {
+            space.add_code(piece);
+        }
+    }
 }
 
 /// The path under which the dump has the program.

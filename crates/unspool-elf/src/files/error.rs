@@ -25,6 +25,8 @@ pub(crate) enum Cause {
         what: &'static str,
         limit: usize,
     },
+    /// The runtime address of memory that could not be read.
+    Unreadable(u64),
     NotCore,
     Unsupported(String),
     CutBeforeThreads,
@@ -46,6 +48,7 @@ impl fmt::Display for Cause {
             ),
             Self::Damaged(error) => write!(f, "damaged or cut short ({error})"),
             Self::TooMany { what, limit } => write!(f, "it has more than {limit} {what}"),
+            Self::Unreadable(address) => write!(f, "its memory from {address:#x} cannot be read"),
             Self::NotCore => f.write_str("an ELF file, but not a core dump"),
             Self::Unsupported(machine) => {
                 write!(f, "a core dump of {machine}, which cannot be unwound")

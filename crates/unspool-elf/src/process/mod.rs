@@ -1,5 +1,6 @@
 //! Processes: their mappings as address spaces, and their threads' registers.
 
+pub(crate) mod gdb_jit;
 pub(crate) mod registers;
 mod wine;
 
@@ -7,6 +8,7 @@ use std::ops::Range;
 
 use unspool::AddressSpace;
 
+pub use self::gdb_jit::{jit_descriptors, read_jit_code};
 #[cfg(target_os = "linux")]
 pub use self::registers::{interrupted_registers, traced_registers};
 pub use self::wine::ImageHeaders;

@@ -6,6 +6,7 @@ mod embedded;
 mod functions;
 mod go;
 pub(crate) mod layout;
+pub(crate) mod loaded;
 mod module;
 mod plt;
 mod roles;

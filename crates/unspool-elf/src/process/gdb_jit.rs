@@ -4,14 +4,17 @@
 //! at an ELF file there ("JIT Interface" in GDB's manual). Such a file is mostly relocatable, with
 //! each section's address set to where it was loaded, and need not hold the code itself.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 
 use object::elf;
-use unspool::{AddressSpace, Arch, Function, GeneratedCode, Mapping, Module};
+use unspool::{
+    AddressSpace, Arch, Bytes, Function, GeneratedCode, Mapping, Memory, Module, ModuleHandle,
+};
 
-use super::memory::Dumped;
 use crate::files::elf::layout::Section;
-use crate::{Binaries, ElfFile, SymbolKind};
+use crate::files::elf::loaded::copy_into;
+use crate::{ElfFile, SymbolKind};
 
 /// The entries that are read, the newest first, and the bytes of all their files together.
 const MAX_ENTRIES: usize = 1 << 18;
@@ -21,50 +24,60 @@ const MAX_SECTIONS: usize = 16;
 /// The functions of all the files together, and the bytes of one's name.
 const MAX_FUNCTIONS: usize = 1 << 20;
 const MAX_NAME: usize = 1024;
-/// From here on lies `[vsyscall]`, which every x86-64 process has.
-const KERNEL_PAGES: u64 = 1 << 63;
 
-/// Adds the functions that the process had registered.
-pub(super) fn add_code(arch: Arch, memory: &Dumped, binaries: &Binaries, space: &mut AddressSpace) {
-    // The search opens every binary, so it is for processes that have generated code.
-    let is_generated = |mapping: &Mapping| {
-        let binary = mapping
-            .module()
-            .and_then(|handle| binaries.by_handle(handle));
-        binary.is_none() && mapping.range().start < KERNEL_PAGES
-    };
-    if !space.mappings().any(is_generated) {
-        return;
-    }
+/// The runtime addresses of `__jit_debug_descriptor` in the binaries of an address space. `file_of` gives the file of a
+/// module, if it has one.
+pub fn jit_descriptors(
+    space: &AddressSpace,
+    mut file_of: impl FnMut(&ModuleHandle) -> Option<ElfFile>,
+) -> Vec<u64> {
     let mut seen = HashSet::new();
     let descriptors = space.mappings().filter_map(|mapping| {
-        let binary = binaries.by_handle(mapping.module()?)?;
-        // No walk has asked for the file, so its absence is no problem.
-        let file = binary.is_found().then(|| binary.file())??;
-        let bias = bias_of(file, mapping).filter(|_| seen.insert(binary.id()))?;
+        let handle = mapping.module()?;
+        let file = file_of(handle)?;
+        let bias = bias_of(&file, mapping).filter(|&bias| seen.insert((handle.id(), bias)))?;
         let mut symbols = file.dynamic_symbols().chain(file.symbols());
         let symbol = symbols.find(|symbol| {
             symbol.kind() == SymbolKind::Object && symbol.name() == b"__jit_debug_descriptor"
         })?;
         Some(symbol.module_address().wrapping_add(bias))
     });
-    let descriptors: Vec<_> = descriptors.collect();
+    descriptors.collect()
+}
 
-    let files = registered_files(arch, memory, &descriptors);
+/// The functions that a process has registered with GDB's JIT interface, with their code, CFI and names, read from its
+/// memory. Give each to [`AddressSpace::add_code`] in turn: the oldest comes first, as an entry may outlive its code.
+///
+/// The process should be stopped. A list that is damaged, or in the middle of a change, gives what can be read.
+pub fn read_jit_code(arch: Arch, memory: &dyn Memory, descriptors: &[u64]) -> Vec<GeneratedCode> {
+    let room = Cell::new(MAX_BYTES);
+    let copy = |address, size| {
+        room.set(room.get().checked_sub(size)?);
+        let mut bytes = Vec::new();
+        copy_into(memory, address, 0..size, &mut bytes).then(|| bytes.into())
+    };
+    registered_code(arch, memory, &copy, descriptors)
+}
+
+/// Gives so many bytes from an address, which a core dump can without a copy.
+type Share<'a> = &'a dyn Fn(u64, u64) -> Option<Bytes>;
+
+pub(crate) fn registered_code(
+    arch: Arch,
+    memory: &dyn Memory,
+    share: Share<'_>,
+    descriptors: &[u64],
+) -> Vec<GeneratedCode> {
+    let files = registered_files(arch, memory, share, descriptors);
     let sections = files.iter().flat_map(|file| {
         let sections = file.layout().sections.iter();
         let code = sections.filter(|section| section.is_code() && section.address != 0);
         code.take(MAX_SECTIONS).map(move |section| (file, section))
     });
-    let pieces = sections.flat_map(|(file, section)| pieces_of(arch, memory, file, section));
-    let pieces: Vec<_> = pieces.take(MAX_FUNCTIONS).collect();
-    // Where an entry has outlived its code, the newer one counts.
-    for piece in pieces.into_iter().rev() {
-        let is_binary = |address| binaries.locate(space, address).is_some();
-        if !is_binary(piece.range().start) {
-            space.add_code(piece);
-        }
-    }
+    let pieces = sections.flat_map(|(file, section)| pieces_of(arch, share, file, section));
+    let mut pieces: Vec<_> = pieces.take(MAX_FUNCTIONS).collect();
+    pieces.reverse();
+    pieces
 }
 
 /// What a mapping of the file's code adds to module addresses.
@@ -79,7 +92,12 @@ fn bias_of(file: &ElfFile, mapping: &Mapping) -> Option<u64> {
 }
 
 /// The files on the lists of these descriptors. A list may be damaged, or be in the middle of a change.
-fn registered_files(arch: Arch, memory: &Dumped, descriptors: &[u64]) -> Vec<ElfFile> {
+fn registered_files(
+    arch: Arch,
+    memory: &dyn Memory,
+    share: Share<'_>,
+    descriptors: &[u64],
+) -> Vec<ElfFile> {
     let word = arch.word_size() as u64;
     let number = |address: u64, offset, size| {
         let mut bytes = [0; 8];
@@ -101,7 +119,7 @@ fn registered_files(arch: Arch, memory: &Dumped, descriptors: &[u64]) -> Vec<Elf
                 let address = number(entry, 2 * word, word)?;
                 let size = number(entry, size_offset, 8)?;
                 room = room.checked_sub(size)?;
-                ElfFile::from_bytes(memory.range(address, size)?).ok()
+                ElfFile::from_bytes(share(address, size)?).ok()
             };
             files.extend(read().filter(|file| file.arch() == Some(arch)));
         }
@@ -110,7 +128,12 @@ fn registered_files(arch: Arch, memory: &Dumped, descriptors: &[u64]) -> Vec<Elf
 }
 
 /// The functions in one section of code, or the whole section if it has no symbols.
-fn pieces_of(arch: Arch, memory: &Dumped, file: &ElfFile, section: &Section) -> Vec<GeneratedCode> {
+fn pieces_of(
+    arch: Arch,
+    share: Share<'_>,
+    file: &ElfFile,
+    section: &Section,
+) -> Vec<GeneratedCode> {
     let is_relocatable = file.layout().kind == elf::ET_REL;
     let base = if is_relocatable { section.address } else { 0 };
     let thumb_bit = u64::from(arch == Arch::Arm);
@@ -125,9 +148,7 @@ fn pieces_of(arch: Arch, memory: &Dumped, file: &ElfFile, section: &Section) -> 
     });
     let functions: Vec<_> = functions.take(MAX_FUNCTIONS).collect();
 
-    let code = memory
-        .bytes_at(section.address)
-        .and_then(|bytes| bytes.slice(0..section.size.min(bytes.len() as u64) as usize));
+    let code = share(section.address, section.size);
     let mut module = Module::generated(arch, section.address, code.unwrap_or(Vec::new().into()))
         .segment(0, section.address, section.size, true)
         .functions(
@@ -139,7 +160,7 @@ fn pieces_of(arch: Arch, memory: &Dumped, file: &ElfFile, section: &Section) -> 
     if let Some(stored) = file.section_range(".eh_frame")
         && let Some(bytes) = Some(stored.start)
             .filter(|&address| address != 0)
-            .and_then(|address| memory.bytes_at(address)?.slice(0..stored.clone().count()))
+            .and_then(|address| share(address, stored.end - stored.start))
             .or_else(|| file.section(".eh_frame"))
     {
         module = module.eh_frame(stored.start, bytes);
