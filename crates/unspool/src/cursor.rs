@@ -2,7 +2,6 @@
 
 use core::fmt;
 
-use crate::arch::register::is_preserved;
 use crate::arch::register::x86_64::{RDI, RSI};
 use crate::module::{Place, Wanted};
 use crate::walk::{Stop, Walk};
@@ -10,9 +9,6 @@ use crate::{
     AddressSpace, Arch, CallingConvention, End, Frame, Memory, Method, ModuleHandle, Part,
     Registers, Unwinder,
 };
-
-/// The highest DWARF number of a register that a walk tracks.
-const LAST_REGISTER: u16 = crate::arch::register::aarch64::VG;
 
 /// One frame of a stack, with its registers, from which a walk goes on when told to.
 ///
@@ -121,10 +117,14 @@ impl<'a> Cursor<'a> {
         let convention = place.and_then(Place::site).map(|site| site.main.convention);
         self.is_windows =
             self.walk.exact || self.is_windows && convention == Some(CallingConvention::Windows);
-        self.registers = match self.walk.exact {
-            true => self.walk.registers.clone(),
-            false => preserved(&self.walk.registers, self.is_windows),
-        };
+        let all = &self.walk.registers;
+        self.registers = all.of_frame(self.frame().code_address());
+        if self.is_windows && all.arch() == Arch::X86_64 {
+            for number in [RSI, RDI] {
+                all.get(number)
+                    .inspect(|&value| self.registers.set(number, value));
+            }
+        }
         Ok(self.frame())
     }
 
@@ -154,23 +154,6 @@ impl<'a> Cursor<'a> {
     pub fn end_address(&self) -> Option<u64> {
         self.stop.map(|stop| stop.address)
     }
-}
-
-/// CFI is silent on the registers that a callee may change, and the walk carries their values
-/// along. In the caller they had others.
-fn preserved(all: &Registers, is_windows: bool) -> Registers {
-    let is_kept = |&number: &u16| {
-        is_preserved(all.arch(), number)
-            || is_windows && all.arch() == Arch::X86_64 && matches!(number, RSI | RDI)
-    };
-    let mut registers = Registers::new(all.arch(), all.pc(), all.sp());
-    registers.set_pointer_auth_mask(!all.address_bits());
-    for number in (0..=LAST_REGISTER).filter(is_kept) {
-        if let Some(value) = all.get(number) {
-            registers.set(number, value);
-        }
-    }
-    registers
 }
 
 impl fmt::Debug for Cursor<'_> {

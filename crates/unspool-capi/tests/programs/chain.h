@@ -22,7 +22,9 @@ enum { DEPTH = 128, PAGE = 4096 };
 // Each caller's sp and address, from the outermost.
 struct truth {
     uintptr_t count;
-    struct { uintptr_t sp, address; } frames[64];
+    struct {
+        uintptr_t sp, address;
+    } frames[64];
 };
 typedef void leaf_fn(void);
 typedef void enter_fn(volatile struct truth *, int depth, leaf_fn *);
@@ -34,7 +36,10 @@ KEEP static void descend(volatile struct truth *noted, int depth, leaf_fn *leaf)
     noted->frames[noted->count].sp = (uintptr_t)__builtin_dwarf_cfa();
     noted->frames[noted->count].address = (uintptr_t)__builtin_return_address(0);
     noted->count++;
-    if (depth > 0) descend(noted, depth - 1, leaf); else leaf();
+    if (depth > 0)
+        descend(noted, depth - 1, leaf);
+    else
+        leaf();
     noted->count--;
 }
 
@@ -43,8 +48,10 @@ KEEP static void descend(volatile struct truth *noted, int depth, leaf_fn *leaf)
 static inline int has_noted_frames(const uint64_t *addresses, size_t count) {
     size_t left = truth.count, between = 0;
     for (size_t i = 0; i < count && left; i++) {
-        if (addresses[i] == truth.frames[left - 1].address) left--, between = 0;
-        else if (left < truth.count && ++between > 1) return 0;
+        if (addresses[i] == truth.frames[left - 1].address)
+            left--, between = 0;
+        else if (left < truth.count && ++between > 1)
+            return 0;
     }
     return left == 0;
 }
@@ -74,7 +81,9 @@ KEEP static int trace_is_whole(void) {
     return unspool_trace_here(&trace) == UNSPOOL_OK && is_whole(&trace);
 }
 
-static inline void check_both(void) { assert(backtrace_is_whole() && trace_is_whole()); }
+static inline void check_both(void) {
+    assert(backtrace_is_whole() && trace_is_whole());
+}
 
 static inline enter_fn *entry_of(void *library) {
     assert(library);
@@ -99,19 +108,23 @@ static inline size_t generate(void *place, int units, size_t padding) {
     // str x30, [sp, -n]!; movz and movk x9, descend; blr x9; ldr x30, [sp], n; ret
     uint32_t size = 16 + 16 * units, nop = 0xd503201f, call[4] = {[3] = 0xd63f0120};
     uint32_t before[] = {0xf8000ffe | (-size & 0x1ff) << 12}, after[] = {0xf84007fe | size << 12, 0xd65f03c0};
-    for (int i = 0; i < 3; i++) call[i] = (i ? 0xf2800009 : 0xd2800009) | i << 21 | ((uintptr_t)descend >> 16 * i & 0xffff) << 5;
+    for (int i = 0; i < 3; i++)
+        call[i] = (i ? 0xf2800009 : 0xd2800009) | i << 21 | ((uintptr_t)descend >> 16 * i & 0xffff) << 5;
 #endif
     char *at = mempcpy(place, before, sizeof before);
-    for (size_t i = 0; i < padding / sizeof nop; i++) at = mempcpy(at, &nop, sizeof nop);
+    for (size_t i = 0; i < padding / sizeof nop; i++)
+        at = mempcpy(at, &nop, sizeof nop);
     at = mempcpy(at, call, sizeof call);
-    for (size_t i = 0; i < padding / sizeof nop; i++) at = mempcpy(at, &nop, sizeof nop);
+    for (size_t i = 0; i < padding / sizeof nop; i++)
+        at = mempcpy(at, &nop, sizeof nop);
     at = mempcpy(at, after, sizeof after);
     __builtin___clear_cache(place, at);
     return at - (char *)place;
 }
 
 static inline void handle(int number, void (*handler)(int, siginfo_t *, void *), int flags) {
-    assert(!sigaction(number, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO | SA_RESTART | flags}, NULL));
+    assert(!sigaction(number, &(struct sigaction){.sa_sigaction = handler, .sa_flags = SA_SIGINFO | SA_RESTART | flags},
+                      NULL));
 }
 
 static inline void expect_success(pid_t child, const char *what) {
@@ -135,5 +148,7 @@ static inline void on_fiber(leaf_fn *body) {
 }
 #else
 // musl has no `makecontext`.
-static inline void on_fiber(leaf_fn *body) { body(); }
+static inline void on_fiber(leaf_fn *body) {
+    body();
+}
 #endif

@@ -27,14 +27,20 @@ static void run_thread(void *(*body)(void *), void *stack, size_t size) {
     assert(!pthread_create(&thread, &attributes, body, NULL) && !pthread_join(thread, NULL));
 }
 
-static void chain(void) { descend(&truth, 3, check_both); }
-static void *chain_in_thread(void *unused) { return chain(), unused; }
+static void chain(void) {
+    descend(&truth, 3, check_both);
+}
+static void *chain_in_thread(void *unused) {
+    return chain(), unused;
+}
 
 static void before_constructors(void) {
     if (getenv("FROM_THE_START")) chain();
 }
 __attribute__((used, section(".preinit_array"))) static leaf_fn *const first = before_constructors;
-__attribute__((destructor(101))) static void last(void) { chain(); }
+__attribute__((destructor(101))) static void last(void) {
+    chain();
+}
 
 static void errno_is_kept(void) {
     errno = EDOM;
@@ -47,21 +53,34 @@ static void no_memory_can_be_mapped(void) {
     chain();
 }
 
-static void check_in_handler(int number, siginfo_t *info, void *context) { (void)number, (void)info, (void)context, check_both(); }
-static void raise_signal(void) { raise(SIGUSR1); }
+static void check_in_handler(int number, siginfo_t *info, void *context) {
+    (void)number, (void)info, (void)context, check_both();
+}
+static void raise_signal(void) {
+    raise(SIGUSR1);
+}
 
 static void only_four_system_calls_are_made(void) {
     enum { LOAD = 0x20, IF_EQUAL = 0x15, RETURN = 6, FILTER = 2, ALLOW = 0x7fff0000 };
     // The rest are for `raise`, and to end.
-    int allowed[] = {SYS_rt_sigprocmask, SYS_mmap, SYS_munmap, SYS_futex, SYS_getpid, SYS_gettid, SYS_tgkill, SYS_tkill, SYS_rt_sigreturn, SYS_exit_group};
+    int allowed[] = {SYS_rt_sigprocmask, SYS_mmap,   SYS_munmap, SYS_futex,        SYS_getpid,
+                     SYS_gettid,         SYS_tgkill, SYS_tkill,  SYS_rt_sigreturn, SYS_exit_group};
     enum { COUNT = sizeof allowed / sizeof *allowed };
-    struct { uint16_t code; uint8_t yes, no; uint32_t value; } rules[COUNT + 3] = {{LOAD, 0, 0, 0}, [COUNT + 1] = {RETURN, 0, 0, 1u << 31}, {RETURN, 0, 0, ALLOW}};
-    for (int i = 0; i < COUNT; i++) rules[1 + i] = (typeof(*rules)){IF_EQUAL, COUNT - i, 0, allowed[i]};
+    struct {
+        uint16_t code;
+        uint8_t yes, no;
+        uint32_t value;
+    } rules[COUNT + 3] = {{LOAD, 0, 0, 0}, [COUNT + 1] = {RETURN, 0, 0, 1u << 31}, {RETURN, 0, 0, ALLOW}};
+    for (int i = 0; i < COUNT; i++)
+        rules[1 + i] = (typeof(*rules)){IF_EQUAL, COUNT - i, 0, allowed[i]};
     enter_fn *library = entry_of(load(plugin)), *generated = map(PAGE);
     generate(generated, 2, 0);
     handle(SIGUSR1, check_in_handler, SA_ONSTACK);
     sigaltstack(&(stack_t){.ss_sp = map(1 << 16), .ss_size = 1 << 16}, NULL);
-    struct { unsigned short count; void *rules; } program = {COUNT + 3, rules};
+    struct {
+        unsigned short count;
+        void *rules;
+    } program = {COUNT + 3, rules};
     // QEMU has no filters.
     assert(is_emulated || (!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, FILTER, &program)));
     library(&truth, 3, raise_signal), generated(&truth, 3, raise_signal), on_fiber(chain);
@@ -76,13 +95,16 @@ KEEP static void walk_with_2_kib(void) {
     assert(has_noted_frames(addresses, unspool_backtrace((void **)addresses, DEPTH)));
     assert(unspool_trace_here(&trace) == UNSPOOL_OK && is_whole(&trace) && unspool_function_start(addresses[0] - 1));
 }
-static void *on_a_full_stack(void *unused) { return entry_of(load(plugin))(&truth, 2, walk_with_2_kib), unused; }
+static void *on_a_full_stack(void *unused) {
+    return entry_of(load(plugin))(&truth, 2, walk_with_2_kib), unused;
+}
 
 static void nothing_is_written_below_a_stack_with_no_guard(void) {
     enum { SIZE = 256 << 10 };
     char *memory = map(2 * SIZE);
     run_thread(on_a_full_stack, stack_bottom = memory + SIZE, SIZE);
-    for (int i = 0; i < SIZE; i++) assert(!memory[i]);
+    for (int i = 0; i < SIZE; i++)
+        assert(!memory[i]);
 }
 
 static void after_overflow(int number, siginfo_t *info, void *context) {
@@ -112,7 +134,8 @@ static void code_is_crossed_wherever_it_is_mapped(void) {
     int files[] = {memfd_create("code", 0), open("code", O_RDWR | O_CREAT, 0700)};
     for (int i = 0; i < 2; i++) {
         assert(write(files[i], code, PAGE) == PAGE);
-        ((enter_fn *)mmap(NULL, PAGE, PROT_READ | PROT_EXEC, i ? MAP_PRIVATE : MAP_SHARED, files[i], 0))(&truth, 1, check_both);
+        ((enter_fn *)mmap(NULL, PAGE, PROT_READ | PROT_EXEC, i ? MAP_PRIVATE : MAP_SHARED, files[i], 0))(&truth, 1,
+                                                                                                         check_both);
     }
 }
 
@@ -140,8 +163,42 @@ KEEP static void a_stack_that_ends_in_data_has_no_frame_there(void) {
     _exit(0);
 }
 
+#ifdef __x86_64__
+// As in V8's builtins, the call is made with sp out of alignment.
+enter_fn embedded;
+__asm__(".text; .fill 300000, 1, 0xcc; push %rbp; mov %rsp, %rbp; ud2; .p2align 6, 0xcc\n"
+        "embedded: push %rbp; mov %rsp, %rbp; push $2; call realign; add $8, %rsp; pop %rbp; ret; .p2align 6, 0xcc\n"
+        "realign: .cfi_startproc; jmp realigned; .cfi_endproc");
+__attribute__((used, force_align_arg_pointer)) KEEP static void realigned(void) {
+    uint64_t addresses[DEPTH];
+    unspool_trace trace = {.size = sizeof trace, .capacity = DEPTH, .addresses = addresses};
+    assert(unspool_trace_here(&trace) == UNSPOOL_OK && is_whole(&trace));
+}
+static void call_embedded(void) {
+    embedded(NULL, 0, NULL);
+}
+static void embedded_generated_code_is_crossed(void) {
+    descend(&truth, 1, call_embedded);
+}
+
+// HotSpot's interpreter, between two of its dispatches. Its caller's sp is not at the end of its frame.
+static void an_interpreter_gives_its_caller_the_sp_that_it_kept(void) {
+    static const char dispatch[] = "\x41\x0f\xb6\x5d\x01\x41\xff\x24\xda";
+    // pop rax; mov rcx, rsp; push 0; push 0; push rax; push rbp; mov rbp, rsp; push rcx; push 0; call r8;
+    // mov rcx, [rbp - 8]; leave; pop rax; mov rsp, rcx; jmp rax
+    static const char method[] = "\x58\x48\x89\xe1\x6a\0\x6a\0\x50\x55\x48\x89\xe5\x51\x6a\0\x41\xff\xd0"
+                                 "\x48\x8b\x4d\xf8\xc9\x58\x48\x89\xcc\xff\xe0";
+    char *code = mempcpy((char *)map(PAGE) + 64, dispatch, 9);
+    memcpy(mempcpy(code, method, sizeof method), dispatch, 9);
+    for (int i = 0; i < 2; i++)
+        ((void (*)(volatile struct truth *, int, leaf_fn *, int, enter_fn *))code)(&truth, 1, check_both, 0, descend);
+}
+#endif
+
 #ifdef __GLIBC__
-static void a_library_in_another_namespace_is_crossed(void) { entry_of(dlmopen(LM_ID_NEWLM, plugin, RTLD_NOW))(&truth, 3, check_both); }
+static void a_library_in_another_namespace_is_crossed(void) {
+    entry_of(dlmopen(LM_ID_NEWLM, plugin, RTLD_NOW))(&truth, 3, check_both);
+}
 
 void __register_frame(void *), __deregister_frame(void *);
 const void *_Unwind_Find_FDE(void *pc, void *bases);
@@ -155,16 +212,41 @@ KEEP static void check_by_cfi(void) {
     assert(methods[3] == UNSPOOL_METHOD_CFI && unspool_function_start(addresses[2] - 1) == (uintptr_t)registered);
 }
 
+static void *register_and_unmap(void *unused) {
+    for (;;) {
+        // A CIE, and an FDE for one byte at address 1.
+        uint32_t *table = memcpy(map(PAGE), (uint32_t[]){12, 0, 0x78010001, 16, 20, 20, 1, 0, 1, 0, 0}, 44);
+        __register_frame(table), __deregister_frame(table), munmap(table, PAGE);
+    }
+    return unused;
+}
+
+static void cfi_that_another_thread_unmaps_causes_no_fault(void) {
+    pthread_t thread;
+    char *code = map(PAGE);
+    assert(!pthread_create(&thread, NULL, register_and_unmap, NULL));
+    for (int i = 0; i < 50000; i++)
+        assert(!unspool_function_start((uintptr_t)code));
+}
+
 static void registered_cfi_is_used_before_and_after_libgcc_has_sorted_it(void) {
     enum { COUNT = 200, SIZE = 64 };
-    static struct __attribute__((packed, aligned(8))) { uint8_t cie[24]; uint32_t length, back; uint64_t start, size; uint8_t rows[8]; uint32_t end; } tables[COUNT];
+    static struct __attribute__((packed, aligned(8))) {
+        uint8_t cie[24];
+        uint32_t length, back;
+        uint64_t start, size;
+        uint8_t rows[8];
+        uint32_t end;
+    } tables[COUNT];
     uint8_t *code = map(COUNT * SIZE);
     for (int i = 0; i < COUNT; i++) {
         uint64_t start = (uintptr_t)code + i * SIZE, size = generate(code + i * SIZE, i % 5, 0);
 #ifdef __x86_64__
-        tables[i] = (typeof(*tables)){{20, [8] = 1, 0, 1, 0x78, 16, 0x0c, 7, 8, 0x90, 1}, 28, 28, start, size, {0x44, 0x0e, 16 + i % 5 * 16}, 0};
+        tables[i] = (typeof(*tables)){
+            {20, [8] = 1, 0, 1, 0x78, 16, 0x0c, 7, 8, 0x90, 1}, 28, 28, start, size, {0x44, 0x0e, 16 + i % 5 * 16}, 0};
 #else
-        tables[i] = (typeof(*tables)){{20, [8] = 1, 0, 1, 0x78, 30, 0x0c, 31, 0}, 28, 28, start, size, {0x44, 0x0e, 16 + i % 5 * 16, 0x9e, 2 + i % 5 * 2}, 0};
+        tables[i] = (typeof(*tables)){{20, [8] = 1, 0, 1, 0x78, 30, 0x0c, 31, 0},         28, 28, start, size,
+                                      {0x44, 0x0e, 16 + i % 5 * 16, 0x9e, 2 + i % 5 * 2}, 0};
 #endif
         __register_frame(&tables[i]);
     }
@@ -181,16 +263,19 @@ static void registered_cfi_is_used_before_and_after_libgcc_has_sorted_it(void) {
 static const char *name_at(uint64_t address) {
     unspool_symbolizer *symbolizer;
     const unspool_names *names;
-    assert(unspool_symbolizer_new(NULL, &symbolizer) == UNSPOOL_OK && unspool_symbolize_own(symbolizer, address, &names) == UNSPOOL_OK);
+    assert(unspool_symbolizer_new(NULL, &symbolizer) == UNSPOOL_OK &&
+           unspool_symbolize_own(symbolizer, address, &names) == UNSPOOL_OK);
     return names->functions[names->count - 1].name ?: "";
 }
 
 static enter_fn *named;
 KEEP static void check_names(void) {
-    assert(!strcmp(name_at((uintptr_t)check_names), "check_names") && !strcmp(name_at((uintptr_t)named), "plugin_enter"));
+    assert(!strcmp(name_at((uintptr_t)check_names), "check_names") &&
+           !strcmp(name_at((uintptr_t)named), "plugin_enter"));
     // Only the file has the name of this static function of the start-up code.
     int has_static_name = 0;
-    for (int back = 0; back < 512; back += 4) has_static_name |= !strcmp(name_at((uintptr_t)named - back), "frame_dummy");
+    for (int back = 0; back < 512; back += 4)
+        has_static_name |= !strcmp(name_at((uintptr_t)named - back), "frame_dummy");
     assert(has_static_name);
 }
 
@@ -217,9 +302,11 @@ static void names_hold_once_the_first_thread_has_exited(void) {
 static void names_come_back_after_a_shortage_of_descriptors(void) {
     named = entry_of(load(plugin));
     assert(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){32, 32}));
-    while (dup(0) >= 0) {}
+    while (dup(0) >= 0) {
+    }
     chain(), name_at((uintptr_t)named), name_at((uintptr_t)check_names);
-    for (int file = 16; file < 32; file++) close(file);
+    for (int file = 16; file < 32; file++)
+        close(file);
     check_names();
 }
 
@@ -239,16 +326,18 @@ static void a_truncated_library_faults_neither_a_walk_nor_a_name(void) {
     named(&truth, 2, walk_after_truncation);
 }
 
-static void threads_and_fibers_have_whole_stacks(void) { chain(), run_thread(chain_in_thread, NULL, 0), on_fiber(chain); }
+static void threads_and_fibers_have_whole_stacks(void) {
+    chain(), run_thread(chain_in_thread, NULL, 0), on_fiber(chain);
+}
 
 int main(int count, char **words) {
     assert(count == 3);
     plugin = words[1], other_plugin = words[2], is_emulated = getenv("QEMU_LD_PREFIX") != NULL;
-#define CASE(body) \
-    do { \
-        pid_t child = fork(); \
-        if (!child) body(), _exit(0); \
-        expect_success(child, #body); \
+#define CASE(body)                                                                                                     \
+    do {                                                                                                               \
+        pid_t child = fork();                                                                                          \
+        if (!child) body(), _exit(0);                                                                                  \
+        expect_success(child, #body);                                                                                  \
     } while (0)
     CASE(threads_and_fibers_have_whole_stacks);
     CASE(errno_is_kept);
@@ -259,8 +348,13 @@ int main(int count, char **words) {
     CASE(code_is_crossed_wherever_it_is_mapped);
     CASE(code_that_is_rewritten_gets_its_new_rule);
     CASE(a_stack_that_ends_in_data_has_no_frame_there);
+#ifdef __x86_64__
+    CASE(embedded_generated_code_is_crossed);
+    CASE(an_interpreter_gives_its_caller_the_sp_that_it_kept);
+#endif
 #ifdef __GLIBC__
     CASE(a_library_in_another_namespace_is_crossed);
+    CASE(cfi_that_another_thread_unmaps_causes_no_fault);
     CASE(registered_cfi_is_used_before_and_after_libgcc_has_sorted_it);
 #endif
     CASE(names_hold_after_a_chdir);

@@ -23,7 +23,8 @@ static void sample(int number, siginfo_t *info, void *context) {
     unspool_trace trace = {.size = sizeof trace, .capacity = DEPTH, .addresses = addresses, .stack_pointers = sps};
     assert(unspool_trace_interrupted(context, &trace) == UNSPOOL_OK);
     for (size_t noted = 0; noted < truth.count; noted++)
-        for (size_t i = 1; i < trace.count; i++) assert(sps[i] != truth.frames[noted].sp || addresses[i] == truth.frames[noted].address);
+        for (size_t i = 1; i < trace.count; i++)
+            assert(sps[i] != truth.frames[noted].sp || addresses[i] == truth.frames[noted].address);
     assert(trace.end != UNSPOOL_END_ROOT || is_whole(&trace));
     samples++;
     short_samples += trace.end != UNSPOOL_END_ROOT;
@@ -41,7 +42,8 @@ static void leaf(void) {
 }
 
 static void chains(void) {
-    for (int depth = 0; depth < 12; depth++) enter(&truth, depth, leaf);
+    for (int depth = 0; depth < 12; depth++)
+        enter(&truth, depth, leaf);
 }
 
 static void *work(void *first_seed) {
@@ -63,7 +65,8 @@ static void *work(void *first_seed) {
 static void *lane(void *index) {
     for (uintptr_t round = 0; round < 8 || time(NULL) < until; round++) {
         pthread_t thread;
-        assert(!pthread_create(&thread, NULL, work, (void *)(round * LANES + (uintptr_t)index)) && !pthread_join(thread, NULL));
+        assert(!pthread_create(&thread, NULL, work, (void *)(round * LANES + (uintptr_t)index)) &&
+               !pthread_join(thread, NULL));
     }
     return NULL;
 }
@@ -73,7 +76,8 @@ int main(int count, char **words) {
     handle(SIGALRM, sample, 0);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, NULL);
     pthread_t lanes[LANES];
-    for (uintptr_t i = 0; i < LANES; i++) assert(!pthread_create(&lanes[i], NULL, lane, (void *)i));
+    for (uintptr_t i = 0; i < LANES; i++)
+        assert(!pthread_create(&lanes[i], NULL, lane, (void *)i));
 
     // The signal goes to the others. This thread names addresses whose libraries they are unloading.
     sigset_t alarm;
@@ -81,9 +85,11 @@ int main(int count, char **words) {
     unspool_symbolizer *symbolizer;
     const unspool_names *names;
     assert(unspool_symbolizer_new(NULL, &symbolizer) == UNSPOOL_OK);
-    while (time(NULL) < until) assert(unspool_symbolize_own(symbolizer, some_address, &names) == UNSPOOL_OK), usleep(200);
+    while (time(NULL) < until)
+        assert(unspool_symbolize_own(symbolizer, some_address, &names) == UNSPOOL_OK), usleep(200);
 
-    for (int i = 0; i < LANES; i++) pthread_join(lanes[i], NULL);
+    for (int i = 0; i < LANES; i++)
+        pthread_join(lanes[i], NULL);
     printf("%ld walks, %ld forks, %ld samples of which %ld short\n", walks, forks, samples, short_samples);
     assert(samples > 0 && short_samples <= samples / 20);
     puts("done");

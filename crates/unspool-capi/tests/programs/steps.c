@@ -1,6 +1,6 @@
-// steps PLUGIN STRIDE [cancel]: interrupts backtraces at every instruction, with another backtrace, a fork, a `siglongjmp`
-// and, for a library built for release, a cancellation. Each is done to a process's first walks, and to walks whose rules
-// are cached. Only each STRIDE-th instruction gets a fork or a jump.
+// steps PLUGIN STRIDE [cancel]: interrupts backtraces at every instruction, with another backtrace, a fork, a
+// `siglongjmp` and, for a library built for release, a cancellation. Each is done to a process's first walks, and to
+// walks whose rules are cached. Only each STRIDE-th instruction gets a fork or a jump.
 //
 // x86-64 single-steps by its trap flag. aarch64 has none, so a fast timer interrupts many rounds.
 #include "chain.h"
@@ -37,7 +37,9 @@ static void finish_child(void *unused) {
 }
 
 // glibc cancels a thread by this signal, so it cannot while that is blocked. `pthread_exit` unwinds in the same way.
-static int can_be_cancelled(ucontext_t *context) { return may_cancel && !(*(uint64_t *)&context->uc_sigmask >> 31 & 1); }
+static int can_be_cancelled(ucontext_t *context) {
+    return may_cancel && !(*(uint64_t *)&context->uc_sigmask >> 31 & 1);
+}
 
 static void interrupt(int number, siginfo_t *info, void *context) {
     (void)number, (void)info;
@@ -78,7 +80,9 @@ KEEP static void walks(void) {
 }
 
 // This is a tail call.
-KEEP static void through_generated(void) { generated(&truth, 1, walks); }
+KEEP static void through_generated(void) {
+    generated(&truth, 1, walks);
+}
 
 // `padding` moves the walk's frames, so that what an abandoned one left on the stack is not at once overwritten.
 KEEP static void round_of_walks(size_t padding) {
@@ -101,7 +105,8 @@ static void run(long fork_stride) {
 #ifdef __x86_64__
     handle(SIGTRAP, interrupt, 0);
     long counts[2] = {0, 0}, pages = mapped_pages();
-    // A stride of zero steps through nothing. All rounds are called from one place, so that the first caches every rule.
+    // A stride of zero steps through nothing. All rounds are called from one place, so that the first caches every
+    // rule.
     for (volatile long round = 0; round < 2 + (action == JUMP_HERE) * counts[1] / fork_stride; round++) {
         stride = action == FORK ? fork_stride : action == NEST || round;
         steps = 0, jump_at = round < 2 ? 1L << 60 : (round - 1) * fork_stride;

@@ -58,6 +58,7 @@ impl Question {
 }
 
 /// What one walk has found to be loaded. The code of a thread's own frames stays, so that holds until the walk ends.
+#[derive(Clone)]
 pub(super) struct Verified {
     /// Each in the place that its low bits pick. The first is [`Salt::PERMANENT`].
     salts: [Salt; 16],

@@ -100,7 +100,8 @@ impl Excerpt {
                 });
                 let module = excerpt.part(least.clone(), tools.code);
                 let is_enough = least.end - least.start >= 8
-                    && tools.stepper.shortcut(&module, address) == excerpt.shortcut;
+                    && (excerpt.shortcut.is_of_interpreter()
+                        || tools.stepper.shortcut(&module, address) == excerpt.shortcut);
                 excerpt.witness = if is_enough {
                     least
                 } else {
@@ -123,7 +124,8 @@ impl Excerpt {
             || !is_readable(start - 1)
         {
             excerpt.is_cut = false;
-            if excerpt.analyse(tools) {
+            if excerpt.analyse(tools) && !excerpt.shortcut.is_of_interpreter() {
+                excerpt.witness = excerpt.copied.clone();
                 return Some(excerpt);
             }
         }

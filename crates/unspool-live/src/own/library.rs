@@ -6,7 +6,6 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +13,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use libc::{Elf64_Ehdr, Elf64_Phdr, PF_R, PF_W, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE};
+use libc::{Elf64_Ehdr, Elf64_Phdr, PT_GNU_EH_FRAME, PT_NOTE};
+use unspool::Memory;
 use unspool_elf::{Binary, ElfFile, Identity, Search};
 
 use super::loader::{self, Record};
@@ -30,6 +30,7 @@ const MAX_COPIED: u64 = 32 << 20;
 pub(super) struct Sighting {
     start: u64,
     is_program: bool,
+    has_build_id: bool,
     /// The bytes of its program headers.
     headers: Vec<u8>,
     /// Its notes and, if they hold no build id, the table of its functions. Each with its offset in the file.
@@ -107,13 +108,16 @@ impl Sighting {
             .any(|(_, notes)| notes.windows(8).any(|kind| kind == b"\x03\0\0\0GNU\0"));
         evidence.extend(copy(PT_GNU_EH_FRAME).take(usize::from(!has_build_id)));
         let name = link_map.and_then(|link_map| memory.loaders_name(link_map));
-        let stamp = name
-            .as_deref()
-            .filter(|name| !has_build_id && name.is_absolute())
-            .and_then(stamp_of);
+        let stamp = match name.as_deref().filter(|_| !has_build_id) {
+            Some(name) if name.is_relative() => {
+                mapping_at(start).and_then(|(path, _)| stamp_of(&path))
+            }
+            name => name.and_then(stamp_of),
+        };
         Some(Self {
             start,
             is_program: program.is_some(),
+            has_build_id,
             headers,
             evidence,
             name,
@@ -209,13 +213,19 @@ impl Library {
         // `/proc/self` is the first thread's, and empty once that has exited. Only root can open `map_files`.
         let program = ["/proc/thread-self/exe", "/proc/self/exe"].map(PathBuf::from);
         let program = program.into_iter().filter(|_| self.sighting.is_program);
+        // The loader's path may lead to another build by now, which only a build id would tell.
+        let loaders = self
+            .sighting
+            .name
+            .as_ref()
+            .filter(|_| self.sighting.has_build_id || mapping.is_none());
         let link = mapping.map(|(_, range)| {
             format!("/proc/self/map_files/{:x}-{:x}", range.start, range.end).into()
         });
         let mut paths = program.map(|path| (path, true)).chain(
             shown
                 .iter()
-                .chain(&self.sighting.name)
+                .chain(loaders)
                 .chain(&link)
                 .map(|path| (path.clone(), false)),
         );
@@ -246,39 +256,12 @@ impl Library {
         Some(source)
     }
 
-    /// As much of the file as its read-only segments hold, which has the exported names. The vdso has no other file.
+    /// As much of the file as is loaded, which has the exported names. The vdso has no other file.
     fn image(&self) -> Option<ElfFile> {
-        let (object, memory, mut image) = (
-            Object::new(self.sighting.start, &self.headers)?,
-            Copier::new(),
-            Vec::new(),
-        );
-        for (header, range) in object
-            .segments(PT_LOAD)
-            .filter(|(header, _)| header.p_flags & PF_R != 0)
-        {
-            // The loader has relocated what is writable.
-            if header.p_flags & PF_W == 0 {
-                let bytes = memory.bytes(range)?;
-                let place = header.p_offset as usize
-                    ..(header.p_offset as usize).checked_add(bytes.len())?;
-                image
-                    .try_reserve(place.end.saturating_sub(image.len()))
-                    .ok()?;
-                image.resize(image.len().max(place.end), 0);
-                image[place].copy_from_slice(&bytes);
-            }
-        }
-        // The section headers are not loaded.
-        image
-            .get_mut(offset_of!(Elf64_Ehdr, e_shoff)..offset_of!(Elf64_Ehdr, e_flags))?
-            .fill(0);
-        image
-            .get_mut(offset_of!(Elf64_Ehdr, e_shnum)..size_of::<Elf64_Ehdr>())?
-            .fill(0);
+        let file = ElfFile::from_memory(&Copier::new(), self.sighting.start).ok()?;
         let is_still_there = Sighting::at(self.sighting.start)
             .is_some_and(|now| now.evidence == self.sighting.evidence);
-        ElfFile::from_bytes(image).ok().filter(|_| is_still_there)
+        is_still_there.then_some(file)
     }
 }
 
@@ -365,5 +348,12 @@ impl Copier {
             .next()
             .filter(|name| !name.is_empty())?;
         Some(OsStr::from_bytes(name).into())
+    }
+}
+
+impl Memory for Copier {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let bytes = self.bytes(address..address.saturating_add(buffer.len() as u64));
+        bytes.is_some_and(|bytes| bytes.as_slice().read_exact(buffer).is_ok())
     }
 }

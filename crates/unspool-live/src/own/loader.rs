@@ -109,15 +109,14 @@ impl Loaded {
 
 /// An address in the dynamic loader, if there is one. `AT_BASE` is zero under `ld.so ./program`.
 pub(super) fn address_in_loader() -> u64 {
-    // SAFETY: this has no precondition.
-    match unsafe { libc::getauxval(libc::AT_BASE) } {
+    match system::auxiliary(libc::AT_BASE) {
         0 => weak!("__libc_stack_end"),
         base => base,
     }
 }
 
 /// Makes the list, if the C library has no `_dl_find_object`. This takes the loader's lock.
-pub(super) extern "C" fn note_objects() {
+pub(super) fn note_objects() {
     /// How many have been noted, and how many of them up to the loader.
     type Counts = (usize, usize);
     unsafe extern "C" fn note(
@@ -185,4 +184,10 @@ pub(super) extern "C" fn note_objects() {
 /// So only what is loaded later needs [`prepare`](super::prepare).
 #[used]
 #[unsafe(link_section = ".init_array")]
-static AT_START: extern "C" fn() = note_objects;
+static AT_START: extern "C" fn() = {
+    extern "C" fn at_start() {
+        system::auxiliary(libc::AT_PHDR);
+        note_objects();
+    }
+    at_start
+};

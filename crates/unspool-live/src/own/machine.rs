@@ -137,6 +137,14 @@ macro_rules! call_with_caller {
 }
 pub(super) use call_with_caller;
 
+/// The frame that has these registers.
+#[inline]
+pub(super) fn position_of(registers: &Registers) -> Position {
+    let [fp, link] = [PRESERVED[0], PRESERVED[1]].map(|number| registers.get(number));
+    let link = link.filter(|_| cfg!(target_arch = "aarch64"));
+    Position::new(registers.pc(), registers.sp(), fp.unwrap_or(0), link)
+}
+
 /// The frame that a signal interrupted.
 #[inline(always)]
 pub(super) fn interrupted(context: &libc::mcontext_t) -> Position {

@@ -7,6 +7,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `walk` | follows cached rules, and takes a full step where there is none |
+//! | `cursor` | the same, one frame at a time |
 //! | `answers`, `cache` | the rule at an address, and for how long it holds |
 //! | `loader`, `object` | the library at an address, and its module |
 //! | `generated`, `registered` | other code, and the CFI that libgcc was given for it |
@@ -17,6 +18,7 @@
 
 mod answers;
 mod cache;
+mod cursor;
 mod generated;
 #[cfg(feature = "names")]
 mod library;
@@ -36,8 +38,9 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
 use unspool::in_place::Position;
-use unspool::{Registers, Trace};
+use unspool::{Memory, Registers, Trace};
 
+pub use self::cursor::Cursor;
 use self::machine::Saved;
 #[cfg(feature = "names")]
 pub use self::named::{Backtrace, names_at};
@@ -134,6 +137,41 @@ pub unsafe extern "C-unwind" fn backtrace(buffer: *mut *mut c_void, size: c_int)
 #[inline]
 pub fn function_start(address: u64) -> Option<u64> {
     walk::function_start(address)
+}
+
+/// Where the FDE of the function that holds an address lies, for a caller that wants its personality routine or its
+/// exception table. It serves where [`function_start`] does.
+pub fn fde_address(address: u64) -> Option<u64> {
+    let in_binary = answers::binary_at(address).and_then(|(.., module)| module.fde(address));
+    Some(in_binary.or_else(|| registered::fde(address))?.start)
+}
+
+/// This process's memory. Each read asks the kernel whether its pages can be read, and so does not fault unless another
+/// thread unmaps them at that moment. It serves wherever [`trace`] does.
+#[derive(Debug)]
+pub struct OwnMemory(());
+
+impl OwnMemory {
+    /// # Safety
+    ///
+    /// No other thread unmaps or writes the bytes that are being read.
+    pub const unsafe fn new() -> Self {
+        Self(())
+    }
+}
+
+impl Memory for OwnMemory {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let range = address..address.saturating_add(buffer.len() as u64);
+        let is_readable = system::is_all_readable(range.clone());
+        if is_readable {
+            for (at, byte) in range.zip(buffer) {
+                // SAFETY: the test, and the promise made to `new`.
+                *byte = unsafe { system::read(at) };
+            }
+        }
+        is_readable
+    }
 }
 
 /// Takes note of the libraries that are loaded, where the C library has no `_dl_find_object`: musl, and glibc before

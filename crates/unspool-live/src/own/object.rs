@@ -56,8 +56,8 @@ impl Object<'static> {
         // SAFETY: the auxiliary vector gives the program's headers, which stay.
         let (table, headers) = unsafe {
             let (table, count) = (
-                libc::getauxval(libc::AT_PHDR),
-                libc::getauxval(libc::AT_PHNUM),
+                system::auxiliary(libc::AT_PHDR),
+                system::auxiliary(libc::AT_PHNUM),
             );
             let first = std::ptr::with_exposed_provenance::<Elf64_Phdr>(table as usize);
             (
@@ -162,8 +162,7 @@ impl Object<'static> {
 
     /// Only the program and the loader have one. A library's is often just its first function.
     fn entry_point(&self) -> Option<u64> {
-        // SAFETY: this has no precondition.
-        let program = unsafe { libc::getauxval(libc::AT_ENTRY) };
+        let program = system::auxiliary(libc::AT_ENTRY);
         if self.holds(program) {
             return Some(program);
         }

@@ -15,7 +15,7 @@ use unspool::in_place::Module;
 
 use super::machine::{ARCH, weak};
 use super::object::Object;
-use super::system::{self, PAGE, is_readable, page_of};
+use super::system::{self, PAGE, Pipe, is_readable, page_of};
 
 /// How far the roots lie from the first variable that the function uses.
 const ROOTS_REACH: u64 = 128;
@@ -24,26 +24,29 @@ const CODE_REACH: u64 = 512;
 const MAX_RECORDS: usize = 1 << 18;
 const MAX_TREE_DEPTH: usize = 12;
 const MAX_SECTION: u64 = 1 << 30;
+const MAX_FUNCTION: u64 = 16 << 20;
 
 /// The function that holds an address, if it has registered CFI.
 pub(super) fn function(address: u64) -> Option<Range<u64>> {
     function_in(section(address)?, address)
 }
 
+/// Where that function's FDE lies.
+pub(super) fn fde(address: u64) -> Option<Range<u64>> {
+    module_of(section(address)?, address).fde(address)
+}
+
 fn function_in(section: &[u8], address: u64) -> Option<Range<u64>> {
-    Module::new(ARCH, 0, &[])
-        .with_eh_frame(section, None, address)
-        .function(address)
+    module_of(section, address).function(address)
+}
+
+fn module_of(section: &[u8], address: u64) -> Module<'_> {
+    Module::new(ARCH, 0, &[]).with_eh_frame(section, None, address)
 }
 
 /// The registered `.eh_frame` that covers an address. It stays for as long as a frame is there.
 pub(super) fn section(address: u64) -> Option<&'static [u8]> {
     let (anchor, mut memory) = (anchor()?, Tested([u64::MAX; 64]));
-    let covering = |memory: &mut Tested, start| {
-        memory
-            .section(start)
-            .filter(|it| function_in(it, address).is_some())
-    };
     // CFI mostly lies next to its code. Trying that first spares reading sections that others may be freeing.
     let mut nearest = 0;
     memory.each_section(anchor, address, &mut |_, start| {
@@ -51,8 +54,61 @@ pub(super) fn section(address: u64) -> Option<&'static [u8]> {
         None
     });
     (nearest != 0).then_some(())?;
-    covering(&mut memory, nearest)
-        .or_else(|| memory.each_section(anchor, address, &mut { covering }))
+    // A static program registers its own, which stays. Without descriptors, only the tests of pages guard the others.
+    let is_programs = |start| Object::program().is_some_and(|program| program.holds(start));
+    let mut pipe = None;
+    let mut covering = |memory: &mut Tested, start| {
+        let pipe = (!is_programs(start))
+            .then(|| pipe.get_or_insert_with(Pipe::open).as_ref())
+            .flatten();
+        pipe.is_none_or(|pipe| may_cover(pipe, start, address).is_some())
+            .then_some(())?;
+        memory
+            .section(start)
+            .filter(|it| function_in(it, address).is_some())
+    };
+    let found = covering(&mut memory, nearest)
+        .or_else(|| memory.each_section(anchor, address, &mut covering));
+    pipe.flatten().into_iter().for_each(Pipe::close);
+    found
+}
+
+/// Whether an FDE of the section at `start` covers an address in any usual encoding of its range. Only such a section is
+/// kept in place by a frame there: another may be deregistered and unmapped while it is read.
+fn may_cover(pipe: &Pipe, start: u64, address: u64) -> Option<()> {
+    const CHUNK: u64 = 512;
+    let (mut chunk, mut copied) = ([0; CHUNK as usize], u64::MAX);
+    let mut word = |at: u64| {
+        let mut bytes = [0; 4];
+        for (at, byte) in (at..).zip(&mut bytes) {
+            (copied == at / CHUNK || pipe.copy(at / CHUNK * CHUNK, &mut chunk)).then_some(())?;
+            (copied, *byte) = (at / CHUNK, chunk[(at % CHUNK) as usize]);
+        }
+        Some(u64::from(u32::from_le_bytes(bytes)))
+    };
+    let mut entry = start;
+    while entry - start < MAX_SECTION {
+        let (length, fields) = (word(entry).filter(|&length| length != 0)?, entry + 8);
+        if word(entry + 4)? != 0 {
+            let [first, second, third] = [word(fields)?, word(fields + 4)?, word(fields + 8)?];
+            let (short, long) = (first as i32 as u64, first | second << 32);
+            // The start has four bytes or eight, and is absolute or relative to its place. The size follows.
+            let ranges = [
+                (first, second),
+                (fields.wrapping_add(short), second),
+                (long, third),
+                (fields.wrapping_add(long), third),
+            ];
+            if ranges
+                .iter()
+                .any(|&(start, size)| address.wrapping_sub(start) < size.min(MAX_FUNCTION))
+            {
+                return Some(());
+            }
+        }
+        entry += 4 + length;
+    }
+    None
 }
 
 /// The address of a variable near the roots.

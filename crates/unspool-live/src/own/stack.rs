@@ -23,10 +23,17 @@ pub(super) struct Window {
     low: u64,
     /// At how many addresses from there a word can be read.
     words: u64,
+    /// Whether a stack with known bounds is read without tests.
+    trusts_bounds: bool,
 }
 
 impl Window {
-    pub const NONE: Self = Self { low: 0, words: 0 };
+    /// One that tests every page, of any stack.
+    pub const NONE: Self = Self {
+        low: 0,
+        words: 0,
+        trusts_bounds: false,
+    };
 
     /// The stack of the calling function, from its frame upwards.
     #[inline(always)]
@@ -40,6 +47,7 @@ impl Window {
         Self {
             low: range.start,
             words: (range.end - range.start).saturating_sub(7),
+            trusts_bounds: true,
         }
     }
 
@@ -57,9 +65,13 @@ impl Window {
         let end = address.saturating_add(8);
         let is_readable = is_all_readable(address..end);
         if is_readable {
-            *self = Self::new(
-                page_of(address)..top_of(address).unwrap_or(0).max(page_of(end - 1) + PAGE),
-            );
+            let known = self.trusts_bounds.then(|| top_of(address)).flatten();
+            let top = known.unwrap_or(0).max(page_of(end - 1) + PAGE);
+            // A frame may lie across two pages, so the last one is kept if this is the next.
+            if page_of(address).wrapping_sub(self.low) > self.words + 7 {
+                self.low = page_of(address);
+            }
+            self.words = top - self.low - 7;
         }
         is_readable
     }
@@ -154,8 +166,7 @@ fn grow_first(address: u64) -> Option<u64> {
     const MAX_GROWTH: u64 = 64 << 20;
     let mut top = FIRST_TOP.load(Relaxed);
     if top == 0 {
-        // SAFETY: this has no precondition.
-        top = unsafe { libc::getauxval(libc::AT_RANDOM) };
+        top = system::auxiliary(libc::AT_RANDOM);
         FIRST_TOP.store(top, Relaxed);
     }
     let low = match FIRST_LOW.load(Relaxed) {

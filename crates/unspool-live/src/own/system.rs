@@ -1,8 +1,10 @@
 //! All that a walk asks of the kernel: `rt_sigprocmask`, and seldom `mmap` or `futex`. A sandbox allows those to any
-//! program that has threads. And reading memory by its address.
+//! program that has threads. A pipe serves only where CFI has been registered. And reading memory by its address.
 
 use std::ops::Range;
 use std::ptr::{NonNull, with_exposed_provenance, with_exposed_provenance_mut};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::machine::system_call;
 
@@ -27,7 +29,12 @@ pub(super) fn is_readable(address: u64) -> bool {
             [u64::MAX, page_of(address), 0, 8, 0, 0],
         )
     };
-    status == -i64::from(libc::EINVAL)
+    match -status as i32 {
+        libc::EINVAL => true,
+        libc::EFAULT => false,
+        // A filter has refused the call.
+        _ => matches!(compare(page_of(address), 0), 0 | libc::EAGAIN),
+    }
 }
 
 /// Whether every byte of a range can be read now.
@@ -45,6 +52,12 @@ pub(super) fn is_all_readable(range: Range<u64>) -> bool {
 /// thread may unmap them at any moment. No thread is woken or moved.
 #[inline]
 pub(super) fn differs(address: u64, value: u32) -> bool {
+    matches!(compare(address, value), libc::EAGAIN | libc::EFAULT)
+}
+
+/// The kernel's error in comparing them, or zero if they are equal.
+#[inline]
+fn compare(address: u64, value: u32) -> i32 {
     let operation = (libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG) as u64;
     // SAFETY: with counts of zero it only reads, and checks the address.
     let status = unsafe {
@@ -53,7 +66,51 @@ pub(super) fn differs(address: u64, value: u32) -> bool {
             [address, operation, 0, 0, address, value.into()],
         )
     };
-    status == -i64::from(libc::EAGAIN) || status == -i64::from(libc::EFAULT)
+    -status as i32
+}
+
+/// Copies memory that another thread may unmap at any moment. A `write` fails at a bad address, where a load would fault.
+///
+/// It has no destructor, like all else in a walk.
+pub(super) struct Pipe([i32; 2]);
+
+impl Pipe {
+    pub fn open() -> Option<Self> {
+        let (mut ends, flags) = ([0; 2], (libc::O_CLOEXEC | libc::O_NONBLOCK) as u64);
+        // SAFETY: the kernel writes two descriptors.
+        let status = unsafe {
+            system_call(
+                libc::SYS_pipe2,
+                [
+                    (&raw mut ends).expose_provenance() as u64,
+                    flags,
+                    0,
+                    0,
+                    0,
+                    0,
+                ],
+            )
+        };
+        (status == 0).then_some(Self(ends))
+    }
+
+    /// The bytes must lie in one page.
+    pub fn copy(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let ([reader, writer], length) = (self.0.map(|end| end as u64), buffer.len() as u64);
+        let place = buffer.as_mut_ptr().expose_provenance() as u64;
+        // SAFETY: the kernel checks the address, and writes no more than the buffer's length.
+        unsafe {
+            system_call(libc::SYS_write, [writer, address, length, 0, 0, 0]) == length as i64
+                && system_call(libc::SYS_read, [reader, place, length, 0, 0, 0]) == length as i64
+        }
+    }
+
+    pub fn close(self) {
+        for end in self.0 {
+            // SAFETY: the descriptor is this pipe's.
+            unsafe { system_call(libc::SYS_close, [end as u64, 0, 0, 0, 0, 0]) };
+        }
+    }
 }
 
 /// Blocks the signals of a set, glibc's own two among them if they are in it. Gives the old mask.
@@ -82,6 +139,31 @@ fn change_mask(how: i32, set: u64) -> u64 {
         )
     };
     old
+}
+
+/// An entry of the auxiliary vector. They are copied at the first call, as the vector lies on the first thread's stack,
+/// in a page that the program may protect.
+#[inline]
+pub(super) fn auxiliary(kind: libc::c_ulong) -> u64 {
+    const KINDS: [libc::c_ulong; 5] = [
+        libc::AT_BASE,
+        libc::AT_ENTRY,
+        libc::AT_PHNUM,
+        libc::AT_RANDOM,
+        libc::AT_PHDR,
+    ];
+    static VALUES: [AtomicU64; 5] = [const { AtomicU64::new(0) }; 5];
+    // The last is never zero.
+    if VALUES[4].load(Acquire) == 0 {
+        for (kind, value) in KINDS.into_iter().zip(&VALUES) {
+            // SAFETY: this has no precondition.
+            value.store(unsafe { libc::getauxval(kind) }, Release);
+        }
+    }
+    KINDS
+        .iter()
+        .position(|&known| known == kind)
+        .map_or(0, |index| VALUES[index].load(Relaxed))
 }
 
 /// New zeroed pages for a `T`.

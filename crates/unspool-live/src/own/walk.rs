@@ -242,11 +242,11 @@ fn walk_with_tools<T: Item>(lease: Lease, start: Start<'_>, output: &mut Output<
 }
 
 /// The stack and the rules, as one walk sees them.
-struct Reader<'a, 't> {
-    stack: Window,
-    verified: Verified,
+pub(super) struct Reader<'a, 't> {
+    pub stack: Window,
+    pub verified: Verified,
     /// Without them, only cached answers are at hand.
-    tools: Option<&'a mut Tools<'t>>,
+    pub tools: Option<&'a mut Tools<'t>>,
 }
 
 impl<'a, 't> Reader<'a, 't> {
@@ -280,7 +280,7 @@ impl<'a, 't> Reader<'a, 't> {
     }
 
     #[inline(never)]
-    fn full_step(
+    pub fn full_step(
         &mut self,
         position: &mut Position,
         registers: &mut Registers,

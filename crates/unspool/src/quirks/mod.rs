@@ -17,6 +17,7 @@ mod llvm;
 pub(crate) mod luajit;
 pub(crate) mod msvc;
 mod pypy;
+pub(crate) mod v8;
 mod wine;
 
 use core::ops::Range;

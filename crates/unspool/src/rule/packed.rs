@@ -30,8 +30,10 @@ pub(crate) enum Kind {
     StackSwitch,
     /// The full step must find this frame's caller.
     Full,
-    /// Only a walk in place has this kind and the next two, as a full step costs it a change of stack.
+    /// Only a walk in place has this kind and the next three, as a full step costs it a change of stack.
     NoUnwindInfo,
+    /// As `Fp`, and `sp = *(cfa + KEPT_SP)`, as in HotSpot's interpreter.
+    KeptSp,
     /// A signal trampoline: `pc = *(sp + reach)`, and the other registers lie next to that.
     Signal,
     /// A root that a fiber's function would return to, though no call precedes it.
@@ -278,6 +280,23 @@ impl Packed {
         };
         let fields = u64::from(pc) << 48 | Self::below_field(i32::from(pc) - i32::from(fp))?;
         (rule.cfa == sp).then_some(Self(Self::only(Kind::Signal, Method::Signal).0 | fields))
+    }
+
+    /// Where a rule of [`Kind::KeptSp`] has its caller's sp.
+    pub const KEPT_SP: i32 = -24;
+
+    /// The rule, if it is of that kind.
+    pub fn keeping_sp(facts: &Facts, rule: ShortRule, method: Method) -> Option<Self> {
+        let plain = Self::new(
+            facts,
+            ShortRule {
+                sp: Recover::Same,
+                ..rule
+            },
+            method,
+        );
+        (rule.sp == Recover::AtCfa(Self::KEPT_SP) && plain.is(Kind::Fp))
+            .then_some(Self(plain.0 & !15 | Kind::KeptSp as u64))
     }
 
     /// Whether it is the rule at a return address that a call precedes.

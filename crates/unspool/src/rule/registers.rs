@@ -2,7 +2,8 @@
 
 use core::fmt;
 
-use crate::Arch;
+use crate::arch::register::is_preserved;
+use crate::{Arch, CodeAddress};
 
 /// How many registers the walk tracks: DWARF numbers 0 to 31, then the length of a vector.
 pub(crate) const SLOTS: usize = 33;
@@ -108,6 +109,21 @@ impl Registers {
     /// mappings, from bit 39 at the lowest.
     pub fn set_pointer_auth_mask(&mut self, mask: u64) {
         (self.signature_bits, self.has_mask) = (mask, true);
+    }
+
+    /// Those of them that hold in a frame at this address: all at an exact one, and at a return address those that a
+    /// callee preserves. CFI is silent on the others, so a walk carries along values that they did not have.
+    #[must_use]
+    pub fn of_frame(&self, address: CodeAddress) -> Self {
+        let mut registers = self.clone();
+        let lost = (0..=VG_NUMBER)
+            .filter(|&number| !address.is_exact() && !is_preserved(self.arch, number));
+        for slot in lost.filter_map(|number| slot_of(self.arch, number)) {
+            if slot != self.sp_slot {
+                registers.set_slot(slot, None);
+            }
+        }
+        registers
     }
 
     /// Whether addresses may be signed, and the mask has been given.

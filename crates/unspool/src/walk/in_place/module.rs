@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use core::ops::Range;
 
 use crate::module::Site;
-use crate::quirks::hotspot;
+use crate::quirks::{hotspot, v8};
 use crate::sources::{Binary, Section, Table, dwarf};
 use crate::{Arch, Bytes, CodeAddress};
 
@@ -55,6 +55,8 @@ impl<'a> Module<'a> {
         let table = dwarf::Table::in_place(self.binary.arch, section, header, address);
         self.binary.tables.clear();
         self.binary.tables.extend(table.map(Table::Dwarf));
+        self.binary.is_generated |=
+            v8::is_embedded_code(self.binary.image(), &self.binary.tables, address);
         self
     }
 

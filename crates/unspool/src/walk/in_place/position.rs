@@ -44,7 +44,13 @@ impl Shortcut {
     /// Whether neither CFI nor the code gave a rule, so that it is the frame pointer's.
     #[inline]
     pub fn is_frame_pointer(self) -> bool {
-        self.0.is_by(Method::FramePointer)
+        self.0.is_by(Method::FramePointer) && !self.is_of_interpreter()
+    }
+
+    /// Whether it is that of an interpreter, which is known by code that may lie far from the address.
+    #[inline]
+    pub fn is_of_interpreter(self) -> bool {
+        self.0.is(Kind::KeptSp)
     }
 }
 
@@ -248,7 +254,7 @@ impl Position {
     fn caller(&self, host: &mut impl Host, rule: Packed) -> Option<(Self, Packed)> {
         let cfa = if rule.is(Kind::Sp) || rule.is(Kind::Link) {
             rule.cfa(self.sp)
-        } else if rule.is(Kind::Fp) {
+        } else if rule.is(Kind::Fp) || rule.is(Kind::KeptSp) {
             Some(rule.cfa(self.fp?)).filter(|&cfa| is_above(rule, cfa, self.sp))?
         } else if rule.is(Kind::Indirect) {
             Some(host.word(rule.cfa(self.sp))?.wrapping_add(8))
@@ -274,7 +280,12 @@ impl Position {
                 true => CodeAddress::Return(address),
                 false => CodeAddress::Exact(address),
             },
-            sp: cfa,
+            sp: match rule.is(Kind::KeptSp) {
+                true => host
+                    .word(cfa.wrapping_add_signed(Packed::KEPT_SP.into()))
+                    .filter(|&sp| sp > self.sp)?,
+                false => cfa,
+            },
             fp: match rule.saves_fp() {
                 true => rule.saved_fp(cfa, |slot| host.word(slot)),
                 false => self.fp,

@@ -82,7 +82,9 @@ impl Stepper {
                 Packed::signal(arch.facts(), rule).unwrap_or(Packed::FULL)
             }
             Outcome::Rule(rule) => {
-                Packed::new(arch.facts(), rule, answer.evidence.method(rule.entered_by))
+                let method = answer.evidence.method(rule.entered_by);
+                Packed::keeping_sp(arch.facts(), rule, method)
+                    .unwrap_or_else(|| Packed::new(arch.facts(), rule, method))
             }
             Outcome::End(End::NoUnwindInfo) if !answer.is_damaged => {
                 Packed::only(Kind::NoUnwindInfo, Method::Cfi)
