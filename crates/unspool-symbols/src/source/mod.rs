@@ -56,14 +56,13 @@ impl SourceTable {
     pub fn visit(
         &self,
         module_address: u64,
-        mut visit: impl FnMut(Option<&[u8]>, Option<&str>, Option<u32>),
+        mut visit: impl FnMut(Option<&[u8]>, Option<&[u8]>, Option<u32>),
     ) {
         self.0.with_dependent(|files, index| {
             for frame in index.frames(files, module_address) {
                 let name = frame.function.map(|function| cut(function.name.slice()));
                 let (file, line) = frame.location.map_or((None, None), |at| (at.file, at.line));
-                let file = file.map(|file| String::from_utf8_lossy(cut(file.as_bytes())));
-                visit(name, file.as_deref(), line);
+                visit(name, file.map(|file| cut(file.as_bytes())), line);
             }
         });
     }

@@ -7,6 +7,7 @@ mod folded;
 
 use std::panic::{self, AssertUnwindSafe};
 
+use smallvec::SmallVec;
 use unspool::internal::Check;
 use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram};
 
@@ -17,7 +18,7 @@ use crate::demangle;
 use crate::source::SourceTable;
 
 /// Takes a function's name as it is stored, its source file and its line.
-type Visit<'a> = &'a mut dyn FnMut(Option<&[u8]>, Option<&str>, Option<u32>);
+type Visit<'a> = &'a mut dyn FnMut(Option<&[u8]>, Option<&[u8]>, Option<u32>);
 
 /// A table of inlined calls and lines.
 trait Sources: Send {
@@ -72,7 +73,7 @@ impl Sources for SourceTable {
 impl Sources for GoProgram {
     fn functions(&self, module_address: u64, visit: Visit<'_>) {
         for (name, file, line) in self.calls_at(module_address) {
-            visit(Some(name), Some(&String::from_utf8_lossy(file)), Some(line));
+            visit(Some(name), Some(file), Some(line));
         }
     }
 }
@@ -88,7 +89,16 @@ pub(super) struct BinaryTables {
 impl Symbolizer {
     /// Names the byte at this offset in a binary's file.
     pub fn in_binary(&mut self, binary: &Binary, file_offset: u64) -> Names {
-        self.look_up_if_unchanged(binary, file_offset)
+        // A symbol alone is found about as fast as a cached answer.
+        if self.detail == Detail::Symbols {
+            return self.look_up_if_unchanged(binary, file_offset);
+        }
+        let key = (binary.id(), file_offset);
+        self.strings.answer(key).unwrap_or_else(|| {
+            let names = self.look_up_if_unchanged(binary, file_offset);
+            self.strings.keep_answer(key, names.clone());
+            names
+        })
     }
 
     /// A file that has been overwritten gives no names, as they would be another program's. addr2line may even panic
@@ -133,7 +143,7 @@ impl Symbolizer {
             return names;
         }
         // The last function that a table gives is the symbol's own, under whichever name.
-        let mut last = None;
+        let (mut last, mut inlined) = (None, SmallVec::<[Function; 8]>::new());
         for (table, load) in sources.iter_mut().zip(SOURCES) {
             let Some(table) = table.get_or_insert_with(|| load(binary)).as_deref() else {
                 continue;
@@ -142,17 +152,18 @@ impl Symbolizer {
                 if detail == Detail::Lines && last.is_some() {
                     return;
                 }
-                names.inlined.extend(
+                inlined.extend(
                     last.replace(Function {
                         name: name
                             .filter(|_| detail == Detail::Inlined)
                             .map(|name| strings.name(name)),
-                        file: file.map(|file| strings.path(file.as_bytes())),
+                        file: file.map(|file| strings.path(file)),
                         line,
                     }),
                 );
             });
             if let Some(last) = last {
+                names.inlined = (!inlined.is_empty()).then(|| inlined.into_iter().collect());
                 (names.function.file, names.function.line) = (last.file, last.line);
                 let described =
                     chosen.and_then(|symbol| described_symbol(file, table, address, symbol.name()));

@@ -1,11 +1,13 @@
 //! The bounded caches. What a full one drops is made again if it is still in use.
 
+use std::borrow::Borrow;
 use std::cmp::Reverse;
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
+use super::Names;
 use crate::demangle;
 
 /// The tables of one kind that are kept.
@@ -13,8 +15,8 @@ const MAX_TABLES: usize = 4096;
 /// The memory that they take, not counting the largest few. A browser's DWARF is over any such limit
 /// by itself, and reading it again for each address would take for ever.
 const MAX_TABLE_BYTES: usize = 256 << 20;
-/// The bytes of text that are kept, each string counting as [`OVERHEAD`] more than its length.
-const MAX_BYTES: usize = 8 << 20;
+/// The bytes of text and answers that are kept, each counting as [`OVERHEAD`] more than its size.
+const MAX_BYTES: usize = 32 << 20;
 const OVERHEAD: usize = 64;
 
 /// Tables, of which the `LARGE` largest are outside the limit on their size.
@@ -92,8 +94,26 @@ pub(super) struct Strings {
     demangles: bool,
     /// By the name as it is stored.
     demangled: HashMap<Box<[u8]>, Arc<str>>,
-    plain: HashSet<Arc<str>>,
+    plain: HashSet<Text>,
+    /// By a binary's id and a file offset. They keep their text alive, so they are dropped with it.
+    answers: HashMap<(u64, u64), Names>,
     bytes: usize,
+}
+
+/// Text that is found by its bytes, which spares validating them again.
+#[derive(PartialEq, Eq)]
+struct Text(Arc<str>);
+
+impl Borrow<[u8]> for Text {
+    fn borrow(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl Hash for Text {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_bytes().hash(state);
+    }
 }
 
 impl Strings {
@@ -102,6 +122,7 @@ impl Strings {
             demangles,
             demangled: HashMap::default(),
             plain: HashSet::default(),
+            answers: HashMap::default(),
             bytes: 0,
         }
     }
@@ -122,23 +143,35 @@ impl Strings {
 
     /// Any text that is taken as it is.
     pub fn path(&mut self, bytes: &[u8]) -> Arc<str> {
-        // `from_utf8` is several times as fast.
-        let text =
-            str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into);
-        if let Some(kept) = self.plain.get(&*text) {
-            return kept.clone();
+        if let Some(kept) = self.plain.get(bytes) {
+            return kept.0.clone();
         }
+        let Ok(text) = str::from_utf8(bytes) else {
+            return self.path(String::from_utf8_lossy(bytes).as_bytes());
+        };
         let text = Arc::<str>::from(text);
         self.make_room(text.len());
-        self.plain.insert(text.clone());
+        self.plain.insert(Text(text.clone()));
         text
+    }
+
+    #[inline]
+    pub fn answer(&self, key: (u64, u64)) -> Option<Names> {
+        self.answers.get(&key).cloned()
+    }
+
+    pub fn keep_answer(&mut self, key: (u64, u64), names: Names) {
+        self.make_room(size_of::<Names>() + size_of_val(names.inlined()));
+        self.answers.insert(key, names);
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::new(self.demangles);
     }
 
     fn make_room(&mut self, bytes: usize) {
         if self.bytes >= MAX_BYTES {
-            self.demangled.clear();
-            self.plain.clear();
-            self.bytes = 0;
+            self.clear();
         }
         self.bytes += OVERHEAD + bytes;
     }
@@ -182,7 +215,7 @@ mod tests {
         let first = strings.name(b"_ZN1a1bEv");
         assert!(Arc::ptr_eq(&first, &strings.name(b"_ZN1a1bEv")));
         for letter in b'a'..=b'i' {
-            strings.path(&vec![letter; 1 << 20]);
+            strings.path(&vec![letter; MAX_BYTES / 8]);
         }
         let again = strings.name(b"_ZN1a1bEv");
         assert_eq!(&*again, "a::b");

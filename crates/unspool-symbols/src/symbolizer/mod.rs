@@ -27,9 +27,8 @@ const MAX_WARNINGS: usize = 10_000;
 
 /// Turns addresses into names, inlined calls and lines: in binaries, the kernel and generated code.
 ///
-/// It reads each table when an address first needs it, and keeps a bounded number of tables and of
-/// demangled names. Naming an address again allocates nothing, unless more than
-/// four functions lie there. Keep one for each thread that names.
+/// It reads each table when an address first needs it, and keeps a bounded number of tables, of
+/// demangled names and of answers. Naming an address again allocates nothing. Keep one for each thread that names.
 pub struct Symbolizer {
     detail: Detail,
     search: Search,
@@ -78,6 +77,7 @@ impl Symbolizer {
     #[must_use]
     pub fn with_detail(mut self, detail: Detail) -> Self {
         self.detail = detail;
+        self.strings.clear();
         self
     }
 

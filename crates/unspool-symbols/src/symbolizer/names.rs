@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use unspool_elf::Symbol;
 
 use super::cache::Strings;
@@ -16,7 +15,7 @@ pub struct Names {
     pub(super) dso: Arc<str>,
     pub(super) dso_offset: u64,
     pub(super) symbol_offset: u64,
-    pub(super) inlined: SmallVec<[Function; 3]>,
+    pub(super) inlined: Option<Arc<[Function]>>,
     pub(super) function: Function,
 }
 
@@ -34,7 +33,7 @@ impl Names {
             dso,
             dso_offset,
             symbol_offset: 0,
-            inlined: SmallVec::new(),
+            inlined: None,
             function: Function::default(),
         }
     }
@@ -53,13 +52,13 @@ impl Names {
 
     /// The functions that were inlined at the address, innermost first.
     pub fn inlined(&self) -> &[Function] {
-        &self.inlined
+        self.inlined.as_deref().unwrap_or_default()
     }
 
     /// The [`inlined`](Self::inlined) functions and then the [`function`](Self::function): the
     /// order of a call chain.
     pub fn functions(&self) -> impl DoubleEndedIterator<Item = &Function> {
-        self.inlined.iter().chain([&self.function])
+        self.inlined().iter().chain([&self.function])
     }
 
     /// How far into the function's symbol the address lies, or 0 if it has no name.
