@@ -111,6 +111,7 @@ pub mod in_place {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::module::{Segment, translate};
+    pub use crate::sources::FunctionIndex;
     pub use crate::support::bytes::{Check, Volatile};
     pub use crate::support::prefetch;
     pub use crate::support::range_map::{RangeMap, Trim};

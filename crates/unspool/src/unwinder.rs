@@ -107,12 +107,37 @@ impl Unwinder {
         memory: &dyn Memory,
         load: impl FnMut(&ModuleHandle, Part),
     ) -> Trace<'a> {
-        let walk = || {
-            let (walk, frames) = self.over_memory(space, registers, memory);
-            walk.plain(frames)
-        };
-        let walked = loading(walk, load);
+        let walked = loading(|| self.walk_memory(space, registers, memory), load);
         self.trace(walked)
+    }
+
+    fn walk_memory<'a>(
+        &mut self,
+        space: &'a AddressSpace,
+        registers: &Registers,
+        memory: &dyn Memory,
+    ) -> (usize, Stop<'a>) {
+        let registers = &without_signature(space, registers, &self.memo);
+        let origin = &Origin {
+            space,
+            registers,
+            snapshot: Snapshot::new(registers.sp(), &[]),
+            memory: Some(memory),
+        };
+        let frames = &mut self.frames[..self.depth];
+        frames[0] = Frame::at(
+            CodeAddress::Exact(registers.pc()),
+            registers.sp(),
+            Method::Sampled,
+        );
+        match (self.fast.as_mut()).map(|fast| fast.resume(&mut self.memo, origin, frames)) {
+            Some(Reached {
+                count,
+                end: Some(end),
+                address,
+            }) => (count, Stop::new(end, address)),
+            reached => self.walk_on(space, origin, reached),
+        }
     }
 
     /// A walk over all of a process's memory, and the room for its frames.
@@ -187,6 +212,7 @@ impl Unwinder {
             space,
             registers,
             snapshot,
+            memory: None,
         };
         let Some(fast) = &mut self.fast else {
             return self.walk_on(space, origin, None);
@@ -206,10 +232,12 @@ impl Unwinder {
         origin: &Origin<'_>,
         reached: Option<Reached>,
     ) -> (usize, Stop<'a>) {
-        let walk = Walk::new(space, origin.registers, &origin.snapshot, &mut self.memo);
+        let memory = origin.memory.unwrap_or(&origin.snapshot);
+        let mut walk = Walk::new(space, origin.registers, memory, &mut self.memo);
+        walk.has_all_memory = origin.memory.is_some();
         let frames = &mut self.frames[..self.depth];
         match self.fast.as_mut().zip(reached) {
-            Some((fast, reached)) => walk.resume(space, fast, origin.snapshot, frames, reached),
+            Some((fast, reached)) => walk.resume(fast, *origin, frames, reached),
             None => walk.plain(frames),
         }
     }

@@ -17,15 +17,20 @@ pub(super) const MAX_JUMPS: usize = 256;
 
 impl<R> Answer<R> {
     /// The function that holds the place that this is the answer for.
-    #[inline]
+    #[inline(always)]
     pub fn function_at(&self, place: Place<'_>) -> FunctionTag {
-        let site = place.site().filter(|site| !site.main.is_generated);
-        let start = site.and_then(|site| self.entry.or_else(|| start_of(&site)));
+        let start = match (
+            place.site().filter(|site| !site.main.is_generated),
+            self.entry,
+        ) {
+            (Some(site), None) => start_of(&site),
+            (site, entry) => site.and(entry),
+        };
         start.map_or(FunctionTag::UNBOUNDED, FunctionTag::of)
     }
 
     /// Its packed `rule`, with what the checks need.
-    #[inline]
+    #[inline(always)]
     pub fn mark(&self, rule: Packed, place: Place<'_>) -> Packed {
         let pending = if self.needs_cross_check {
             CrossCheck::ALL_BITS

@@ -167,16 +167,33 @@ impl Lookup {
         entry: &Range<u64>,
         rules: impl Iterator<Item = &'a ShortRule>,
     ) -> bool {
-        let (functions, bits) = (main.functions(), main.arch().facts().state_bits);
-        let later = &functions[functions.partition_point(|it| it.address & !bits <= entry.start)..];
-        let mut inside = later.iter().take_while(|it| it.address & !bits < entry.end);
+        let next = |&at: &u64| Some(main.next_function(at)).filter(|&at| at < entry.end);
+        let starts = core::iter::successors(next(&entry.start), next);
+        let mut inside = starts.filter_map(|start| main.function(start));
         known_function::<ShortRule>(main, CodeAddress::Exact(entry.start), Some(entry)).is_none()
             && !inside.any(|it| matches!(it.role, Role::Root | Role::StackSwitch))
             && quirks::leaves_alone(main, entry, rules)
     }
 
-    /// The first answer for a place that rests on `from` or on weaker evidence.
+    /// The first answer for a site, if it is a row of DWARF that nothing else has a word on. Nearly every answer is,
+    /// and this way it is never copied. `None` leaves the site to [`at`](Self::at).
     #[inline(always)]
+    pub fn ordinary(&mut self, site: &Site<'_>) -> Option<Answer<ShortRule>> {
+        let (main, address) = (site.main.image(), site.address);
+        let row = (main.main_dwarf()?).short_row(main, &mut self.scratch.dwarf, address)?;
+        let is_special = address.is_exact()
+            && (row.validity == Validity::Presumed
+                || Question::at(main, address.address(), true).is_some())
+            || known_function::<ShortRule>(main, address, Some(&row.function)).is_some()
+            || quirks::flaw(main, &mut self.scratch, address, &row, &row.rule.ok()?).is_some();
+        if is_special || site.has_changed() {
+            return None;
+        }
+        Some(self.as_written(site, main, row, main.arch().is_x86()))
+    }
+
+    /// The first answer for a place that rests on `from` or on weaker evidence.
+    #[inline(never)]
     pub fn at<'a, R: Columns>(
         &mut self,
         arch: Arch,
@@ -228,7 +245,7 @@ impl Lookup {
     #[inline(always)]
     fn by_tables<'a, R: Columns>(&mut self, site: &Site<'a>, from: Evidence) -> Attempt<'a, R> {
         let (main, address, facts) = (site.main.image(), site.address, site.main.arch().facts());
-        let row = main.row_inlined::<R>(&mut self.scratch, address);
+        let row = main.row::<R>(&mut self.scratch, address);
         if from == Evidence::Thread
             && address.is_exact()
             && let Some(question) = Question::at(main, address.address(), row.is_some())
@@ -300,7 +317,7 @@ impl Lookup {
 
     /// Weighs a row of a table against what else is known of its function. `is_ordinary` says that no quirk
     /// looks for a system call there.
-    #[inline(always)]
+    #[inline(never)]
     fn by_row<'a, R: Columns>(
         &mut self,
         site: &Site<'a>,
@@ -312,12 +329,8 @@ impl Lookup {
         if let Some(rule) = known_function(image, address, Some(&row.function)) {
             return Ok(Some(Answer::of(Evidence::Tables, rule)));
         }
-        let mut needs_cross_check = false;
         if let Ok(rule) = &row.rule {
             let short = rule.short(facts);
-            if !quirks::msvc::has_helpers_that_move_sp(image) {
-                needs_cross_check = self.needs_cross_check(&short, facts);
-            }
             match quirks::flaw(image, &mut self.scratch, address, &row, &short) {
                 _ if row.validity == Validity::AtCalls && address.is_exact() => return Ok(None),
                 _ if row.validity == Validity::Presumed && address.is_exact() => {
@@ -327,6 +340,26 @@ impl Lookup {
                 None => {}
             }
         }
+        Ok(Some(self.as_written(site, image, row, is_ordinary)))
+    }
+
+    /// The answer that a row gives when nothing speaks against it.
+    #[inline(always)]
+    fn as_written<R: Columns>(
+        &self,
+        site: &Site<'_>,
+        image: Image<'_>,
+        row: Row<R>,
+        is_ordinary: bool,
+    ) -> Answer<R> {
+        let facts = image.arch().facts();
+        let rule = row
+            .rule
+            .as_ref()
+            .ok()
+            .filter(|_| !quirks::msvc::has_helpers_that_move_sp(image));
+        let needs_cross_check =
+            rule.is_some_and(|rule| self.needs_cross_check(&rule.short(facts), facts));
         let mut range = match row.validity {
             // On ARM a quirk suspects a row by the instructions just before the pc.
             Validity::Everywhere if image.arch() != Arch::Arm => {
@@ -337,12 +370,12 @@ impl Lookup {
         if !is_ordinary {
             range = quirks::without_system_calls(image, site.instruction(), &range);
         }
-        Ok(Some(Answer {
+        Answer {
             range,
             entry: (row.validity != Validity::Presumed).then_some(row.function.start),
             needs_cross_check,
             ..Answer::of(Evidence::Tables, row.rule)
-        }))
+        }
     }
 
     /// A row needs no cross-check if its CFA does not move with sp, or it is of a stub that nothing called.

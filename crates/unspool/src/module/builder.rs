@@ -1,11 +1,14 @@
 //! Putting a module together from its sections.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::{Contents, Module, Segment};
-use crate::sources::{Binary, CallingConvention, Function, Section, Table, dwarf, exidx};
+use crate::sources::{
+    Binary, CallingConvention, Function, FunctionIndex, Section, Table, dwarf, exidx,
+};
 use crate::{Arch, Bytes};
 
 /// Collects the parts of a [`Module`]. Every part is optional.
@@ -173,14 +176,21 @@ impl ModuleBuilder {
 
     /// Adds functions, in any order. Those at one address are merged.
     pub fn functions(mut self, functions: impl IntoIterator<Item = Function>) -> Self {
-        self.binary.functions.extend(functions);
+        self.binary.functions.listed.extend(functions);
+        self
+    }
+
+    /// Adds the functions of a large symbol table, for `unspool-elf`.
+    #[doc(hidden)]
+    pub fn function_index(mut self, index: impl FunctionIndex + 'static) -> Self {
+        self.binary.functions.index = Some(Box::new(index));
         self
     }
 
     /// Makes the module, indexing any CFI that has no usable search table. Damaged entries are
     /// left out, each by itself.
     pub fn build(self) -> Module {
-        let (mut segments, mut binary) = (self.segments, self.binary);
+        let mut binary = self.binary;
         let arch = binary.arch;
         let eh_frame = |section| dwarf::Table::eh_frame(arch, section, self.eh_frame_hdr);
         let debug_frame = |section| dwarf::Table::debug_frame(arch, section);
@@ -196,19 +206,10 @@ impl ModuleBuilder {
             self.pdata.and_then(pdata).map(Table::Pe),
         ];
         binary.tables.insert_many(0, tables.into_iter().flatten());
-        segments.sort_by_key(|segment| !segment.executable);
-        binary
-            .functions
-            .sort_unstable_by_key(|function| function.address);
-        binary.functions.dedup_by(|alias, kept| {
-            let same = alias.address == kept.address;
-            if same {
-                kept.size = kept.size.max(alias.size);
-                kept.role = kept.role.max(alias.role);
-            }
-            same
-        });
-        binary.functions.shrink_to_fit();
+        let (code, data): (Vec<_>, Vec<_>) =
+            self.segments.into_iter().partition(|it| it.executable);
+        let segments = [code, data].concat();
+        binary.functions.sort();
         Module(Arc::new(Contents {
             segments,
             text: self.text,

@@ -6,13 +6,14 @@ use core::ops::Range;
 
 /// The memory of a stopped thread's process: a core dump, or a live process.
 ///
-/// For a copy of the stack use [`Snapshot`], which is much faster.
+/// For a copy of the stack use [`Snapshot`], which is faster.
 pub trait Memory {
     /// Fills `buffer` from `address`. Returns false unless all of it could be read.
     fn read(&self, address: u64, buffer: &mut [u8]) -> bool;
 }
 
 /// The little-endian integer of `size` bytes, up to eight, at `address`.
+#[inline]
 pub(crate) fn read_integer(memory: &dyn Memory, address: u64, size: u8) -> Option<u64> {
     let mut bytes = [0; 8];
     let is_read = memory.read(address, &mut bytes[..size.into()]);

@@ -306,12 +306,12 @@ impl Packed {
     }
 
     /// The rule, or [`FULL`](Self::FULL) if it does not fit.
-    #[inline]
+    #[inline(always)]
     pub fn new(facts: &Facts, rule: ShortRule, method: Method) -> Self {
         Self::fitted(facts, rule, method).unwrap_or(Self::FULL)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fitted(facts: &Facts, rule: ShortRule, method: Method) -> Option<Self> {
         let (kind, offset) = match rule.cfa {
             _ if rule.entered_by != EnteredBy::Call || rule.sp != Recover::Same => return None,

@@ -29,7 +29,7 @@ pub(crate) fn name_of(arch: Arch, number: u16) -> Option<&'static str> {
 }
 
 /// Where the register with this DWARF number is tracked, if it is.
-#[inline]
+#[inline(always)]
 pub(crate) fn slot_of(arch: Arch, number: u16) -> Option<u8> {
     match (arch, number) {
         (Arch::Aarch64, VG_NUMBER) | (Arch::Riscv64, VLENB_NUMBER) => Some(VECTOR_LENGTH_SLOT),

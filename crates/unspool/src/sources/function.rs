@@ -1,5 +1,10 @@
 //! What symbols say about functions.
 
+use alloc::boxed::Box;
+use alloc::vec::Vec;
+use core::fmt;
+use core::panic::{RefUnwindSafe, UnwindSafe};
+
 /// A function's place in a module. It bounds code analysis, and can mark a root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Function {
@@ -21,10 +26,95 @@ impl Function {
         }
     }
 
+    /// Where it starts, as [`new`](Self::new) was told.
+    pub fn module_address(&self) -> u64 {
+        self.address
+    }
+
     /// Gives the function a special meaning for the walk.
     #[must_use]
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
+    }
+
+    /// The one of two functions that starts later. Aliases are merged.
+    #[doc(hidden)]
+    #[must_use]
+    #[inline]
+    pub fn later(self, other: Self) -> Self {
+        match self.address.cmp(&other.address) {
+            core::cmp::Ordering::Less => other,
+            core::cmp::Ordering::Greater => self,
+            core::cmp::Ordering::Equal => Self {
+                address: self.address,
+                size: self.size.max(other.size),
+                role: self.role.max(other.role),
+            },
+        }
+    }
+}
+
+/// Functions that stay in a large symbol table until a walk asks for one. A lookup may not allocate or lock.
+/// Addresses have their state bits.
+pub trait FunctionIndex: fmt::Debug + Send + Sync + UnwindSafe + RefUnwindSafe {
+    /// The [last](Function::later) function to start at or before a module address.
+    fn last_up_to(&self, address: u64) -> Option<Function>;
+
+    /// The first module address after this one at which a function starts.
+    fn start_after(&self, address: u64) -> Option<u64>;
+}
+
+/// The functions of one part of a binary.
+#[derive(Debug, Default)]
+pub(crate) struct Functions {
+    /// By rising address, once they are [sorted](Self::sort).
+    pub listed: Vec<Function>,
+    pub index: Option<Box<dyn FunctionIndex>>,
+}
+
+impl Functions {
+    pub fn sort(&mut self) {
+        self.listed
+            .sort_unstable_by_key(|function| function.address);
+        self.listed.dedup_by(|alias, kept| {
+            let same = alias.address == kept.address;
+            if same {
+                *kept = kept.later(*alias);
+            }
+            same
+        });
+        self.listed.shrink_to_fit();
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.listed.is_empty() && self.index.is_none()
+    }
+
+    /// The function, if there is just one.
+    pub fn only(&self) -> Option<Function> {
+        match (&self.listed[..], &self.index) {
+            (&[function], None) => Some(function),
+            _ => None,
+        }
+    }
+
+    #[inline(never)]
+    pub fn last_up_to(&self, address: u64) -> Option<Function> {
+        let listed = self.listed[..self.count_up_to(address)].last().copied();
+        let indexed = self.index.as_ref().and_then(|it| it.last_up_to(address));
+        listed.into_iter().chain(indexed).reduce(Function::later)
+    }
+
+    #[inline(never)]
+    pub fn start_after(&self, address: u64) -> Option<u64> {
+        let listed = self.listed.get(self.count_up_to(address));
+        let indexed = self.index.as_ref().and_then(|it| it.start_after(address));
+        listed.map(|it| it.address).into_iter().chain(indexed).min()
+    }
+
+    fn count_up_to(&self, address: u64) -> usize {
+        self.listed.partition_point(|it| it.address <= address)
     }
 }
 

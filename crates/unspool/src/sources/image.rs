@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{CallingConvention, Coverage, Function, Row, Scratch, Source, Table};
+use super::{CallingConvention, Coverage, Function, Functions, Row, Scratch, Source, Table};
 use crate::rule::{Columns, Expression};
 use crate::support::id::Counter;
 use crate::support::overlap;
@@ -51,8 +51,7 @@ pub(crate) struct Binary {
     pub is_generated: bool,
     /// Whether the code may begin in the middle of a function.
     pub is_excerpt: bool,
-    /// By rising address.
-    pub functions: Vec<Function>,
+    pub functions: Functions,
 }
 
 impl Binary {
@@ -70,7 +69,7 @@ impl Binary {
             entry_point: None,
             is_generated: false,
             is_excerpt: false,
-            functions: Vec::new(),
+            functions: Functions::default(),
         }
     }
 
@@ -172,44 +171,65 @@ impl<'a> Image<'a> {
             .any(|stubs| !overlap(stubs, range).is_empty())
     }
 
-    /// The functions that symbols give, by rising address.
     #[inline]
-    pub fn functions(self) -> &'a [Function] {
+    fn functions(self) -> &'a Functions {
         match self.debug {
             Some(debug) if !debug.functions.is_empty() => &debug.functions,
             _ => &self.main.functions,
         }
     }
 
-    /// The symbol that holds `address`. One of unknown size holds only its first byte for sure.
+    /// The last symbol to start at or before `address`, however early it ends.
     #[inline]
-    pub fn function(self, address: u64) -> Option<&'a Function> {
-        self.function_and_range(address).0
+    pub fn function_before(self, address: u64) -> Option<Function> {
+        let functions = Some(self.functions()).filter(|it| !it.is_empty())?;
+        functions.last_up_to(address | self.arch().facts().state_bits)
+    }
+
+    /// Where the first symbol after `address` starts, or `u64::MAX`.
+    #[inline]
+    pub fn next_function(self, address: u64) -> u64 {
+        let bits = self.arch().facts().state_bits;
+        let functions = Some(self.functions()).filter(|it| !it.is_empty());
+        let start = functions.and_then(|it| it.start_after(address | bits));
+        start.map_or(u64::MAX, |start| start & !bits)
+    }
+
+    /// The addresses that a symbol holds. One of unknown size holds only its first byte for sure.
+    #[inline]
+    fn held_by(self, function: Function) -> Range<u64> {
+        let start = function.address & !self.arch().facts().state_bits;
+        start..start.saturating_add(function.size.max(1))
+    }
+
+    /// The symbol that holds `address`.
+    #[inline]
+    pub fn function(self, address: u64) -> Option<Function> {
+        self.function_before(address)
+            .filter(|&function| address < self.held_by(function).end)
     }
 
     /// [`function`](Self::function), and the addresses for which that gives the same.
-    #[inline]
-    pub fn function_and_range(self, address: u64) -> (Option<&'a Function>, Range<u64>) {
-        let start = |function: &Function| function.address & !self.arch().facts().state_bits;
-        let functions = self.functions();
-        let (before, after) =
-            functions.split_at(functions.partition_point(|it| start(it) <= address));
-        let next = after.first().map_or(u64::MAX, start);
-        let end = |function: &Function| start(function).saturating_add(function.size.max(1));
-        match before.last() {
-            Some(last) if address < end(last) => (Some(last), start(last)..end(last).min(next)),
-            last => (None, last.map_or(0, end)..next),
+    #[inline(always)]
+    pub fn function_and_range(self, address: u64) -> (Option<Function>, Range<u64>) {
+        if self.functions().is_empty() {
+            return (None, 0..u64::MAX);
+        }
+        let (last, next) = (self.function_before(address), self.next_function(address));
+        match last.map_or(0..0, |last| self.held_by(last)) {
+            extent if address < extent.end => (last, extent.start..extent.end.min(next)),
+            extent => (None, extent.end..next),
         }
     }
 
     /// Whether it is a JIT compiler's output. A file that `perf inject --jit` made does not say so, but
     /// all its code is one function.
     pub fn is_generated(self) -> bool {
-        let is_all = |function: &Function, code: &Section| {
+        let is_all = |function: Function, code: &Section| {
             function.address == code.address && function.size >= code.bytes.len() as u64
         };
         self.main.is_generated
-            || matches!((self.functions(), &self.main.code[..]), ([function], [code]) if is_all(function, code))
+            || matches!((self.functions().only(), &self.main.code[..]), (Some(function), [code]) if is_all(function, code))
     }
 
     /// Whether the code may begin in the middle of a function, so that no function's start may be guessed in it.
@@ -255,19 +275,18 @@ impl<'a> Image<'a> {
         })
     }
 
+    /// The first of the [`tables`](Self::tables), if it is DWARF and in the main part.
+    #[inline(always)]
+    pub fn main_dwarf(self) -> Option<&'a super::dwarf::Table> {
+        match self.main.tables.first()? {
+            Table::Dwarf(table) => Some(table),
+            _ => None,
+        }
+    }
+
     /// The row of the first of the [`tables`](Self::tables) that has one.
     #[inline(never)]
     pub fn row<R: Columns>(self, scratch: &mut Scratch, address: CodeAddress) -> Option<Row<R>> {
-        self.row_inlined(scratch, address)
-    }
-
-    /// The same for the one caller that every first visit passes through.
-    #[inline(always)]
-    pub fn row_inlined<R: Columns>(
-        self,
-        scratch: &mut Scratch,
-        address: CodeAddress,
-    ) -> Option<Row<R>> {
         for (index, table) in self.tables().enumerate() {
             if let Some(mut row) = table.row(self, scratch, address) {
                 for earlier in self.tables().take(index) {
@@ -307,7 +326,7 @@ impl<'a> Image<'a> {
     pub fn is_in_hole(self, address: u64) -> bool {
         const LARGE_TABLE: usize = 200;
         const SMALL_HOLE: u64 = 1024;
-        let Some(Table::Dwarf(table)) = self.main.tables.first() else {
+        let Some(table) = self.main_dwarf() else {
             return false;
         };
         let start = address - self.code_before(address).len() as u64;

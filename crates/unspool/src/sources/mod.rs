@@ -18,7 +18,8 @@ pub(crate) mod pe;
 
 use core::ops::Range;
 
-pub use function::{CallingConvention, Function, Role};
+pub(crate) use function::Functions;
+pub use function::{CallingConvention, Function, FunctionIndex, Role};
 pub(crate) use image::{Binary, Image, Section};
 #[cfg(not(feature = "analysis"))]
 pub(crate) use no_code as code;
@@ -89,6 +90,19 @@ pub(crate) struct Row<R> {
     pub validity: Validity,
     /// The DWARF number of the register in which the function was given its return address, if the entry says.
     pub return_column: Option<u16>,
+}
+
+impl<R> Row<R> {
+    #[inline(always)]
+    pub fn map<S>(self, convert: impl FnOnce(R) -> S) -> Row<S> {
+        Row {
+            rule: self.rule.map(convert),
+            range: self.range,
+            function: self.function,
+            validity: self.validity,
+            return_column: self.return_column,
+        }
+    }
 }
 
 /// At which instructions of its range a rule is good.

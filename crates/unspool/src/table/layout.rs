@@ -78,14 +78,6 @@ pub(super) fn coverage(image: Image<'_>, address: u64) -> Coverage {
     Coverage::Gap(gap)
 }
 
-/// The start of the first symbol after an address.
-pub(super) fn next_symbol(image: Image<'_>, address: u64) -> u64 {
-    let start = |function: &crate::Function| function.address & !image.arch().facts().state_bits;
-    let functions = image.functions();
-    let next = functions.get(functions.partition_point(|it| start(it) <= address));
-    next.map_or(u64::MAX, start)
-}
-
 /// The first run of instructions that holds an address or lies after it.
 pub(super) fn text_from(module: &Module, address: u64) -> Range<u64> {
     let later = module

@@ -7,7 +7,7 @@
 use core::ops::Range;
 
 use super::context::{Context, Mode, Reply, UNDECIDED, Verdict};
-use super::layout::{Stride, coverage, next_symbol, text_from};
+use super::layout::{Stride, coverage, text_from};
 use super::row::Action;
 use crate::End;
 use crate::rule::{CodeAddress, ShortRule};
@@ -128,7 +128,7 @@ impl Sweep {
             .gap
             .end
             .min(self.text.end)
-            .min(next_symbol(image, from));
+            .min(image.next_function(from));
 
         // A nop changes nothing, so it has the rule of what follows. So may traps that nothing runs into.
         let (mut stride, mut after) = (Stride::at(image, from), from);

@@ -12,7 +12,7 @@ mod step;
 mod wild_call;
 
 use crate::module::{Places, Wanted};
-use crate::{AddressSpace, CodeAddress, End, Frame, Memory, Method, Registers, Snapshot};
+use crate::{AddressSpace, CodeAddress, End, Frame, Memory, Method, Registers};
 pub use counters::Counters;
 use explain::Observer;
 use fast::{FastPath, Origin, Reached};
@@ -136,9 +136,8 @@ impl<'a, 'w> Walk<'a, 'w> {
     /// Goes on from where the fast path gave up, and returns to it after each full step.
     pub fn resume(
         mut self,
-        space: &AddressSpace,
         fast: &mut FastPath,
-        snapshot: Snapshot<'_>,
+        origin: Origin<'_>,
         frames: &mut [Frame],
         mut reached: Reached,
     ) -> (usize, Stop<'a>) {
@@ -149,9 +148,8 @@ impl<'a, 'w> Walk<'a, 'w> {
         let stop = 'walk: loop {
             if reached.count > 1 {
                 let origin = Origin {
-                    space,
                     registers: &self.registers,
-                    snapshot,
+                    ..origin
                 };
                 self.registers =
                     origin.registers_at(&frames[count - 1..][..reached.count], reached.address);
@@ -160,7 +158,9 @@ impl<'a, 'w> Walk<'a, 'w> {
             }
             loop {
                 match self.push(frames, &mut count) {
-                    Ok(()) if count > careful && !self.switched => break,
+                    Ok(()) if count > careful && !self.switched && !self.circles.has_fallen() => {
+                        break;
+                    }
                     Ok(()) => {}
                     Err(stop) if stop.end == End::RegisterMissing && self.partial => {
                         careful = if careful == 0 { count } else { usize::MAX };
@@ -173,9 +173,8 @@ impl<'a, 'w> Walk<'a, 'w> {
                 }
             }
             let origin = Origin {
-                space,
                 registers: &self.registers,
-                snapshot,
+                ..origin
             };
             reached = fast.resume(self.memo, &origin, &mut frames[count - 1..]);
             if let Some(end) = reached.end {
@@ -194,6 +193,10 @@ impl<'a, 'w> Walk<'a, 'w> {
             observer.begin(last);
         }
         let method = match self.step() {
+            // The way across may lie in a register that packed rules have skipped.
+            Err(stop) if stop.end == End::StackSwitch && self.has_all_memory && self.partial => {
+                Err(self.stop(End::RegisterMissing))
+            }
             Err(stop) if stop.end == End::StackSwitch => self.cross(&frames[..*count]).ok_or(stop),
             stepped => stepped,
         }?;

@@ -30,6 +30,11 @@ impl Circles {
         searches: 0,
     };
 
+    /// Whether sp has fallen, after which each frame must be looked for.
+    pub fn has_fallen(&self) -> bool {
+        self.searches > 0
+    }
+
     /// Whether `frame`, which is to follow the `earlier` ones, may be one of them.
     #[inline]
     pub fn is_closed_by(&mut self, frame: &Frame, earlier: &[Frame]) -> bool {

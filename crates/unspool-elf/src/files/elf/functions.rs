@@ -1,25 +1,31 @@
 //! Where functions start, from everything in a file that tells.
 
-use unspool::{Function, Role};
+use unspool::{Function, ModuleBuilder, Role};
 
+use super::function_index::Index;
 use super::roles::role_of;
-use super::{Binding, ElfFile, ElfSymbol, SymbolKind};
+use super::{Binding, ElfFile};
 
 /// The sections whose first byte is entered by a call, or by a jump that stands for one. `.plt` is
 /// not among them: its first stub is entered with more than a return address on the stack.
 const ENTERED_SECTIONS: [&str; 5] = [".init", ".fini", ".plt.sec", ".plt.got", ".iplt"];
 
 impl ElfFile {
-    pub(super) fn functions(&self, debug_file: Option<&Self>) -> Vec<Function> {
-        let tables = [Some(self), debug_file, self.mini_debug_file()]
-            .into_iter()
-            .flatten();
+    pub(super) fn add_functions(
+        &self,
+        mut module: ModuleBuilder,
+        debug_file: Option<&Self>,
+    ) -> ModuleBuilder {
+        let files = [Some(self), debug_file, self.mini_debug_file()];
+        let tables = files.into_iter().flatten().filter_map(Self::symtab);
+        let dynamic = self.dynamic_table().filter(|_| !self.has_all_symbols());
+        let code = self.code_segments().into_iter();
+        let code = code.map(|[_, start, size]| start..start.saturating_add(size));
+        let code = code.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
         let mut functions = Vec::new();
-        // `for_each` runs a flattened iterator as plain loops.
-        let mut add = |symbol| functions.extend(function_of(symbol));
-        tables.flat_map(Self::symbols).for_each(&mut add);
-        if !self.has_all_symbols() {
-            self.dynamic_symbols().for_each(add);
+        if let Some(index) = Index::new(tables.chain(dynamic), code.unwrap_or(0..0), &mut functions)
+        {
+            module = module.function_index(index);
         }
 
         let sections = ENTERED_SECTIONS
@@ -42,20 +48,6 @@ impl ElfFile {
         functions.extend(
             fatal.map(|import| Function::new(import.slot(), word).with_role(Role::NoReturn)),
         );
-        functions
+        module.functions(functions)
     }
-}
-
-#[inline]
-fn function_of(symbol: ElfSymbol<'_>) -> Option<Function> {
-    let kind = symbol.kind();
-    if !matches!(kind, SymbolKind::Function | SymbolKind::Label) {
-        return None;
-    }
-    let role = role_of(symbol.strings, symbol.binding());
-    // A label may lie anywhere in a function, and linkers put some at the ends of sections.
-    let is_entry = kind == SymbolKind::Function
-        || role != Role::Ordinary
-        || symbol.size() > 0 && symbol.binding() != Binding::Local;
-    is_entry.then(|| Function::new(symbol.module_address(), symbol.size()).with_role(role))
 }

@@ -3,6 +3,7 @@
 mod binary;
 mod dynamic;
 mod embedded;
+mod function_index;
 mod functions;
 mod go;
 pub(crate) mod layout;

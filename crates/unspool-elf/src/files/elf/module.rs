@@ -85,7 +85,7 @@ impl ElfFile {
     /// What is slow to load: [`Part::Debug`], with `.debug_frame` and the functions of this file,
     /// of its `.gnu_debugdata` and of its separate `debug_file`. `None` if [`arch`](Self::arch) is.
     pub fn debug_module(&self, debug_file: Option<&Self>) -> Option<Module> {
-        let mut module = Module::builder(self.arch()?).functions(self.functions(debug_file));
+        let mut module = self.add_functions(Module::builder(self.arch()?), debug_file);
         let has_frames = |file: &Self| file.section(".debug_frame");
         // Android keeps it in `.gnu_debugdata`.
         let packed = || has_frames(self.mini_debug_file()?);

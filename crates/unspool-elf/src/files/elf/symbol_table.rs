@@ -8,6 +8,7 @@ use std::sync::{Mutex, OnceLock};
 use unspool::{Arch, Module};
 
 use super::plt::Plt;
+use super::symbols::{KeptTable, Table};
 use super::{Binding, ElfFile, ElfSymbol, SymbolKind};
 use crate::files::lock;
 use crate::{Demangle, Symbol};
@@ -44,7 +45,7 @@ impl SymbolTable {
         let full = full.unwrap_or(file);
         Self {
             file: file.clone(),
-            symtab: Index::new(full, full.symbols(), ElfFile::symbol),
+            symtab: Index::new(full, full.symtab()),
             dynsym: OnceLock::new(),
             plt: OnceLock::new(),
             module: OnceLock::new(),
@@ -99,13 +100,9 @@ impl SymbolTable {
         if let Some(aliases) = self.symtab.holding(address) {
             return Some((&self.symtab, aliases));
         }
-        let dynsym = self.dynsym.get_or_init(|| {
-            Index::new(
-                &self.file,
-                self.file.dynamic_symbols(),
-                ElfFile::dynamic_symbol,
-            )
-        });
+        let dynsym = self
+            .dynsym
+            .get_or_init(|| Index::new(&self.file, self.file.dynamic_table()));
         if let Some(aliases) = dynsym.holding(address) {
             return Some((dynsym, aliases));
         }
@@ -137,14 +134,10 @@ impl SymbolTable {
     }
 }
 
-type Reader = for<'a> fn(&'a ElfFile, u32) -> Option<ElfSymbol<'a>>;
-
 /// The code symbols of one table.
 struct Index {
-    file: ElfFile,
-    read: Reader,
-    /// By address, and at one address in the table's order.
-    entries: Vec<Entry>,
+    table: Option<KeptTable>,
+    sorted: Sorted,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -155,11 +148,11 @@ struct Entry {
 }
 
 impl Index {
-    fn new<'a>(file: &ElfFile, symbols: impl Iterator<Item = ElfSymbol<'a>>, read: Reader) -> Self {
+    fn new(file: &ElfFile, table: Option<Table<'_>>) -> Self {
         let thumb_bit = u64::from(file.arch() == Some(Arch::Arm));
         let text_end = file.section_range(".text").map(|text| text.end);
-        let mut entries = Vec::new();
-        symbols.for_each(|symbol| {
+        let mut entries = Vec::with_capacity(table.map_or(0, Table::len));
+        for symbol in table.into_iter().flat_map(Table::defined) {
             let address = match symbol.kind() {
                 SymbolKind::Function => symbol.module_address() & !thumb_bit,
                 // `$x` and its like mark the kind of instruction; `.L` is the assembler's own.
@@ -171,41 +164,34 @@ impl Index {
                 SymbolKind::Object if text_end.is_some() && symbol.section_end() == text_end => {
                     symbol.module_address()
                 }
-                _ => return,
+                _ => continue,
             };
             entries.push(Entry {
                 address,
                 size: symbol.size().try_into().unwrap_or(u32::MAX),
                 index: symbol.index(),
             });
-        });
+        }
         Self {
-            file: file.clone(),
-            read,
-            entries: sorted(&entries),
+            table: table.map(Table::keep),
+            sorted: Sorted::new(&entries),
         }
     }
 
     fn symbol(&self, entry: &Entry) -> Option<ElfSymbol<'_>> {
-        (self.read)(&self.file, entry.index)
+        self.table.as_ref()?.get().get(entry.index as usize)
     }
 
     /// The symbols at each address up to this one, the nearest first.
     fn below(&self, address: u64) -> impl Iterator<Item = &[Entry]> {
-        let end = self
-            .entries
-            .partition_point(|entry| entry.address <= address);
-        self.entries[end.saturating_sub(MAX_ALIASES)..end]
+        let end = self.sorted.count_up_to(address);
+        self.sorted.entries[end.saturating_sub(MAX_ALIASES)..end]
             .chunk_by(|a, b| a.address == b.address)
             .rev()
     }
 
     fn next_after(&self, address: u64) -> u64 {
-        let after = self
-            .entries
-            .partition_point(|entry| entry.address <= address);
-        self.entries
-            .get(after)
+        (self.sorted.entries.get(self.sorted.count_up_to(address)))
             .map_or(u64::MAX, |entry| entry.address)
     }
 
@@ -256,26 +242,52 @@ impl Index {
     }
 }
 
-/// Functions lie evenly enough that dealing them into buckets by address leaves little to sort.
-fn sorted(entries: &[Entry]) -> Vec<Entry> {
-    let (low, high) = entries.iter().fold((u64::MAX, 0), |(low, high), entry| {
-        (entry.address.min(low), entry.address.max(high))
-    });
-    let span = high.saturating_sub(low);
-    let shift = (span / (entries.len() as u64 / 4 + 2)).max(1).ilog2();
-    let bucket = |entry: &Entry| ((entry.address - low) >> shift) as usize;
-    let mut places = vec![0u32; (span >> shift) as usize + 2];
-    entries
-        .iter()
-        .for_each(|entry| places[bucket(entry) + 1] += 1);
-    (1..places.len()).for_each(|at| places[at] += places[at - 1]);
-    let mut sorted = vec![Entry::default(); entries.len()];
-    for entry in entries {
-        sorted[places[bucket(entry)] as usize] = *entry;
-        places[bucket(entry)] += 1;
+/// Functions lie evenly enough that dealing them into buckets by address leaves little to sort, or to search.
+struct Sorted {
+    /// By address, and at one address in the table's order.
+    entries: Vec<Entry>,
+    /// The first bucket's address, and the log of the size of each.
+    low: u64,
+    shift: u32,
+    /// Where each bucket ends among the entries.
+    ends: Vec<u32>,
+}
+
+impl Sorted {
+    fn new(unsorted: &[Entry]) -> Self {
+        let (low, high) = unsorted.iter().fold((u64::MAX, 0), |(low, high), entry| {
+            (entry.address.min(low), entry.address.max(high))
+        });
+        let span = high.saturating_sub(low);
+        let shift = (span / (unsorted.len() as u64 / 2 + 2)).max(1).ilog2();
+        let bucket = |entry: &Entry| ((entry.address - low) >> shift) as usize;
+        let mut ends = vec![0u32; (span >> shift) as usize + 2];
+        unsorted
+            .iter()
+            .for_each(|entry| ends[bucket(entry) + 1] += 1);
+        (1..ends.len()).for_each(|at| ends[at] += ends[at - 1]);
+        let mut entries = vec![Entry::default(); unsorted.len()];
+        for entry in unsorted {
+            entries[ends[bucket(entry)] as usize] = *entry;
+            ends[bucket(entry)] += 1;
+        }
+        for bucket in entries.chunk_by_mut(|a, b| bucket(a) == bucket(b)) {
+            bucket.sort_by_key(|entry| entry.address);
+        }
+        Self {
+            entries,
+            low,
+            shift,
+            ends,
+        }
     }
-    for bucket in sorted.chunk_by_mut(|a, b| bucket(a) == bucket(b)) {
-        bucket.sort_by_key(|entry| entry.address);
+
+    /// How many entries start at or before an address.
+    fn count_up_to(&self, address: u64) -> usize {
+        let last = self.ends.len() as u64 - 1;
+        let bucket = (address.saturating_sub(self.low) >> self.shift).min(last) as usize;
+        let start = bucket.checked_sub(1).map_or(0, |it| self.ends[it] as usize);
+        let entries = &self.entries[start..self.ends[bucket] as usize];
+        start + entries.partition_point(|entry| entry.address <= address)
     }
-    sorted
 }

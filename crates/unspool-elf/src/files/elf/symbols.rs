@@ -1,6 +1,7 @@
 //! Reading the entries of `.symtab` and `.dynsym`.
 
 use std::fmt;
+use std::ops::Range;
 
 use object::read::elf::{FileHeader, Sym};
 use object::{Endianness, elf, pod};
@@ -101,7 +102,7 @@ impl<'a> ElfSymbol<'a> {
     }
 
     #[inline]
-    fn is_defined(&self) -> bool {
+    pub(super) fn is_defined(&self) -> bool {
         self.section_index != elf::SHN_UNDEF && self.section_index != elf::SHN_ABS
     }
 }
@@ -132,8 +133,45 @@ pub(super) struct Table<'a> {
     pub strings: &'a [u8],
 }
 
+/// A [`Table`] that keeps its file alive, and is not searched for again.
+#[derive(Debug)]
+pub(super) struct KeptTable {
+    file: ElfFile,
+    entries: Range<usize>,
+    strings: Range<usize>,
+}
+
+impl KeptTable {
+    #[inline(always)]
+    pub fn get(&self) -> Table<'_> {
+        let (file, data) = (&self.file, self.file.data());
+        let (entries, strings) = (&data[self.entries.clone()], &data[self.strings.clone()]);
+        Table {
+            file,
+            entries,
+            strings,
+        }
+    }
+}
+
 impl<'a> Table<'a> {
-    #[inline]
+    pub fn keep(self) -> KeptTable {
+        // An empty slice may point anywhere.
+        let place = |part: &[u8]| match part.len() {
+            0 => 0..0,
+            length => {
+                let start = part.as_ptr().addr() - self.file.data().as_ptr().addr();
+                start..start + length
+            }
+        };
+        KeptTable {
+            file: self.file.clone(),
+            entries: place(self.entries),
+            strings: place(self.strings),
+        }
+    }
+
+    #[inline(always)]
     pub fn get(self, index: usize) -> Option<ElfSymbol<'a>> {
         if self.file.layout().is_64 {
             self.read::<Elf64>(index)
@@ -142,7 +180,7 @@ impl<'a> Table<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read<Elf: FileHeader<Endian = Endianness>>(self, index: usize) -> Option<ElfSymbol<'a>> {
         let layout = self.file.layout();
         let entry = self
@@ -164,9 +202,13 @@ impl<'a> Table<'a> {
         })
     }
 
-    fn defined(self) -> impl Iterator<Item = ElfSymbol<'a>> {
-        (1..)
-            .map_while(move |index| self.get(index))
+    pub fn len(self) -> usize {
+        self.entries.len() / if self.file.layout().is_64 { 24 } else { 16 }
+    }
+
+    pub fn defined(self) -> impl Iterator<Item = ElfSymbol<'a>> {
+        (1..self.len())
+            .filter_map(move |index| self.get(index))
             .filter(ElfSymbol::is_defined)
     }
 }
@@ -174,9 +216,7 @@ impl<'a> Table<'a> {
 impl ElfFile {
     /// The symbols that `.symtab` defines, in its order.
     pub fn symbols(&self) -> impl Iterator<Item = ElfSymbol<'_>> {
-        self.table(elf::SHT_SYMTAB)
-            .into_iter()
-            .flat_map(Table::defined)
+        self.symtab().into_iter().flat_map(Table::defined)
     }
 
     /// The symbols that the dynamic symbol table defines, with or without section headers.
@@ -184,23 +224,17 @@ impl ElfFile {
         self.dynamic_table().into_iter().flat_map(Table::defined)
     }
 
-    /// The symbol at this index of `.symtab`.
-    pub(super) fn symbol(&self, index: u32) -> Option<ElfSymbol<'_>> {
-        self.table(elf::SHT_SYMTAB)?.get(index as usize)
-    }
-
-    /// The symbol at this index of the dynamic symbol table.
-    pub(super) fn dynamic_symbol(&self, index: u32) -> Option<ElfSymbol<'_>> {
-        self.dynamic_table()?.get(index as usize)
-    }
-
     /// Whether `.symtab` is larger than `.dynsym`, and so has not been stripped down from a copy of it.
     pub(super) fn has_all_symbols(&self) -> bool {
         let size = |table: Option<Table<'_>>| table.map_or(0, |table| table.entries.len());
-        size(self.table(elf::SHT_SYMTAB)) > size(self.dynamic_table())
+        size(self.symtab()) > size(self.dynamic_table())
     }
 
-    fn dynamic_table(&self) -> Option<Table<'_>> {
+    pub(super) fn symtab(&self) -> Option<Table<'_>> {
+        self.table(elf::SHT_SYMTAB)
+    }
+
+    pub(super) fn dynamic_table(&self) -> Option<Table<'_>> {
         self.table(elf::SHT_DYNSYM)
             .or_else(|| self.dynamic().counted_symbols())
     }

@@ -41,7 +41,7 @@ impl Worklist {
     }
 }
 
-/// Searches from the function at `target`, which has its state bits, for a piece of code. It gives up at the first
+/// Searches from the function at `target`, which has its state bits, for a piece of code, known by its start. It gives up at the first
 /// path that it cannot follow, and tells no routes apart. `None` if no function is known to start there.
 pub(crate) fn quick_reach(
     scratch: &mut Scratch,
@@ -155,7 +155,31 @@ impl<'a> Search<'a> {
         let is_swept = start < end && program.facts.state_bits == 0;
         if stub.is_none() && (!is_swept || self.note(!start)) {
             self.list.waiting.push((target, route, start, end));
+            if self.is_for_walk && !self.is_over() && self.has_jump_to_goal(start..end) {
+                self.reach.found = Some(route);
+            }
         }
+    }
+
+    /// Whether an x86 function holds the bytes of a `jmp rel32` to the goal's first instruction. That is the usual
+    /// tail call, which other bytes hardly ever spell, and looking for it takes a tenth of the time of decoding.
+    fn has_jump_to_goal(&self, bounds: Range<u64>) -> bool {
+        let (image, length) = (self.program.image, bounds.end - bounds.start);
+        let code = image.code(bounds.start);
+        let code = &code[..length.min(self.steps.into()).min(code.len() as u64) as usize];
+        let is_goal_at = |target: u64| {
+            !bounds.contains(&target)
+                && (self.is_goal)(&(target..target))
+                && image.extent(target).is_some_and(|it| it.start == target)
+        };
+        image.arch().is_x86()
+            && code.windows(5).enumerate().any(|(offset, bytes)| {
+                let &[0xe9, a, b, c, d] = bytes else {
+                    return false;
+                };
+                let next = bounds.start + offset as u64 + 5;
+                is_goal_at(next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
+            })
     }
 
     fn decode(&mut self, at: Position, instruction: &mut Instruction) -> bool {

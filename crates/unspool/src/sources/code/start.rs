@@ -48,11 +48,8 @@ pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
     let segment = address
         .wrapping_add(1)
         .saturating_sub(image.code_before(address.wrapping_add(1)).len() as u64);
-    let start = |function: &crate::Function| program.position(function.address).address;
-    let functions = image.functions();
-    let before =
-        functions[..functions.partition_point(|function| start(function) <= address)].last();
-    let symbol = before.map(|function| start(function).saturating_add(function.size));
+    let end = |it: crate::Function| program.position(it.address).address.saturating_add(it.size);
+    let symbol = image.function_before(address).map(end);
     let tables = image.tables().chain(image.coarse_tables());
     tables
         .map(|table| table.function(image, address).range().start)

@@ -3,7 +3,6 @@
 //! A function that passes arguments on the stack has a row for each push: some in cc1 have thousands.
 
 use super::short::State;
-use super::table::Fde;
 use crate::support::slots;
 use crate::support::storage::{FixedVec, Storage};
 
@@ -29,31 +28,23 @@ impl Checkpoints {
         }
     }
 
-    /// The last checkpoint in the FDE at or before a module address.
+    /// Moves `state` on to the last checkpoint in the FDE at or before a module address, if there is one.
     #[inline(never)]
-    pub fn before(&self, fde: &Fde<'_>, address: u64) -> Option<State> {
-        let (key, group) = place(fde);
-        let earlier = self
-            .groups
-            .get(group)?
-            .iter()
-            .filter(|(known, state)| *known == key && state.location <= address);
-        earlier
-            .max_by_key(|(_, state)| state.location)
-            .map(|&(_, state)| state)
+    pub fn resume(&self, key: Key, address: u64, state: &mut State) {
+        for (known, kept) in self.groups.get(group_of(key)).into_iter().flatten() {
+            if *known == key && (state.location..=address).contains(&kept.location) {
+                *state = *kept;
+            }
+        }
     }
 
     #[inline(never)]
-    pub fn keep(&mut self, fde: &Fde<'_>, state: State) {
-        let (key, group) = place(fde);
+    pub fn keep(&mut self, key: Key, state: State) {
         self.next = (self.next + 1) % IN_GROUP;
-        self.groups.filled(Default::default)[group][self.next] = (key, state);
+        self.groups.filled(Default::default)[group_of(key)][self.next] = (key, state);
     }
 }
 
-fn place(fde: &Fde<'_>) -> (Key, usize) {
-    (
-        (fde.table.id, fde.program.start),
-        slots::index(fde.program.start as u64, GROUPS),
-    )
+fn group_of((_, program): Key) -> usize {
+    slots::index(program as u64, GROUPS)
 }

@@ -4,11 +4,10 @@ use core::ops::{ControlFlow, Range};
 
 use super::checkpoints::{Checkpoints, LONG};
 use super::program::{MAX_REMEMBERED_STATES, Machine, RETURN_ADDRESS, Row};
-use super::short::State;
 use super::table::Fde;
 use crate::Arch;
 use crate::rule::registers::slot_of;
-use crate::rule::{Cfa, Columns, EnteredBy, Expression, Recover, Rule};
+use crate::rule::{Cfa, EnteredBy, Expression, Recover, Rule, ShortRule};
 use crate::support::storage::{FixedVec, Storage};
 
 /// The space that decoding needs.
@@ -35,60 +34,43 @@ impl Decoder {
         }
     }
 
-    /// The row at a module address. `None` if the FDE is damaged.
+    /// Three columns of the row at a module address. `None` if that takes the [full reader](Self::full_row).
     #[inline(always)]
-    pub(super) fn row<R: Columns>(&mut self, fde: &Fde<'_>, address: u64) -> Option<Decoded<R>> {
-        if let Some(from_short) = R::FROM_SHORT
-            && let Some((state, end)) = self.short_row(fde, address)
-        {
-            let (rule, range) = (
-                from_short(state.rule(fde.table.arch, &fde.cie)),
-                state.location..end.min(fde.range.end),
-            );
-            return Some(Decoded {
-                rule,
-                range,
-                follows_epilogue: state.follows_epilogue,
-            });
-        }
-        self.full_row(fde, address)
-    }
-
-    /// The state in the row that holds `address`, and that row's end.
-    #[inline(always)]
-    fn short_row(&mut self, fde: &Fde<'_>, address: u64) -> Option<(State, u64)> {
-        let (initial, program) = (
-            fde.cie.initial.as_ref()?,
-            fde.table.section.bytes.get(..fde.program.end)?,
-        );
-        let mut state = *initial;
+    pub(super) fn short_row(&mut self, fde: &Fde<'_>, address: u64) -> Option<Decoded<ShortRule>> {
+        let (table, cie) = (fde.table, &*fde.cie);
+        let (mut state, program) = (cie.initial?, table.section.bytes.get(..fde.program.end)?);
         (state.position, state.location) = (fde.program.start, fde.range.start);
+        let key = (table.id, fde.program.start);
         if fde.program.len() > LONG {
-            state = self.checkpoints.before(fde, address).unwrap_or(state);
+            self.checkpoints.resume(key, address, &mut state);
         }
         let began = state.position;
         let (end, is_resumable) = state.run(
-            fde.table.arch,
-            &fde.cie,
-            initial.columns(),
+            table.arch,
+            cie,
+            cie.initial.as_ref()?.columns(),
             program,
             address,
         )?;
         if state.position - began > LONG && is_resumable {
             let mut next = state;
             next.location = end;
-            self.checkpoints.keep(fde, next);
+            self.checkpoints.keep(key, next);
         }
-        Some((state, end))
+        Some(Decoded {
+            rule: state.rule(table.arch, cie),
+            range: state.location..end.min(fde.range.end),
+            follows_epilogue: state.follows_epilogue,
+        })
     }
 
     /// Whether no row has a smaller frame than the one before it, on an architecture with a link
     /// register. On aarch64 a function that never has a frame needs no such row; elsewhere, assembly
     /// often has an FDE with no rows at all.
     #[inline(never)]
-    pub(super) fn lacks_epilogue(&mut self, fde: &Fde<'_>) -> bool {
+    pub(super) fn lacks_epilogue(&mut self, fde: Fde<'_>) -> bool {
         let (arch, mut largest) = (fde.table.arch, 0);
-        let shrinks = Machine::new(fde, self.remembered.filled(|| Row::EMPTY)).run(0, |_, row| {
+        let shrinks = Machine::new(&fde, self.remembered.filled(|| Row::EMPTY)).run(0, |_, row| {
             // A CFA in another register counts as the largest frame.
             let size = row.cfa().offset_from(arch.facts().sp).unwrap_or(i32::MAX);
             match size < core::mem::replace(&mut largest, size) {
@@ -99,8 +81,9 @@ impl Decoder {
         !fde.cie.signal && shrinks.is_none() && (largest > 0 || arch != Arch::Aarch64)
     }
 
-    #[inline(never)]
-    fn full_row<R: Columns>(&mut self, fde: &Fde<'_>, address: u64) -> Option<Decoded<R>> {
+    /// The row at a module address. `None` if the FDE is damaged.
+    #[inline]
+    pub(super) fn full_row(&mut self, fde: &Fde<'_>, address: u64) -> Option<Decoded<Rule>> {
         let (arch, link) = (
             fde.table.arch,
             slot_of(fde.table.arch, fde.cie.return_column),
@@ -117,11 +100,10 @@ impl Decoder {
                 };
             }
             rule.entered_by = entered_by(fde, rule.registers[usize::from(arch.facts().sp)]);
-            let (rule, follows_epilogue) = (R::from_rule(rule, arch.facts()), row.follows_epilogue);
             ControlFlow::Break(Decoded {
                 rule,
                 range,
-                follows_epilogue,
+                follows_epilogue: row.follows_epilogue,
             })
         })
     }

@@ -22,7 +22,7 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn read(section: &'a [u8], offset: usize, dialect: Dialect) -> Option<Self> {
         let mut cursor = Cursor::new(section, offset);
         let (length, long) = match cursor.u32()? {
@@ -135,7 +135,7 @@ impl Cie {
 
 /// Reads the rest of an FDE's header, and gives the module addresses that it covers and where its
 /// instructions lie in the section.
-#[inline]
+#[inline(always)]
 pub(super) fn read_fde(
     mut body: Cursor<'_>,
     cie: &Cie,

@@ -20,8 +20,10 @@ pub(crate) use decode::Decoder;
 pub(crate) use table::Table;
 
 use super::{Coverage, Image, Row, Scratch, Source, Validity};
-use crate::rule::{CodeAddress, Columns, End, EnteredBy, Recover};
+use crate::rule::{CodeAddress, Columns, End, EnteredBy, Recover, Rule, ShortRule};
 use crate::support::overlap;
+use decode::Decoded;
+use table::Fde;
 
 type Slice<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
@@ -33,54 +35,94 @@ impl Source for Table {
         }
     }
 
-    #[inline(always)]
     fn row<R: Columns>(
         &self,
         image: Image<'_>,
         scratch: &mut Scratch,
         address: CodeAddress,
     ) -> Option<Row<R>> {
-        let (facts, instruction) = (self.arch.facts(), image.instruction(address));
-        let fde = self.find(image, instruction)?;
-        let (mut range, mut validity) = (0..0, Validity::Everywhere);
-        let rule = match scratch.dwarf.row::<R>(&fde, instruction) {
-            None => Err(End::BadUnwindInfo),
-            Some(row) => {
-                range = overlap(&row.range, &fde.unshadowed);
-                let short = row.rule.short(facts);
-                let has_frame = short.cfa.offset_from(facts.sp) != Some(facts.entry_cfa());
-                let lacks_epilogue = match facts.call_pushes() {
-                    // x86 compilers always describe a prologue, so only the last row can be too long.
-                    true => row.range.end == fde.range.end && !row.follows_epilogue && has_frame,
-                    // This takes another pass over the FDE, which a return address has no need of.
-                    false => !address.is_exact() || scratch.dwarf.lacks_epilogue(&fde),
-                };
-                let is_plain_frame =
-                    short.entered_by == EnteredBy::Call && short.sp == Recover::Same;
-                if image.has_compact_table() && is_plain_frame {
-                    validity = Validity::Presumed;
-                } else if lacks_epilogue {
-                    validity = Validity::NoEpilogue;
-                }
-                let is_root = short.return_address == Recover::Undefined;
-                if is_root {
-                    Err(End::Root)
-                } else {
-                    Ok(row.rule)
-                }
-            }
-        };
-        let function = fde.range;
-        Some(Row {
-            rule,
-            range,
-            function,
-            validity,
-            return_column: Some(fde.cie.return_column),
-        })
+        if let Some(from_short) = R::FROM_SHORT
+            && let Some(row) = self.short_row(image, &mut scratch.dwarf, address)
+        {
+            return Some(row.map(from_short));
+        }
+        let row = self.full_row(image, &mut scratch.dwarf, address)?;
+        Some(row.map(|rule| R::from_rule(rule, self.arch.facts())))
     }
 
     fn expressions(&self) -> &[u8] {
         &self.section.bytes
+    }
+}
+
+impl Table {
+    /// The row at an address, if the nearest FDE covers it and has only the instructions that compilers emit.
+    #[inline(always)]
+    pub fn short_row(
+        &self,
+        image: Image<'_>,
+        decoder: &mut Decoder,
+        address: CodeAddress,
+    ) -> Option<Row<ShortRule>> {
+        let (instruction, mut rare_cie) = (image.instruction(address), None);
+        let fde = self.nearest(instruction, &mut rare_cie)?;
+        let decoded = decoder.short_row(&fde, instruction)?;
+        Some(finish(image, decoder, &fde, address, decoded))
+    }
+
+    #[inline(never)]
+    fn full_row(
+        &self,
+        image: Image<'_>,
+        decoder: &mut Decoder,
+        address: CodeAddress,
+    ) -> Option<Row<Rule>> {
+        let instruction = image.instruction(address);
+        let fde = self.find(image, instruction)?;
+        Some(match decoder.full_row(&fde, instruction) {
+            Some(decoded) => finish(image, decoder, &fde, address, decoded),
+            None => Row {
+                rule: Err(End::BadUnwindInfo),
+                range: 0..0,
+                function: fde.range,
+                validity: Validity::Everywhere,
+                return_column: Some(fde.cie.return_column),
+            },
+        })
+    }
+}
+
+/// Adds to a decoded row what its FDE says of it.
+#[inline(always)]
+fn finish<R: Columns>(
+    image: Image<'_>,
+    decoder: &mut Decoder,
+    fde: &Fde<'_>,
+    address: CodeAddress,
+    row: Decoded<R>,
+) -> Row<R> {
+    let facts = fde.table.arch.facts();
+    let short = row.rule.short(facts);
+    let has_frame = short.cfa.offset_from(facts.sp) != Some(facts.entry_cfa());
+    let lacks_epilogue = match facts.call_pushes() {
+        // x86 compilers always describe a prologue, so only the last row can be too long.
+        true => row.range.end == fde.range.end && !row.follows_epilogue && has_frame,
+        // This takes another pass over the FDE, which a return address has no need of.
+        false => !address.is_exact() || decoder.lacks_epilogue(fde.clone()),
+    };
+    let is_plain_frame = short.entered_by == EnteredBy::Call && short.sp == Recover::Same;
+    Row {
+        validity: match lacks_epilogue {
+            _ if image.has_compact_table() && is_plain_frame => Validity::Presumed,
+            true => Validity::NoEpilogue,
+            false => Validity::Everywhere,
+        },
+        rule: match short.return_address {
+            Recover::Undefined => Err(End::Root),
+            _ => Ok(row.rule),
+        },
+        range: overlap(&row.range, &fde.unshadowed),
+        function: fde.range.clone(),
+        return_column: Some(fde.cie.return_column),
     }
 }

@@ -76,6 +76,21 @@ impl<'a> Machine<'a> {
         from: u64,
         mut visit: impl FnMut(Range<u64>, &Self) -> ControlFlow<T>,
     ) -> Option<T> {
+        let mut value = None;
+        self.run_until(from, &mut |range, row| {
+            value = visit(range, row).break_value();
+            value.is_some()
+        });
+        value
+    }
+
+    /// The interpreter is 10 KB of code, so it is not generic.
+    #[inline(never)]
+    fn run_until(
+        &mut self,
+        from: u64,
+        is_done: &mut dyn FnMut(Range<u64>, &Self) -> bool,
+    ) -> Option<()> {
         let fde @ Fde { table, cie, .. } = self.fde;
         let section = &*table.section.bytes;
         let mut cursor = Cursor::new(section.get(..cie.program.end)?, cie.program.start);
@@ -83,7 +98,7 @@ impl<'a> Machine<'a> {
         loop {
             let Some(opcode) = cursor.u8() else {
                 if core::mem::replace(&mut in_fde, true) {
-                    return visit(self.location..fde.range.end, self).break_value();
+                    return is_done(self.location..fde.range.end, self).then_some(());
                 }
                 (self.initial, self.follows_epilogue) = (self.row.columns, false);
                 cursor = Cursor::new(section.get(..fde.program.end)?, fde.program.start);
@@ -96,10 +111,8 @@ impl<'a> Machine<'a> {
             let next = self.execute(opcode, &mut cursor)?;
             if next > self.location {
                 let range = self.location..next.min(fde.range.end);
-                if next > from
-                    && let ControlFlow::Break(value) = visit(range, self)
-                {
-                    return Some(value);
+                if next > from && is_done(range, self) {
+                    return Some(());
                 }
                 if next >= fde.range.end {
                     return None;

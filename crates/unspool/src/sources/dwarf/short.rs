@@ -16,7 +16,8 @@ use crate::rule::{Cfa, EnteredBy, Recover, ShortRule};
 /// The slots are distances from the CFA, and zero while the register is not saved.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Columns {
-    cfa_register: u8,
+    /// A slot's number. As a byte it would leave padding, which is slow to copy.
+    cfa_register: u32,
     cfa_offset: i32,
     fp: i32,
     return_address: i32,
@@ -43,7 +44,7 @@ impl State {
             && !cie.signal
             && ![facts.fp.into(), facts.sp.into()].contains(&cie.return_column);
         let columns = Columns {
-            cfa_register: u8::MAX,
+            cfa_register: u32::MAX,
             ..Columns::default()
         };
         let mut state = Self {
@@ -53,7 +54,7 @@ impl State {
         };
         let program = section.get(..cie.program.end).filter(|_| is_usual)?;
         let (end, is_resumable) = state.run(arch, cie, &columns, program, 0)?;
-        let is_plain = end == u64::MAX && is_resumable && state.columns.cfa_register != u8::MAX;
+        let is_plain = end == u64::MAX && is_resumable && state.columns.cfa_register != u32::MAX;
         is_plain.then_some(Self {
             follows_epilogue: false,
             ..state
@@ -66,7 +67,9 @@ impl State {
 
     /// Runs a `program`, which is a section up to the end of an entry, as far as the row that holds `address`. Gives
     /// the end of that row, and whether a later run can go on from there. `None` at an instruction that it leaves.
-    #[inline(always)]
+    ///
+    /// Inlined into a larger function, its state would no longer fit the registers.
+    #[inline(never)]
     pub fn run(
         &mut self,
         arch: Arch,
@@ -95,6 +98,8 @@ impl State {
             u64::from(facts.sp),
             i32::from(cie.word),
         );
+        let (code_alignment, data_alignment) = (cie.code_alignment, cie.data_alignment as i32);
+        let return_column = u64::from(cie.return_column);
         // Operands this small cannot overflow once they are scaled.
         let small = |value: u64| (value < 1 << 24).then_some(value as i32);
         let Self {
@@ -120,15 +125,12 @@ impl State {
                 continue;
             } else if opcode >= DW_CFA_offset.0 {
                 let slot = match opcode < DW_CFA_restore.0 {
-                    true => Some(
-                        small(cursor.uleb()?).filter(|&slot| slot != 0)?
-                            * cie.data_alignment as i32,
-                    ),
+                    true => Some(small(cursor.uleb()?).filter(|&slot| slot != 0)? * data_alignment),
                     false => None,
                 };
                 match operand {
                     _ if operand == fp => columns.fp = slot.unwrap_or(initial.fp),
-                    _ if operand == cie.return_column.into() => {
+                    _ if operand == return_column => {
                         columns.return_address = slot.unwrap_or(initial.return_address)
                     }
                     _ if operand == sp => return None,
@@ -149,11 +151,11 @@ impl State {
                             DW_CFA_restore_state => columns = remembered.take()?,
                             DW_CFA_def_cfa | DW_CFA_def_cfa_register => {
                                 columns.cfa_register =
-                                    slot_of(arch, cursor.uleb()?.try_into().ok()?)?;
+                                    slot_of(arch, cursor.uleb()?.try_into().ok()?)?.into();
                                 if other == DW_CFA_def_cfa {
                                     columns.cfa_offset = small(cursor.uleb()?)?;
                                 }
-                                let in_sp = columns.cfa_register == facts.sp;
+                                let in_sp = columns.cfa_register == facts.sp.into();
                                 follows_epilogue |= in_sp && columns.cfa_offset <= word;
                                 deepest = if in_sp {
                                     deepest.max(columns.cfa_offset)
@@ -169,7 +171,7 @@ impl State {
                     }
                 }
             };
-            let next = location.checked_add(delta * cie.code_alignment)?;
+            let next = location.checked_add(delta * code_alignment)?;
             let row = Self {
                 position: cursor.position,
                 location,
@@ -201,6 +203,7 @@ impl State {
             fp,
             return_address,
         } = self.columns;
+        let register = register as u8;
         let popped: Range<i64> = match register == arch.facts().sp {
             true => i64::from(offset) + 1..i64::from(self.deepest) + 1,
             false => 0..0,

@@ -8,6 +8,7 @@ use super::cursor::{Bases, Cursor};
 use super::entry::{Cie, Dialect, Entry, read_fde};
 use crate::sources::{Image, Section};
 use crate::support::id::Counter;
+use crate::support::prefetch;
 use crate::{Arch, Bytes};
 
 /// How many FDEs before the nearest are tried. Empty and nested ones hide the one that covers
@@ -40,6 +41,7 @@ enum Index {
 }
 
 /// An FDE with its CIE.
+#[derive(Clone)]
 pub(super) struct Fde<'a> {
     pub table: &'a Table,
     pub cie: Cow<'a, Cie>,
@@ -112,7 +114,7 @@ impl Table {
     }
 
     /// The FDE that covers a module address. Of several, the one that starts last.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn find(&self, image: Image<'_>, address: u64) -> Option<Fde<'_>> {
         let after = self.count_up_to(address);
         for position in (after.saturating_sub(MAX_HIDING_FDES)..after).rev() {
@@ -120,12 +122,40 @@ impl Table {
             if let Some(mut fde) = self.read(offset)
                 && fde.range.contains(&address)
             {
-                fde.unshadowed = start..self.entry(position + 1).map_or(u64::MAX, |(next, _)| next);
+                fde.unshadowed = start..self.start(position + 1);
                 return Some(fde);
             }
         }
         self.at_zero
             .and_then(|offset| self.find_at_zero(image, offset, address))
+    }
+
+    /// The same, if that is the last FDE to start at or before the address. A CIE that the table does not keep goes
+    /// to `rare_cie`, so that the result is a few words.
+    #[inline(always)]
+    pub(super) fn nearest<'a>(
+        &'a self,
+        address: u64,
+        rare_cie: &'a mut Option<Cie>,
+    ) -> Option<Fde<'a>> {
+        let (section, after) = (&*self.section.bytes, self.count_up_to(address));
+        let (start, offset) = self.entry(after.checked_sub(1)?)?;
+        // Most FDEs run on into the next cache line.
+        prefetch::line(section.as_ptr().wrapping_add(offset).wrapping_add(56));
+        let entry = Entry::read(section, offset, self.dialect)?;
+        let cie = match self.usual_cie(entry.cie?) {
+            Some(cie) => cie,
+            None => rare_cie.insert(Cie::read(section, entry.cie?, self.dialect, self.arch)?),
+        };
+        let (range, program) = read_fde(entry.body, cie, self.section.address)?;
+        range.contains(&address).then_some(())?;
+        Some(Fde {
+            table: self,
+            cie: Cow::Borrowed(cie),
+            range,
+            program,
+            unshadowed: start..self.start(after),
+        })
     }
 
     /// An FDE at address 0 counts only if the module has code there. Mostly it has none, or its ELF header.
@@ -294,15 +324,21 @@ impl Table {
     }
 
     /// How many FDEs start at or before `address`.
-    #[inline]
+    #[inline(never)]
     fn count_up_to(&self, address: u64) -> usize {
         match &self.index {
             Index::Header { base, pairs } => {
                 let relative = address.wrapping_sub(*base) as i64;
                 let (pairs, _) = pairs.as_chunks::<8>();
-                count_while(pairs, |pair| halves(pair).0 <= relative)
+                // The FDEs of neighbours mostly share a page, whose translation takes as long as the rest of the search.
+                let to_section = base.wrapping_sub(self.section.address);
+                let near = |pair: &[u8; 8]| {
+                    let offset = to_section.wrapping_add_signed(halves(pair).1);
+                    prefetch::line(self.section.bytes.as_ptr().wrapping_add(offset as usize));
+                };
+                count_while(pairs, |pair| halves(pair).0 <= relative, near)
             }
-            Index::Built(index) => count_while(index, |&(start, _)| start <= address),
+            Index::Built(index) => count_while(index, |&(start, _)| start <= address, |_| {}),
             &Index::One(start, _) => usize::from(start <= address),
         }
     }
@@ -323,7 +359,7 @@ impl Table {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn read(&self, offset: usize) -> Option<Fde<'_>> {
         let section = &*self.section.bytes;
         let entry = Entry::read(section, offset, self.dialect)?;
@@ -340,17 +376,23 @@ impl Table {
 
     #[inline]
     fn cie(&self, section: &[u8], offset: usize) -> Option<Cow<'_, Cie>> {
-        match self.usual_cies.iter().find(|(usual, _)| *usual == offset) {
-            Some((_, cie)) => Some(Cow::Borrowed(cie)),
+        match self.usual_cie(offset) {
+            Some(cie) => Some(Cow::Borrowed(cie)),
             None => Cie::read(section, offset, self.dialect, self.arch).map(Cow::Owned),
         }
+    }
+
+    #[inline(always)]
+    fn usual_cie(&self, offset: usize) -> Option<&Cie> {
+        let (_, cie) = self.usual_cies.iter().find(|(usual, _)| *usual == offset)?;
+        Some(cie)
     }
 }
 
 /// As `partition_point`, but by quarters: a large table is seldom in the processor's cache, and three loads at once
-/// take no longer than one.
+/// take no longer than one. `near` is shown an item shortly before the result, as soon as one is known.
 #[inline(always)]
-fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool) -> usize {
+fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool, near: impl Fn(&T)) -> usize {
     let (mut start, mut length) = (0, items.len());
     while length > 16 {
         let quarter = length / 4;
@@ -359,7 +401,9 @@ fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool) -> usize {
             .sum();
         (start, length) = (start + passed * quarter, length - 3 * quarter);
     }
-    start + items[start..][..length].partition_point(holds)
+    let items = &items[start..][..length];
+    items.first().into_iter().for_each(near);
+    start + items.partition_point(holds)
 }
 
 #[inline]

@@ -12,7 +12,7 @@ mod windows;
 pub(crate) use run::Reached;
 
 use crate::walk::memo::Memo;
-use crate::{AddressSpace, CodeAddress, Frame, Method, Registers, Snapshot};
+use crate::{AddressSpace, CodeAddress, Frame, Memory, Method, Registers, Snapshot};
 use hints::Hints;
 use rules::{Caches, Rules};
 use stack::Stack;
@@ -24,6 +24,8 @@ pub(crate) struct Origin<'a> {
     pub space: &'a AddressSpace,
     pub registers: &'a Registers,
     pub snapshot: Snapshot<'a>,
+    /// All of the process's memory, for a walk that has that and an empty snapshot.
+    pub memory: Option<&'a dyn Memory>,
 }
 
 impl Origin<'_> {
@@ -31,8 +33,8 @@ impl Origin<'_> {
     pub fn registers_at(self, frames: &[Frame], pc: u64) -> Registers {
         let (start, arch) = (self.registers, self.registers.arch());
         let fp = match arch.facts().word {
-            8 => Stack::<8>::new(self.snapshot, start).fp(frames),
-            _ => Stack::<4>::new(self.snapshot, start).fp(frames),
+            8 => Stack::<8>::new(self.snapshot, self.memory, start).fp(frames),
+            _ => Stack::<4>::new(self.snapshot, self.memory, start).fp(frames),
         };
         let mut registers = Registers::new(arch, pc, frames[frames.len() - 1].sp);
         registers.set_pointer_auth_mask(!start.address_bits());
@@ -53,7 +55,7 @@ impl FastPath {
     pub fn new(bytes: usize) -> Self {
         Self {
             caches: Caches::new(bytes),
-            hints: Hints::new(bytes / 8),
+            hints: Hints::new(bytes / 16),
             ahead: 0,
         }
     }
@@ -126,6 +128,7 @@ impl FastPath {
             space,
             registers,
             snapshot,
+            memory,
         } = origin;
         let (sp, top) = (
             frames[0].sp,
@@ -149,7 +152,7 @@ impl FastPath {
             rules,
             &Stack::<WORD> {
                 is_fetched,
-                ..Stack::new(snapshot, registers)
+                ..Stack::new(snapshot, memory, registers)
             },
             frames,
             pc,

@@ -2,7 +2,7 @@
 
 use super::cache::{Cache, Rows, TailCalls};
 use super::windows::{Window, Windows};
-use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite};
+use crate::lookup::{Answer, CrossCheck, Evidence, Fit, Outcome, ReturnSite};
 use crate::module::{Place, Site};
 use crate::rule::{FunctionTag, Packed, ShortRule};
 use crate::walk::memo::Memo;
@@ -175,7 +175,10 @@ impl<'a> Rules<'a> {
         let running = key.map(|key| image.instruction(site.address.at(key)));
         let rule = match running.and_then(|key| self.caches.rows.get(key)) {
             Some(rule) => rule,
-            None => self.look_up(Place::Module(site), running)?,
+            None => match self.memo.lookup.ordinary(&site) {
+                Some(answer) => self.pack(answer, Place::Module(site), running),
+                None => self.look_up(Place::Module(site), running)?,
+            },
         };
         if is_exact {
             return Some(rule);
@@ -186,7 +189,6 @@ impl<'a> Rules<'a> {
         })
     }
 
-    /// Packs the lookup's first answer, and keeps it for its range. `key` is that of the running instruction.
     #[inline(never)]
     fn look_up(&mut self, place: Place<'a>, key: Option<u64>) -> Option<Packed> {
         let answer = self
@@ -194,6 +196,12 @@ impl<'a> Rules<'a> {
             .lookup
             .at::<ShortRule>(self.arch, place, Evidence::FIRST)
             .ok()?;
+        Some(self.pack(answer, place, key))
+    }
+
+    /// Packs the lookup's first answer, and keeps it for its range. `key` is that of the running instruction.
+    #[inline(always)]
+    fn pack(&mut self, answer: Answer<ShortRule>, place: Place<'a>, key: Option<u64>) -> Packed {
         self.memo.counters.lookups += 1;
         self.memo.counters.code_lookups += u64::from(answer.evidence == Evidence::Code);
         let rule = match answer.outcome {
@@ -209,8 +217,10 @@ impl<'a> Rules<'a> {
         if let (Some(key), Place::Module(site)) = (key, place) {
             // Keys go by file offsets, which follow module addresses only within a segment.
             let (address, offset) = (site.instruction(), Window::file_offset(key));
-            if answer.range.contains(&address) {
-                let segment = site.handle?.get(Part::Main)??.segment_around(offset);
+            if answer.range.contains(&address)
+                && let Some(module) = site.handle.and_then(|it| it.get(Part::Main)?)
+            {
+                let segment = module.segment_around(offset);
                 let before = (address - answer.range.start).min(offset - segment.start);
                 let after = (answer.range.end - address)
                     .min(segment.end - offset)
@@ -220,6 +230,6 @@ impl<'a> Rules<'a> {
                     .insert(key, key - before..key + after, rule);
             }
         }
-        Some(rule)
+        rule
     }
 }

@@ -2,7 +2,7 @@
 
 use super::cached;
 use super::rules::Rules;
-use super::stack::{Stack, is_above};
+use super::stack::{Stack, is_above, is_clear_of_wrap};
 use crate::lookup::CrossCheck;
 use crate::rule::{Kind, Packed};
 use crate::walk::frame_pointer::ClaimedFrame;
@@ -45,7 +45,8 @@ pub(super) fn run<const WORD: usize>(
     let (mut count, mut pc, mut rule) = (1, start.address(), first);
     let (end, address) = loop {
         // Frames do not keep the state bits, which the inner loop would need.
-        if state_bits == 0 && (rule.is(Kind::Sp) || rule.is_trusted_fp()) {
+        if state_bits == 0 && stack.memory.is_none() && (rule.is(Kind::Sp) || rule.is_trusted_fp())
+        {
             let before = count;
             (count, rule) = cached::run(rules.caches, stack, frames, count, rule);
             pc = frames[count - 1].address;
@@ -65,8 +66,8 @@ pub(super) fn run<const WORD: usize>(
             break (Some(End::Root), pc & !state_bits);
         } else if rule.is(Kind::Sp) {
             let cfa = rule.cfa(frames[count - 1].sp);
-            (cfa, stack.words.return_address(rule.slot(cfa)))
-        } else if rule.is(Kind::StackSwitch) {
+            (cfa, stack.return_address(rule.slot(cfa)))
+        } else if rule.is(Kind::StackSwitch) && stack.memory.is_none() {
             break (Some(End::StackSwitch), pc & !state_bits);
         } else if let Some(step) = by_register(stack, rule, &frames[..count]) {
             step
@@ -77,7 +78,10 @@ pub(super) fn run<const WORD: usize>(
             break (None, pc);
         }
         let Some(caller) = caller else {
-            break (Some(End::SnapshotExhausted), rule.slot(cfa));
+            match is_clear_of_wrap(rule.slot(cfa)) {
+                true => break (Some(End::SnapshotExhausted), rule.slot(cfa)),
+                false => break (None, pc),
+            }
         };
         let next = rules.of_caller(caller, rule);
         if next.is(Kind::Unchecked) {
@@ -133,17 +137,18 @@ fn by_register<const WORD: usize>(
     let cfa = if rule.is(Kind::Fp) {
         rule.cfa(stack.fp(frames)?)
     } else if rule.is(Kind::Indirect) {
-        stack
-            .words
-            .word(rule.cfa(last.sp))?
-            .wrapping_add(WORD as u64)
+        stack.word(rule.cfa(last.sp))?.wrapping_add(WORD as u64)
     } else if rule.is(Kind::Link) && last.is_exact() {
         let link = registers.slot(registers.arch().facts().lr?)?;
         return Some((rule.cfa(last.sp), Some(link & registers.address_bits())));
     } else {
         return None;
     };
-    let caller = stack.words.return_address(rule.slot(cfa));
+    // With all memory at hand, a full step tells a large frame from another stack.
+    if stack.memory.is_some() && is_far(last.sp, cfa) {
+        return None;
+    }
+    let caller = stack.return_address(rule.slot(cfa));
     let is_sound = match caller {
         _ if !is_above(rule, cfa, last.sp) => false,
         Some(_) if rule.is_by(Method::FramePointer) => is_own_frame_pointer(stack, rule, last, cfa),
@@ -162,7 +167,7 @@ fn is_own_frame_pointer<const WORD: usize>(
     frame: &Frame,
     cfa: u64,
 ) -> bool {
-    let read = |slot| stack.words.word(slot);
+    let read = |slot| stack.word(slot);
     let (sp, fp, is_exact) = (frame.sp, cfa.wrapping_sub(rule.cfa(0)), frame.is_exact());
     // Any address may be generated code, for all that is known here.
     !ClaimedFrame {

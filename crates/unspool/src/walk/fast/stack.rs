@@ -2,8 +2,8 @@
 
 use core::marker::PhantomData;
 
-use crate::rule::Packed;
-use crate::{Frame, Registers, Snapshot};
+use crate::rule::{Packed, read_integer};
+use crate::{Frame, Memory, Registers, Snapshot};
 
 /// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
 const MARGIN: u64 = 1 << 17;
@@ -40,11 +40,6 @@ impl<const WORD: usize> Words<'_, WORD> {
     }
 
     #[inline(always)]
-    pub fn return_address(&self, slot: u64) -> Option<u64> {
-        Some(self.word(slot)? & self.address_bits)
-    }
-
-    #[inline(always)]
     pub fn word(&self, address: u64) -> Option<u64> {
         self.word_at(address.wrapping_sub(self.address), 0)
     }
@@ -74,6 +69,8 @@ impl<const WORD: usize> Words<'_, WORD> {
 #[derive(Clone, Copy)]
 pub(super) struct Stack<'a, const WORD: usize> {
     pub words: Words<'a, WORD>,
+    /// Where to read in place of the words, which are then none.
+    pub memory: Option<&'a dyn Memory>,
     pub registers: &'a Registers,
     /// The lines that the walk will read are likely to be in the processor's cache, or on their way.
     pub is_fetched: bool,
@@ -81,7 +78,11 @@ pub(super) struct Stack<'a, const WORD: usize> {
 
 impl<'a, const WORD: usize> Stack<'a, WORD> {
     #[inline(always)]
-    pub fn new(snapshot: Snapshot<'a>, registers: &'a Registers) -> Self {
+    pub fn new(
+        snapshot: Snapshot<'a>,
+        memory: Option<&'a dyn Memory>,
+        registers: &'a Registers,
+    ) -> Self {
         const { assert!(WORD == 4 || WORD == 8) };
         let (bytes, length) = snapshot.raw();
         let words = Words {
@@ -93,9 +94,23 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
         };
         Self {
             words,
+            memory,
             registers,
             is_fetched: false,
         }
+    }
+
+    #[inline(always)]
+    pub fn word(&self, address: u64) -> Option<u64> {
+        (self.words.word(address)).or_else(|| {
+            let memory = self.memory.filter(|_| is_clear_of_wrap(address))?;
+            read_integer(memory, address, WORD as u8)
+        })
+    }
+
+    #[inline(always)]
+    pub fn return_address(&self, slot: u64) -> Option<u64> {
+        Some(self.word(slot)? & self.words.address_bits)
     }
 
     /// The frame pointer in the last of these frames, the first of which has the registers. Most frames never need
@@ -103,7 +118,7 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
     #[inline(always)]
     pub fn fp(&self, frames: &[Frame]) -> Option<u64> {
         match frames.get(1..)?.iter().rfind(|frame| frame.via.saves_fp()) {
-            Some(frame) => frame.via.saved_fp(frame.sp, |slot| self.words.word(slot)),
+            Some(frame) => frame.via.saved_fp(frame.sp, |slot| self.word(slot)),
             None => self.registers.slot(self.registers.arch().facts().fp),
         }
     }

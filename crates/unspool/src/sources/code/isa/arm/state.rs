@@ -58,9 +58,7 @@ fn is_thumb(image: Image<'_>, pc: u64) -> Option<bool> {
         .filter_map(|index| word_before(before, 4 * index));
     let total = ahead + behind.fold(0, |sum, word| pass(word, weight(word) + sum));
     // Start-up code has symbols with no size.
-    let functions = image.functions();
-    let nearest =
-        functions[..functions.partition_point(|function| function.address & !1 <= pc)].last();
+    let nearest = image.function_before(pc);
     let total =
         match nearest.filter(|function| function.size == 0 && pc - (function.address & !1) < 64) {
             Some(function) if function.address & 1 == 1 => total - 2 * SETTLED,
