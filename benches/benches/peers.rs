@@ -13,8 +13,9 @@ const USAGE: &str = "\
 cargo bench -p unspool-bench [--features c-peers,c-api] --bench peers -- [OPTIONS] [FILE...]
 
   FILE...          perf recordings of x86-64 programs; by default a small committed one
+  LIBRARY...       with --libraries, PE or Mach-O files, whose samples are made from their calls
   --record DIR     record the standard workloads into DIR, and use them
-  --columns A,B    from unspool, later, framehop, libunwind, libdw, floor, c-api and plain
+  --columns A,B    from unspool, later, framehop, libunwind, libdw, floor, c-api, plain, memory and cursor
   --modes A,B      from cold, warm, hot and live
   --rounds N       keep the best of N rounds (default 9)
   --no-check       do not compare the stacks
@@ -29,6 +30,7 @@ struct Plan {
     rounds: usize,
     check: bool,
     loads: bool,
+    libraries: bool,
 }
 
 /// Nanoseconds per frame, by column and mode.
@@ -68,6 +70,7 @@ fn main() -> Result<()> {
             .max(1),
         check: !arguments.contains("--no-check"),
         loads: arguments.contains("--loads"),
+        libraries: arguments.contains("--libraries"),
     };
     // Cargo runs a benchmark in its crate's folder. Paths are meant from where the user's shell is.
     let here = PathBuf::from(std::env::var_os("PWD").unwrap_or_default());
@@ -102,7 +105,11 @@ fn main() -> Result<()> {
 
 fn measure_file(plan: &Plan, file: &Path) -> Result<Times> {
     let name = file.file_stem().unwrap_or_default().to_string_lossy();
-    Workload::read(file, None)
+    let workload = match plan.libraries {
+        true => unspool_bench::call_graph::workload(file),
+        false => Workload::read(file, None),
+    };
+    workload
         .and_then(|workload| measure(plan, &name, &workload))
         .context(file.display().to_string())
 }
@@ -193,6 +200,9 @@ fn summarise(plan: &Plan, results: &[Times]) {
         ("vs plain", "plain", "unspool"),
         ("vs libdw", "libdw", "unspool"),
         ("vs libunwind", "libunwind", "unspool"),
+        ("cursor vs libunwind", "libunwind", "cursor"),
+        ("cursor vs framehop", "framehop", "cursor"),
+        ("memory vs framehop", "framehop", "memory"),
         ("later vs framehop", "framehop", "later"),
         ("vs framehop", "framehop", "unspool"),
     ] {

@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 pub mod agreement;
+pub mod call_graph;
 pub mod contenders;
 mod layout;
 pub mod record;

@@ -95,6 +95,11 @@ pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contend
             workload,
             unspool::Options::new().shortcuts(false),
         )),
+        "memory" | "cursor" => Box::new(ours::OverMemory {
+            ours: Ours::new(workload, unspool::Options::new()),
+            addresses: Vec::new(),
+            is_stepped: name == "cursor",
+        }),
         #[cfg(feature = "c-api")]
         "c-api" => Box::new(c_api::CApi::new(workload)),
         "framehop" => framehop::new(workload),

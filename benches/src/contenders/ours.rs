@@ -76,14 +76,8 @@ impl<'a> Ours<'a> {
     pub fn trace<T>(&mut self, sample: &Sample, inspect: impl FnOnce(Trace) -> T) -> T {
         let unwinder = &mut self.unwinder;
         let (space, snapshot) = (&self.spaces[sample.space], self.workload.snapshot(sample));
-        inspect(
-            unwinder.unwind_loading(space, &sample.registers, snapshot, |handle, part| {
-                let index = self.binaries[&handle.id()];
-                let ((), time) =
-                    timed(|| handle.fill(part, self.workload.binaries[index].load(part)));
-                self.loads.push((index, part, time));
-            }),
-        )
+        let load = loader(self.workload, &self.binaries, &mut self.loads);
+        inspect(unwinder.unwind_loading(space, &sample.registers, snapshot, load))
     }
 }
 
@@ -120,5 +114,66 @@ impl Contender for Ours<'_> {
         self.trace(sample, |trace| {
             trace.frames().iter().map(|frame| frame.address()).collect()
         })
+    }
+}
+
+/// unspool behind the [`Memory`](unspool::Memory) trait, as a debugger or a reader of minidumps calls it.
+pub(super) struct OverMemory<'a> {
+    pub ours: Ours<'a>,
+    pub addresses: Vec<u64>,
+    /// By a cursor, which recovers every register of every frame.
+    pub is_stepped: bool,
+}
+
+impl Contender for OverMemory<'_> {
+    fn forget(&mut self) {
+        self.ours.forget();
+    }
+
+    fn renew(&mut self) {
+        self.ours.renew();
+    }
+
+    fn unwind(&mut self, sample: &Sample) -> usize {
+        let Ours {
+            workload,
+            unwinder,
+            spaces,
+            binaries,
+            loads,
+            ..
+        } = &mut self.ours;
+        let (space, memory) = (&spaces[sample.space], workload.snapshot(sample));
+        let mut load = loader(workload, binaries, loads);
+        self.addresses.clear();
+        if self.is_stepped {
+            let mut cursor = unwinder.cursor(space, &sample.registers, &memory);
+            self.addresses.push(cursor.frame().address());
+            while let Ok(frame) = cursor.step_loading(&mut load) {
+                self.addresses.push(frame.address());
+            }
+        } else {
+            let trace = unwinder.unwind_memory(space, &sample.registers, &memory, load);
+            (self.addresses).extend(trace.frames().iter().map(|frame| frame.address()));
+        }
+        black_box(&self.addresses).len()
+    }
+
+    fn addresses(&mut self, sample: &Sample) -> Vec<u64> {
+        self.unwind(sample);
+        self.addresses.clone()
+    }
+}
+
+/// Fills the part that a walk wants, and notes it among the `loads`.
+fn loader(
+    workload: &Workload,
+    binaries: &HashMap<u64, usize>,
+    loads: &mut Vec<(usize, Part, f64)>,
+) -> impl FnMut(&ModuleHandle, Part) {
+    |handle, part| {
+        let index = binaries[&handle.id()];
+        let ((), time) = timed(|| handle.fill(part, workload.binaries[index].load(part)));
+        loads.push((index, part, time));
     }
 }
