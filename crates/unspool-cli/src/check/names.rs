@@ -122,6 +122,9 @@ fn advice(location: &Location<'_>, build_id: Option<&str>) -> String {
         _ => return "the kernel's symbols come from /proc/kallsyms, which may take root, or from `perf record --kcore`".into(),
     };
     let Some(file) = binary.contents() else {
+        if location.dso().starts_with(b"/memfd:") {
+            return "a memfd, which is gone with its process".into();
+        }
         return "the binary is missing: try --binaries, --symfs or --buildid-dir".into();
     };
     if let Some(debug) = binary.debug_file().and_then(|debug| debug.path()) {
