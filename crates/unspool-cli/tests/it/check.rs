@@ -76,15 +76,20 @@ fn no_size_is_advised_where_the_copy_stops_at_an_untouched_page() {
 }
 
 #[test]
-fn a_planted_frame_is_listed_with_its_call_site() {
-    // In each stack, `shuffle` now returns to where `run` called `sort`.
+fn a_planted_frame_is_refused_by_a_walk_and_listed_in_a_recorded_chain() {
+    // In each stack, `shuffle` now returns to where `run` called `sort`. A chain has the address before that.
     let folder = Folder::new();
     let planted = folder.unspool("script -F sym").matches("shuffle").count();
-    folder.replace(
-        "perf.data",
-        &0x40_03ed_u64.to_le_bytes(),
-        &0x40_03fa_u64.to_le_bytes(),
-    );
+    let plant =
+        |from: u64, to: u64| folder.replace("perf.data", &from.to_le_bytes(), &to.to_le_bytes());
+    folder.unspool("inject -o chains.data");
+    plant(0x40_03ed, 0x40_03fa);
+    let walked = report(&folder);
+    assert_eq!(walked["ends"]["bad_unwind_info"], planted);
+    assert_eq!(walked["calls"]["mismatch"], 0);
+
+    folder.ok("mv chains.data perf.data");
+    plant(0x40_03ec, 0x40_03f9);
     let report = report(&folder);
     assert_eq!(report["calls"]["mismatch"], planted);
     let mismatch = &report["mismatches"][0];

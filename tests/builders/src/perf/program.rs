@@ -39,7 +39,8 @@ pub fn program(frame_words: u8, last_page: u64) -> Vec<u8> {
     let mut code = vec![0xe8, 0x0b, 0, 0, 0, 0xf4]; // call work; hlt
     code.resize(0x10, 0xcc);
     code.extend([0x48, 0x83, 0xec, size]); // sub $size, %rsp
-    code.extend([0x90; 8]);
+    code.extend([0x74, 2, 0xff, 0xe0]); // je 1f; jmp *%rax, which may lead to generated code
+    code.extend([0x90; 4]);
     code.extend([0x48, 0x83, 0xc4, size, 0xc3]); // add $size, %rsp; ret
     code.resize(0x30, 0xcc);
 
