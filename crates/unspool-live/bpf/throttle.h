@@ -12,8 +12,8 @@
 
 enum {
     // Long copies get one part in so many of a thread's CPU time. The interrupts and short copies take up to 3% at
-    // 999 Hz in a virtual machine, so this keeps the sum under 5%.
-    TIME_SHARE = 56,
+    // 999 Hz in a virtual machine, so this keeps the sum well under 5%.
+    TIME_SHARE = 100,
     // In nanoseconds: the debt at which samples begin to be left out, and that at which stacks are cut.
     FREE_DEBT = 4000000,
     MAX_DEBT = 8000000,
