@@ -1,4 +1,5 @@
 import java.io.InputStream;
+import java.lang.management.ManagementFactory;
 import java.util.Arrays;
 
 /**
@@ -69,6 +70,8 @@ public class Known {
     return m_virtual(value) + m_tiny(value) + m_stubs(value) + m_catch(value);
   }
 
+  static final long START = System.currentTimeMillis();
+
   static void nap() {
     try {
       Thread.sleep(1000000);
@@ -97,12 +100,18 @@ public class Known {
     }
   }
 
-  static void replace(long end) throws Exception {
+  // Whether this thread has run for so many milliseconds. A busy machine must not leave the tests with few samples.
+  static boolean hasRun(long time) {
+    return System.currentTimeMillis() - START >= time
+        && ManagementFactory.getThreadMXBean().getCurrentThreadCpuTime() / 1000000 >= time;
+  }
+
+  static void replace(long time) throws Exception {
     StringBuilder template = new StringBuilder();
     try (InputStream in = Known.class.getResourceAsStream("Known$Copy0000.class")) {
       for (int next; (next = in.read()) >= 0; ) template.append((char) next);
     }
-    for (int i = 1; System.currentTimeMillis() < end; i++) {
+    for (int i = 1; !hasRun(time); i++) {
       String name = "Copy" + (1000 + i % 9000);
       Thread.currentThread().setName(name);
       new Loader().define(template.toString(), name).run();
@@ -111,12 +120,12 @@ public class Known {
   }
 
   public static void main(String[] arguments) throws Exception {
-    long end = System.currentTimeMillis() + Long.parseLong(arguments[0]);
+    long time = Long.parseLong(arguments[0]);
     Thread sleeper = new Thread(Known::nap, "sleeper");
     sleeper.setDaemon(true);
     sleeper.start();
     System.out.println("ready");
-    if (arguments.length > 1) replace(end);
-    for (int i = 0; i % 256 != 0 || System.currentTimeMillis() < end; i++) m(i);
+    if (arguments.length > 1) replace(time);
+    for (int i = 0; i % 256 != 0 || !hasRun(time); i++) m(i);
   }
 }
