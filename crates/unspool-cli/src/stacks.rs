@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use unspool::{End, Frame};
 use unspool_perf::{Location, Recording, Region, Sample, SampleChecker};
+use unspool_python::Finder;
 
 use crate::input::Input;
 use crate::names::{Detail, NameOptions, Namer, Site, printed_address};
@@ -73,6 +74,7 @@ impl StackOptions {
         let stacks = Stacks {
             selection: self.select.of(&self.input, &recording)?,
             filter: self.frames.clone(),
+            interpreters: self.frames.hide_interpreter.then(Finder::new),
             matches: HashMap::default(),
             calls: (self.tail_calls).then(|| namer.checker(recording.session().kernel()).into()),
             namer,
@@ -142,6 +144,8 @@ pub struct Stacks<T> {
     calls: Option<Box<SampleChecker>>,
     selection: Selection,
     filter: FrameFilter,
+    /// With `--hide-interpreter`, what tells its binaries.
+    interpreters: Option<Finder>,
     matches: HashMap<(u64, u64), Matches>,
     /// Each with the length of its names. `None` for one that is hidden.
     sites: HashMap<(u64, u64), (Option<T>, u32)>,
@@ -246,7 +250,11 @@ impl<T: Copy> Stacks<T> {
             Some(&known) => known,
             None => {
                 let site = self.namer.frame(&shown.frame, location, sample.kernel());
-                let site = self.filter.without_hidden(site);
+                let is_hidden = match (&mut self.interpreters, location.region()) {
+                    (Some(finder), Region::Binary(binary)) => finder.is_interpreter(binary),
+                    _ => false,
+                };
+                let site = self.filter.without_hidden(site).filter(|_| !is_hidden);
                 let bytes = site.as_ref().map_or(0, Site::bytes);
                 check_size(bytes)?;
                 let site = site.map(|site| format.add_site(site, sample, &shown.frame));

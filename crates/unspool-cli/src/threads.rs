@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use unspool::{AddressSpace, Method, Trace, Unwinder};
 use unspool_elf::Binaries;
+use unspool_python::Finder;
 
 use crate::input::{Lookup, Walk};
 use crate::names::{NameOptions, Namer, Site};
@@ -14,7 +15,6 @@ use crate::output::print;
 use crate::script::detail;
 use crate::script::fields::{Choice, Fields};
 use crate::script::frames::FrameLines;
-use crate::select::frames::is_in_interpreter;
 use crate::stacks::{Format, Shown, check_size};
 
 #[derive(Args)]
@@ -46,7 +46,7 @@ impl ThreadOptions {
         ThreadPrinter {
             namer: Namer::new(self.names, detail(fields), &self.lookup, None),
             fields,
-            hide_interpreter: self.hide_interpreter,
+            interpreters: self.hide_interpreter.then(Finder::new),
             pid,
             binaries,
         }
@@ -57,7 +57,8 @@ impl ThreadOptions {
 pub struct ThreadPrinter<'a> {
     namer: Namer,
     fields: Fields,
-    hide_interpreter: bool,
+    /// With `--hide-interpreter`, what tells its binaries.
+    interpreters: Option<Finder>,
     pid: u32,
     binaries: &'a Binaries,
 }
@@ -74,16 +75,22 @@ impl ThreadPrinter<'_> {
         for &frame in trace.frames() {
             let address = frame.lookup_address();
             let mut site = match self.binaries.locate(space, address) {
-                Some((binary, offset)) => self.namer.in_binary(&binary, offset),
+                Some((binary, offset)) => {
+                    if self
+                        .interpreters
+                        .as_mut()
+                        .is_some_and(|it| it.is_interpreter(&binary))
+                    {
+                        continue;
+                    }
+                    self.namer.in_binary(&binary, offset)
+                }
                 None if space.lookup(address).is_some() => {
                     self.namer
                         .in_generated(self.binaries, space, self.pid, address)
                 }
                 None => Site::new(b"[unknown]", address),
             };
-            if self.hide_interpreter && is_in_interpreter(&site) {
-                continue;
-            }
             // Its line costs nothing to find, and is what one looks for in a hung program.
             if frame.method() == Method::Interpreted
                 && let Some((_, line)) = space.code_at(address).and_then(|it| it.line(address))

@@ -33,6 +33,8 @@ pub(crate) struct Run {
 pub(crate) struct Unpaired {
     pub records: Vec<u64>,
     pub entries: Range<usize>,
+    /// Those of the entries that are generators with a saved value stack, in rising order.
+    pub suspended: Vec<usize>,
     /// Whether both lists were read to their ends.
     pub is_whole: bool,
 }
@@ -78,14 +80,9 @@ impl Native<'_> {
 
     fn is_trampoline(&self, depth: usize) -> bool {
         let extent = self.extent(depth);
-        extent.end.wrapping_sub(extent.start) == TRAMPOLINE_FRAME && {
-            let address = self.frames[depth].lookup_address();
-            self.space.code_at(address).is_some()
-                || self
-                    .space
-                    .lookup(address)
-                    .is_some_and(|it| it.module().is_none())
-        }
+        extent.end.wrapping_sub(extent.start) == TRAMPOLINE_FRAME
+            && (self.space.lookup(self.frames[depth].lookup_address()))
+                .is_some_and(|it| self.python.is_generated(it))
     }
 
     /// The run whose record lies in a frame.
@@ -103,24 +100,33 @@ impl Unpaired {
             |record: &u64| (0..native.frames.len()).find(|&it| native.extent(it).contains(record));
         let (mut records, mut entries) = (&self.records[..], self.entries.clone());
         holder(records.first()?)?;
+        let mut passengers = &[][..];
         if self.is_whole {
             // A greenlet starts its list with a record of its own.
             if holder(records.last()?).is_some_and(|depth| !native.may_be_evaluator(depth)) {
                 records = &records[..records.len() - 1];
             }
-            // On its way in and out, the evaluator changes one list before the other.
             match entries.len() as i64 - records.len() as i64 {
                 0 => {}
+                // `throw` links each generator that waits in a `yield from`, and runs only the innermost.
+                surplus if surplus == self.suspended.len() as i64 => passengers = &self.suspended,
+                // On its way in and out, the evaluator changes one list before the other.
                 1 if native.is_evaluator(0) => entries.start += 1,
                 -1 if native.is_evaluator(0) => records = &records[1..],
                 _ => return None,
             }
         }
-        let run = |(&record, entry)| Run {
-            record,
-            entries: entry..entry + 1,
-        };
-        Some(records.iter().zip(entries).map(run))
+        let mut start = entries.start;
+        let running = entries.filter(move |entry| passengers.binary_search(entry).is_err());
+        Some(
+            records
+                .iter()
+                .zip(running)
+                .map(move |(&record, entry)| Run {
+                    record,
+                    entries: std::mem::replace(&mut start, entry + 1)..entry + 1,
+                }),
+        )
     }
 }
 

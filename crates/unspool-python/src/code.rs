@@ -17,6 +17,8 @@ const MAX_TABLE: u64 = 1 << 20;
 const SHORT_TABLE: u64 = 32 << 10;
 /// The bytes of line tables that one read may copy and decode.
 const BUDGET: usize = 256 << 20;
+/// The instruction of a frame of 3.10 that is complete and has yet to run.
+const NOT_STARTED: u32 = u32::MAX;
 /// Past this the cache is emptied.
 const MAX_CACHED_BYTES: usize = 64 << 20;
 
@@ -244,6 +246,7 @@ impl Codes {
         } = &cached.contents;
         let line = match cached.lines.get(&instruction) {
             Some(&line) => line,
+            None if instruction == NOT_STARTED => *first_line,
             None if self.budget < table.len() => 0,
             None => {
                 self.budget -= table.len();

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use unspool::{AddressSpace, Mapping, Memory};
-use unspool_elf::{Binaries, Binary, ElfFile};
+use unspool_elf::{Binaries, Binary, ElfFile, ElfSymbol};
 
 use crate::layout::Layout;
 use crate::reader::Circle;
@@ -56,10 +56,17 @@ struct Symbols {
 impl Symbols {
     fn of(binary: &Binary) -> Option<Self> {
         let file = binary.file()?;
+        let exported = Self::among(file.dynamic_symbols());
         // An interpreter that loads no extensions need export nothing.
-        let others = is_interpreter_path(binary.identity().path()).then(|| file.symbols());
+        match exported.evaluator.is_none() && is_interpreter_path(binary.identity().path()) {
+            true => Some(Self::among(file.dynamic_symbols().chain(file.symbols()))),
+            false => Some(exported),
+        }
+    }
+
+    fn among<'a>(symbols: impl Iterator<Item = ElfSymbol<'a>>) -> Self {
         let mut found = Self::default();
-        for symbol in file.dynamic_symbols().chain(others.into_iter().flatten()) {
+        for symbol in symbols {
             let address = symbol.module_address();
             match symbol.name() {
                 b"_PyEval_EvalFrameDefault" if symbol.size() != 0 => {
@@ -73,7 +80,7 @@ impl Symbols {
                 _ => {}
             }
         }
-        Some(found)
+        found
     }
 
     /// The error says what kind of Python it is.
@@ -173,19 +180,31 @@ impl Finder {
             evaluator.start.wrapping_add(python.bias)..evaluator.end.wrapping_add(python.bias);
         Ok(Some(Interpreter {
             file: Some((file.clone(), python.bias)),
+            binaries: Some(binaries.clone()),
             ..Interpreter::from_parts(layout, runtime, code_type, evaluator)
         }))
     }
 
-    fn load(&mut self, mapping: &Mapping, binary: Binary) -> Option<Loaded> {
+    /// Whether a binary is CPython's program or library, or has that linked into it.
+    pub fn is_interpreter(&mut self, binary: &Binary) -> bool {
+        is_interpreter_path(binary.identity().path())
+            || self
+                .symbols_of(binary)
+                .is_some_and(|it| it.evaluator.is_some())
+    }
+
+    fn symbols_of(&mut self, binary: &Binary) -> Option<Symbols> {
         if self.symbols.len() > MAX_REMEMBERED {
             self.symbols.clear();
         }
-        let symbols = self
-            .symbols
+        self.symbols
             .entry(binary.id())
-            .or_insert_with(|| Symbols::of(&binary))
-            .clone()?;
+            .or_insert_with(|| Symbols::of(binary))
+            .clone()
+    }
+
+    fn load(&mut self, mapping: &Mapping, binary: Binary) -> Option<Loaded> {
+        let symbols = self.symbols_of(&binary)?;
         // A mapping has whole pages, so only an address that is known to be code tells how it lies to its segment.
         let file = binary.file()?;
         let code = (symbols.evaluator.clone())
@@ -223,6 +242,7 @@ pub struct Interpreter {
     evaluator: Range<u64>,
     /// With its load bias.
     file: Option<(ElfFile, u64)>,
+    binaries: Option<Binaries>,
 }
 
 impl Interpreter {
@@ -234,6 +254,7 @@ impl Interpreter {
             code_type,
             evaluator,
             file: None,
+            binaries: None,
         }
     }
 
@@ -286,6 +307,12 @@ impl Interpreter {
         .take(MAX_THREAD_STATES)
         .filter_map(|state| Some((state, read_word(memory, state, layout.thread_id)?)));
         ThreadStates(states.collect())
+    }
+
+    /// Whether a mapping is of no binary. Generated code has a module too, once its bytes are known.
+    pub(crate) fn is_generated(&self, mapping: &Mapping) -> bool {
+        let binary = |module| self.binaries.as_ref()?.by_handle(module);
+        mapping.module().and_then(binary).is_none()
     }
 
     /// The memory, and the interpreter's file where that fails.

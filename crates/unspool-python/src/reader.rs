@@ -23,6 +23,9 @@ const OWNED_BY_INTERPRETER: u64 = 3;
 const OWNED_BY_GENERATOR: u64 = 1;
 /// The size of a thread state of 3.10.
 const THREAD_STATE_SIZE: u64 = 280;
+/// In a frame of 3.10: `f_stackdepth`, which is -1 while it runs, and `f_gen`.
+const STACK_DEPTH: u32 = 80;
+const GENERATOR: u32 = 88;
 /// A list that breaks off after so many sound frames was cut by a limit. One that is half linked breaks at once.
 const SOUND_FRAMES: usize = 32;
 
@@ -48,6 +51,7 @@ impl Reader {
             codes: &mut self.codes,
             calls: Calls::default(),
             steps: 0,
+            suspended: Vec::new(),
         };
         for &state in states {
             match python.layout().minor {
@@ -73,6 +77,8 @@ struct Walk<'a> {
     codes: &'a mut Codes,
     calls: Calls,
     steps: usize,
+    /// For [`Unpaired::suspended`].
+    suspended: Vec<usize>,
 }
 
 /// Notices a list that runs in a circle, by Brent's method.
@@ -119,6 +125,7 @@ impl Walk<'_> {
         {
             records.push(std::mem::replace(&mut cframe, previous));
         }
+        let suspended = std::mem::take(&mut self.suspended);
         let has_all_records = cframe.wrapping_sub(state) < THREAD_STATE_SIZE;
         let (entries, is_whole) = (
             start..self.calls.entries.len(),
@@ -127,6 +134,7 @@ impl Walk<'_> {
         if is_whole || entries.len() >= SOUND_FRAMES {
             self.calls.unpaired.push(Unpaired {
                 records,
+                suspended,
                 entries,
                 is_whole,
             });
@@ -225,6 +233,12 @@ impl Walk<'_> {
         let frame = read_struct(self.memory, address, layout.frame_size, &mut buffer)?;
         let is_record =
             layout.minor >= 12 && field::<1>(frame, layout.frame_owner) >= OWNED_BY_INTERPRETER;
+        if layout.minor == 10
+            && field::<8>(frame, GENERATOR) != 0
+            && field::<4>(frame, STACK_DEPTH) as i32 >= 0
+        {
+            self.suspended.push(self.calls.entries.len());
+        }
         if !is_record {
             let entry = self.entry(frame).unwrap_or(Some(Entry::Missing));
             self.calls.entries.extend(entry);
@@ -242,8 +256,7 @@ impl Walk<'_> {
             return Some(None);
         }
         let instruction = if layout.minor == 10 {
-            // It is -1 before the first instruction.
-            u32::try_from(field::<4>(frame, layout.frame_instruction) as i32).ok()?
+            field::<4>(frame, layout.frame_instruction) as u32
         } else {
             let bytecode = match field::<4>(frame, layout.frame_copy) {
                 copy @ 1.. if layout.frame_copy != 0 => {

@@ -24,6 +24,8 @@ pub struct Interpreters {
     binaries: HashMap<u64, Option<usize>>,
     /// For each, the samples that are in it, and those of them that show a function of its language.
     counts: [(u64, u64); INTERPRETERS.len()],
+    /// The samples that have `[missing Python frames]`.
+    pub missing: u64,
 }
 
 /// Such as `perl`, `php-fpm8.2` or `libruby-3.1.so`.
@@ -41,20 +43,24 @@ impl Interpreters {
         if self.binaries.len() > MAX_BINARIES {
             self.binaries.clear();
         }
-        let (mut found, mut is_shown) = (None, false);
+        let (mut found, mut is_shown, mut has_missing) = (None, false, false);
         for (_, location) in sample.locations() {
             match location.region() {
                 Region::Binary(binary) if found.is_none() => {
                     found = *(self.binaries.entry(binary.id()))
                         .or_insert_with(|| interpreter_of(location.dso()));
                 }
+                Region::Interpreted(code) if code.name().is_some_and(|it| it.starts_with(b"[")) => {
+                    has_missing = true
+                }
                 Region::Interpreted(_) | Region::Generated { .. } => is_shown = true,
                 _ => {}
             }
         }
+        self.missing += u64::from(has_missing);
         if let Some((samples, shown)) = found.map(|index| &mut self.counts[index]) {
             *samples += 1;
-            *shown += u64::from(is_shown);
+            *shown += u64::from(is_shown || has_missing);
         }
     }
 
@@ -68,6 +74,17 @@ impl Interpreters {
     }
 
     pub fn write(&self, out: &mut String) -> std::fmt::Result {
+        if self.missing != 0 {
+            writeln!(
+                out,
+                "\nPython\n  {} samples have [missing Python frames]",
+                self.missing
+            )?;
+            writeln!(
+                out,
+                "    they were taken as a call began or ended, or in an interpreter's first milliseconds"
+            )?;
+        }
         self.hidden().try_for_each(|(language, samples, advice)| {
             writeln!(out, "\nThe {language} interpreter, in {samples} samples")?;
             writeln!(

@@ -64,6 +64,7 @@ pub fn json(
         "generated": generated.json(),
         "names": unnamed.json(),
         "interpreters": generated.interpreters.json(),
+        "missing_python_frames": generated.interpreters.missing,
         "missing_binaries": missing.collect::<Value>(),
         "lost_records": stats.lost_records(),
         "replaced_mappings": stats.replaced_mappings(),

@@ -19,7 +19,7 @@ pub struct FrameFilter {
     hide: Vec<Regex>,
     /// Take the native frames of Python's interpreter out of each stack
     #[arg(long)]
-    hide_interpreter: bool,
+    pub hide_interpreter: bool,
 }
 
 /// Which of `--focus` and `--ignore` some frames match.
@@ -42,7 +42,7 @@ impl FrameFilter {
     }
 
     pub fn is_empty(&self) -> bool {
-        !self.judges_stacks() && self.hide.is_empty() && !self.hide_interpreter
+        !self.judges_stacks() && self.hide.is_empty()
     }
 
     pub fn matches(&self, site: &Site) -> Matches {
@@ -62,9 +62,6 @@ impl FrameFilter {
 
     /// What is left of a site. The outermost function that is left stands as the one whose code it is.
     pub fn without_hidden(&self, mut site: Site) -> Option<Site> {
-        if self.hide_interpreter && is_in_interpreter(&site) {
-            return None;
-        }
         if self.hide.is_empty() {
             return Some(site);
         }
@@ -75,16 +72,6 @@ impl FrameFilter {
         site.inlined = functions;
         Some(site)
     }
-}
-
-/// Whether it is native code of Python's own. The source file of a Python function may be named alike.
-pub fn is_in_interpreter(site: &Site) -> bool {
-    let is_python_function = site
-        .function
-        .name
-        .as_ref()
-        .is_some_and(|it| it.starts_with("py::"));
-    unspool_python::is_interpreter_path(site.dso.as_bytes()) && !is_python_function
 }
 
 fn is_match(patterns: &[Regex], name: &str) -> bool {

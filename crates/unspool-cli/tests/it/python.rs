@@ -75,7 +75,7 @@ fn with_hung(folder: &Folder, python: &str, commands: &str) -> String {
 fn assert_as_python_sees(folder: &Folder, text: &str) {
     let truth = String::from_utf8(folder.read("truth")).unwrap();
     assert_eq!(python_frames(text), python_frames(&truth));
-    assert_eq!(text.matches("end: root").count(), 4, "{text}");
+    assert_eq!(text.matches("end: root").count(), 5, "{text}");
     // `sorted` lies between the lambda and its caller.
     let lines: Vec<_> = text.lines().collect();
     let caller = lines
@@ -97,17 +97,22 @@ fn a_hung_program_has_the_frames_that_python_sees() {
 }
 
 #[test]
-#[ignore = "needs python3 and gdb"]
+#[ignore = "needs .ci/pythons and gdb"]
 fn a_core_dump_has_the_frames_that_python_sees() {
-    let (folder, python) = (Folder::new(), format!("env MALLOC_ARENA_MAX=1 {DEBIAN}"));
-    with_hung(
-        &folder,
-        &python,
-        "gdb -nx -batch --readnever -p $pid -ex 'gcore core'",
-    );
-    assert_as_python_sees(&folder, &folder.ok("unspool core core -F sym,dso"));
-    let hidden = folder.ok("unspool core core --hide-interpreter");
-    assert!(hidden.contains("py::hang") && !hidden.contains("_PyEval_"));
+    for python in [
+        "./renamed".to_owned(),
+        format!("{INSTALLED}/313/bin/python -X perf"),
+    ] {
+        let folder = Folder::new();
+        fs::copy(DEBIAN, folder.path("renamed")).unwrap();
+        let dump = "gdb -nx -batch --readnever -p $pid -ex 'gcore core'; rm -f /tmp/perf-$pid.map";
+        with_hung(&folder, &format!("env MALLOC_ARENA_MAX=1 {python}"), dump);
+        let text = folder.ok("unspool core core -F sym,dso");
+        assert_as_python_sees(&folder, &text);
+        assert!(!text.contains("/tmp/perf-"), "{text}");
+        let hidden = folder.ok("unspool core core --hide-interpreter");
+        assert!(hidden.contains("py::hang") && !hidden.contains("_PyEval_"));
+    }
 }
 
 /// Checks the stacks of `known.py`, and gives the functions that were seen.
@@ -170,10 +175,9 @@ fn a_recording_has_the_chains_that_the_program_is_known_to_have() {
     let with_trampolines = format!("{INSTALLED}/313/bin/python -X perf");
     for python in interpreters().into_iter().chain([with_trampolines]) {
         let folder = Folder::new();
-        record(
-            &folder,
-            &format!("-N -F 4000 -- {python} -B {PROGRAMS}/known.py 0.2"),
-        );
+        folder.ok(&format!(
+            "unspool record -N -F 4000 -- {python} -B {PROGRAMS}/known.py 0.2"
+        ));
         let seen = assert_known_chains(&folder, "");
         for leaf in [
             "fresh",
@@ -208,7 +212,9 @@ fn sleeps_have_python_frames_whether_they_began_before_the_recording_or_in_it() 
 
     // The first sleep begins before the recorder knows of the interpreter.
     let program = "import time\ndef first(): time.sleep(1)\nfirst()\ndef nap(): time.sleep(0.02)\nfor _ in range(10): nap()";
-    record(&folder, &format!("-N --off-cpu -- {DEBIAN} -c '{program}'"));
+    folder.ok(&format!(
+        "unspool record -N --off-cpu -- {DEBIAN} -c '{program}'"
+    ));
     let text = folder.ok("unspool fold --off-cpu --hide-interpreter");
     assert!(
         text.contains("py::<module>;py::nap;") && text.contains("py::<module>;py::first;"),

@@ -1,11 +1,11 @@
-"""Hangs in four threads, after it has written each one's frames, as Python sees them, to the file `truth`."""
+"""Hangs in five threads, after it has written each one's frames, as Python sees them, to the file `truth`."""
 
 import hashlib
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from types import FrameType
 
 held = threading.Lock()
@@ -38,6 +38,20 @@ def numbers() -> Iterator[int]:
     yield hang()
 
 
+def delegate(depth: int) -> Generator[int, None, None]:
+    try:
+        yield from delegate(depth - 1) if depth else [1]
+    except KeyError:
+        hang()
+
+
+def throw() -> None:
+    """The outer generators are on Python's stack, and are not running."""
+    generator = delegate(2)
+    next(generator)
+    generator.throw(KeyError())
+
+
 def spin() -> None:
     """It runs without the GIL, so it has to be stopped."""
     hashlib.pbkdf2_hmac("sha1", b"", b"", arrive(2**31 - 1))
@@ -65,7 +79,7 @@ def tell(threads: list[threading.Thread]) -> int:
 
 
 def main() -> None:
-    threads = [threading.Thread(target=it, daemon=True) for it in (Größe, lambda: list(numbers()), spin)]
+    threads = [threading.Thread(target=it, daemon=True) for it in (Größe, lambda: list(numbers()), throw, spin)]
     for thread in threads:
         thread.start()
         arrived.acquire()

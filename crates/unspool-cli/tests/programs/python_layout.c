@@ -43,6 +43,7 @@ int main(void) {
     PRINT(kind_shift, kind_shift());
 #if PY_MINOR_VERSION == 10
     _Static_assert(sizeof(PyThreadState) == 280, "the root `CFrame` is known by this");
+    _Static_assert(offsetof(PyFrameObject, f_stackdepth) == 80 && offsetof(PyFrameObject, f_gen) == 88, "generators");
     FIELD(interpreter_threads, PyInterpreterState, tstate_head);
     FIELD(thread_frame, PyThreadState, frame);
     FIELD(thread_cframe, PyThreadState, cframe);

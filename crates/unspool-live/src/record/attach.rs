@@ -54,6 +54,9 @@ pub fn attach(
         let count = known.len();
         for (pid, tid) in listed.into_iter().filter(|&(_, tid)| known.insert(tid)) {
             setup.jvms.attach(pid, tid);
+            if !threads.contains_key(&pid) {
+                setup.announce_python(pid);
+            }
             setup.drain_if_due();
             match setup.follow(tid) {
                 Ok(()) => threads.entry(pid).or_default().push(tid),

@@ -30,7 +30,7 @@ use super::ring::{Batch, Ring};
 use super::skipped::Tally;
 use super::system::{self, ExitWatch};
 use super::walk::Walker;
-use super::{Error, Recorder, Summary, synthesize};
+use super::{Error, Recorder, Summary, python, synthesize};
 use crate::process::sleepers::Sleeper;
 
 /// About how long a record waits in its ring. Code and containers that are gone by then cannot be read.
@@ -84,6 +84,13 @@ impl Setup {
     pub fn follow(&mut self, tid: u32) -> io::Result<()> {
         let program = self.copier.as_ref().ok().map(Copier::program);
         self.events.follow(tid, &self.rings, program)
+    }
+
+    /// Lets the first samples of a process that already runs have their Python frames.
+    pub fn announce_python(&self, pid: u32) {
+        if let Ok(copier) = &self.copier {
+            python::announce(pid, &copier.control);
+        }
     }
 
     /// Why a thread could not be followed.
@@ -382,6 +389,13 @@ impl Reader {
                 }
                 if let (Some(control), Some(code)) = (&self.control, code) {
                     control.mark_generated(code);
+                }
+                if let Some(control) = self
+                    .control
+                    .as_ref()
+                    .filter(|_| python::maps_interpreter(record))
+                {
+                    python::announce(pid, control);
                 }
             }
             if batch.size() != 0 || sent + IDLE_ROUND < batch.drained {

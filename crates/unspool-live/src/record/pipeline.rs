@@ -103,9 +103,8 @@ impl Pipeline {
         let record = &self.files.with_version(record);
         // The session counts a record that it cannot use, and warns of it.
         let _ = self.session.feed_detached(record, drop);
-        if let Some(path) = records::code_path(record) {
-            let control = self.copier.as_ref().map(|it| &*it.control);
-            (self.walker.pythons).note_code(pid, path, &self.session, control);
+        if super::python::maps_interpreter(record) {
+            self.walker.pythons.forget(pid);
         }
         if let Some(store) = &mut self.store {
             store.add(record);

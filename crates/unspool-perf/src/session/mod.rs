@@ -13,7 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use unspool::{AddressSpace, Arch, CodeAddress, Frame, Method, Options};
+use unspool::{Arch, CodeAddress, Frame, Method, Options};
 use unspool_elf::Binaries;
 
 use self::deferred::{Deferred, Held};
@@ -223,11 +223,6 @@ impl Session {
             .process(pid)
             .and_then(|process| process.image.code(address));
         code.unwrap_or_else(|| self.kernel.code(address))
-    }
-
-    /// The executable memory of a process, as of the last record.
-    pub fn address_space(&self, pid: i32) -> Option<&AddressSpace> {
-        Some(self.tasks.process(pid)?.image.space())
     }
 
     /// The events, in the order in which they were added.

@@ -258,7 +258,18 @@ impl<'a> Rows<'a> {
     /// A function's row, and whether that lacks a name. Code whose function or line is not known gets a
     /// row for each address, as in perf: one row for all of it would pass for the hottest.
     fn key(&self, site: &Site, function: &Function) -> (Key, bool) {
-        let owner = file_name(&site.dso).to_owned();
+        // Most Python packages have files of the same names, such as `__init__.py`.
+        let is_python = function
+            .name
+            .as_ref()
+            .is_some_and(|it| it.starts_with("py::"))
+            && !matches!(self.by, By::Line);
+        let owner = if is_python {
+            &site.dso
+        } else {
+            file_name(&site.dso)
+        }
+        .to_owned();
         let (name, is_unnamed) = match (self.by, &function.name, &function.source) {
             (By::Binary, ..) => (site.dso.clone(), false),
             (By::Line, _, Some((file, line))) => {

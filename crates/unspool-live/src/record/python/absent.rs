@@ -4,17 +4,21 @@ use std::sync::Arc;
 
 use unspool::GeneratedCode;
 use unspool_elf::Binaries;
-use unspool_perf::{DetachedSample, Session};
+use unspool_perf::DetachedSample;
 
 use super::bpf::{Control, StackCopy};
 use crate::python::{Calls, Python};
+
+pub fn announce(_: u32, _: &Control) {}
+
+pub fn maps_interpreter(_: &[u8]) -> bool {
+    false
+}
 
 #[derive(Default)]
 pub struct Pythons {}
 
 impl Pythons {
-    pub fn note_code(&mut self, _: u32, _: &[u8], _: &Session, _: Option<&Control>) {}
-
     pub fn forget(&mut self, _: u32) {}
 
     pub fn of_sleeper(

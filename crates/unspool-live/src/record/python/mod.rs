@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use unspool::{AddressSpace, GeneratedCode};
-use unspool_elf::Binaries;
-use unspool_perf::{DetachedSample, Session};
+use unspool_elf::{Binaries, Search};
+use unspool_perf::DetachedSample;
 use unspool_python::{Calls, Finder, Interpreter, Reader, Table, is_interpreter_path};
 
 use super::bpf::{Control, StackCopy, program_of};
+use super::records;
 use crate::process::sleepers::sleeps_since;
 use crate::python::Python;
 
@@ -28,31 +29,33 @@ pub struct Pythons {
     table: Table,
     /// How many of the table's pieces the recording has.
     named: usize,
+    /// The samples of Python processes, and those for which the BPF program did not know the interpreter.
+    samples: u64,
+    unread: u64,
     warnings: BTreeSet<String>,
 }
 
-impl Pythons {
-    /// A process has mapped code, and the session knows of it. If that is Python, the BPF program is told at once.
-    pub fn note_code(
-        &mut self,
-        pid: u32,
-        path: &[u8],
-        session: &Session,
-        control: Option<&Control>,
-    ) {
-        if !is_interpreter_path(path) {
-            return;
-        }
-        self.forget(pid);
-        if let (Some(control), Some(space)) = (control, session.address_space(pid.cast_signed()))
-            && let Some(python) = self.of(pid, space, session.binaries())
-            && let Some(program) = program_of(pid)
-        {
-            control.add_python(program, &python);
-        }
+/// Tells the BPF program of a process's interpreter, if it has one.
+///
+/// Until then samples lack their Python frames. So this looks at the process as it is now, and does not wait for the
+/// records before to be handled, nor for the recording's copy of the binary.
+pub fn announce(pid: u32, control: &Control) {
+    let binaries = Binaries::new(Search::new());
+    if let Ok(space) = binaries.address_space_of(pid)
+        && let Ok(Some(python)) = Finder::new().find(&space, &binaries)
+        && let Some(program) = program_of(pid)
+    {
+        control.add_python(program, &python);
     }
+}
 
-    /// The process has run another program, or its id is another's now.
+/// Whether a record tells that an interpreter has been mapped.
+pub fn maps_interpreter(record: &[u8]) -> bool {
+    records::code_path(record).is_some_and(is_interpreter_path)
+}
+
+impl Pythons {
+    /// The process has mapped an interpreter or run another program, or its id is another's now.
     pub fn forget(&mut self, pid: u32) {
         self.processes.remove(&pid);
     }
@@ -136,6 +139,8 @@ impl Pythons {
                 read_late(&python, sample, copy.switches())
             }
         });
+        self.samples += 1;
+        self.unread += u64::from(calls.is_none());
         self.add_calls(sample, &calls.unwrap_or_default());
     }
 
@@ -163,7 +168,13 @@ impl Pythons {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        self.warnings.iter().cloned().collect()
+        let unread = (self.unread > 100 + self.samples / 10).then(|| {
+            format!(
+                "{} of {} samples lack Python's functions, as they were taken before the recorder knew of their interpreter",
+                self.unread, self.samples
+            )
+        });
+        self.warnings.iter().cloned().chain(unread).collect()
     }
 }
 
