@@ -98,3 +98,22 @@ fn a_record_in_a_large_frame_is_stale_unless_a_binary_called_that_frame() {
     assert_eq!(in_large_frame(record, BINARY + 2), []);
     assert_eq!(in_large_frame(|_| [0; 4], BINARY + 2), [BINARY + 2]);
 }
+
+#[test]
+fn the_gap_that_an_adapter_leaves_holds_no_frame() {
+    let (fp, interpreter) = (STACK + 8 * 14, CODE + 0x100);
+    let depth = |first_copy| {
+        let mut words = [0; 16];
+        words[..4].copy_from_slice(&[fp, interpreter, fp, first_copy]);
+        (words[12], words[15]) = (STACK + 32, CODE + 0x200);
+        let stack = words.map(u64::to_le_bytes).concat();
+        let mut registers = Registers::new(Arch::X86_64, CODE + 0x10, STACK);
+        registers.set(6, STACK);
+        let mut space = AddressSpace::new();
+        space.map_generated(CODE..CODE + 0x1000);
+        let mut unwinder = Unwinder::new();
+        let trace = unwinder.unwind(&space, &registers, Snapshot::new(STACK, &stack));
+        trace.frames().len()
+    };
+    assert_eq!([interpreter, CODE + 0x300].map(depth), [3, 2]);
+}

@@ -101,6 +101,10 @@ fn has_dispatch(code: &[u8]) -> bool {
 ///
 /// During a call, the interpreter keeps its sp two words under the frame pointer
 /// (`interpreter_frame_last_sp_offset`): as an address, or in newer versions in words from there.
+///
+/// The adapter to a compiled callee (`gen_i2c_adapter`) aligns sp and pushes the return address again. The first copy
+/// then lies in the gap, often above an old frame pointer, and looks like a frame. So there is none if both copies are
+/// there. Test: `the_gap_that_an_adapter_leaves_holds_no_frame`.
 #[inline(always)]
 pub(crate) fn bytes_below_call(
     sp: u64,
@@ -122,7 +126,8 @@ pub(crate) fn bytes_below_call(
         noted
     };
     let below = last_sp.wrapping_sub(sp);
-    if below <= size { below } else { 0 }
+    let is_own_call = || read(sp.wrapping_sub(word)).is_some_and(|pc| read(last_sp.wrapping_sub(word)) == Some(pc));
+if below <= size && below > 0 && !is_own_call() { below } else { 0 }
 }
 
 /// Whether a call returns to the middle of code that pads the stack as it runs. `MacroAssembler::call_VM_leaf_base`
