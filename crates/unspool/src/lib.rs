@@ -39,7 +39,7 @@
 //!   for one architecture, in place of all. The others are then unwound by their tables alone.
 //! - `pe`, `macho`: the unwind tables of those formats. `unspool-pe` and `unspool-macho` switch
 //!   them on, and make modules from files.
-//! - `std`: builds the instruction decoders with `std`, and changes nothing else. They need that if
+//! - `std`: builds aarch64's instruction decoder with `std`, and changes nothing else. It needs that if
 //!   another crate of the program uses yaxpeax with `std`. Our other crates switch it on.
 
 #![no_std]
