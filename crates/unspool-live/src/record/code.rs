@@ -14,10 +14,12 @@ use std::time::{Duration, Instant};
 use unspool::{AddressSpace, Arch, Bytes, GeneratedCode};
 
 use super::bpf::{EXCERPT_LEAD, EXCERPT_SIZE, Excerpt};
+use super::growth::Growth;
 use crate::remote::{Window, cell_of};
 
 /// The unit in which changes are noted.
 const LINE: usize = 64;
+const FAR_LINES: usize = 2;
 /// Code that flips between two versions must be unlikely to look the same in so many reads, even if one
 /// version is there most of the time.
 const STEADY_READS: u16 = 24;
@@ -46,6 +48,7 @@ pub struct Code {
     pub is_forbidden: bool,
     /// Whether it has been sampled in this round. Code that stays the same while nothing runs proves nothing.
     pub has_run: bool,
+    pub growth: Growth,
 }
 
 struct Cell {
@@ -152,6 +155,10 @@ impl Code {
             .map(|place| place.start / LINE);
         if line.is_none_or(|line| mem::replace(&mut cell.lines[line].needs_far, true)) {
             return false;
+        }
+        // An analysis that fails is slow, and where a few lines need more code, all of a cell's do.
+        if cell.lines.iter().filter(|line| line.needs_far).count() >= FAR_LINES {
+            cell.lines.iter_mut().for_each(|line| line.needs_far = true);
         }
         cell.is_in_space = false;
         self.load(start, false, at)
@@ -279,10 +286,11 @@ impl Cell {
         let Some(bytes) = place.and_then(|place| self.bytes.get(place)) else {
             return false;
         };
-        // An excerpt may reach over the edge of the code, where nothing is read.
+        // An excerpt may reach over the edge of the code, where nothing is read. But its own page may be newer than the read.
         let is_code = |offset| self.window.is_code(excerpt.start + offset as u64);
         bytes == excerpt.bytes
-            || (0..EXCERPT_SIZE).all(|at| bytes[at] == excerpt.bytes[at] || !is_code(at))
+            || self.window.is_code(excerpt.address)
+                && (0..EXCERPT_SIZE).all(|at| bytes[at] == excerpt.bytes[at] || !is_code(at))
     }
 
     /// Reads it, unless that was done since the sample was drained.

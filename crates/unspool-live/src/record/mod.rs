@@ -30,6 +30,7 @@ mod delay;
 mod error;
 mod events;
 mod file;
+mod growth;
 mod java;
 mod jit_files;
 mod output;

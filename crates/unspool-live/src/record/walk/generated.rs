@@ -61,14 +61,29 @@ impl Walk {
         let excerpts: Vec<&Excerpt> = excerpts
             .filter(|it| is_generated(at.space, it.address))
             .collect();
-        let stale = excerpts.iter().filter(|excerpt| !code.compare(excerpt, at));
-        let stale: Vec<u64> = stale.map(|excerpt| excerpt.address).collect();
+
         let lacks_excerpt = |frame: &Frame| {
             !excerpts
                 .iter()
                 .any(|excerpt| excerpt.address == frame.address())
                 && is_generated(at.space, frame.lookup_address())
         };
+
+        // Code that is run once and left behind is not worth reading, if the excerpts are enough.
+        if code.growth.is_steady() {
+            let cells = Vec::from_iter(excerpts.iter().map(|it| cell_of(it.address).start));
+            self.run(&code.with_only(&excerpts, &cells, at), origin);
+            let is_proven = |pair: &[Frame]| {
+                !is_generated(at.space, pair[0].lookup_address())
+                    || pair[1].method() == Method::Code && !lacks_excerpt(&pair[0])
+            };
+            if self.stack.end == End::Root && self.stack.frames.windows(2).all(is_proven) {
+                self.mark_ahead(code, at.space, control);
+                return self.drop_impossible_caller(at.space);
+            }
+        }
+        let stale = excerpts.iter().filter(|excerpt| !code.compare(excerpt, at));
+        let stale: Vec<u64> = stale.map(|excerpt| excerpt.address).collect();
 
         // Each cell that is added may lead the walk on to another.
         loop {
@@ -89,13 +104,7 @@ impl Walk {
                 break;
             }
         }
-        if let Some(depth) = self.stack.innermost_generated(at.space) {
-            let has_failed = self.stack.ends_in_generated(at.space);
-            code.note_walk(self.stack.frames[depth].lookup_address(), has_failed);
-            if has_failed {
-                self.allowance.spend(began.elapsed());
-            }
-        }
+
         // Most stale excerpts are of words that earlier calls left on the stack, and no frame has them.
         let mut replaced = Vec::new();
         let is_in =
@@ -105,6 +114,15 @@ impl Walk {
         {
             replaced.push(cell_of(frame.lookup_address()).start);
             self.run(&code.with_only(&excerpts, &replaced, at), origin);
+        }
+        if let Some(depth) = self.stack.innermost_generated(at.space) {
+            let address = self.stack.frames[depth].lookup_address();
+            self.mark_ahead(code, at.space, control);
+            let has_failed = self.stack.ends_in_generated(at.space);
+            code.note_walk(address, has_failed);
+            if has_failed {
+                self.allowance.spend(began.elapsed());
+            }
         }
         // An excerpt that does not show the caller is no reason to trust the frame pointer.
         let is_guess = |pair: &[Frame]| {
@@ -137,6 +155,17 @@ impl Walk {
             self.keep_what_frame_pointers_confirm(&unproven, at.space, origin);
         }
         self.drop_impossible_caller(at.space);
+    }
+
+    fn mark_ahead(&self, code: &mut Code, space: &AddressSpace, control: Option<&Control>) {
+        let innermost = self
+            .stack
+            .innermost_generated(space)
+            .map(|depth| self.stack.frames[depth].lookup_address());
+        let ahead = innermost.and_then(|address| code.growth.ahead_of(address, space));
+        if let Some((control, ahead)) = control.zip(ahead) {
+            control.mark_generated(ahead);
+        }
     }
 
     /// Ends the stack at a generated frame whose caller, in a binary, has called something else.

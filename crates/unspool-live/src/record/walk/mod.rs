@@ -109,8 +109,9 @@ impl Walker {
     pub fn end_round(&mut self, drained: Instant) {
         self.jvms.end_round();
         self.code.retain(|_, code| {
+            let has_run = code.has_run;
             code.end_round(drained);
-            code.cell_count() != 0
+            code.cell_count() != 0 || code.growth.is_steady() && has_run
         });
         if self.code.values().map(Code::cell_count).sum::<usize>() > MAX_CELLS {
             self.code.clear();
