@@ -52,3 +52,35 @@ fn a_stub_that_pops_its_argument_is_passed() {
     let found = callers(b"\xc2\x08\x00", &[barrier, FOOTER], 6, &stack);
     assert_eq!(found, [CALLER]);
 }
+
+#[test]
+fn a_jump_through_r11_is_followed_from_the_load_before_the_pc() {
+    // `movabs r11, STUBS + 8; xor eax, eax; lea r11, [r11 - 8]; jmp r11`
+    let address = (STUBS + 8).to_le_bytes();
+    let exit: [&[u8]; 3] = [
+        b"\x49\xbb",
+        &address,
+        b"\x31\xc0\x4d\x8d\x5b\xf8\x41\xff\xe3",
+    ];
+    for offset in [10, 12, 16] {
+        assert_eq!(
+            callers(FOOTER, &exit, offset, &[DECOY, DECOY, DECOY, CALLER]),
+            [CALLER]
+        );
+    }
+}
+
+#[test]
+fn a_stub_that_may_return_for_its_caller_has_its_own_frame() {
+    // `jz 1f; ret; 1: add rsp, 8` and the trace's footer, and the same with the two ways swapped.
+    let raise = [b"\x48\x83\xc4\x08", FOOTER].concat();
+    let stack = [CALLER, 0, 0, 0, DECOY];
+    assert_eq!(
+        callers(&[], &[b"\x74\x01\xc3", &raise], 0, &stack),
+        [CALLER]
+    );
+    assert_eq!(
+        callers(&[], &[b"\x75\x09", &raise, b"\xc3"], 0, &stack),
+        [CALLER]
+    );
+}

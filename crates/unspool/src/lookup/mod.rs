@@ -140,7 +140,7 @@ impl Lookup {
         scratch
             .code
             .iter_mut()
-            .for_each(|code| code.set_quirk(quirks::at_call));
+            .for_each(|code| code.set_quirk(quirks::at_transfer));
         let frame_pointers = options.frame_pointers;
         let worklist = code::Worklist::new(
             storage,
@@ -159,6 +159,13 @@ impl Lookup {
             .code
             .as_ref()
             .is_some_and(code::Scratch::is_tired)
+    }
+
+    /// For a sweep that is still in the function of its last answer: the next row that the code gave that function.
+    pub fn following_row(&self, image: Image<'_>, address: u64) -> Option<Answer<ShortRule>> {
+        let row = code::following_row(self.scratch.code.as_ref()?, image, address)?;
+        Some(of_code(image, CodeAddress::Exact(address), row))
+            .filter(|it| it.range.contains(&address))
     }
 
     /// Whether an FDE of the main part that has these rules is the answer at all its addresses, if the rules are true.
@@ -507,9 +514,9 @@ impl Lookup {
         address: CodeAddress,
     ) -> Option<Answer<R>> {
         let scratch = self.scratch.code.as_mut()?;
-        (!quirks::ghc::is_haskell(main, address.lookup_address())).then_some(())?;
         let row = code::row_without_symbols(scratch, main, address)?;
-        Some(of_code(main, address, row))
+        (!quirks::ghc::is_haskell(main, address.lookup_address()))
+            .then(|| of_code(main, address, row))
     }
 
     fn by_code<'a, R: Columns>(&mut self, site: &Site<'a>) -> Attempt<'a, R> {

@@ -32,8 +32,12 @@ pub(crate) fn is_haskell(image: Image<'_>, address: u64) -> bool {
     let is_jump = |((&opcode, &operand), &offset): ((&u8, &u8), &u8)| {
         (opcode == 0xff) & (operand == 0x65) & ((offset == 0) | (offset & !8 == 0xf0))
     };
+    // Other code seldom has even the first two bytes, and a search for those is several times as quick.
+    let pairs = code.iter().zip(second);
+    let has_any = || pairs.fold(false, |found, (&a, &b)| found | (a == 0xff) & (b == 0x65));
     let triples = code.iter().zip(second).zip(third);
     image.arch().is_x86()
         && !image.is_generated()
+        && has_any()
         && triples.fold(0_u16, |count, it| count.wrapping_add(is_jump(it).into())) >= JUMPS
 }

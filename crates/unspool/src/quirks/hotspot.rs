@@ -126,8 +126,14 @@ pub(crate) fn bytes_below_call(
         noted
     };
     let below = last_sp.wrapping_sub(sp);
-    let is_own_call = || read(sp.wrapping_sub(word)).is_some_and(|pc| read(last_sp.wrapping_sub(word)) == Some(pc));
-if below <= size && below > 0 && !is_own_call() { below } else { 0 }
+    let is_own_call = || {
+        read(sp.wrapping_sub(word)).is_some_and(|pc| read(last_sp.wrapping_sub(word)) == Some(pc))
+    };
+    if below <= size && below > 0 && !is_own_call() {
+        below
+    } else {
+        0
+    }
 }
 
 /// Whether a call returns to the middle of code that pads the stack as it runs. `MacroAssembler::call_VM_leaf_base`

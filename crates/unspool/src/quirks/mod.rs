@@ -16,6 +16,7 @@ mod llvm;
 #[cfg(feature = "analysis-x86")]
 pub(crate) mod luajit;
 pub(crate) mod msvc;
+#[cfg(feature = "analysis-x86")]
 mod pypy;
 pub(crate) mod v8;
 mod wine;
@@ -31,7 +32,7 @@ pub(crate) use llvm::has_lost_link_register;
 pub(crate) use wine::follows_system_call as follows_wine_system_call;
 
 use crate::rule::{CodeAddress, End, Memory, Registers, Rule, ShortRule};
-use crate::sources::code::CallQuirk;
+use crate::sources::code::TransferQuirk;
 use crate::sources::{Image, Row};
 
 /// A question that the code leaves open, and that only the thread's registers or stack can settle.
@@ -105,14 +106,17 @@ pub(crate) fn is_thread_entry(image: Image<'_>, address: CodeAddress) -> bool {
     linux::clone::is_in_thread_entry(image, address)
 }
 
-/// What is known of the call before a return address in generated code.
-pub(crate) fn at_call(image: Image<'_>, return_address: u64) -> CallQuirk {
+/// What is known of the call or the computed jump that ends at an address in generated code.
+pub(crate) fn at_transfer(image: Image<'_>, end: u64) -> TransferQuirk {
     match image.arch() {
-        crate::Arch::X86_64 if hotspot::is_padded_call(image, return_address) => {
-            CallQuirk::Unaligned
-        }
-        crate::Arch::X86_64 if pypy::pops_argument(image, return_address) => CallQuirk::Pops(8),
-        _ => CallQuirk::None,
+        #[cfg(feature = "analysis-x86")]
+        crate::Arch::X86_64 => match pypy::jump_target(image, end) {
+            Some(target) => TransferQuirk::JumpsTo(target),
+            None if hotspot::is_padded_call(image, end) => TransferQuirk::Unaligned,
+            None if pypy::pops_argument(image, end) => TransferQuirk::Pops(8),
+            None => TransferQuirk::None,
+        },
+        _ => TransferQuirk::None,
     }
 }
 

@@ -18,14 +18,15 @@ pub(crate) struct CodeRow {
     pub holds_at_calls: bool,
 }
 
-/// What a quirk knows of a call in generated code.
+/// What a quirk knows of a call or a computed jump in generated code.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CallQuirk {
+pub(crate) enum TransferQuirk {
     None,
     /// The stack may have any alignment there.
     Unaligned,
     /// So it may, and the callee takes so many bytes of arguments off it.
     Pops(u16),
+    JumpsTo(u64),
 }
 
 /// Where a straight run of instructions stopped, and what it did to sp on the way.

@@ -16,7 +16,7 @@ impl Scratch {
         Self
     }
 
-    pub fn set_quirk(&mut self, _: fn(Image<'_>, u64) -> CallQuirk) {}
+    pub fn set_quirk(&mut self, _: fn(Image<'_>, u64) -> TransferQuirk) {}
 
     pub fn is_tired(&self) -> bool {
         false
@@ -24,6 +24,10 @@ impl Scratch {
 }
 
 pub(crate) fn row(_: &mut Scratch, _: Image<'_>, _: CodeAddress) -> Option<CodeRow> {
+    None
+}
+
+pub(crate) fn following_row(_: &Scratch, _: Image<'_>, _: u64) -> Option<CodeRow> {
     None
 }
 

@@ -169,6 +169,21 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// The reply at a pc, if the function that gave the last row from the code has one there. It spares the lookup
+    /// a search of every table and quirk for each row of a function.
+    pub fn following(&self, pc: u64) -> Option<Reply> {
+        let answer = self.lookup.following_row(self.image, pc)?;
+        let Outcome::Rule(rule) = answer.outcome else {
+            return None;
+        };
+        let verdict = (step(self.image, Some(&rule)), Some(Method::Code));
+        (!answer.is_for_pcs).then_some(Reply {
+            verdict,
+            range: answer.range,
+            is_for_pcs: false,
+        })
+    }
+
     fn look_up(&mut self, address: CodeAddress, from: Evidence) -> Reply {
         let (arch, site) = (self.image.arch(), self.site(address));
         let Ok(answer) = self.lookup.at::<ShortRule>(arch, Place::Module(site), from) else {

@@ -9,9 +9,9 @@ use core::ops::Range;
 use super::context::{Context, Mode, Reply, UNDECIDED, Verdict};
 use super::layout::{Stride, coverage, text_from};
 use super::row::Action;
-use crate::End;
 use crate::rule::{CodeAddress, ShortRule};
 use crate::sources::{Coverage, Source};
+use crate::{End, Method};
 
 /// The bytes after which x86 decoding that met data has all but surely found its step again.
 const IN_STEP: u64 = 48;
@@ -27,6 +27,8 @@ pub(super) struct Sweep {
     falls_through: bool,
     /// Below this address, what looks like an instruction may be the middle of one.
     in_step_from: u64,
+    /// The last address that no table describes, if the code gave its row.
+    analysed: Option<u64>,
     /// The addresses around here that no table describes, and those that hold instructions, as far as they are known.
     gap: Range<u64>,
     text: Range<u64>,
@@ -155,7 +157,15 @@ impl Sweep {
         limit = coarse
             .filter(|it| it.contains(&from))
             .fold(limit, |limit, it| limit.min(it.end));
-        let mut reply = context.ask(CodeAddress::Exact(from));
+        let is_near = image.arch().is_x86()
+            && self
+                .analysed
+                .is_some_and(|it| it >= symbols.start.max(self.gap.start));
+        let mut reply = is_near
+            .then(|| context.following(from))
+            .flatten()
+            .unwrap_or_else(|| context.ask(CodeAddress::Exact(from)));
+        self.analysed = (reply.verdict.1 == Some(Method::Code)).then_some(from);
         reply.range.end = reply.range.end.min(if from < self.in_step_from {
             from
         } else {

@@ -98,7 +98,12 @@ pub(in crate::quirks) fn is_in_thread_entry(image: Image<'_>, address: CodeAddre
     };
     let is_reached = |running: Position| {
         let here = running.address;
-        let address = (here.saturating_sub(REACH)..here).find(|&pc| is_just_past(image, pc))?;
+        let mut before = here.saturating_sub(REACH)..here;
+        before.start = before
+            .start
+            .max(here - image.code_before(here).len() as u64);
+        super::has_system_call(image, &before).then_some(())?;
+        let address = before.find(|&pc| is_just_past(image, pc))?;
         let mut at = Position {
             address,
             mode: running.mode & program.facts.state_bits as u32,

@@ -152,6 +152,11 @@ impl Query<'_> {
         if !(is_anchored && function.start == Start::Symbol) {
             (!function.seen.contradicted).then_some(())?;
             if !function.is_proven(program) {
+                // A sweep tries many starts among data, and a search for a call to each would be most of its time.
+                (!(self.arena.is_for_sweep
+                    && function.seen.met_data
+                    && program.image.arch().is_x86()))
+                .then_some(())?;
                 if function.is_called.is_none() || !self.arena.is_for_sweep {
                     self.budget = self.budget.saturating_sub(CALL_SEARCH_COST);
                 }

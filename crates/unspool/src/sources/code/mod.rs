@@ -51,7 +51,7 @@ pub(crate) use reach::{Worklist, is_cold_part, quick_reach};
 pub(crate) use verify::{instructions_checked, verify};
 
 /// The most jump targets in one pass of a walk, and the range of that for a table.
-const WALK_BLOCKS: usize = 1536;
+const WALK_BLOCKS: usize = 1280;
 const TABLE_BLOCKS: (u64, u64) = (8 << 10, 256 << 10);
 
 /// What the code says of the frame at an address.
@@ -88,8 +88,8 @@ impl Scratch {
         Self(Storage::Heap.one(arena), Some(sweep::Sweep::default()))
     }
 
-    /// Gives what is known of the call before a return address in generated code.
-    pub fn set_quirk(&mut self, quirk: fn(Image<'_>, u64) -> CallQuirk) {
+    /// Gives what is known of the call or the jump that ends at an address in generated code.
+    pub fn set_quirk(&mut self, quirk: fn(Image<'_>, u64) -> TransferQuirk) {
         self.0[0].quirk = quirk;
     }
 
@@ -137,6 +137,26 @@ pub(crate) fn row_without_symbols(
         .then(|| ask(scratch, image, address, false))?
 }
 
+/// In a sweep, the row at an address of the function that gave the last answer.
+pub(crate) fn following_row(scratch: &Scratch, image: Image<'_>, address: u64) -> Option<CodeRow> {
+    let (program, rows) = (Program::new(image)?, &scratch.0[0].rows);
+    let (rows::Mark::Frame(frame), pcs) = rows.at(scratch.1.as_ref()?.function?, address) else {
+        return None;
+    };
+    let has_entry = image
+        .entry_point()
+        .is_some_and(|entry| pcs.contains(&entry));
+    (!has_entry).then(|| row_of(program, rows.frame(frame), pcs))
+}
+
+fn row_of(program: Program<'_>, frame: &pass::Frame, pcs: core::ops::Range<u64>) -> CodeRow {
+    CodeRow {
+        rule: Ok(frame.rule(program)),
+        pcs,
+        holds_at_calls: u64::from(frame.inputs(program)) & !program.kept_by_calls() == 0,
+    }
+}
+
 #[inline(never)]
 fn ask(
     scratch: &mut Scratch,
@@ -172,11 +192,7 @@ fn ask(
             pcs: 0..0,
             holds_at_calls: false,
         },
-        Answer::Frame(frame) => CodeRow {
-            rule: Ok(frame.rule(program)),
-            pcs: if sweep.is_some() { pcs } else { 0..0 },
-            holds_at_calls: u64::from(frame.inputs(program)) & !program.kept_by_calls() == 0,
-        },
+        Answer::Frame(frame) => row_of(program, &frame, if sweep.is_some() { pcs } else { 0..0 }),
     })
 }
 

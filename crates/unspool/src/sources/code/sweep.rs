@@ -10,9 +10,8 @@ use super::linear::shape;
 use super::pass::{Frame, Goal, Pass, Start};
 use super::rows::Mark;
 
-/// The instructions that failed searches may run for each byte of code, and how many they may be ahead of that. Among
-/// OpenSSL's assembly lie hundreds of KiB of data, and a search that fails is the slowest.
-const STEPS_PER_BYTE: u64 = 2;
+/// How many instructions failed searches may run ahead of what the code's size allows them. Among OpenSSL's assembly lie
+/// hundreds of KiB of data, and a search that fails is the slowest.
 const MAX_DEBT: u64 = 50_000;
 /// Those of one search.
 const BUDGET: u32 = 20_000;
@@ -22,6 +21,8 @@ pub(super) struct Sweep {
     /// The highest address that has been asked about.
     address: u64,
     debt: u64,
+    /// The trusted function that gave the last answer.
+    pub function: Option<usize>,
 }
 
 impl Sweep {
@@ -31,10 +32,14 @@ impl Sweep {
 
     pub fn answer(&mut self, query: &mut Query<'_>) -> Option<Answer> {
         let passed = query.address.saturating_sub(self.address);
-        self.debt = self
-            .debt
-            .saturating_sub(passed.saturating_mul(STEPS_PER_BYTE));
-        self.address += passed;
+        // ARM has literals after most functions, so it needs more.
+        let allowed = if query.program.image.arch().is_x86() {
+            passed.div_ceil(2)
+        } else {
+            passed.saturating_mul(2)
+        };
+        self.debt = self.debt.saturating_sub(allowed);
+        (self.address, self.function) = (self.address + passed, None);
         if let Some(answer) = query.by_place() {
             return answer;
         }
@@ -55,6 +60,8 @@ impl Sweep {
         query
             .row
             .take_if(|(_, range)| is_special || range.contains(&entry));
+        let is_trusted = |&index: &usize| query.arena.rows.functions[index].is_trusted;
+        self.function = query.row.as_ref().map(|row| row.0).filter(is_trusted);
         answer
     }
 

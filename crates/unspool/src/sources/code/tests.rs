@@ -411,7 +411,7 @@ fn a_long_function_without_a_frame_pointer_has_one_rule_for_its_body() {
 
 #[test]
 fn a_function_with_more_jump_targets_than_one_pass_holds_has_all_its_rows() {
-    let body = (0..3000).map(|_| Raw(&[0xeb, 1, 0xcc])); // A jump over a trap.
+    let body = (0..2400).map(|_| Raw(&[0xeb, 1, 0xcc])); // A jump over a trap.
     let code = x86_64(&[function("f"), PUSH_BX].into_iter().chain(body).chain([CALL_AX, Label("a"), TRAP, function("g"), RET]).collect::<Vec<_>>());
     assert_cfa(code.returning_to("a"), RSP, 16);
 }

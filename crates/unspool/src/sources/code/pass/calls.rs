@@ -7,7 +7,7 @@ use crate::sources::Source;
 use crate::sources::code::callee::Outcome;
 use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::start::FUNCTION_ALIGNMENT;
-use crate::sources::code::{CallQuirk, registers_in};
+use crate::sources::code::{TransferQuirk, registers_in};
 use crate::{Arch, Role};
 
 /// What a call must do, if the code after it is to make sense.
@@ -44,11 +44,11 @@ impl Pass<'_> {
         let quirk = if image.is_generated() {
             (self.arena.quirk)(image, next)
         } else {
-            CallQuirk::None
+            TransferQuirk::None
         };
         let callee = self.callee(state, instruction.flow);
         let outcome = match (self.outcome(state, at, instruction.next, callee), quirk) {
-            (Outcome::Unknown, CallQuirk::Pops(pops)) => Outcome::Returns { pops },
+            (Outcome::Unknown, TransferQuirk::Pops(pops)) => Outcome::Returns { pops },
             (outcome, _) => outcome,
         };
         state.path.is_after_call = true;
@@ -93,7 +93,7 @@ impl Pass<'_> {
             (Outcome::Returns { pops }, _) => pops,
             _ => 0,
         };
-        if quirk == CallQuirk::None {
+        if quirk == TransferQuirk::None {
             self.check_alignment(state, at, outcome)?;
         }
         let sp = program.facts.sp;

@@ -305,11 +305,22 @@ impl Pass<'_> {
             (Some((first, _)), _) if *first == at.address => {
                 self.returned = Some((at.address, frame))
             }
-            (Some((_, Some(first))), Some(frame)) => {
-                self.seen.contradicted |= disagree(first, frame)
-            }
+            (Some((_, Some(first))), Some(second)) => match difference(first, second) {
+                0 => {}
+                // A JIT compiler's stub may raise an exception by dropping its return address and returning for its caller.
+                // If no call parts the two paths, both are real, and the nearer return is the stub's own.
+                by if self.program.image.is_generated()
+                    && state.path.suspect == self.call_before_return =>
+                {
+                    if by < 0 {
+                        self.returned = Some((at.address, frame));
+                    }
+                }
+                _ => self.seen.contradicted = true,
+            },
             (_, Some(_)) => {
                 self.returned = Some((at.address, frame));
+                self.call_before_return = state.path.suspect;
                 self.stop_after(STEPS_AFTER_ANSWER);
             }
             (_, None) => {}
@@ -318,12 +329,13 @@ impl Pass<'_> {
     }
 }
 
-/// Rules that start from different registers cannot be compared.
-fn disagree(one: &Frame, other: &Frame) -> bool {
-    match (one.cfa, other.cfa) {
-        (Cfa::Register { register: a, .. }, Cfa::Register { register: b, .. }) => {
-            a == b && one.cfa != other.cfa
-        }
-        _ => false,
-    }
+/// How much higher the second rule has the CFA. Zero if they start from different registers.
+fn difference(first: &Frame, second: &Frame) -> i32 {
+    let Cfa::Register { register, offset } = first.cfa else {
+        return 0;
+    };
+    second
+        .cfa
+        .offset_from(register)
+        .map_or(0, |it| it.wrapping_sub(offset))
 }

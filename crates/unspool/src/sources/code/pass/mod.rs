@@ -24,7 +24,7 @@ pub(super) use value::{Base, Symbol, Value};
 use super::callee::Callees;
 use super::ir::{Condition, Flow, Instruction, Position, Reg};
 use super::rows::{Mark, Rows};
-use super::{CallQuirk, Claims, Program, Reader};
+use super::{Claims, Program, Reader, TransferQuirk};
 use crate::support::storage::{FixedVec, Storage};
 use blocks::Blocks;
 use calls::Correction;
@@ -102,7 +102,7 @@ pub(super) struct Arena {
     pub frontier: FixedVec<(Position, Mark)>,
     pub rows: Rows,
     pub callees: Callees,
-    pub quirk: fn(crate::sources::Image<'_>, u64) -> CallQuirk,
+    pub quirk: fn(crate::sources::Image<'_>, u64) -> TransferQuirk,
     corrections: List<(u32, Correction), MAX_CORRECTIONS>,
     /// The blocks that paths reach with different stack pointers.
     variable: List<u64, MAX_VARIABLE>,
@@ -125,7 +125,7 @@ impl Arena {
             frontier: storage.vec(blocks / 2),
             rows: Rows::new(storage, 4 * blocks, (blocks / 8).min(60_000)),
             callees: Callees::new(storage),
-            quirk: |_, _| CallQuirk::None,
+            quirk: |_, _| TransferQuirk::None,
             corrections: List::new(),
             variable: List::new(),
             padded: List::new(),
@@ -154,6 +154,8 @@ pub(super) struct Pass<'a> {
     pub seen: Observations,
     /// The rule that the first return gives, and the address of that return.
     pub returned: Option<(u64, Option<Frame>)>,
+    /// The last call on the path to that return.
+    call_before_return: Option<state::Suspect>,
     goal: Goal,
     origin: Position,
     /// A value of sp that is a multiple of the stack's alignment.
@@ -176,6 +178,7 @@ impl<'a> Pass<'a> {
             steps_spared: 0,
             seen: Observations::default(),
             returned: None,
+            call_before_return: None,
             goal: Goal::Rows(Start::Guess),
             origin: Position::at(0),
             aligned_sp: None,
@@ -400,7 +403,7 @@ impl<'a> Pass<'a> {
             }
             Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction, block),
             Flow::Jump(target) => self.jump(state, at, target, true)?,
-            Flow::JumpTo(register) => match self.target(state, register) {
+            Flow::JumpTo(register) => match self.jump_target(state, register, instruction.next) {
                 Value::Address(address) => self.jump(state, at, program.position(address), true)?,
                 target => match Switch::new(program, at, target) {
                     Some(switch) => self.switch(state, switch)?,
@@ -425,6 +428,20 @@ impl<'a> Pass<'a> {
                 Value::Address(address as u64)
             }
             value => value,
+        }
+    }
+
+    /// The same for the jump that ends at `next`, whose register may have been set before the pass began.
+    fn jump_target(&self, state: &State, register: Reg, next: Position) -> Value {
+        let (image, target) = (self.program.image, self.target(state, register));
+        match image
+            .is_generated()
+            .then(|| (self.arena.quirk)(image, next.address))
+        {
+            Some(TransferQuirk::JumpsTo(address)) if !matches!(target, Value::Address(_)) => {
+                Value::Address(address)
+            }
+            _ => target,
         }
     }
 
