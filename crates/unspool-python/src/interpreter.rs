@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use unspool::{AddressSpace, Mapping, Memory};
 use unspool_elf::{Binaries, Binary, ElfFile, ElfSymbol};
 
+use crate::circle::Circle;
 use crate::layout::Layout;
-use crate::reader::Circle;
 use crate::{field, read_word};
 
 const MAX_THREAD_STATES: usize = 1 << 16;
@@ -246,8 +246,12 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    #[doc(hidden)]
-    pub fn from_parts(layout: Layout, runtime: u64, code_type: u64, evaluator: Range<u64>) -> Self {
+    pub(crate) fn from_parts(
+        layout: Layout,
+        runtime: u64,
+        code_type: u64,
+        evaluator: Range<u64>,
+    ) -> Self {
         Self {
             layout,
             runtime,
@@ -258,19 +262,16 @@ impl Interpreter {
         }
     }
 
-    #[doc(hidden)]
-    pub fn layout(&self) -> &Layout {
+    pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
 
     /// The runtime address of `_PyRuntime`.
-    #[doc(hidden)]
     pub fn runtime(&self) -> u64 {
         self.runtime
     }
 
     /// The runtime address of `PyCode_Type`.
-    #[doc(hidden)]
     pub fn code_type(&self) -> u64 {
         self.code_type
     }

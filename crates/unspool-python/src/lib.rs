@@ -18,6 +18,7 @@
 #![forbid(unsafe_code)]
 
 mod calls;
+mod circle;
 mod code;
 mod interpreter;
 mod layout;
@@ -34,7 +35,25 @@ pub use table::Table;
 /// For the recorder's BPF program, which copies what a [`Reader`] will ask for, and for tests. It is not stable.
 #[doc(hidden)]
 pub mod internal {
+    use std::ops::Range;
+
+    use crate::Interpreter;
     pub use crate::layout::Layout;
+
+    /// The offsets that an interpreter is read by.
+    pub fn layout_of(python: &Interpreter) -> Layout {
+        *python.layout()
+    }
+
+    /// An interpreter that has no file, by the runtime addresses of its symbols.
+    pub fn interpreter(
+        layout: Layout,
+        runtime: u64,
+        code_type: u64,
+        evaluator: Range<u64>,
+    ) -> Interpreter {
+        Interpreter::from_parts(layout, runtime, code_type, evaluator)
+    }
 }
 
 use unspool::Memory;

@@ -13,6 +13,7 @@ use std::fmt;
 use unspool::Memory;
 
 use crate::calls::{Calls, Run, Unpaired};
+use crate::circle::Circle;
 use crate::code::Codes;
 use crate::layout::MAX_STRUCT;
 use crate::{Entry, Interpreter, field, read_struct, read_word};
@@ -79,27 +80,6 @@ struct Walk<'a> {
     steps: usize,
     /// For [`Unpaired::suspended`].
     suspended: Vec<usize>,
-}
-
-/// Notices a list that runs in a circle, by Brent's method.
-#[derive(Default)]
-pub struct Circle {
-    mark: u64,
-    count: usize,
-}
-
-impl Circle {
-    /// `None` if the list has been here before.
-    pub fn visit(&mut self, address: u64) -> Option<u64> {
-        if address == self.mark {
-            return None;
-        }
-        self.count += 1;
-        if self.count.is_power_of_two() {
-            self.mark = address;
-        }
-        Some(address)
-    }
 }
 
 impl Walk<'_> {

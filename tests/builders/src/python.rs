@@ -1,8 +1,8 @@
 //! The memory of a thread that runs CPython, in the layout of any version.
 
 use unspool::{AddressSpace, Arch, Frame, Memory, Registers, Snapshot, Unwinder, register};
-use unspool_python::internal::Layout;
-use unspool_python::{Entry, Interpreter, Reader};
+use unspool_python::internal::{Layout, interpreter};
+use unspool_python::{Entry, Reader};
 
 /// Of the memory, which starts with `_PyRuntime`.
 pub const BASE: u64 = 0x10_0000;
@@ -44,12 +44,12 @@ impl Image {
             native: Vec::new(),
             space: AddressSpace::new(),
         };
-        let [runtime, interpreter, state] = [(); 3].map(|()| image.block());
+        let [runtime, main, state] = [(); 3].map(|()| image.block());
         // The root one, clear of the fields that are read.
         let mut cframe = state + 256;
         image.state = state;
-        image.set(runtime, layout.runtime_interpreters, interpreter);
-        image.set(interpreter, layout.interpreter_threads, state);
+        image.set(runtime, layout.runtime_interpreters, main);
+        image.set(main, layout.interpreter_threads, state);
         let records = image.add_native_stack(calls.len());
 
         let mut frame = 0;
@@ -159,8 +159,7 @@ impl Image {
 
     /// The whole stack, from the innermost: `|` for a native frame, `?` for missing ones, and `NAME:LINE`.
     pub fn stack(&self, reader: &mut Reader) -> String {
-        let python =
-            Interpreter::from_parts(self.layout, BASE, CODE_TYPE, EVALUATOR..EVALUATOR + 0x100);
+        let python = interpreter(self.layout, BASE, CODE_TYPE, EVALUATOR..EVALUATOR + 0x100);
         let memory: &dyn Memory = &Snapshot::new(BASE, &self.bytes);
         let calls = reader.read(&python, memory, &python.thread_states(memory).all());
         let entries = calls.among(&self.native, &python, &self.space);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use foldhash::HashMap;
 use unspool::Memory;
 use unspool_python::Interpreter;
+use unspool_python::internal::layout_of;
 
 use super::layout::{CHUNK, Header, PYTHON_SLOTS, PYTHON_WAYS};
 use super::{Control, StackCopy};
@@ -46,7 +47,7 @@ impl Control {
         slot.runtime.store(python.runtime(), SeqCst);
         slot.code_type.store(python.code_type(), SeqCst);
         // SAFETY: a `Layout` is `repr(C)`, and all its fields are `u32`. The compiler compares the sizes.
-        let layout: [u32; 27] = unsafe { std::mem::transmute(*python.layout()) };
+        let layout: [u32; 27] = unsafe { std::mem::transmute(layout_of(python)) };
         for (place, offset) in slot.layout.iter().zip(layout) {
             place.store(offset, SeqCst);
         }
