@@ -10,7 +10,7 @@ use crate::sources::Scratch;
 use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::{Program, Reach, Route, Worklist, reach};
 use crate::support::storage::Storage;
-use crate::{AddressSpace, CodeAddress, Frame, Method, Options, Part, Role};
+use crate::{AddressSpace, CodeAddress, End, Frame, Method, Options, Part, Role};
 
 /// The most searches remembered. Past it, the checker starts afresh.
 const MAX_SEARCHES: usize = 1 << 16;
@@ -137,13 +137,21 @@ impl<'a> FrameCode<'a> {
         (!image.code(address).is_empty() && !image.is_blank(address, 6)).then_some(code)
     }
 
-    fn role(&self) -> Option<Role> {
-        Some(
-            self.program
-                .image
-                .function(self.address.lookup_address())?
-                .role,
-        )
+    /// By its symbol or, as in a stripped Go program, by the end that its table gives.
+    fn role(&self, tables: &mut Scratch) -> Option<Role> {
+        let image = self.program.image;
+        let function = image.function(self.address.lookup_address());
+        if let Some(function) = function.filter(|function| function.role != Role::Ordinary) {
+            return Some(function.role);
+        }
+        let row = image.row::<ShortRule>(tables, self.address)?;
+        // A goroutine returns to the second instruction of `goexit`.
+        let offset = self.address.address().wrapping_sub(row.function.start);
+        match row.rule {
+            Err(End::Root) if offset <= 4 => Some(Role::Root),
+            Err(End::StackSwitch) => Some(Role::StackSwitch),
+            _ => None,
+        }
     }
 
     /// The call before this return address. A frame does not say which instruction set it is in.
@@ -193,10 +201,6 @@ impl CallChecker {
             });
         };
         let to = FrameCode::of(space, callee);
-        let interrupts = to
-            .as_ref()
-            .is_some_and(|to| to.role() == Some(Role::StackSwitch))
-            && caller.method() == Method::Recorded;
         let mut instruction = Instruction::new();
         let site = if from.address.is_exact() {
             None
@@ -216,13 +220,19 @@ impl CallChecker {
             }
             // A fiber's first frame is made by hand.
             None if from.address.is_exact()
-                || matches!(from.role(), Some(Role::Root | Role::StackSwitch)) =>
+                || matches!(
+                    from.role(&mut self.scratch),
+                    Some(Role::Root | Role::StackSwitch)
+                ) =>
             {
                 Call::without_site(Verdict::Unknown)
             }
             None => Call::without_site(Verdict::Mismatch),
         };
-        if interrupts && call.verdict == Verdict::Mismatch {
+        if call.verdict == Verdict::Mismatch
+            && caller.method() == Method::Recorded
+            && to.is_some_and(|to| to.role(&mut self.scratch) == Some(Role::StackSwitch))
+        {
             call = Call::without_site(Verdict::Signal);
         }
         call

@@ -282,6 +282,12 @@ fn a_cgo_call_has_its_callers_on_the_goroutines_stack() {
             "{names}: {end}"
         );
     }
+    // A goroutine's first frame follows no call. Without symbols, only Go's table says that this is in order.
+    let check = folder.ok("mkdir empty; strip -o bin/cgo cgo; rm cgo; unspool check --all --buildid-dir empty --binaries bin");
+    assert!(
+        check.contains(" 0 missing binaries") && !check.contains("runtime.goexit ("),
+        "{check}"
+    );
 }
 
 #[test]
