@@ -53,6 +53,12 @@ impl Output {
             }
             Target::Existing(file, path) => {
                 refuse_input(&file, &path, input).context(name.clone())?;
+                let mut magic = [0; 4];
+                let _ = File::open(&path).and_then(|mut old| old.read_exact(&mut magic));
+                ensure!(
+                    magic != *b"\x7fELF",
+                    "{name}: it is an ELF file, which the recording may need; remove it first"
+                );
                 // The file may be writable in a folder that is not.
                 let temporary = tempfile::tempfile_in(folder_of(&path));
                 let temporary = temporary.or_else(|_| tempfile::tempfile());

@@ -151,15 +151,12 @@ impl Report {
             }
         };
         let lack = match self.by {
-            By::Line => "a source line",
-            _ => "a symbol",
+            By::Line => "a source line, which needs -g or debug symbols",
+            _ => "a symbol; see `unspool check`",
         };
         let unnamed = match rows.unnamed {
             0 => String::new(),
-            period => format!(
-                "\n{} of it is in code without {lack}; see `unspool check`",
-                share(period, whole)
-            ),
+            period => format!("\n{} of it is in code without {lack}", share(period, whole)),
         };
         let name = self.stacks.input.name();
         let amount = event.amount_of_event(whole.try_into().unwrap_or(u64::MAX));

@@ -93,7 +93,12 @@ impl Rules {
     /// The binary, or of a universal one the architecture that is wanted.
     fn open(&self) -> Result<(BinaryFile, Arch)> {
         self.lookup.check_folders();
-        let (files, path) = (self.lookup.search().open(&self.file)?, self.file.display());
+        // A whole table reads all of the code, so a copy costs little, and cannot be overwritten halfway.
+        let search = match self.function {
+            None => self.lookup.search().copy_files(true),
+            Some(_) => self.lookup.search(),
+        };
+        let (files, path) = (search.open(&self.file)?, self.file.display());
         let first = files.first().context(format!("{path}: it has no code"))?;
         let arch = self.arch.unwrap_or(first.check()?);
         if self.arch.is_none() && files.iter().any(|file| file.arch() != Some(arch)) {

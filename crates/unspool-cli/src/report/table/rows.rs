@@ -15,12 +15,19 @@ use crate::text::{file_name, printable};
 /// What a row or an address takes in a table that is growing, besides its text.
 const ENTRY_BYTES: usize = 192;
 
-/// The functions through which a runtime makes all its system calls, so that they do not say which one
+const CPU_WAIT: &str = "[waiting for a CPU]";
+
+/// The functions through which a runtime makes all its system calls or futex waits, so that they do not say which one
 /// blocked: those of glibc, musl, the i386 vdso and Go.
 const SYSTEM_CALL_STUBS: &[&str] = &[
     "__syscall_c",
     "__internal_syscall_cancel",
     "__libc_do_syscall",
+    "__futex_abstimed_wait",
+    "__GI___futex_abstimed_wait",
+    "futex_wait",
+    "__lll_lock_wait",
+    "__GI___lll_lock_wait",
     "__cp_",
     "sccp",
     "__kernel_vsyscall",
@@ -276,6 +283,7 @@ impl<'a> Rows<'a> {
                 let (file, line) = (normalized(file), *line);
                 return (Key::Line { file, line, owner }, false);
             }
+            (_, Some(name), _) if name == CPU_WAIT => (name.clone(), false),
             (By::Line, Some(name), None) => (format!("{name}+{:#x}", site.offset), true),
             (_, Some(name), _) => (name.clone(), site.is_named_by_start),
             (_, None, _) => (format!("{:#x}", site.dso_offset), true),
@@ -296,7 +304,10 @@ impl Format for Rows<'_> {
             let (key, is_unnamed) = self.key(&site, function);
             let label = site.label(function);
             let is_wanted = self.relation.is_some_and(|(_, wanted)| {
-                wanted == label || matches!(&key, Key::Text { name, .. } if name == wanted)
+                let has_version = |rest: &str| rest.starts_with('@') && rest != "@plt";
+                wanted == label
+                    || label.strip_prefix(wanted).is_some_and(has_version)
+                    || matches!(&key, Key::Text { name, .. } if name == wanted)
             });
             let (row, role) = (self.row(key), Role::of(&label, kind));
             self.calls.push(Call {
@@ -321,7 +332,7 @@ impl Role {
     fn of(name: &str, kind: Kind) -> Self {
         let is_stub = || SYSTEM_CALL_STUBS.iter().any(|stub| name.starts_with(stub));
         match kind {
-            _ if name == "[waiting for a CPU]" => Self::CpuWait,
+            _ if name == CPU_WAIT => Self::CpuWait,
             Kind::Kernel if name.contains("schedule") => Self::Scheduler,
             Kind::Kernel => Self::Kernel,
             _ if name == "syscall" || is_stub() => Self::SystemCallStub,
