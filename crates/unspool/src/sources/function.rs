@@ -5,6 +5,8 @@ use alloc::vec::Vec;
 use core::fmt;
 use core::panic::{RefUnwindSafe, UnwindSafe};
 
+use once_cell::race::OnceBox;
+
 /// A function's place in a module. It bounds code analysis, and can mark a root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Function {
@@ -70,7 +72,11 @@ pub(crate) struct Functions {
     /// By rising address, once they are [sorted](Self::sort).
     pub listed: Vec<Function>,
     pub index: Option<Box<dyn FunctionIndex>>,
+    /// Those of both, once they have been [listed](Self::list_all).
+    all: OnceBox<Vec<Function>>,
 }
+
+type Halves<'a> = (&'a [Function], &'a [Function]);
 
 impl Functions {
     pub fn sort(&mut self) {
@@ -99,22 +105,41 @@ impl Functions {
         }
     }
 
+    /// Copies the index's functions into a list, which is several times as quick to search. It changes no answer.
+    pub fn list_all(&self) {
+        if self.index.is_some() {
+            let starts = core::iter::successors(Some(0), |&start| self.start_after(start));
+            self.all
+                .get_or_init(|| Box::new(starts.filter_map(|it| self.last_up_to(it)).collect()));
+        }
+    }
+
     #[inline(never)]
     pub fn last_up_to(&self, address: u64) -> Option<Function> {
-        let listed = self.listed[..self.count_up_to(address)].last().copied();
-        let indexed = self.index.as_ref().and_then(|it| it.last_up_to(address));
+        let ((before, _), index) = self.split_at(address);
+        let listed = before.last().copied();
+        let indexed = index.and_then(|it| it.last_up_to(address));
         listed.into_iter().chain(indexed).reduce(Function::later)
     }
 
     #[inline(never)]
     pub fn start_after(&self, address: u64) -> Option<u64> {
-        let listed = self.listed.get(self.count_up_to(address));
-        let indexed = self.index.as_ref().and_then(|it| it.start_after(address));
+        let ((_, after), index) = self.split_at(address);
+        let listed = after.first();
+        let indexed = index.and_then(|it| it.start_after(address));
         listed.map(|it| it.address).into_iter().chain(indexed).min()
     }
 
-    fn count_up_to(&self, address: u64) -> usize {
-        self.listed.partition_point(|it| it.address <= address)
+    /// The listed functions up to an address and after it, and the index if it has others.
+    fn split_at(&self, address: u64) -> (Halves<'_>, Option<&dyn FunctionIndex>) {
+        let (listed, index) = match self.all.get() {
+            Some(all) => (all, None),
+            None => (&self.listed, self.index.as_deref()),
+        };
+        (
+            listed.split_at(listed.partition_point(|it| it.address <= address)),
+            index,
+        )
     }
 }
 

@@ -172,7 +172,7 @@ impl<'a> Image<'a> {
     }
 
     #[inline]
-    fn functions(self) -> &'a Functions {
+    pub fn functions(self) -> &'a Functions {
         match self.debug {
             Some(debug) if !debug.functions.is_empty() => &debug.functions,
             _ => &self.main.functions,

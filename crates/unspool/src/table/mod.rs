@@ -158,6 +158,9 @@ impl RuleTable {
             entry: &mut self.entry,
             found: &mut self.found,
         };
+        if self.mode != Mode::CfiOnly && self.wanted.end == u64::MAX {
+            context.image.functions().list_all();
+        }
         while context.found.rows.len() < BATCH {
             // Padding waits for the row after it.
             let padding = context

@@ -172,9 +172,18 @@ impl Sweep {
             limit.min(symbols.end)
         });
         if reply.range.contains(&from) && !reply.is_for_pcs {
-            (self.address, self.boundary, self.falls_through) =
-                (reply.range.end, reply.range.end, false);
-            return context.add(from..self.address, reply.verdict);
+            // A reply's range may end inside an instruction, where no decoding may begin.
+            let (mut start, limit) = (from, limit.min(symbols.end));
+            loop {
+                let end = reply.range.end.min(limit);
+                context.add(start..end, reply.verdict);
+                (start, self.address, self.boundary, self.falls_through) = (end, end, end, false);
+                let goes_on = end < limit && self.analysed.is_some() && image.arch().is_x86();
+                match goes_on.then(|| context.following(end)).flatten() {
+                    Some(next) => reply = next,
+                    None => return,
+                }
+            }
         }
         // This is likely to be data. The rest of the straight run, up to a prologue, is left to the full walk.
         if reply.verdict.0 == Action::End(End::NoUnwindInfo) && context.lookup.is_tired() {
