@@ -166,13 +166,14 @@ impl<'a> FrameCode<'a> {
             .find_map(|mode| program.call_before(Position { address, mode }, instruction))
     }
 
+    fn is_entered_by(&self, way: EnteredBy, tables: &mut Scratch) -> bool {
+        let row = self.program.image.row::<ShortRule>(tables, self.address);
+        row.is_some_and(|row| row.rule.is_ok_and(|rule| rule.entered_by == way))
+    }
+
     fn is_signal_trampoline(&self, tables: &mut Scratch) -> bool {
-        let image = self.program.image;
-        let rule = image
-            .row::<ShortRule>(tables, self.address)
-            .and_then(|row| row.rule.ok());
-        rule.is_some_and(|rule| rule.entered_by == EnteredBy::Signal)
-            || quirks::signal_trampoline(image, self.address).is_some()
+        self.is_entered_by(EnteredBy::Signal, tables)
+            || quirks::signal_trampoline(self.program.image, self.address).is_some()
     }
 }
 
@@ -231,9 +232,17 @@ impl CallChecker {
         };
         if call.verdict == Verdict::Mismatch
             && caller.method() == Method::Recorded
-            && to.is_some_and(|to| to.role(&mut self.scratch) == Some(Role::StackSwitch))
+            && to
+                .as_ref()
+                .is_some_and(|to| to.role(&mut self.scratch) == Some(Role::StackSwitch))
         {
             call = Call::without_site(Verdict::Signal);
+        }
+        // At the end of `longjmp`, the CFI gives the frame that called `setjmp`.
+        if call.verdict == Verdict::Mismatch
+            && to.is_some_and(|to| to.is_entered_by(EnteredBy::StackSwitch, &mut self.scratch))
+        {
+            call.verdict = Verdict::Unknown;
         }
         call
     }
@@ -270,7 +279,10 @@ impl CallChecker {
             self.searches.clear();
         }
         let (program, scratch) = (from.program, &mut self.scratch);
-        let is_stub = reach::stub_end(program, target).is_some();
+        let is_stub = reach::stub_end(program, target).is_some()
+            || program
+                .image
+                .has_stubs(&(target.address..target.address.saturating_add(1)));
         // A table has one entry for all stubs, so they are told apart by their addresses.
         let callee = inside.map(|address| {
             let extent = program.image.extent(address);

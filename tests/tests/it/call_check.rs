@@ -2,8 +2,8 @@
 
 use unspool::register::x86_64::{RBP, RBX, RDI, RSI};
 use unspool::{
-    AddressSpace, Arch, CallChecker, CallingConvention, CodeAddress, End, Frame, Method,
-    ModuleBuilder, Snapshot, Unwinder, Verdict,
+    AddressSpace, Arch, CallChecker, CallingConvention, CodeAddress, End, Frame, Function, Method,
+    Module, ModuleBuilder, ModuleHandle, Part, Snapshot, Unwinder, Verdict,
 };
 
 use crate::tiny::{self, BASE, STACK};
@@ -272,6 +272,75 @@ fn a_return_column_holds_only_once_it_is_filled() {
 }
 
 #[test]
+fn a_jump_to_a_function_without_cfi_is_followed_by_its_symbol() {
+    let root = [call(0, THIRD), b"\xf4".to_vec()].concat();
+    let third = [jump(THIRD, THIRD + 8), b"\xcc\xcc\xcc\xc3".to_vec()].concat();
+    let code = [&root[..], RET, &third].map(|code| [code, &[0xcc; 64][code.len()..]].concat());
+    let table = tiny::debug_frame(
+        Arch::X86_64,
+        &[(0, 6, ROOT), (LEAF, 1, &[]), (THIRD, 5, &[])],
+    );
+    let symbols = Module::builder(Arch::X86_64).functions([Function::new(THIRD + 8, 1)]);
+    let handle = ModuleHandle::new();
+    handle.fill(
+        Part::Main,
+        Some(
+            tiny::code(Arch::X86_64, &[&code.concat()])
+                .debug_frame(table)
+                .build(),
+        ),
+    );
+    handle.fill(Part::Debug, Some(symbols.build()));
+    let mut space = AddressSpace::new();
+    space.map(BASE..BASE + 0x1000, 0, handle);
+    assert!(!is_given(&space));
+}
+
+#[test]
+fn a_return_address_that_libgcc_has_replaced_is_refused() {
+    // Two calls through a register, and a function with libgcc's prologue, two calls and its way out.
+    let root = b"\xff\xd0\xff\xd0\xf4";
+    let mut raise = [
+        b"\x55\x48\x89\xe5\x52\x50".to_vec(),
+        call(THIRD + 6, LEAF),
+        call(THIRD + 11, LEAF),
+    ]
+    .concat();
+    raise.resize(SPACING as usize - 4, 0x90);
+    raise.extend(b"\x48\x89\xcc\xc3");
+    let cfi: &[u8] = &[
+        0x41,
+        0x0e,
+        16,
+        0x80 | 6,
+        2,
+        0x43,
+        0x0d,
+        6,
+        0x42,
+        0x80 | 1,
+        3,
+        0x80,
+        4,
+    ];
+    let space = tiny::space(module(
+        Arch::X86_64,
+        &[(root, ROOT), (RET, &[]), (&raise, cfi)],
+    ));
+    let registers = tiny::at(Arch::X86_64, BASE + LEAF, &[(RBP, STACK + 16)]);
+    let walk = |call, context, slot| {
+        tiny::walk(
+            &space,
+            &registers,
+            &[BASE + THIRD + call, BASE + context, 0, BASE + slot],
+        )
+    };
+    assert_eq!(walk(11, 0, 2), (vec![THIRD + 11, 2], End::Root));
+    assert_eq!(walk(16, 2, 2), (vec![THIRD + 16, 2], End::Root));
+    assert_eq!(walk(16, 2, 4), (vec![THIRD + 16], End::BadUnwindInfo));
+}
+
+#[test]
 fn haskell_code_has_no_caller_on_this_stack() {
     // The stack has an old return address, after `call rax`. Each function is `mov rbx, r14` and a jump.
     let walk = |jump: &[u8]| {
@@ -280,7 +349,7 @@ fn haskell_code_has_no_caller_on_this_stack() {
             Arch::X86_64,
             &[b"\xff\xd0\xf4\xcc\xcc\xcc\xcc\xcc", &function.repeat(4)],
         );
-        let functions = (1..5).map(|index| unspool::Function::new(8 * index, 6));
+        let functions = (1..5).map(|index| Function::new(8 * index, 6));
         let space = tiny::space(module.entry_point(0).functions(functions));
         tiny::walk(&space, &tiny::at(Arch::X86_64, BASE + 16, &[]), &[BASE + 2])
     };

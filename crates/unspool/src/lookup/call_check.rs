@@ -84,26 +84,33 @@ impl Lookup {
             return Ok(FunctionTag::OPEN);
         };
         let (start, is_unbounded) = (target & !state_bits, callee == FunctionTag::UNBOUNDED);
-        let image = if main.extent(start).is_some() || main.is_in_hole(start) {
-            main
-        } else if is_unbounded {
-            // That is no reason to load the symbols, which the callee's rule may not have needed.
-            return Ok(callee);
-        } else {
-            Site {
-                address: CodeAddress::Exact(start),
+        let is_callee = |piece: &Range<u64>| FunctionTag::of(piece.start) == callee;
+        let mut search = |image| {
+            code::quick_reach(
+                &mut self.scratch,
+                &mut self.worklist,
+                image,
+                target,
+                &is_callee,
+            )
+        };
+        let (mut image, mut reach) = (main, search(main));
+        let unbounded = reach.map_or(main.extent(start).is_none().then_some(start), |it| {
+            it.unbounded
+        });
+        // Symbols may bound what the table does not. A small hole in a large table is no reason to load them.
+        if let Some(address) = unbounded.filter(|&address| !main.is_in_hole(address)) {
+            // Nor is a callee whose rule may not have needed them.
+            if is_unbounded {
+                return Ok(callee);
+            }
+            image = Site {
+                address: CodeAddress::Exact(address),
                 ..*site
             }
-            .whole_image()?
-        };
-        let is_callee = |piece: &Range<u64>| FunctionTag::of(piece.start) == callee;
-        let reach = code::quick_reach(
-            &mut self.scratch,
-            &mut self.worklist,
-            image,
-            target,
-            &is_callee,
-        );
+            .whole_image()?;
+            reach = search(image);
+        }
         Ok(match reach.filter(|_| !image.is_generated()) {
             Some(reach) if reach.found.is_some() => callee,
             Some(reach) if !reach.open && !reach.imports => {

@@ -259,6 +259,18 @@ impl Lookup {
         {
             return Ok(Some(Answer::new(Evidence::Thread, Outcome::Ask(question))));
         }
+        if from == Evidence::Thread
+            && let Some(Row {
+                rule: Ok(rule),
+                function,
+                ..
+            }) = &row
+            && let Some(has_context) =
+                quirks::libgcc::has_context(main, function, &rule.short(facts), site.instruction())
+        {
+            let question = Question::HandlerInstalled { has_context };
+            return Ok(Some(Answer::new(Evidence::Thread, Outcome::Ask(question))));
+        }
         let is_signal = |rule: &R| rule.short(facts).entered_by == EnteredBy::Signal;
         match row {
             Some(row) if !row.rule.as_ref().is_ok_and(is_signal) => {

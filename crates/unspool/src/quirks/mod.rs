@@ -11,6 +11,7 @@ pub(crate) mod ghc;
 mod glibc;
 pub(crate) mod go;
 pub(crate) mod hotspot;
+pub(crate) mod libgcc;
 mod linux;
 mod llvm;
 #[cfg(feature = "analysis-x86")]
@@ -44,6 +45,8 @@ pub(crate) enum Question {
     NewThread,
     /// The pc is in no code. Has a call just jumped there?
     WildCall,
+    /// Has libgcc put the return address of a handler in this frame? Not before it has made its context.
+    HandlerInstalled { has_context: bool },
 }
 
 impl Question {
@@ -75,6 +78,9 @@ impl Question {
         match self {
             Self::SignalFrame => linux::signal::frame_rule(registers, is_exact, memory).map(Ok),
             Self::WildCall => is_exact.then(|| Ok(Rule::at_entry(registers.arch().facts()))),
+            Self::HandlerInstalled { has_context } => (has_context
+                && libgcc::is_replaced(registers, memory)?)
+            .then_some(Err(End::BadUnwindInfo)),
             Self::NewThread => linux::clone::is_child(registers).then_some(Err(End::Root)),
         }
     }

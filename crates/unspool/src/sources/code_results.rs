@@ -70,6 +70,8 @@ pub(crate) struct Reach {
     /// Some path cannot be followed.
     pub open: bool,
     pub has_switch: bool,
+    /// The code with no known bounds at which a quick search gave up.
+    pub unbounded: Option<u64>,
 }
 
 /// Larger entries of a table are not checked. The largest functions of interpreters have a few hundred KiB.

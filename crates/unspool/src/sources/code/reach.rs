@@ -150,7 +150,9 @@ impl<'a> Search<'a> {
             self.reach.found = Some(route);
         }
         self.reach.imports |= stub.is_some();
-        self.reach.open |= self.is_for_walk && extent.is_none();
+        if self.is_for_walk && extent.is_none() && stub.is_none() {
+            (self.reach.open, self.reach.unbounded) = (true, Some(target.address));
+        }
         let Range { start, end } = extent.unwrap_or(0..0);
         let is_swept = start < end && program.facts.state_bits == 0;
         if stub.is_none() && (!is_swept || self.note(!start)) {

@@ -134,6 +134,8 @@ impl State {
                         columns.return_address = slot.unwrap_or(initial.return_address)
                     }
                     _ if operand == sp => return None,
+                    // rax, for `quirks/libgcc.rs`.
+                    0 if arch == Arch::X86_64 => return None,
                     _ => {}
                 }
                 continue;
