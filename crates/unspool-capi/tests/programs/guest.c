@@ -360,6 +360,7 @@ int main(int count, char **words) {
     CASE(names_hold_after_a_chdir);
     CASE(names_hold_once_the_first_thread_has_exited);
     CASE(names_come_back_after_a_shortage_of_descriptors);
-    CASE(a_truncated_library_faults_neither_a_walk_nor_a_name);
+    // QEMU itself faults when a system call is given such a page.
+    if (!is_emulated) CASE(a_truncated_library_faults_neither_a_walk_nor_a_name);
     puts("done");
 }

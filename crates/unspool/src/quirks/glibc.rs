@@ -16,7 +16,7 @@ use crate::sources::{Image, Row, Scratch};
 ///     test %rdi, %rdi
 /// ```
 ///
-/// Nothing called it, yet on x86 its CFI gives it a caller, which is whatever lies above the fiber's stack.
+/// Nothing called it, yet its CFI gives it a caller, which is whatever lies above the fiber's stack.
 /// The first instruction alone is no evidence: clang frees a variable-length array with it. Tests:
 /// `a_fiber_ends_at_its_entry` and `restoring_sp_from_rbx_is_no_root`.
 #[inline(always)]
@@ -41,6 +41,17 @@ pub(super) fn is_start_context(
             b"\x8d\x24\x9c\x83\x3c\x24\0\x74",
             b"\x8d\x24\x9c\xe8\0\0\0\0\x5b",
         ],
+        // Perhaps a `nop` or a `bti`, then `mov x0, x19; cbnz x0, setcontext; b exit`.
+        Arch::Aarch64 => {
+            let (words, _) = image.code(start).as_chunks();
+            let mut words = words.iter().take(4).map(|&word| u32::from_le_bytes(word));
+            return words.find(|word| word & !0xfe0 != 0xd503_201f) == Some(0xaa13_03e0)
+                && words
+                    .next()
+                    .is_some_and(|word| word & 0xff00_001f == 0xb500_0000)
+                && words.next().is_some_and(|word| word >> 26 == 0b000101)
+                && function.is_some_and(|function| function.end - function.start <= 16);
+        }
         _ => return false,
     };
     let code = skip_endbr(image.code(start));
