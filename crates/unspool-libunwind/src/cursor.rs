@@ -64,8 +64,15 @@ fn local_space() -> Handle {
 }
 
 /// What an `unw_cursor_t` holds. It owns nothing, so a program may copy it or drop it.
+struct Cursor {
+    walk: Walk,
+    /// After the step that returns 0, libunwind's pc is 0, and some loops end only by that.
+    has_ended: bool,
+}
+
+#[derive(Clone)]
 #[expect(clippy::large_enum_variant)]
-enum Cursor {
+enum Walk {
     Local(unspool_live::Cursor),
     Remote(remote::Cursor),
 }
@@ -76,18 +83,26 @@ const _: () = assert!(
 
 impl Cursor {
     #[inline]
+    fn new(walk: Walk) -> Self {
+        Self {
+            walk,
+            has_ended: false,
+        }
+    }
+
+    #[inline]
     fn frame(&self) -> Frame {
-        match self {
-            Self::Local(cursor) => cursor.frame(),
-            Self::Remote(cursor) => cursor.frame,
+        match &self.walk {
+            Walk::Local(cursor) => cursor.frame(),
+            Walk::Remote(cursor) => cursor.frame,
         }
     }
 
     fn target(&self) -> Target {
-        match self {
+        match &self.walk {
             // SAFETY: the accessors that are called for such a cursor need no argument.
-            Self::Local(_) => unsafe { Target::new(local_space(), null_mut()) },
-            Self::Remote(cursor) => cursor.target,
+            Walk::Local(_) => unsafe { Target::new(local_space(), null_mut()) },
+            Walk::Remote(cursor) => cursor.target,
         }
     }
 
@@ -183,7 +198,9 @@ unsafe extern "C-unwind" fn init_local(out: *mut Cursor, context: Arg) -> c_int 
         let Some(registers) = local::registers(context) else {
             return EINVAL;
         };
-        out.write(Cursor::Local(unspool_live::Cursor::new(registers)));
+        out.write(Cursor::new(Walk::Local(unspool_live::Cursor::new(
+            registers,
+        ))));
     }
     0
 }
@@ -204,17 +221,19 @@ unsafe extern "C" fn init_remote(out: *mut Cursor, space: Handle, arg: Arg) -> c
         }
         let cursor = remote::Cursor::new(Target::new(space, arg));
         cursor
-            .map(|cursor| out.write(Cursor::Remote(cursor)))
+            .map(|cursor| out.write(Cursor::new(Walk::Remote(cursor))))
             .err()
             .unwrap_or(0)
     }
 }
 
 extern "C-unwind" fn step(cursor: &mut Cursor) -> c_int {
-    match cursor {
-        Cursor::Local(cursor) => cursor.step().map_or_else(status_of, |_| 1),
-        Cursor::Remote(cursor) => cursor.step(),
-    }
+    let status = match &mut cursor.walk {
+        Walk::Local(cursor) => cursor.step().map_or_else(status_of, |_| 1),
+        Walk::Remote(cursor) => cursor.step(),
+    };
+    cursor.has_ended = status == 0;
+    status
 }
 
 extern "C-unwind" fn get_reg(cursor: &mut Cursor, number: c_int, out: &mut u64) -> c_int {
@@ -224,14 +243,18 @@ extern "C-unwind" fn get_reg(cursor: &mut Cursor, number: c_int, out: &mut u64) 
             .try_into()
             .ok()
             .filter(|&number| number < PC as u16)?;
-        match cursor {
-            Cursor::Local(cursor) => cursor.registers().get(number),
-            Cursor::Remote(cursor) => cursor.registers.get(number),
+        match &mut cursor.walk {
+            Walk::Local(cursor) => cursor.registers().get(number),
+            Walk::Remote(cursor) => cursor.registers.get(number),
         }
     }
-    let value = match cursor {
-        _ if number == IP || number == PC => Some(cursor.frame().address()),
-        Cursor::Local(cursor) if number == SP || number == CFA => cursor.frame().stack_pointer(),
+    let value = match &cursor.walk {
+        _ if number == IP || number == PC => Some(if cursor.has_ended {
+            0
+        } else {
+            cursor.frame().address()
+        }),
+        Walk::Local(cursor) if number == SP || number == CFA => cursor.frame().stack_pointer(),
         _ => other(cursor, if number == CFA { SP } else { number }),
     };
     *out = value.unwrap_or(0);
@@ -243,10 +266,7 @@ extern "C" fn is_signal_frame(cursor: &Cursor) -> c_int {
     if IS_X86 {
         return (cursor.frame().method() == Method::Signal).into();
     }
-    let mut caller = match cursor {
-        Cursor::Local(cursor) => Cursor::Local(cursor.clone()),
-        Cursor::Remote(cursor) => Cursor::Remote(cursor.clone()),
-    };
+    let mut caller = Cursor::new(cursor.walk.clone());
     (step(&mut caller) > 0 && caller.frame().method() == Method::Signal).into()
 }
 

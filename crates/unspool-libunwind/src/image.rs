@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use object::elf::{ELFMAG, PT_LOAD};
 use unspool::{Bytes, Memory, Module, ModuleHandle};
-use unspool_elf::ElfFile;
+use unspool_elf::{BuildId, ElfFile};
 
 use crate::abi::{ARCH, ProcInfo};
 use crate::elf::{self, LE};
@@ -36,6 +36,8 @@ pub struct Placed {
     pub handle: ModuleHandle,
     /// What the file offsets count in.
     pub bytes: Bytes,
+    /// Runtime addresses whose bytes tell it from another build at this place: its FDE or its build id.
+    pub witness: Range<u64>,
 }
 
 impl Image {
@@ -96,6 +98,7 @@ impl Image {
             file_offset,
             handle: self.handle.clone(),
             bytes: self.file.data().clone(),
+            witness: 0..0,
         }
     }
 }
@@ -120,7 +123,15 @@ impl Placed {
                 .contains(&address)
                 .then(|| (range, code.p_offset.get(LE)))
         })?;
-        Some(Image::of_memory(memory, header)?.placed(range, file_offset))
+        let image = Image::of_memory(memory, header)?;
+        let witness = image.file.build_id().map(BuildId::as_bytes).and_then(|id| {
+            let start = header + headers.windows(id.len()).position(|bytes| bytes == id)? as u64;
+            Some(start..start + id.len() as u64)
+        });
+        Some(Self {
+            witness: witness.unwrap_or_default(),
+            ..image.placed(range, file_offset)
+        })
     }
 
     /// A function with its CFI, or of a huge one the part around an address. Reading a word at a time, that is all that
@@ -128,6 +139,8 @@ impl Placed {
     pub fn function(memory: &dyn Memory, info: &ProcInfo, address: u64) -> Option<Self> {
         /// What follows a function's last call, or precedes a trampoline, can tell what that is.
         const MARGIN: u64 = 32;
+        /// The rows of a prologue come first.
+        const MAX_WITNESS: u64 = 64;
         let (section_address, section) = fde::section(memory, info.unwind_info)?;
         let range = info.start_ip.max(address.saturating_sub(FUNCTION_REACH))
             ..info.end_ip.min(address.saturating_add(FUNCTION_REACH));
@@ -142,6 +155,10 @@ impl Placed {
             .code(start, bytes.clone())
             .eh_frame(section_address, section);
         Some(Self {
+            witness: info.unwind_info
+                ..info
+                    .unwind_info
+                    .saturating_add((info.unwind_info_size as u64).min(MAX_WITNESS)),
             file_offset: range.start - start,
             range,
             handle: module.build().into(),
@@ -164,6 +181,7 @@ impl Placed {
         Some(Self {
             range: page..page + PAGE,
             file_offset: page - start,
+            witness: 0..0,
             handle,
             bytes,
         })

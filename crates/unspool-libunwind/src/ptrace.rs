@@ -12,8 +12,7 @@ use unspool_elf::{
 };
 
 use crate::abi::{
-    ARCH, Accessors, Arg, EBADREG, EINVAL, ENOINFO, EREADONLYREG, Handle, NameBuffer, ProcInfo,
-    always, export,
+    ARCH, Accessors, Arg, EBADREG, EINVAL, ENOINFO, Handle, NameBuffer, ProcInfo, always, export,
 };
 use crate::elf::{self, LE};
 use crate::fde::{self, Table};
@@ -334,28 +333,35 @@ unsafe extern "C" fn access_reg(
     is_write: c_int,
     arg: Arg,
 ) -> c_int {
-    let mut bytes = [0; 512];
-    let mut vector = libc::iovec {
-        iov_base: bytes.as_mut_ptr().cast(),
-        iov_len: bytes.len(),
-    };
     // SAFETY: the caller gives a word and a tracee.
-    unsafe {
-        let is_read = tracee(arg).thread.ptrace(
-            libc::PTRACE_GETREGSET,
+    let (thread, value) = unsafe { (tracee(arg).thread, &mut *value) };
+    let mut words = [0u64; 64];
+    let transfer = |request, words: &mut [u64]| {
+        let mut vector = libc::iovec {
+            iov_base: words.as_mut_ptr().cast(),
+            iov_len: size_of_val(words),
+        };
+        let is_done = thread.ptrace(
+            request,
             libc::NT_PRSTATUS as u64,
             (&raw mut vector).expose_provenance() as u64,
         );
-        let registers = is_read
-            .then(|| traced_registers(&bytes[..vector.iov_len]))
-            .flatten();
-        match registers.and_then(|all| all.get(number.try_into().ok()?)) {
-            Some(_) if is_write != 0 => return EREADONLYREG,
-            Some(found) => *value = found,
-            None => return EBADREG,
+        is_done.then_some(vector.iov_len / 8)
+    };
+    let mut access = || {
+        let count = transfer(libc::PTRACE_GETREGSET, &mut words)?;
+        // In a set whose every word is its own index, a register's value is its place.
+        let indices: Vec<_> = (0..count as u64).flat_map(u64::to_le_bytes).collect();
+        let word =
+            words.get_mut(traced_registers(&indices)?.get(number.try_into().ok()?)? as usize)?;
+        if is_write == 0 {
+            *value = *word;
+            return Some(0);
         }
-    }
-    0
+        *word = *value;
+        transfer(libc::PTRACE_SETREGSET, &mut words[..count]).map(|_| 0)
+    };
+    access().unwrap_or(EBADREG)
 }
 
 unsafe extern "C" fn resume(_: Handle, _: *mut c_void, arg: Arg) -> c_int {

@@ -12,15 +12,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, PoisonError};
 
 use unspool::{
-    AddressSpace, Bytes, CodeAddress, End, Frame, Method, ModuleHandle, Options, Part, Registers,
-    Unwinder, in_place,
+    AddressSpace, Bytes, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Options, Part,
+    Registers, Unwinder, in_place,
 };
 
 use crate::abi::{
     ARCH, Accessors, EBADFRAME, ENOINFO, ESTOPUNWIND, FORMAT_TABLE, IP, IS_X86, status_of,
 };
 use crate::fde::read;
-use crate::image::{PAGE, Placed, header_below};
+use crate::image::{PAGE, Placed, copy, header_below};
 use crate::space::{Front, MAPPED, Mapped, Target};
 
 /// Where a process can have code. On aarch64 the bits above are a return address's signature.
@@ -168,8 +168,8 @@ struct Known {
     generation: u64,
     space: AddressSpace,
     unknown: ModuleHandle,
-    /// By the ids of the modules that last: their bytes, and whether they are a single function.
-    copies: HashMap<u64, (Bytes, bool)>,
+    /// By the ids of the modules that last.
+    copies: HashMap<u64, Copied>,
     /// Addresses that have no binary below them.
     barren: Vec<Range<u64>>,
     /// The latest walk, and the addresses of what holds only for that: generated code, a failure, or a mapping of one of
@@ -245,8 +245,12 @@ impl Known {
 
     fn caller(&mut self, from: &Cursor, unwinder: &mut Unwinder) -> Result<Cursor, c_int> {
         let (target, address) = (&from.target, from.frame.lookup_address());
-        self.learn(target, address)?;
-        if self.space.lookup(address).is_none() {
+        // A return address has been asked about in the step that found it.
+        let is_exact = matches!(from.frame.code_address(), CodeAddress::Exact(_));
+        if is_exact {
+            self.learn(target, address)?;
+        }
+        if is_exact && self.space.lookup(address).is_none() {
             // A wild call has left its return address here.
             let link = match IS_X86 {
                 true => read(target, from.registers.sp()).map(u64::from_le_bytes),
@@ -263,17 +267,23 @@ impl Known {
             };
             let (stepped, registers) = (cursor.step(), cursor.registers().clone());
             // An accessor that wants to stop at the caller is asked again in the step from there.
-            if stepped.is_ok_and(|frame| self.learn(target, frame.lookup_address()) == Ok(true)) {
+            let has_learnt = match stepped {
+                Ok(frame) => self.learn(target, frame.lookup_address()) == Ok(true),
+                Err(End::Root) => false,
+                Err(_) => self.learn(target, address)?,
+            };
+            if has_learnt {
                 continue;
             }
             let is_by_cfi = match stepped {
                 Ok(frame) => matches!(frame.method(), Method::Cfi | Method::Signal),
                 Err(end) => matches!(end, End::Root | End::SnapshotExhausted),
             };
-            let is_function = self
-                .copy_at(address)
-                .is_some_and(|(_, is_function, _)| is_function);
-            if !is_by_cfi && is_function && self.add_binary(target, address) {
+            let is_function = || {
+                self.copy_at(address)
+                    .is_some_and(|(copy, _)| copy.is_function)
+            };
+            if !is_by_cfi && is_function() && self.add_binary(target, address) {
                 continue;
             }
             let falls = from.falls + u32::from(registers.sp() <= from.registers.sp());
@@ -289,12 +299,19 @@ impl Known {
 
     /// Makes sure that the code at an address is known, and says whether anything has changed.
     fn learn(&mut self, target: &Target, address: u64) -> Result<bool, c_int> {
-        if !self.has_renewed && self.is_stale(target, address) {
-            *self = Self {
-                walk: self.walk,
-                has_renewed: true,
-                ..Self::new(self.generation)
-            };
+        match self
+            .copy_at(address)
+            .map(|(copy, offset)| copy.is_stale(target, address, offset))
+        {
+            Some(true) if !self.has_renewed => {
+                *self = Self {
+                    walk: self.walk,
+                    has_renewed: true,
+                    ..Self::new(self.generation)
+                };
+            }
+            Some(_) => return Ok(false),
+            None => {}
         }
         let handle = self
             .space
@@ -324,7 +341,7 @@ impl Known {
                 if let Some(function) =
                     info.and_then(|info| Placed::function(target, &info, address))
                 {
-                    self.keep(function, true);
+                    self.keep(target, function, true);
                     return Ok(true);
                 }
                 if self.add_binary(target, address) {
@@ -347,7 +364,7 @@ impl Known {
             && !self.barren.iter().any(|range| range.contains(&address))
             && match Placed::binary(target, address) {
                 Ok(placed) => {
-                    self.keep(placed, false);
+                    self.keep(target, placed, false);
                     true
                 }
                 Err(searched) => {
@@ -364,30 +381,51 @@ impl Known {
         placed.range
     }
 
-    fn keep(&mut self, placed: Placed, is_function: bool) {
-        self.copies
-            .insert(placed.handle.id(), (placed.bytes.clone(), is_function));
+    fn keep(&mut self, target: &Target, placed: Placed, is_function: bool) {
+        let witness = (
+            placed.witness.start,
+            copy(target, placed.witness.clone()).unwrap_or_default(),
+        );
+        let copied = Copied {
+            bytes: placed.bytes.clone(),
+            is_function,
+            witness,
+        };
+        self.copies.insert(placed.handle.id(), copied);
         self.add(placed);
     }
 
-    /// The copy that holds an address, whether it is of a single function, and the offset in it.
-    fn copy_at(&self, address: u64) -> Option<(&[u8], bool, usize)> {
+    /// The copy that holds an address, and the offset in it.
+    fn copy_at(&self, address: u64) -> Option<(&Copied, usize)> {
         let mapping = self.space.lookup(address)?;
-        let (bytes, is_function) = self.copies.get(&mapping.module()?.id())?;
         Some((
-            bytes,
-            *is_function,
+            self.copies.get(&mapping.module()?.id())?,
             mapping.file_offset_of(address) as usize,
         ))
     }
+}
 
-    /// Whether the code at an address is no longer that of its copy. perf does not flush when a library takes another's place.
-    fn is_stale(&self, target: &Target, address: u64) -> bool {
-        let then = self.copy_at(address).and_then(|(bytes, _, offset)| {
-            bytes
-                .get(offset.checked_sub(address as usize % 8)?..)?
-                .first_chunk::<8>()
-        });
-        then.is_some_and(|then| read(target, address & !7).is_some_and(|now| now != *then))
+/// A function or a binary, as it was when it was read.
+struct Copied {
+    bytes: Bytes,
+    is_function: bool,
+    /// The address and the bytes of its [`Placed::witness`].
+    witness: (u64, Vec<u8>),
+}
+
+impl Copied {
+    /// Whether other code lies at an address, which was at this offset. perf does not flush when a library takes
+    /// another's place.
+    fn is_stale(&self, target: &Target, address: u64, offset: usize) -> bool {
+        let has_changed = |address, then: &[u8]| {
+            let now = &mut [0; 64][..then.len().min(64)];
+            target.read(address, now) && !then.starts_with(now)
+        };
+        let code = self
+            .bytes
+            .get(offset.wrapping_sub(address as usize % 8)..)
+            .and_then(|rest| rest.get(..8));
+        has_changed(self.witness.0, &self.witness.1)
+            || code.is_some_and(|then| has_changed(address & !7, then))
     }
 }

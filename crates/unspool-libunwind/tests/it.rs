@@ -55,6 +55,7 @@ fn every_answer_is_that_of_the_real_libunwind() {
     for flags in ["", "-O0 -no-pie", "-rdynamic -s"] {
         let script = format!(
             r#"cc -shared -Wl,--no-as-needed -lunwind-ptrace -lunwind-generic -lunwind -o libreal.so
+            for size in 200 600; do cc $FLAGS -shared -fPIC -DPAD=$size "$HERE/bare.c" -o bare$size.so; done
             sh "$HERE/../../../unspool-capi/tests/programs/build-jitted"
             cc $FLAGS {flags} -fexceptions "$HERE/compare.c" $LINK; ./a.out"#
         );

@@ -74,6 +74,9 @@ static void compare_walk(unw_cursor_t cursors[2], int has_names) {
     compare_frame(cursors, 1, has_names);
     while (SAME(unw_step(cursors), REAL(unw_step)(cursors + 1)) > 0)
         compare_frame(cursors, 0, has_names);
+    unw_word_t ends[2];
+    SAME(unw_get_reg(cursors, UNW_REG_IP, ends), REAL(unw_get_reg)(cursors + 1, UNW_REG_IP, ends + 1));
+    SAME(ends[0], ends[1]);
 }
 
 // These accessors are given a context, and tell of nothing but `.eh_frame_hdr`.
@@ -175,7 +178,9 @@ static void compare_child(void) {
              REAL(unw_init_remote)(cursors + 1, traced[1], threads[1]));
         compare_walk(cursors, steps++ % 16 == 0);
     } while (!ptrace(PTRACE_SINGLESTEP, child, 0, 0) && waitpid(child, &status, 0) && WSTOPSIG(status) == SIGTRAP);
-    assert(steps > 50);
+    unw_word_t value = 0;
+    assert(steps > 50 && !_UPT_access_reg(traced[0], UNW_X86_64_R13, &(unw_word_t){42}, 1, threads[0]));
+    assert(!REAL(_UPT_access_reg)(traced[1], UNW_X86_64_R13, &value, 0, threads[1]) && value == 42);
     kill(child, SIGKILL);
     _UPT_destroy(threads[0]), unw_destroy_addr_space(traced[0]);
 }
@@ -197,6 +202,23 @@ static void registered_code_is_crossed_and_named(void) {
         has_name |= !unw_get_proc_name(&cursor, name, sizeof name, NULL) && !strcmp(name, "jitted");
     kill(child, SIGKILL);
     assert(has_name && status == 0);
+}
+
+static int compare_remotely(void) {
+    unw_context_t context;
+    unw_cursor_t cursors[2];
+    unw_getcontext(&context);
+    SAME(unw_init_remote(cursors, spaces[0], &context), REAL(unw_init_remote)(cursors + 1, spaces[1], &context));
+    return compare_walk(cursors, 0), 0;
+}
+
+// Ours caches and is not flushed, as under perf. The real one does not cache.
+static void a_library_in_the_place_of_another_gets_its_own_rules(void) {
+    for (int turn = 0; turn < 3; turn++) {
+        void *library = dlopen(turn % 2 ? "./bare600.so" : "./bare200.so", RTLD_NOW);
+        ((jitted_fn *)dlsym(library, "bare"))(compare_remotely);
+        dlclose(library);
+    }
 }
 
 static int refuse(unw_addr_space_t space, unw_word_t ip, unw_proc_info_t *info, int needs_cfi, void *arg) {
@@ -242,6 +264,7 @@ int main(void) {
         chain(NULL);
         assert(!pthread_create(&thread, NULL, chain, NULL) && !pthread_join(thread, NULL));
     }
+    a_library_in_the_place_of_another_gets_its_own_rules();
     compare_child();
     compare_the_rest(accessors);
     registered_code_is_crossed_and_named();

@@ -116,12 +116,23 @@ impl Registers {
     #[must_use]
     pub fn of_frame(&self, address: CodeAddress) -> Self {
         let mut registers = self.clone();
-        let lost = (0..=VG_NUMBER)
-            .filter(|&number| !address.is_exact() && !is_preserved(self.arch, number));
-        for slot in lost.filter_map(|number| slot_of(self.arch, number)) {
-            if slot != self.sp_slot {
+        // A slot is its register's number, but for that of the vector length.
+        let mut slots = if address.is_exact() {
+            0
+        } else {
+            self.known & !(1 << self.sp_slot)
+        };
+        while slots != 0 {
+            let slot = slots.trailing_zeros() as u8;
+            let number = if slot == VECTOR_LENGTH_SLOT {
+                VG_NUMBER
+            } else {
+                slot.into()
+            };
+            if !is_preserved(self.arch, number) {
                 registers.set_slot(slot, None);
             }
+            slots &= slots - 1;
         }
         registers
     }
