@@ -286,7 +286,12 @@ static void names_hold_after_a_chdir(void) {
 }
 
 static void *outlive(void *first_thread) {
+#ifdef __GLIBC__
     pthread_join(*(pthread_t *)first_thread, NULL);
+#else
+    // With musl that join does not return in the child of a `fork`.
+    (void)first_thread;
+#endif
     usleep(50000);
     chain(), check_names(), _exit(0);
 }
