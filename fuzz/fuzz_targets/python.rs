@@ -5,7 +5,9 @@ use unspool_builders::python::{BASE, Image, layout};
 use unspool_python::Reader;
 use unspool_python::internal::Layout;
 
-libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u16, u16, u8)>, &[u8])| {
+type Change = (u16, u16, u8);
+
+libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Change>, &[u8])| {
     let (version, changes, table) = input;
     let calls: &[&[&str]] = match version % 4 {
         0 => &[&["a"], &["b"], &["c"]],
