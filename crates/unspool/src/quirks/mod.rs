@@ -113,6 +113,7 @@ pub(crate) fn is_thread_entry(image: Image<'_>, address: CodeAddress) -> bool {
 }
 
 /// What is known of the call or the computed jump that ends at an address in generated code.
+#[cfg_attr(not(feature = "analysis-x86"), expect(unused_variables))]
 pub(crate) fn at_transfer(image: Image<'_>, end: u64) -> TransferQuirk {
     match image.arch() {
         #[cfg(feature = "analysis-x86")]
