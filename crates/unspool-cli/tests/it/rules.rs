@@ -317,3 +317,17 @@ fn a_private_function_of_a_32_bit_dll_is_no_part_of_the_export_before_it() {
         "{all}"
     );
 }
+
+#[test]
+fn a_search_table_that_is_out_of_order_is_not_crossed_byte_by_byte() {
+    let folder = library(&["a", "b", "c", "d", "e", "f", "g", "h"].map(|name| (name, "cfi; ret")));
+    let clean = std::fs::read(folder.path("a.so")).unwrap();
+    let header = clean.windows(4).position(|it| it == [1, 0x1b, 3, 0x3b]);
+    for entry in 0..8 {
+        let mut damaged = clean.clone();
+        damaged[header.unwrap() + 12 + 8 * entry + 3] = 0x80;
+        std::fs::write(folder.path("b.so"), damaged).unwrap();
+        let rows = folder.ok("timeout 60 unspool rules b.so");
+        assert!(rows.contains("cfa=rsp+8"), "{rows}");
+    }
+}

@@ -73,6 +73,13 @@ impl Sweep {
                 }
             }
         }
+        // A search table that is out of order can give ranges that lie behind. Only code is then crossed byte by byte.
+        if self.address <= from.saturating_add(1)
+            && image.code(from).is_empty()
+            && matches!(coverage(image, from), Coverage::Gap(gap) if gap.end <= from.saturating_add(1))
+        {
+            self.restart(text_from(context.main, from).start);
+        }
         self.address = self.address.max(from.saturating_add(1));
     }
 
