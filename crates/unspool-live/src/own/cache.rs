@@ -123,7 +123,8 @@ impl<const N: usize> Table<N> {
 
     pub const PLACES: usize = 1 + WAYS;
 
-    /// Takes the key's own place, or a free one, or else any. Keys that are in use soon settle where they stay.
+    /// Takes the key's own place, or a free one, or else any; and its first place too, which a library that is long gone
+    /// may hold. A key that loses its only place that way and is still in use comes back, and then has two.
     pub fn insert(&self, key: u64, salt: Salt, value: u64) {
         static TURN: AtomicU64 = AtomicU64::new(0);
         let places = || (0..Self::PLACES).map(|way| self.place(key, way));
@@ -135,11 +136,13 @@ impl<const N: usize> Table<N> {
                 (mix(key, TURN.fetch_add(1, Relaxed)) >> 32) as usize % Self::PLACES,
             )
         };
-        let entry = places().find(is_own).or_else(free).unwrap_or_else(any);
-        entry.value.store(value, Relaxed);
-        entry
-            .check
-            .store(scramble(key, value).wrapping_add(salt.0), Relaxed);
+        let spare = places().find(is_own).or_else(free).unwrap_or_else(any);
+        for entry in [spare, self.first(key)] {
+            entry.value.store(value, Relaxed);
+            entry
+                .check
+                .store(scramble(key, value).wrapping_add(salt.0), Relaxed);
+        }
     }
 }
 
@@ -184,6 +187,20 @@ mod tests {
             table.first(key).value.store(7 ^ 1 << bit, Relaxed);
             assert_ne!(table.first(key).read(key).0, Salt::PERMANENT);
         }
+    }
+
+    #[test]
+    fn a_new_key_gets_its_first_place_and_rivals_then_both_stay() {
+        let table = Box::new(Table::<256>::new());
+        let (old, new) = (0x5555_0000_1234, 0x7f00_0000_1234);
+        let has = |key| {
+            (0..Table::<0>::PLACES).any(|way| table.place(key, way).read(key).0 == Salt::PERMANENT)
+        };
+        table.insert(old, Salt::PERMANENT, 1);
+        table.insert(new, Salt::PERMANENT, 2);
+        assert_eq!(table.first(new).read(new), (Salt::PERMANENT, 2));
+        table.insert(old, Salt::PERMANENT, 1);
+        assert!(has(old) && has(new));
     }
 
     #[test]

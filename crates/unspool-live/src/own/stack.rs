@@ -53,9 +53,18 @@ impl Window {
 
     #[inline(always)]
     pub fn word(&mut self, address: u64) -> Option<u64> {
+        // SAFETY: the window has moved to the word.
+        self.word_at_once(address).or_else(|| {
+            self.move_to(address)
+                .then(|| unsafe { system::read(address) })
+        })
+    }
+
+    /// The word, if it lies in the window as that is.
+    #[inline(always)]
+    pub fn word_at_once(&self, address: u64) -> Option<u64> {
         // SAFETY: the word lies in the window.
-        (address.wrapping_sub(self.low) < self.words || self.move_to(address))
-            .then(|| unsafe { system::read(address) })
+        (address.wrapping_sub(self.low) < self.words).then(|| unsafe { system::read(address) })
     }
 
     /// Guard pages lie at the bottom of a stack, so above a readable page all of a known one is readable.

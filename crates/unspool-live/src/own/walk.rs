@@ -350,6 +350,15 @@ impl Host for Reader<'_, '_> {
         }
     }
 
+    #[inline(always)]
+    fn at_once(&self, slot: u64) -> Option<(u64, Shortcut)> {
+        let address = self.stack.word_at_once(slot)? & machine::address_bits();
+        let bits = self
+            .verified
+            .at_once(Question::Rule(CodeAddress::Return(address)))?;
+        Some((address, Shortcut::from_bits(bits)))
+    }
+
     #[inline]
     fn is_generated(&mut self, address: u64) -> bool {
         loader::find(address).is_none()

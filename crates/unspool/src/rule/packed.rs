@@ -233,7 +233,7 @@ impl Packed {
         let differs =
             (self.0 >> FunctionTag::BITS ^ callee.0) & FunctionTag::MASK << Self::FUNCTION;
         let is_direct = self.0 >> (Self::CALLED + 1) & FunctionTag::MASK >> 1;
-        differs.wrapping_mul(is_direct) == 0
+        differs.min(is_direct) == 0
     }
 
     /// At a pc, the cross-checks that the rule has yet to pass, as two bits.

@@ -66,6 +66,9 @@ pub trait Host {
     /// the address may be left over from an earlier call, so its code may be going away.
     fn caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut>;
 
+    /// The word of the stack at an address, and the shortcut at that return address, if both can be had without a call.
+    fn at_once(&self, slot: u64) -> Option<(u64, Shortcut)>;
+
     /// Whether an address that has just been given a shortcut lies in generated code.
     fn is_generated(&mut self, address: u64) -> bool;
 
@@ -164,53 +167,54 @@ impl Position {
     fn plain_calls(
         &mut self,
         host: &mut impl Host,
-        mut rule: Packed,
+        rule: Packed,
         add: &mut impl FnMut(Frame) -> bool,
     ) -> Packed {
-        // Most frames never need the frame pointer, so only the last frame that saved it is noted.
-        let (mut sp, mut saver, mut last) = (self.sp, (Packed::FULL, 0), None);
+        let mut run = Run {
+            sp: self.sp,
+            rule,
+            saver: (Packed::FULL, 0),
+            last: (0, Packed::UNCHECKED),
+        };
         let fp = |host: &mut _, (rule, cfa): (Packed, u64)| match rule.saves_fp() {
             true => rule.saved_fp(cfa, |slot| Host::word(host, slot)),
             false => self.fp,
         };
         loop {
+            // Nearly every frame takes this loop. It calls nothing, so its state stays in registers.
+            while run.rule.is(Kind::Sp)
+                && let slot = run.slot(run.sp)
+                && let Some((address, Shortcut(next))) = host.at_once(slot)
+                && next.admits(run.rule)
+                && run.enter(slot, address, next, add)
+            {}
+            let (rule, sp) = (run.rule, run.sp);
             let base = if rule.is(Kind::Sp) {
                 sp
             } else if rule.is_trusted_fp()
-                && let Some(fp) = fp(host, saver).filter(|&fp| is_above(rule, rule.cfa(fp), sp))
+                && let Some(fp) = fp(host, run.saver).filter(|&fp| is_above(rule, rule.cfa(fp), sp))
             {
                 fp
             } else {
                 break;
             };
-            let slot = base.wrapping_sub(Packed::BIAS).wrapping_add(rule.reach());
+            let slot = run.slot(base);
             let Some(address) = host.word(slot).map(|word| word & host.address_bits()) else {
                 break;
             };
-            let Some(Shortcut(next)) = host.caller(address, Shortcut(rule), true) else {
-                break;
-            };
-            let cfa = slot.wrapping_add(rule.below());
-            if !next.is_after_call()
-                || !add(Frame {
-                    address,
-                    sp: cfa,
-                    via: rule,
-                })
-            {
-                break;
+            match host.caller(address, Shortcut(rule), true) {
+                Some(Shortcut(next)) if run.enter(slot, address, next, add) => {}
+                _ => break,
             }
-            if rule.saves_fp() {
-                saver = (rule, cfa);
-            }
-            (sp, last, rule) = (cfa, Some((address, rule)), next);
         }
-        if let Some((address, via)) = last {
-            let fp = fp(host, saver);
-            (self.address, self.sp, self.fp) = (CodeAddress::Return(address), sp, fp);
+        if let (address, via) = run.last
+            && !via.is(Kind::Unchecked)
+        {
+            let fp = fp(host, run.saver);
+            (self.address, self.sp, self.fp) = (CodeAddress::Return(address), run.sp, fp);
             (self.link, self.method) = (None, via.method());
         }
-        rule
+        run.rule
     }
 
     /// Any other step. Gives the caller, and its rule unless a signal interrupted it. The error is as the result of
@@ -336,6 +340,45 @@ impl Position {
             true => Err(End::NoProgress),
             false => Ok(()),
         }
+    }
+}
+
+/// A run of frames from one ordinary call to another.
+struct Run {
+    sp: u64,
+    rule: Packed,
+    /// The rule and the CFA of the last frame that saved the frame pointer. Most frames never need it.
+    saver: (Packed, u64),
+    /// The current frame's address and the rule that led there, which is unchecked before the first step.
+    last: (u64, Packed),
+}
+
+impl Run {
+    /// Where the return address is, given the rule's register.
+    #[inline(always)]
+    fn slot(&self, base: u64) -> u64 {
+        base.wrapping_sub(Packed::BIAS)
+            .wrapping_add(self.rule.reach())
+    }
+
+    /// Moves to the caller whose `address` is in a `slot` and has the rule `next`, if that is ordinary and `add` has room.
+    #[inline(always)]
+    fn enter(
+        &mut self,
+        slot: u64,
+        address: u64,
+        next: Packed,
+        add: &mut impl FnMut(Frame) -> bool,
+    ) -> bool {
+        let (via, sp) = (self.rule, slot.wrapping_add(self.rule.below()));
+        let is_added = next.is_after_call() && add(Frame { address, sp, via });
+        if is_added {
+            if via.saves_fp() {
+                self.saver = (via, sp);
+            }
+            (self.sp, self.last, self.rule) = (sp, (address, via), next);
+        }
+        is_added
     }
 }
 
