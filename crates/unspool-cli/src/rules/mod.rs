@@ -39,9 +39,6 @@ pub struct Rules {
     /// Print only the CFI's rows, as they are written. It reads no code, and is many times as quick
     #[arg(long, conflicts_with = "check")]
     cfi_only: bool,
-    /// Changes nothing: every table is checked
-    #[arg(long, hide = true, conflicts_with_all = ["check", "cfi_only"])]
-    verify: bool,
     /// The architecture to take from a universal Mach-O file: x86_64 or arm64
     #[arg(long, value_name = "NAME", value_parser = |name: &str| Arch::from_name(name).ok_or("no such architecture"))]
     arch: Option<Arch>,
