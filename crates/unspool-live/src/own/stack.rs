@@ -53,10 +53,10 @@ impl Window {
 
     #[inline(always)]
     pub fn word(&mut self, address: u64) -> Option<u64> {
-        // SAFETY: the window has moved to the word.
         self.word_at_once(address).or_else(|| {
-            self.move_to(address)
-                .then(|| unsafe { system::read(address) })
+            self.move_to(address).then_some(())?;
+            // SAFETY: the window has moved to the word.
+            Some(unsafe { system::read(address) })
         })
     }
 
