@@ -32,6 +32,8 @@ pub struct Stepper {
     pub snapshot_size: usize,
     /// Kill the program after this many instructions.
     pub max_steps: u64,
+    /// Also sample while a return address is overwritten. Such a stack may be cut anywhere.
+    pub while_overwritten: bool,
 }
 
 impl Default for Stepper {
@@ -41,6 +43,7 @@ impl Default for Stepper {
             period: None,
             snapshot_size: 65528,
             max_steps: u64::MAX,
+            while_overwritten: false,
         }
     }
 }
@@ -223,10 +226,7 @@ impl Session {
                 self.visited.insert(hasher.finish())
             }
         };
-        if due
-            && let Some(sample) =
-                sample(tracee, thread, &cpu, &self.maps, self.options.snapshot_size)
-        {
+        if due && let Some(sample) = sample(tracee, thread, &cpu, &self.maps, self.options) {
             thread.samples.push((thread.steps, self.events.len()));
             self.events.push(Some(Event::Sample(sample)));
         }
@@ -239,7 +239,7 @@ fn sample(
     thread: &Thread,
     cpu: &Cpu,
     maps: &Maps,
-    snapshot_size: usize,
+    options: Stepper,
 ) -> Option<Sample> {
     let needed = thread
         .calls
@@ -248,9 +248,12 @@ fn sample(
         .wrapping_sub(cpu.sp());
     let size = needed
         .saturating_add(ROOT_FRAME_BYTES)
-        .min(snapshot_size as u64);
+        .min(options.snapshot_size as u64);
     let stack = tracee.read(cpu.sp(), size as usize);
-    let held = thread.calls.held_by(cpu, &stack)?;
+    let held = thread
+        .calls
+        .held_by(cpu, &stack)
+        .or(options.while_overwritten.then_some(false))?;
     Some(Sample {
         process: thread.process,
         thread: tracee.id(),

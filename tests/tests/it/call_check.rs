@@ -297,50 +297,6 @@ fn a_jump_to_a_function_without_cfi_is_followed_by_its_symbol() {
 }
 
 #[test]
-fn a_return_address_that_libgcc_has_replaced_is_refused() {
-    // Two calls through a register, and a function with libgcc's prologue, two calls and its way out.
-    let root = b"\xff\xd0\xff\xd0\xf4";
-    let mut raise = [
-        b"\x55\x48\x89\xe5\x52\x50".to_vec(),
-        call(THIRD + 6, LEAF),
-        call(THIRD + 11, LEAF),
-    ]
-    .concat();
-    raise.resize(SPACING as usize - 4, 0x90);
-    raise.extend(b"\x48\x89\xcc\xc3");
-    let cfi: &[u8] = &[
-        0x41,
-        0x0e,
-        16,
-        0x80 | 6,
-        2,
-        0x43,
-        0x0d,
-        6,
-        0x42,
-        0x80 | 1,
-        3,
-        0x80,
-        4,
-    ];
-    let space = tiny::space(module(
-        Arch::X86_64,
-        &[(root, ROOT), (RET, &[]), (&raise, cfi)],
-    ));
-    let registers = tiny::at(Arch::X86_64, BASE + LEAF, &[(RBP, STACK + 16)]);
-    let walk = |call, context, slot| {
-        tiny::walk(
-            &space,
-            &registers,
-            &[BASE + THIRD + call, BASE + context, 0, BASE + slot],
-        )
-    };
-    assert_eq!(walk(11, 0, 2), (vec![THIRD + 11, 2], End::Root));
-    assert_eq!(walk(16, 2, 2), (vec![THIRD + 16, 2], End::Root));
-    assert_eq!(walk(16, 2, 4), (vec![THIRD + 16], End::BadUnwindInfo));
-}
-
-#[test]
 fn haskell_code_has_no_caller_on_this_stack() {
     // The stack has an old return address, after `call rax`. Each function is `mov rbx, r14` and a jump.
     let walk = |jump: &[u8]| {

@@ -97,6 +97,7 @@ const THROUGH_LOADER: Stepper = Stepper {
     period: None,
     snapshot_size: 65528,
     max_steps: u64::MAX,
+    while_overwritten: false,
 };
 
 #[test]
@@ -108,6 +109,16 @@ fn the_dynamic_loader_unwinds_to_its_entry() {
 #[ignore = "needs musl-gcc and i686-linux-gnu-gcc"]
 fn the_loaders_of_musl_and_x86_unwind_to_their_entries() {
     assert_exact("musl_libc.1 i386.2", THROUGH_LOADER);
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_throw_has_no_wrong_frame_while_its_handler_is_installed() {
+    let stepper = Stepper {
+        while_overwritten: true,
+        ..Stepper::default()
+    };
+    assert_exact("handler_install", stepper);
 }
 
 #[test]

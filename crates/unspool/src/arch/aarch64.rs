@@ -8,6 +8,7 @@ pub(super) const FACTS: Facts = Facts {
     sp: 31,
     fp: 29,
     lr: Some(30),
+    exception: 0,
     pc: Some(32),
     signature_bits: !0 << 48,
     state_bits: 0,

@@ -8,6 +8,7 @@ pub(super) const FACTS: Facts = Facts {
     sp: 13,
     fp: 7,
     lr: Some(14),
+    exception: u8::MAX,
     pc: Some(15),
     signature_bits: 0,
     state_bits: 1,

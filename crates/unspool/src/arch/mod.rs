@@ -74,6 +74,8 @@ pub(crate) struct Facts {
     pub fp: u8,
     /// The register in which a call leaves the return address.
     pub lr: Option<u8>,
+    /// The register that passes an exception to its handler, or `u8::MAX` where the unwinder's CFI does not show it.
+    pub exception: u8,
     /// The number under which CFI can read the pc.
     pub pc: Option<u16>,
     /// Bits of a return address that may hold a signature, unless the caller says otherwise.

@@ -8,6 +8,7 @@ pub(super) const FACTS: Facts = Facts {
     sp: 2,
     fp: 8,
     lr: Some(1),
+    exception: 10,
     pc: None,
     signature_bits: 0,
     state_bits: 0,

@@ -7,6 +7,7 @@ pub(super) const FACTS: Facts = Facts {
     sp: 4,
     fp: 5,
     lr: None,
+    exception: 0,
     pc: Some(8),
     signature_bits: 0,
     state_bits: 0,

@@ -7,6 +7,7 @@ pub(super) const FACTS: Facts = Facts {
     sp: 7,
     fp: 6,
     lr: None,
+    exception: 0,
     pc: Some(16),
     signature_bits: 0,
     state_bits: 0,

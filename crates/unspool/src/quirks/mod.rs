@@ -11,7 +11,7 @@ pub(crate) mod ghc;
 mod glibc;
 pub(crate) mod go;
 pub(crate) mod hotspot;
-pub(crate) mod libgcc;
+mod libgcc;
 mod linux;
 mod llvm;
 #[cfg(feature = "analysis-x86")]
@@ -32,9 +32,9 @@ pub(crate) use linux::without_system_calls;
 pub(crate) use llvm::has_lost_link_register;
 pub(crate) use wine::follows_system_call as follows_wine_system_call;
 
-use crate::rule::{CodeAddress, End, Memory, Registers, Rule, ShortRule};
+use crate::rule::{Cfa, CodeAddress, Columns, End, Memory, Recover, Registers, Rule, ShortRule};
 use crate::sources::code::TransferQuirk;
-use crate::sources::{Image, Row};
+use crate::sources::{Image, Row, Validity};
 
 /// A question that the code leaves open, and that only the thread's registers or stack can settle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,22 +45,35 @@ pub(crate) enum Question {
     NewThread,
     /// The pc is in no code. Has a call just jumped there?
     WildCall,
-    /// Has libgcc put the return address of a handler in this frame? Not before it has made its context.
-    HandlerInstalled { has_context: bool },
+    /// Has libgcc put a handler's return address in this slot of this frame?
+    HandlerInstalled { cfa: Cfa, slot: i32 },
 }
 
 impl Question {
-    /// The question at a pc in a module. `is_described` says that a table has an entry for it.
+    /// The question at an address in a module. `is_described` says that a table has an entry for it.
     #[inline]
-    pub fn at(image: Image<'_>, pc: u64, is_described: bool) -> Option<Self> {
+    pub fn at(image: Image<'_>, address: CodeAddress, is_described: bool) -> Option<Self> {
+        let pc = address.address();
         // On x86, C libraries end the FDE of `clone` before its system call.
-        if image.arch().is_x86() && is_described {
+        if !address.is_exact() || image.arch().is_x86() && is_described {
             None
         } else if linux::signal::is_just_past_trampoline(image, pc) {
             Some(Self::SignalFrame)
         } else {
             linux::clone::is_just_past(image, pc).then_some(Self::NewThread)
         }
+    }
+
+    /// The question about a row of a table.
+    #[inline]
+    pub fn about<R: Columns>(image: Image<'_>, address: CodeAddress, row: &Row<R>) -> Option<Self> {
+        (row.validity == Validity::UntilHandler).then_some(())?;
+        let rule = row.rule.as_ref().ok()?.short(image.arch().facts());
+        let (cfa, Recover::AtCfa(slot)) = (rule.cfa, rule.return_address) else {
+            return None;
+        };
+        libgcc::installs_handler(image, &row.function, address)
+            .then_some(Self::HandlerInstalled { cfa, slot })
     }
 
     /// The question where there is no code to read.
@@ -78,9 +91,10 @@ impl Question {
         match self {
             Self::SignalFrame => linux::signal::frame_rule(registers, is_exact, memory).map(Ok),
             Self::WildCall => is_exact.then(|| Ok(Rule::at_entry(registers.arch().facts()))),
-            Self::HandlerInstalled { has_context } => (has_context
-                && libgcc::is_replaced(registers, memory)?)
-            .then_some(Err(End::BadUnwindInfo)),
+            Self::HandlerInstalled { cfa, slot } => {
+                libgcc::is_replaced(registers, memory, cfa, slot)?
+                    .then_some(Err(End::BadUnwindInfo))
+            }
             Self::NewThread => linux::clone::is_child(registers).then_some(Err(End::Root)),
         }
     }
@@ -134,7 +148,6 @@ pub(crate) fn leaves_alone<'a>(
     entry: &Range<u64>,
     mut rules: impl Iterator<Item = &'a ShortRule>,
 ) -> bool {
-    use crate::rule::Recover;
     let is_usual = |rule: &ShortRule| {
         matches!(rule.return_address, Recover::AtCfa(..0))
             || Some(rule.return_address) == image.arch().facts().lr.map(Recover::in_register)
@@ -164,6 +177,14 @@ pub(crate) fn flaw<R>(
     row: &Row<R>,
     rule: &ShortRule,
 ) -> Option<Flaw> {
+    match row.validity {
+        Validity::AtCalls if address.is_exact() => return Some(Flaw::False),
+        Validity::Presumed if address.is_exact() => return Some(Flaw::Suspect),
+        Validity::UntilHandler if libgcc::installs_handler(image, &row.function, address) => {
+            return Some(Flaw::Mendable(libgcc::without_saved_registers));
+        }
+        _ => {}
+    }
     if image.arch().is_x86() {
         return assembly::misses_stack_change(image, address, row, rule).then_some(Flaw::Suspect);
     }

@@ -112,6 +112,9 @@ pub(crate) enum Validity {
     /// The format can describe every instruction, but this entry shows no epilogue. It may have been
     /// written for exceptions only, which need a rule at calls.
     NoEpilogue,
+    /// The function saves the register that passes an exception to its handler, as only an unwinder does. It may
+    /// overwrite its slots with that handler's registers.
+    UntilHandler,
     /// At calls. Elsewhere the format implies it, but code often differs, so the code has the last word.
     Presumed,
     /// Only at calls.

@@ -18,7 +18,7 @@ impl Scratch {
 
     pub fn set_quirk(&mut self, _: fn(Image<'_>, u64) -> TransferQuirk) {}
 
-    pub fn is_tired(&self) -> bool {
+    pub fn is_throttled(&self) -> bool {
         false
     }
 }

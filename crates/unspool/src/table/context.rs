@@ -207,10 +207,6 @@ impl<'a> Context<'a> {
             }
             Outcome::End(End::NoUnwindInfo) if answer.is_damaged => Action::End(End::BadUnwindInfo),
             Outcome::End(end) => Action::End(end),
-            // To hand over for those few instructions would cut every stack in a throw.
-            Outcome::Ask(crate::quirks::Question::HandlerInstalled { .. }) => {
-                return self.look_up(address, Evidence::Tables);
-            }
             Outcome::Ask(_) => {
                 return Reply {
                     verdict: UNDECIDED,

@@ -38,7 +38,7 @@ impl Disagreement {
         Columns(self.arch, self.table)
     }
 
-    /// What the code says. `None` if it has left the CFA in no register.
+    /// What the code says. `None` if it has lost the CFA or the return address.
     pub fn by_code(&self) -> Option<impl fmt::Display> {
         self.code.map(|rule| Columns(self.arch, rule))
     }
@@ -49,7 +49,7 @@ impl fmt::Display for Disagreement {
         write!(f, "the table has {}, but the code ", self.by_table())?;
         match self.by_code() {
             Some(rule) => write!(f, "has {rule}"),
-            None => f.write_str("has changed the register of the CFA"),
+            None => f.write_str("has overwritten the CFA's register or the return address"),
         }
     }
 }

@@ -193,7 +193,7 @@ impl Sweep {
             }
         }
         // This is likely to be data. The rest of the straight run, up to a prologue, is left to the full walk.
-        if reply.verdict.0 == Action::End(End::NoUnwindInfo) && context.lookup.is_tired() {
+        if reply.verdict.0 == Action::End(End::NoUnwindInfo) && context.lookup.is_throttled() {
             while (stride.falls_through || stride.returns_to.is_some()) && stride.end < limit {
                 let next = Stride::at(image, stride.end);
                 if next.saves_link {

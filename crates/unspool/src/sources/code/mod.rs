@@ -94,8 +94,8 @@ impl Scratch {
     }
 
     /// Whether a sweep has lately failed so often that it no longer searches for each address.
-    pub fn is_tired(&self) -> bool {
-        self.1.as_ref().is_some_and(sweep::Sweep::is_tired)
+    pub fn is_throttled(&self) -> bool {
+        self.1.as_ref().is_some_and(sweep::Sweep::is_throttled)
     }
 }
 

@@ -60,6 +60,16 @@ impl<'a> Program<'a> {
             && instruction.next.address > at.address
     }
 
+    /// The instructions from a position on, in their order in memory, up to bytes that are none.
+    pub fn instructions(self, mut at: Position) -> impl Iterator<Item = Instruction> {
+        core::iter::from_fn(move || {
+            let mut instruction = Instruction::new();
+            self.decode(at, &mut instruction).then_some(())?;
+            at = instruction.next;
+            Some(instruction)
+        })
+    }
+
     /// Splits a function's address or a return address from its state bits.
     pub fn position(self, address: u64) -> Position {
         let state_bits = self.facts.state_bits;

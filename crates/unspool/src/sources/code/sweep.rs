@@ -26,7 +26,7 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    pub fn is_tired(&self) -> bool {
+    pub fn is_throttled(&self) -> bool {
         self.debt > MAX_DEBT
     }
 
@@ -94,7 +94,7 @@ impl Sweep {
                 return query.by_row(index);
             }
         }
-        (!self.is_tired()).then_some(())?;
+        (!self.is_throttled()).then_some(())?;
         let answer = query.by_search()?;
         if let (Answer::Frame(frame), None, false) = (
             &answer,

@@ -80,7 +80,23 @@ impl Table {
         let instruction = image.instruction(address);
         let fde = self.find(image, instruction)?;
         Some(match decoder.full_row(&fde, instruction) {
-            Some(decoded) => finish(image, decoder, &fde, address, decoded),
+            Some(decoded) => {
+                let Rule {
+                    registers,
+                    entered_by,
+                    ..
+                } = &decoded.rule;
+                let exception = registers.get(usize::from(self.arch.facts().exception));
+                let is_unwinder = matches!(
+                    (exception, entered_by),
+                    (Some(Recover::AtCfa(_)), EnteredBy::Call)
+                );
+                let mut row = finish(image, decoder, &fde, address, decoded);
+                if is_unwinder && row.validity != Validity::Presumed {
+                    row.validity = Validity::UntilHandler;
+                }
+                row
+            }
             None => Row {
                 rule: Err(End::BadUnwindInfo),
                 range: 0..0,

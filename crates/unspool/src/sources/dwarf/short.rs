@@ -133,9 +133,7 @@ impl State {
                     _ if operand == return_column => {
                         columns.return_address = slot.unwrap_or(initial.return_address)
                     }
-                    _ if operand == sp => return None,
-                    // rax, for `quirks/libgcc.rs`.
-                    0 if arch == Arch::X86_64 => return None,
+                    _ if operand == sp || operand == facts.exception.into() => return None,
                     _ => {}
                 }
                 continue;
