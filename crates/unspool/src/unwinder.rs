@@ -140,16 +140,11 @@ impl Unwinder {
         }
     }
 
-    /// A walk over all of a process's memory, and the room for its frames.
-    pub(crate) fn over_memory<'a, 'w>(
-        &'w mut self,
-        space: &'a AddressSpace,
-        registers: &Registers,
-        memory: &'w dyn Memory,
-    ) -> (Walk<'a, 'w>, &'w mut [Frame]) {
-        let mut walk = Walk::new(space, registers, memory, &mut self.memo);
-        walk.has_all_memory = true;
-        (walk, &mut self.frames[..self.depth])
+    /// What a cursor borrows: the lookup, the caches of packed rules, and the room for frames.
+    #[inline]
+    pub(crate) fn parts(&mut self) -> (&mut Memo, Option<&mut FastPath>, &mut [Frame]) {
+        let frames = &mut self.frames[..self.depth];
+        (&mut self.memo, self.fast.as_mut(), frames)
     }
 
     /// Walks, and tells each rule that was applied and what it read. Unlike the other walks, this

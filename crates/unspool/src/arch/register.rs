@@ -56,19 +56,20 @@ numbers! {
         T3 T4 T5 T6; FP = 8
 }
 
-/// Whether every calling convention of the architecture has a callee preserve this register.
-pub(crate) fn is_preserved(arch: Arch, number: u16) -> bool {
+/// The registers that every calling convention of the architecture has a callee preserve, as bits by DWARF number.
+#[inline]
+pub(crate) fn preserved(arch: Arch) -> u64 {
+    const fn span(first: u16, last: u16) -> u64 {
+        (2 << last) - (1 << first)
+    }
     match arch {
-        Arch::X86_64 => matches!(
-            number,
-            x86_64::RBX | x86_64::RBP | x86_64::R12..=x86_64::R15
-        ),
-        Arch::X86 => matches!(number, x86::EBX | x86::EBP..=x86::EDI),
-        Arch::Aarch64 => matches!(number, aarch64::X19..=aarch64::X29 | aarch64::VG),
-        Arch::Arm => matches!(number, arm::R4..=arm::R11),
+        Arch::X86_64 => 1 << x86_64::RBX | 1 << x86_64::RBP | span(x86_64::R12, x86_64::R15),
+        Arch::X86 => 1 << x86::EBX | span(x86::EBP, x86::EDI),
+        Arch::Aarch64 => span(aarch64::X19, aarch64::X29),
+        Arch::Arm => span(arm::R4, arm::R11),
         Arch::Riscv64 => {
             use riscv64::{GP, S0, S1, S2, S11, TP};
-            matches!(number, GP | TP | S0 | S1 | S2..=S11)
+            span(GP, TP) | span(S0, S1) | span(S2, S11)
         }
     }
 }

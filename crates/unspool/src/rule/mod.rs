@@ -9,6 +9,7 @@ mod labels;
 mod memory;
 mod packed;
 pub(crate) mod registers;
+mod saved;
 
 pub use frame::{CodeAddress, Frame};
 pub use labels::{End, Method};
@@ -16,6 +17,7 @@ pub(crate) use memory::read_integer;
 pub use memory::{Memory, Snapshot};
 pub(crate) use packed::{FunctionTag, Kind, Packed};
 pub use registers::Registers;
+pub(crate) use saved::Saved;
 
 use crate::arch::Facts;
 use registers::SLOTS;

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::arch::register::is_preserved;
+use crate::arch::register::preserved;
 use crate::{Arch, CodeAddress};
 
 /// How many registers the walk tracks: DWARF numbers 0 to 31, then the length of a vector.
@@ -52,7 +52,7 @@ pub(crate) fn slot_of(arch: Arch, number: u16) -> Option<u8> {
 /// | aarch64 | x0 to x30 are 0 to 30; sp is 31; VG is 46 | 29 | 30 |
 /// | ARM | r0 to r15 are 0 to 15 | 7 or 11 | 14 |
 /// | riscv64 | x1 to x31 are 1 to 31; `vlenb` is 0x1c22 | 8 | 1 |
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 #[repr(C)] // Keeps what every walk reads at the front.
 pub struct Registers {
     arch: Arch,
@@ -116,25 +116,29 @@ impl Registers {
     #[must_use]
     pub fn of_frame(&self, address: CodeAddress) -> Self {
         let mut registers = self.clone();
-        // A slot is its register's number, but for that of the vector length.
-        let mut slots = if address.is_exact() {
-            0
-        } else {
-            self.known & !(1 << self.sp_slot)
-        };
-        while slots != 0 {
-            let slot = slots.trailing_zeros() as u8;
-            let number = if slot == VECTOR_LENGTH_SLOT {
-                VG_NUMBER
-            } else {
-                slot.into()
-            };
-            if !is_preserved(self.arch, number) {
-                registers.set_slot(slot, None);
-            }
-            slots &= slots - 1;
+        if !address.is_exact() {
+            registers.hide_all_but(self.preserved());
         }
         registers
+    }
+
+    /// The slots that every calling convention has a callee preserve, as bits.
+    #[inline]
+    pub(crate) fn preserved(&self) -> u64 {
+        preserved(self.arch) | u64::from(self.arch == Arch::Aarch64) << VECTOR_LENGTH_SLOT
+    }
+
+    /// Marks all but sp and the `kept` slots as unknown. Gives the slots that [`reveal`](Self::reveal) can bring back.
+    #[inline]
+    pub(crate) fn hide_all_but(&mut self, kept: u64) -> u64 {
+        let hidden = self.known & !(kept | 1 << self.sp_slot);
+        self.known ^= hidden;
+        hidden
+    }
+
+    #[inline]
+    pub(crate) fn reveal(&mut self, hidden: u64) {
+        self.known |= hidden;
     }
 
     /// Whether addresses may be signed, and the mask has been given.
@@ -190,6 +194,15 @@ impl Registers {
         !self.signature_bits
     }
 }
+
+impl PartialEq for Registers {
+    fn eq(&self, other: &Self) -> bool {
+        let header = |it: &Self| (it.arch, it.has_mask, it.pc, it.signature_bits);
+        header(self) == header(other) && (0..SLOTS as u8).all(|it| self.slot(it) == other.slot(it))
+    }
+}
+
+impl Eq for Registers {}
 
 impl fmt::Debug for Registers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

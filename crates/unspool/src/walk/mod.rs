@@ -45,12 +45,19 @@ impl<'a> Stop<'a> {
     }
 }
 
-/// The registers with a pc that has no state bits and no signature, and with the mask of signatures settled.
+/// A copy of the registers after [`strip_signature`].
 pub(crate) fn without_signature(space: &AddressSpace, start: &Registers, memo: &Memo) -> Registers {
+    let mut registers = start.clone();
+    strip_signature(space, &mut registers, memo);
+    registers
+}
+
+/// Settles the mask of signatures, and takes the state bits and the signature off the pc.
+pub(crate) fn strip_signature(space: &AddressSpace, registers: &mut Registers, memo: &Memo) {
     /// The narrowest addresses in use: those of Android's kernels.
     const MIN_ADDRESS_BITS: u32 = 39;
-    let (mut registers, pc) = (start.clone(), start.pc() & !start.arch().facts().state_bits);
-    if start.signing() == (true, false) {
+    let pc = registers.pc() & !registers.arch().facts().state_bits;
+    if registers.signing() == (true, false) {
         // A signature takes the bits above the kernel's address size, and no mapping has any of those.
         let bits =
             (u64::BITS - space.end().saturating_sub(1).leading_zeros()).max(MIN_ADDRESS_BITS);
@@ -66,7 +73,6 @@ pub(crate) fn without_signature(space: &AddressSpace, start: &Registers, memo: &
     } else {
         pc
     });
-    registers
 }
 
 /// A walk in progress.
@@ -101,6 +107,7 @@ impl<'a, 'w> Walk<'a, 'w> {
     }
 
     /// The same for `registers` that are [`without_signature`] already.
+    #[inline]
     pub fn over(
         space: &'a dyn Places,
         registers: Registers,
@@ -158,7 +165,7 @@ impl<'a, 'w> Walk<'a, 'w> {
             }
             loop {
                 match self.push(frames, &mut count) {
-                    Ok(()) if count > careful && !self.switched && !self.circles.has_fallen() => {
+                    Ok(()) if count > careful && self.is_on_first_stack() => {
                         break;
                     }
                     Ok(()) => {}
@@ -212,6 +219,13 @@ impl<'a, 'w> Walk<'a, 'w> {
         Ok(())
     }
 
+    /// Whether sp has only risen, on the stack where the walk began. Packed rules rely on that.
+    #[inline]
+    pub fn is_on_first_stack(&self) -> bool {
+        !self.switched && !self.circles.has_fallen()
+    }
+
+    #[inline]
     fn address(&self) -> CodeAddress {
         let pc = self.registers.pc();
         if self.exact {
@@ -221,6 +235,7 @@ impl<'a, 'w> Walk<'a, 'w> {
         }
     }
 
+    #[inline]
     pub fn frame(&self, method: Method) -> Frame {
         let address = self.registers.pc() & !self.registers.arch().facts().state_bits;
         Frame::at(self.address().at(address), self.registers.sp(), method)

@@ -8,6 +8,24 @@ use crate::support::slots;
 
 type Entry = (u64, Packed);
 
+/// A key's top two bits are zero. They mark the other things that are cached for its address.
+const AFTER_JUMPS: u64 = 1 << 63;
+const SAVED: u64 = 1 << 62;
+
+/// The key of a return address's rule for a `callee` that its call leads to by jumps. The first such callee needs none:
+/// it is named in the address's own rule.
+#[inline(always)]
+pub(super) fn key_after_jumps(key: u64, callee: FunctionTag) -> u64 {
+    key ^ callee.bits() << 4 | AFTER_JUMPS
+}
+
+/// The key of an address's [`Saved`](crate::rule::Saved) registers, which only a cursor asks for. They lie next to the
+/// rule of a call, and apart from it among the [`Rows`].
+#[inline(always)]
+pub(super) fn key_of_saved(key: u64) -> u64 {
+    key + (SAVED | 1 << 20 | 16)
+}
+
 /// Rules for single addresses. As in a processor's cache, a key's low bits pick its place, one to every `STEP` bytes
 /// of code: the next frame would have to wait for a hash. A key that finds its place taken has a second, by a hash.
 pub(super) struct Cache<const STEP: usize>(Box<[Entry]>);
@@ -55,6 +73,13 @@ impl<'a, const STEP: usize> Table<'a, STEP> {
         })
     }
 
+    /// The rule under [`key_after_jumps`].
+    #[inline(always)]
+    pub fn after_jumps(self, key: u64, callee: FunctionTag) -> Option<Packed> {
+        let rule = self.get(key_after_jumps(key, callee));
+        rule.filter(|rule| rule.called() == callee)
+    }
+
     #[inline(always)]
     pub fn in_first_place(self, key: u64) -> Option<&'a Packed> {
         const SIZE: usize = size_of::<Entry>();
@@ -62,26 +87,6 @@ impl<'a, const STEP: usize> Table<'a, STEP> {
         // SAFETY: the offset is a multiple of an entry's size, and less than the table's.
         let first = unsafe { &*self.0.as_ptr().byte_add(offset) };
         (first.0 == key).then_some(&first.1)
-    }
-}
-
-/// Rules at return addresses, for each further function that a call has been found to lead to by jumps. The first
-/// is in the rule that the cache of calls has.
-pub(super) struct TailCalls(Cache<1>);
-
-impl TailCalls {
-    pub fn new(bytes: usize) -> Self {
-        Self(Cache::new(bytes))
-    }
-
-    #[inline(always)]
-    pub fn get(&self, key: u64, callee: FunctionTag) -> Option<Packed> {
-        let rule = self.0.table().get(key ^ callee.bits());
-        rule.filter(|rule| rule.called() == callee)
-    }
-
-    pub fn insert(&mut self, key: u64, rule: Packed) {
-        self.0.insert(key ^ rule.called().bits(), rule);
     }
 }
 

@@ -6,10 +6,10 @@ use core::slice::IterMut;
 
 use super::cache::Table;
 use super::rules::{CALL_STEP, Caches};
-use super::stack::{Stack, Words, is_above};
+use super::stack::{Stack, Words, is_above, skips_frames};
 use super::windows::Window;
-use crate::Frame;
 use crate::rule::{Kind, Packed};
+use crate::{Frame, Method};
 
 /// How far above each frame the stack is fetched, unless a hint has done that.
 const LOOKAHEAD: u64 = 640;
@@ -46,9 +46,9 @@ struct Run<'a, const WORD: usize, const SIGNED: bool, const AHEAD: bool> {
     rule: Packed,
 }
 
-/// A frame whose rule is not in its first place in the cache, that is in another module than its callee, or whose call
-/// is known to lead to another function.
-struct Stray {
+/// A frame that needs a second look: its rule is not in its first place in the cache, it is in another mapping than its
+/// callee, or its call entered another function.
+struct Detour {
     address: u64,
     via: Packed,
 }
@@ -77,13 +77,18 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
             rule,
         };
         let mut window = caches.windows.recent(last.address).unwrap_or_default();
-        while let Some(Stray { address, via }) = run.within(window, fp)
-            && let Some(next) = caches.windows.recent(address)
+        while let Some(Detour { address, via }) = match run.rule.is_by(Method::FramePointer) {
+            true => run.by_frame_pointers(window, fp),
+            false => run.within(window, fp),
+        } && let Some(next) = caches.windows.recent(address)
             && let key = next.key(address)
-            && let Some(rule) = run.table.get(key)
+            && let Some(rule) = match next.is_generated() {
+                true => caches.generated[stack.registers.arch() as usize],
+                false => run.table.get(key),
+            }
             && let Some(rule) = match rule.admits(via) {
                 true => Some(rule),
-                false => caches.tail_calls.get(key, via.function()),
+                false => run.table.after_jumps(key, via.function()),
             }
         {
             (window, run.rule) = (next, rule);
@@ -103,9 +108,9 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
         self.sp.wrapping_add(self.origin)
     }
 
-    /// Adds frames up to the first stray. `fp` is the last frame's frame pointer, if its rule needs that.
+    /// Adds frames up to the first detour. `fp` is the last frame's frame pointer, if its rule needs that.
     #[inline(always)]
-    fn within(&mut self, window: Window, mut fp: Option<u64>) -> Option<Stray> {
+    fn within(&mut self, window: Window, mut fp: Option<u64>) -> Option<Detour> {
         loop {
             let mut via = self.rule;
             if via.is(Kind::Sp) {
@@ -114,16 +119,35 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
                     via = self.rule;
                     match self.step(window, self.sp, reach)? {
                         Ok(next) => reach = next,
-                        Err(stray) => return Some(stray),
+                        Err(detour) => return Some(detour),
                     }
                 }
             } else {
                 let fp =
                     fp.filter(|&fp| via.is_trusted_fp() && is_above(via, via.cfa(fp), self.sp()))?;
-                if let Err(stray) = self.step(window, self.base(fp), via.reach())? {
-                    return Some(stray);
+                if let Err(detour) = self.step(window, self.base(fp), via.reach())? {
+                    return Some(detour);
                 }
             }
+            fp = self.fp_after(via);
+        }
+    }
+
+    /// The same for generated code that only its frame pointers describe. Without its bytes, all of it has one rule.
+    #[inline(always)]
+    fn by_frame_pointers(&mut self, window: Window, mut fp: Option<u64>) -> Option<Detour> {
+        let (via, words) = (self.rule, self.words);
+        loop {
+            let (sp, cfa) = (self.sp(), via.cfa(fp?));
+            let read = |slot| words.word(slot);
+            if !is_above(via, cfa, sp) || skips_frames::<WORD>(via, sp, cfa, false, read) {
+                return None;
+            }
+            let address = self.push(self.base(fp?), via.reach())?;
+            if !(window.is_generated() && window.holds(address)) {
+                return Some(Detour { address, via });
+            }
+            self.rule = via;
             fp = self.fp_after(via);
         }
     }
@@ -135,10 +159,9 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
         via.saved_fp(self.sp(), |slot| self.words.word(slot))
     }
 
-    /// Applies the rule, which has this `reach`, to the `base` of its register. Adds the caller, and gives the reach of
-    /// its rule.
+    /// Applies the rule, which has this `reach`, to the `base` of its register. Adds the caller, and gives its address.
     #[inline(always)]
-    fn step(&mut self, window: Window, base: u64, reach: u64) -> Option<Result<u64, Stray>> {
+    fn push(&mut self, base: u64, reach: u64) -> Option<u64> {
         let (via, slot) = (self.rule, base.wrapping_add(reach));
         let address = self.words.word_at(base, reach)?
             & if SIGNED {
@@ -154,6 +177,14 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
             self.words.prefetch::<2>(sp + LOOKAHEAD);
         }
         (self.sp, self.rule) = (caller_base, Packed::UNCACHED);
+        Some(address)
+    }
+
+    /// As [`push`](Self::push), but gives the reach of the caller's rule.
+    #[inline(always)]
+    fn step(&mut self, window: Window, base: u64, reach: u64) -> Option<Result<u64, Detour>> {
+        let via = self.rule;
+        let address = self.push(base, reach)?;
         if window.holds(address)
             && let Some(rule) = self.table.in_first_place(window.key(address))
             && rule.admits(via)
@@ -161,6 +192,6 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
             self.rule = *rule;
             return Some(Ok(rule.load_reach()));
         }
-        Some(Err(Stray { address, via }))
+        Some(Err(Detour { address, via }))
     }
 }

@@ -3,6 +3,7 @@
 
 mod cache;
 mod cached;
+mod cursor;
 mod hints;
 mod rules;
 mod run;

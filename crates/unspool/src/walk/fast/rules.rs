@@ -1,10 +1,12 @@
 //! The packed rule at a runtime address: from a cache, or else from the lookup.
 
-use super::cache::{Cache, Rows, TailCalls};
+use core::ops::Range;
+
+use super::cache::{Cache, Rows, key_after_jumps, key_of_saved};
 use super::windows::{Window, Windows};
 use crate::lookup::{Answer, CrossCheck, Evidence, Fit, Outcome, ReturnSite};
 use crate::module::{Place, Site};
-use crate::rule::{FunctionTag, Packed, ShortRule};
+use crate::rule::{FunctionTag, Packed, Rule, Saved, ShortRule};
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, Arch, CodeAddress, Part};
 
@@ -14,12 +16,11 @@ pub(super) const CALL_STEP: usize = 16;
 pub(super) struct Caches {
     /// The rule at a return address is not that at a sampled pc, and is needed far more often.
     pub calls: Cache<CALL_STEP>,
-    pub tail_calls: TailCalls,
     leaves: Cache<2>,
     rows: Rows,
     pub windows: Windows,
     /// The rule in generated code without bytes, by architecture.
-    generated: [Option<Packed>; Arch::ALL.len()],
+    pub generated: [Option<Packed>; Arch::ALL.len()],
 }
 
 impl Caches {
@@ -27,11 +28,27 @@ impl Caches {
     pub fn new(bytes: usize) -> Self {
         Self {
             calls: Cache::new(bytes / 2),
-            tail_calls: TailCalls::new(bytes / 32),
             leaves: Cache::new(bytes / 4),
             rows: Rows::new(bytes / 8),
             windows: Windows::new(bytes / 64),
             generated: [None; Arch::ALL.len()],
+        }
+    }
+
+    /// What is cached under a `key` for this kind of address.
+    #[inline(always)]
+    fn get(&self, address: CodeAddress, key: u64) -> Option<Packed> {
+        match address {
+            CodeAddress::Exact(_) => self.leaves.table().get(key),
+            CodeAddress::Return(_) => self.calls.table().get(key),
+        }
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, address: CodeAddress, key: u64, rule: Packed) {
+        match address {
+            CodeAddress::Exact(_) => self.leaves.insert(key, rule),
+            CodeAddress::Return(_) => self.calls.insert(key, rule),
         }
     }
 }
@@ -61,14 +78,16 @@ impl<'a> Rules<'a> {
     #[inline(never)]
     fn after_jumps(&mut self, address: u64, rule: Packed, callee: FunctionTag) -> Option<Packed> {
         let key = self.window(address)?.key(address);
-        self.caches.tail_calls.get(key, callee).or_else(|| {
+        let cached = self.caches.calls.table().after_jumps(key, callee);
+        cached.or_else(|| {
             let site = self.site(CodeAddress::Return(address))?;
             let rule = self.memo.admitting(&site, rule, callee);
-            match rule.called() {
-                FunctionTag::OPEN => self.caches.calls.insert(key, rule),
-                called if called == callee => self.caches.tail_calls.insert(key, rule),
+            let key = match rule.called() {
+                FunctionTag::OPEN => key,
+                called if called == callee => key_after_jumps(key, callee),
                 _ => return None,
-            }
+            };
+            self.caches.calls.insert(key, rule);
             Some(rule)
         })
     }
@@ -82,11 +101,49 @@ impl<'a> Rules<'a> {
             None => return self.first_visit(address, None, callee),
         };
         let key = window.key(address.address());
-        let cached = match address {
-            CodeAddress::Exact(_) => self.caches.leaves.table().get(key),
-            CodeAddress::Return(_) => self.caches.calls.table().get(key),
+        (self.caches.get(address, key))
+            .unwrap_or_else(|| self.first_visit(address, Some(key), callee))
+    }
+
+    /// Where the rule at an address has the caller's other registers.
+    #[inline(always)]
+    pub fn saved_at(&mut self, address: CodeAddress) -> Saved {
+        let key = match self.window(address.address()) {
+            // Generated code without bytes has one rule, so it needs one key.
+            Some(window) if window.is_generated() => self.arch as u64,
+            Some(window) => window.key(address.address()),
+            None => return Saved::FULL,
         };
-        cached.unwrap_or_else(|| self.first_visit(address, Some(key), callee))
+        let cached = self.caches.get(address, key_of_saved(key));
+        let found = cached.or_else(|| self.look_up_saved(address, key));
+        found.map_or(Saved::FULL, |word| Saved::from_bits(word.bits()))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look_up_saved(&mut self, address: CodeAddress, key: u64) -> Option<Packed> {
+        let place = Place::of(self.space, self.arch, address).ok()?;
+        let running = (place.site()).map(|site| site.main.image().instruction(address.at(key)));
+        let cached = running.and_then(|key| self.caches.rows.get(key_of_saved(key)));
+        let word = cached.or_else(|| {
+            let lookup = &mut self.memo.lookup;
+            let answer = &lookup.at::<Rule>(self.arch, place, Evidence::FIRST);
+            let answer = answer.as_ref().ok()?;
+            let saved = match &answer.outcome {
+                Outcome::Rule(rule) => Saved::new(self.arch, rule),
+                _ => Saved::FULL,
+            };
+            let word = Packed::from_bits(saved.bits());
+            if let Some(key) = running
+                && let Some(keys) = keys_of(&answer.range, place, key)
+            {
+                let keys = key_of_saved(keys.start)..key_of_saved(keys.end);
+                self.caches.rows.insert(key_of_saved(key), keys, word);
+            }
+            Some(word)
+        })?;
+        self.caches.insert(address, key_of_saved(key), word);
+        Some(word)
     }
 
     #[inline(always)]
@@ -156,10 +213,8 @@ impl<'a> Rules<'a> {
                 Some(rule)
             })
         });
-        match (rule.zip(key), address) {
-            (Some((rule, key)), CodeAddress::Exact(_)) => self.caches.leaves.insert(key, rule),
-            (Some((rule, key)), CodeAddress::Return(_)) => self.caches.calls.insert(key, rule),
-            (None, _) => {}
+        if let Some((rule, key)) = rule.zip(key) {
+            self.caches.insert(address, key, rule);
         }
         rule.unwrap_or(Packed::UNCHECKED)
     }
@@ -214,22 +269,26 @@ impl<'a> Rules<'a> {
             Outcome::Ask(_) => Packed::FULL,
         };
         let rule = answer.mark(rule, place);
-        if let (Some(key), Place::Module(site)) = (key, place) {
-            // Keys go by file offsets, which follow module addresses only within a segment.
-            let (address, offset) = (site.instruction(), Window::file_offset(key));
-            if answer.range.contains(&address)
-                && let Some(module) = site.handle.and_then(|it| it.get(Part::Main)?)
-            {
-                let segment = module.segment_around(offset);
-                let before = (address - answer.range.start).min(offset - segment.start);
-                let after = (answer.range.end - address)
-                    .min(segment.end - offset)
-                    .min(Window::keys_after(key));
-                self.caches
-                    .rows
-                    .insert(key, key - before..key + after, rule);
-            }
+        if let Some(key) = key
+            && let Some(keys) = keys_of(&answer.range, place, key)
+        {
+            self.caches.rows.insert(key, keys, rule);
         }
         rule
     }
+}
+
+/// The keys of a `range` of module addresses around a place, whose running instruction has this `key`.
+#[inline(always)]
+fn keys_of(range: &Range<u64>, place: Place<'_>, key: u64) -> Option<Range<u64>> {
+    let site = place.site()?;
+    let (address, offset) = (site.instruction(), Window::file_offset(key));
+    range.contains(&address).then_some(())?;
+    // Keys go by file offsets, which follow module addresses only within a segment.
+    let segment = site.handle?.get(Part::Main)??.segment_around(offset);
+    let before = (address - range.start).min(offset - segment.start);
+    let after = (range.end - address)
+        .min(segment.end - offset)
+        .min(Window::keys_after(key));
+    Some(key - before..key + after)
 }

@@ -2,10 +2,9 @@
 
 use super::cached;
 use super::rules::Rules;
-use super::stack::{Stack, is_above, is_clear_of_wrap};
+use super::stack::{Stack, is_above, is_clear_of_wrap, skips_frames};
 use crate::lookup::CrossCheck;
 use crate::rule::{Kind, Packed};
-use crate::walk::frame_pointer::ClaimedFrame;
 use crate::walk::other_stack::is_far;
 use crate::{CodeAddress, End, Frame, Method};
 
@@ -44,9 +43,9 @@ pub(super) fn run<const WORD: usize>(
     let first = rules.at(start, None);
     let (mut count, mut pc, mut rule) = (1, start.address(), first);
     let (end, address) = loop {
+        let is_plain = rule.is(Kind::Sp) || rule.is_trusted_fp() || rule.is(Kind::Fp) && count > 1;
         // Frames do not keep the state bits, which the inner loop would need.
-        if state_bits == 0 && stack.memory.is_none() && (rule.is(Kind::Sp) || rule.is_trusted_fp())
-        {
+        if state_bits == 0 && stack.memory.is_none() && is_plain {
             let before = count;
             (count, rule) = cached::run(rules.caches, stack, frames, count, rule);
             pc = frames[count - 1].address;
@@ -118,7 +117,7 @@ pub(super) fn run<const WORD: usize>(
 
 /// Whether the `rule` at a pc needs no cross-check for a caller with the rule `next`, or passes it.
 #[inline(always)]
-fn is_checked(rules: &mut Rules<'_>, pc: u64, rule: Packed, next: Packed) -> bool {
+pub(super) fn is_checked(rules: &mut Rules<'_>, pc: u64, rule: Packed, next: Packed) -> bool {
     match CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.called()) {
         Some(check) if rule.pending() & check as u8 != 0 => rules.passes(pc, rule, check),
         _ => true,
@@ -133,33 +132,53 @@ fn by_register<const WORD: usize>(
     rule: Packed,
     frames: &[Frame],
 ) -> Option<(u64, Option<u64>)> {
-    let (last, registers) = (frames.last()?, stack.registers);
+    let (cfa, registers) = (cfa_by_register(stack, rule, frames)?, stack.registers);
+    if rule.is(Kind::Link) {
+        let link = registers.slot(registers.arch().facts().lr?)?;
+        return Some((cfa, Some(link & registers.address_bits())));
+    }
+    let caller = stack.return_address(rule.slot(cfa));
+    is_plausible(stack, rule, frames.last()?, cfa, caller.is_some()).then_some((cfa, caller))
+}
+
+/// The CFA alone.
+#[inline(always)]
+pub(super) fn cfa_by_register<const WORD: usize>(
+    stack: &Stack<'_, WORD>,
+    rule: Packed,
+    frames: &[Frame],
+) -> Option<u64> {
+    let last = frames.last()?;
     let cfa = if rule.is(Kind::Fp) {
         rule.cfa(stack.fp(frames)?)
     } else if rule.is(Kind::Indirect) {
         stack.word(rule.cfa(last.sp))?.wrapping_add(WORD as u64)
-    } else if rule.is(Kind::Link) && last.is_exact() {
-        let link = registers.slot(registers.arch().facts().lr?)?;
-        return Some((rule.cfa(last.sp), Some(link & registers.address_bits())));
     } else {
-        return None;
+        return (rule.is(Kind::Link) && last.is_exact()).then(|| rule.cfa(last.sp));
     };
     // With all memory at hand, a full step tells a large frame from another stack.
-    if stack.memory.is_some() && is_far(last.sp, cfa) {
-        return None;
-    }
-    let caller = stack.return_address(rule.slot(cfa));
-    let is_sound = match caller {
-        _ if !is_above(rule, cfa, last.sp) => false,
-        Some(_) if rule.is_by(Method::FramePointer) => is_own_frame_pointer(stack, rule, last, cfa),
-        Some(_) => true,
-        // A full step tells a snapshot that is too small from garbage, or a CFA on another stack.
-        None => !rule.is_by(Method::FramePointer) && !is_far(last.sp, rule.slot(cfa)),
-    };
-    is_sound.then_some((cfa, caller))
+    (stack.memory.is_none() || !is_far(last.sp, cfa)).then_some(cfa)
 }
 
-/// Whether nothing suggests that the frame pointer of generated code, which gave this `cfa`, is an outer function's.
+/// Whether a `cfa` that came from a pointer can be this frame's. `has_caller` says that its return address could be read.
+#[inline(always)]
+pub(super) fn is_plausible<const WORD: usize>(
+    stack: &Stack<'_, WORD>,
+    rule: Packed,
+    frame: &Frame,
+    cfa: u64,
+    has_caller: bool,
+) -> bool {
+    match (rule.is_by(Method::FramePointer), has_caller) {
+        _ if !is_above(rule, cfa, frame.sp) => false,
+        (true, true) => is_own_frame_pointer(stack, rule, frame, cfa),
+        (false, true) => true,
+        // A full step tells a snapshot that is too small from garbage, or a CFA on another stack.
+        (true, false) => false,
+        (false, false) => !is_far(frame.sp, rule.slot(cfa)),
+    }
+}
+
 #[inline(never)]
 fn is_own_frame_pointer<const WORD: usize>(
     stack: &Stack<'_, WORD>,
@@ -167,15 +186,7 @@ fn is_own_frame_pointer<const WORD: usize>(
     frame: &Frame,
     cfa: u64,
 ) -> bool {
-    let read = |slot| stack.word(slot);
-    let (sp, fp, is_exact) = (frame.sp, cfa.wrapping_sub(rule.cfa(0)), frame.is_exact());
-    // Any address may be generated code, for all that is known here.
-    !ClaimedFrame {
-        sp,
-        fp,
-        cfa,
-        is_exact,
-        word: WORD as u64,
-    }
-    .holds_frames(true, read, |_| true)
+    !skips_frames::<WORD>(rule, frame.sp, cfa, frame.is_exact(), |slot| {
+        stack.word(slot)
+    })
 }

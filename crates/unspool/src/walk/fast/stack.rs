@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use crate::rule::{Packed, read_integer};
+use crate::walk::frame_pointer::ClaimedFrame;
 use crate::{Frame, Memory, Registers, Snapshot};
 
 /// Below this, and above `u64::MAX` less this, adding a packed offset could wrap.
@@ -17,6 +18,26 @@ pub(super) fn is_clear_of_wrap(address: u64) -> bool {
 #[inline(always)]
 pub(super) fn is_above(rule: Packed, cfa: u64, sp: u64) -> bool {
     is_clear_of_wrap(cfa) && rule.slot(cfa).min(rule.fp_slot(cfa)) >= sp
+}
+
+/// Whether the frame pointer of generated code, which gave this `cfa`, seems to be an outer function's.
+#[inline(always)]
+pub(super) fn skips_frames<const WORD: usize>(
+    rule: Packed,
+    sp: u64,
+    cfa: u64,
+    is_exact: bool,
+    read: impl Fn(u64) -> Option<u64>,
+) -> bool {
+    let frame = ClaimedFrame {
+        sp,
+        fp: cfa.wrapping_sub(rule.cfa(0)),
+        cfa,
+        is_exact,
+        word: WORD as u64,
+    };
+    // Without the mappings, any address may be generated code. A full step then looks again.
+    frame.holds_frames(true, read, |_| true)
 }
 
 /// A snapshot of a stack whose words have `WORD` bytes.

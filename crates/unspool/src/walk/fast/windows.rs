@@ -8,8 +8,8 @@ use alloc::boxed::Box;
 use crate::support::slots;
 use crate::{AddressSpace, Arch, Part};
 
-/// A key has this many bits for the file offset, and the rest for the id. Code past 16 GiB in a
-/// file, or in any handle after the first 500 million, is not cached.
+/// A key has this many bits for the file offset, and 28 for the id. Code past 16 GiB in a
+/// file, or in any handle after the first 250 million, is not cached.
 const OFFSET_BITS: u32 = 34;
 
 /// What is added to the file offsets of a handle, so that those of different handles fall on different places of a
@@ -90,7 +90,7 @@ impl Window {
                 .checked_add(shift(handle.id()))?;
             let end = offset.checked_add(range.end - range.start)?;
             window.delta = (handle.id() << OFFSET_BITS | offset).wrapping_sub(range.start);
-            let fits = end >> OFFSET_BITS == 0 && handle.id() >> (63 - OFFSET_BITS) == 0;
+            let fits = end >> OFFSET_BITS == 0 && (handle.id() + 1) >> (62 - OFFSET_BITS) == 0;
             // The low bits of an address pick its rule, so they must agree with the key's.
             (fits && window.delta != 0 && window.delta & arch.facts().state_bits == 0)
                 .then_some(())?;
@@ -105,11 +105,11 @@ pub(super) struct Windows {
     all: Box<[(Context, Window)]>,
     /// That of the walk in progress.
     context: Context,
-    /// A few of its modules. Most stacks go back and forth between a program and a library or two.
-    recent: [Window; 4],
-    oldest: usize,
-    /// The generated code that it last met.
-    generated: Window,
+    /// A few of its modules, and a few of its mappings of generated code. Most stacks go back and forth between a program
+    /// and a library or two.
+    recent: [[Window; 4]; 2],
+    /// Which of each is replaced next.
+    oldest: [u8; 2],
 }
 
 impl Windows {
@@ -122,8 +122,7 @@ impl Windows {
             all: slots::within(bytes, Default::default()),
             context: Context::default(),
             recent: Default::default(),
-            oldest: 0,
-            generated: Window::default(),
+            oldest: [0; 2],
         }
     }
 
@@ -131,26 +130,22 @@ impl Windows {
     #[inline(always)]
     pub fn enter(&mut self, context: Context) {
         if self.context != context {
-            (self.context, self.oldest) = (context, 0);
-            (self.recent, self.generated) = Default::default();
+            self.context = context;
+            (self.recent, self.oldest) = Default::default();
         }
     }
 
-    /// The window that holds `address`, if it is one of the last few modules'.
+    /// The window that holds `address`, if it is one of the last few.
     #[inline(always)]
     pub fn recent(&self, address: u64) -> Option<Window> {
-        self.recent.iter().find(|it| it.holds(address)).copied()
+        let mut recent = self.recent.as_flattened().iter();
+        recent.find(|it| it.holds(address)).copied()
     }
 
     /// The window that holds `address`, if there is one.
     #[inline(always)]
     pub fn find(&mut self, space: &AddressSpace, arch: Arch, address: u64) -> Option<Window> {
-        match self.generated.holds(address) {
-            true => Some(self.generated),
-            false => self
-                .recent(address)
-                .or_else(|| self.find_among_all(space, arch, address)),
-        }
+        (self.recent(address)).or_else(|| self.find_among_all(space, arch, address))
     }
 
     #[inline(never)]
@@ -173,12 +168,9 @@ impl Windows {
             all[free.unwrap_or(places[2])] = (context, window);
             window
         };
-        if window.is_generated() {
-            self.generated = window;
-        } else {
-            self.recent[self.oldest % 4] = window;
-            self.oldest = self.oldest.wrapping_add(1);
-        }
+        let kind = usize::from(window.is_generated());
+        self.recent[kind][usize::from(self.oldest[kind] % 4)] = window;
+        self.oldest[kind] = self.oldest[kind].wrapping_add(1);
         Some(window)
     }
 }
