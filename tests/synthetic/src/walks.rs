@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use unspool::{
-    AddressSpace, Arch, End, Frame, Memory, Method, ModuleHandle, Options, Part, Snapshot, Trace,
-    Unwinder,
+    AddressSpace, Arch, End, Frame, Memory, Method, ModuleHandle, Options, Part, Registers,
+    Snapshot, Trace, Unwinder,
 };
 
 use crate::abi::ARCHES;
@@ -173,6 +173,22 @@ fn check_cursor(unwinder: &mut Unwinder, space: &AddressSpace, state: &State, wh
     }
 }
 
+/// Each frame that a cursor visits, with its registers, and how the walk ends.
+fn stepped(
+    unwinder: &mut Unwinder,
+    space: &AddressSpace,
+    state: &State,
+) -> (Vec<(Frame, Registers)>, End, Option<u64>) {
+    let (memory, mut visited) = (state.snapshot(), Vec::new());
+    let mut cursor = unwinder.cursor(space, &state.registers(), &memory);
+    loop {
+        visited.push((cursor.frame(), cursor.registers().clone()));
+        if let Err(end) = cursor.step_loading(|handle, part| handle.fill(part, None)) {
+            return (visited, end, cursor.end_address());
+        }
+    }
+}
+
 struct Checker {
     used: Unwinder,
     plain: Unwinder,
@@ -193,6 +209,11 @@ impl Checker {
             fast,
             walk(&mut self.used, space, state),
             "a second walk (right) differs from the first"
+        );
+        assert_eq!(
+            stepped(&mut self.used, space, state),
+            stepped(&mut self.plain, space, state),
+            "the used unwinder's cursor (left) and the plain one differ"
         );
         assert!(
             (1..=self.max_depth).contains(&fast.frames.len()),

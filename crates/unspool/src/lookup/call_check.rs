@@ -61,28 +61,31 @@ fn target_of(site: &Site<'_>) -> Option<u64> {
 }
 
 impl Lookup {
+    /// The target of the call before a return address, if that call is checked.
+    #[inline]
+    pub fn call_target(&self, site: &Site<'_>) -> Option<u64> {
+        self.scratch.code.as_ref().and_then(|_| target_of(site))
+    }
+
     /// The function that the call before a return address entered.
     #[inline]
     pub fn called_at(&self, site: &Site<'_>) -> FunctionTag {
-        let state_bits = site.main.arch().facts().state_bits;
-        let target = self.scratch.code.as_ref().and_then(|_| target_of(site));
-        target.map_or(FunctionTag::ANY, |target| {
-            FunctionTag::of(target & !state_bits)
-        })
+        FunctionTag::of_call(self.call_target(site), site.main.arch())
     }
 
-    /// For a call that entered another function than the `callee`: the callee, if jumps lead there, or
+    /// For a call whose `target` is another function than the `callee`: the callee, if jumps lead there, or
     /// [`OPEN`](FunctionTag::OPEN), if they may lead anywhere. Else it is what [`called_at`](Self::called_at) gives.
     #[cold]
     pub fn follow_call<'a>(
         &mut self,
         site: &Site<'a>,
+        target: u64,
         callee: FunctionTag,
     ) -> Result<FunctionTag, Wanted<'a>> {
         let (main, state_bits) = (site.main.image(), site.main.arch().facts().state_bits);
-        let Some(target) = target_of(site).filter(|&target| !main.code(target).is_empty()) else {
+        if main.code(target).is_empty() {
             return Ok(FunctionTag::OPEN);
-        };
+        }
         let (start, is_unbounded) = (target & !state_bits, callee == FunctionTag::UNBOUNDED);
         let is_callee = |piece: &Range<u64>| FunctionTag::of(piece.start) == callee;
         let mut search = |image| {

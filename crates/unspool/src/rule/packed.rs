@@ -12,7 +12,7 @@
 
 use crate::arch::Facts;
 use crate::rule::{Cfa, EnteredBy, Recover, ShortRule};
-use crate::{End, Method};
+use crate::{Arch, End, Method};
 
 /// What to do at an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +65,12 @@ impl FunctionTag {
         /// The largest prime that leaves room for the constants.
         const COUNT: u32 = 2039;
         Self(3 + (start as u32 % COUNT) as u16)
+    }
+
+    /// For a call whose `target`, with its state bits, may be known.
+    #[inline]
+    pub fn of_call(target: Option<u64>, arch: Arch) -> Self {
+        target.map_or(Self::ANY, |it| Self::of(it & !arch.facts().state_bits))
     }
 
     /// Whether a call that leads to this can have led to the `callee`.

@@ -182,6 +182,19 @@ impl Registers {
         self.known = self.known & !(1 << slot) | u64::from(value.is_some()) << slot;
     }
 
+    /// Stores a value that fits a register, and leaves it known or unknown.
+    #[inline(always)]
+    pub(crate) fn overwrite(&mut self, slot: u8, value: u64) {
+        self.values[usize::from(slot)] = value;
+    }
+
+    /// Moves to a frame whose pc and sp fit a register.
+    #[inline(always)]
+    pub(crate) fn move_to(&mut self, pc: u64, sp: u64) {
+        self.pc = pc;
+        self.overwrite(self.sp_slot, sp);
+    }
+
     /// Cuts a value to the width of a register.
     #[inline]
     pub(crate) fn wrap(&self, value: u64) -> u64 {

@@ -8,7 +8,8 @@
 //!
 //! A prologue saves registers next to the return address, so one read fetches them all. That block has `words` words,
 //! and starts `below` words under the return address. Each of the [`columns`] has four bits: zero if the register has
-//! not changed, `LOST` if it is undefined, or else one more than the index of its word.
+//! not changed, `OTHER` if it is undefined, or else one more than the index of its word. The flag `MOSTLY_LOST` swaps the
+//! meanings of zero and `OTHER`, and goes for the registers that have no column too.
 
 use super::{Recover, Registers, Rule};
 use crate::Arch;
@@ -35,10 +36,10 @@ impl Saved {
     /// For a rule that does not fit. The full step must apply it.
     pub const FULL: Self = Self(u64::MAX);
     /// The most words in a block.
-    pub const MAX_WORDS: usize = 14;
-    const LOST: u64 = 15;
-    /// Every register that is not in the block is undefined, as when only a frame pointer is known.
-    const OTHERS_LOST: u64 = 1 << 8;
+    const MAX_WORDS: u64 = 14;
+    const OTHER: u64 = 15;
+    /// Go's functions keep almost no register, and a frame pointer tells of none.
+    const MOSTLY_LOST: u64 = 1 << 8;
     const REGISTERS: u32 = 12;
 
     pub fn new(arch: Arch, rule: &Rule) -> Self {
@@ -47,47 +48,46 @@ impl Saved {
 
     fn fitted(arch: Arch, rule: &Rule) -> Option<Self> {
         let (facts, columns) = (arch.facts(), columns(arch));
-        let (mut changed, mut lost) = (0_u64, 0_u64);
         let return_address = match rule.return_address {
             Recover::AtCfa(offset) => Some(i64::from(offset)),
             _ => None,
         };
         let (mut low, mut high) = return_address.map_or((i64::MAX, i64::MIN), |at| (at, at));
+        let (mut same, mut lost) = (0_u64, 0_u64);
         for (slot, &recover) in rule.registers.iter().enumerate() {
-            match recover {
-                Recover::Same => continue,
-                Recover::Undefined => lost |= 1 << slot,
-                Recover::AtCfa(at) => (low, high) = (low.min(at.into()), high.max(at.into())),
-                _ => return None,
-            }
-            changed |= 1 << slot;
+            same |= u64::from(matches!(recover, Recover::Same)) << slot;
+            lost |= u64::from(matches!(recover, Recover::Undefined)) << slot;
         }
-        let shift = facts.word.ilog2();
-        let in_words = |bytes: i64| {
-            let is_whole = bytes.trailing_zeros() >= shift;
-            (u64::try_from(bytes >> shift).ok())
-                .filter(|&it| is_whole && it < Self::MAX_WORDS as u64)
-        };
-        let mut bits = match low <= high {
-            true => in_words(return_address.unwrap_or(0) - low)? | (in_words(high - low)? + 1) << 4,
-            false => 0,
-        };
         // A call always destroys the link register, so that needs no bits.
         let link = facts.lr.map_or(0, |lr| 1 << lr);
-        let mut described = link;
-        if changed.count_ones() as usize == rule.registers.len() - 1 {
-            (bits, described) = (bits | Self::OTHERS_LOST, lost);
+        let mut others = ((1 << rule.registers.len()) - 1) & !(link | 1 << facts.sp);
+        for &slot in columns {
+            others &= !(1 << slot);
+            if let Recover::AtCfa(at) = rule.registers[usize::from(slot)] {
+                (low, high) = (low.min(at.into()), high.max(at.into()));
+            }
+        }
+        let is_mostly_lost = others & !lost == 0;
+        ((is_mostly_lost || others & !same == 0) && link & !lost == 0).then_some(())?;
+
+        let shift = facts.word.ilog2();
+        let in_words = |bytes: i64| {
+            let words = u64::try_from(bytes >> shift).ok()?;
+            (bytes.trailing_zeros() >= shift && words < Self::MAX_WORDS).then_some(words)
+        };
+        let mut bits = if is_mostly_lost { Self::MOSTLY_LOST } else { 0 };
+        if low <= high {
+            bits |= in_words(return_address.unwrap_or(0) - low)? | (in_words(high - low)? + 1) << 4;
         }
         for (at, &slot) in (Self::REGISTERS..).step_by(4).zip(columns) {
-            bits |= match rule.registers[usize::from(slot)] {
-                Recover::AtCfa(offset) => in_words(i64::from(offset) - low)? + 1,
-                Recover::Undefined if bits & Self::OTHERS_LOST == 0 => Self::LOST,
-                _ => 0,
+            bits |= match (rule.registers[usize::from(slot)], is_mostly_lost) {
+                (Recover::AtCfa(offset), _) => in_words(i64::from(offset) - low)? + 1,
+                (Recover::Same, false) | (Recover::Undefined, true) => 0,
+                (Recover::Same | Recover::Undefined, _) => Self::OTHER,
+                _ => return None,
             } << at;
-            described |= 1 << slot;
         }
-        (changed & !described == 0 && lost & link == link && changed >> facts.sp & 1 == 0)
-            .then_some(Self(bits))
+        Some(Self(bits))
     }
 
     #[inline(always)]
@@ -116,18 +116,23 @@ impl Saved {
     #[inline(always)]
     pub fn restore(self, registers: &mut Registers, word: impl Fn(usize) -> u64) {
         let (arch, mut rest) = (registers.arch(), self.0 >> Self::REGISTERS);
-        if self.0 & Self::OTHERS_LOST != 0 {
-            registers.hide_all_but(0);
-        }
-        if let Some(lr) = arch.facts().lr {
-            registers.set_slot(lr, None);
-        }
+        let (columns, mut restored, mut other) = (columns(arch), 0, 0_u64);
         while rest != 0 {
-            let column = rest.trailing_zeros() / 4;
-            let place = rest >> (4 * column) & 15;
-            let value = (place != Self::LOST).then(|| word(place as usize - 1));
-            registers.set_slot(columns(arch)[column as usize], value);
-            rest ^= place << (4 * column);
+            let at = rest.trailing_zeros() & !3;
+            let (place, slot) = (rest >> at & 15, columns[at as usize / 4]);
+            rest ^= place << at;
+            if place == Self::OTHER {
+                other |= 1 << slot;
+            } else {
+                registers.overwrite(slot, word(place as usize - 1));
+                restored |= 1 << slot;
+            }
         }
+        let link = arch.facts().lr.map_or(0, |lr| 1 << lr);
+        registers.hide_all_but(match self.0 & Self::MOSTLY_LOST {
+            0 => !(other | link),
+            _ => other,
+        });
+        registers.reveal(restored);
     }
 }

@@ -1,4 +1,4 @@
-//! The latest answers of the lookup, for the plain walk.
+//! The lookup, with caches of its answers for full steps and of the call check's searches.
 
 use super::Counters;
 use crate::lookup::{Answer, Evidence, Lookup, Outcome};
@@ -9,7 +9,7 @@ use crate::support::storage::{FixedVec, Storage};
 use crate::{Arch, CodeAddress, End, Options};
 
 /// How many searches from a call to a callee are remembered.
-const CALLS: usize = 128;
+const CALLS: usize = 256;
 
 /// A handle's id, a module address, and the evidence that the lookup began with.
 type Key = Option<(u64, CodeAddress, Evidence)>;
@@ -20,7 +20,7 @@ pub(crate) struct Memo {
     pub counters: Counters,
     pub learner: Learner,
     answers: FixedVec<(Key, Answer<Rule>)>,
-    /// A handle's id, a module address and a callee, with what the call leads to.
+    /// A handle's id, a call's target and a callee, with the verdict. Many calls have the same target.
     calls: FixedVec<((u64, u64, FunctionTag), FunctionTag)>,
 }
 
@@ -66,15 +66,16 @@ impl Memo {
         site: &Site<'a>,
         callee: FunctionTag,
     ) -> Result<FunctionTag, Wanted<'a>> {
-        let called = self.lookup.called_at(site);
-        if called.admits(callee) {
+        let target = self.lookup.call_target(site);
+        let called = FunctionTag::of_call(target, site.main.arch());
+        let Some(target) = target.filter(|_| !called.admits(callee)) else {
             return Ok(called);
-        }
-        let key = (site.module_id(), site.address.address(), callee);
+        };
+        let key = (site.module_id(), target, callee);
         let index = slots::index(key.1 ^ key.0 << 40 ^ callee.bits() << 28, CALLS);
         let kept = &mut self.calls.filled(Default::default)[index];
         if kept.0 != key {
-            *kept = (key, self.lookup.follow_call(site, callee)?);
+            *kept = (key, self.lookup.follow_call(site, target, callee)?);
         }
         Ok(kept.1)
     }

@@ -82,8 +82,7 @@ impl FastPath {
 
         rules.memo.counters.fast_frames += 1;
         saved.restore(&mut walk.registers, word);
-        walk.registers.set_pc(pc);
-        walk.registers.set_slot(arch.facts().sp, Some(cfa));
+        walk.registers.move_to(pc, cfa);
         (walk.exact, *kept) = (false, next);
         Some(Frame {
             address: pc & !arch.facts().state_bits,
