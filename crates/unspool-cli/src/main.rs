@@ -76,7 +76,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
+    let command = Arguments::parse().command;
+    // The recorder's command inherits the signal mask.
+    #[cfg(all(target_os = "linux", not(target_arch = "arm")))]
+    if !matches!(command, Command::Record(_)) {
+        unblock_sigbus();
+    }
+    let result = match command {
         #[cfg(all(target_os = "linux", not(target_arch = "arm")))]
         Command::Record(record) => match record.run() {
             Ok(status) => return status,
@@ -109,5 +115,16 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
+    }
+}
+
+/// If our parent had it blocked, the libraries would copy each file instead of mapping it.
+#[cfg(all(target_os = "linux", not(target_arch = "arm")))]
+fn unblock_sigbus() {
+    // SAFETY: zeros are an empty set, and the calls touch only that.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, std::ptr::null_mut());
     }
 }

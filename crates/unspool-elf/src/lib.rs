@@ -68,7 +68,7 @@ pub use process::{interrupted_registers, traced_registers};
 /// Plumbing for the other unspool crates, which ask for this exact version. It is no part of the API.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::files::mapped::{CHANGED, Mapped};
+    pub use crate::files::mapped::{CHANGED, Mapped, with_sigbus_unblocked};
     pub use crate::files::open::open_regular;
     pub use crate::files::text::{hex_field, line_end};
     pub use crate::interpreted::{INTERPRETED, MAX_INTERPRETED, interpreted_dso};

@@ -6,6 +6,7 @@ use std::fmt;
 
 use unspool::{Options, Stitcher, Unwinder};
 use unspool_elf::Binaries;
+use unspool_elf::internal::with_sigbus_unblocked;
 
 use crate::sample::Stack;
 use crate::state::image::Image;
@@ -48,6 +49,11 @@ impl Walker {
     /// Adds the user frames to a stack that has registers to start from.
     #[inline]
     pub(crate) fn complete(&mut self, stack: &mut Stack, image: &Image, record: &[u8]) {
+        with_sigbus_unblocked(|| self.unwind(stack, image, record));
+    }
+
+    #[inline]
+    fn unwind(&mut self, stack: &mut Stack, image: &Image, record: &[u8]) {
         let (Some(registers), Some(snapshot)) = (&stack.registers, stack.snapshot(record)) else {
             return;
         };

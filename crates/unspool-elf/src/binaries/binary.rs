@@ -10,6 +10,7 @@ use unspool::{ModuleHandle, Part};
 use super::opened::{OpenFiles, Opened};
 use super::problem::Problem;
 use crate::files::lock;
+use crate::files::mapped::with_sigbus_unblocked;
 use crate::{Attempt, BinaryFile, ElfFile, Finder, Identity, Link};
 
 /// The problems that are kept until they are taken.
@@ -151,15 +152,19 @@ impl Binary {
         if self.handle().is_filled(part) {
             return;
         }
-        let module = self.opened().and_then(|(_, file)| {
-            let debug = (part == Part::Debug).then(|| self.opened_debug()).flatten();
-            let module = file.module(part, debug.map(|(_, debug)| &**debug));
-            match debug {
-                Some((debug, _)) if debug.data().has_changed(Check::Now) => file.module(part, None),
-                _ => module,
-            }
-        });
-        self.handle().fill(part, module);
+        let module = || {
+            self.opened().and_then(|(_, file)| {
+                let debug = (part == Part::Debug).then(|| self.opened_debug()).flatten();
+                let module = file.module(part, debug.map(|(_, debug)| &**debug));
+                match debug {
+                    Some((debug, _)) if debug.data().has_changed(Check::Now) => {
+                        file.module(part, None)
+                    }
+                    _ => module,
+                }
+            })
+        };
+        self.handle().fill(part, with_sigbus_unblocked(module));
     }
 
     fn keep(&self, file: BinaryFile) {

@@ -20,7 +20,7 @@ use notes::Notes;
 pub use thread::Thread;
 
 use crate::files::error::Cause;
-use crate::files::mapped::CHANGED;
+use crate::files::mapped::{CHANGED, with_sigbus_unblocked};
 use crate::{Binaries, Binary, ElfFile, Error, Finder};
 
 const FILES_NOT_LISTED: &str = "the core dump does not list its mapped files, so they are taken from the \
@@ -175,13 +175,15 @@ impl CoreDump {
         // Reads fail from here on if this finds a change.
         self.memory.has_changed(Check::Now);
         let load = |handle: &_, part| self.binaries.load(handle, part);
-        unwinder.unwind_memory(&self.space, thread.registers(), self, load)
+        with_sigbus_unblocked(|| {
+            unwinder.unwind_memory(&self.space, thread.registers(), self, load)
+        })
     }
 }
 
 impl Memory for CoreDump {
     fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
-        self.memory.read(address, buffer)
+        with_sigbus_unblocked(|| self.memory.read(address, buffer))
     }
 }
 

@@ -13,6 +13,7 @@ use super::mapped::{self, Mapped};
 /// may have mappings.
 pub(crate) const SMALL_FILE: u64 = 64 << 10;
 /// So are files up to this size where a fault in a mapping would be fatal, as in a thread that blocks `SIGBUS`.
+/// Larger ones are then copied to a temporary file.
 const UNGUARDED_FILE: u64 = 32 << 20;
 /// The size of a file that is copied. A browser's debug file reaches 5 GiB.
 const MAX_COPIED: u64 = 8 << 30;

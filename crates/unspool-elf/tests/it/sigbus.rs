@@ -1,4 +1,4 @@
-//! The handler for `SIGBUS` is a guest: the host's own faults and signals go where they would without it.
+//! With our handler for `SIGBUS`, the host's own faults and signals go where they would without it.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -127,7 +127,16 @@ fn a_thread_that_blocks_the_signal_gets_a_copy() {
             libc::sigfillset(&mut all);
             libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
         }
-        assert!(fault_in_ours().data().starts_with(b"\x7fELF"));
+        // The larger is copied to a temporary file, and the smaller into memory.
+        for size in [SIZE, 33 * SIZE] {
+            let file = large_file();
+            file.set_len(size as u64).unwrap();
+            let binary = ElfFile::from_file(&file).unwrap();
+            file.set_len(0).unwrap();
+            assert!(
+                binary.data().starts_with(b"\x7fELF") && black_box(binary.data())[size - 1] == 0
+            );
+        }
     });
     assert_eq!(status.code(), Some(0));
 }

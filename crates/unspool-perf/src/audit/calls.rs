@@ -9,6 +9,7 @@ use unspool::{
     Part, Role, Verdict,
 };
 use unspool_elf::ElfFile;
+use unspool_elf::internal::with_sigbus_unblocked;
 
 use crate::{Location, Region, Sample};
 
@@ -136,6 +137,10 @@ impl SampleChecker {
     /// `None` for the sampled frame, where the user's frames meet the kernel's, and in a kernel
     /// whose code was not given. The innermost of some interpreted frames stands for the native frame that runs them.
     pub fn check(&mut self, sample: &Sample<'_>, depth: usize) -> Option<Call> {
+        with_sigbus_unblocked(|| self.check_call(sample, depth))
+    }
+
+    fn check_call(&mut self, sample: &Sample<'_>, depth: usize) -> Option<Call> {
         let is_native = |frame: &&Frame| frame.method() != Method::Interpreted;
         let (callee, caller) = (
             sample

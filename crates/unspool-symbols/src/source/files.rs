@@ -37,7 +37,7 @@ pub(super) struct Files {
 impl Files {
     /// `None` if the file has no DWARF.
     pub fn new(file: BinaryFile, binary: &Binary) -> Option<Self> {
-        let mut info = Some(file.section(SectionId::DebugInfo.name())?);
+        let mut info = Some(stable_info(file.section(SectionId::DebugInfo.name())?));
         let Ok(own) = Sections::load(|id| {
             Ok::<_, Infallible>(match id {
                 SectionId::DebugInfo => info.take(),
@@ -238,5 +238,18 @@ fn section(file: &ElfFile, id: SectionId, naming: Naming) -> Option<Bytes> {
     // A package's index points into all of its sections.
     let is_package =
         naming(id) != Some(id.name()) && file.section_range(".debug_cu_index").is_some();
-    file.section(naming(id).filter(|_| is_package || !is_unused(id))?)
+    let contents = file.section(naming(id).filter(|_| is_package || !is_unused(id))?);
+    match id {
+        SectionId::DebugInfo if is_package => contents.map(stable_info),
+        _ => contents,
+    }
+}
+
+/// addr2line indexes the functions in `.debug_info`, and panics if one is gone when it comes back to it, as
+/// it is once the file has been truncated. Where that panic cannot be caught, it gets a copy.
+fn stable_info(info: Bytes) -> Bytes {
+    match cfg!(panic = "unwind") {
+        true => info,
+        false => info.to_vec().into(),
+    }
 }

@@ -9,6 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use smallvec::SmallVec;
 use unspool::internal::Check;
+use unspool_elf::internal::with_sigbus_unblocked;
 use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram};
 
 use self::folded::described_symbol;
@@ -91,11 +92,11 @@ impl Symbolizer {
     pub fn in_binary(&mut self, binary: &Binary, file_offset: u64) -> Names {
         // A symbol alone is found about as fast as a cached answer.
         if self.detail == Detail::Symbols {
-            return self.look_up_if_unchanged(binary, file_offset);
+            return with_sigbus_unblocked(|| self.look_up_if_unchanged(binary, file_offset));
         }
         let key = (binary.id(), file_offset);
         self.strings.answer(key).unwrap_or_else(|| {
-            let names = self.look_up_if_unchanged(binary, file_offset);
+            let names = with_sigbus_unblocked(|| self.look_up_if_unchanged(binary, file_offset));
             self.strings.keep_answer(key, names.clone());
             names
         })

@@ -15,9 +15,13 @@
 #[cfg(target_os = "linux")]
 mod sigbus;
 
-/// Windows lets nobody truncate a mapped file. On other systems there is no handler yet.
+/// Windows does not let a mapped file be truncated. Other systems have no handler, and map only private copies.
 #[cfg(not(target_os = "linux"))]
 mod sigbus {
+    pub fn with_sigbus_unblocked<T>(read: impl FnOnce() -> T) -> T {
+        read()
+    }
+
     pub struct Guard;
 
     impl Guard {
@@ -36,7 +40,7 @@ mod sigbus {
 }
 
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
@@ -48,6 +52,7 @@ use unspool::internal::{Check, Volatile};
 
 use self::sigbus::Guard;
 pub(crate) use self::sigbus::arm;
+pub use self::sigbus::with_sigbus_unblocked;
 
 /// What is said of a file that has changed, after its name.
 pub const CHANGED: &str = "it was overwritten or truncated while it was being read";
@@ -79,10 +84,13 @@ struct Shared {
 
 impl Mapped {
     /// Maps a regular file, which was opened at `path`. One that `may_grow` can be appended to, as a recording is
-    /// while perf runs.
+    /// while perf runs. Where a fault would be fatal, this maps a private copy instead.
     pub fn new(file: &File, path: Option<&Path>, may_grow: bool) -> io::Result<Self> {
-        arm();
         let metadata = file.metadata()?;
+        let copy = (!arm())
+            .then(|| private_copy(file, metadata.len()))
+            .transpose()?;
+        let (file, path) = copy.as_ref().map_or((file, path), |copy| (copy, None));
         let size = usize::try_from(metadata.len()).map_err(|_| io::ErrorKind::FileTooLarge)?;
         // SAFETY: the bytes are only read, with checked bounds, and no result is kept if they change meanwhile.
         let map = unsafe { MmapOptions::new().len(size).map(file) }?;
@@ -141,6 +149,22 @@ impl Mapped {
     }
 }
 
+/// An unnamed copy of the first `size` bytes, which no other process can truncate.
+fn private_copy(mut file: &File, size: u64) -> io::Result<File> {
+    let mut copy = || {
+        let mut copy = tempfile::tempfile()?;
+        file.rewind()?;
+        match io::copy(&mut file.take(size), &mut copy)? == size {
+            true => Ok(copy),
+            false => Err(io::Error::other(CHANGED)),
+        }
+    };
+    copy().map_err(|error| {
+        let why = format!("it cannot be mapped safely here, nor copied to TMPDIR: {error}");
+        io::Error::new(error.kind(), why)
+    })
+}
+
 impl AsRef<[u8]> for Shared {
     fn as_ref(&self) -> &[u8] {
         &self.map
@@ -163,7 +187,11 @@ impl Volatile for Shared {
             }
             Check::Now => true,
         };
-        let has_changed = self.shows_change() || asks_file && self.was_written();
+        let has_changed = match check {
+            Check::Now => with_sigbus_unblocked(|| self.shows_change()),
+            _ => self.shows_change(),
+        };
+        let has_changed = has_changed || asks_file && self.was_written();
         if has_changed {
             self.has_changed.store(true, Ordering::Relaxed);
         }

@@ -1,9 +1,13 @@
 //! Surviving the `SIGBUS` that a read raises where a mapped file has been truncated.
 //!
-//! The handler puts zeros in place of the whole mapping and marks it as lost, and the read runs again. It is a
-//! guest: it is installed only once a file is mapped, and every signal that is not about one of our mappings
+//! The handler puts zeros in place of the whole mapping and marks it as lost, and the read runs again. It is
+//! installed only once a file is mapped, and every signal that is not about one of our mappings
 //! goes to the action that the host had, with the host's mask and flags.
+//!
+//! The kernel kills a process whose thread faults with the signal blocked. Such a thread therefore copies the
+//! files that it opens, and unblocks the signal while it reads those that another thread has mapped.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -80,18 +84,67 @@ impl Drop for Guard {
     }
 }
 
-/// Installs the handler unless it is in place, and says whether a fault of this thread would reach it. The kernel
-/// kills a thread that faults with the signal blocked.
+thread_local! {
+    /// Whether the host has `SIGBUS` blocked in this thread, as last seen. The kernel kills the process if such a
+    /// thread faults.
+    static IS_BLOCKED: Cell<Option<bool>> = const { Cell::new(None) };
+    /// Whether this thread is inside [`with_sigbus_unblocked`], so that its mask is not the host's.
+    static IS_LIFTED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Installs the handler unless it is in place. Returns whether a fault anywhere in this thread would reach it.
 pub(crate) fn arm() -> bool {
-    let current = exchange(None);
-    let is_armed = generation(&current).is_some() || install(current);
-    // SAFETY: zeros are a valid set, and the call only writes to it.
-    let is_blocked = unsafe {
-        let mut blocked = mem::zeroed();
-        libc::pthread_sigmask(libc::SIG_BLOCK, ptr::null(), &mut blocked);
-        libc::sigismember(&blocked, SIGBUS) == 1
-    };
-    is_armed && !is_blocked
+    if !IS_LIFTED.get() {
+        IS_BLOCKED.set(Some(change_mask(None)));
+    }
+    IS_BLOCKED.get() == Some(false) && {
+        let current = exchange(None);
+        generation(&current).is_some() || install(current)
+    }
+}
+
+/// Calls `read`, which may touch files that another thread has mapped, with `SIGBUS` unblocked. A thread that
+/// does not block the signal makes a system call only the first time.
+#[inline]
+pub fn with_sigbus_unblocked<T>(read: impl FnOnce() -> T) -> T {
+    let _lifted = (IS_BLOCKED.get() != Some(false)).then(Lifted::new);
+    read()
+}
+
+/// Blocks `SIGBUS` again when it is dropped.
+struct Lifted;
+
+impl Lifted {
+    #[cold]
+    fn new() -> Option<Self> {
+        if IS_LIFTED.get() {
+            return None;
+        }
+        let was_blocked = change_mask(Some(libc::SIG_UNBLOCK));
+        IS_BLOCKED.set(Some(was_blocked));
+        IS_LIFTED.set(was_blocked);
+        was_blocked.then(|| Self)
+    }
+}
+
+impl Drop for Lifted {
+    fn drop(&mut self) {
+        change_mask(Some(libc::SIG_BLOCK));
+        IS_LIFTED.set(false);
+    }
+}
+
+/// Blocks or unblocks `SIGBUS` in this thread, or with `None` does neither. Returns whether it was blocked before.
+fn change_mask(how: Option<c_int>) -> bool {
+    // SAFETY: zeros are an empty set, and the calls touch only these two sets.
+    unsafe {
+        let (mut set, mut old) = (mem::zeroed(), mem::zeroed());
+        if how.is_some() {
+            libc::sigaddset(&mut set, SIGBUS);
+        }
+        libc::pthread_sigmask(how.unwrap_or(libc::SIG_BLOCK), &set, &mut old);
+        libc::sigismember(&old, SIGBUS) == 1
+    }
 }
 
 fn install(host: sigaction) -> bool {
