@@ -104,6 +104,42 @@ fn an_overwritten_binary_gives_no_wrong_frame_or_name() {
 }
 
 #[test]
+fn a_thread_that_blocks_sigbus_survives_the_truncation_of_what_another_has_mapped() {
+    for (name, is_naming) in [("bin/demo", true), ("bin/demo", false), ("perf.data", true)] {
+        let folder = Folder::new();
+        prepare(&folder.path("bin/demo"));
+        let binaries = Binaries::new(Search::new().binaries(folder.path("bin")));
+        let session = Session::new(binaries.clone());
+        let mut recording = Recording::open(folder.path("perf.data"), session).unwrap();
+        let first = recording.next_sample().unwrap().unwrap();
+        let pc = first.frames()[0].address();
+        let (binary, offset) = binaries.locate(first.address_space(), pc).unwrap();
+        fs::write(folder.path(name), "").unwrap();
+
+        let read = || {
+            // SAFETY: the set is filled before it is used.
+            let block_all = || unsafe {
+                let (mut all, mut old) = std::mem::zeroed();
+                libc::sigfillset(&mut all);
+                libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut old);
+                libc::sigismember(&old, libc::SIGBUS) == 1
+            };
+            block_all();
+            if is_naming {
+                let names = Symbolizer::new().in_binary(&binary, offset);
+                assert_eq!(names.function().name().is_none(), name == "bin/demo");
+            }
+            let samples =
+                std::iter::from_fn(|| recording.next_sample().map(|it| it.map(drop)).transpose());
+            let errors = String::from_iter(samples.filter_map(|it| Some(it.err()?.to_string())));
+            assert!((binaries.warnings().concat() + &errors).contains(CHANGED));
+            assert!(block_all(), "the mask was not restored");
+        };
+        std::thread::scope(|scope| drop(scope.spawn(read)));
+    }
+}
+
+#[test]
 fn a_binary_that_is_replaced_and_a_recording_that_grows_lose_nothing() {
     let folder = Folder::new();
     prepare(&folder.path("bin/demo"));

@@ -77,8 +77,12 @@ fn a_windows_binary_is_kept_too() {
 fn the_sample_of_what_the_recorder_keeps_has_its_names() {
     let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/../../demo/kept.data");
     let folder = Folder::new();
-    folder.ok(&format!("unspool inject {sample} -o copy.data"));
-    for file in [sample, "copy.data"] {
+    let piped = sample.replace("kept.data", "piped.data");
+    folder.ok(&format!(
+        "set -e; unspool inject {sample} -o copy.data; unspool inject {sample} -o - >pipe.data
+        unspool inject - -o back.data <pipe.data"
+    ));
+    for file in [sample, &piped, "copy.data", "pipe.data", "back.data"] {
         let ran = folder.shell(&format!(
             "unspool script {file} -F pid,ip,sym --max-stack 1"
         ));

@@ -2,6 +2,8 @@
 
 use std::io::{Seek, Write};
 
+use unspool_elf::internal::with_sigbus_unblocked;
+
 use super::Recording;
 use super::chain::rewrite;
 use super::writer::{FileWriter, Form, PipeWriter, record_header};
@@ -53,8 +55,7 @@ impl Recording {
         writer: &mut dyn Form,
         progress: &mut dyn FnMut(u64),
     ) -> Result<(), Error> {
-        let result = self
-            .copy_records(writer, progress)
+        let result = with_sigbus_unblocked(|| self.copy_records(writer, progress))
             .and_then(|()| self.failure.take().map_or(Ok(()), Err));
         result.map_err(|cause| match cause {
             Cause::Output(_) => cause.unnamed(),

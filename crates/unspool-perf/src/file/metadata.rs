@@ -33,6 +33,8 @@ pub struct Metadata {
     /// As they came, for writing them out again. A pipe has one [`BUILD_ID`] for each file.
     pub features: Vec<(u32, Bytes)>,
     pub is_directory: bool,
+    /// The start of the recorder's section, while a pipe has yet to give the rest.
+    kept: Vec<u8>,
     bytes: usize,
 }
 
@@ -70,6 +72,16 @@ impl Metadata {
         Some(())
     }
 
+    /// Collects the recorder's section from a pipe. `None` if it is damaged.
+    fn add_kept(&mut self, part: &[u8], session: &mut Session) -> Option<()> {
+        self.kept.extend_from_slice(part);
+        if kept::size(&self.kept).is_none_or(|size| size > self.kept.len() as u64) {
+            return Some(());
+        }
+        let section = Kept::find(&std::mem::take(&mut self.kept).into());
+        section.map_or(Some(()), |it| self.add_feature(kept::FEATURE, it?, session))
+    }
+
     /// Takes in a record of the perf tool, positioned after its header. Returns false if that is
     /// all there is to it, and true if a copy of the recording needs the record too.
     pub fn take_record(
@@ -96,6 +108,11 @@ impl Metadata {
             kind::BUILD_ID => {
                 self.reserve(header.size)?;
                 self.add_feature(BUILD_ID, record.at(0).rest().to_vec().into(), session)
+            }
+            kind::FINISHED_ROUND => {
+                let part = kept::part_in_pipe(record.rest()).unwrap_or_default();
+                self.reserve(header.size)?;
+                self.add_kept(part, session)
             }
             kind::EVENT_UPDATE | kind::EVENT_TYPE => {
                 rename(record, header, session);

@@ -22,7 +22,7 @@ use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use unspool_elf::internal::CHANGED;
+use unspool_elf::internal::{CHANGED, with_sigbus_unblocked};
 
 use self::metadata::Metadata;
 use self::order::Order;
@@ -30,7 +30,7 @@ pub use self::recorder::Writer;
 use self::source::Source;
 use self::store::{Place, Store};
 use crate::error::Cause;
-use crate::wire::{Cursor, Header, kind};
+use crate::wire::{Cursor, Header, kept, kind};
 use crate::{DetachedSample, Error, Sample, Session, Warning};
 
 /// The records read from one file of a directory before the one furthest behind is chosen again.
@@ -80,10 +80,8 @@ impl Recording {
     /// If the rest cannot be read. All the samples before that point come first.
     pub fn next_sample(&mut self) -> Result<Option<Sample<'_>>, Error> {
         // The session counts what it refuses, and that becomes a warning.
-        let found = self.advance(
-            |session, record| drop(session.accept(record)),
-            Session::advance,
-        )?;
+        let accept = |session: &mut Session, record: &[u8]| drop(session.accept(record));
+        let found = with_sigbus_unblocked(|| self.advance(accept, Session::advance))?;
         let record = self
             .current
             .map_or(&[][..], |place| self.store.bytes(place));
@@ -97,14 +95,14 @@ impl Recording {
     ///
     /// As for `next_sample`.
     pub fn next_detached(&mut self) -> Result<Option<DetachedSample>, Error> {
-        let found = self.advance(
-            |session, record| drop(session.track(record)),
-            Session::advance_unwalked,
-        )?;
-        let record = self
-            .current
-            .map_or(&[][..], |place| self.store.bytes(place));
-        Ok(found.then(|| self.session.detach(record)))
+        with_sigbus_unblocked(|| {
+            let track = |session: &mut Session, record: &[u8]| drop(session.track(record));
+            let found = self.advance(track, Session::advance_unwalked)?;
+            let record = self
+                .current
+                .map_or(&[][..], |place| self.store.bytes(place));
+            Ok(found.then(|| self.session.detach(record)))
+        })
     }
 
     /// The session, with the events, the kernel and the counts so far.
@@ -114,7 +112,12 @@ impl Recording {
 
     /// What makes the samples so far incomplete or less certain, the session's warnings included.
     pub fn warnings(&self) -> Vec<Warning> {
-        [self.warnings.clone(), self.session.warnings()].concat()
+        let mut warnings = [self.warnings.clone(), self.session.warnings()].concat();
+        // An overwritten file looks truncated and damaged, but the error has given the true cause.
+        warnings.retain(|it| {
+            !self.has_changed || !matches!(it, Warning::Cut | Warning::Skipped { .. })
+        });
+        warnings
     }
 
     /// About how many bytes have been dealt with, and how many there are unless it is a pipe.
@@ -183,7 +186,7 @@ impl Recording {
             return Ok(());
         }
         self.has_changed = true;
-        self.warnings.retain(|warning| *warning != Warning::Cut);
+
         Err(Cause::Damaged(CHANGED).named(&self.name))
     }
 
@@ -281,6 +284,11 @@ impl Recording {
         let source = &mut self.sources[index];
         let no_length = Cause::Damaged("a record lacks the length of the data that follows it");
         match header.kind {
+            kind::FINISHED_ROUND
+                if header.size > Header::SIZE && kept::part_in_pipe(record.rest()).is_some() =>
+            {
+                return self.metadata.take_record(record, header, &mut self.session);
+            }
             kind::FINISHED_ROUND if self.trusts_rounds => self.order.finish_round(),
             kind::FINISHED_ROUND => {}
             kind::AUXTRACE_INFO => self.warn(Warning::TraceNotDecoded),

@@ -264,8 +264,8 @@ impl<W: Write> PipeWriter<W> {
                 }
                 Ok(())
             }
-            // A pipe has no place for it that perf would pass over.
-            kept::FEATURE => Ok(()),
+            kept::FEATURE => kept::split_for_pipe(contents)
+                .try_for_each(|body| self.record(kind::FINISHED_ROUND, 0, &padded(body))),
             // perf too leaves out of a pipe what does not fit in a record.
             _ if DROPPED.contains(&id) || contents.len() > MAX_BODY - 8 => Ok(()),
             _ => self.record(

@@ -16,6 +16,9 @@ const VERSION: u32 = 1;
 /// Those two, and the size of the entries.
 const HEADER: usize = 16;
 
+/// The most of the section that one record of a pipe carries.
+const MAX_PART: usize = 32 << 10;
+
 /// Lines of a process's perf map.
 pub const PERF_MAP: u32 = 1;
 /// Records of a process's jitdump file, named by its path. One without a name is the recorder's own.
@@ -51,6 +54,25 @@ pub fn interpreted(code: &GeneratedCode) -> (Key, Vec<u8>) {
     let numbers = [line, name.len() as u32].map(u32::to_le_bytes);
     let part = [&address.to_le_bytes(), numbers.as_flattened(), name].concat();
     ((INTERPRETED, 0, file.to_vec()), part)
+}
+
+/// The section as bodies of `FINISHED_ROUND` records, for a pipe. perf rejects an unknown feature or record type
+/// there, but ignores the body of that record. Each body has the magic, the size of its part, and the part.
+pub fn split_for_pipe(section: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let parts = section.chunks(MAX_PART);
+    parts.map(|part| [&MAGIC[..], &(part.len() as u32).to_le_bytes(), part].concat())
+}
+
+/// The part of the section in such a body, if it has one.
+pub fn part_in_pipe(body: &[u8]) -> Option<&[u8]> {
+    let (size, rest) = body.strip_prefix(MAGIC)?.split_first_chunk()?;
+    rest.get(..u32::from_le_bytes(*size) as usize)
+}
+
+/// The size that the section claims in these first bytes of it.
+pub fn size(start: &[u8]) -> Option<u64> {
+    let entries = Cursor::new(start, Endian::Little).at(HEADER - 8).u64()?;
+    entries.checked_add(HEADER as u64)
 }
 
 impl Kept {
