@@ -11,7 +11,7 @@ use unspool_elf::{CoreDump, ElfFile, Thread};
 use crate::input::packed;
 use crate::output::{report_problems, warn};
 use crate::python::DumpedPython;
-use crate::text::printable;
+use crate::text::thread_name;
 use crate::threads::ThreadOptions;
 
 const EXAMPLES: &str = "\
@@ -38,16 +38,14 @@ pub struct Core {
 impl Core {
     pub fn run(&self) -> Result<()> {
         let core = self.open()?;
-        let (comm, pid) = (printable(core.comm()), core.pid());
+        let (comm, pid) = (thread_name(core.comm()), core.pid());
         let mut printer = self.options.printer(pid, core.binaries());
         let mut unwinder = self.options.unwinder();
-        let mut python = DumpedPython::find(&core, &self.name());
+        let mut python = DumpedPython::default();
         for thread in core.threads() {
             let (max_depth, mut space) = (unwinder.max_depth(), core.address_space().clone());
             let native = core.unwind(&mut unwinder, thread);
-            let mixed = python
-                .as_mut()
-                .map(|it| it.add_frames(native, max_depth, &mut space));
+            let mixed = python.add_frames(&core, native, max_depth, &mut space);
             printer.print(
                 format_args!("{comm} {pid}/{}{}", thread.tid(), signal_of(thread)),
                 mixed.as_ref().map_or(native, |it| it.as_trace()),
@@ -55,7 +53,7 @@ impl Core {
             )?;
         }
         report_problems(core.binaries());
-        for warning in core.warnings() {
+        for warning in core.warnings().into_iter().chain(python.warnings) {
             warn(format_args!("{}: {warning}", self.name()));
         }
         Ok(())
@@ -79,12 +77,12 @@ impl Core {
             Some(program) => CoreDump::with_program(dump, program, self.options.lookup.search()),
             None => CoreDump::new(dump, self.options.lookup.search()),
         };
-        let Some(stream) = packed::open(&self.file, &self.name())? else {
-            return Ok(parse(ElfFile::open(&self.file)?)?);
-        };
-        seekable_copy(stream)
-            .and_then(|copy| Ok(parse(ElfFile::from_file(&copy)?)?))
-            .with_context(|| self.name())
+        packed::open(&self.file, &self.name(), |stream| match stream {
+            Some(stream) => seekable_copy(stream)
+                .and_then(|copy| Ok(parse(ElfFile::from_file(&copy)?)?))
+                .with_context(|| self.name()),
+            None => Ok(parse(ElfFile::open(&self.file)?)?),
+        })
     }
 }
 

@@ -178,10 +178,10 @@ impl Input {
         if self.is_stdin() {
             outlast_first_interrupt()?;
         }
-        let recording = match packed::open(self.path(), &self.name())? {
-            Some(stream) => Recording::from_reader(stream, &self.name(), session)?,
-            None => Recording::open(self.path(), session)?,
-        };
+        let recording = packed::open(self.path(), &self.name(), |stream| match stream {
+            Some(stream) => Ok(Recording::from_reader(stream, &self.name(), session)?),
+            None => Ok(Recording::open(self.path(), session)?),
+        })?;
         self.lookup.check_folders();
         Ok(recording)
     }

@@ -1,41 +1,39 @@
 //! Python's frames in a core dump.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use unspool::{AddressSpace, OwnedTrace, Trace};
 use unspool_elf::CoreDump;
-use unspool_python::{Calls, Finder, Interpreter, Reader, Table};
+use unspool_python::{Calls, Finder, Reader, Table};
 
-use crate::output::warn;
-use crate::text::printable;
-
+#[derive(Default)]
 pub struct DumpedPython {
-    interpreter: Interpreter,
-    /// Of all the threads.
-    calls: Calls,
+    finder: Finder,
+    /// The frames of all the threads of each interpreter, by its runtime address.
+    calls: BTreeMap<u64, Calls>,
     table: Table,
+    /// One for each interpreter whose frames cannot be read.
+    pub warnings: BTreeSet<String>,
 }
 
 impl DumpedPython {
-    /// Warns of an interpreter whose frames cannot be read.
-    pub fn find(core: &CoreDump, name: &str) -> Option<Self> {
-        let found = Finder::new().find(core.address_space(), core.binaries());
-        let warn = |error: String| warn(format_args!("{name}: {}", printable(error.as_bytes())));
-        let interpreter = found.map_err(|error| warn(error.to_string())).ok()??;
-        let states = interpreter.thread_states(core).all();
-        Some(Self {
-            calls: Reader::new().read(&interpreter, core, &states),
-            interpreter,
-            table: Table::new(),
-        })
-    }
-
-    /// A thread's trace with its Python frames, whose names are added to `space`.
+    /// A thread's trace with its Python frames, if it is in an interpreter. Their names are added to `space`.
     pub fn add_frames(
         &mut self,
+        core: &CoreDump,
         native: Trace<'_>,
         max_depth: usize,
         space: &mut AddressSpace,
-    ) -> OwnedTrace {
-        let entries = self.calls.among(native.frames(), &self.interpreter, space);
-        self.table.trace(entries, native, max_depth, space)
+    ) -> Option<OwnedTrace> {
+        let found = self
+            .finder
+            .find_running(native.frames(), space, core.binaries());
+        let python = found
+            .map_err(|error| self.warnings.insert(error.to_string()))
+            .ok()??;
+        let read = || Reader::new().read(&python, core, &python.thread_states(core).all());
+        let calls = self.calls.entry(python.runtime()).or_insert_with(read);
+        let entries = calls.among(native.frames(), &python, space);
+        Some(self.table.trace(entries, native, max_depth, space))
     }
 }

@@ -1,6 +1,16 @@
 //! Names as text. They come from the recorded machine and may hold any bytes.
 
+use std::borrow::Cow;
+
 pub use unspool_elf::printable;
+
+/// A thread's name. A blank one would shift the columns after it, so it is `[]`, as in folded stacks.
+pub fn thread_name(comm: &[u8]) -> Cow<'_, str> {
+    match printable(comm) {
+        name if name.trim().is_empty() => "[]".into(),
+        name => name,
+    }
+}
 
 /// The last part of a recorded path.
 pub fn file_name(path: &str) -> &str {

@@ -143,7 +143,10 @@ static __noinline void take_string(struct sample *sample, u64 address) {
     // Three bits of the size of a character, then `compact`, then `ascii`.
     u32 state = half_at(header, python->object_size + 16) >> python->kind_shift;
     u64 size = min(min(word_at(header, python->object_size), CHUNK) * (state & 7), CHUNK);
-    if (size != 0 && state & 8) take(sample, address + (state & 16 ? python->ascii_size : python->compact_size), size);
+    if (size == 0) return;
+    u64 start = address + ((state & 24) == 24 ? python->ascii_size : python->compact_size);
+    // An instance of a subclass is not compact, and has a pointer to its characters there.
+    take(sample, state & 8 ? start : take_word(sample, start), size);
 }
 
 // `copy` tells which copy of the bytecode the frame runs, in a free-threaded build.

@@ -60,24 +60,23 @@ struct Text {
 }
 
 impl Text {
-    /// `None` unless it is a compact string, as all are but those of a subclass.
+    /// Reads a `str`. A compact one has its characters after its header. An instance of a subclass has a pointer there.
     fn read(&mut self, memory: &dyn Memory, layout: &Layout, address: u64) -> Option<()> {
         let mut buffer = [0; MAX_STRUCT as usize];
         let header = read_struct(memory, address, layout.ascii_size, &mut buffer)?;
         let state = field::<4>(header, layout.object_size + 16) >> layout.kind_shift;
+        let after = |size: u32| address + u64::from(size);
         let (width, start) = match (state & 7, state >> 3 & 3) {
-            (1, 0b11) => (1, layout.ascii_size),
-            (width @ (1 | 2 | 4), 0b01) => (width, layout.compact_size),
+            (1, 0b11) => (1, after(layout.ascii_size)),
+            (width @ (1 | 2 | 4), 0b01) => (width, after(layout.compact_size)),
+            (width @ (1 | 2 | 4), 0b00 | 0b10) => {
+                (width, read_word(memory, address, layout.compact_size)?)
+            }
             _ => return None,
         };
         let length = field::<8>(header, layout.object_size).min(MAX_STRING / width);
         self.width = width as usize;
-        read_bytes(
-            memory,
-            address + u64::from(start),
-            length * width,
-            &mut self.bytes,
-        )
+        read_bytes(memory, start, length * width, &mut self.bytes)
     }
 
     fn decode(&self) -> String {

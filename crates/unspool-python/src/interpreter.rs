@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use unspool::{AddressSpace, Mapping, Memory};
+use unspool::{AddressSpace, Frame, Mapping, Memory};
 use unspool_elf::{Binaries, Binary, ElfFile, ElfSymbol};
 
 use crate::circle::Circle;
@@ -83,6 +83,10 @@ impl Symbols {
         found
     }
 
+    fn is_interpreter(&self) -> bool {
+        self.has_eval_frame || self.evaluator.is_some()
+    }
+
     /// The error says what kind of Python it is.
     fn layout(&self, file: &ElfFile) -> Result<Layout, String> {
         if file.arch().is_none_or(|arch| arch.word_size() != 8) || file.is_big_endian() {
@@ -105,6 +109,16 @@ impl Symbols {
             format!("Python {major}.{minor}, whose table of offsets has an unknown form")
         })
     }
+}
+
+/// The mappings of binaries, by rising address. The program lies below its libraries, so it comes first.
+fn binaries_in<'a>(
+    space: &'a AddressSpace,
+    binaries: &'a Binaries,
+) -> impl Iterator<Item = (&'a Mapping, Binary)> {
+    space
+        .mappings()
+        .filter_map(|it| Some((it, binaries.by_handle(it.module()?)?)))
 }
 
 /// A binary in a process.
@@ -139,22 +153,57 @@ impl Finder {
         space: &AddressSpace,
         binaries: &Binaries,
     ) -> Result<Option<Interpreter>, Unsupported> {
-        let mapped = space
-            .mappings()
-            .filter_map(|it| Some((it, binaries.by_handle(it.module()?)?)));
-        let mut mapped = mapped.peekable();
-        // The program lies below its libraries.
-        let program = mapped.peek().map(|(_, binary)| binary.id());
-        let loaded: Vec<_> = mapped
-            .filter(|(_, it)| Some(it.id()) == program || is_interpreter_path(it.identity().path()))
-            .filter_map(|(mapping, binary)| self.load(mapping, binary))
-            .collect();
-        let Some((python, file)) = (loaded.iter())
-            .find(|it| it.symbols.has_eval_frame || it.symbols.evaluator.is_some())
-            .and_then(|it| Some((it, it.binary.file()?)))
+        let named = binaries_in(space, binaries)
+            .filter(|(_, it)| is_interpreter_path(it.identity().path()));
+        let mut candidates = binaries_in(space, binaries).take(1).chain(named);
+        let python = candidates.find_map(|(mapping, binary)| {
+            self.load(mapping, binary)
+                .filter(|it| it.symbols.is_interpreter())
+        });
+        self.describe(python, space, binaries)
+    }
+
+    /// The interpreter that the innermost of these native frames are in, whatever its file is called. Where a process
+    /// has loaded several, that is the one whose frames the thread has. It is cheap enough to call for each sample.
+    ///
+    /// # Errors
+    ///
+    /// As for [`find`](Self::find).
+    pub fn find_running(
+        &mut self,
+        frames: &[Frame],
+        space: &AddressSpace,
+        binaries: &Binaries,
+    ) -> Result<Option<Interpreter>, Unsupported> {
+        let python = frames.iter().find_map(|frame| {
+            let mapping = space.lookup(frame.lookup_address())?;
+            let handle = mapping.module()?;
+            if self
+                .symbols
+                .get(&handle.id())
+                .is_some_and(|known| !known.as_ref().is_some_and(Symbols::is_interpreter))
+            {
+                return None;
+            }
+            let binary = binaries.by_handle(handle).filter(Binary::is_open)?;
+            self.load(mapping, binary)
+                .filter(|it| it.symbols.is_interpreter())
+        });
+        self.describe(python, space, binaries)
+    }
+
+    fn describe(
+        &mut self,
+        python: Option<Loaded>,
+        space: &AddressSpace,
+        binaries: &Binaries,
+    ) -> Result<Option<Interpreter>, Unsupported> {
+        let Some((python, file)) = python.as_ref().and_then(|it| Some((it, it.binary.file()?)))
         else {
             return Ok(None);
         };
+        let program = binaries_in(space, binaries).next();
+        let program = program.and_then(|(mapping, binary)| self.load(mapping, binary));
         let unsupported = |what: String| {
             let path = String::from_utf8_lossy(python.binary.identity().path());
             Unsupported(format!(
@@ -164,7 +213,7 @@ impl Finder {
         let layout = python.symbols.layout(file).map_err(unsupported)?;
         // A program that uses a library's variable may have its own copy, which is then the one in use.
         let variable = |get: fn(&Symbols) -> Option<u64>| {
-            let mut definitions = [&loaded[0], python].into_iter();
+            let mut definitions = program.iter().chain([python]);
             definitions.find_map(|it| Some(get(&it.symbols)?.wrapping_add(it.bias)))
         };
         let (Some(runtime), Some(code_type), Some(evaluator)) = (
@@ -266,7 +315,7 @@ impl Interpreter {
         &self.layout
     }
 
-    /// The runtime address of `_PyRuntime`.
+    /// The runtime address of `_PyRuntime`, which tells the interpreters of one process apart.
     pub fn runtime(&self) -> u64 {
         self.runtime
     }

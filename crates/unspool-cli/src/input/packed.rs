@@ -1,17 +1,26 @@
-//! Inputs that cannot be opened by their path: pipes, and files that are compressed as a whole.
+//! Inputs that cannot be opened by path: pipes, and files that are compressed as a whole.
 
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read};
 use std::path::Path;
+use std::sync::mpsc::{self, SendError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use unspool_perf::packed::{Stream, decompress};
 
 use crate::output::warn;
 
-/// The contents of a pipe, of `-` or of a compressed file, which messages call `name`. `None` for
-/// anything else: that is better opened by its path.
-pub fn open(path: &Path, name: &str) -> Result<Option<Stream>> {
+/// bzip2 verifies a block only after it has given out the contents, which can be up to 46 MB.
+const MAX_UNVERIFIED: u64 = 64 << 20;
+
+/// Calls `parse` with the contents of a pipe, of `-` or of a compressed file, which messages call `name`. For
+/// anything else it passes `None`: that is better opened by its path.
+pub fn open<T>(
+    path: &Path,
+    name: &str,
+    parse: impl FnOnce(Option<Stream>) -> Result<T>,
+) -> Result<T> {
     let is_stdin = path.as_os_str() == "-";
     ensure!(
         !is_stdin || !io::stdin().is_terminal(),
@@ -19,11 +28,37 @@ pub fn open(path: &Path, name: &str) -> Result<Option<Stream>> {
     );
     let stream: Stream = match is_stdin {
         true => Box::new(io::stdin()),
-        false if path.is_dir() || !path.exists() => return Ok(None),
+        false if path.is_dir() || !path.exists() => return parse(None),
         false => Box::new(File::open(path).with_context(|| name.to_owned())?),
     };
-    let shown = name.to_owned();
-    let (stream, is_packed) = decompress(stream, move |why| warn(format_args!("{shown}: {why}")))
-        .with_context(|| name.to_owned())?;
-    Ok((is_packed || is_stdin || !path.is_file()).then_some(stream))
+    // Damage is queued until this function returns, and printed at once from then on.
+    let ((sender, damage), shown) = (mpsc::channel(), name.to_owned());
+    let report = move |why| {
+        if let Err(SendError(message)) = sender.send(format!("{shown}: {why}")) {
+            warn(message);
+        }
+    };
+    let (stream, is_packed) = decompress(stream, report).with_context(|| name.to_owned())?;
+    if !is_packed {
+        return parse((is_stdin || !path.is_file()).then_some(stream));
+    }
+
+    let stream = SharedStream(Arc::new(Mutex::new(stream)));
+    let parsed = parse(Some(Box::new(stream.clone()))).map_err(|error| {
+        // If the contents make no sense because the stream is damaged, that is the cause to name.
+        let _ = io::copy(&mut stream.take(MAX_UNVERIFIED), &mut io::sink());
+        damage.try_recv().map_or(error, |message| anyhow!(message))
+    });
+    damage.try_iter().for_each(warn);
+    parsed
+}
+
+#[derive(Clone)]
+struct SharedStream(Arc<Mutex<Stream>>);
+
+impl Read for SharedStream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        stream.read(buffer)
+    }
 }

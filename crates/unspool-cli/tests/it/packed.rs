@@ -154,6 +154,24 @@ fn a_cut_stream_gives_what_it_holds_and_says_so() {
     );
 }
 
+/// bzip2 gives out a block's contents before it has compared their checksum.
+#[test]
+fn contents_that_make_no_sense_are_blamed_on_the_damaged_stream() {
+    let folder = Folder::new();
+    let dump = include_bytes!("../../../../fuzz/seeds/core_dump/x86_64");
+    for (command, contents) in [("fold", folder.read("perf.data")), ("core", dump.to_vec())] {
+        let mut packed = bzip2(&contents);
+        // In the index of the block's first byte, so that the contents come out rotated.
+        packed[16] ^= 1;
+        fs::write(folder.path("packed"), packed).unwrap();
+        let error = folder.fails(&format!("unspool {command} packed"));
+        assert!(
+            error.contains("packed: its bzip2 stream is damaged"),
+            "{error}"
+        );
+    }
+}
+
 #[test]
 fn an_archive_is_a_build_id_cache_and_leaves_nothing_behind() {
     let folder = Folder::new();

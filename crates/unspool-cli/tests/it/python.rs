@@ -223,6 +223,47 @@ fn sleeps_have_python_frames_whether_they_began_before_the_recording_or_in_it() 
 }
 
 #[test]
+#[ignore = "needs .ci/pythons, libpython3-dev and gdb, and root"]
+fn a_library_under_any_name_has_its_frames_even_after_another() {
+    let folder = Folder::new();
+    // The function's name is an instance of a subclass of `str`, which keeps its characters elsewhere.
+    let program = "import os, time
+def work():
+    while time.process_time() < 0.5: pass
+    print(flush=True); os.read(0, 1)
+name = type('Name', (str,), {})('renamed')
+work.__code__ = work.__code__.replace(co_name=name, co_qualname=name)
+work()";
+    let source = "#include <dlfcn.h>
+        int main(int count, char **arguments) {
+            dlopen(arguments[1], RTLD_LAZY);
+            int (*run)(int, char **) = dlsym(dlopen(arguments[2], RTLD_LAZY), \"Py_BytesMain\");
+            return run(count - 2, arguments + 2);
+        }";
+    fs::write(folder.path("a.py"), program).unwrap();
+    fs::write(folder.path("a.c"), source).unwrap();
+    let embedder = format!(
+        "env PYTHONHOME=/usr ./embedder {INSTALLED}/312/lib/libpython3.12.so ./engine.so a.py"
+    );
+    let texts = folder.ok(&format!(
+        "set -e; cc a.c -o embedder -ldl; cp /usr/lib/*/libpython3.11.so.1 engine.so; mkfifo input output
+        unspool record -N -- {embedder} </dev/null >/dev/null; unspool fold --hide-interpreter; echo =====
+        {embedder} <input >output & pid=$!
+        trap 'kill -KILL $pid' EXIT; exec 3>input; read -r ready <output
+        until grep -q pipe /proc/$pid/wchan; do sleep 0.01; done
+        unspool stack $pid --hide-interpreter; echo =====
+        gdb -nx -batch --readnever -p $pid -ex 'gcore core' >/dev/null; unspool core core --hide-interpreter"
+    ));
+    for text in texts.split("=====") {
+        assert!(
+            text.contains("py::renamed") && text.contains("py::<module>"),
+            "{text}"
+        );
+        assert!(!text.contains("_PyEval_"), "{text}");
+    }
+}
+
+#[test]
 #[ignore = "needs python3 and perl, and root"]
 fn an_interpreter_whose_functions_are_not_shown_is_told_of() {
     let folder = Folder::new();
@@ -270,8 +311,10 @@ fn an_unknown_version_gets_its_native_frames_and_one_warning() {
 #[test]
 fn the_sample_of_version_2_has_its_functions_in_every_report() {
     let folder = Folder::new();
-    folder.ok(&format!("unspool inject {SAMPLE} -o copy.data"));
-    for file in [SAMPLE, "copy.data"] {
+    folder.ok(&format!(
+        "unspool inject {SAMPLE} -o copy.data && unspool inject {SAMPLE} -o - >pipe.data"
+    ));
+    for file in [SAMPLE, "copy.data", "pipe.data"] {
         assert!(assert_known_chains(&folder, file).len() >= 5);
     }
     let output = |command| folder.ok(&format!("unspool {command} -i copy.data"));
@@ -294,4 +337,8 @@ fn perf_reads_the_native_frames_of_version_2() {
     let perfs = folder.ok(&format!("perf script -f -i {SAMPLE} -F ip --no-inline"));
     assert!(ours > 100 && !perfs.contains("\t 1000000000"));
     assert_eq!(frames(perfs), ours);
+    let piped = folder.ok(&format!(
+        "unspool inject {SAMPLE} -o - | perf script -i - -F ip --no-inline"
+    ));
+    assert_eq!(frames(piped), ours);
 }

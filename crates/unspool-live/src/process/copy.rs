@@ -61,6 +61,12 @@ impl Plan {
         }
     }
 
+    /// Makes later copies read this interpreter. Returns whether the last one read another, or none.
+    pub fn switch_python(&mut self, python: &Arc<Python>) -> bool {
+        let old = self.python.replace(python.clone());
+        old.is_none_or(|old| !Arc::ptr_eq(&old, python))
+    }
+
     /// What reads a thread's Python frames, given its sp, if the process has any.
     pub fn python_reader(&self, tid: u32) -> Option<impl FnOnce(u64) -> Calls + Send> {
         let python = self.python.as_ref()?;

@@ -22,7 +22,7 @@ use unspool_elf::Binaries;
 
 use self::copy::{Copied, Plan};
 use self::procfs::Maps;
-use crate::python::Python;
+use crate::python::Interpreters;
 use crate::remote::hotspot::{Jvm, Library};
 
 /// How often one thread is copied. From a cgo call to its goroutine, each pointer takes one.
@@ -142,7 +142,8 @@ impl Process {
         };
         let mut before = Maps::read(pid, tids)?;
         let space = before.address_space(&before, binaries).0;
-        let python = Python::find(&space, binaries, before.tid, &mut process.warnings);
+        let mut interpreters = Interpreters::default();
+        let python = interpreters.find(None, &space, binaries, before.tid);
         let library = Library::find(&space, binaries);
         let mut jvm = library.and_then(|library| Jvm::read(&library, before.tid));
         // Listed after the mappings, they are the threads of the program that has those.
@@ -178,7 +179,7 @@ impl Process {
                 return Err(procfs::of_process(pid, &error));
             }
             let (mut space, has_changed) = after.address_space(&before, binaries);
-            for (mut thread, comm, copy) in copies {
+            for (mut thread, comm, mut copy) in copies {
                 let mut trace = code::unwind(
                     unwinder,
                     &mut space,
@@ -193,10 +194,16 @@ impl Process {
                         piece.unwrap_or_else(|| GeneratedCode::new(address..address + 1)),
                     );
                 }
-                if let Some(python) = &python
-                    && python.add_frames(&copy.calls, &mut trace, unwinder.max_depth(), &mut space)
+                if let Some(python) =
+                    interpreters.find(Some(trace.frames()), &space, binaries, after.tid)
                 {
-                    lacks_names |= !std::mem::replace(&mut thread.plan.lacked_python, true);
+                    if thread.plan.switch_python(&python) {
+                        copy.calls = Default::default();
+                    }
+                    if python.add_frames(&copy.calls, &mut trace, unwinder.max_depth(), &mut space)
+                    {
+                        lacks_names |= !std::mem::replace(&mut thread.plan.lacked_python, true);
+                    }
                 }
                 let (tid, end) = (thread.tid, trace.end());
                 let space = space.clone();
@@ -235,6 +242,7 @@ impl Process {
             thread::sleep(pause);
             before = after;
         }
+        process.warnings.extend(interpreters.warnings);
         Ok(Some(process))
     }
 

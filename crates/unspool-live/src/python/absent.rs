@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool::{AddressSpace, OwnedTrace};
+use unspool::{AddressSpace, Frame, OwnedTrace};
 use unspool_elf::Binaries;
 
 #[derive(Default)]
@@ -10,11 +10,24 @@ pub struct Calls {}
 
 pub enum Python {}
 
-impl Python {
-    pub fn find(_: &AddressSpace, _: &Binaries, _: u32, _: &mut Vec<String>) -> Option<Arc<Self>> {
+#[derive(Default)]
+pub struct Interpreters {
+    pub warnings: Vec<String>,
+}
+
+impl Interpreters {
+    pub fn find(
+        &mut self,
+        _: Option<&[Frame]>,
+        _: &AddressSpace,
+        _: &Binaries,
+        _: u32,
+    ) -> Option<Arc<Python>> {
         None
     }
+}
 
+impl Python {
     pub fn read(&self, _: u32, _: u64, _: bool) -> Calls {
         match *self {}
     }

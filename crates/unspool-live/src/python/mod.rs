@@ -1,8 +1,9 @@
 //! Python's frames in another process. `absent.rs` takes this module's place without the feature `python`.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use unspool::{AddressSpace, Memory, OwnedTrace};
+use unspool::{AddressSpace, Frame, Memory, OwnedTrace};
 use unspool_elf::Binaries;
 pub use unspool_python::Calls;
 use unspool_python::{Entry, Finder, Interpreter, Reader, Table, ThreadStates};
@@ -30,21 +31,41 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Python {
-    /// `tid` is any thread that lives.
+/// The interpreters that have been found in one process.
+#[derive(Default)]
+pub struct Interpreters {
+    finder: Finder,
+    known: Vec<Arc<Python>>,
+    /// One for each whose frames cannot be read.
+    pub warnings: BTreeSet<String>,
+}
+
+impl Interpreters {
+    /// The one that a thread's native frames are in. Before any walk, without frames, it goes by the names of the
+    /// binaries. `tid` is any live thread.
     pub fn find(
+        &mut self,
+        frames: Option<&[Frame]>,
         space: &AddressSpace,
         binaries: &Binaries,
         tid: u32,
-        warnings: &mut Vec<String>,
-    ) -> Option<Arc<Self>> {
-        let found = Finder::new().find(space, binaries);
-        let interpreter = found
-            .map_err(|error| warnings.push(error.to_string()))
+    ) -> Option<Arc<Python>> {
+        let found = match frames {
+            Some(frames) => self.finder.find_running(frames, space, binaries),
+            None => self.finder.find(space, binaries),
+        };
+        let found = found
+            .map_err(|error| self.warnings.insert(error.to_string()))
             .ok()??;
-        Some(Self::new(interpreter, tid))
+        let is_found = |known: &&Arc<Python>| known.interpreter.runtime() == found.runtime();
+        self.known.iter().find(is_found).cloned().or_else(|| {
+            self.known.push(Python::new(found, tid));
+            self.known.last().cloned()
+        })
     }
+}
 
+impl Python {
     pub fn new(interpreter: Interpreter, tid: u32) -> Arc<Self> {
         Arc::new(Self {
             states: interpreter.thread_states(&Live(tid)),

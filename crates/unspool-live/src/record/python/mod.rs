@@ -84,6 +84,43 @@ impl Pythons {
             .clone()
     }
 
+    /// The same, unless the sample's frames are in another interpreter: one under an unusual name, or one that has
+    /// taken the place of the first.
+    fn running(
+        &mut self,
+        sample: &DetachedSample,
+        binaries: &Binaries,
+    ) -> Option<Arc<Interpreter>> {
+        let (pid, space, frames) = (
+            sample.pid().cast_unsigned(),
+            sample.address_space(),
+            sample.user_frames(),
+        );
+        let known = self.of(pid, space, binaries);
+        let is_in = |python: &Arc<Interpreter>| {
+            frames
+                .iter()
+                .any(|it| python.evaluator().contains(&it.lookup_address()))
+        };
+        if known.as_ref().is_some_and(is_in) {
+            return known;
+        }
+        match self.finder.find_running(frames, space, binaries) {
+            Ok(Some(found))
+                if known
+                    .as_ref()
+                    .is_none_or(|known| known.runtime() != found.runtime()) =>
+            {
+                let found = Arc::new(found);
+                self.processes.insert(pid, Some(found.clone()));
+                return Some(found);
+            }
+            Ok(_) => {}
+            Err(error) => self.warn(error.to_string()),
+        }
+        known
+    }
+
     fn warn(&mut self, warning: String) {
         if self.warnings.len() < MAX_WARNINGS {
             self.warnings.insert(warning);
@@ -119,11 +156,7 @@ impl Pythons {
         if sample.registers().is_none() || copy.is_some_and(|copy| copy.has_no_stack()) {
             return;
         }
-        let Some(python) = self.of(
-            sample.pid().cast_unsigned(),
-            sample.address_space(),
-            binaries,
-        ) else {
+        let Some(python) = self.running(sample, binaries) else {
             return;
         };
         let Some(control) = control else {
