@@ -236,7 +236,8 @@ fn luajits_traces_have_their_callers() {
     record(&folder, &format!("luajit {PROGRAMS}/traces.lua"));
     let (mut all, mut whole) = (0, 0);
     for ((end, names), count) in stacks(&folder) {
-        let Some((_, callers)) = names.split_once("jit") else {
+        let spaced = format!(" {names} ");
+        let Some((_, callers)) = spaced.split_once(" jit ") else {
             continue;
         };
         let named = callers.split_whitespace().filter(|&it| it != "[unknown]");
@@ -503,4 +504,27 @@ fn the_library_hands_over_each_sample_in_order_with_no_file() {
         (summary.samples(), summary.whole_stacks()),
         (times.len() as u64, whole)
     );
+}
+
+#[test]
+#[ignore = "needs root, for BPF"]
+#[cfg(target_arch = "x86_64")]
+fn generated_code_is_unwound_though_its_process_has_exited_before_its_samples_are_read() {
+    let folder = with_program("rewriting", "");
+    let mut command = Command::new(folder.path("rewriting"));
+    let spawned = Recorder::new().spawn(command.args(["100000", "long"]));
+    let (capture, mut child) = spawned.unwrap();
+    let (mut all, mut whole) = (0, 0);
+    // The first sample holds up all the others.
+    let count = |sample: &unspool_perf::Sample<'_>| {
+        assert!(child.wait().unwrap().success());
+        let is_generated =
+            |(_, at): (_, unspool_perf::Location<'_>)| at.dso().starts_with(b"/tmp/perf-");
+        if sample.locations().any(is_generated) {
+            all += 1;
+            whole += usize::from(sample.end() == End::Root);
+        }
+    };
+    capture.run(&AtomicBool::new(false), count).unwrap();
+    assert!(all > 100 && whole * 10 >= all * 8, "{whole} of {all}");
 }

@@ -148,6 +148,28 @@ fn a_sample_in_execve_has_no_user_stack() {
 
 #[test]
 #[ignore = "needs root, for BPF, and go"]
+fn gos_scheduler_is_not_shown_as_called_by_a_goroutine_that_has_moved_on() {
+    let folder = Folder::new();
+    folder.ok(&format!("go build -o program {PROGRAMS}/yield.go"));
+    let (_, stacks) = record(&folder, "-F 4000 ./program");
+    let callers = stacks
+        .iter()
+        .filter_map(|it| it.chain.split_once("runtime.mcall"));
+    let callers = Vec::from_iter(callers.map(|(_, rest)| rest.split_whitespace().next()));
+    assert!(callers.len() >= 10);
+    for caller in callers.into_iter().flatten() {
+        let is_true = caller.starts_with("runtime.") || caller == "main.yield";
+        assert!(is_true, "{caller}");
+    }
+    assert!(
+        folder
+            .ok("unspool check --json")
+            .contains("\"mismatch\": 0")
+    );
+}
+
+#[test]
+#[ignore = "needs root, for BPF, and go"]
 fn gos_clock_has_its_callers() {
     let folder = Folder::new();
     folder.ok(&format!("go build -o program {PROGRAMS}/clock.go"));

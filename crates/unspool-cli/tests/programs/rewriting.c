@@ -1,7 +1,7 @@
 // A JIT compiler for x86-64 that keeps no frame pointer, and puts two functions at one address in turn.
 // Each call of either takes the number of turns in the first argument. With "steady" only one is used, and
 // with "rare" the other is there only for moments. With "far" one is used, whose frame is built and
-// taken down 128 KiB away.
+// taken down 128 KiB away, and with "long" 1 KiB away.
 //
 // Both spin, and then call back. Their frames differ in size, and the larger holds a decoy where the
 // smaller has its return address. So a walk with the other's code finds a caller that looks right.
@@ -31,7 +31,7 @@ enum { FAR = 128 << 10, BODY = 9, EPILOGUE = 19 };
 
 static unsigned char *page;
 static void *decoy;
-static int is_far;
+static int far;
 
 static void put_jump(int from, int to) {
     int distance = to - from - 5;
@@ -42,13 +42,13 @@ static void put_jump(int from, int to) {
 static void compile(int size, int decoy_slot) {
     code[3] = code[22] = size;
     code[8] = decoy_slot;
-    if (!is_far) {
+    if (!far) {
         memcpy(page, code, sizeof code);
     } else if (!*page) {
         memcpy(page, code, sizeof code);
-        memcpy(page + FAR + BODY, code + BODY, EPILOGUE - BODY);
-        put_jump(BODY, FAR + BODY);
-        put_jump(FAR + EPILOGUE, EPILOGUE);
+        memcpy(page + far + BODY, code + BODY, EPILOGUE - BODY);
+        put_jump(BODY, far + BODY);
+        put_jump(far + EPILOGUE, EPILOGUE);
     }
 }
 
@@ -79,7 +79,7 @@ FUNCTION void call_large(long turns) {
 int main(int count, char **arguments) {
     const char *mode = count > 2 ? arguments[2] : "";
     int is_steady = !strcmp(mode, "steady"), is_rare = !strcmp(mode, "rare");
-    is_far = !strcmp(mode, "far");
+    far = !strcmp(mode, "far") ? FAR : !strcmp(mode, "long") ? 1024 : 0;
     off_t size = recorded();
     page = mmap(NULL, 2 * FAR, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     await_recorder(size);
@@ -87,8 +87,8 @@ int main(int count, char **arguments) {
     if (is_rare) never_a_direct_caller();
     else never_a_caller(note_caller);
     // Code that stays the same runs until the test has seen enough.
-    for (int round = 0; clock() < (is_steady || is_far ? 60 : 0.3) * CLOCKS_PER_SEC; round++) {
-        if (!is_steady && !is_far) call_small(atol(arguments[1]));
+    for (int round = 0; clock() < (is_steady || far == FAR ? 60 : 0.3) * CLOCKS_PER_SEC; round++) {
+        if (!is_steady && !far) call_small(atol(arguments[1]));
         if (!is_rare || round % 64 == 0) call_large(atol(arguments[1]));
     }
     return 0;

@@ -44,6 +44,7 @@ const SAMPLE_TYPE: u64 = (abi::PERF_SAMPLE_IDENTIFIER
 /// Where those fields lie in a sample.
 pub mod offset {
     pub const ID: usize = 8;
+    pub const PID: usize = 24;
     pub const TID: usize = 28;
     pub const TIME: usize = 32;
     pub const CPU: usize = 40;

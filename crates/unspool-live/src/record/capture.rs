@@ -2,7 +2,7 @@
 //!
 //! They are two because opening a large binary takes longer than a ring of snapshots lasts.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -25,6 +25,7 @@ use super::events::Events;
 use super::file::Store;
 use super::java::Jvms;
 use super::pipeline::Pipeline;
+use super::prefetch::Prefetched;
 use super::records::{self, kind};
 use super::ring::{Batch, Ring};
 use super::skipped::Tally;
@@ -43,6 +44,8 @@ const CALM_AFTER: Duration = Duration::from_millis(500);
 const IDLE_ROUND: Duration = Duration::from_millis(100);
 /// Of records that wait to be unwound. Past it the rings fill up, and the kernel counts what is lost.
 const MAX_QUEUE_BYTES: usize = 256 << 20;
+/// The processes whose generated code is [saved](Prefetched) while the other thread is behind.
+const MAX_JIT_PIDS: usize = 64;
 
 /// Keeps the rings from overflowing while a large process is being attached to.
 fn drain_if_due(batch: &mut Batch, rings: &[Ring]) {
@@ -126,6 +129,7 @@ impl Setup {
         let periods =
             with_periods.flat_map(|it| it.ids.iter().map(|&id| (id, it.attr.sample_period)));
         let control = self.copier.as_ref().ok().map(|it| it.control.clone());
+        let prefetched = Arc::<Prefetched>::default();
         let mut capture = Capture {
             why_no_bpf: self.copier.as_ref().err().cloned(),
             pipeline: Pipeline {
@@ -133,7 +137,7 @@ impl Setup {
                 session,
                 files,
                 copier: self.copier.ok(),
-                walker: Walker::new(binaries),
+                walker: Walker::new(binaries, prefetched.clone()),
                 summary: Summary {
                     warnings: self.events.warnings(options),
                     ..Summary::default()
@@ -151,6 +155,7 @@ impl Setup {
                 events: self.events,
                 batch: self.batch,
                 control,
+                prefetched,
                 processes: Vec::new(),
                 command: None,
                 deadline: None,
@@ -328,6 +333,7 @@ struct Reader {
     events: Events,
     batch: Batch,
     control: Option<Arc<Control>>,
+    prefetched: Arc<Prefetched>,
     /// Those that have not exited yet.
     processes: Vec<ExitWatch>,
     /// One that ends the recording by itself.
@@ -356,7 +362,9 @@ impl Reader {
         queued: &AtomicUsize,
         sender: mpsc::Sender<Batch>,
     ) {
-        let (mut sent, mut stirred) = (Instant::now(), Instant::now());
+        let [mut sent, mut stirred, mut behind] = [Instant::now(); 3];
+        // The processes that have most recently begun to map generated code.
+        let mut jit_pids = VecDeque::new();
         while !(stop.load(Relaxed) || self.is_over()) {
             if self.control.as_ref().is_none_or(|it| it.take_long_copy()) {
                 stirred = Instant::now();
@@ -387,6 +395,10 @@ impl Reader {
                     files.roots.note(pid);
                     stirred = batch.drained;
                 }
+                if code.is_some() && !jit_pids.contains(&pid) {
+                    jit_pids.truncate(MAX_JIT_PIDS - 1);
+                    jit_pids.push_front(pid);
+                }
                 if let (Some(control), Some(code)) = (&self.control, code) {
                     control.mark_generated(code);
                 }
@@ -397,6 +409,12 @@ impl Reader {
                 {
                     python::announce(pid, control);
                 }
+            }
+            if queued.load(Relaxed) != 0 {
+                self.prefetched.save(&batch, &jit_pids);
+                behind = batch.drained;
+            } else if behind + CALM_AFTER < batch.drained {
+                self.prefetched.clear();
             }
             if batch.size() != 0 || sent + IDLE_ROUND < batch.drained {
                 sent = batch.drained;

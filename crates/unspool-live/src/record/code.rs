@@ -15,6 +15,7 @@ use unspool::{AddressSpace, Arch, Bytes, GeneratedCode};
 
 use super::bpf::{EXCERPT_LEAD, EXCERPT_SIZE, Excerpt};
 use super::growth::Growth;
+use super::prefetch::Prefetched;
 use crate::remote::{Window, cell_of};
 
 /// The unit in which changes are noted.
@@ -37,6 +38,9 @@ pub struct Occasion<'a> {
     pub tid: u32,
     /// When the sample was drained. A read after that is after the sample.
     pub drained: Instant,
+    pub pid: u32,
+    /// For code that can no longer be read.
+    pub prefetched: &'a Prefetched,
 }
 
 #[derive(Default)]
@@ -250,6 +254,11 @@ impl Code {
         }
         if wants_read && let Err(error) = cell.refresh(at.tid, at.drained) {
             self.is_forbidden = error.kind() == std::io::ErrorKind::PermissionDenied;
+            if let Some(bytes) = at.prefetched.take(at.pid, start) {
+                // It is one read at an unknown time, so only an excerpt can vouch for it.
+                cell.lines.iter_mut().for_each(|line| line.reads = 0);
+                cell.replace(bytes);
+            }
         }
         if cell.is_in_space || cell.bytes.is_empty() {
             return false;
@@ -305,10 +314,14 @@ impl Cell {
             line.note(old.next(), new);
         }
         if self.lines.iter().any(|line| line.reads == 0) {
-            (self.bytes, self.is_in_space) = (bytes.into(), false);
-            (self.module, self.far_module) = (None, None);
+            self.replace(bytes);
         }
         Ok(())
+    }
+
+    fn replace(&mut self, bytes: Vec<u8>) {
+        (self.bytes, self.is_in_space) = (bytes.into(), false);
+        (self.module, self.far_module) = (None, None);
     }
 }
 

@@ -35,6 +35,7 @@ mod java;
 mod jit_files;
 mod output;
 mod pipeline;
+mod prefetch;
 #[cfg_attr(not(feature = "python"), path = "python/absent.rs")]
 mod python;
 mod records;

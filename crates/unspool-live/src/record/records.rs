@@ -62,9 +62,19 @@ pub fn time(record: &[u8]) -> u64 {
     }
 }
 
-/// The process of a mapping, a COMM, a FORK, an EXIT or a SWITCH.
+/// The process of a sample, a mapping, a COMM, a FORK, an EXIT or a SWITCH.
 pub fn pid(record: &[u8]) -> u32 {
-    half(record, HEADER)
+    match half(record, 0) {
+        kind::SAMPLE => half(record, offset::PID),
+        _ => half(record, HEADER),
+    }
+}
+
+/// The addresses and context markers in a sample's chain, which the kernel finds by frame pointers.
+pub fn callchain(sample: &[u8]) -> impl Iterator<Item = u64> {
+    let entries = sample.get(offset::CALLCHAIN + 8..).unwrap_or_default();
+    let count = word(sample, offset::CALLCHAIN) as usize;
+    entries.chunks_exact(8).take(count).map(|it| word(it, 0))
 }
 
 /// The thread of a sample, a FORK, an EXIT or a SWITCH.

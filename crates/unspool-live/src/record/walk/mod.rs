@@ -3,6 +3,7 @@
 mod generated;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use unspool::{
@@ -17,6 +18,7 @@ use super::bpf::{Control, StackCopy};
 use super::chain::continuation;
 use super::code::{Code, Occasion};
 use super::java::Jvms;
+use super::prefetch::Prefetched;
 use super::python::Pythons;
 
 /// A record has 64 KiB, and this many frames leave room in it for the kernel's.
@@ -64,6 +66,7 @@ pub struct Walker {
     walk: Walk,
     /// Of the processes whose stacks have reached generated code.
     code: HashMap<u32, Code>,
+    prefetched: Arc<Prefetched>,
     pub jvms: Jvms,
     pub pythons: Pythons,
     has_large_cache: bool,
@@ -72,7 +75,7 @@ pub struct Walker {
 }
 
 impl Walker {
-    pub fn new(binaries: Binaries) -> Self {
+    pub fn new(binaries: Binaries, prefetched: Arc<Prefetched>) -> Self {
         let walk = Walk {
             unwinder: Unwinder::with_options(Options::new().max_depth(MAX_DEPTH)),
             calls: CallChecker::new(),
@@ -87,6 +90,7 @@ impl Walker {
         Self {
             walk,
             code: HashMap::new(),
+            prefetched,
             jvms: Jvms::default(),
             pythons: Pythons::default(),
             has_large_cache: false,
@@ -154,13 +158,15 @@ impl Walker {
             snapshot: copy.map_or(snapshot, |copy| copy.snapshot()),
             copy,
         };
+        let pid = sample.pid().cast_unsigned();
         let at = Occasion {
             space: sample.address_space(),
             arch: registers.arch(),
             tid: sample.tid().cast_unsigned(),
+            pid,
             drained,
+            prefetched: &self.prefetched,
         };
-        let pid = sample.pid().cast_unsigned();
         let has_met_code = self.code.contains_key(&pid) || at.space.has_code() || {
             self.walk.run(at.space, origin);
             self.walk.may_have_met_generated_code(at.space)
@@ -199,15 +205,16 @@ impl Walker {
             let is_code = |frame: &&Frame| at.space.lookup(frame.lookup_address()).is_some();
             let rest = continuation(&stack.frames, sample.user_frames());
             // After Go's `mcall` the chain leads on into a goroutine that the thread has given up. With a copy, the
-            // walk itself crosses that runtime's other switches.
+            // walk itself crosses that runtime's other switches. For a call that cannot have led to a function
+            // which switches stacks, the checker's verdict is `Signal`.
             let is_stale = stack.end == End::StackSwitch
                 && copy.is_some()
                 && rest
                     .first()
                     .zip(stack.frames.last())
                     .is_some_and(|(caller, callee)| {
-                        self.walk.calls.check(at.space, caller, callee).verdict()
-                            == Verdict::Mismatch
+                        let call = self.walk.calls.check(at.space, caller, callee);
+                        matches!(call.verdict(), Verdict::Mismatch | Verdict::Signal)
                     });
             if !is_stale {
                 stack.frames.extend(rest.iter().take_while(is_code));
