@@ -10,8 +10,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use same_file::Handle;
+use unspool_elf::BinaryFile;
 
 use crate::input::Input;
+use crate::output::warn;
 
 /// Linux follows no more in one path.
 const MAX_LINKS: usize = 40;
@@ -53,11 +55,9 @@ impl Output {
             }
             Target::Existing(file, path) => {
                 refuse_input(&file, &path, input).context(name.clone())?;
-                let mut magic = [0; 4];
-                let _ = File::open(&path).and_then(|mut old| old.read_exact(&mut magic));
                 ensure!(
-                    magic != *b"\x7fELF",
-                    "{name}: it is an ELF file, which the recording may need; remove it first"
+                    !is_binary(&path),
+                    "{name}: it is a binary, which the recording may need; remove it first"
                 );
                 // The file may be writable in a folder that is not.
                 let temporary = tempfile::tempfile_in(folder_of(&path));
@@ -65,9 +65,11 @@ impl Output {
                 (temporary.with_context(cannot_write)?, Some(path))
             }
             Target::New(path) => {
-                // The error would name a temporary file, which the user has never heard of.
-                let temporary = tempfile::tempfile_in(folder_of(&path))
-                    .map_err(|error| io::Error::from(error.kind()));
+                // tempfile's own error would name a file that the user has never heard of.
+                let folder = folder_of(&path);
+                let temporary = fs::metadata(folder).and_then(|_| {
+                    tempfile::tempfile_in(folder).map_err(|error| error.kind().into())
+                });
                 (temporary.with_context(cannot_write)?, Some(path))
             }
         };
@@ -81,6 +83,18 @@ impl Output {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Reports why there is no sample to write. For a stream that is a warning. A file would lose its old contents
+    /// for nothing, so there it is an error.
+    pub fn report_empty(&self, why: &str) -> Result<()> {
+        ensure!(
+            self.destination.is_none(),
+            "{why}, so {} was not written",
+            self.name
+        );
+        warn(why);
+        Ok(())
     }
 
     /// The file, if it is one that can seek.
@@ -211,6 +225,13 @@ fn own_descriptor(path: &Path) -> Option<io::Result<File>> {
         let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(number.into()) };
         Ok(descriptor.try_clone_to_owned()?.into())
     }))
+}
+
+/// Whether it is an ELF file of any kind, or a PE or Mach-O binary.
+fn is_binary(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    let _ = File::open(path).and_then(|mut file| file.read_exact(&mut magic));
+    magic == *b"\x7fELF" || BinaryFile::open_all(path).is_ok()
 }
 
 fn folder_of(path: &Path) -> &Path {

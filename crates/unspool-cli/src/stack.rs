@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use clap::Args;
+use unspool::{AddressSpace, End, Trace};
 use unspool_elf::Binaries;
 use unspool_live::Process;
 
 use crate::output::{report_problems, warn};
-use crate::text::printable;
+use crate::text::thread_name;
 use crate::threads::ThreadOptions;
 
 const EXAMPLES: &str = "\
@@ -32,17 +33,22 @@ impl Stack {
         let process = Process::capture(self.pid, &binaries, &mut self.options.unwinder())?;
         let pid = process.pid();
         let mut printer = self.options.printer(pid, &binaries);
-        for thread in process.threads() {
-            let (comm, state) = (printable(thread.comm()), thread.state());
+        let mut print = |comm: &[u8], tid, state, trace: Trace<'_>, space: &AddressSpace| {
+            let (name, meaning) = (thread_name(comm), meaning(state));
             printer.print(
-                format_args!(
-                    "{comm} {pid}/{} state: {state} ({})",
-                    thread.tid(),
-                    meaning(state)
-                ),
-                thread.trace().as_trace(),
-                thread.address_space(),
-            )?;
+                format_args!("{name} {pid}/{tid} state: {state} ({meaning})"),
+                trace,
+                space,
+            )
+        };
+        let has_main_thread = process.threads().iter().any(|thread| thread.tid() == pid);
+        if !has_main_thread && let Some(comm) = zombie_name(pid) {
+            let no_stack = Trace::new(&[], End::NoUserStack, 0);
+            print(&comm, pid, 'Z', no_stack, &AddressSpace::new())?;
+        }
+        for thread in process.threads() {
+            let (trace, space) = (thread.trace().as_trace(), thread.address_space());
+            print(thread.comm(), thread.tid(), thread.state(), trace, space)?;
         }
         report_problems(&binaries);
         for warning in process.warnings() {
@@ -52,7 +58,17 @@ impl Stack {
     }
 }
 
-/// The words of `/proc/PID/status`.
+/// The name of a main thread that has exited. The kernel lists it until the other threads have exited too.
+fn zombie_name(pid: u32) -> Option<Vec<u8>> {
+    // The form is `pid (name) state ...`, and the name may hold parentheses.
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let (start, end) = (memchr::memchr(b'(', &stat)?, memchr::memrchr(b')', &stat)?);
+    stat[end..]
+        .starts_with(b") Z")
+        .then(|| stat[start + 1..end].to_vec())
+}
+
+/// A state as `/proc/PID/status` spells it.
 fn meaning(state: char) -> &'static str {
     match state {
         'R' => "running",
@@ -61,6 +77,7 @@ fn meaning(state: char) -> &'static str {
         'T' => "stopped",
         't' => "tracing stop",
         'I' => "idle",
+        'Z' => "zombie",
         _ => "other",
     }
 }

@@ -103,12 +103,9 @@ impl StackOptions {
         format!("{}: {why}", self.input.name())
     }
 
-    pub fn report_warnings<T>(&self, recording: &Recording, stacks: &Stacks<T>, is_empty: bool) {
+    pub fn report_warnings<T>(&self, recording: &Recording, stacks: &Stacks<T>) {
         self.input.report_warnings(recording);
         stacks.selection.lack().into_iter().for_each(warn);
-        if is_empty {
-            warn(self.why_empty(recording));
-        }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::names::{Namer, printed_address};
 use crate::output::print;
 use crate::progress::Progress;
 use crate::select::Selection;
-use crate::text::{printable, seconds};
+use crate::text::{printable, seconds, thread_name};
 
 /// The nanoseconds that print as this time. As in `script`, digits that are left out were cut off,
 /// but fewer than six stand for zeros.
@@ -76,7 +76,7 @@ fn describe(
 ) -> Result<String> {
     let mut out = String::new();
     let (comm, event) = (
-        printable(sample.comm()),
+        thread_name(sample.comm()),
         printable(sample.event().name().as_bytes()),
     );
     writeln!(

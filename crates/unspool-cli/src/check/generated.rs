@@ -50,7 +50,8 @@ const RUNTIMES: &[Runtime] = &[
     runtime("Julia", &["libjulia"], "run with ENABLE_JITPROFILING=1, and record with -k 1", READ_CODE),
     runtime("Erlang", &["beam."], "run with +JPperf true, and record with -k 1", "run with +JPperf true, and record with -k 1"),
     runtime("Node.js", &["node", "libnode.so"], "run with --perf-basic-prof", READ_CODE),
-    runtime("Ruby", &["ruby", "libruby"], "run with --yjit-perf", "run with --yjit-perf"),
+    runtime("Ruby", &["ruby", "libruby"], "run 3.3 or later with --yjit-perf", "run 3.3 or later with --yjit-perf"),
+    runtime("PHP", &["php", "libphp"], "run with -d opcache.jit_debug=16", "its code runs inside the interpreter's frame, so most such stacks end there"),
     runtime("Python", &["python", "libpython"], "run with -X perf, and keep its perf map", "keep the perf map of -X perf, or run with -X perf_jit"),
 ];
 

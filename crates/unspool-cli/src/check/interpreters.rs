@@ -13,8 +13,8 @@ const MAX_BINARIES: usize = 1 << 16;
 #[rustfmt::skip]
 const INTERPRETERS: [(&str, &str, &str); 4] = [
     ("Python", "python", "`unspool record` shows them from 3.10 on, where it can use BPF; for perf, run 3.12 or later with -X perf"),
-    ("Ruby", "ruby", "rbspy shows them; --yjit-perf names those that YJIT has compiled"),
-    ("PHP", "php", "phpspy shows them; opcache.jit_debug=16 names those that the JIT has compiled"),
+    ("Ruby", "ruby", "rbspy shows them; from 3.3 on, --yjit-perf names those that YJIT has compiled"),
+    ("PHP", "php", "phpspy shows them; -d opcache.jit_debug=16 names those that the JIT has compiled"),
     ("Perl", "perl", "Devel::NYTProf shows them"),
 ];
 

@@ -47,7 +47,7 @@ impl Check {
         }
         writeln!(out)?;
         if samples > 0 {
-            self.write_ends(&mut out, audit)?;
+            self.write_ends(&mut out, audit, recording.is_by_unspool())?;
             generated.write(&mut out)?;
             write_sizes(&mut out, audit, recording)?;
             self.write_calls(&mut out, audit)?;
@@ -74,7 +74,7 @@ impl Check {
         Ok(out)
     }
 
-    fn write_ends(&self, out: &mut String, audit: &Audit) -> Result<()> {
+    fn write_ends(&self, out: &mut String, audit: &Audit, is_ours: bool) -> Result<()> {
         let listed = if self.all { usize::MAX } else { CULPRITS };
         let mut ends: Vec<_> = End::ALL
             .iter()
@@ -89,7 +89,7 @@ impl Check {
                 "  {:<19}{count:>9} {}  {}",
                 end.name(),
                 share(count, audit.samples()),
-                advice(end, audit)
+                advice(end, audit, is_ours)
             )?;
             if end == End::SnapshotExhausted && (1..count).contains(&audit.cut_by_untouched_page())
             {
@@ -185,7 +185,8 @@ impl Check {
     }
 }
 
-fn advice(end: End, audit: &Audit) -> &'static str {
+/// `is_ours` says that `unspool record` made the recording.
+fn advice(end: End, audit: &Audit, is_ours: bool) -> &'static str {
     match end {
         End::Root => "complete",
         End::SnapshotExhausted => match audit.cut_by_untouched_page() {
@@ -194,13 +195,15 @@ fn advice(end: End, audit: &Audit) -> &'static str {
             _ => "for two reasons",
         },
         End::StackSwitch => "the callers are on another stack",
+        End::NoUnwindInfo if is_ours => "no CFI, and the code was gone or could not be analysed",
         End::NoUnwindInfo => "needs CFI, or frame pointers in JIT code",
         End::BadUnwindInfo => "the CFI is damaged or false",
         End::ModuleMissing if is_all_memfd(audit) => "a memfd, which is gone with its process",
         End::ModuleMissing => "try --binaries, --symfs or --buildid-dir",
-        End::Unmapped => "an exec under way, or a lost mapping",
+        End::Unmapped => "an exec under way, a lost mapping, or a coroutine's moved stack",
         End::RegisterMissing => "a register was not recorded",
         End::NoProgress => "the stack does not rise",
+        End::DepthLimit if is_ours => "raise --max-stack; the recorder keeps about 8,000 frames",
         End::DepthLimit => "raise --max-stack",
         End::NoUserStack => "a kernel thread, or no snapshot was taken",
         _ => "",

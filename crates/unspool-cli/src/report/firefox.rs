@@ -60,9 +60,7 @@ impl Firefox {
         if let Ok(Some(why_empty)) = outcome {
             bail!("{why_empty}, so there is nothing to show");
         }
-        if profile.threads.is_empty() {
-            return outcome.map(drop);
-        }
+
         let title = printable(self.stacks.input.name().as_bytes()).into_owned();
         let write = |out: &mut dyn Write| -> io::Result<()> {
             let mut out = BufWriter::with_capacity(64 << 10, out);

@@ -9,7 +9,7 @@ use clap::Args;
 use super::Budget;
 use super::folder::{Folder, Shape, Style};
 use crate::file::{Contents, Output};
-use crate::output::warn;
+
 use crate::stacks::StackOptions;
 
 const EXAMPLES: &str = "\
@@ -24,10 +24,12 @@ pub struct Fold {
     /// Where to write
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: PathBuf,
-    /// Put each cut stack under a frame that names the reason, and mark where a frame pointer may have
-    /// skipped frames
-    #[arg(long)]
+    /// Also mark each frame that was found by a frame pointer, and so may have skipped a caller
+    #[arg(long, overrides_with = "no_ends")]
     ends: bool,
+    /// Do not put truncated stacks under a frame that names the reason
+    #[arg(long)]
+    no_ends: bool,
     #[command(flatten)]
     shape: Shape,
     #[command(flatten)]
@@ -39,11 +41,15 @@ pub struct Fold {
 impl Fold {
     pub fn run(&self) -> Result<()> {
         let output = Output::create(&self.output, &self.stacks.input, Contents::Text)?;
-        let style = if self.ends { Style::Ends } else { Style::Plain };
+        let style = match (self.ends, self.no_ends) {
+            (true, _) => Style::Marked,
+            (_, true) => Style::Bare,
+            _ => Style::Plain,
+        };
         let mut folder = Folder::new(style, self.shape, self.budget);
         let outcome = folder.read(&self.stacks)?;
         if let Ok(Some(why_empty)) = &outcome {
-            warn(why_empty);
+            output.report_empty(why_empty)?;
         }
         let writer = BufWriter::with_capacity(64 << 10, output.writer());
         folder

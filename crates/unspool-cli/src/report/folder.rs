@@ -25,13 +25,15 @@ pub struct Shape {
     fold_recursion: bool,
 }
 
-/// Whom the text is for.
+/// What the folded stacks show besides function names.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Style {
-    /// Any reader of folded stacks.
+    /// Nothing, as from `stackcollapse-perf.pl`.
+    Bare,
+    /// A frame at the root of each truncated stack, which names the reason.
     Plain,
-    /// The same, with a frame for the end of each cut stack and the marks of frame pointers.
-    Ends,
+    /// The same, and a mark on each frame that was found by a frame pointer.
+    Marked,
     /// inferno: with the ends, and the annotations by which it tells kinds of frames apart. Frames have no
     /// marks, which would split a function into a tower for each way in which it was found.
     #[cfg_attr(not(feature = "flame"), allow(dead_code))]
@@ -99,7 +101,7 @@ impl Folder {
             self.fold_recursion();
             self.tally.key.reverse();
         }
-        if self.style != Style::Plain && !matches!(end, End::Root | End::NoUserStack) {
+        if self.style != Style::Bare && !matches!(end, End::Root | End::NoUserStack) {
             self.push(&format!("[{end}]"));
         }
         self.push(&printable(sample.comm()));
@@ -191,7 +193,7 @@ impl Format for Folder {
     #[inline]
     fn add_frame(&mut self, shown: Shown, label: u32) {
         let mark = match (Mark::of(shown), self.style) {
-            (Mark::None, _) | (Mark::FramePointer, Style::Plain) => Mark::None,
+            (Mark::None, _) | (Mark::FramePointer, Style::Bare | Style::Plain) => Mark::None,
             (mark, Style::Annotated) => {
                 self.marked.insert(label << 2 | mark as u32);
                 Mark::None

@@ -99,7 +99,7 @@ fn unmodified(event: &str) -> &str {
 
 /// Shows `format` the frames of each sample that is selected, and then calls `count`.
 ///
-/// The inner error stopped the reading early. If there was none, and no sample, the text says why.
+/// An inner error stopped the reading after some samples. If none was selected, the text says why.
 fn read<F: Format>(
     options: &StackOptions,
     detail: Detail,
@@ -146,7 +146,7 @@ fn read<F: Format>(
         stacks.visit(sample, format)?;
         count(format, sample, stacks.end(sample))
     })?;
-    options.report_warnings(&recording, &stacks, false);
+    options.report_warnings(&recording, &stacks);
     if !left_out.is_empty() {
         let others = Vec::from_iter(left_out).join(" or ");
         warn(format_args!(
@@ -154,7 +154,10 @@ fn read<F: Format>(
             event.label
         ));
     }
-    Ok(outcome.map(|()| is_empty.then(|| options.why_empty(&recording))))
+    match is_empty {
+        true => outcome.map(|()| Ok(Some(options.why_empty(&recording)))),
+        false => Ok(outcome.map(|()| None)),
+    }
 }
 
 /// The kinds of function that have colours of their own.

@@ -59,11 +59,13 @@ impl Pprof {
             }
             self.budget.check(builder.tally.bytes)
         })?;
-        self.stacks.report_warnings(
-            &recording,
-            &stacks,
-            builder.tally.totals.is_empty() && outcome.is_ok(),
-        );
+        self.stacks.report_warnings(&recording, &stacks);
+        if builder.tally.totals.is_empty() {
+            match outcome {
+                Ok(()) => output.report_empty(&self.stacks.why_empty(&recording))?,
+                Err(error) => return Err(error),
+            }
+        }
         let mut gzip = GzEncoder::new(output.writer(), Compression::fast());
         let written = builder.write(&mut gzip).and(gzip.finish().map(drop));
         written.with_context(|| format!("cannot write {}", output.name()))?;

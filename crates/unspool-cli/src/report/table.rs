@@ -15,7 +15,7 @@ use self::rows::{By, Relation, Row, Rows};
 use super::{Budget, OneEvent, read};
 use crate::file::{Contents, Output};
 use crate::names::Detail;
-use crate::output::warn;
+
 use crate::stacks::StackOptions;
 use crate::text::printable;
 
@@ -94,8 +94,7 @@ impl Report {
             },
         )?;
         if let Ok(Some(why_empty)) = &outcome {
-            warn(why_empty);
-            return output.finish();
+            return output.report_empty(why_empty);
         }
         let whole = rows.ends.values().map(|it| u128::from(it.period)).sum();
         let heading = self.heading(&event, &rows, whole);

@@ -117,15 +117,18 @@ impl Script {
             Ok(())
         })?;
         printer.finish(&lines.out)?;
-        output.finish()?;
         if lacks_cpu && choice.names(Field::Cpu) {
             warn("some samples have no cpu to print; record with --sample-cpu");
         }
         if lacks_time && choice.names(Field::Time) {
             warn("some samples have no time to print; record with -T");
         }
-        self.stacks
-            .report_warnings(&recording, &stacks, is_empty && outcome.is_ok());
+        self.stacks.report_warnings(&recording, &stacks);
+        if !is_empty {
+            output.finish()?;
+        } else if outcome.is_ok() {
+            output.report_empty(&self.stacks.why_empty(&recording))?;
+        }
         // The process is about to end, which frees all this sooner than dropping it would.
         std::mem::forget((recording, stacks));
         outcome

@@ -101,3 +101,38 @@ fn a_run_that_is_killed_leaves_nothing() {
         assert_eq!(left, "old\nold\n", "{signal}");
     }
 }
+
+#[test]
+fn a_binary_is_never_overwritten() {
+    let folder = Folder::new();
+    let before = folder.read("bin/demo");
+    for command in ["script", "fold", "report", "firefox", "inject"] {
+        let error = folder.fails(&format!("unspool {command} --binaries bin -o bin/demo"));
+        assert!(error.contains("bin/demo: it is a binary"), "{error}");
+    }
+    assert_eq!(folder.read("bin/demo"), before);
+}
+
+#[test]
+fn an_empty_selection_fails_and_leaves_the_old_file() {
+    let folder = Folder::new();
+    folder.ok("mkdir out; echo old >out/old");
+    for command in [
+        "script",
+        "fold",
+        "report",
+        "firefox",
+        #[cfg(feature = "flame")]
+        "flame",
+        #[cfg(feature = "pprof")]
+        "pprof",
+    ] {
+        for name in ["old", "new"] {
+            let error = folder.fails(&format!(
+                "unspool {command} --binaries bin --pid 1 -o out/{name}"
+            ));
+            assert!(error.contains("no sample fits"), "{error}");
+        }
+        assert_eq!(folder.ok("ls -A out; cat out/old"), "old\nold\n");
+    }
+}

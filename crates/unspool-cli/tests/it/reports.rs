@@ -30,13 +30,13 @@ fn folded_stacks_weigh_their_periods() {
         weight(&folded, "demo;_start;main;run"),
         (SAMPLES - CUT) * PERIOD
     );
-    assert_eq!(
-        weight(
-            &folder.unspool("fold --ends"),
-            "demo;[snapshot_exhausted];search"
-        ),
-        CUT * PERIOD
-    );
+    for (command, start) in [
+        ("fold", "demo;[snapshot_exhausted];search"),
+        ("fold --ends", "demo;[snapshot_exhausted];search"),
+        ("fold --no-ends", "demo;search"),
+    ] {
+        assert_eq!(weight(&folder.unspool(command), start), CUT * PERIOD);
+    }
     let fuller = folder.unspool("fold --inline --tail-calls");
     assert!(
         fuller.contains(";run;shuffle;next_random ")
@@ -216,7 +216,7 @@ fn a_frame_that_a_frame_pointer_gave_is_marked() {
         ..Spec::in_program(P, 2, "/bin/1", BASE)
     });
     folder.record_letters("perf.data", Container::new(&e, vec![sample]));
-    assert_eq!(folder.unspool("fold"), "app;b;a 250\n");
+    assert_eq!(folder.unspool("fold"), "app;[no_unwind_info];b;a 250\n");
     folder.ok("mkdir same && sed 's/ b$/ a/' bin/perf-10.map >same/perf-10.map");
     let recursion = folder.unspool("fold --ends --fold-recursion --binaries same");
     assert!(

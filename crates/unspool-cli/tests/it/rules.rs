@@ -220,6 +220,20 @@ fn a_signal_trampoline_has_a_row_that_reads_the_context() {
 }
 
 #[test]
+fn a_table_is_whole_though_its_binary_is_truncated_meanwhile() {
+    // The rows are more than a pipe holds, so the command is still at work when the first one is read.
+    let body = format!("cfi; {PUSH}; {POP}; ret");
+    let names = Vec::from_iter((0..5000).map(|number| format!("f{number}")));
+    let folder = library(&Vec::from_iter(
+        names.iter().map(|name| (&name[..], &body[..])),
+    ));
+    let whole = folder.ok("unspool rules a.so");
+    let ran = folder.shell("unspool rules a.so | { dd bs=1 count=1 status=none; : >a.so; cat; }");
+    assert!(whole.len() > 300_000 && ran.out == whole, "{}", ran.err);
+    assert_eq!(ran.err, "");
+}
+
+#[test]
 fn a_file_with_no_linked_code_says_so() {
     let folder = library(&[("f", "ret")]);
     assert!(

@@ -64,6 +64,31 @@ fn the_process_runs_on_and_loses_no_signal_when_we_are_killed() {
 }
 
 #[test]
+fn an_exited_main_thread_is_listed_and_a_blank_name_is_visible() {
+    let folder = Folder::new();
+    let source = r#"#include <pthread.h>
+        #include <sys/prctl.h>
+        #include <unistd.h>
+        void *rest(void *unused) { prctl(PR_SET_NAME, ""); write(1, "\n", 1); for (;;) pause(); }
+        int main(void) { pthread_t thread; pthread_create(&thread, 0, rest, 0); pthread_exit(0); }"#;
+    std::fs::write(folder.path("a.c"), source).unwrap();
+    let text = folder.ok(
+        "set -e; cc -pthread a.c -o 'a) b'; mkfifo output; './a) b' >output & pid=$!
+        trap 'kill -KILL $pid' EXIT; read -r ready <output
+        until grep -q zombie /proc/$pid/status; do sleep 0.01; done; unspool stack $pid -F sym",
+    );
+    let (main, other) = text.split_once("\n\n").unwrap();
+    assert!(
+        main.starts_with("a) b ") && main.ends_with(" state: Z (zombie) end: no_user_stack"),
+        "{text}"
+    );
+    assert!(
+        other.starts_with("[] ") && other.contains("\t rest\n"),
+        "{text}"
+    );
+}
+
+#[test]
 fn a_process_that_is_not_there_is_an_error() {
     let message = Folder::new().fails("unspool stack 1073741824");
     assert_eq!(

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Code, Place, Profile, Thread};
 use crate::report::{Interner, Kind, Mark, OneEvent};
-use crate::text::{file_name, printable};
+use crate::text::{file_name, thread_name};
 
 /// The profiler takes the grey one for frames that have none.
 const CATEGORIES: [(&str, &str); 6] = [
@@ -93,7 +93,8 @@ pub(super) fn write(
     let mut process = None;
     for (index, ((pid, tid), thread)) in threads.into_iter().enumerate() {
         process.take_if(|(other, _)| *other != pid);
-        let (_, name) = process.get_or_insert_with(|| (pid, printable(&thread.name).into_owned()));
+        let (_, name) =
+            process.get_or_insert_with(|| (pid, thread_name(&thread.name).into_owned()));
         out.write_all(if index == 0 { b"" } else { b"," })?;
         serde_json::to_writer(&mut *out, &shared.thread(pid, tid, name, thread))?;
     }
@@ -205,7 +206,7 @@ impl<'a> Shared<'a> {
         }
 
         let mut json = json!({
-            "name": printable(&thread.name),
+            "name": thread_name(&thread.name),
             "processName": process_name,
             "pid": pid.to_string(),
             "tid": tid,

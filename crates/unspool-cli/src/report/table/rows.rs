@@ -10,7 +10,7 @@ use unspool_perf::Sample;
 use crate::names::{Function, Site};
 use crate::report::{Interner, Kind, Total};
 use crate::stacks::{Format, Shown};
-use crate::text::{file_name, printable};
+use crate::text::{file_name, thread_name};
 
 /// What a row or an address takes in a table that is growing, besides its text.
 const ENTRY_BYTES: usize = 192;
@@ -258,7 +258,7 @@ impl<'a> Rows<'a> {
         };
         let pid = sample.pid();
         let row = self.row(Key::Task { pid, tid });
-        (*printable(comm)).clone_into(&mut self.rows[row as usize].name);
+        (*thread_name(comm)).clone_into(&mut self.rows[row as usize].name);
         row
     }
 
