@@ -1,7 +1,7 @@
 // A JIT compiler for x86-64 that keeps no frame pointer, and puts two functions at one address in turn.
 // Each call of either takes the number of turns in the first argument. With "steady" only one is used, and
 // with "rare" the other is there only for moments. With "far" one is used, whose frame is built and
-// taken down 128 KiB away, and with "long" 1 KiB away.
+// taken down 128 KiB away, and with "long" 1 KiB away, beside a pointer that changes as in V8.
 //
 // Both spin, and then call back. Their frames differ in size, and the larger holds a decoy where the
 // smaller has its return address. So a walk with the other's code finds a caller that looks right.
@@ -27,7 +27,7 @@ static unsigned char code[] = {
     0xc3,                         // ret
 };
 
-enum { FAR = 128 << 10, BODY = 9, EPILOGUE = 19 };
+enum { FAR = 128 << 10, BODY = 9, EPILOGUE = 19, MOVABS = 32 };
 
 static unsigned char *page;
 static void *decoy;
@@ -49,7 +49,9 @@ static void compile(int size, int decoy_slot) {
         memcpy(page + far + BODY, code + BODY, EPILOGUE - BODY);
         put_jump(BODY, far + BODY);
         put_jump(far + EPILOGUE, EPILOGUE);
+        memcpy(page + far + MOVABS, "\x48\xbf", 2);
     }
+    if (far && far != FAR) page[far + MOVABS + 2]++;
 }
 
 FUNCTION void small_callback(long turns) {

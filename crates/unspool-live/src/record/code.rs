@@ -3,7 +3,8 @@
 //! The read comes some milliseconds after the sample, and the code may have been rewritten since. There are
 //! two kinds of evidence that it has not been:
 //!
-//! - The BPF program's excerpt of the code around a frame, taken at the sample, equals what was read.
+//! - The BPF program's excerpt of the code around a frame, taken at the sample, equals what was read, apart from
+//!   embedded pointers.
 //! - Without an excerpt, that code has been the same in many reads, before the sample and after it.
 
 use std::collections::HashMap;
@@ -131,7 +132,7 @@ impl Code {
     /// Puts the excerpt's cell into the address space, and says whether the two agree.
     pub fn compare(&mut self, excerpt: &Excerpt, at: Occasion<'_>) -> bool {
         let start = cell_of(excerpt.address).start;
-        let agrees = |cell: &Cell| cell.holds(excerpt);
+        let agrees = |cell: &Cell| cell.holds(excerpt, at.arch);
         let is_good = self
             .cells
             .get(&start)
@@ -290,16 +291,27 @@ impl Cell {
         }
     }
 
-    fn holds(&self, excerpt: &Excerpt) -> bool {
+    fn holds(&self, excerpt: &Excerpt, arch: Arch) -> bool {
         let place = self.window.place(excerpt.start, EXCERPT_SIZE);
-        let Some(bytes) = place.and_then(|place| self.bytes.get(place)) else {
+        let Some((start, bytes)) = place.and_then(|it| Some((it.start, self.bytes.get(it)?)))
+        else {
             return false;
+        };
+        // V8 embeds the addresses of heap objects as `movabs $imm64, %reg`, and its collector patches those
+        // whenever it moves an object. The function and its frame stay the same.
+        let is_immediate = |offset: usize| {
+            let before = &self.bytes[(start + offset).saturating_sub(9)..start + offset];
+            arch == Arch::X86_64
+                && before
+                    .windows(2)
+                    .any(|it| matches!(it, [0x48 | 0x49, 0xb8..=0xbf]))
         };
         // An excerpt may reach over the edge of the code, where nothing is read. But its own page may be newer than the read.
         let is_code = |offset| self.window.is_code(excerpt.start + offset as u64);
         bytes == excerpt.bytes
             || self.window.is_code(excerpt.address)
-                && (0..EXCERPT_SIZE).all(|at| bytes[at] == excerpt.bytes[at] || !is_code(at))
+                && (0..EXCERPT_SIZE)
+                    .all(|at| bytes[at] == excerpt.bytes[at] || !is_code(at) || is_immediate(at))
     }
 
     /// Reads it, unless that was done since the sample was drained.
