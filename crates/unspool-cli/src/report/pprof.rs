@@ -10,7 +10,7 @@ use clap::Args;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
-use unspool::{Frame, Method};
+use unspool::{End, Frame, Method};
 use unspool_perf::{Region, Sample};
 
 use super::{Budget, Interner, Tally};
@@ -55,6 +55,7 @@ impl Pprof {
             if stacks.takes(sample) {
                 builder.begin(sample, stacks.end(sample).name(), self.stacks.off_cpu);
                 stacks.visit(sample, &mut builder)?;
+                builder.add_end(stacks.end(sample));
                 builder.tally.count(sample.period());
             }
             self.budget.check(builder.tally.bytes)
@@ -84,6 +85,8 @@ struct Builder {
     locations: Vec<proto::Location>,
     /// By location and mark, the copy that has the mark in its name.
     marked: foldhash::HashMap<(u32, &'static str), u32>,
+    /// The location at the root of the stacks that were truncated for each reason.
+    ends: foldhash::HashMap<End, u32>,
     /// The outermost function of each location, by name and file.
     outermost: Vec<(String, i64)>,
     /// Each key is the event, comm, pid, tid and end, and then the locations.
@@ -128,6 +131,27 @@ impl Builder {
             let (first, last) = self.times.get_or_insert((time, time));
             (*first, *last) = (time.min(*first), time.max(*last));
         }
+    }
+
+    /// Without such a root, the outermost frame of a truncated stack would pass for one.
+    fn add_end(&mut self, end: End) {
+        if matches!(end, End::Root | End::NoUserStack) {
+            return;
+        }
+        if !self.ends.contains_key(&end) {
+            let name = format!("[{end}]");
+            let line = vec![proto::Line {
+                function_id: self.function(&name, 0),
+                line: 0,
+            }];
+            self.ends.insert(end, self.locations.len() as u32);
+            self.locations.push(proto::Location {
+                line,
+                ..Default::default()
+            });
+            self.outermost.push((name, 0));
+        }
+        self.tally.key.push(self.ends[&end]);
     }
 
     fn function(&mut self, name: &str, filename: i64) -> u64 {

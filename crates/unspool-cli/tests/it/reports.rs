@@ -560,4 +560,9 @@ fn go_reads_the_pprof_profile() {
     ] {
         assert!(top.contains(part), "{part} in {top}");
     }
+    let truncated = top.lines().find(|it| it.ends_with(" [snapshot_exhausted]"));
+    assert!(
+        truncated.is_some_and(|it| it.contains(&format!(" {}ns ", CUT * PERIOD))),
+        "{top}"
+    );
 }
