@@ -24,7 +24,7 @@ const SAMPLES_BETWEEN_UPDATES: u64 = 64;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Finding binaries")]
 pub struct Lookup {
-    /// Look in this folder, by build id and else by file name (repeatable)
+    /// Look in this directory, by build id and else by file name (repeatable)
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub binaries: Vec<PathBuf>,
     /// perf's build-id cache, or the tarball of `perf archive` [default: ~/.debug]
@@ -33,7 +33,7 @@ pub struct Lookup {
     /// Look for the recorded paths under this root
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub symfs: Option<PathBuf>,
-    /// Look for separate debug files in this folder (repeatable)
+    /// Look for separate debug files in this directory (repeatable)
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     debug_dir: Vec<PathBuf>,
     /// Copy binaries into memory, so that one that is overwritten during the run still gives its frames and names
@@ -42,7 +42,7 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// Says which of the given folders are not there. The others may be enough.
+    /// Says which of the given directories are not there. The others may be enough.
     pub fn check_folders(&self) {
         let folders = self
             .binaries
@@ -51,7 +51,7 @@ impl Lookup {
             .chain(&self.symfs)
             .chain(&self.debug_dir);
         for folder in folders.filter(|folder| !folder.is_dir()) {
-            warn(format_args!("{}: not a folder", folder.display()));
+            warn(format_args!("{}: not a directory", folder.display()));
         }
     }
 
@@ -74,10 +74,10 @@ pub struct Walk {
     /// Keep at most this many frames of each stack [default: 4096 user frames]
     #[arg(long, value_name = "N")]
     pub max_stack: Option<usize>,
-    /// Stop where only a frame pointer leads on
+    /// End a stack instead of following a frame pointer through JIT code
     #[arg(long)]
     no_frame_pointers: bool,
-    /// The bits of an aarch64 address that hold its signature, in hexadecimal [default: those above all mappings]
+    /// The pointer authentication bits of an aarch64 address, in hexadecimal [default: those above all mappings]
     #[arg(long, value_name = "MASK", value_parser = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16))]
     pointer_auth_mask: Option<u64>,
 }
@@ -98,7 +98,7 @@ impl Walk {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Input")]
 pub struct Input {
-    /// The recording: a file, a folder from --threads or --kcore, or - for standard input
+    /// The recording: a file, a directory from --threads or --kcore, or - for standard input
     #[arg(
         short = 'i',
         long = "input",

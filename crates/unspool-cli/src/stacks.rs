@@ -17,13 +17,13 @@ use crate::output::warn;
 use crate::select::frames::{FrameFilter, Matches};
 use crate::select::{Select, Selection};
 
-/// The addresses of which it is remembered whether they match `--focus` and `--ignore`.
+/// The size of the cache of which addresses match `--focus` and `--ignore`.
 const MAX_MATCHES: usize = 1 << 20;
 
 /// The names of one stack, which a recursion through a function with a huge name multiplies.
 pub const MAX_STACK_BYTES: usize = 64 << 20;
 
-/// Refuses a stack whose names came to so many bytes.
+/// Fails if a stack's names take this many bytes.
 #[inline]
 pub fn check_size(bytes: usize) -> Result<()> {
     ensure!(
@@ -40,15 +40,15 @@ pub struct StackOptions {
     pub input: Input,
     #[command(flatten)]
     pub names: NameOptions,
-    /// Add the function that a direct call entered and a tail call left, marked [tail_call]
+    /// Add functions that were called directly and then made a tail call, marked [tail_call]
     #[arg(long, help_heading = "Names")]
     tail_calls: bool,
-    /// Complete a cut stack from other samples of its thread, with frames marked [stitched]
+    /// Complete a truncated stack from other samples of its thread, with frames marked [stitched]
     #[arg(long, help_heading = "Unwinding")]
     stitch: bool,
     #[command(flatten)]
     pub select: Select,
-    /// Only the stacks with which threads left the CPU, each weighing the time until it ran again
+    /// Show off-CPU time: each stack that blocked, weighted by how long
     #[arg(long, help_heading = "Selecting samples")]
     pub off_cpu: bool,
     #[command(flatten)]

@@ -57,13 +57,10 @@ pub use dump::{CoreDump, Thread};
 pub use files::elf::{Binding, ElfFile, ElfSymbol, GoProgram, Import, SymbolKind};
 pub use files::{BinaryFile, BuildId, Demangle, Error, Symbol, printable};
 pub use find::{Attempt, Finder, Link, Search};
-pub use identity::{
-    Backing, Identity, MapsEntry, PerfMapEntry, kernel_build_id, kernel_release, parse_maps,
-    perf_map_of_process,
-};
-pub use process::{ImageHeaders, jit_descriptors, read_jit_code};
+pub use identity::{Backing, Identity, MapsEntry, kernel_build_id, kernel_release, parse_maps};
 #[cfg(target_os = "linux")]
 pub use process::{interrupted_registers, traced_registers};
+pub use process::{jit_descriptors, read_jit_code};
 
 /// Plumbing for the other unspool crates, which ask for this exact version. It is no part of the API.
 #[doc(hidden)]
@@ -71,5 +68,12 @@ pub mod internal {
     pub use crate::files::mapped::{CHANGED, Mapped, with_sigbus_unblocked};
     pub use crate::files::open::open_regular;
     pub use crate::files::text::{hex_field, line_end};
+    pub use crate::identity::{PerfMapEntry, perf_map_of_process};
     pub use crate::interpreted::{INTERPRETED, MAX_INTERPRETED, interpreted_dso};
+    pub use crate::process::ImageHeaders;
+
+    /// About the memory that a file's index of names takes, or with `with_dwarf` that of its lines too.
+    pub fn index_bytes(file: &crate::BinaryFile, with_dwarf: bool) -> usize {
+        file.index_bytes(with_dwarf)
+    }
 }

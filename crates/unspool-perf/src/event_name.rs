@@ -43,7 +43,7 @@ const CACHE_MISSES: [&str; 3] = ["load-misses", "store-misses", "prefetch-misses
 /// for it.
 ///
 /// ```
-/// assert_eq!(unspool_perf::generic_event("page-faults"), Some((1, 2)));
+/// assert_eq!(unspool_perf::internal::generic_event("page-faults"), Some((1, 2)));
 /// ```
 pub fn generic_event(name: &str) -> Option<(u32, u64)> {
     let name = match name {

@@ -67,13 +67,20 @@ mod wire;
 pub use audit::{Audit, ChainFrame, CodePlace, Mismatch, SampleChecker, SnapshotSize};
 pub use error::Error;
 pub use event::Event;
-pub use event_name::generic_event;
 #[cfg(feature = "file")]
-pub use file::{Recording, Writer};
-pub use jit::is_dump as is_jitdump;
+pub use file::Recording;
 pub use location::{Location, Region};
 pub use sample::{DetachedSample, Sample};
 pub use session::Session;
 pub use state::kernel::Kernel;
 pub use walker::Walker;
 pub use warning::{Stats, Warning};
+
+/// Plumbing for the recorder in `unspool-live`, which asks for this exact version. It is no part of the API.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::event_name::generic_event;
+    #[cfg(feature = "file")]
+    pub use crate::file::Writer;
+    pub use crate::jit::is_dump as is_jitdump;
+}

@@ -80,7 +80,7 @@ impl Walker {
         stack.set_user_frames(trace);
     }
 
-    /// Frees what was learnt of a stack that is gone. The stitcher would drop it in time anyway.
+    /// Frees the stitcher's history of a stack that is gone. The stitcher would drop it in time anyway.
     pub(crate) fn forget(&mut self, stack_id: u64) {
         if let Some(stitcher) = &mut self.stitcher {
             stitcher.forget(stack_id);

@@ -1,4 +1,4 @@
-//! Python's frames before they have a place, and finding that among the native frames.
+//! Python's frames as they were read, and merging them into the native trace by stack address.
 
 use std::ops::Range;
 

@@ -142,7 +142,7 @@ impl Finder {
         Self::default()
     }
 
-    /// Looks in the process's program, and in each library that is [named like Python's](is_interpreter_path).
+    /// Looks in the process's program, and in each library that is named like `libpython3.12.so`.
     /// It reads only their files.
     ///
     /// # Errors
@@ -323,11 +323,6 @@ impl Interpreter {
     /// The runtime address of `PyCode_Type`.
     pub fn code_type(&self) -> u64 {
         self.code_type
-    }
-
-    /// Its major and minor version, such as `(3, 12)`.
-    pub fn version(&self) -> (u32, u32) {
-        (3, self.layout.minor)
     }
 
     /// The runtime addresses of `_PyEval_EvalFrameDefault`.

@@ -28,7 +28,7 @@ mod table;
 
 pub use calls::{Calls, Entry};
 pub use code::Frame;
-pub use interpreter::{Finder, Interpreter, ThreadStates, Unsupported, is_interpreter_path};
+pub use interpreter::{Finder, Interpreter, ThreadStates, Unsupported};
 pub use reader::Reader;
 pub use table::Table;
 
@@ -38,6 +38,7 @@ pub mod internal {
     use std::ops::Range;
 
     use crate::Interpreter;
+    pub use crate::interpreter::is_interpreter_path;
     pub use crate::layout::Layout;
 
     /// The offsets that an interpreter is read by.

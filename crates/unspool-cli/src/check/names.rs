@@ -150,7 +150,7 @@ fn advice(location: &Location<'_>, build_id: Option<&str>) -> String {
             "install its debug symbols (a -dbgsym or -debuginfo package), or set DEBUGINFOD_URLS"
         }
         false => {
-            "give --debug-dir a folder with its debug symbols or its unstripped build, or set DEBUGINFOD_URLS"
+            "give --debug-dir a directory with its debug symbols or its unstripped build, or set DEBUGINFOD_URLS"
         }
     };
     format!("{source};\nthey are not at /usr/lib/debug/.build-id/{head}/{tail}.debug")

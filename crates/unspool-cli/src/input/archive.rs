@@ -13,7 +13,7 @@ use crate::output::warn;
 static FOLDER: OnceLock<Option<PathBuf>> = OnceLock::new();
 static REMOVER: Mutex<Option<Child>> = Mutex::new(None);
 
-/// The folder with the contents of the run's one archive, as far as they can be trusted.
+/// The directory with the contents of the run's one archive, as far as they can be trusted.
 pub fn folder(archive: &Path) -> Option<&'static Path> {
     let unpack_once = || {
         let folder = temporary_folder()
@@ -33,7 +33,7 @@ pub fn folder(archive: &Path) -> Option<&'static Path> {
     FOLDER.get_or_init(unpack_once).as_deref()
 }
 
-/// A shell waits for the end of its input, which we hold, and then removes the folder. So the folder
+/// A shell waits for the end of its input, which we hold, and then removes the directory. So the directory
 /// goes however this process ends, even by `SIGKILL`.
 fn temporary_folder() -> io::Result<PathBuf> {
     let folder = tempfile::Builder::new().prefix("unspool-").tempdir()?;
@@ -55,7 +55,7 @@ fn temporary_folder() -> io::Result<PathBuf> {
     Ok(folder.keep())
 }
 
-/// Removes the folder now, so that it is gone by the time that the command exits.
+/// Removes the directory now, so that it is gone by the time that the command exits.
 pub fn remove() {
     if let Ok(Some(mut remover)) = REMOVER.lock().map(|mut slot| slot.take()) {
         // Waiting closes its input.

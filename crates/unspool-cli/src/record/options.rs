@@ -53,7 +53,7 @@ pub struct Record {
     /// Stop recording after this long
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     duration: Option<Duration>,
-    /// Keep no samples of the first so many milliseconds
+    /// Discard the samples of the first MS milliseconds
     #[arg(
         short = 'D',
         long,
@@ -62,7 +62,7 @@ pub struct Record {
         hide_default_value = true
     )]
     pub delay: u64,
-    /// Also record where threads wait, for the reports' --off-cpu
+    /// Also record a stack whenever a thread blocks, for the reports' --off-cpu
     #[arg(long)]
     pub off_cpu: bool,
     /// Use perf's snapshots of 64 KiB even where BPF could copy whole stacks
@@ -71,7 +71,7 @@ pub struct Record {
     /// Where to keep a copy of each sampled binary [default: ~/.debug]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     buildid_dir: Option<PathBuf>,
-    /// Keep no such copies
+    /// Do not copy sampled binaries to the build-id cache
     #[arg(short = 'N', long, conflicts_with = "buildid_dir")]
     no_buildid_cache: bool,
     /// Print errors only

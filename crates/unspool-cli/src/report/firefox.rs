@@ -97,7 +97,7 @@ struct Profile {
     bytes: usize,
 }
 
-/// One address, or the reason for a cut.
+/// One address, or the reason for a truncation.
 struct Place {
     /// `None` for a cut.
     code: Option<Code>,

@@ -58,7 +58,7 @@ Examples:
   unspool flame --inline --stitch --title 'One build' -o build.svg
   unspool flame after.data --diff before.data -o change.svg";
 
-/// Draw a flame graph, in which cut stacks gather under a frame that names the reason
+/// Draw a flame graph, with truncated stacks under a frame that names the reason
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Flame {
@@ -158,7 +158,7 @@ impl Flame {
     }
 }
 
-/// The strongest doubt about each function that has any, by its text in the folded stacks.
+/// The least certain mark of each function that has one, by its text in the folded stacks.
 fn marks_by_text(lines: &Lines, marked: impl IntoIterator<Item = u32>) -> HashMap<String, Mark> {
     let mut marks = HashMap::default();
     for frame in marked {

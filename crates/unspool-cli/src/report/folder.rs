@@ -17,7 +17,7 @@ const SITE_BYTES: usize = 96;
 
 #[derive(Args, Clone, Copy, Default)]
 pub struct Shape {
-    /// Begin each stack with the sampled function, so that its callers stand on it
+    /// Begin each stack with the sampled function, with its callers on top
     #[arg(long)]
     pub reverse: bool,
     /// Where a function calls itself, directly or not, keep only what its deepest call does
@@ -204,7 +204,7 @@ impl Format for Folder {
     }
 }
 
-/// The format has no escapes. `;` parts its frames, and a line that begins with `#` is a comment.
+/// The format has no escapes. `;` separates frames, and a line that begins with `#` is a comment.
 fn frame_text(name: &str) -> String {
     match name.trim().replace(';', ":") {
         name if name.is_empty() || name.starts_with('#') => format!("[{name}]"),

@@ -31,7 +31,7 @@ const STACK_BYTES: usize = 128;
 
 #[derive(Args, Clone, Copy)]
 struct Budget {
-    /// Give up if the distinct stacks and their names take more than this
+    /// Fail if the distinct stacks and their names need more memory than this
     #[arg(long, value_name = "MIB", default_value_t = 640)]
     max_memory: usize,
 }

@@ -35,7 +35,7 @@ pub struct Report {
     /// Where to write
     #[arg(short, long, value_name = "FILE", default_value = "-")]
     output: PathBuf,
-    /// What a row stands for
+    /// What to aggregate by
     #[arg(long, value_name = "WHAT", default_value = "function")]
     by: By,
     /// Order by the samples in the row itself, or by those with it anywhere in the stack

@@ -72,7 +72,7 @@ impl Rules {
         };
         let printed = printed.context("cannot write to standard output");
         file.warnings().into_iter().for_each(warn);
-        // A reader that has left does not make the CFI true.
+        // A closed pipe must not turn a failed check into a success.
         if printed.as_ref().err().is_none_or(is_closed_pipe) {
             ensure!(
                 totals.false_instructions == 0,

@@ -29,7 +29,7 @@ pub struct Select {
     /// Only threads with these names, in which * and ? are wildcards
     #[arg(short, long, alias = "comms", value_name = "NAME,...", value_delimiter = ',', value_parser = parse_wildcards)]
     comm: Vec<Regex>,
-    /// Only these processors, such as 0,2-3
+    /// Only these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "CPU,...", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<RangeInclusive<u32>>,
     /// Only these times: START,END in seconds as `script` prints them, or a part such as 0%-10%
@@ -43,7 +43,7 @@ pub struct Selection {
     times: Vec<RangeInclusive<u64>>,
     /// The last thread name that was matched, and whether it fitted.
     last_comm: Option<(Vec<u8>, bool)>,
-    /// Whether a sample could not be judged, for want of its processor or its time.
+    /// Whether a sample could not be tested, because it has no CPU or no time.
     lacks_cpu: bool,
     lacks_time: bool,
 }

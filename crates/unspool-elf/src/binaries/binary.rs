@@ -41,7 +41,7 @@ struct Entry {
     identity: Identity,
     /// The identity with the last process to map the file, which is the likeliest to be alive.
     latest: Mutex<Option<Identity>>,
-    /// Whether `is_found` has looked in vain since `latest` changed.
+    /// Whether `is_found` has failed since `latest` changed.
     is_missed: AtomicBool,
     handle: ModuleHandle,
     source: Arc<Source>,

@@ -10,8 +10,9 @@ use super::loader::{Loader, program_name};
 use super::memory::Dumped;
 use super::notes::{AT_ENTRY, AT_SYSINFO_EHDR, Notes};
 use crate::files::error::Cause;
+use crate::process::ImageHeaders;
 use crate::process::gdb_jit::{jit_descriptors, registered_code};
-use crate::{Backing, Binaries, ElfFile, Finder, Identity, ImageHeaders};
+use crate::{Backing, Binaries, ElfFile, Finder, Identity};
 
 /// The mappings that hold code, or in a dump of gdb's may do.
 pub(super) const MAX_MAPPINGS: usize = 1 << 18;

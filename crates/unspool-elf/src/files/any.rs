@@ -227,7 +227,7 @@ impl BinaryFile {
 
     /// About the memory that its index of names takes, or with `with_dwarf` one of its lines and
     /// inlined calls too, together with what of the files that keeps alive.
-    pub fn index_bytes(&self, with_dwarf: bool) -> usize {
+    pub(crate) fn index_bytes(&self, with_dwarf: bool) -> usize {
         let files = self.elf_binary().into_iter().flat_map(ElfBinary::files);
         let bytes =
             files.map(|file| own_bytes(file.data()).saturating_add(file.index_bytes(with_dwarf)));

@@ -20,7 +20,7 @@ const MAX_COPIED: u64 = 8 << 30;
 /// The symbolic links that one path may lead through, as the kernel's `MAXSYMLINKS`.
 const MAX_SYMLINKS: usize = 40;
 
-/// Opens a file for reading, unless it is a FIFO, a device, a socket or a folder. It never waits
+/// Opens a file for reading, unless it is a FIFO, a device, a socket or a directory. It never waits
 /// for a writer, as opening a FIFO would.
 pub fn open_regular(path: impl AsRef<Path>) -> io::Result<File> {
     // Merely opening a device can act on it, so look first. Look again after, in case of a swap.

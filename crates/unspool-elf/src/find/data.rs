@@ -6,7 +6,7 @@ use super::candidates::{Candidates, Trust};
 use super::{Attempt, Search};
 use crate::files::error::Cause;
 use crate::files::open::resolve_within;
-use crate::{Identity, perf_map_of_process};
+use crate::identity::{Identity, perf_map_of_process};
 
 impl Search {
     /// Looks where a binary would be, but for the build-id cache and debuginfod.

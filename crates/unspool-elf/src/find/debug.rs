@@ -65,7 +65,7 @@ impl Search {
             })
     }
 
-    /// The file systems that may have a debug folder of their own.
+    /// The file systems that may have a debug directory of their own.
     pub(super) fn roots(&self, identity: &Identity) -> Vec<PathBuf> {
         let process = identity.pid().map(|pid| format!("/proc/{pid}/root").into());
         self.symfs
@@ -92,7 +92,7 @@ impl Search {
             .collect()
     }
 
-    /// The places of gdb's manual, "Debugging Information in Separate Files", and the given folders.
+    /// The places of gdb's manual, "Debugging Information in Separate Files", and the given directories.
     fn places_by_link(
         &self,
         name: &[u8],

@@ -1,4 +1,4 @@
-//! A folder of binaries that the user gave, in any layout.
+//! A directory of binaries that the user gave, in any layout.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 use super::candidates::{Candidates, Trust};
 use crate::{BuildId, ElfFile};
 
-/// The entries of one folder, with those of its subfolders, that are looked at.
+/// The entries of one directory, with those of its subfolders, that are looked at.
 const MAX_ENTRIES: usize = 1_000_000;
 
 /// Its files are listed, and later opened for their build ids, only when a lookup needs that.

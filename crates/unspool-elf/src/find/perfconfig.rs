@@ -10,7 +10,7 @@ use crate::files::open::open_regular;
 /// How much of a configuration file is read.
 const MAX_SIZE: u64 = 1 << 20;
 
-/// The folder that perf's configuration names. The user's file overrides the system's.
+/// The directory that perf's configuration names. The user's file overrides the system's.
 pub(super) fn buildid_dir() -> Option<PathBuf> {
     let is_on = |name| {
         let value = env::var(name).unwrap_or_default().to_lowercase();

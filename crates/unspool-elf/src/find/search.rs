@@ -18,7 +18,7 @@ use crate::{BinaryFile, BuildId, ElfFile, Error, Identity};
 /// How much of each code segment is compared, to tell two programs with one build id apart.
 const COMPARED_CODE: u64 = 64 << 10;
 
-/// The standard [`Finder`]. It looks in perf's build-id cache, the folders that you give, the
+/// The standard [`Finder`]. It looks in perf's build-id cache, the directories that you give, the
 /// recorded path, the live process and debuginfod, and takes the first file that fits.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -66,7 +66,7 @@ impl Search {
         }
     }
 
-    /// Takes the build-id cache from this folder, which may be an unpacked `perf archive`.
+    /// Takes the build-id cache from this directory, which may be an unpacked `perf archive`.
     pub fn buildid_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.cache = Some(folder.into());
         self.is_cache_given = true;
@@ -80,13 +80,13 @@ impl Search {
         self
     }
 
-    /// Adds a folder that holds binaries at any depth. They are found by build id, else by name.
+    /// Adds a directory that holds binaries at any depth. They are found by build id, else by name.
     pub fn binaries(mut self, folder: impl Into<PathBuf>) -> Self {
         self.folders.push(Arc::new(Folder::new(folder.into())));
         self
     }
 
-    /// Adds a folder of debug files, laid out like `/usr/lib/debug` or in any other way.
+    /// Adds a directory of debug files, laid out like `/usr/lib/debug` or in any other way.
     pub fn debug_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.debug_dirs.push(Arc::new(Folder::new(folder.into())));
         self
@@ -99,7 +99,7 @@ impl Search {
         self
     }
 
-    /// The folder of the build-id cache, if there is one.
+    /// The directory of the build-id cache, if there is one.
     pub fn cache_dir(&self) -> Option<&Path> {
         self.cache.as_deref()
     }
@@ -129,7 +129,7 @@ impl Search {
         Ok(contents(file, None, self.access)?.0)
     }
 
-    /// Where the cache has or would have it. An entry links to a folder of files, or in the layout
+    /// Where the cache has or would have it. An entry links to a directory of files, or in the layout
     /// of perf before 4.8, to the one file.
     pub(super) fn cache_entry(&self, id: &BuildId, name: &str) -> Option<PathBuf> {
         let entry = by_build_id(self.cache.as_ref()?, id, "");
@@ -261,7 +261,7 @@ fn has_same_code(a: &ElfFile, b: &ElfFile) -> bool {
         })
 }
 
-/// `folder/.build-id/ab/cdef…`, under whichever spelling of the id exists.
+/// `directory/.build-id/ab/cdef…`, under whichever spelling of the id exists.
 pub(super) fn by_build_id(folder: &Path, id: &BuildId, suffix: &str) -> PathBuf {
     let path = |hex: &str| {
         let (head, tail) = hex.split_at(hex.len().min(2));

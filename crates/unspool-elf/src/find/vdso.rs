@@ -8,7 +8,7 @@ use super::Search;
 use super::candidates::Candidates;
 use crate::ElfFile;
 
-/// The entries of a cache's folder of vdsos that are looked at. Each kernel adds one.
+/// The entries of a cache's directory of vdsos that are looked at. Each kernel adds one.
 const MAX_CACHED: usize = 1024;
 const PLACE: &str = "this process's vdso";
 

@@ -9,7 +9,7 @@ use crate::files::text::hex_field;
 /// One line of a perf map: `START SIZE name`, with the numbers in hexadecimal.
 ///
 /// ```
-/// let entry = unspool_elf::PerfMapEntry::parse(b"7f00 40 LazyCompile:*fib app.js:3").unwrap();
+/// let entry = unspool_elf::internal::PerfMapEntry::parse(b"7f00 40 LazyCompile:*fib app.js:3").unwrap();
 /// assert_eq!((entry.range(), entry.name()), (0x7f00..0x7f40, &b"LazyCompile:*fib app.js:3"[..]));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! The memory that is copied while a thread stands, and what to copy the next time.
+//! The memory that is copied while a thread is stopped, and what to copy the next time.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -73,7 +73,7 @@ impl Plan {
         Some(move |sp| python.read(tid, sp, self.lacked_python))
     }
 
-    /// Copies what is planned. The thread stands meanwhile.
+    /// Copies what is planned. The thread is stopped meanwhile.
     pub fn carry_out(&self, tid: u32, registers: Registers, maps: &Maps) -> Copied {
         let (mut parts, began) = (self.make_room(), clock::now());
         self.fill(&mut parts, tid, registers.sp(), maps);

@@ -7,12 +7,12 @@
 mod asleep;
 mod code;
 mod copy;
-mod meanwhile;
 mod procfs;
 #[cfg(feature = "record")]
 pub(crate) mod sleepers;
 mod stop;
 mod tracer;
+mod worker;
 
 use std::time::Duration;
 use std::{io, thread};
@@ -28,7 +28,7 @@ use crate::remote::hotspot::{Jvm, Library};
 /// How often one thread is copied. From a cgo call to its goroutine, each pointer takes one.
 const MAX_COPIES: usize = 10;
 /// During an exec a process has no threads that live, or seems to refuse. So does a thread that another
-/// tool is tracing for a moment. A failure is believed once it has been seen so often.
+/// tool is tracing for a moment. So a failure is retried this many times.
 const MAX_FAILURES: u32 = 6;
 /// The pause after the first failure. Each further one doubles it.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -70,7 +70,7 @@ struct Pending {
     /// Before the first stop, which changes it.
     state: Option<char>,
     plan: Plan,
-    /// Whether reading it as it sleeps has proved too little.
+    /// Whether reading it asleep gave an incomplete stack.
     needs_stop: bool,
     copies: usize,
     failures: u32,

@@ -70,7 +70,7 @@ pub(super) fn ended() -> Error {
     Error::new(ErrorKind::NotFound, "it has ended, or is a kernel thread")
 }
 
-/// Puts the likely cause of a refusal in words. The kernel gives the same code for all of them.
+/// Explains why ptrace was probably denied. The kernel gives the same code for all of them.
 pub(super) fn explain(error: Error, tid: u32) -> Error {
     if error.kind() != ErrorKind::PermissionDenied {
         return error;
@@ -127,7 +127,7 @@ impl Maps {
         Err(of_process(pid, &ended()))
     }
 
-    /// Whether the memory that they describe is no more, after an exec or the exit. Then `mem_rw` in the
+    /// Whether the address space that they describe is gone, after an exec or the exit. Then `mem_rw` in the
     /// kernel gives no bytes, where it otherwise gives some or an error.
     pub fn is_gone(&self) -> bool {
         (self.memory.as_ref()).is_some_and(|memory| matches!(memory.read_at(&mut [0], 0), Ok(0)))

@@ -31,7 +31,7 @@ fn sleeps_of(tid: u32) -> Option<String> {
     procfs::status(tid, "voluntary_ctxt_switches")
 }
 
-/// Whether a thread has not run since it left its CPU for the so-manyth time.
+/// Whether a thread is asleep, and its count of context switches is still this one.
 #[cfg(feature = "python")]
 pub(crate) fn sleeps_since(tid: u32, switches: u64) -> bool {
     // In this order, as one that has woken and sleeps again has switched.

@@ -16,7 +16,7 @@ use unspool::{Arch, Registers};
 
 use super::copy::{Copied, Plan};
 use super::procfs::{self, Maps};
-use super::{asleep, meanwhile, tracer};
+use super::{asleep, tracer, worker};
 use crate::remote::clock;
 
 /// A thread that has not stopped after so long is looked at: it may be in an uninterruptible sleep.
@@ -52,7 +52,7 @@ pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<C
         }
         is_given_up.store(instead.is_some(), Relaxed);
     };
-    let (stopped, calls) = meanwhile::run(plan.python_reader(tid), |read_python| {
+    let (stopped, calls) = worker::run(plan.python_reader(tid), |read_python| {
         tracer::run(|| stop_and_copy(read_python), PATIENCE, look)
     })?;
     match (stopped, instead) {
@@ -79,7 +79,7 @@ struct Tracee {
 
 impl Tracee {
     /// The stop is asked for with `PTRACE_GETSIGINFO`, and not waited for. A `waitpid(-1)` elsewhere in the
-    /// tracer's process can take the news. And taking it clears the thread's signal, which would be lost if
+    /// tracer's process can consume the notification. And waiting clears the thread's signal, which would be lost if
     /// we were killed.
     fn stop(tid: u32, is_given_up: &AtomicBool) -> Result<Self> {
         let mut tracee = Self { tid, signal: 0 };

@@ -2,7 +2,7 @@
 //!
 //! The kernel tells a tracer's whole process of each stop: it sends `SIGCHLD`, and any `waitpid(-1)`
 //! reports the tracee, even without `WUNTRACED`. A supervisor would take its worker for dead. So the
-//! tracer is a process of its own that shares our memory, and whose end is told to nobody.
+//! tracer is a process of its own that shares our memory, and that has no exit signal.
 //!
 //! Yama lets only an ancestor trace, which that process is not. There the tracer is a thread of ours.
 
@@ -44,7 +44,7 @@ pub(super) fn run<T: Send>(
     })
 }
 
-/// The program's handlers must not run in the new process. And Ctrl-Z must not stop it while its tracee stands.
+/// The program's handlers must not run in the new process. And Ctrl-Z must not stop it while its tracee is stopped.
 fn block_signals() {
     let mut all = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set.
@@ -65,7 +65,7 @@ fn in_process(body: &mut dyn FnMut()) {
         unsafe {
             let start = &mut *start.cast::<Start<'_>>();
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
-            // A sleep is otherwise 50 µs longer than was asked for, and the tracee stands meanwhile.
+            // A sleep is otherwise 50 µs longer than was asked for, and the tracee is stopped meanwhile.
             libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
             if libc::getppid() as u32 == start.parent {
                 (start.body)();

@@ -75,7 +75,7 @@ impl Python {
         })
     }
 
-    /// The frames of a thread that stands still. With `tries_all`, it takes longer and finds a thread state that is new,
+    /// The frames of a thread that is stopped or asleep. With `tries_all`, it takes longer and finds a thread state that is new,
     /// or whose thread runs on a stack of the program's own.
     pub fn read(&self, tid: u32, sp: u64, tries_all: bool) -> Calls {
         let states = match tries_all {

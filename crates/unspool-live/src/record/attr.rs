@@ -110,7 +110,7 @@ impl Attr {
             let config = u64::from_str_radix(name.strip_prefix('r')?, 16).ok()?;
             Some((abi::PERF_TYPE_RAW, config))
         };
-        let event = unspool_perf::generic_event(name).or_else(raw);
+        let event = unspool_perf::internal::generic_event(name).or_else(raw);
         let event = event
             .filter(|&event| event != DUMMY && modifiers.chars().all(|it| "ukpP".contains(it)))
             .ok_or_else(|| {

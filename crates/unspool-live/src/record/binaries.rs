@@ -74,13 +74,13 @@ impl Files {
     /// The record, changed if it maps a later [version](super::versions) of a file.
     pub fn with_version<'a>(&self, record: &'a [u8]) -> Cow<'a, [u8]> {
         let is_binary = |(path, _): &(&[u8], _)| {
-            !unspool_perf::is_jitdump(path) && records::anonymous_code(record).is_none()
+            !unspool_perf::internal::is_jitdump(path) && records::anonymous_code(record).is_none()
         };
         let Some((path, inode)) = records::code_without_build_id(record).filter(is_binary) else {
             return record.into();
         };
         let path = within(&self.roots.of_process(records::pid(record)).0, path);
-        // A record that is made up has no time, and tells of the present.
+        // A synthesized record has no timestamp, and describes the present.
         let age = match records::time(record) {
             0 => 0,
             time => system::record_time(Instant::now()).saturating_sub(time),
@@ -124,7 +124,7 @@ impl Files {
         }
         let (pid, path) = (identity.pid().unwrap_or(0), identity.path());
         let root = self.roots.of_process(pid).0;
-        // Under a root that is given, a file is taken at its word. So that is only for a process that is gone.
+        // A file under an explicit root is not checked by its inode, so that is only for a process that has exited.
         let found = match root != Path::new("/") && path.starts_with(b"/") && is_gone(pid) {
             true => self.search.clone().symfs(&root).find_any(identity)?,
             false => self.search.find_any(identity)?,

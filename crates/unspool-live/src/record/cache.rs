@@ -141,7 +141,7 @@ impl Cache {
         Ok(Kept { file, copy })
     }
 
-    /// Copies about so many bytes to a file that goes again unless it is [placed](Self::place).
+    /// Copies a file of about this size to a temporary one, which is deleted unless it is [placed](Self::place).
     pub fn stage(&self, mut contents: impl Read, size: u64) -> io::Result<NamedTempFile> {
         fs::create_dir_all(&self.folder)?;
         // Its error would name a file that the user has never heard of.

@@ -1,6 +1,7 @@
 //! A recording in progress: one thread empties the kernel's rings, and the caller's unwinds.
 //!
-//! They are two because opening a large binary takes longer than a ring of snapshots lasts.
+//! Opening a large binary takes longer than a ring takes to overflow, so one thread cannot do both. A *round* is one
+//! pass over the rings, every 10 to 30 ms, and the handling of that batch of records.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -38,11 +39,11 @@ use crate::process::sleepers::Sleeper;
 const ROUND: Duration = Duration::from_millis(10);
 /// Waking up costs more than unwinding a round's samples. So with BPF the rounds are longer, once there has
 /// been no exec, new generated code or long copy for a while.
-const CALM_ROUND: Duration = Duration::from_millis(30);
-const CALM_AFTER: Duration = Duration::from_millis(500);
+const SLOW_ROUND: Duration = Duration::from_millis(30);
+const SLOW_AFTER: Duration = Duration::from_millis(500);
 /// With nothing to unwind, the other thread is woken only this often.
 const IDLE_ROUND: Duration = Duration::from_millis(100);
-/// Of records that wait to be unwound. Past it the rings fill up, and the kernel counts what is lost.
+/// The limit on records that wait to be unwound. Past it the rings fill up, and the kernel counts what is lost.
 const MAX_QUEUE_BYTES: usize = 256 << 20;
 /// The processes whose generated code is [saved](Prefetched) while the other thread is behind.
 const MAX_JIT_PIDS: usize = 64;
@@ -178,7 +179,7 @@ impl Setup {
             .iter()
             .any(|it| it.attr.exclude_kernel() == 0)
         {
-            capture.add_made_up(synthesize::kernel());
+            capture.add_synthesized(synthesize::kernel());
         }
         Ok(capture)
     }
@@ -271,7 +272,7 @@ impl Capture {
         self.pipeline.only_thread = Some(tid);
     }
 
-    /// Tells of what was there before the events: the threads, their code and, if `off_cpu`, their sleeps.
+    /// Synthesizes records for what existed before the events were opened: the threads, their code and, if `off_cpu`, their sleeps.
     pub(super) fn describe(&mut self, attached: Attached, off_cpu: bool) {
         let (time, mut processes) = (
             system::record_time(Instant::now()),
@@ -280,7 +281,7 @@ impl Capture {
         let (mut sleepers, mut forbidden) = (Vec::new(), 0);
         for (&pid, threads) in &attached.threads {
             self.pipeline.files.roots.note(pid);
-            self.add_made_up(processes.describe(pid, threads));
+            self.add_synthesized(processes.describe(pid, threads));
             let drain = || drain_if_due(&mut self.reader.batch, &self.reader.rings);
             let registers = |tid| self.pipeline.copier.as_ref()?.registers.as_ref()?.read(tid);
             match off_cpu.then(|| Sleeper::copy_all(pid, threads, registers, drain)) {
@@ -313,7 +314,7 @@ impl Capture {
         }));
     }
 
-    fn add_made_up(&mut self, records: Vec<Vec<u8>>) {
+    fn add_synthesized(&mut self, records: Vec<Vec<u8>>) {
         for record in records {
             self.pipeline.add(&record, &mut |_| {});
         }
@@ -362,19 +363,19 @@ impl Reader {
         queued: &AtomicUsize,
         sender: mpsc::Sender<Batch>,
     ) {
-        let [mut sent, mut stirred, mut behind] = [Instant::now(); 3];
+        let [mut sent, mut last_activity, mut behind] = [Instant::now(); 3];
         // The processes that have most recently begun to map generated code.
         let mut jit_pids = VecDeque::new();
         while !(stop.load(Relaxed) || self.is_over()) {
             if self.control.as_ref().is_none_or(|it| it.take_long_copy()) {
-                stirred = Instant::now();
+                last_activity = Instant::now();
             }
-            let round = if stirred.elapsed() < CALM_AFTER {
+            let round = if last_activity.elapsed() < SLOW_AFTER {
                 ROUND
             } else {
-                CALM_ROUND
+                SLOW_ROUND
             };
-            // At a steady beat, generated code that is rewritten to the same beat would look unchanged.
+            // The interval has jitter, or JIT code that is rewritten with the same period would look unchanged.
             let round = round * (70 + RandomState::new().hash_one(()) % 70) as u32 / 100;
             // A ring that is half full ends the wait. They hang up if the thread that opened them has exited.
             if system::poll(self.rings.iter().map(AsFd::as_fd), round) & libc::POLLHUP != 0 {
@@ -393,7 +394,7 @@ impl Reader {
                 // A runtime may have entered its container since its exec.
                 if records::is_exec(record) || code.is_some() && noted.replace(pid) != Some(pid) {
                     files.roots.note(pid);
-                    stirred = batch.drained;
+                    last_activity = batch.drained;
                 }
                 if code.is_some() && !jit_pids.contains(&pid) {
                     jit_pids.truncate(MAX_JIT_PIDS - 1);
@@ -413,7 +414,7 @@ impl Reader {
             if queued.load(Relaxed) != 0 {
                 self.prefetched.save(&batch, &jit_pids);
                 behind = batch.drained;
-            } else if behind + CALM_AFTER < batch.drained {
+            } else if behind + SLOW_AFTER < batch.drained {
                 self.prefetched.clear();
             }
             if batch.size() != 0 || sent + IDLE_ROUND < batch.drained {

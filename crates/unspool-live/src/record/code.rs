@@ -1,4 +1,7 @@
-//! A process's generated code: reading it, and knowing whether it is what a sample ran.
+//! A cache of a process's JIT code, and its validation against each sample.
+//!
+//! Code is read in aligned 16 KiB *cells*. An *excerpt* is the 192 bytes around a pc or a return address that the
+//! BPF program copies at the moment of a sample.
 //!
 //! The read comes some milliseconds after the sample, and the code may have been rewritten since. There are
 //! two kinds of evidence that it has not been:
@@ -20,22 +23,22 @@ use super::prefetch::Prefetched;
 use crate::remote::{Window, cell_of};
 
 /// The unit in which changes are noted.
-const LINE: usize = 64;
-const FAR_LINES: usize = 2;
+const BLOCK: usize = 64;
+const FAR_BLOCKS: usize = 2;
 /// Code that flips between two versions must be unlikely to look the same in so many reads, even if one
 /// version is there most of the time.
-const STEADY_READS: u16 = 24;
+const STABLE_READS: u16 = 24;
 /// Excerpts show only the code near a frame, so the rest of a cell in use is read again this often.
 const FRESH: Duration = Duration::from_millis(250);
 const IDLE: Duration = Duration::from_secs(10);
 
-/// Where and when code is wanted.
+/// The sample for which code is read.
 #[derive(Clone, Copy)]
-pub struct Occasion<'a> {
+pub struct SampleContext<'a> {
     /// As the records describe it, without the cells.
     pub space: &'a AddressSpace,
     pub arch: Arch,
-    /// A thread to read by. The process's first may have exited.
+    /// The thread through which memory is read. The main thread may have exited.
     pub tid: u32,
     /// When the sample was drained. A read after that is after the sample.
     pub drained: Instant,
@@ -45,7 +48,7 @@ pub struct Occasion<'a> {
 }
 
 #[derive(Default)]
-pub struct Code {
+pub struct JitCode {
     cells: HashMap<u64, Cell>,
     /// The process's address space with some of the cells in it.
     space: Option<AddressSpace>,
@@ -61,19 +64,19 @@ struct Cell {
     /// Empty until it has been read.
     bytes: Bytes,
     module: Option<GeneratedCode>,
-    /// The module that also has what the code jumps to, for the lines where a walk has ended without that.
+    /// The module that also has what the code jumps to, for the blocks where a walk has ended without that.
     far_module: Option<GeneratedCode>,
     is_in_space: bool,
     read: Instant,
-    lines: Vec<Line>,
-    /// The rounds for which to go on reading it unasked, and the thread to read by.
+    blocks: Vec<Block>,
+    /// For how many more rounds to poll it, and through which thread.
     watch: (u16, u32),
-    /// Of the walks that came to generated code here, how many more have failed in it than have got through.
+    /// Failed walks minus successful ones, among those whose innermost JIT frame is in this cell.
     failures: i64,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Line {
+struct Block {
     /// How many reads in a row have found it unchanged.
     reads: u16,
     /// How many found something new. The first read does, and so does the one after code is put there.
@@ -86,7 +89,7 @@ struct Line {
     needs_far: bool,
 }
 
-impl Line {
+impl Block {
     /// `old` is `None` at the first read.
     fn note(&mut self, old: Option<&[u8]>, new: &[u8]) {
         let hash = |bytes| {
@@ -106,12 +109,12 @@ impl Line {
     }
 
     /// Each further change doubles the wait.
-    fn is_steady(&self) -> bool {
-        !self.flips && self.reads >= STEADY_READS << self.changes.saturating_sub(2).min(11)
+    fn is_stable(&self) -> bool {
+        !self.flips && self.reads >= STABLE_READS << self.changes.saturating_sub(2).min(11)
     }
 }
 
-impl Code {
+impl JitCode {
     pub fn cell_count(&self) -> usize {
         self.cells.len()
     }
@@ -130,7 +133,7 @@ impl Code {
     }
 
     /// Puts the excerpt's cell into the address space, and says whether the two agree.
-    pub fn compare(&mut self, excerpt: &Excerpt, at: Occasion<'_>) -> bool {
+    pub fn compare(&mut self, excerpt: &Excerpt, at: SampleContext<'_>) -> bool {
         let start = cell_of(excerpt.address).start;
         let agrees = |cell: &Cell| cell.holds(excerpt, at.arch);
         let is_good = self
@@ -143,27 +146,29 @@ impl Code {
 
     /// Puts the cell of an address that has no excerpt into the address space, as it is now. Returns whether
     /// that changed the address space.
-    pub fn load_now(&mut self, address: u64, at: Occasion<'_>) -> bool {
+    pub fn load_now(&mut self, address: u64, at: SampleContext<'_>) -> bool {
         self.load(cell_of(address).start, true, at)
     }
 
     /// A walk has ended at this address, so lets the analysis there follow jumps out of the window. Returns
     /// whether that changed the address space.
-    pub fn reach_further(&mut self, address: u64, at: Occasion<'_>) -> bool {
+    pub fn reach_further(&mut self, address: u64, at: SampleContext<'_>) -> bool {
         let start = cell_of(address).start;
         let Some(cell) = self.cells.get_mut(&start) else {
             return false;
         };
-        let line = cell
+        let block = cell
             .window
             .place(address, 1)
-            .map(|place| place.start / LINE);
-        if line.is_none_or(|line| mem::replace(&mut cell.lines[line].needs_far, true)) {
+            .map(|place| place.start / BLOCK);
+        if block.is_none_or(|block| mem::replace(&mut cell.blocks[block].needs_far, true)) {
             return false;
         }
-        // An analysis that fails is slow, and where a few lines need more code, all of a cell's do.
-        if cell.lines.iter().filter(|line| line.needs_far).count() >= FAR_LINES {
-            cell.lines.iter_mut().for_each(|line| line.needs_far = true);
+        // An analysis that fails is slow, and where a few blocks need more code, all of a cell's do.
+        if cell.blocks.iter().filter(|block| block.needs_far).count() >= FAR_BLOCKS {
+            cell.blocks
+                .iter_mut()
+                .for_each(|block| block.needs_far = true);
         }
         cell.is_in_space = false;
         self.load(start, false, at)
@@ -181,8 +186,8 @@ impl Code {
         cell.is_some_and(|cell| cell.failures > 1)
     }
 
-    /// Whether the code around an address has long been the same. If not, it is watched until it has.
-    pub fn is_steady(&mut self, address: u64, at: Occasion<'_>) -> bool {
+    /// Whether the code around an address has been unchanged for enough reads. If not, it is polled until it has.
+    pub fn is_stable(&mut self, address: u64, at: SampleContext<'_>) -> bool {
         let Some(cell) = self.cells.get_mut(&cell_of(address).start) else {
             return false;
         };
@@ -190,12 +195,12 @@ impl Code {
         let Some(place) = cell.window.place(first, EXCERPT_SIZE) else {
             return false;
         };
-        let lines = &cell.lines[place.start / LINE..place.end.div_ceil(LINE)];
-        let is_steady = cell.read >= at.drained && lines.iter().all(Line::is_steady);
-        if !is_steady {
-            cell.watch = (STEADY_READS, at.tid);
+        let blocks = &cell.blocks[place.start / BLOCK..place.end.div_ceil(BLOCK)];
+        let is_stable = cell.read >= at.drained && blocks.iter().all(Block::is_stable);
+        if !is_stable {
+            cell.watch = (STABLE_READS, at.tid);
         }
-        is_steady
+        is_stable
     }
 
     /// Reads the cells that are watched, and drops those that no sample has used for long.
@@ -219,7 +224,7 @@ impl Code {
         &self,
         excerpts: &[&Excerpt],
         cells: &[u64],
-        at: Occasion<'_>,
+        at: SampleContext<'_>,
     ) -> AddressSpace {
         let mut space = self.space(at.space).clone();
         for &start in cells {
@@ -238,7 +243,7 @@ impl Code {
         space
     }
 
-    fn load(&mut self, start: u64, wants_read: bool, at: Occasion<'_>) -> bool {
+    fn load(&mut self, start: u64, wants_read: bool, at: SampleContext<'_>) -> bool {
         let cell = self.cells.entry(start).or_insert_with(|| Cell {
             window: Window::around(start, at.space),
             bytes: Vec::new().into(),
@@ -246,7 +251,7 @@ impl Code {
             far_module: None,
             is_in_space: false,
             read: at.drained - Duration::from_nanos(1),
-            lines: vec![Line::default(); Window::SIZE / LINE],
+            blocks: vec![Block::default(); Window::SIZE / BLOCK],
             watch: (0, 0),
             failures: 0,
         });
@@ -256,8 +261,8 @@ impl Code {
         if wants_read && let Err(error) = cell.refresh(at.tid, at.drained) {
             self.is_forbidden = error.kind() == std::io::ErrorKind::PermissionDenied;
             if let Some(bytes) = at.prefetched.take(at.pid, start) {
-                // It is one read at an unknown time, so only an excerpt can vouch for it.
-                cell.lines.iter_mut().for_each(|line| line.reads = 0);
+                // It is one read at an unknown time, so only an excerpt can validate it.
+                cell.blocks.iter_mut().for_each(|block| block.reads = 0);
                 cell.replace(bytes);
             }
         }
@@ -275,17 +280,17 @@ impl Code {
 }
 
 impl Cell {
-    fn add(&mut self, start: u64, at: Occasion<'_>, space: &mut AddressSpace) {
+    fn add(&mut self, start: u64, at: SampleContext<'_>, space: &mut AddressSpace) {
         let (window, bytes) = (&self.window, || self.bytes.clone());
-        let own = &self.lines[self.lines.len() / 3..][..self.lines.len() / 3];
+        let own = &self.blocks[self.blocks.len() / 3..][..self.blocks.len() / 3];
         let mut from = start;
-        for lines in own.chunk_by(|low, high| low.needs_far == high.needs_far) {
-            let module = match lines[0].needs_far {
+        for blocks in own.chunk_by(|low, high| low.needs_far == high.needs_far) {
+            let module = match blocks[0].needs_far {
                 true => (self.far_module)
                     .get_or_insert_with(|| window.far_module(at.arch, bytes(), at.space, at.tid)),
                 false => (self.module).get_or_insert_with(|| window.module(at.arch, bytes())),
             };
-            let to = from.saturating_add((lines.len() * LINE) as u64);
+            let to = from.saturating_add((blocks.len() * BLOCK) as u64);
             window.add(module, from..to, space);
             from = to;
         }
@@ -321,11 +326,11 @@ impl Cell {
         }
         let bytes = self.window.read(tid)?;
         self.read = Instant::now();
-        let mut old = self.bytes.chunks(LINE);
-        for (line, new) in self.lines.iter_mut().zip(bytes.chunks(LINE)) {
-            line.note(old.next(), new);
+        let mut old = self.bytes.chunks(BLOCK);
+        for (block, new) in self.blocks.iter_mut().zip(bytes.chunks(BLOCK)) {
+            block.note(old.next(), new);
         }
-        if self.lines.iter().any(|line| line.reads == 0) {
+        if self.blocks.iter().any(|block| block.reads == 0) {
             self.replace(bytes);
         }
         Ok(())
@@ -341,22 +346,22 @@ impl Cell {
 mod tests {
     use super::*;
 
-    /// Whether a line is steady after it has held each of these bytes for so many reads.
-    fn is_steady_after(history: &[(u8, usize)]) -> bool {
-        let (mut line, mut old) = (Line::default(), None);
+    /// Whether a block is stable after it has held each of these bytes for so many reads.
+    fn is_stable_after(history: &[(u8, usize)]) -> bool {
+        let (mut block, mut old) = (Block::default(), None);
         for &(byte, reads) in history {
             for _ in 0..reads {
-                line.note(old.replace([byte]).as_ref().map(|it| &it[..]), &[byte]);
+                block.note(old.replace([byte]).as_ref().map(|it| &it[..]), &[byte]);
             }
         }
-        line.is_steady()
+        block.is_stable()
     }
 
     #[test]
-    fn code_is_steady_after_enough_reads_unless_it_has_ever_changed_back() {
-        assert!(!is_steady_after(&[(1, 24)]) && is_steady_after(&[(1, 25)]));
-        assert!(!is_steady_after(&[(1, 99), (2, 1), (3, 25)]));
-        assert!(is_steady_after(&[(1, 99), (2, 1), (3, 49)]));
-        assert!(!is_steady_after(&[(1, 99), (2, 1), (1, 100_000)]));
+    fn code_is_stable_after_enough_reads_unless_it_has_ever_changed_back() {
+        assert!(!is_stable_after(&[(1, 24)]) && is_stable_after(&[(1, 25)]));
+        assert!(!is_stable_after(&[(1, 99), (2, 1), (3, 25)]));
+        assert!(is_stable_after(&[(1, 99), (2, 1), (3, 49)]));
+        assert!(!is_stable_after(&[(1, 99), (2, 1), (1, 100_000)]));
     }
 }

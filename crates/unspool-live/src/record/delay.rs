@@ -1,4 +1,4 @@
-//! The stretch at the start of which no samples are kept. A thread that falls asleep in it may sleep on after it,
+//! The initial delay, whose samples are discarded. A thread that blocks during it may still be blocked after it,
 //! so its stack is held, and its sleep begins when the delay ends.
 
 use std::collections::{HashMap, HashSet};

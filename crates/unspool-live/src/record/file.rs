@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use unspool_perf::{Event, Sample, Writer, is_jitdump};
+use unspool_perf::internal::{Writer, is_jitdump};
+use unspool_perf::{Event, Sample};
 
 use super::binaries::{Files, Found};
 use super::jit_files::JitFiles;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use unspool::AddressSpace;
 
 const PAGE: u64 = 4096;
-/// So many samples in a row must have moved one way, each by no more than that.
+/// This many consecutive samples must have moved in one direction, each by at most `MAX_STEP`.
 const STREAK: u32 = 4;
 const MAX_STEP: u64 = 512 << 10;
 /// How many such steps are marked. On a busy machine the recorder may be a hundred samples behind.

@@ -12,9 +12,9 @@ use crate::remote::hotspot::{Jvm, Library, Thread};
 
 /// The name of an address whose code may have been replaced before it was read.
 const UNKNOWN: &[u8] = b"[unknown]";
-/// A JVM has started within so many rounds, unless it has a large heap to touch.
+/// A JVM finishes starting within this many rounds, unless it pre-touches a large heap.
 const EAGER_ROUNDS: u32 = 64;
-/// After so many rounds without a sample, it is checked whether a process still exists.
+/// After this many rounds without a sample, we check whether a process still exists.
 const IDLE_ROUNDS: u32 = 100;
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ enum Process {
         rounds: u32,
         is_due: bool,
     },
-    /// With a thread to read by, until that has left. The first is likely to stay longest.
+    /// With the thread through which its memory is read, until that exits. The main thread usually lives longest.
     Running(Box<Jvm>, Option<u32>),
 }
 

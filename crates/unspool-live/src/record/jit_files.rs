@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 
 use unspool_elf::Backing;
 use unspool_elf::internal::open_regular;
-use unspool_perf::{Region, Sample, Writer};
+use unspool_perf::internal::Writer;
+use unspool_perf::{Region, Sample};
 
 use super::roots::{Roots, within};
 

@@ -17,11 +17,11 @@
 //! Where it may load BPF, it gets the whole stack of each sample, up to 8 MiB. Otherwise it has perf's own
 //! snapshots of 64 KiB. Either way it reads generated code from the process, and never stops that.
 
-mod allowance;
 mod attach;
 mod attr;
 mod binaries;
 mod bpf;
+mod budget;
 mod cache;
 mod capture;
 mod chain;
@@ -95,7 +95,7 @@ impl Recorder {
     }
 
     /// Samples this event: one of perf's hardware, cache or software events, or a raw one as `rHEX`. It
-    /// may end in `:u` or `:k`. Several are parted by commas.
+    /// may end in `:u` or `:k`. Separate several with commas.
     pub fn event(mut self, name: impl Into<String>) -> Self {
         self.event = Some(name.into());
         self
@@ -108,7 +108,7 @@ impl Recorder {
         self
     }
 
-    /// Takes a sample at every so many events, in place of a frequency. A clock counts nanoseconds.
+    /// Takes one sample for each period of this many events, in place of a frequency. A clock counts nanoseconds.
     pub fn period(mut self, events: u64) -> Self {
         self.rate = Rate::Period(events);
         self
@@ -120,7 +120,7 @@ impl Recorder {
         self
     }
 
-    /// Drops the samples of this first stretch. The duration counts from its end.
+    /// Discards the samples of this initial delay. The duration counts from its end.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.delay = delay;
         self
@@ -229,7 +229,7 @@ impl Default for Recorder {
     }
 }
 
-/// What a recording came to.
+/// The totals and warnings of a finished recording.
 #[derive(Clone, Debug, Default)]
 pub struct Summary {
     samples: u64,
@@ -266,7 +266,7 @@ impl Summary {
         self.skipped
     }
 
-    /// What else the user should know: a sentence for each kind of trouble, however often it came up.
+    /// One message for each kind of problem, however often it occurred.
     pub fn warnings(&self) -> Vec<String> {
         self.warnings.clone()
     }

@@ -177,7 +177,7 @@ mod tests {
 
     use super::*;
 
-    /// Each file of a folder, as `name=contents`.
+    /// Each file of a directory, as `name=contents`.
     fn listing(folder: &Path) -> String {
         let describe = |entry: io::Result<fs::DirEntry>| {
             let path = entry.unwrap().path();

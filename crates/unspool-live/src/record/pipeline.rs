@@ -1,4 +1,4 @@
-//! What becomes of each record: the session follows it, a sample is unwound, and the file gets both.
+//! The handling of each record: it updates the session, is unwound if it is a sample, and is written to the file.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use super::walk::Walker;
 use super::{Error, Summary, synthesize, system};
 use crate::process::sleepers::Sleeper;
 
-/// Pages of binaries that walks have read count as our memory, so they are let go now and then.
+/// Pages of mapped binaries count towards our RSS, so they are released periodically.
 const SAMPLES_BETWEEN_RELEASES: u64 = 1 << 18;
 /// As many frames as a record has room for.
 const MAX_SLEEPER_DEPTH: usize = 8000;
@@ -131,7 +131,7 @@ impl Pipeline {
         self.deliver(&mut sample, each);
     }
 
-    /// Has each thread that was asleep at the start fall asleep then, once the records have got that far.
+    /// Synthesizes a sample and a switch-out for each thread that was asleep at the start, once the records reach that time.
     fn add_sleepers(&mut self, now: u64, each: Each<'_>) {
         let Some((sleepers, time)) = self.sleepers.take_if(|(_, time)| *time <= now) else {
             return;

@@ -197,7 +197,7 @@ pub fn with_period(record: &[u8], period: u64) -> Vec<u8> {
     record
 }
 
-/// A sample that stands for so many.
+/// The sample with its period multiplied by a weight.
 pub fn with_weight(record: &[u8], weight: u64) -> Vec<u8> {
     let period = word(record, offset::PERIOD).saturating_mul(weight);
     let (before, after) = (&record[..offset::PERIOD], &record[offset::CALLCHAIN..]);

@@ -198,7 +198,7 @@ impl Batch {
         self.records.sort_by_key(|(time, _)| *time);
     }
 
-    /// Drains the rings, and gives the records that nothing still to come can be the cause of.
+    /// Drains the rings, and returns the records that are safe to handle: none of them depends on a record still unread.
     ///
     /// While one ring is read, a thread can map code on a CPU whose ring has had its turn, and be sampled
     /// in it on the next. But whatever led to a record of one pass is in its ring by the second.

@@ -64,7 +64,7 @@ impl View {
     }
 }
 
-/// A recorded path under a folder.
+/// A recorded path under a directory.
 pub fn within(folder: &Path, path: &[u8]) -> PathBuf {
     folder.join(OsStr::from_bytes(path.strip_prefix(b"/").unwrap_or(path)))
 }

@@ -1,4 +1,4 @@
-//! The records that the recorder makes up, as perf does, for what the kernel does not report: mostly what
+//! The records that the recorder synthesizes, as perf does, for what the kernel does not report: mostly what
 //! was there before the recording began.
 
 use std::collections::HashMap;

@@ -34,7 +34,7 @@ impl Vdso32 {
         (file.arch()?.word_size() == 4).then(|| self.0.get_or_init(|| file))
     }
 
-    /// It, if that is what is sought.
+    /// The vdso, if it matches the identity.
     pub fn find(&self, identity: &Identity) -> Option<ElfFile> {
         let is_it = identity.path() == NAME && identity.arch()?.word_size() == 4;
         is_it.then(|| self.read_from(identity.pid()?).cloned())?

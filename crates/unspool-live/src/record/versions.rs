@@ -34,7 +34,7 @@ fn stamp(path: &Path, inode: Inode) -> Option<Stamp> {
 }
 
 impl Versions {
-    /// Notes a mapping that was made so long ago, and gives the minor number to record for it.
+    /// Notes a mapping of this age, and returns the minor number to record for it.
     pub fn note(&mut self, inode: Inode, path: &Path, age: Duration) -> u32 {
         let now = SystemTime::now();
         let is_newer = |&(_, written): &Stamp| now.duration_since(written).is_ok_and(|it| it < age);

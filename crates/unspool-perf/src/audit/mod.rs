@@ -119,7 +119,7 @@ impl Audit {
         Self::default()
     }
 
-    /// Counts a sample. `name` gives the function at an address, and is asked only where something is amiss.
+    /// Counts a sample. `name` gives the function at an address, and is called only for truncated stacks and mismatched calls.
     pub fn add(
         &mut self,
         sample: &Sample<'_>,

@@ -37,7 +37,7 @@ impl Order {
         is_late
     }
 
-    /// A buffer can gain records just after it was drained, so a marker only vouches for the
+    /// A buffer can gain records just after it was drained, so a marker only covers the
     /// times seen before the previous one (`perf_event__process_finished_round`).
     pub fn finish_round(&mut self) {
         let limit = std::mem::replace(&mut self.highest_at_last_round, self.highest);

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::ops::Range;
 
-use unspool_elf::PerfMapEntry;
+use unspool_elf::internal::PerfMapEntry;
 
 use super::format::{self, HEADER_SIZE, Header, MAX_RECORD, PREFIX_SIZE, Record};
 use super::perf_map::MAX_LINE;

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::{ControlFlow, Range};
 
 use unspool::{GeneratedCode, ModuleHandle};
-use unspool_elf::{Binaries, Identity, PerfMapEntry};
+use unspool_elf::internal::PerfMapEntry;
+use unspool_elf::{Binaries, Identity};
 
 use super::budget::Budget;
 use super::runtimes;

@@ -16,7 +16,7 @@ const INNER_ARCHIVE: &str = "perf.symbols.tar.bz2";
 /// What any archive may grow to, and what each of its bytes adds to that. Binaries shrink to a tenth at best.
 const FREE_BYTES: u64 = 256 << 20;
 const MAX_RATIO: u64 = 256;
-/// What a file, a link or a folder counts as: its block, and the time that making it takes.
+/// What a file, a link or a directory counts as: its block, and the time that making it takes.
 const NODE_BYTES: u64 = 16 << 10;
 /// The headers of one member, with its long names. A path has up to 4 KiB.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -24,8 +24,8 @@ const MAX_DEPTH: usize = 128;
 /// The paths of all members, which are kept until the end.
 const MAX_PATH_BYTES: usize = 64 << 20;
 
-/// Unpacks a tar archive, which may be compressed, into an empty folder. That can then be given to
-/// [`Search::buildid_dir`](unspool_elf::Search::buildid_dir). Nothing is written outside the folder,
+/// Unpacks a tar archive, which may be compressed, into an empty directory. That can then be given to
+/// [`Search::buildid_dir`](unspool_elf::Search::buildid_dir). Nothing is written outside the directory,
 /// whatever the paths and links in the archive.
 ///
 /// # Errors

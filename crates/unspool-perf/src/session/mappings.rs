@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use unspool::Frame;
-use unspool_elf::{Backing, BuildId, Identity, ImageHeaders, parse_maps};
+use unspool_elf::internal::ImageHeaders;
+use unspool_elf::{Backing, BuildId, Identity, parse_maps};
 
 use super::Session;
 use crate::error::Cause;

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use unspool::internal::{Check, RangeMap};
 use unspool::{AddressSpace, Arch, GeneratedCode};
-use unspool_elf::{Backing, Binary, Identity, ImageHeaders};
+use unspool_elf::internal::ImageHeaders;
+use unspool_elf::{Backing, Binary, Identity};
 
 use super::files::Files;
 use crate::wire::kept::Kept;

@@ -5,7 +5,8 @@ use std::io::Cursor;
 
 use proptest::prelude::*;
 use unspool::Arch;
-use unspool_perf::{Recording, Region, Writer};
+use unspool_perf::internal::Writer;
+use unspool_perf::{Recording, Region};
 
 use crate::build::*;
 

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use unspool::Bytes;
-use unspool_elf::{PerfMapEntry, Symbol};
+use unspool_elf::Symbol;
+use unspool_elf::internal::PerfMapEntry;
 
 use crate::text;
 

@@ -9,7 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use smallvec::SmallVec;
 use unspool::internal::Check;
-use unspool_elf::internal::with_sigbus_unblocked;
+use unspool_elf::internal::{index_bytes, with_sigbus_unblocked};
 use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram};
 
 use self::folded::described_symbol;
@@ -135,7 +135,7 @@ impl Symbolizer {
                 contents.with_debug_file(binary.debug_file()),
                 Default::default(),
             );
-            let bytes = file.index_bytes(detail != Detail::Symbols);
+            let bytes = index_bytes(&file, detail != Detail::Symbols);
             (BinaryTables { file, sources }, bytes)
         });
         let chosen = file.symbol_at(address, demangle);

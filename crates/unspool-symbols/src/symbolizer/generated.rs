@@ -4,8 +4,9 @@ use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
 use unspool::{Bytes, GeneratedCode};
+use unspool_elf::Symbol;
 use unspool_elf::internal::interpreted_dso;
-use unspool_elf::{Symbol, perf_map_of_process};
+use unspool_elf::internal::perf_map_of_process;
 
 use super::{Detail, Names, Symbolizer, Warnings};
 use crate::jit::JitMap;

@@ -355,7 +355,7 @@ fn blocked(stack: &[Call]) -> usize {
     in_program.or_else(in_kernel).unwrap_or(0)
 }
 
-/// A path without `.` and `..`. Each unit spells a header's path from its own folder.
+/// A path without `.` and `..`. Each unit spells a header's path from its own directory.
 fn normalized(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {
@@ -368,7 +368,7 @@ fn normalized(path: &str) -> String {
     parts.join("/")
 }
 
-/// The file's name, with as many folders as tell it from the other paths that have this name.
+/// The file's name, with as many directories as tell it from the other paths that have this name.
 fn shortest_unique<'a>(path: &'a str, namesakes: &BTreeSet<&str>) -> &'a str {
     let is_unique = |tail: &&str| {
         let mut others = namesakes.iter().filter(|other| **other != path);

@@ -1,4 +1,4 @@
-//! The folder of downloads, which elfutils, gdb and perf share.
+//! The directory of downloads, which elfutils, gdb and perf share.
 //!
 //! A download is `<build id>/<kind>`, and an empty file there is a remembered miss. Three control
 //! files each hold a number of seconds.
@@ -31,7 +31,7 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Cache<'a> {
-    /// Makes the folder and its control files, and cleans it if that is due. A cache that cannot be
+    /// Makes the directory and its control files, and cleans it if that is due. A cache that cannot be
     /// written still serves, so errors are ignored.
     pub fn open(folder: &'a Path) -> Self {
         let cache = Self(folder);

@@ -36,7 +36,7 @@ impl Search {
         self
     }
 
-    /// Keeps downloads in this folder, in place of the one that elfutils and gdb use.
+    /// Keeps downloads in this directory, in place of the one that elfutils and gdb use.
     pub fn debuginfod_cache(mut self, folder: impl Into<PathBuf>) -> Self {
         self.debuginfod.settings.cache = Some(folder.into());
         self

@@ -1,4 +1,4 @@
-//! Teaching the program, from each walk, which parts of a stack are worth copying.
+//! Feedback from each walk to the BPF program: which parts of a stack need not be copied.
 //!
 //! A walk reads only the two ends of a frame, and nothing beyond the root. The rest may be megabytes: a local
 //! buffer, a thread's TLS, or the heap above a fiber's stack. The program leaves such a gap out for as long as the

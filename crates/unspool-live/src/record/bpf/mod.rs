@@ -1,4 +1,4 @@
-//! Copying whole stacks with a BPF program on the sampling event. Its source is in the crate's `bpf` folder.
+//! Copying whole stacks with a BPF program on the sampling event. Its source is in the crate's `bpf` directory.
 //!
 //! perf's own snapshot ends after 65,528 bytes, or at the first page that was never touched. The program
 //! has neither limit. It needs Linux 5.19, the kernel's BTF, and `CAP_BPF` with `CAP_PERFMON`.

@@ -8,7 +8,8 @@ use foldhash::HashMap;
 use unspool::{AddressSpace, GeneratedCode};
 use unspool_elf::{Binaries, Search};
 use unspool_perf::DetachedSample;
-use unspool_python::{Calls, Finder, Interpreter, Reader, Table, is_interpreter_path};
+use unspool_python::internal::is_interpreter_path;
+use unspool_python::{Calls, Finder, Interpreter, Reader, Table};
 
 use super::bpf::{Control, StackCopy, program_of};
 use super::records;

@@ -1,4 +1,4 @@
-//! Walking through generated code, and keeping only the callers that what is known of that code proves.
+//! Unwinding through JIT code, which may have changed since the sample. A caller is kept only with evidence that it has not.
 
 use std::time::Instant;
 
@@ -6,14 +6,14 @@ use unspool::{AddressSpace, End, Frame, Method, Verdict};
 
 use super::{Origin, Stack, Walk};
 use crate::record::bpf::{Control, Excerpt};
-use crate::record::code::{Code, Occasion};
+use crate::record::code::{JitCode, SampleContext};
 use crate::remote::{cell_of, is_generated};
 
 /// The generated code that is marked at once, on each side of a frame that was found in it.
 const NEARBY: u64 = 32 << 20;
 
 impl Stack {
-    /// Nothing that can be trusted leads on from this frame.
+    /// Truncates the stack after this frame, whose caller cannot be trusted.
     fn end_at(&mut self, depth: usize) {
         self.frames.truncate(depth + 1);
         (self.end, self.end_address) = (End::NoUnwindInfo, self.frames[depth].address());
@@ -30,7 +30,7 @@ impl Stack {
 }
 
 impl Walk {
-    /// A walk without the code leaves it by a frame pointer, or ends in it.
+    /// A walk that lacks the bytes of JIT code either ends in it or leaves it by a frame pointer.
     pub fn may_have_met_generated_code(&self, space: &AddressSpace) -> bool {
         let frames = &self.stack.frames;
         frames
@@ -41,13 +41,13 @@ impl Walk {
 
     pub fn run_with_code(
         &mut self,
-        code: &mut Code,
+        code: &mut JitCode,
         origin: Origin<'_>,
-        at: Occasion<'_>,
+        at: SampleContext<'_>,
         control: Option<&Control>,
     ) {
-        self.allowance.note_sample();
-        if self.allowance.is_spent() {
+        self.budget.note_sample();
+        if self.budget.is_spent() {
             self.run(at.space, origin);
             if let Some(depth) = self.stack.innermost_generated(at.space)
                 && code.mostly_fails(self.stack.frames[depth].lookup_address())
@@ -121,7 +121,7 @@ impl Walk {
             let has_failed = self.stack.ends_in_generated(at.space);
             code.note_walk(address, has_failed);
             if has_failed {
-                self.allowance.spend(began.elapsed());
+                self.budget.spend(began.elapsed());
             }
         }
         // An excerpt that does not show the caller is no reason to trust the frame pointer.
@@ -147,7 +147,7 @@ impl Walk {
                 let near = cell.start.saturating_sub(NEARBY)..cell.end.saturating_add(NEARBY);
                 control.mark_generated(all.start.max(near.start)..all.end.min(near.end));
             }
-            if !code.is_forbidden && !code.is_steady(address, at) {
+            if !code.is_forbidden && !code.is_stable(address, at) {
                 unproven.push(depth);
             }
         }
@@ -157,7 +157,7 @@ impl Walk {
         self.drop_impossible_caller(at.space);
     }
 
-    fn mark_ahead(&self, code: &mut Code, space: &AddressSpace, control: Option<&Control>) {
+    fn mark_ahead(&self, code: &mut JitCode, space: &AddressSpace, control: Option<&Control>) {
         let innermost = self
             .stack
             .innermost_generated(space)
@@ -171,7 +171,7 @@ impl Walk {
     /// Ends the stack at a generated frame whose caller, in a binary, has called something else.
     ///
     /// A walk that is wrong about the size of a frame may find the return address of some earlier call. That
-    /// happens in code that changes for a moment and so looks steady, or that calls a stub which pops its
+    /// happens in code that changes for a moment and so looks stable, or that calls a stub which pops its
     /// arguments. Most calls are direct, and reach generated code only by a tail call.
     fn drop_impossible_caller(&mut self, space: &AddressSpace) {
         let is_jit = |frame: &Frame| is_generated(space, frame.lookup_address());

@@ -1,4 +1,4 @@
-//! From a sample and its copy of the stack to the frames that can be vouched for.
+//! Unwinding one sample, from perf's snapshot or the BPF program's copy of the stack.
 
 mod generated;
 
@@ -13,17 +13,17 @@ use unspool::{
 use unspool_elf::Binaries;
 use unspool_perf::DetachedSample;
 
-use super::allowance::Allowance;
 use super::bpf::{Control, StackCopy};
+use super::budget::FailureBudget;
 use super::chain::continuation;
-use super::code::{Code, Occasion};
+use super::code::{JitCode, SampleContext};
 use super::java::Jvms;
 use super::prefetch::Prefetched;
 use super::python::Pythons;
 
 /// A record has 64 KiB, and this many frames leave room in it for the kernel's.
 const MAX_DEPTH: usize = 7936;
-/// Of generated code, over all processes: 96 MiB. Past it all are dropped, and read again as needed.
+/// The cache of JIT code for all processes: 96 MiB. When it is full it is emptied.
 const MAX_CELLS: usize = 2048;
 /// The unwinder's caches once it meets generated code. A Java stack needs rules with every register, of which the
 /// default keeps 32, and each that is dropped must be analysed again.
@@ -57,15 +57,15 @@ struct Origin<'a> {
 struct Walk {
     unwinder: Unwinder,
     calls: CallChecker,
-    allowance: Allowance,
+    budget: FailureBudget,
     binaries: Binaries,
     stack: Stack,
 }
 
 pub struct Walker {
     walk: Walk,
-    /// Of the processes whose stacks have reached generated code.
-    code: HashMap<u32, Code>,
+    /// By pid, for the processes whose stacks have reached JIT code.
+    code: HashMap<u32, JitCode>,
     prefetched: Arc<Prefetched>,
     pub jvms: Jvms,
     pub pythons: Pythons,
@@ -79,7 +79,7 @@ impl Walker {
         let walk = Walk {
             unwinder: Unwinder::with_options(Options::new().max_depth(MAX_DEPTH)),
             calls: CallChecker::new(),
-            allowance: Allowance::default(),
+            budget: FailureBudget::default(),
             binaries,
             stack: Stack {
                 frames: Vec::new(),
@@ -100,7 +100,7 @@ impl Walker {
 
     pub fn note_mapping(&mut self, pid: u32) {
         self.jvms.note_mapping(pid);
-        self.code.get_mut(&pid).map(Code::forget_space);
+        self.code.get_mut(&pid).map(JitCode::forget_space);
     }
 
     /// The process has run another program, or its id is another's now.
@@ -117,7 +117,7 @@ impl Walker {
             code.end_round(drained);
             code.cell_count() != 0 || code.growth.is_steady() && has_run
         });
-        if self.code.values().map(Code::cell_count).sum::<usize>() > MAX_CELLS {
+        if self.code.values().map(JitCode::cell_count).sum::<usize>() > MAX_CELLS {
             self.code.clear();
         }
     }
@@ -159,7 +159,7 @@ impl Walker {
             copy,
         };
         let pid = sample.pid().cast_unsigned();
-        let at = Occasion {
+        let at = SampleContext {
             space: sample.address_space(),
             arch: registers.arch(),
             tid: sample.tid().cast_unsigned(),

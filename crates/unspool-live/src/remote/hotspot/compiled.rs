@@ -1,4 +1,4 @@
-//! Leaving a compiled method's frame.
+//! Unwinding a compiled method's frame.
 //!
 //! ```text
 //! sp + frame_size ->  the caller's frame

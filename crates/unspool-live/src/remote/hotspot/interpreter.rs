@@ -1,4 +1,4 @@
-//! Leaving an interpreted method's frame (`TemplateInterpreterGenerator::generate_fixed_frame`).
+//! Unwinding an interpreted method's frame (`TemplateInterpreterGenerator::generate_fixed_frame`).
 //!
 //! ```text
 //! rbp + 8   the return address

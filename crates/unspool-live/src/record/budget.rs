@@ -1,7 +1,7 @@
-//! A bound on the time that goes to generated code that the analysis cannot cross.
+//! A time budget for JIT code on which code analysis fails.
 //!
-//! An analysis that fails has tried every way, which takes milliseconds. In PyPy's traces most do, and the
-//! recorder would take a whole core and lose samples. So once the allowance is spent, a stack ends at once
+//! An analysis that fails has explored every path, which takes milliseconds. In PyPy's traces most do, and the
+//! recorder would take a whole core and lose samples. So once the budget is spent, a stack ends at once
 //! in a cell where most walks have failed. Other cells are not affected.
 
 use std::time::Duration;
@@ -12,16 +12,16 @@ const MOST: Duration = Duration::from_millis(100);
 const PER_SAMPLE: Duration = Duration::from_micros(10);
 
 #[derive(Default)]
-pub struct Allowance {
+pub struct FailureBudget {
     used: Duration,
 }
 
-impl Allowance {
+impl FailureBudget {
     pub fn note_sample(&mut self) {
         self.used = self.used.saturating_sub(PER_SAMPLE);
     }
 
-    /// A walk during which we were stopped must not use up the minutes to come.
+    /// The debt is capped, as the recorder may have been descheduled or stopped during a walk.
     pub fn spend(&mut self, time: Duration) {
         self.used = (self.used + time).min(2 * MOST);
     }
@@ -37,11 +37,11 @@ mod tests {
 
     #[test]
     fn failing_walks_get_a_hundredth_of_the_time_in_the_long_run() {
-        let (mut allowance, mut walks) = (Allowance::default(), 0);
+        let (mut budget, mut walks) = (FailureBudget::default(), 0);
         for _ in 0..100_000 {
-            allowance.note_sample();
-            if !allowance.is_spent() {
-                allowance.spend(Duration::from_millis(10));
+            budget.note_sample();
+            if !budget.is_spent() {
+                budget.spend(Duration::from_millis(10));
                 walks += 1;
             }
         }

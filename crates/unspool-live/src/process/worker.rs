@@ -1,5 +1,5 @@
-//! Work that allocates, done while a thread is stopped. The [tracer](super::tracer) may not allocate, so it asks a thread of
-//! ours through a socket, and waits.
+//! A worker thread for what must allocate while a tracee is stopped. The [tracer](super::tracer) may not allocate,
+//! so it sends the worker a request through a socket, and waits.
 
 use std::io::{Read, Result, Write};
 use std::net::Shutdown;
