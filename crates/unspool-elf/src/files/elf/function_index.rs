@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use object::read::elf::Sym;
 use object::{LittleEndian, elf, pod};
-use unspool::internal::{Check, FunctionIndex};
+use unspool::internal::{Check, FunctionIndex, prefetch};
 use unspool::{Function, Role};
 
 use super::roles::role_of;
@@ -68,8 +68,8 @@ struct Buckets {
     /// The first bucket's address, and the log of the size of each. The first and the last also take what lies beyond.
     low: u64,
     shift: u32,
-    /// The first symbol in each, or zero.
-    heads: Vec<u32>,
+    /// The first symbol in each, or zero, and how many it has.
+    heads: Vec<[u32; 2]>,
     /// For each symbol the next in its bucket, or zero.
     next: Vec<u32>,
 }
@@ -82,35 +82,38 @@ impl Buckets {
             table: table.keep(),
             low: code.start,
             shift,
-            heads: vec![0; (span >> shift) as usize + 1],
+            heads: vec![[0; 2]; (span >> shift) as usize + 2],
             next: vec![0; table.len()],
         };
-        let sizes = match table.file.layout().is_64 {
+        match table.file.layout().is_64 {
             true => buckets.fill::<elf::Sym64<LittleEndian>>(table, listed),
             false => buckets.fill::<elf::Sym32<LittleEndian>>(table, listed),
         }?;
-        for bucket in (0..buckets.heads.len()).filter(|&bucket| sizes[bucket] > MAX_BUCKET) {
-            listed.extend(buckets.members(bucket).filter_map(function_of));
-            buckets.heads[bucket] = 0;
+        for bucket in 0..buckets.heads.len() {
+            if buckets.heads[bucket][1] > MAX_BUCKET {
+                // Their names lie all over the file.
+                (buckets.members(bucket)).for_each(|it| prefetch::line(it.strings.as_ptr()));
+                listed.extend(buckets.members(bucket).filter_map(function_of));
+                buckets.heads[bucket] = [0; 2];
+            }
         }
-        buckets
-            .heads
-            .iter()
-            .any(|&head| head != 0)
-            .then_some(buckets)
+        let is_any_left = (0..buckets.heads.len()).any(|bucket| buckets.is_used(bucket));
+        is_any_left.then_some(buckets)
     }
 
-    /// Gives the size of each bucket. Only little-endian files have modules.
+    /// Only little-endian files have modules.
     fn fill<S: Sym<Endian = LittleEndian>>(
         &mut self,
         table: Table<'_>,
         listed: &mut Vec<Function>,
-    ) -> Option<Vec<u32>> {
+    ) -> Option<()> {
         let (symbols, _) = pod::slice_from_bytes::<S>(table.entries, table.len()).ok()?;
-        // Other symbols go to one more bucket, as a branch on their type would be mispredicted.
-        let (others, low, shift) = (self.heads.len(), self.low, self.shift);
-        let mut buckets = vec![[0u32; 2]; others + 1];
+        // Other symbols go to the last bucket, which is then dropped, as a branch on their type would be mispredicted.
+        let (others, low, shift) = (self.heads.len() - 1, self.low, self.shift);
+        let buckets = &mut self.heads[..];
         for (number, (symbol, next)) in symbols.iter().zip(&mut self.next).enumerate().skip(1) {
+            // The processor does not fetch ahead across pages.
+            prefetch::line(std::ptr::from_ref(symbol).wrapping_add(64).cast());
             let (kind, section) = (symbol.st_type(), symbol.st_shndx(LittleEndian));
             let is_function = ((kind == elf::STT_FUNC) | (kind == elf::STT_GNU_IFUNC))
                 & (section != elf::SHN_UNDEF)
@@ -123,8 +126,12 @@ impl Buckets {
                 add_label(table, number, listed);
             }
         }
-        (self.heads.iter_mut().zip(&buckets)).for_each(|(head, bucket)| *head = bucket[0]);
-        Some(buckets.into_iter().map(|[_, size]| size).collect())
+        self.heads.truncate(others);
+        Some(())
+    }
+
+    fn is_used(&self, bucket: usize) -> bool {
+        self.heads[bucket][0] != 0
     }
 
     /// Whether what was just read can be trusted. A separate debug file may be overwritten while its binary is not.
@@ -134,7 +141,7 @@ impl Buckets {
 
     #[inline(always)]
     fn members(&self, bucket: usize) -> impl Iterator<Item = ElfSymbol<'_>> {
-        let (table, mut number) = (self.table.get(), self.heads[bucket] as usize);
+        let (table, mut number) = (self.table.get(), self.heads[bucket][0] as usize);
         std::iter::from_fn(move || {
             let symbol = table.get(number).filter(|_| number != 0)?;
             number = self.next[number] as usize;
@@ -144,7 +151,7 @@ impl Buckets {
 
     fn last_up_to(&self, address: u64) -> Option<Function> {
         let own = bucket_of(address, self.low, self.shift, self.heads.len());
-        let mut buckets = (0..own + 1).rev().filter(|&bucket| self.heads[bucket] != 0);
+        let mut buckets = (0..own + 1).rev().filter(|&bucket| self.is_used(bucket));
         buckets.find_map(|bucket| {
             let starts = self.members(bucket).map(|it| it.module_address());
             let last = starts.filter(|&start| start <= address).max()?;
@@ -157,7 +164,7 @@ impl Buckets {
 
     fn start_after(&self, address: u64) -> Option<u64> {
         let own = bucket_of(address, self.low, self.shift, self.heads.len());
-        let mut buckets = (own..self.heads.len()).filter(|&bucket| self.heads[bucket] != 0);
+        let mut buckets = (own..self.heads.len()).filter(|&bucket| self.is_used(bucket));
         buckets.find_map(|bucket| {
             let starts = self.members(bucket).map(|it| it.module_address());
             starts.filter(|&start| start > address).min()

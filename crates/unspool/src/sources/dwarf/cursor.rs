@@ -73,6 +73,15 @@ impl<'a> Cursor<'a> {
         Some(byte)
     }
 
+    /// Moves past this opcode and its unsigned operand, if they come next and take a byte each.
+    #[inline(always)]
+    pub fn short_operand_of(&mut self, opcode: u8) -> Option<u8> {
+        let mut ahead = *self;
+        let pair = ahead.u16().filter(|pair| pair & 0x80ff == opcode.into())?;
+        *self = ahead;
+        Some((pair >> 8) as u8)
+    }
+
     #[inline(always)]
     pub fn u16(&mut self) -> Option<u16> {
         self.array().map(u16::from_le_bytes)

@@ -60,7 +60,7 @@ impl Decoder {
         Some(Decoded {
             rule: state.rule(table.arch, cie),
             range: state.location..end.min(fde.range.end),
-            follows_epilogue: state.follows_epilogue,
+            follows_epilogue: state.follows_epilogue(cie),
         })
     }
 

@@ -3,6 +3,7 @@
 //! Its state fits the processor's registers, so it is several times as fast as `program`, to which it leaves
 //! every other instruction. The plain walk uses only that one, so the tests compare the two.
 
+use core::hint::select_unpredictable;
 use core::ops::Range;
 
 use gimli::constants::*;
@@ -32,7 +33,8 @@ pub(super) struct State {
     columns: Columns,
     /// As in `program`.
     deepest: i32,
-    pub follows_epilogue: bool,
+    /// The least distance from sp to the CFA that the FDE has set.
+    shallowest: i32,
 }
 
 impl State {
@@ -56,7 +58,7 @@ impl State {
         let (end, is_resumable) = state.run(arch, cie, &columns, program, 0)?;
         let is_plain = end == u64::MAX && is_resumable && state.columns.cfa_register != u32::MAX;
         is_plain.then_some(Self {
-            follows_epilogue: false,
+            shallowest: i32::MAX,
             ..state
         })
     }
@@ -65,8 +67,15 @@ impl State {
         &self.columns
     }
 
+    /// Whether this row or an earlier one describes an epilogue.
+    #[inline(always)]
+    pub fn follows_epilogue(&self, cie: &Cie) -> bool {
+        self.shallowest <= cie.word.into()
+    }
+
     /// Runs a `program`, which is a section up to the end of an entry, as far as the row that holds `address`. Gives
-    /// the end of that row, and whether a later run can go on from there. `None` at an instruction that it leaves.
+    /// the end of that row, and whether a later run can go on from there. `None` at an instruction that it leaves, and
+    /// the state is then of no use.
     ///
     /// Inlined into a larger function, its state would no longer fit the registers.
     #[inline(never)]
@@ -83,7 +92,6 @@ impl State {
 
     /// The same, as far as the row for which `is_sought` holds. That sees each row but the last, with its end.
     #[inline(always)]
-    #[expect(non_upper_case_globals, reason = "the names are those of the standard")]
     pub fn run_until(
         &mut self,
         arch: Arch,
@@ -93,24 +101,16 @@ impl State {
         mut is_sought: impl FnMut(&Self, u64) -> bool,
     ) -> Option<(u64, bool)> {
         let facts = arch.facts();
-        let (fp, sp, word) = (
-            u64::from(facts.fp),
-            u64::from(facts.sp),
-            i32::from(cie.word),
-        );
-        let (code_alignment, data_alignment) = (cie.code_alignment, cie.data_alignment as i32);
-        let return_column = u64::from(cie.return_column);
-        // Operands this small cannot overflow once they are scaled.
-        let small = |value: u64| (value < 1 << 24).then_some(value as i32);
-        let Self {
-            mut location,
-            mut columns,
-            mut deepest,
-            mut follows_epilogue,
-            ..
-        } = *self;
+        let fp = u64::from(facts.fp);
+        // The registers besides the frame pointer whose slots matter, as bits.
+        let watched =
+            1_u64.unbounded_shl(cie.return_column.into()) | 1 << facts.sp | 1 << facts.exception;
         let (mut cursor, mut remembered) = (Cursor::new(program, self.position), None);
         let end = loop {
+            // Most rows are of a push or a pop, which begin so.
+            if let Some(offset) = cursor.short_operand_of(DW_CFA_def_cfa_offset.0) {
+                self.set_offset(offset.into());
+            }
             let Some(opcode) = cursor.u8() else {
                 break u64::MAX;
             };
@@ -118,80 +118,77 @@ impl State {
             // The commonest are tested first, which the processor foresees better than a jump through a table.
             let delta = if opcode & 0xc0 == DW_CFA_advance_loc.0 {
                 operand
-            } else if opcode == DW_CFA_def_cfa_offset.0 {
-                columns.cfa_offset = small(cursor.uleb()?)?;
-                deepest = deepest.max(columns.cfa_offset);
-                follows_epilogue |= columns.cfa_offset <= word;
-                continue;
             } else if opcode >= DW_CFA_offset.0 {
-                let slot = match opcode < DW_CFA_restore.0 {
-                    true => Some(small(cursor.uleb()?).filter(|&slot| slot != 0)? * data_alignment),
-                    false => None,
+                let (fp_slot, return_slot) = if opcode < DW_CFA_restore.0 {
+                    let slot = small(&mut cursor).filter(|&slot| slot != 0)?;
+                    let slot = slot * cie.data_alignment as i32;
+                    (slot, slot)
+                } else {
+                    (initial.fp, initial.return_address)
                 };
-                match operand {
-                    _ if operand == fp => columns.fp = slot.unwrap_or(initial.fp),
-                    _ if operand == return_column => {
-                        columns.return_address = slot.unwrap_or(initial.return_address)
-                    }
-                    _ if operand == sp || operand == facts.exception.into() => return None,
-                    _ => {}
+                self.columns.fp = select_unpredictable(operand == fp, fp_slot, self.columns.fp);
+                if watched >> operand & 1 != 0 {
+                    (operand == cie.return_column.into()).then_some(())?;
+                    self.columns.return_address = return_slot;
                 }
                 continue;
+            } else if opcode == DW_CFA_advance_loc1.0 {
+                cursor.u8()?.into()
+            } else if opcode == DW_CFA_advance_loc2.0 {
+                cursor.u16()?.into()
+            } else if opcode == DW_CFA_advance_loc4.0 {
+                cursor.u32()?.into()
             } else {
-                match DwCfa(opcode) {
-                    DW_CFA_advance_loc1 => cursor.u8()?.into(),
-                    DW_CFA_advance_loc2 => cursor.u16()?.into(),
-                    DW_CFA_advance_loc4 => cursor.u32()?.into(),
-                    other => {
-                        match other {
-                            DW_CFA_nop => {}
-                            DW_CFA_remember_state if remembered.is_none() => {
-                                remembered = Some(columns)
-                            }
-                            DW_CFA_restore_state => columns = remembered.take()?,
-                            DW_CFA_def_cfa | DW_CFA_def_cfa_register => {
-                                columns.cfa_register =
-                                    slot_of(arch, cursor.uleb()?.try_into().ok()?)?.into();
-                                if other == DW_CFA_def_cfa {
-                                    columns.cfa_offset = small(cursor.uleb()?)?;
-                                }
-                                let in_sp = columns.cfa_register == facts.sp.into();
-                                follows_epilogue |= in_sp && columns.cfa_offset <= word;
-                                deepest = if in_sp {
-                                    deepest.max(columns.cfa_offset)
-                                } else {
-                                    i32::MAX
-                                };
-                            }
-                            DW_CFA_GNU_args_size => _ = cursor.uleb()?,
-                            DW_CFA_AARCH64_negate_ra_state if arch == Arch::Aarch64 => {}
-                            _ => return None,
-                        }
-                        continue;
-                    }
-                }
+                self.apply(arch, DwCfa(opcode), &mut cursor, &mut remembered)?;
+                continue;
             };
-            let next = location.checked_add(delta * code_alignment)?;
-            let row = Self {
-                position: cursor.position,
-                location,
-                columns,
-                deepest,
-                follows_epilogue,
-            };
-            if is_sought(&row, next) {
+            let next = self.location.checked_add(delta * cie.code_alignment)?;
+            if is_sought(self, next) {
                 break next;
             }
-            location = next;
+            self.location = next;
         };
-        *self = Self {
-            position: cursor.position,
-            location,
-            columns,
-            deepest,
-            follows_epilogue,
-        };
+        self.position = cursor.position;
         Some((end, remembered.is_none()))
+    }
+
+    /// Runs an instruction that neither ends a row nor names a register's slot.
+    #[inline(always)]
+    #[expect(non_upper_case_globals, reason = "the names are those of the standard")]
+    fn apply(
+        &mut self,
+        arch: Arch,
+        opcode: DwCfa,
+        cursor: &mut Cursor<'_>,
+        remembered: &mut Option<Columns>,
+    ) -> Option<()> {
+        match opcode {
+            DW_CFA_nop => {}
+            DW_CFA_remember_state if remembered.is_none() => *remembered = Some(self.columns),
+            DW_CFA_restore_state => self.columns = remembered.take()?,
+            DW_CFA_def_cfa_offset => self.set_offset(small(cursor)?),
+            DW_CFA_def_cfa | DW_CFA_def_cfa_register => {
+                let register = slot_of(arch, cursor.uleb()?.try_into().ok()?)?;
+                self.columns.cfa_register = register.into();
+                if opcode == DW_CFA_def_cfa {
+                    self.columns.cfa_offset = small(cursor)?;
+                }
+                match register == arch.facts().sp {
+                    true => self.set_offset(self.columns.cfa_offset),
+                    false => self.deepest = i32::MAX,
+                }
+            }
+            DW_CFA_GNU_args_size => _ = cursor.uleb()?,
+            DW_CFA_AARCH64_negate_ra_state if arch == Arch::Aarch64 => {}
+            _ => return None,
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn set_offset(&mut self, offset: i32) {
+        self.columns.cfa_offset = offset;
+        (self.deepest, self.shallowest) = (self.deepest.max(offset), self.shallowest.min(offset));
     }
 
     /// The rule of the row, with the slots that an epilogue has popped [put back](super::program::Machine::column_after_pops).
@@ -225,4 +222,11 @@ impl State {
             entered_by: EnteredBy::Call,
         }
     }
+}
+
+/// An operand that is too small to overflow once it is scaled.
+#[inline(always)]
+fn small(cursor: &mut Cursor<'_>) -> Option<i32> {
+    let value = cursor.uleb()?;
+    (value < 1 << 24).then_some(value as i32)
 }

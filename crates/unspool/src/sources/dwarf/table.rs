@@ -393,17 +393,14 @@ impl Table {
 /// take no longer than one. `near` is shown an item shortly before the result, as soon as one is known.
 #[inline(always)]
 fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool, near: impl Fn(&T)) -> usize {
-    let (mut start, mut length) = (0, items.len());
-    while length > 16 {
-        let quarter = length / 4;
-        let passed: usize = (1..4)
-            .map(|n| usize::from(holds(&items[start + n * quarter])))
-            .sum();
-        (start, length) = (start + passed * quarter, length - 3 * quarter);
+    let mut rest = items;
+    while rest.len() > 16 {
+        let quarter = rest.len() / 4;
+        let passed = (1..4).filter(|n| holds(&rest[n * quarter])).count();
+        rest = &rest[passed * quarter..][..rest.len() - 3 * quarter];
     }
-    let items = &items[start..][..length];
-    items.first().into_iter().for_each(near);
-    start + items.partition_point(holds)
+    rest.first().into_iter().for_each(near);
+    (rest.as_ptr().addr() - items.as_ptr().addr()) / size_of::<T>() + rest.partition_point(holds)
 }
 
 #[inline]

@@ -2,6 +2,7 @@
 //!
 //! Nearly every frame takes this way, so it calls nothing, and its state fits the processor's registers.
 
+use core::hint::black_box;
 use core::slice::IterMut;
 
 use super::cache::Table;
@@ -77,10 +78,11 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
             rule,
         };
         let mut window = caches.windows.recent(last.address).unwrap_or_default();
+        // Without `black_box`, every window is copied to the stack before the loop, which takes as long as two frames.
         while let Some(Detour { address, via }) = match run.rule.is_by(Method::FramePointer) {
             true => run.by_frame_pointers(window, fp),
             false => run.within(window, fp),
-        } && let Some(next) = caches.windows.recent(address)
+        } && let Some(next) = black_box(&caches.windows).recent(address)
             && let key = next.key(address)
             && let Some(rule) = match next.is_generated() {
                 true => caches.generated[stack.registers.arch() as usize],

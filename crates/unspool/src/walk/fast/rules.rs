@@ -123,7 +123,7 @@ impl<'a> Rules<'a> {
     #[inline(never)]
     fn look_up_saved(&mut self, address: CodeAddress, key: u64) -> Option<Packed> {
         let place = Place::of(self.space, self.arch, address).ok()?;
-        let running = (place.site()).map(|site| site.main.image().instruction(address.at(key)));
+        let running = place.site().map(|_| self.running(address, key));
         let cached = running.and_then(|key| self.caches.rows.get(key_of_saved(key)));
         let word = cached.or_else(|| {
             let lookup = &mut self.memo.lookup;
@@ -144,6 +144,13 @@ impl<'a> Rules<'a> {
         })?;
         self.caches.insert(address, key_of_saved(key), word);
         Some(word)
+    }
+
+    /// The key of a byte in the instruction that is running at an address with this `key`.
+    #[inline(always)]
+    fn running(&self, address: CodeAddress, key: u64) -> u64 {
+        let state_bits = self.arch.facts().state_bits;
+        address.at(key).without(state_bits).lookup_address()
     }
 
     #[inline(always)]
@@ -204,11 +211,14 @@ impl<'a> Rules<'a> {
             CodeAddress::Exact(_) => counters.leaf_misses += 1,
             CodeAddress::Return(_) => counters.call_misses += 1,
         }
-        let rule = self.site(address).and_then(|site| {
+        let running = key.map(|key| self.running(address, key));
+        let row = running.and_then(|key| self.caches.rows.get(key));
+        // At a pc the row is all that there is to know.
+        let rule = row.filter(|_| address.is_exact()).or_else(|| {
+            let site = self.site(address)?;
             let slot = site.handle?.learnt(self.memo.learner, site.address);
             slot.as_ref().and_then(|slot| slot.get()).or_else(|| {
-                let rule = self.at_site(site, key)?;
-                let rule = callee.map_or(rule, |callee| self.memo.admitting(&site, rule, callee));
+                let rule = self.at_site(site, running, row, callee)?;
                 slot.inspect(|slot| slot.set(rule));
                 Some(rule)
             })
@@ -221,27 +231,32 @@ impl<'a> Rules<'a> {
 
     /// `None` if there is no answer that can be kept, as when a part of the binary is not loaded.
     #[inline(always)]
-    fn at_site(&mut self, site: Site<'a>, key: Option<u64>) -> Option<Packed> {
-        let (image, is_exact) = (site.main.image(), site.address.is_exact());
+    fn at_site(
+        &mut self,
+        site: Site<'a>,
+        running: Option<u64>,
+        row: Option<Packed>,
+        callee: Option<FunctionTag>,
+    ) -> Option<Packed> {
         // The code is read after the tables, so that the two wait for memory together.
-        if let Some(byte) = image.code_before(site.stripped()).last() {
+        if let Some(byte) = site.main.image().code_before(site.stripped()).last() {
             crate::support::prefetch::line(byte);
         }
-        let running = key.map(|key| image.instruction(site.address.at(key)));
-        let rule = match running.and_then(|key| self.caches.rows.get(key)) {
+        let rule = match row {
             Some(rule) => rule,
             None => match self.memo.lookup.ordinary(&site) {
                 Some(answer) => self.pack(answer, Place::Module(site), running),
                 None => self.look_up(Place::Module(site), running)?,
             },
         };
-        if is_exact {
+        if site.address.is_exact() {
             return Some(rule);
         }
-        Some(match self.memo.lookup.return_site(&site).ok()? {
+        let rule = match self.memo.lookup.return_site(&site).ok()? {
             ReturnSite::AfterCall => rule.with_called(self.memo.lookup.called_at(&site)),
-            _ => Packed::UNCHECKED,
-        })
+            _ => return Some(Packed::UNCHECKED),
+        };
+        Some(callee.map_or(rule, |callee| self.memo.admitting(&site, rule, callee)))
     }
 
     #[inline(never)]
