@@ -80,7 +80,7 @@ impl Unwinder {
     #[inline]
     pub fn prefetch(&mut self, snapshot: Snapshot<'_>) {
         if let Some(fast) = &mut self.fast {
-            fast.prefetch(snapshot);
+            fast.prefetch(snapshot, &self.frames);
         }
     }
 

@@ -12,7 +12,7 @@ use super::windows::Window;
 use crate::rule::{Kind, Packed};
 use crate::{Frame, Method};
 
-/// How far above each frame the stack is fetched, unless a hint has done that.
+/// How far above each frame the stack is fetched.
 const LOOKAHEAD: u64 = 640;
 
 /// Adds to the first `count` of the `frames`, the last of which has this `rule`. Gives the new count and the last
@@ -25,17 +25,15 @@ pub(super) fn run<const WORD: usize>(
     count: usize,
     rule: Packed,
 ) -> (usize, Packed) {
-    let run = match (stack.words.address_bits != u64::MAX, !stack.is_fetched) {
-        (false, false) => Run::<WORD, false, false>::all,
-        (false, true) => Run::<WORD, false, true>::all,
-        (true, false) => Run::<WORD, true, false>::all,
-        (true, true) => Run::<WORD, true, true>::all,
+    let run = match stack.words.address_bits {
+        u64::MAX => Run::<WORD, false>::all,
+        _ => Run::<WORD, true>::all,
     };
     run(caches, stack, frames, count, rule)
 }
 
-/// `SIGNED` says that return addresses may have signatures, and `AHEAD` that the stack is to be fetched.
-struct Run<'a, const WORD: usize, const SIGNED: bool, const AHEAD: bool> {
+/// `SIGNED` says that return addresses may have signatures.
+struct Run<'a, const WORD: usize, const SIGNED: bool> {
     table: Table<'a, CALL_STEP>,
     words: Words<'a, WORD>,
     free: IterMut<'a, Frame>,
@@ -54,7 +52,7 @@ struct Detour {
     via: Packed,
 }
 
-impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIGNED, AHEAD> {
+impl<const WORD: usize, const SIGNED: bool> Run<'_, WORD, SIGNED> {
     #[inline(never)]
     fn all(
         caches: &mut Caches,
@@ -69,7 +67,7 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
             false => None,
         };
         let origin = stack.words.address + Packed::BIAS;
-        let mut run = Run::<WORD, SIGNED, AHEAD> {
+        let mut run = Run::<WORD, SIGNED> {
             table: caches.calls.table(),
             words: stack.words,
             free: frames[count..].iter_mut(),
@@ -175,9 +173,7 @@ impl<const WORD: usize, const SIGNED: bool, const AHEAD: bool> Run<'_, WORD, SIG
         let sp = caller_base.wrapping_add(self.origin);
         (WORD == 8 || sp <= u32::MAX.into()).then_some(())?;
         *self.free.next()? = Frame { address, sp, via };
-        if AHEAD {
-            self.words.prefetch::<2>(sp + LOOKAHEAD);
-        }
+        self.words.prefetch::<2>(sp + LOOKAHEAD);
         (self.sp, self.rule) = (caller_base, Packed::UNCACHED);
         Some(address)
     }

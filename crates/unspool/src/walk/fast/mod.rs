@@ -4,7 +4,6 @@
 mod cache;
 mod cached;
 mod cursor;
-mod hints;
 mod rules;
 mod run;
 mod stack;
@@ -12,9 +11,9 @@ mod windows;
 
 pub(crate) use run::Reached;
 
+use crate::support::prefetch;
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, CodeAddress, Frame, Memory, Method, Registers, Snapshot};
-use hints::Hints;
 use rules::{Caches, Rules};
 use stack::Stack;
 use windows::Context;
@@ -46,7 +45,8 @@ impl Origin<'_> {
 
 pub(crate) struct FastPath {
     caches: Caches,
-    hints: Hints,
+    /// How many frames the last run from a sampled one gave.
+    last_count: usize,
     /// How many snapshots have been prefetched and not yet walked.
     ahead: u8,
 }
@@ -56,45 +56,53 @@ impl FastPath {
     pub fn new(bytes: usize) -> Self {
         Self {
             caches: Caches::new(bytes),
-            hints: Hints::new(bytes / 16),
+            last_count: 0,
             ahead: 0,
         }
     }
 
-    /// Starts loading what a walk of this snapshot is likely to read.
+    /// Starts loading what a walk of this snapshot is likely to read. `frames` still holds the last trace.
     #[inline]
-    pub fn prefetch(&mut self, snapshot: Snapshot<'_>) {
+    pub fn prefetch(&mut self, snapshot: Snapshot<'_>, frames: &[Frame]) {
         self.ahead = self.ahead.saturating_add(1);
-        self.prefetch_lines(snapshot);
+        self.prefetch_lines(snapshot, frames);
     }
 
+    /// A snapshot is new to the processor's cache. Its top is fetched here, and the inner loop fetches ahead from there.
+    /// That fails among large frames, but a sample mostly shares its outer frames with the one before.
     #[inline(always)]
-    fn prefetch_lines(&self, snapshot: Snapshot<'_>) {
-        self.hints.prefetch(snapshot.address(), snapshot.raw().0);
+    fn prefetch_lines(&self, snapshot: Snapshot<'_>, frames: &[Frame]) {
+        const TOP_LINES: usize = 16;
+        const LARGE_FRAME: u64 = 160;
+        let ((bytes, length), last) =
+            (snapshot.raw(), &frames[..self.last_count.min(frames.len())]);
+        prefetch::lines::<TOP_LINES>(bytes);
+        if let [first, .., root] = last
+            && root.sp.wrapping_sub(first.sp) > LARGE_FRAME * last.len() as u64
+        {
+            for frame in last {
+                // The byte under a frame's sp is in the return address, or near it.
+                let offset = frame.sp.wrapping_add(!snapshot.address()) as usize;
+                prefetch::line(bytes.wrapping_add(offset.min(length)));
+            }
+        }
     }
 
     /// Walks from the sampled frame, for as long as packed rules last.
     #[inline(always)]
     pub fn start(&mut self, memo: &mut Memo, origin: &Origin<'_>, frames: &mut [Frame]) -> Reached {
-        // A thread's own stack is in the cache already.
-        let is_copy = origin.snapshot.raw().0.addr() as u64 != origin.snapshot.address();
         match self.ahead.checked_sub(1) {
             Some(ahead) => self.ahead = ahead,
-            None if is_copy => self.prefetch_lines(origin.snapshot),
-            None => {}
+            None => self.prefetch_lines(origin.snapshot, frames),
         }
         let (registers, facts) = (origin.registers, origin.registers.arch().facts());
         let pc = CodeAddress::Exact(registers.pc() & !facts.state_bits);
         frames[0] = Frame::at(pc, registers.sp(), Method::Sampled);
-        let is_fetched = !is_copy || self.hints.covers(origin.snapshot.address());
         let reached = match facts.word {
-            8 => self.run::<8>(memo, origin, frames, pc, is_fetched),
+            8 => self.run::<8>(memo, origin, frames, pc),
             _ => self.resume(memo, origin, frames),
         };
-        if is_copy {
-            self.hints
-                .note(origin.snapshot.address(), &frames[1..reached.count]);
-        }
+        self.last_count = reached.count;
         reached
     }
 
@@ -111,8 +119,8 @@ impl FastPath {
             exact => exact,
         };
         match origin.registers.arch().facts().word {
-            8 => self.run::<8>(memo, origin, frames, pc, false),
-            _ => self.run::<4>(memo, origin, frames, pc, false),
+            8 => self.run::<8>(memo, origin, frames, pc),
+            _ => self.run::<4>(memo, origin, frames, pc),
         }
     }
 
@@ -123,7 +131,6 @@ impl FastPath {
         origin: &Origin<'_>,
         frames: &mut [Frame],
         pc: CodeAddress,
-        is_fetched: bool,
     ) -> Reached {
         let &Origin {
             space,
@@ -151,10 +158,7 @@ impl FastPath {
         };
         run::run(
             rules,
-            &Stack::<WORD> {
-                is_fetched,
-                ..Stack::new(snapshot, memory, registers)
-            },
+            &Stack::<WORD>::new(snapshot, memory, registers),
             frames,
             pc,
         )

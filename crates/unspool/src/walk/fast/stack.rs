@@ -93,8 +93,6 @@ pub(super) struct Stack<'a, const WORD: usize> {
     /// Where to read in place of the words, which are then none.
     pub memory: Option<&'a dyn Memory>,
     pub registers: &'a Registers,
-    /// The lines that the walk will read are likely to be in the processor's cache, or on their way.
-    pub is_fetched: bool,
 }
 
 impl<'a, const WORD: usize> Stack<'a, WORD> {
@@ -117,7 +115,6 @@ impl<'a, const WORD: usize> Stack<'a, WORD> {
             words,
             memory,
             registers,
-            is_fetched: false,
         }
     }
 
