@@ -6,9 +6,10 @@ pub(super) const OMITTED: u8 = 0xff;
 /// A position in a section. Every read gives `None` past the end.
 #[derive(Clone, Copy)]
 pub(super) struct Cursor<'a> {
-    /// The section up to the end of what may be read.
-    bytes: &'a [u8],
-    pub position: usize,
+    /// What may still be read.
+    rest: &'a [u8],
+    /// The position past that.
+    end: usize,
 }
 
 /// What an encoded pointer is relative to.
@@ -23,27 +24,35 @@ pub(super) struct Bases {
 impl<'a> Cursor<'a> {
     #[inline(always)]
     pub fn new(bytes: &'a [u8], position: usize) -> Self {
-        Self { bytes, position }
+        Self {
+            rest: bytes.get(position..).unwrap_or_default(),
+            end: bytes.len(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> usize {
+        self.end - self.rest.len()
     }
 
     #[inline(always)]
     pub fn rest(&self) -> &'a [u8] {
-        self.bytes.get(self.position..).unwrap_or_default()
+        self.rest
     }
 
     /// The position past the last byte that may be read.
     #[inline(always)]
     pub fn end(&self) -> usize {
-        self.bytes.len()
+        self.end
     }
 
     /// Moves past `length` bytes, and gives a cursor over only those.
     #[inline(always)]
     pub fn take(&mut self, length: u64) -> Option<Self> {
-        let end = self.position.checked_add(length.try_into().ok()?)?;
-        let taken = Self::new(self.bytes.get(..end)?, self.position);
-        self.position = end;
-        Some(taken)
+        let rest;
+        (rest, self.rest) = self.rest.split_at_checked(length.try_into().ok()?)?;
+        let end = self.position();
+        Some(Self { rest, end })
     }
 
     /// Moves past a block that begins with its length.
@@ -55,31 +64,32 @@ impl<'a> Cursor<'a> {
 
     #[inline(always)]
     fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let array = *self.bytes.get(self.position..)?.first_chunk()?;
-        self.position += N;
+        let (&array, rest) = self.rest.split_first_chunk()?;
+        self.rest = rest;
         Some(array)
     }
 
     /// The next byte, or zero at the end.
     #[inline(always)]
     pub fn peek(&self) -> u8 {
-        self.bytes.get(self.position).copied().unwrap_or(0)
+        self.rest.first().copied().unwrap_or(0)
     }
 
     #[inline(always)]
     pub fn u8(&mut self) -> Option<u8> {
-        let byte = *self.bytes.get(self.position)?;
-        self.position += 1;
-        Some(byte)
+        self.array().map(u8::from_le_bytes)
     }
 
     /// Moves past this opcode and its unsigned operand, if they come next and take a byte each.
     #[inline(always)]
     pub fn short_operand_of(&mut self, opcode: u8) -> Option<u8> {
-        let mut ahead = *self;
-        let pair = ahead.u16().filter(|pair| pair & 0x80ff == opcode.into())?;
-        *self = ahead;
-        Some((pair >> 8) as u8)
+        match *self.rest {
+            [first, operand @ ..0x80, ref rest @ ..] if first == opcode => {
+                self.rest = rest;
+                Some(operand)
+            }
+            _ => None,
+        }
     }
 
     #[inline(always)]
@@ -99,30 +109,34 @@ impl<'a> Cursor<'a> {
 
     #[inline(always)]
     pub fn uleb(&mut self) -> Option<u64> {
-        match self.u8()? {
-            byte @ ..0x80 => Some(byte.into()),
-            low if (1..0x80).contains(&self.peek()) => {
-                Some(u64::from(low & 0x7f) | u64::from(self.u8()?) << 7)
+        let value;
+        (value, self.rest) = match *self.rest {
+            [byte @ ..0x80, ref rest @ ..] => (byte.into(), rest),
+            [low, high @ ..0x80, ref rest @ ..] => {
+                (u64::from(low & 0x7f) | u64::from(high) << 7, rest)
             }
-            _ => self.reread(gimli::leb128::read::unsigned),
-        }
+            _ => return self.by_gimli(gimli::leb128::read::unsigned),
+        };
+        Some(value)
     }
 
     #[inline(always)]
     pub fn sleb(&mut self) -> Option<i64> {
-        match self.u8()? {
-            byte @ ..0x80 => Some(((byte << 1) as i8 >> 1).into()),
-            _ => self.reread(gimli::leb128::read::signed),
+        match self.peek() {
+            ..0x80 => Some(((self.u8()? << 1) as i8 >> 1).into()),
+            _ => self.by_gimli(gimli::leb128::read::signed),
         }
     }
 
-    /// Reads a number whose first byte has just been passed. The cursor is not lent to gimli, so
-    /// that it can stay in registers.
+    /// The cursor is not lent to gimli, so that it can stay in registers.
     #[inline(always)]
-    fn reread<T>(&mut self, read: impl Fn(&mut super::Slice<'a>) -> gimli::Result<T>) -> Option<T> {
-        let mut slice = super::Slice::new(&self.bytes[self.position - 1..], gimli::LittleEndian);
+    fn by_gimli<T>(
+        &mut self,
+        read: impl Fn(&mut super::Slice<'a>) -> gimli::Result<T>,
+    ) -> Option<T> {
+        let mut slice = super::Slice::new(self.rest, gimli::LittleEndian);
         let value = read(&mut slice).ok()?;
-        self.position = self.bytes.len() - slice.len();
+        self.rest = slice.slice();
         Some(value)
     }
 
@@ -146,7 +160,7 @@ impl<'a> Cursor<'a> {
     pub fn pointer(&mut self, encoding: u8, bases: Bases) -> Option<u64> {
         let base = match encoding & 0xf0 {
             0x00 => 0,
-            0x10 => bases.section.wrapping_add(self.position as u64),
+            0x10 => bases.section.wrapping_add(self.position() as u64),
             _ => return None,
         };
         let address = base.wrapping_add(self.number(encoding, bases.word)?);

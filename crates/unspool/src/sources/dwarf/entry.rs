@@ -30,7 +30,7 @@ impl<'a> Entry<'a> {
             length => (length.into(), false),
         };
         let mut body = cursor.take(length)?;
-        let id_offset = body.position;
+        let id_offset = body.position();
         let cie = match dialect {
             Dialect::EhFrame => match body.u32()? {
                 0 => None,
@@ -127,7 +127,7 @@ impl Cie {
                 _ => return None,
             }
         }
-        cie.program = body.position..body.end();
+        cie.program = body.position()..body.end();
         cie.initial = State::initial(arch, section, &cie);
         Some(cie)
     }
@@ -150,5 +150,5 @@ pub(super) fn read_fde(
     if cie.has_augmentation_data {
         body.block()?;
     }
-    Some((start..end, body.position..body.end()))
+    Some((start..end, body.position()..body.end()))
 }

@@ -32,7 +32,7 @@ pub(crate) enum Operand {
 impl Expression {
     pub(super) fn at(block: Cursor<'_>) -> Option<Self> {
         let (start, length) = (
-            block.position.try_into().ok()?,
+            block.position().try_into().ok()?,
             block.rest().len().try_into().ok()?,
         );
         Some(Self { start, length })

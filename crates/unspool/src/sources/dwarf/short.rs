@@ -103,8 +103,8 @@ impl State {
         let facts = arch.facts();
         let fp = u64::from(facts.fp);
         // The registers besides the frame pointer whose slots matter, as bits.
-        let watched =
-            1_u64.unbounded_shl(cie.return_column.into()) | 1 << facts.sp | 1 << facts.exception;
+        let bit = |number: u16| 1_u64.unbounded_shl(number.into());
+        let watched = bit(cie.return_column) | bit(facts.sp.into()) | bit(facts.exception.into());
         let (mut cursor, mut remembered) = (Cursor::new(program, self.position), None);
         let end = loop {
             // Most rows are of a push or a pop, which begin so.
@@ -148,7 +148,7 @@ impl State {
             }
             self.location = next;
         };
-        self.position = cursor.position;
+        self.position = cursor.position();
         Some((end, remembered.is_none()))
     }
 

@@ -393,14 +393,17 @@ impl Table {
 /// take no longer than one. `near` is shown an item shortly before the result, as soon as one is known.
 #[inline(always)]
 fn count_while<T>(items: &[T], holds: impl Fn(&T) -> bool, near: impl Fn(&T)) -> usize {
-    let mut rest = items;
-    while rest.len() > 16 {
-        let quarter = rest.len() / 4;
-        let passed = (1..4).filter(|n| holds(&rest[n * quarter])).count();
-        rest = &rest[passed * quarter..][..rest.len() - 3 * quarter];
+    let (mut start, mut length) = (0, items.len());
+    while length > 16 {
+        let quarter = length / 4;
+        let passed: usize = (1..4)
+            .map(|n| usize::from(holds(&items[start + n * quarter])))
+            .sum();
+        (start, length) = (start + passed * quarter, length - 3 * quarter);
     }
-    rest.first().into_iter().for_each(near);
-    (rest.as_ptr().addr() - items.as_ptr().addr()) / size_of::<T>() + rest.partition_point(holds)
+    let items = &items[start..][..length];
+    items.first().into_iter().for_each(near);
+    start + items.partition_point(holds)
 }
 
 #[inline]
@@ -432,6 +435,6 @@ fn header_index(arch: Arch, header: &Section) -> Option<Index> {
     let pairs = cursor.take(count.checked_mul(8)?)?;
     Some(Index::Header {
         base: header.address,
-        pairs: header.bytes.slice(pairs.position..pairs.end())?,
+        pairs: header.bytes.slice(pairs.position()..pairs.end())?,
     })
 }
