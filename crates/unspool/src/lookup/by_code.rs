@@ -76,11 +76,15 @@ impl Lookup {
             let rule = R::from_rule(rule, image.arch().facts());
             return Ok(Some(Answer::of(Evidence::Code, Ok(rule))));
         }
-        Ok(match code::row(scratch, image, site.address) {
-            Some(row) => Some(of_code(image, site.address, row)),
-            None => quirks::is_thread_entry(image, site.address)
-                .then(|| Answer::of(Evidence::Code, Err(End::Root))),
-        })
+        if let Some(row) = code::row(scratch, image, site.address) {
+            return Ok(Some(of_code(image, site.address, row)));
+        }
+        let rule = match quirks::julia::edge_rule(image, site.address) {
+            Some(rule) => Ok(R::from_rule(rule, image.arch().facts())),
+            None if quirks::is_thread_entry(image, site.address) => Err(End::Root),
+            None => return Ok(None),
+        };
+        Ok(Some(Answer::of(Evidence::Code, rule)))
     }
 
     pub(super) fn by_frame_pointer<R: Columns>(&self, arch: Arch, is_allowed: bool) -> Answer<R> {
@@ -94,14 +98,11 @@ impl Lookup {
 pub(super) fn of_code<R: Columns>(
     image: Image<'_>,
     address: CodeAddress,
-    row: CodeRow,
+    row: CodeRow<R>,
 ) -> Answer<R> {
-    let rule = row
-        .rule
-        .map(|rule| R::from_rule(rule, image.arch().facts()));
     Answer {
         range: quirks::without_system_calls(image, image.instruction(address), &row.pcs),
         is_for_pcs: !row.holds_at_calls || image.coarse_tables().next().is_some(),
-        ..Answer::of(Evidence::Code, rule)
+        ..Answer::of(Evidence::Code, row.rule)
     }
 }

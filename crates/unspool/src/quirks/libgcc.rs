@@ -67,21 +67,21 @@ pub(super) fn installs_handler(image: Image<'_>, function: &Range<u64>, at: Code
         return false;
     };
     let is_hook = |callee| {
-        let mut all = program.instructions(callee).take(4);
+        let mut all = program.instructions(callee).take(4).map(|it| it.1);
         let first =
             all.find(|it| it.writes() != 0 || !matches!(it.flow, Flow::Next | Flow::Padding));
-        first.is_some_and(|it| matches!(it.flow, Flow::Return { .. }))
+        first.is_some_and(|it| matches!(it.flow, Flow::Return(..)))
     };
     let (mut last_call, mut begins) = (u64::MAX, u64::MAX);
-    for it in program
+    for (_, it) in program
         .instructions(Position::at(function.start))
         .take(MAX_LENGTH)
     {
         match it.flow {
             Flow::Call(callee) if is_hook(callee) => begins = last_call,
             Flow::Call(_) => last_call = it.next.address,
-            Flow::Return { .. } | Flow::JumpTo(_) if it.next.address <= at => begins = u64::MAX,
-            Flow::Return { .. } | Flow::JumpTo(_) => break,
+            Flow::Return(..) | Flow::JumpTo(_) if it.next.address <= at => begins = u64::MAX,
+            Flow::Return(..) | Flow::JumpTo(_) => break,
             _ if it.next.address >= function.end => break,
             _ => {}
         }

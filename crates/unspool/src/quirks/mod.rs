@@ -11,6 +11,7 @@ pub(crate) mod ghc;
 mod glibc;
 pub(crate) mod go;
 pub(crate) mod hotspot;
+pub(crate) mod julia;
 mod libgcc;
 mod linux;
 mod llvm;

@@ -7,11 +7,11 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::rule::{End, Rule, ShortRule};
+use crate::rule::{End, ShortRule};
 
 /// What the code says of an address.
-pub(crate) struct CodeRow {
-    pub rule: Result<Rule, End>,
+pub(crate) struct CodeRow<R> {
+    pub rule: Result<R, End>,
     /// In a sweep, the sampled pcs that are known to share the rule. It is empty in a walk.
     pub pcs: Range<u64>,
     /// The rule reads nothing that a call may change, so the return addresses among those share it too.
@@ -133,6 +133,22 @@ pub(crate) struct Finding {
     pub code: Option<ShortRule>,
     /// That rests on no row but a true one.
     pub is_sure: bool,
+}
+
+impl Finding {
+    pub fn new(
+        range: Range<u64>,
+        table: ShortRule,
+        code: Option<ShortRule>,
+        is_sure: bool,
+    ) -> Self {
+        Self {
+            range,
+            table,
+            code,
+            is_sure,
+        }
+    }
 }
 
 /// What the check of an entry found, by rising address.

@@ -2,7 +2,7 @@
 
 use super::Image;
 pub(crate) use super::code_results::*;
-use crate::rule::{CodeAddress, Memory, Registers};
+use crate::rule::{CodeAddress, Memory, Registers, ShortRule};
 use crate::support::storage::Storage;
 
 pub(crate) struct Scratch;
@@ -23,11 +23,11 @@ impl Scratch {
     }
 }
 
-pub(crate) fn row(_: &mut Scratch, _: Image<'_>, _: CodeAddress) -> Option<CodeRow> {
+pub(crate) fn row<R>(_: &mut Scratch, _: Image<'_>, _: CodeAddress) -> Option<CodeRow<R>> {
     None
 }
 
-pub(crate) fn following_row(_: &Scratch, _: Image<'_>, _: u64) -> Option<CodeRow> {
+pub(crate) fn following_row(_: &Scratch, _: Image<'_>, _: u64) -> Option<CodeRow<ShortRule>> {
     None
 }
 

@@ -71,6 +71,14 @@ impl<T> FixedVec<T> {
         self.length += 1;
     }
 
+    /// False if it is full.
+    #[cfg(feature = "analysis")]
+    pub fn try_push(&mut self, item: T) -> bool {
+        (self.length < self.capacity)
+            .then(|| self.push(item))
+            .is_some()
+    }
+
     #[inline]
     pub fn extend(&mut self, items: impl IntoIterator<Item = T>) {
         items.into_iter().for_each(|item| self.push(item));

@@ -15,6 +15,8 @@ use crate::{End, Method};
 
 /// The bytes after which x86 decoding that met data has all but surely found its step again.
 const IN_STEP: u64 = 48;
+/// Padding that ends at a multiple of this is there for a function.
+const FUNCTION_ALIGNMENT: u64 = 16;
 
 /// The place that a sweep has reached.
 #[derive(Default)]
@@ -151,12 +153,15 @@ impl Sweep {
             stride = Stride::at(image, after);
         }
         if after > from {
+            if after.is_multiple_of(FUNCTION_ALIGNMENT) {
+                self.in_step_from = 0;
+            }
             (self.address, self.boundary) = (after, after);
             return context.add_padding(from..after, after < self.text.end);
         }
 
-        if !stride.is_valid && image.arch().is_x86() {
-            self.in_step_from = from.saturating_add(IN_STEP);
+        if !stride.is_valid && image.arch().is_x86() || from < self.in_step_from {
+            return self.cross_data(context, stride, limit);
         }
         let coarse = image
             .coarse_tables()
@@ -173,11 +178,7 @@ impl Sweep {
             .flatten()
             .unwrap_or_else(|| context.ask(CodeAddress::Exact(from)));
         self.analysed = (reply.verdict.1 == Some(Method::Code)).then_some(from);
-        reply.range.end = reply.range.end.min(if from < self.in_step_from {
-            from
-        } else {
-            limit.min(symbols.end)
-        });
+        reply.range.end = reply.range.end.min(limit.min(symbols.end));
         if reply.range.contains(&from) && !reply.is_for_pcs {
             // A reply's range may end inside an instruction, where no decoding may begin.
             let (mut start, limit) = (from, limit.min(symbols.end));
@@ -206,6 +207,29 @@ impl Sweep {
             return context.add(from..self.address, UNDECIDED);
         }
         self.add_instructions(context, stride, &reply, limit);
+    }
+
+    /// Leaves x86 code to the full walk from bytes that are no instruction until decoding has found its step again,
+    /// or up to padding. OpenSSL has 150 KiB of such bytes in one table.
+    fn cross_data(&mut self, context: &mut Context<'_>, mut stride: Stride, limit: u64) {
+        let (from, image) = (self.address, context.image);
+        // Where much data has passed, more is likely to follow.
+        let distance = IN_STEP << (2 * u8::from(context.lookup.is_throttled()));
+        loop {
+            if !stride.is_valid {
+                self.in_step_from = stride.end.saturating_add(distance);
+            }
+            self.address = stride.end.min(limit);
+            stride = Stride::at(image, self.address);
+            if self.address >= limit.min(self.in_step_from)
+                || stride.is_nop
+                || stride.fill_end.is_some()
+            {
+                break;
+            }
+        }
+        (self.boundary, self.falls_through, self.analysed) = (self.address, false, None);
+        context.add(from..self.address, UNDECIDED);
     }
 
     /// Adds the rows of the instruction at `boundary` from `address` on, and of the others that share the reply.
@@ -242,12 +266,7 @@ impl Sweep {
                 body.end -= 1;
                 context.ask(CodeAddress::Return(address)).verdict
             });
-        if from < self.in_step_from && body.start < body.end {
-            context.add(from..from + 1, verdict);
-            context.add(from + 1..body.end, UNDECIDED);
-        } else {
-            context.add(body.clone(), verdict);
-        }
+        context.add(body.clone(), verdict);
         if let Some(last) = last {
             context.add(body.end..end, last);
         }

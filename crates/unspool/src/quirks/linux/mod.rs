@@ -12,7 +12,7 @@ use crate::support::overlap;
 /// How far from a system call the quirks reach.
 const NEAR: u64 = 16;
 
-/// The part of `range` around `address` to which neither file applies, because no system call is near.
+/// The part of `range` around `address` to which no quirk applies that looks for a system call.
 pub(crate) fn without_system_calls(
     image: Image<'_>,
     address: u64,
@@ -31,7 +31,7 @@ pub(crate) fn without_system_calls(
     }
 }
 
-/// Whether a system call may lie in a range of module addresses, or near it.
+/// Whether a system call that a quirk looks for lies in a range of module addresses, or near it.
 pub(super) fn has_system_call(image: Image<'_>, range: &Range<u64>) -> bool {
     // The first and the last byte of each form of the instruction, and its length.
     let forms: &[(u8, u8, usize)] = match image.arch() {
@@ -50,9 +50,18 @@ pub(super) fn has_system_call(image: Image<'_>, range: &Range<u64>) -> bool {
     let start = range.start - (image.code_before(range.start).len() as u64).min(NEAR);
     let (code, wanted) = (image.code(start), range.end.saturating_add(NEAR) - start);
     let code = &code[..wanted.min(code.len() as u64) as usize];
-    // With no early way out, the compiler can test many bytes at once.
+    let is_special = |end: u64| {
+        signal::ends_at(image, end)
+            || clone::is_just_past(image, end)
+            || super::wine::follows_system_call(image, end)
+    };
     forms.iter().any(|&(first, last, length)| {
         let ends = code.iter().zip(code.get(length - 1..).unwrap_or_default());
-        ends.fold(false, |found, (&a, &b)| found | (a == first) & (b == last))
+        let found = ends.map(|(&a, &b)| (a == first) & (b == last));
+        // With no early way out, the compiler can test many bytes at once.
+        found.clone().fold(false, |any, one| any | one)
+            && (start + length as u64..)
+                .zip(found)
+                .any(|(end, is_call)| is_call && is_special(end))
     })
 }

@@ -137,14 +137,18 @@ fn is_padding(image: Image<'_>, address: u64) -> bool {
 /// Whether `pc` follows a trampoline's system call. Only the stack can tell whether the thread is still in
 /// that call, or at the start of the next function.
 pub(in crate::quirks) fn is_just_past_trampoline(image: Image<'_>, pc: u64) -> bool {
-    let before = image.code_before(pc);
+    !image.arch().is_x86() && ends_at(image, pc)
+}
+
+pub(super) fn ends_at(image: Image<'_>, address: u64) -> bool {
+    let before = image.code_before(address);
     let ends_here = |trampoline: &Trampoline| {
         let mut instructions = trampoline.iter().rev();
         instructions
             .try_fold(before, |code, (bytes, _)| code.strip_suffix(*bytes))
             .is_some()
     };
-    !image.arch().is_x86() && trampolines(image.arch()).iter().any(ends_here)
+    trampolines(image.arch()).iter().any(ends_here)
 }
 
 /// Whether a trampoline may lie in memory that a recording lacks: the vdso, or ARM's signal page. On

@@ -1,10 +1,11 @@
 //! Short looks at the instructions that follow an address. None needs an exploration.
 
 use super::callee::Outcome;
-use super::ir::{Flow, Instruction, Op, Position, T0, T1, UNTRACKED};
+use super::ir::{Flow, Instruction, Op, Place, T0, T1, UNTRACKED};
 #[cfg(feature = "analysis-x86")]
 pub(super) use super::isa::x86::pass_over;
-use super::{CallTarget, Program, Reader, Run, Scratch};
+use super::{CallTarget, Program, Reader, Run, Scratch, registers_in};
+use crate::rule::read_integer;
 use crate::sources::Image;
 use crate::{Arch, CodeAddress, Memory, Registers};
 
@@ -18,9 +19,7 @@ pub(super) fn pass_over(_: &[u8]) -> Option<usize> {
 pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
     let program = Program::new(image)?;
     let mut at = None;
-    program.running_at(CodeAddress::Exact(pc), &mut |running| {
-        at = at.or(Some(running))
-    });
+    program.running_at(CodeAddress::Exact(pc), &mut |it| at = at.or(Some(it)));
     let (mut at, mut instruction, mut moved, mut call) = (at?, Instruction::new(), 0_i32, None);
     let mut code = Reader::new(program);
     for _ in 0..limit {
@@ -34,12 +33,12 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
             continue;
         }
         (code.decode(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;
-        let Some(by) = movement(program, instruction.ops()) else {
-            let adds = |op: &Op| matches!(*op, Op::Add { to, left, .. } if to == program.facts.sp && left == to);
-            let (address, is_added) = (at.address, instruction.ops().iter().any(adds));
-            return Some(call.map_or(Run::Lost { address, is_added }, |call| {
-                Run::Reached(call, moved)
-            }));
+        let Some(by) = movement(program, &instruction) else {
+            let adds =
+                |op| matches!(op, Op::Add(to, left, _) if to == program.facts.sp && left == to);
+            let (address, is_added) = (at.address, instruction.has(adds));
+            let lost = Run::Lost { address, is_added };
+            return Some(call.map_or(lost, |call| Run::Reached(call, moved)));
         };
         // Assembly that calls puts sp back at once. Anything else after a call may be another function.
         if let Some(call) = call.take().filter(|_| by <= 0) {
@@ -48,7 +47,7 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
         moved = moved.checked_add(by)?;
         at = match instruction.flow {
             // One that pops more may be a jump, as at the end of x86's `_dl_runtime_resolve`.
-            Flow::Return { pops: 0, .. } => return Some(Run::Returned(moved)),
+            Flow::Return(_, 0) => return Some(Run::Returned(moved)),
             Flow::Jump(target) => target,
             Flow::Next | Flow::Padding | Flow::Branch(..) => instruction.next,
             // On 32-bit x86 a callee may pop its arguments.
@@ -62,28 +61,23 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
     Some(Run::Reached(call.unwrap_or(at.address), moved))
 }
 
-/// How far an instruction's operations raise sp, if by a constant.
+/// How far an instruction raises sp, if by a constant.
 #[inline]
-pub(super) fn movement(program: Program<'_>, ops: &[Op]) -> Option<i32> {
+fn movement(program: Program<'_>, instruction: &Instruction) -> Option<i32> {
     let (sp, mut constant, mut moved) = (program.facts.sp, None, 0_i32);
-    for &op in ops {
-        let value_of = |register| {
-            constant
-                .filter(|&(holder, _)| holder == register)
-                .map(|(_, value)| value)
-        };
+    (instruction.clobbers >> sp & 1 == 0).then_some(())?;
+    for &op in instruction.ops() {
+        let value_of =
+            |register| constant.and_then(|(to, value)| (to == register).then_some(value));
         let by = match op {
-            Op::Constant {
-                to: to @ (T0 | T1),
-                value,
-            } => {
+            Op::Constant(to @ (T0 | T1), value) => {
                 constant = i32::try_from(value).ok().map(|value| (to, value));
                 continue;
             }
             _ if op.writes() >> sp & 1 == 0 => continue,
-            Op::Move { from, offset, .. } if from == sp => offset,
-            Op::Add { left, right, .. } if left == sp => value_of(right)?,
-            Op::Subtract { left, right, .. } if left == sp => value_of(right)?.checked_neg()?,
+            Op::Move(_, from, offset) if from == sp => offset,
+            Op::Add(_, left, right) if left == sp => value_of(right)?,
+            Op::Subtract(_, left, right) if left == sp => value_of(right)?.checked_neg()?,
             _ => return None,
         };
         moved = moved.checked_add(by)?;
@@ -102,9 +96,9 @@ pub(crate) fn call_target(
 ) -> Option<CallTarget> {
     /// The call, and a PLT stub or a function that only jumps through a pointer.
     const STEPS: usize = 8;
+    const TRACKED: u64 = (1 << UNTRACKED) - 1;
     let (program, mut instruction) = (Program::new(image)?, Instruction::new());
-    let mut at: Position =
-        program.call_before(program.position(return_address), &mut instruction)?;
+    let mut at = program.call_before(program.position(return_address), &mut instruction)?;
     let is_pc = |value: u64| registers.wrap(value) & !program.facts.state_bits == registers.pc();
     let mut values: [Option<u64>; UNTRACKED as usize + 1] =
         core::array::from_fn(|slot| registers.slot(slot as u8).filter(|_| slot < 32));
@@ -113,25 +107,15 @@ pub(crate) fn call_target(
         program.decode(at, &mut instruction).then_some(())?;
         for &op in instruction.ops() {
             let get = |register: u8| values[usize::from(register)];
+            let plus = |(base, offset): Place| Some(get(base)?.wrapping_add_signed(offset.into()));
             let value = match op {
-                Op::Move { from, offset, .. } => {
-                    get(from).map(|from| from.wrapping_add_signed(offset.into()))
-                }
-                Op::Address { address, .. } => Some(address.wrapping_add(bias)),
-                Op::Add { left, right, .. } => get(left)
-                    .zip(get(right))
-                    .map(|(left, right)| left.wrapping_add(right)),
-                Op::ShiftLeft { from, by, .. } => {
-                    get(from).map(|from| from.wrapping_shl(by.into()))
-                }
-                Op::Load {
-                    base, offset, size, ..
-                } => {
-                    let address = get(base)
-                        .map(|base| registers.wrap(base.wrapping_add_signed(offset.into())));
-                    let loaded = address.and_then(|address| {
-                        crate::rule::read_integer(memory, address, size.min(8))
-                    });
+                Op::Move(_, from, offset) => plus((from, offset)),
+                Op::Address(_, address) => Some(address.wrapping_add(bias)),
+                Op::Add(_, a, b) => get(a).zip(get(b)).map(|(a, b)| a.wrapping_add(b)),
+                Op::ShiftLeft(_, from, by) => get(from).map(|it| it.wrapping_shl(by.into())),
+                Op::Load(_, place, width) => {
+                    let read = |at| read_integer(memory, registers.wrap(at), width.size().min(8));
+                    let loaded = plus(place).and_then(read);
                     target = match loaded {
                         Some(value) if is_pc(value) => CallTarget::IsPc,
                         Some(_) => CallTarget::Other,
@@ -141,10 +125,9 @@ pub(crate) fn call_target(
                 }
                 _ => None,
             };
-            for register in super::registers_in(op.writes() & ((1 << UNTRACKED) - 1)) {
-                values[usize::from(register)] = value;
-            }
+            registers_in(op.writes() & TRACKED).for_each(|to| values[usize::from(to)] = value);
         }
+        registers_in(instruction.clobbers & TRACKED).for_each(|to| values[usize::from(to)] = None);
         at = match instruction.flow {
             Flow::Call(to) | Flow::Jump(to) if is_pc(to.address.wrapping_add(bias)) => {
                 return Some(CallTarget::IsPc);

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::ir::{Flow, Instruction, Op, Position};
+use super::ir::{Flow, Op, Position};
 use super::pass::{Arena, Frame, Start};
 use super::rows::Mark;
 use super::{Program, start};
@@ -50,10 +50,7 @@ impl Query<'_> {
 
     /// The answer, if it needs no symbols.
     pub fn answer_without_symbols(&mut self) -> Option<Answer> {
-        if self
-            .entry_nearby()
-            .is_some_and(|entry| self.is_in_loader_entry(entry))
-        {
+        if (self.entry_nearby()).is_some_and(|entry| self.is_in_loader_entry(entry)) {
             return Some(Answer::Root);
         }
         self.by_place().is_none().then_some(())?;
@@ -81,14 +78,8 @@ impl Query<'_> {
             Some(function) => self.by_start(program.position(function.address), Start::Symbol),
             // An entry may also be of a cold part, so its start needs proof.
             None => {
-                let address = program.image.table_entry(here)?.start;
-                self.by_start(
-                    Position {
-                        address,
-                        mode: self.state(),
-                    },
-                    Start::Guess,
-                )
+                let start = program.image.table_entry(here)?.start;
+                self.by_start(Position::new(start, self.state()), Start::Guess)
             }
         }
     }
@@ -106,14 +97,11 @@ impl Query<'_> {
             return Some(Answer::Frame(frame));
         }
         let may_guess = image.function(self.running.address).is_none() && !image.is_excerpt();
-        may_guess
-            .then(|| self.by_guessed_start())
-            .flatten()
-            .or_else(|| {
-                let found =
-                    nearby.or_else(|| past_calls.unwrap_or_else(|| self.by_returning(true)));
-                found.map(|(frame, _)| Answer::Frame(frame))
-            })
+        if may_guess && let answer @ Some(_) = self.by_guessed_start() {
+            return answer;
+        }
+        let found = nearby.or_else(|| past_calls.unwrap_or_else(|| self.by_returning(true)));
+        found.map(|(frame, _)| Answer::Frame(frame))
     }
 
     /// A return that no call precedes needs no other evidence, if it finds the frame from sp.
@@ -128,15 +116,17 @@ impl Query<'_> {
 
     /// The instruction set, as a mode.
     pub fn state(&self) -> u32 {
-        self.running.mode & self.program.facts.state_bits as u32
+        self.program.state(self.running)
     }
 
     /// The row of the function that starts at `origin`, if one is proven to.
     fn by_start(&mut self, origin: Position, start: Start) -> Option<Answer> {
-        let index = self
-            .arena
-            .function(self.program, origin, start, &mut self.budget);
+        let index = self.function(origin, start);
         self.by_function(index)
+    }
+
+    pub fn function(&mut self, origin: Position, start: Start) -> usize {
+        (self.arena).function(self.program, origin, start, &mut self.budget)
     }
 
     fn by_function(&mut self, index: usize) -> Option<Answer> {
@@ -153,17 +143,16 @@ impl Query<'_> {
             (!function.seen.contradicted).then_some(())?;
             if !function.is_proven(program) {
                 // A sweep tries many starts among data, and a search for a call to each would be most of its time.
-                (!(self.arena.is_for_sweep
-                    && function.seen.met_data
-                    && program.image.arch().is_x86()))
-                .then_some(())?;
-                if function.is_called.is_none() || !self.arena.is_for_sweep {
+                let (is_sweep, origin) = (self.arena.is_for_sweep, function.origin);
+                (!(is_sweep && function.seen.met_data && program.image.arch().is_x86()))
+                    .then_some(())?;
+                if function.is_called.is_none() || !is_sweep {
                     self.budget = self.budget.saturating_sub(CALL_SEARCH_COST);
                 }
-                let origin = function.origin;
+                let search = || start::is_called(program, origin);
                 function
                     .is_called
-                    .get_or_insert_with(|| start::is_called(program, origin))
+                    .get_or_insert_with(search)
                     .then_some(())?;
             }
             function.is_trusted = true;
@@ -181,9 +170,7 @@ impl Query<'_> {
             // After a `clone`, only the parent's path returns.
             (Mark::Cloned { is_bare }, _) => {
                 self.is_final = true;
-                let of_parent = self
-                    .by_returning(true)
-                    .map(|(frame, _)| Answer::Frame(frame));
+                let of_parent = self.by_returning(true).map(|it| Answer::Frame(it.0));
                 of_parent.or(is_bare.then_some(Answer::Root))
             }
             _ => None,
@@ -199,24 +186,13 @@ impl Query<'_> {
         // the function before it has no jump that could lead there.
         let mut thunk = None;
         // A sweep has come by the starts that lie further back, and has tried them.
-        for window in start::WINDOWS
-            .into_iter()
-            .take(if self.arena.is_for_sweep { 1 } else { 3 })
-        {
-            let from = Position {
-                address: floor.max(address.saturating_sub(window) & !3),
-                mode: self.state(),
-            };
-            let callees = &mut self.arena.callees;
-            let candidates = start::candidates(
-                program,
-                callees,
-                &mut self.budget,
-                from,
-                from.address == floor,
-                address,
-            );
-            for candidate in candidates.into_iter().flatten() {
+        let windows = if self.arena.is_for_sweep { 1 } else { 3 };
+        for window in start::WINDOWS.into_iter().take(windows) {
+            let from = floor.max(address.saturating_sub(window) & !3);
+            for candidate in start::candidates(self, from, from == floor)
+                .into_iter()
+                .flatten()
+            {
                 let origin = candidate.position;
                 if origin.address >= tried_from {
                     continue;
@@ -227,18 +203,17 @@ impl Query<'_> {
                     None | Some(Role::Fragment) => Start::Guess,
                     Some(_) => Start::Symbol,
                 };
-                let index = self
-                    .arena
-                    .function(program, origin, start, &mut self.budget);
+                let index = self.function(origin, start);
                 let function = self.arena.rows.functions[index];
                 if let answer @ Some(_) = self.by_function(index) {
                     return answer;
                 } else if self.is_final {
                     return None;
                 }
+                let is_aligned = origin.address.is_multiple_of(start::FUNCTION_ALIGNMENT);
                 if function.seen.dispatches {
                     thunk = None;
-                } else if is_nearest && candidate.is_aligned && function.is_thunk() {
+                } else if is_nearest && is_aligned && function.is_thunk() {
                     (thunk, self.row) = (self.by_row(index), None);
                 }
                 if candidate.has_prologue
@@ -248,7 +223,7 @@ impl Query<'_> {
                     return thunk;
                 }
             }
-            if from.address == floor {
+            if from == floor {
                 return thunk
                     .filter(|_| tried_from.saturating_sub(floor) <= start::FUNCTION_ALIGNMENT);
             }
@@ -263,9 +238,7 @@ impl Query<'_> {
         if self.is_in_loader_entry(entry) {
             return true;
         }
-        let index = self
-            .arena
-            .function(self.program, entry, Start::Entry, &mut self.budget);
+        let index = self.function(entry, Start::Entry);
         let rows = &self.arena.rows;
         // Older linkers give a library the start of its text, an ordinary function, as its entry point.
         rows.at(index, self.address).0 != Mark::Unreached && !rows.functions[index].seen.balanced
@@ -278,27 +251,26 @@ impl Query<'_> {
 
     /// A dynamic loader's entry code runs straight through its calls, saving nothing for a caller,
     /// to a jump to the program.
-    fn is_in_loader_entry(&self, mut at: Position) -> bool {
-        let lr = self.program.facts.lr;
-        let (start, mut instruction, mut called) = (at.address, Instruction::new(), false);
-        let mut untouched = u64::from(self.program.isa.preserved);
-        while at.address - start < ENTRY_REACH && self.program.decode(at, &mut instruction) {
-            let saves = |op: &Op| match *op {
-                Op::Store {
-                    from: Some(from), ..
-                } if lr.is_none() => untouched >> from & 1 != 0,
-                Op::Store { from, .. } => lr.is_some() && from == lr,
-                _ => false,
-            };
-            match instruction.flow {
-                _ if instruction.ops().iter().any(saves) => break,
+    fn is_in_loader_entry(&self, entry: Position) -> bool {
+        let program = self.program;
+        let (mut precious, mut called) = (program.link_mask(), false);
+        if program.facts.call_pushes() {
+            precious = program.isa.preserved.into();
+        }
+        for (at, it) in program.instructions(entry) {
+            match it.flow {
+                _ if at.address - entry.address >= ENTRY_REACH => break,
+                _ if it
+                    .has(|op| matches!(op, Op::Store(from, ..) if precious >> from & 1 != 0)) =>
+                {
+                    break;
+                }
                 Flow::Call(_) => called = true,
                 Flow::Next | Flow::Padding | Flow::Branch(..) => {}
                 Flow::JumpTo(_) => return called && self.running.address <= at.address,
                 _ => break,
             }
-            untouched &= !instruction.writes();
-            at = instruction.next;
+            precious &= !it.writes() | program.link_mask();
         }
         false
     }

@@ -1,9 +1,8 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
 use super::ir::{Flow, Instruction, Op, Position, Reg};
-use super::pass::List;
 use super::{Program, Reader};
-use crate::Role;
+use crate::Arch;
 use crate::support::storage::{FixedVec, Storage};
 
 /// How many calls deep the search for a return goes.
@@ -17,24 +16,18 @@ const REMEMBERED: usize = 512;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Outcome {
     /// The callee has a return, which pops this many bytes of arguments.
-    Returns {
-        pops: u16,
-    },
+    Returns(u16),
     /// It only copies its return address to a register, as 32-bit x86 code does to learn its pc.
     ReadsPc(Reg),
     Never,
     Unknown,
 }
 
+/// A module and a callee.
+type Key = ((u64, u64), Position);
+
 /// An outcome, with what it cost to find and the last analysis that paid that.
-#[derive(Clone, Copy)]
-struct Known {
-    image: (u64, u64),
-    callee: Position,
-    outcome: Outcome,
-    cost: u16,
-    analysis: u64,
-}
+type Known = (Key, Outcome, u16, u64);
 
 /// Finds outcomes, and remembers them.
 ///
@@ -45,9 +38,9 @@ pub(super) struct Callees {
     known: FixedVec<Option<Known>>,
     analysis: u64,
     /// The outcomes met on the way to the one being found.
-    inner: List<(u64, Outcome), 32>,
+    inner: FixedVec<(u64, Outcome)>,
     /// The registers that the callees of this pass write, for the few of which that was asked.
-    written: List<(u64, u64), 8>,
+    written: FixedVec<(u64, u64)>,
     /// Those of the search at each depth. They would take too much of a signal handler's stack.
     paths: FixedVec<Paths>,
     instruction: Instruction,
@@ -59,8 +52,8 @@ impl Callees {
         Self {
             known: storage.vec(REMEMBERED),
             analysis: 0,
-            inner: List::new(),
-            written: List::new(),
+            inner: storage.vec(32),
+            written: storage.vec(8),
             paths: storage.vec(MAX_DEPTH.into()),
             instruction: Instruction::new(),
             steps: 0,
@@ -74,73 +67,33 @@ impl Callees {
 
     /// The outcome of a call to `callee`. What must be read to find it comes out of `budget`.
     pub fn outcome(&mut self, program: Program<'_>, callee: Position, budget: &mut u32) -> Outcome {
-        self.known.filled(|| None);
-        let index =
-            (callee.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % REMEMBERED;
-        let image = program.image.id();
-        let remembered =
-            self.known[index].filter(|known| (known.image, known.callee) == (image, callee));
-        let known = remembered.unwrap_or_else(|| {
+        let hash = callee.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+        let (index, key) = (hash as usize % REMEMBERED, (program.image.id(), callee));
+        let remembered = self.known.filled(|| None)[index].filter(|known| known.0 == key);
+        let (_, outcome, cost, paid_by) = remembered.unwrap_or_else(|| {
             self.steps = MAX_STEPS;
             self.inner.clear();
             let outcome = self.nested(program, callee, 0);
-            Known {
-                image,
-                callee,
-                outcome,
-                cost: MAX_STEPS - self.steps,
-                analysis: 0,
-            }
+            (key, outcome, MAX_STEPS - self.steps, 0)
         });
-        if known.analysis != self.analysis {
-            *budget = budget.saturating_sub(known.cost.into());
+        if paid_by != self.analysis {
+            *budget = budget.saturating_sub(cost.into());
         }
-        self.known[index] = Some(Known {
-            analysis: self.analysis,
-            ..known
-        });
-        known.outcome
+        self.known[index] = Some((key, outcome, cost, self.analysis));
+        outcome
     }
 
     fn nested(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
-        let met = self
-            .inner
-            .iter()
-            .find(|&(address, _)| address == callee.address);
-        match met {
-            Some((_, outcome)) => outcome,
-            None if program.role_at(callee.address) == Some(Role::NoReturn) => Outcome::Never,
-            None if depth == MAX_DEPTH => Outcome::Unknown,
+        let outcome = match self.inner.iter().find(|it| it.0 == callee.address) {
+            Some(&(_, outcome)) => return outcome,
+            None if program.never_returns(callee.address) => return Outcome::Never,
+            None if depth == MAX_DEPTH => return Outcome::Unknown,
             None => {
-                let outcome = self
-                    .reads_pc(program, callee)
-                    .unwrap_or_else(|| self.search(program, callee, depth));
-                self.inner.push((callee.address, outcome));
-                outcome
+                reads_pc(program, callee).unwrap_or_else(|| self.search(program, callee, depth))
             }
-        }
-    }
-
-    fn reads_pc(&mut self, program: Program<'_>, callee: Position) -> Option<Outcome> {
-        let instruction = &mut self.instruction;
-        if !program.image.arch().is_x86() || !program.decode(callee, instruction) {
-            return None;
-        }
-        let &[
-            Op::Load {
-                to,
-                base,
-                offset: 0,
-                ..
-            },
-        ] = instruction.ops()
-        else {
-            return None;
         };
-        (base == program.facts.sp
-            && program.decode(instruction.next, instruction)
-            && matches!(instruction.flow, Flow::Return { pops: 0, .. }))
-        .then_some(Outcome::ReadsPc(to))
+        self.inner.try_push((callee.address, outcome));
+        outcome
     }
 
     /// Looks for a return, by control flow alone.
@@ -163,45 +116,31 @@ impl Callees {
                     outcome = Outcome::Unknown;
                     break;
                 }
-                let Instruction {
-                    flow, next, guard, ..
-                } = self.instruction;
-                let slot = slot.follow(self.instruction.ops());
-                let never =
-                    || slot.is_some_and(|slot| program.role_at(slot) == Some(Role::NoReturn));
-                if let Some((_, skipped)) = guard {
+                let (flow, next) = (self.instruction.flow, self.instruction.next);
+                let slot = slot.follow(&self.instruction);
+                let never = || slot.is_some_and(|slot| program.never_returns(slot));
+                if let Some((_, skipped)) = self.instruction.guard {
                     self.paths[level].add(skipped, sure);
                 }
-                called = called.filter(|_| flow == Flow::Padding);
+                called = called.filter(|_| matches!(flow, Flow::Padding));
                 match flow {
                     Flow::Next | Flow::Padding | Flow::SystemCall(_) => {}
                     Flow::Branch(_, target) => self.paths[level].add(target, sure),
-                    Flow::Jump(target) => {
-                        if program.role_at(target.address) != Some(Role::NoReturn) {
-                            self.paths[level].add(target, sure);
-                        }
-                        break;
-                    }
-                    Flow::Return { pops, .. } if sure => return Outcome::Returns { pops },
-                    // This may be the return of the function that follows a call that never returns.
-                    Flow::Return { pops: 0, .. } => {
-                        outcome = Outcome::Unknown;
-                        break;
-                    }
-                    Flow::Return { pops, .. } => return Outcome::Returns { pops },
+                    Flow::Jump(target) if program.never_returns(target.address) => break,
+                    Flow::Jump(target) => break self.paths[level].add(target, sure),
+                    Flow::Return(_, pops) if sure || pops != 0 => return Outcome::Returns(pops),
                     Flow::Stop => break,
                     Flow::TailCall | Flow::JumpTo(_) | Flow::CallTo(_) if never() => break,
-                    Flow::TailCall | Flow::JumpTo(_) => {
-                        outcome = Outcome::Unknown;
-                        break;
-                    }
+                    // This may be the return of the function that follows a call that never returns.
+                    Flow::Return(..) => break outcome = Outcome::Unknown,
+                    Flow::TailCall | Flow::JumpTo(_) => break outcome = Outcome::Unknown,
                     Flow::CallTo(_) => (called, sure) = (Some(at.address), false),
                     Flow::Call(target) => {
                         match self.nested(program, target, depth + 1) {
                             Outcome::Never => break,
-                            _ if self.is_just_ahead(program, next, target) => break,
+                            _ if is_just_ahead(program, next, target) => break,
                             Outcome::Unknown => sure = false,
-                            Outcome::Returns { .. } | Outcome::ReadsPc(_) => {}
+                            Outcome::Returns(_) | Outcome::ReadsPc(_) => {}
                         }
                         called = Some(at.address);
                     }
@@ -209,16 +148,15 @@ impl Callees {
                 at = next;
             }
         }
-        if self.paths[level].overflowed {
-            Outcome::Unknown
-        } else {
-            outcome
+        match self.paths[level].overflowed {
+            true => Outcome::Unknown,
+            false => outcome,
         }
     }
 
     /// The registers that a callee and its own callees may write. That is all of them, unless every path can be read.
     pub fn writes(&mut self, program: Program<'_>, callee: Position, budget: &mut u32) -> u64 {
-        if let Some((_, written)) = self.written.iter().find(|it| it.0 == callee.address) {
+        if let Some(&(_, written)) = self.written.iter().find(|it| it.0 == callee.address) {
             return written;
         }
         let (paths, instruction) = (&mut self.paths.filled(Paths::new)[0], &mut self.instruction);
@@ -231,9 +169,7 @@ impl Callees {
                 *budget = budget.saturating_sub(1);
                 let is_read = *budget > 0 && code.decode(at, instruction);
                 written |= instruction.writes();
-                instruction
-                    .guard
-                    .inspect(|&(_, skipped)| paths.add(skipped, true));
+                (instruction.guard).inspect(|&(_, skipped)| paths.add(skipped, true));
                 match instruction.flow {
                     _ if !is_read || paths.overflowed => written = u64::MAX,
                     Flow::Branch(_, to) | Flow::Jump(to) | Flow::Call(to) => paths.add(to, true),
@@ -246,27 +182,29 @@ impl Callees {
                 at = instruction.next;
             }
         }
-        written |= program.facts.lr.map_or(0, |lr| 1 << lr);
-        self.written.push((callee.address, written));
+        written |= program.link_mask();
+        self.written.try_push((callee.address, written));
         written
     }
+}
 
-    /// Whether only padding lies between `at` and `target`. A call to the function that follows it
-    /// has nothing to return to.
-    pub fn is_just_ahead(
-        &mut self,
-        program: Program<'_>,
-        mut at: Position,
-        target: Position,
-    ) -> bool {
-        while (1..64).contains(&target.address.wrapping_sub(at.address))
-            && program.decode(at, &mut self.instruction)
-            && self.instruction.flow == Flow::Padding
-        {
-            at = self.instruction.next;
-        }
-        at.address == target.address
-    }
+/// `mov (%esp), %reg; ret`
+fn reads_pc(program: Program<'_>, callee: Position) -> Option<Outcome> {
+    let code = program.image.code(callee.address);
+    let (Arch::X86, &[0x8b, modrm, 0x24, 0xc3, ..]) = (program.image.arch(), code) else {
+        return None;
+    };
+    (modrm & 0xc7 == 4).then_some(Outcome::ReadsPc(modrm >> 3))
+}
+
+/// Whether only padding lies between `at` and `target`. A call to the function that follows it has nothing to return to.
+pub(super) fn is_just_ahead(program: Program<'_>, at: Position, target: Position) -> bool {
+    let padding = || {
+        (program.instructions(at))
+            .take_while(|(at, it)| it.flow == Flow::Padding && at.address < target.address)
+    };
+    let distance = target.address.wrapping_sub(at.address);
+    distance == 0 || distance < 64 && padding().any(|(_, it)| it.next.address == target.address)
 }
 
 /// The places still to search from, each with whether every call on the way there returns.
@@ -294,17 +232,12 @@ impl Paths {
     }
 
     fn add(&mut self, start: Position, sure: bool) {
-        if self.starts[..self.count]
-            .iter()
-            .any(|&(known, was_sure)| known == start && was_sure >= sure)
-        {
+        let mut known = self.starts[..self.count].iter();
+        if known.any(|&(it, was_sure)| it == start && was_sure >= sure) {
             return;
         }
         match self.starts.get_mut(self.count) {
-            Some(free) => {
-                *free = (start, sure);
-                self.count += 1;
-            }
+            Some(free) => (*free, self.count) = ((start, sure), self.count + 1),
             None => self.overflowed = true,
         }
     }
@@ -319,27 +252,26 @@ impl Paths {
 
 /// Follows the few instructions in which a stub computes the address of its GOT slot and loads it.
 #[derive(Default)]
-pub(super) struct SlotFinder {
+struct SlotFinder {
     address: Option<(Reg, u64)>,
     slot: Option<u64>,
 }
 
 impl SlotFinder {
     /// Takes in one more instruction, and gives the slot that the last load read.
-    pub fn follow(&mut self, ops: &[Op]) -> Option<u64> {
-        for &op in ops {
+    fn follow(&mut self, instruction: &Instruction) -> Option<u64> {
+        if instruction.clobbers != 0 {
+            *self = Self::default();
+        }
+        for &op in instruction.ops() {
             let from = |register: Reg, offset: i32| {
                 let (_, address) = self.address.filter(|&(holder, _)| holder == register)?;
                 Some(address.wrapping_add_signed(offset.into()))
             };
             match op {
-                Op::Address { to, address } => self.address = Some((to, address)),
-                Op::Move {
-                    to,
-                    from: source,
-                    offset,
-                } => self.address = from(source, offset).map(|address| (to, address)),
-                Op::Load { base, offset, .. } => self.slot = from(base, offset),
+                Op::Address(to, address) => self.address = Some((to, address)),
+                Op::Move(to, base, offset) => self.address = from(base, offset).map(|it| (to, it)),
+                Op::Load(_, (base, offset), _) => self.slot = from(base, offset),
                 _ => *self = Self::default(),
             }
         }

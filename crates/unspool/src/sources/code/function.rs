@@ -3,7 +3,7 @@
 
 use core::ops::Range;
 
-use super::ir::{Flow, Instruction, Position};
+use super::ir::{Flow, Instruction, Position, Reg};
 use super::pass::{Arena, Base, Goal, Observations, Pass, Start, Value};
 use super::rows::{Function, Mark};
 use super::{Program, linear, registers_in, start};
@@ -26,22 +26,18 @@ impl Arena {
         start: Start,
         budget: &mut u32,
     ) -> usize {
-        let key = (program.image.id(), origin, start);
-        let kept = self
-            .rows
-            .functions
-            .iter()
-            .rposition(|it| (it.image, it.origin, it.start) == key);
+        let image = program.image.id();
+        let mut known = self.rows.functions.iter();
+        let kept = known.rposition(|it| (it.origin, it.start, it.image) == (origin, start, image));
         let index = kept.unwrap_or_else(|| {
-            let index = self.rows.begin(key.0, origin, start);
+            let index = self.rows.begin(image, origin, start);
+            let is_own = |it: &Range<u64>| it.start == origin.address && start != Start::Entry;
             let bounds = program
                 .bounds(origin.address)
-                .filter(|it| it.start == origin.address && start != Start::Entry);
-            let bounds = bounds.unwrap_or(0..0);
-            let allowed = (bounds.end - bounds.start)
-                .min(self.max_size)
-                .saturating_mul(STEPS_PER_BYTE);
-            let steps = MAX_STEPS.max(allowed as u32);
+                .filter(is_own)
+                .unwrap_or(0..0);
+            let size = (bounds.end - bounds.start).min(self.max_size);
+            let steps = MAX_STEPS.max((size * STEPS_PER_BYTE) as u32);
             let mut pass = Pass::new(program, self, bounds, steps);
             let mut seen = pass.run(origin, Goal::Rows(start));
             pass.keep();
@@ -64,18 +60,12 @@ impl Arena {
 /// Goes on from the jump targets that earlier passes had no room for, each with the rule at its jump.
 fn add_frontier(pass: &mut Pass<'_>, seen: &mut Observations) {
     while let Some(&(at, mark)) = pass.arena.frontier.last() {
-        let Arena {
-            frontier,
-            rows,
-            seed,
-            ..
-        } = &mut *pass.arena;
-        frontier.truncate(frontier.len() - 1);
-        let (Mark::Frame(frame), Mark::Unreached) = (mark, rows.at(rows.last(), at.address).0)
-        else {
+        let arena = &mut *pass.arena;
+        arena.frontier.truncate(arena.frontier.len() - 1);
+        let (Mark::Frame(frame), Mark::Unreached) = (mark, arena.rows.at_last(at.address).0) else {
             continue;
         };
-        seed.believe(pass.program, rows.frame(frame));
+        arena.seed.believe(pass.program, arena.rows.frame(frame));
         let found = pass.run(at, Goal::Rows(Start::Inside));
         if !found.contradicted {
             pass.keep();
@@ -96,25 +86,17 @@ fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) 
     seed.clone_from(at_dispatch);
     // A handler may have changed any register that the function is free to.
     let has_frame_record = seed.has_frame_record(program);
-    let is_free = |register| {
+    let is_free = |&register: &Reg| {
         seed.has_slot_with(Base::first(register).value())
             && !(register == facts.fp && has_frame_record)
+            && !seed.points_into_frame(program, register)
     };
-    let free = registers_in(program.isa.preserved.into()).filter(|&it| {
-        is_free(it)
-            && seed
-                .get(it)
-                .symbol()
-                .is_none_or(|it| it.base != program.first_sp().base)
-    });
-    let free = free.fold(0, |mask, register| mask | 1 << register);
-    let link = facts
-        .lr
-        .filter(|_| !seed.has_slot_with(Base::RETURN_ADDRESS.value()));
-    seed.enter_call(
-        program,
-        program.kept_by_calls() & !free | link.map_or(0, |lr| 1 << lr),
-    );
+    let free = registers_in(program.isa.preserved.into()).filter(is_free);
+    let mut kept = free.fold(program.kept_by_calls(), |kept, it| kept & !(1 << it));
+    if !seed.has_slot_with(Base::RETURN_ADDRESS.value()) {
+        kept |= program.link_mask();
+    }
+    seed.enter_call(program, kept);
     (seed.path.suspect, seed.path.watched) = (None, 0);
     let saves = seed.has_saved(program);
     let is_anchored = facts.call_pushes() && has_frame_record;
@@ -122,14 +104,10 @@ fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) 
         return;
     }
 
-    let mut end = if pass.bounds.is_empty() {
-        seen.extent
-    } else {
-        pass.bounds.end
-    };
-    let limit = match pass.bounds.is_empty() && saves {
-        true => start::ceiling(program, origin.address),
-        false => end,
+    let (mut end, limit) = match (pass.bounds.is_empty(), saves) {
+        (true, true) => (seen.extent, start::ceiling(program, origin.address)),
+        (true, false) => (seen.extent, seen.extent),
+        (false, _) => (pass.bounds.end, pass.bounds.end),
     };
     let (mut from, mut skipped) = (origin, None::<(Position, u32)>);
     while let Some(at) = next_unreached(pass, from, limit.max(end)) {
@@ -138,15 +116,12 @@ fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) 
         let calls =
             found.aligned_call && !found.misaligned_call && program.image.arch() != Arch::X86;
         let is_inside = at.address < end;
-        let is_true = !found.contradicted
-            && !found.met_data
-            && if is_inside {
-                found.intact || calls
-            } else {
-                found.intact && found.owns_frame
-            };
+        let belongs = match is_inside {
+            true => found.intact || calls,
+            false => found.intact && found.owns_frame,
+        };
         from = past_run(pass, at);
-        if is_true {
+        if belongs && !found.contradicted && !found.met_data {
             pass.keep();
             seen.saves |= saves;
             seen.add(&found);
@@ -170,18 +145,14 @@ pub(super) fn next_unreached(pass: &mut Pass<'_>, from: Position, limit: u64) ->
     let mut instruction = Instruction::new();
     while at.address < limit {
         pass.steps = pass.steps.checked_sub(1)?;
-        let end = match rows.at(rows.last(), at.address) {
-            (Mark::Unreached, _)
-                if linear::is_fill(program, at.address)
-                    || !program.decode(at, &mut instruction) =>
-            {
-                at.address + u64::from(program.isa.alignment)
-            }
-            (Mark::Unreached, _) if matches!(instruction.flow, Flow::Padding | Flow::Stop) => {
-                instruction.next.address
-            }
-            (Mark::Unreached, _) => return Some(at),
-            (_, Range { end, .. }) => end,
+        let is_code = |it: &mut _| !linear::is_fill(program, at.address) && program.decode(at, it);
+        let end = match rows.at_last(at.address) {
+            (Mark::Unreached, _) => match is_code(&mut instruction).then_some(instruction.flow) {
+                None => at.address + u64::from(program.isa.alignment),
+                Some(Flow::Padding | Flow::Stop) => instruction.next.address,
+                Some(_) => return Some(at),
+            },
+            (_, range) => range.end,
         };
         at = program.after_exit(end, at);
     }
@@ -191,7 +162,7 @@ pub(super) fn next_unreached(pass: &mut Pass<'_>, from: Position, limit: u64) ->
 /// The position after the straight run of instructions that begins at `at`.
 pub(super) fn past_run(pass: &mut Pass<'_>, mut at: Position) -> Position {
     let (program, rows, mut instruction) = (pass.program, &pass.arena.rows, Instruction::new());
-    let end = rows.at(rows.last(), at.address).1.end;
+    let end = rows.at_last(at.address).1.end;
     while at.address < end && pass.steps > 0 && program.decode(at, &mut instruction) {
         (at, pass.steps) = (instruction.next, pass.steps - 1);
         if !instruction.runs_on() {
@@ -220,12 +191,8 @@ impl Function {
             return seen.balanced || !seen.misaligned_call && !program.image.is_generated();
         }
         // An x86-64 call leaves sp out of alignment, which it is nowhere in a function's body.
-        let has_prologue = seen.saves
-            || program.image.arch() == Arch::X86_64
-                && self
-                    .origin
-                    .address
-                    .is_multiple_of(start::FUNCTION_ALIGNMENT);
+        let is_aligned = (self.origin.address).is_multiple_of(start::FUNCTION_ALIGNMENT);
+        let has_prologue = seen.saves || program.image.arch() == Arch::X86_64 && is_aligned;
         seen.balanced_and_aligned
             || seen.aligned_call
                 && has_prologue
@@ -235,11 +202,7 @@ impl Function {
     /// Whether the code does nothing but jump through a pointer.
     pub fn is_thunk(&self) -> bool {
         let seen = &self.seen;
-        seen.frameless_jump
-            && !(seen.contradicted
-                || seen.unexplained
-                || seen.met_data
-                || seen.aligned_call
-                || seen.misaligned_call)
+        let calls = seen.aligned_call || seen.misaligned_call;
+        seen.frameless_jump && !(seen.contradicted || seen.unexplained || seen.met_data || calls)
     }
 }

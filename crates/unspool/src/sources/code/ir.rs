@@ -1,7 +1,7 @@
 //! The little that code analysis needs to know of an instruction, in one form for every architecture.
 //!
 //! A lowering must be exact about three things: which general registers are written, what happens
-//! to the stack, and where control goes. All else is [`Op::Clobber`] or nothing.
+//! to the stack, and where control goes. All else is in [`Instruction::clobbers`], or is left out.
 
 use crate::sources::Image;
 
@@ -12,8 +12,13 @@ pub(crate) type Reg = u8;
 pub(crate) const T0: Reg = 32;
 /// Another temporary.
 pub(crate) const T1: Reg = 33;
-/// A register whose value is never known.
+/// Stands for any operand whose value is never known. Writing to it does nothing.
 pub(crate) const UNTRACKED: Reg = 34;
+/// The bit for the condition flags in a mask of registers.
+pub(crate) const FLAGS: u64 = 1 << 62;
+
+/// An address in memory, as a register and an offset.
+pub(crate) type Place = (Reg, i32);
 
 /// The most operations in one instruction: ARM's `ldm` of every register, with room to spare.
 const MAX_OPS: usize = 20;
@@ -30,13 +35,40 @@ pub(crate) struct Position {
 }
 
 impl Position {
+    pub const fn new(address: u64, mode: u32) -> Self {
+        Self { address, mode }
+    }
+
     /// A position on an architecture that has no modes.
     pub const fn at(address: u64) -> Self {
-        Self { address, mode: 0 }
+        Self::new(address, 0)
     }
 }
 
-/// One effect on registers or memory. An instruction's operations run in order.
+/// The bytes in a value, negated if it is sign-extended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Width(i8);
+
+impl Width {
+    pub const fn new(size: u8, signed: bool) -> Self {
+        Self(if signed { -(size as i8) } else { size as i8 })
+    }
+
+    pub fn size(self) -> u8 {
+        self.0.unsigned_abs()
+    }
+
+    /// Extends the low bytes of a value.
+    pub fn extend(self, value: u64) -> u64 {
+        let unused = 64 - 8 * u32::from(self.size().clamp(1, 8));
+        match self.0 {
+            ..0 => ((value << unused) as i64 >> unused) as u64,
+            _ => value << unused >> unused,
+        }
+    }
+}
+
+/// One effect on registers or memory. The register that it writes comes first.
 ///
 /// Lower a jump table as the hardware runs it: add the index to the table's address, load, shift,
 /// add, then [`Flow::JumpTo`]. The engine knows a table by that shape. A load from a constant
@@ -44,65 +76,37 @@ impl Position {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Op {
     /// `to = from + offset`
-    Move { to: Reg, from: Reg, offset: i32 },
+    Move(Reg, Reg, i32),
     /// `to = value`, sign-extended from the word size.
-    Constant { to: Reg, value: i64 },
+    Constant(Reg, i64),
     /// `to = address`, a module address computed from the pc.
-    Address { to: Reg, address: u64 },
+    Address(Reg, u64),
     /// `to = left + right`
-    Add { to: Reg, left: Reg, right: Reg },
+    Add(Reg, Reg, Reg),
     /// `to = left - right`
-    Subtract { to: Reg, left: Reg, right: Reg },
+    Subtract(Reg, Reg, Reg),
     /// `to = from & mask`. It aligns a stack or bounds an index.
-    And { to: Reg, from: Reg, mask: i64 },
-    /// `to = from << by`
-    ShiftLeft { to: Reg, from: Reg, by: u8 },
-    /// `to` = the low `size` bytes of `from`, extended.
-    Extend {
-        to: Reg,
-        from: Reg,
-        size: u8,
-        signed: bool,
-    },
-    /// `to = *(base + offset)`, of `size` bytes, extended.
-    Load {
-        to: Reg,
-        base: Reg,
-        offset: i32,
-        size: u8,
-        signed: bool,
-    },
-    /// `*(base + offset) = from`, of `size` bytes. `None` is anything but a general register.
-    Store {
-        from: Option<Reg>,
-        base: Reg,
-        offset: i32,
-        size: u8,
-    },
-    /// Each register whose bit is set gets a value that is not followed.
-    Clobber(u64),
-    /// Sets the flags that a later [`Flow::Branch`] tests. Where one instruction compares and
-    /// branches, it has both.
-    Compare { left: Reg, right: Reg },
-    /// Sets the flags in any other way.
-    ClobberFlags,
+    And(Reg, Reg, i64),
+    /// `to = from << count`
+    ShiftLeft(Reg, Reg, u8),
+    /// `to` = the low bytes of `from`, extended.
+    Extend(Reg, Reg, Width),
+    /// `to = *place`, extended.
+    Load(Reg, Place, Width),
+    /// `*place = from`, of so many bytes.
+    Store(Reg, Place, u8),
+    /// Sets the flags that a [`Flow::Branch`] tests, in this instruction or a later one.
+    Compare(Reg, Reg),
 }
 
 impl Op {
-    /// The registers that it writes.
+    /// The register that it writes, as a mask.
     pub fn writes(self) -> u64 {
+        use Op::*;
         match self {
-            Self::Move { to, .. }
-            | Self::Constant { to, .. }
-            | Self::Address { to, .. }
-            | Self::Add { to, .. }
-            | Self::Subtract { to, .. }
-            | Self::And { to, .. }
-            | Self::ShiftLeft { to, .. }
-            | Self::Extend { to, .. }
-            | Self::Load { to, .. } => 1 << to,
-            Self::Clobber(mask) => mask,
-            Self::Store { .. } | Self::Compare { .. } | Self::ClobberFlags => 0,
+            Move(to, ..) | Constant(to, _) | Address(to, _) | Add(to, ..) | Load(to, ..) => 1 << to,
+            Subtract(to, ..) | And(to, ..) | ShiftLeft(to, ..) | Extend(to, ..) => 1 << to,
+            Store(..) | Compare(..) => 0,
         }
     }
 }
@@ -121,6 +125,20 @@ pub(crate) enum Condition {
 }
 
 impl Condition {
+    /// A condition code of ARM or aarch64.
+    #[cfg(any(feature = "analysis-aarch64", feature = "analysis-arm"))]
+    pub fn arm(code: u32) -> Self {
+        match code {
+            0 => Self::Equal,
+            1 => Self::NotEqual,
+            2 => Self::AboveOrEqual,
+            3 => Self::Below,
+            8 => Self::Above,
+            9 => Self::BelowOrEqual,
+            _ => Self::Other,
+        }
+    }
+
     pub fn inverse(self) -> Self {
         match self {
             Self::Equal => Self::NotEqual,
@@ -156,12 +174,9 @@ pub(crate) enum Flow {
     /// A jump that is sure to leave for another function's first instruction, as a PLT stub's does.
     /// A stub that enters the lazy resolver also undoes, in its operations, what it pushed for it.
     TailCall,
-    /// A return to the address in `to`, after which `pops` bytes of arguments leave the stack.
-    Return {
-        to: Reg,
-        pops: u16,
-    },
-    /// A system call. The operations run *after* its number is read from this register.
+    /// A return to the address in a register, after which so many bytes of arguments leave the stack.
+    Return(Reg, u16),
+    /// A system call, whose number is in this register before the instruction runs.
     SystemCall(Reg),
     /// Control goes no further: a trap or a halt.
     Stop,
@@ -172,6 +187,8 @@ pub(crate) enum Flow {
 pub(crate) struct Instruction {
     ops: [Op; MAX_OPS],
     count: u8,
+    /// The registers, and the [`FLAGS`], that get values which are not followed, once the operations have run in order.
+    pub clobbers: u64,
     pub flow: Flow,
     /// The instruction that follows in memory, in the mode that holds if this one ran.
     pub next: Position,
@@ -185,8 +202,9 @@ impl Instruction {
     /// An instruction that does nothing.
     pub const fn new() -> Self {
         Self {
-            ops: [Op::ClobberFlags; MAX_OPS],
+            ops: [Op::Compare(0, 0); MAX_OPS],
             count: 0,
+            clobbers: 0,
             flow: Flow::Next,
             next: Position::at(0),
             guard: None,
@@ -195,35 +213,73 @@ impl Instruction {
 
     /// Makes it do nothing again.
     pub fn clear(&mut self) {
-        self.count = 0;
-        self.flow = Flow::Next;
-        self.guard = None;
+        (self.count, self.clobbers, self.flow, self.guard) = (0, 0, Flow::Next, None);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, op: Op) {
         match self.ops.get_mut(usize::from(self.count)) {
-            Some(free) => {
-                *free = op;
-                self.count += 1;
-            }
-            None => self.ops[MAX_OPS - 1] = Op::Clobber(u64::MAX),
+            Some(free) => (*free, self.count) = (op, self.count + 1),
+            None => self.clobbers = u64::MAX,
         }
+    }
+
+    #[inline(always)]
+    pub fn clobber(&mut self, mask: u64) {
+        self.clobbers |= mask;
+    }
+
+    /// `to = from + offset`
+    #[inline(always)]
+    pub fn copy(&mut self, to: Reg, from: Reg, offset: i32) {
+        self.push(Op::Move(to, from, offset));
+    }
+
+    /// `to = *(base + offset)`, zero-extended.
+    #[inline(always)]
+    pub fn load(&mut self, to: Reg, base: Reg, offset: i32, size: u8) {
+        self.push(Op::Load(to, (base, offset), Width::new(size, false)));
+    }
+
+    #[inline(always)]
+    pub fn extend(&mut self, to: Reg, from: Reg, size: u8, signed: bool) {
+        self.push(Op::Extend(to, from, Width::new(size, signed)));
+    }
+
+    /// A register that holds `from << by`, which is `spare` unless there is no shift.
+    #[inline]
+    pub fn shifted(&mut self, spare: Reg, from: Reg, by: u8) -> Reg {
+        if by == 0 {
+            return from;
+        }
+        self.push(Op::ShiftLeft(spare, from, by));
+        spare
+    }
+
+    pub fn is_call(&self) -> bool {
+        matches!(self.flow, Flow::Call(_) | Flow::CallTo(_))
     }
 
     /// Whether control can go on to the next instruction.
     pub fn runs_on(&self) -> bool {
         use Flow::*;
-        self.guard.is_some()
-            || !matches!(
-                self.flow,
-                Jump(_) | JumpTo(_) | TailCall | Return { .. } | Stop
-            )
+        let leaves = matches!(
+            self.flow,
+            Jump(_) | JumpTo(_) | TailCall | Return(..) | Stop
+        );
+        self.guard.is_some() || !leaves
     }
 
     /// The registers that it writes.
     pub fn writes(&self) -> u64 {
-        self.ops().iter().fold(0, |mask, op| mask | op.writes())
+        let written = self.ops().iter().map(|op| op.writes());
+        written.fold(self.clobbers & !FLAGS, |all, one| all | one)
+    }
+
+    /// Whether any of its operations passes a test.
+    #[inline]
+    pub fn has(&self, test: impl Fn(Op) -> bool) -> bool {
+        self.ops().iter().any(|&op| test(op))
     }
 
     pub fn ops(&self) -> &[Op] {

@@ -26,19 +26,13 @@ pub(crate) struct Shape {
     pub fill_end: Option<u64>,
 }
 
-impl Shape {
-    /// For bytes that no path runs into: where they end, if they are only padding.
-    fn padding_end(self) -> Option<u64> {
-        self.fill_end.or(self.is_nop.then_some(self.end))
-    }
-}
-
 /// The instruction at a module address. Where ARM code may be in either state, it is the shorter.
 pub(crate) fn shape(image: Image<'_>, address: u64) -> Shape {
     let program = Program::new(image);
     let unit = program.map_or(1, |program| u64::from(program.isa.alignment));
+    let end = (address | (unit - 1)).saturating_add(1);
     let mut shape = Shape {
-        end: (address | (unit - 1)).saturating_add(1),
+        end,
         ..Shape::default()
     };
     let Some(program) = program else { return shape };
@@ -51,13 +45,15 @@ pub(crate) fn shape(image: Image<'_>, address: u64) -> Shape {
         let Instruction { flow, next, .. } = instruction;
         let is_first = !core::mem::replace(&mut shape.is_valid, true);
         shape.is_nop = flow == Flow::Padding && (is_first || shape.is_nop);
-        shape.writes |= if is_first { instruction.writes() } else { u64::MAX }; let (sp, lr) = (program.facts.sp, program.facts.lr);
-let saves_link = |op: &Op| matches!(*op, Op::Store { from, base, .. } if base == sp && lr.is_some() && from == lr);
-shape.saves_link |= instruction.ops().iter().any(saves_link);
+        shape.writes |= if is_first { instruction.writes() } else { !0 };
+        let (sp, lr) = (program.facts.sp, program.facts.lr);
+        let is_link =
+            |op| matches!(op, Op::Store(it, (base, _), _) if base == sp && Some(it) == lr);
+        shape.saves_link |= instruction.has(is_link);
         shape.runs_on |= instruction.runs_on();
         if is_first || next.address < shape.end {
             shape.end = next.address;
-            shape.is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+            shape.is_call = instruction.is_call();
         }
     });
     shape
@@ -71,18 +67,8 @@ pub(super) fn is_fill(program: Program<'_>, address: u64) -> bool {
         let is_last = address.wrapping_add(1).is_multiple_of(4);
         return matches!(code, [0xcc, ..] | [0, 0, ..]) || is_last && code.first() == Some(&0);
     }
-    let unit = code.get(..program.isa.alignment.into());
-    unit.is_some_and(|unit| {
-        [0, 0xd4]
-            .iter()
-            .any(|fill| unit.iter().all(|byte| byte == fill))
-    })
-}
-
-/// The end of the padding at an address, or else of the instruction.
-fn skip(image: Image<'_>, address: u64) -> Result<u64, u64> {
-    let shape = shape(image, address);
-    shape.padding_end().ok_or(shape.end)
+    let unit = code.get(..program.isa.alignment.into()).unwrap_or_default();
+    matches!(unit, [fill @ (0 | 0xd4), ..] if unit.iter().all(|byte| byte == fill))
 }
 
 /// The first address in `bounds` that belongs to another function than the one at its start: code that
@@ -109,13 +95,11 @@ pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> 
             address += 1;
             continue;
         }
-        let end = match skip(image, address) {
-            Ok(end) => {
-                address = end;
-                continue;
-            }
-            Err(end) => end,
-        };
+        let shape = shape(image, address);
+        if let Some(end) = shape.fill_end.or(shape.is_nop.then_some(shape.end)) {
+            address = end;
+            continue;
+        }
         // After a computed jump it may be a case of a switch, and ARM has constants among its code.
         // What a branch passes over may be a handler of exceptions. There, only a direct call shows a function.
         let may_be_own = address < reach.own_until || image.arch() == crate::Arch::Arm;
@@ -125,11 +109,8 @@ pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> 
         if !may_be_own || position.is_some_and(|at| is_aligned && start::is_called(program, at)) {
             return Some(address);
         }
-        if position
-            .and_then(|position| reach.flood(position))
-            .is_none()
-        {
-            address = end;
+        if position.and_then(|it| reach.flood(it)).is_none() {
+            address = shape.end;
         }
     }
     None

@@ -16,7 +16,6 @@
 mod ahead;
 mod analysis;
 mod callee;
-mod edges;
 mod function;
 pub(crate) mod ir;
 mod isa;
@@ -38,9 +37,11 @@ mod tests;
 mod to_return;
 mod verify;
 
+use core::ops::Range;
+
 use super::Image;
 pub(crate) use super::code_results::*;
-use crate::rule::{CodeAddress, End, Rule};
+use crate::rule::{CodeAddress, Columns, End, Rule, ShortRule};
 use crate::support::storage::{FixedVec, Storage};
 pub(crate) use ahead::{call_target, follow_sp, may_return};
 use analysis::{Answer, BUDGET, Query};
@@ -101,69 +102,71 @@ impl Scratch {
 
 /// Works out the rule at a module address. A return address keeps its state bits.
 pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> Analysis {
-    match ask(scratch, image, address, true).map(|row| row.rule) {
+    match row(scratch, image, address).map(|row| row.rule) {
         Some(Ok(rule)) => Analysis::Rule(rule),
         Some(Err(_)) => Analysis::Root,
         None => Analysis::Unknown,
     }
 }
 
-/// The same for the lookup, with all that the image knows of its functions.
-pub(crate) fn row(
+/// The same for the lookup.
+pub(crate) fn row<R: Columns>(
     scratch: &mut Scratch,
     image: Image<'_>,
-    address: CodeAddress,
-) -> Option<CodeRow> {
-    let by_bounds = || {
-        Some(CodeRow {
-            rule: Ok(edges::rule(image, address)?),
-            pcs: 0..0,
-            holds_at_calls: false,
-        })
-    };
-    ask(scratch, image, address, true).or_else(by_bounds)
+    at: CodeAddress,
+) -> Option<CodeRow<R>> {
+    let (answer, pcs) = ask(scratch, image, at, true)?;
+    Some(row_of(Program::new(image)?, &answer, pcs))
 }
 
 /// Only where no symbol could change the answer, because a return is a few plain instructions away. A sweep has the
 /// symbols anyway, and gets none.
-pub(crate) fn row_without_symbols(
+pub(crate) fn row_without_symbols<R: Columns>(
     scratch: &mut Scratch,
     image: Image<'_>,
-    address: CodeAddress,
-) -> Option<CodeRow> {
-    scratch
-        .1
-        .is_none()
-        .then(|| ask(scratch, image, address, false))?
+    at: CodeAddress,
+) -> Option<CodeRow<R>> {
+    scratch.1.is_none().then_some(())?;
+    let (answer, pcs) = ask(scratch, image, at, false)?;
+    Some(row_of(Program::new(image)?, &answer, pcs))
 }
 
 /// In a sweep, the row at an address of the function that gave the last answer.
-pub(crate) fn following_row(scratch: &Scratch, image: Image<'_>, address: u64) -> Option<CodeRow> {
+pub(crate) fn following_row(
+    scratch: &Scratch,
+    image: Image<'_>,
+    at: u64,
+) -> Option<CodeRow<ShortRule>> {
     let (program, rows) = (Program::new(image)?, &scratch.0[0].rows);
-    let (rows::Mark::Frame(frame), pcs) = rows.at(scratch.1.as_ref()?.function?, address) else {
+    let (rows::Mark::Frame(frame), pcs) = rows.at(scratch.1.as_ref()?.function?, at) else {
         return None;
     };
-    let has_entry = image
-        .entry_point()
-        .is_some_and(|entry| pcs.contains(&entry));
-    (!has_entry).then(|| row_of(program, rows.frame(frame), pcs))
+    let has_entry = image.entry_point().is_some_and(|it| pcs.contains(&it));
+    (!has_entry).then(|| row_of(program, &Answer::Frame(*rows.frame(frame)), pcs))
 }
 
-fn row_of(program: Program<'_>, frame: &pass::Frame, pcs: core::ops::Range<u64>) -> CodeRow {
+#[inline(always)]
+fn row_of<R: Columns>(program: Program<'_>, answer: &Answer, pcs: Range<u64>) -> CodeRow<R> {
+    let (rule, inputs, pcs) = match answer {
+        Answer::Frame(frame) => (Ok(frame.rule(program)), frame.inputs.into(), pcs),
+        Answer::Root => (Err(End::Root), u64::MAX, 0..0),
+    };
+    let holds_at_calls = inputs & !program.kept_by_calls() == 0;
     CodeRow {
-        rule: Ok(frame.rule(program)),
+        rule,
         pcs,
-        holds_at_calls: u64::from(frame.inputs(program)) & !program.kept_by_calls() == 0,
+        holds_at_calls,
     }
 }
 
+/// The answer, and in a sweep the pcs that share it.
 #[inline(never)]
 fn ask(
     scratch: &mut Scratch,
     image: Image<'_>,
     address: CodeAddress,
     has_symbols: bool,
-) -> Option<CodeRow> {
+) -> Option<(Answer, Range<u64>)> {
     let (program, Scratch(arena, sweep)) = (Program::new(image)?, scratch);
     let (mut agreed, mut pcs) = (None, 0..0);
     program.running_at(address, &mut |running| {
@@ -186,14 +189,7 @@ fn ask(
         // ARM code may be in either of two states, which must then agree.
         agreed = Some(answer.filter(|_| agreed.is_none_or(|earlier| earlier == answer)));
     });
-    Some(match agreed?? {
-        Answer::Root => CodeRow {
-            rule: Err(End::Root),
-            pcs: 0..0,
-            holds_at_calls: false,
-        },
-        Answer::Frame(frame) => row_of(program, &frame, if sweep.is_some() { pcs } else { 0..0 }),
-    })
+    Some((agreed??, if sweep.is_some() { pcs } else { 0..0 }))
 }
 
 /// The target of the direct call before a return address. Both have their state bits.
@@ -201,16 +197,17 @@ pub(crate) fn direct_call(image: Image<'_>, return_address: u64) -> Option<u64> 
     let (program, mut instruction) = (Program::new(image)?, Instruction::new());
     program.call_before(program.position(return_address), &mut instruction)?;
     match instruction.flow {
-        Flow::Call(to) => Some(to.address | u64::from(to.mode) & program.facts.state_bits),
+        Flow::Call(to) => Some(to.address | u64::from(program.state(to))),
         _ => None,
     }
 }
 
 /// The registers whose bits are set.
+#[inline(always)]
 fn registers_in(mut mask: u64) -> impl Iterator<Item = Reg> {
     core::iter::from_fn(move || {
-        let register = (mask != 0).then(|| mask.trailing_zeros() as Reg);
-        mask &= mask.wrapping_sub(1);
-        register
+        let register = core::num::NonZero::new(mask)?.trailing_zeros();
+        mask &= mask - 1;
+        Some(register as Reg)
     })
 }

@@ -162,7 +162,7 @@ fn compare(path: &str, stripped: bool, every: usize) -> BTreeMap<Verdict, usize>
         let mut at = Position::at(fde.initial_address());
         let mut faults = BTreeMap::<Verdict, (usize, String)>::new();
         while fde.contains(at.address) && program.decode(at, &mut instruction) {
-            let is_call = matches!(instruction.flow, Flow::Call(_) | Flow::CallTo(_));
+            let is_call = instruction.is_call();
             let addresses = [
                 (!matches!(instruction.flow, Flow::Padding | Flow::Stop)
                     && !image.code(at.address).starts_with(&[0, 0]))

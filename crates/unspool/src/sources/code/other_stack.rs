@@ -6,7 +6,7 @@
 //! but only with values that it has worked out from sp or kept in its own frame.
 
 use super::Program;
-use super::ir::{Flow, Instruction, Op};
+use super::ir::{Flow, Op};
 use crate::sources::Image;
 
 /// How far into a function the code is read.
@@ -29,18 +29,13 @@ pub(crate) fn leaves_stack(image: Image<'_>, address: u64) -> bool {
     let (sp, fp) = (1_u64 << program.facts.sp, 1 << program.facts.fp);
     // The registers that hold an address on this stack, or what was read from one.
     let mut local = sp | fp;
-    let (mut at, mut instruction) = (program.position(start), Instruction::new());
-    while at.address < address && program.decode(at, &mut instruction) {
+    let all = program.instructions(program.position(start));
+    for (_, instruction) in all.take_while(|(at, _)| at.address < address) {
+        // What is only clobbered may be any arithmetic on its old value.
         for &op in instruction.ops() {
             let sources = match op {
-                Op::Move { from, .. } | Op::And { from, .. } | Op::Load { base: from, .. } => {
-                    1 << from
-                }
-                Op::Add { left, right, .. } | Op::Subtract { left, right, .. } => {
-                    1 << left | 1 << right
-                }
-                // An operation that is not followed may be any arithmetic on the old value.
-                Op::Clobber(_) => continue,
+                Op::Move(_, from, _) | Op::And(_, from, _) | Op::Load(_, (from, _), _) => 1 << from,
+                Op::Add(_, left, right) | Op::Subtract(_, left, right) => 1 << left | 1 << right,
                 _ => 0,
             };
             match local & sources {
@@ -51,13 +46,9 @@ pub(crate) fn leaves_stack(image: Image<'_>, address: u64) -> bool {
         }
         // What follows an exit is reached by a jump, from where the frame pointer was still one. Across
         // a branch it keeps what it holds: in Wine's system call dispatcher, the other stack.
-        if matches!(
-            instruction.flow,
-            Flow::Return { .. } | Flow::TailCall | Flow::JumpTo(_)
-        ) {
+        if let Flow::Return(..) | Flow::TailCall | Flow::JumpTo(_) = instruction.flow {
             local |= fp;
         }
-        at = instruction.next;
     }
     false
 }

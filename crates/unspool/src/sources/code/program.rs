@@ -47,36 +47,22 @@ impl<'a> Program<'a> {
 
     /// Lowers the instruction at a position. False if there is none.
     pub fn decode(self, at: Position, instruction: &mut Instruction) -> bool {
-        self.decode_from(self.image.code(at.address), at, instruction)
+        Reader::new(self).decode(at, instruction)
     }
 
-    /// The same, given the code from that position on.
-    #[inline]
-    pub fn decode_from(self, code: &[u8], at: Position, instruction: &mut Instruction) -> bool {
-        instruction.clear();
-        // Zeros stand in for code that was left out, or lie between functions. On x86 and ARM they would decode.
-        !code.starts_with(&[0; 4])
-            && (self.isa.decode)(self.image, code, at, instruction)
-            && instruction.next.address > at.address
-    }
-
-    /// The instructions from a position on, in their order in memory, up to bytes that are none.
-    pub fn instructions(self, mut at: Position) -> impl Iterator<Item = Instruction> {
+    /// The instructions from a position on, each with its own, in their order in memory and up to bytes that are none.
+    pub fn instructions(self, mut at: Position) -> impl Iterator<Item = (Position, Instruction)> {
         core::iter::from_fn(move || {
             let mut instruction = Instruction::new();
             self.decode(at, &mut instruction).then_some(())?;
-            at = instruction.next;
-            Some(instruction)
+            Some((core::mem::replace(&mut at, instruction.next), instruction))
         })
     }
 
     /// Splits a function's address or a return address from its state bits.
     pub fn position(self, address: u64) -> Position {
         let state_bits = self.facts.state_bits;
-        Position {
-            address: address & !state_bits,
-            mode: (address & state_bits) as u32,
-        }
+        Position::new(address & !state_bits, (address & state_bits) as u32)
     }
 
     /// The call that ends at a return address.
@@ -90,10 +76,7 @@ impl<'a> Program<'a> {
             if found.is_none()
                 && self.decode(at, instruction)
                 && instruction.next.address == return_address.address
-                && matches!(
-                    instruction.flow,
-                    Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_)
-                )
+                && (instruction.is_call() || matches!(instruction.flow, Flow::SystemCall(_)))
             {
                 found = Some(at);
             }
@@ -106,25 +89,23 @@ impl<'a> Program<'a> {
     pub fn running_at(self, address: CodeAddress, each: &mut dyn FnMut(Position)) {
         let at = self.position(address.address());
         if address.is_exact() {
-            (self.isa.modes_at)(self.image, at.address, &mut |mode| {
-                each(Position { mode, ..at })
-            });
+            let found = &mut |mode| each(Position::new(at.address, mode));
+            (self.isa.modes_at)(self.image, at.address, found);
         } else if let Some(call) = self.call_before(at, &mut Instruction::new()) {
             each(call);
         }
     }
 
+    /// The addresses of the symbol that holds an address, if it has a size.
+    pub fn symbol(self, address: u64) -> Option<Range<u64>> {
+        let function = self.image.function(address).filter(|it| it.size > 0)?;
+        let start = self.position(function.address).address;
+        Some(start..start.saturating_add(function.size))
+    }
+
     /// The function or the part of one that holds an address, by its symbol or else its FDE.
     pub fn bounds(self, address: u64) -> Option<Range<u64>> {
-        let symbol = self
-            .image
-            .function(address)
-            .filter(|function| function.size > 0)
-            .map(|function| {
-                let start = self.position(function.address).address;
-                start..start.saturating_add(function.size)
-            });
-        symbol.or_else(|| self.image.table_entry(address))
+        (self.symbol(address)).or_else(|| self.image.table_entry(address))
     }
 
     /// The role of the function that starts exactly here.
@@ -135,19 +116,10 @@ impl<'a> Program<'a> {
 
     /// Whether symbols show that code which runs on from `call` to `address` is in another function.
     pub fn leaves_function(self, call: u64, address: u64) -> bool {
-        let sized = |address| {
-            self.image
-                .function(address)
-                .filter(|function| function.size > 0)
-        };
-        let entry = |address| {
-            self.image
-                .coarse_tables()
-                .next()
-                .map(|table| table.function(self.image, address))
-        };
-        sized(call) != sized(address)
-            || self.role_at(address).is_some()
+        let coarse = self.image.coarse_tables().next();
+        let entry = |address| coarse.map(|table| table.function(self.image, address));
+        self.image.next_function(call) <= address
+            || self.symbol(call).is_some_and(|it| it.end <= address)
             || entry(call) != entry(address)
     }
 
@@ -156,10 +128,24 @@ impl<'a> Program<'a> {
         u64::from(self.isa.preserved) | 1 << self.facts.sp
     }
 
+    /// The link register as a mask, which is empty on x86.
+    pub fn link_mask(self) -> u64 {
+        self.facts.lr.map_or(0, |lr| 1 << lr)
+    }
+
+    /// The instruction set at a position, as a mode.
+    pub fn state(self, at: Position) -> u32 {
+        at.mode & self.facts.state_bits as u32
+    }
+
+    /// Whether a jump or a call to an address is known never to come back.
+    pub fn never_returns(self, address: u64) -> bool {
+        self.role_at(address) == Some(Role::NoReturn)
+    }
+
     /// The position at which code after a jump or a return begins, in the same instruction set as `near`.
     pub fn after_exit(self, address: u64, near: Position) -> Position {
-        let mode = near.mode & self.facts.state_bits as u32 | self.isa.mode_after_exit;
-        Position { address, mode }
+        Position::new(address, self.state(near) | self.isa.mode_after_exit)
     }
 
     /// sp where the pass began.
@@ -202,7 +188,11 @@ impl<'a> Reader<'a> {
     /// As [`Program::decode`].
     #[inline(always)]
     pub fn decode(&mut self, at: Position, instruction: &mut Instruction) -> bool {
-        self.program
-            .decode_from(self.bytes(at.address), at, instruction)
+        let (Program { image, isa, .. }, code) = (self.program, self.bytes(at.address));
+        instruction.clear();
+        // Zeros stand in for code that was left out, or lie between functions. On x86 and ARM they would decode.
+        !code.starts_with(&[0; 4])
+            && (isa.decode)(image, code, at, instruction)
+            && instruction.next.address > at.address
     }
 }

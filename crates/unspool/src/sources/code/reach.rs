@@ -132,9 +132,7 @@ impl<'a> Search<'a> {
     /// Whether a key is new.
     fn note(&mut self, key: u64) -> bool {
         let place = self.list.seen.binary_search(&key).err();
-        place
-            .inspect(|&place| self.list.seen.insert(place, key))
-            .is_some()
+        place.map(|at| self.list.seen.insert(at, key)).is_some()
     }
 
     fn add(&mut self, target: Position, route: Route) {
@@ -216,7 +214,7 @@ impl<'a> Search<'a> {
                 _ => instruction.runs_on(),
             };
             // `push` and `ret` make a jump, and so does a retpoline.
-            self.reach.open |= matches!(instruction.flow, Flow::Return { .. })
+            self.reach.open |= matches!(instruction.flow, Flow::Return(..))
                 && program.facts.call_pushes()
                 && before.is_some_and(|before| stores_to_top(program, before));
             at = instruction.next;
@@ -283,13 +281,9 @@ impl<'a> Search<'a> {
             Flow::Jump(target) | Flow::Branch(_, target)
                 if !swept.is_some_and(|swept| swept.contains(&target.address)) =>
             {
-                let how = match self.is_for_walk {
-                    true => route,
-                    false => {
-                        self.kind_of_jump(at, target, matches!(instruction.flow, Flow::Jump(_)))
-                    }
-                };
-                self.add(target, route.max(how));
+                let is_taken = matches!(instruction.flow, Flow::Jump(_));
+                let how = (!self.is_for_walk).then(|| self.kind_of_jump(at, target, is_taken));
+                self.add(target, route.max(how.unwrap_or(route)));
             }
             Flow::TailCall => self.reach.imports = true,
             Flow::JumpTo(_) if !self.reach.open => {
@@ -337,11 +331,8 @@ fn plain_length(code: &[u8]) -> Option<usize> {
 
 /// Whether the function that runs at `address` has something on the stack, by its code.
 fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> Option<bool> {
-    match analyze(
-        scratch.code.as_mut()?,
-        program.image,
-        CodeAddress::Exact(address),
-    ) {
+    let address = CodeAddress::Exact(address);
+    match analyze(scratch.code.as_mut()?, program.image, address) {
         Analysis::Rule(rule) => Some(is_framed(program.image, rule.cfa)),
         Analysis::Root => Some(false),
         Analysis::Unknown => None,
@@ -361,45 +352,29 @@ fn is_framed(image: Image<'_>, cfa: Cfa) -> bool {
 /// Whether an address lies in a cold part, by its symbol or because its table begins with a frame. A jump table or
 /// an exception may be the only way there.
 pub(crate) fn is_cold_part(scratch: &mut Scratch, image: Image<'_>, address: u64) -> bool {
-    image
-        .function(address)
-        .is_some_and(|it| it.role == Role::Fragment)
-        || image
-            .table_entry(address)
-            .is_some_and(|entry| has_frame_by_table(image, scratch, entry.start) == Some(true))
+    let is_framed = |it: Range<u64>| has_frame_by_table(image, scratch, it.start) == Some(true);
+    (image.function(address)).is_some_and(|it| it.role == Role::Fragment)
+        || image.table_entry(address).is_some_and(is_framed)
 }
 
 /// Whether it may lie in one: nothing shows that what holds it can be called.
 pub(crate) fn may_be_cold_part(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
-    program.image.function(address).is_none()
-        && program
-            .bounds(address)
-            .is_none_or(|bounds| has_frame(program, scratch, bounds.start) != Some(false))
+    let is_bare = |it: Range<u64>| has_frame(program, scratch, it.start) == Some(false);
+    program.image.function(address).is_none() && !program.bounds(address).is_some_and(is_bare)
 }
 
 /// The end of the PLT stub at `start`, if there is one. A function of its own is none.
 pub(crate) fn stub_end(program: Program<'_>, start: Position) -> Option<u64> {
-    let mut instruction = Instruction::new();
-    let mut at = start;
-    if program
-        .image
-        .function(start.address)
-        .is_some_and(|function| function.size > 0)
-    {
-        return None;
-    }
+    let (mut at, mut instruction) = (start, Instruction::new());
+    program.symbol(start.address).is_none().then_some(())?;
     for _ in 0..STUB_LENGTH {
-        match program
-            .decode(at, &mut instruction)
-            .then_some(instruction.flow)?
-        {
+        program.decode(at, &mut instruction).then_some(())?;
+        match instruction.flow {
             Flow::TailCall => return Some(instruction.next.address),
             Flow::Next | Flow::Padding => at = instruction.next,
             // Thumb code enters an ARM stub by a jump that only changes state.
-            Flow::Jump(target)
-                if target.mode != at.mode && target.address.wrapping_sub(at.address) <= 4 =>
-            {
-                at = target
+            Flow::Jump(to) if to.mode != at.mode && to.address.wrapping_sub(at.address) <= 4 => {
+                at = to
             }
             _ => return None,
         }
@@ -418,6 +393,6 @@ pub(crate) fn is_retpoline(program: Program<'_>, start: Position) -> bool {
 /// Whether an instruction pushes a word, or overwrites the one on top of the stack.
 fn stores_to_top(program: Program<'_>, at: Position) -> bool {
     let (mut instruction, sp) = (Instruction::new(), program.facts.sp);
-    let is_top = |op: &Op| matches!(*op, Op::Store { base, offset: -8..=0, .. } if base == sp);
-    program.decode(at, &mut instruction) && instruction.ops().iter().any(is_top)
+    let is_top = |op| matches!(op, Op::Store(_, (base, -8..=0), _) if base == sp);
+    program.decode(at, &mut instruction) && instruction.has(is_top)
 }

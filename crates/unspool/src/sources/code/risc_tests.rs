@@ -139,7 +139,7 @@ fn any_bytes_decode_or_are_refused() {
         let addresses = (0..bytes.len() as u64).step_by(step);
         let total = bytes.len() / step;
         let valid = addresses
-            .filter(|&address| program.decode(Position { address, mode }, &mut instruction));
+            .filter(|&address| program.decode(Position::new(address, mode), &mut instruction));
         assert!(
             (total / 4..total).contains(&valid.count()),
             "{arch} in mode {mode}"

@@ -89,11 +89,16 @@ impl Rows {
             points: (first, first + 1),
             first_frame: self.frames.len() as u32,
         });
+        self.last()
+    }
+
+    fn last(&self) -> usize {
         self.functions.len() - 1
     }
 
-    pub fn last(&self) -> usize {
-        self.functions.len() - 1
+    /// [`at`](Self::at) for the function that is being analysed.
+    pub fn at_last(&self, address: u64) -> (Mark, Range<u64>) {
+        self.at(self.last(), address)
     }
 
     /// The mark of a frame in the last function.
@@ -126,28 +131,20 @@ impl Rows {
         let points = &self.points[points.0 as usize..points.1 as usize];
         let after = points.partition_point(|&(start, _)| u64::from(start) <= offset);
         let absolute = |point: &Point| origin.address.saturating_add(point.0.into());
-        let point = &points[after - 1];
-        (
-            point.1,
-            absolute(point)..points.get(after).map_or(u64::MAX, absolute),
-        )
+        let (point, end) = (&points[after - 1], points.get(after));
+        (point.1, absolute(point)..end.map_or(u64::MAX, absolute))
     }
 
     /// Gives some addresses of the last function a mark. Where they have another, the frame counts as lost: ARM's
     /// conditional instructions are reached with more than one.
     pub fn paint(&mut self, range: Range<u64>, mark: Mark) {
         let last = self.last();
-        let Function {
-            origin,
-            points: (first, _),
-            ..
-        } = self.functions[last];
+        let (origin, first) = (self.functions[last].origin, self.functions[last].points.0);
         let offset = |address: u64| u32::try_from(address.checked_sub(origin.address)?).ok();
-        let (Some(start), Some(end), first) =
-            (offset(range.start), offset(range.end), first as usize)
-        else {
+        let (Some(start), Some(end)) = (offset(range.start), offset(range.end)) else {
             return;
         };
+        let first = first as usize;
         let (points, count) = (&mut self.points, self.functions[last].points.1 as usize);
         if start >= end || count - first + 2 > self.limits.0 {
             return;

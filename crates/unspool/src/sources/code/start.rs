@@ -1,8 +1,9 @@
 //! Finds where a function may start, in code that has no symbols.
 
-use super::Program;
-use super::callee::{Callees, Outcome};
+use super::analysis::Query;
+use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position};
+use super::{Program, Reader};
 use crate::Arch;
 use crate::sources::Source;
 
@@ -25,29 +26,29 @@ const CALL_SEARCH: usize = 512 << 10;
 pub(super) struct Candidate {
     pub position: Position,
     pub has_prologue: bool,
-    /// It is aligned as a function would be.
-    pub is_aligned: bool,
 }
 
 /// Nearest first.
 pub(super) type Candidates = [Option<Candidate>; MAX_CANDIDATES];
 
 /// Puts a candidate first. The many cases of a switch must not crowd out their function's start.
-fn add(found: &mut Candidates, candidate: Candidate) {
+fn add(found: &mut Candidates, position: Position) {
     let mut bare =
         (0..MAX_CANDIDATES).filter(|&index| found[index].is_some_and(|known| !known.has_prologue));
     let dropped = bare.nth(MAX_BARE - 1).unwrap_or(MAX_CANDIDATES - 1);
     found[..=dropped].rotate_right(1);
-    found[0] = Some(candidate);
+    found[0] = Some(Candidate {
+        position,
+        has_prologue: false,
+    });
 }
 
 /// The lowest address at which the function that holds `address` can start: the end of whatever
 /// symbols and unwind tables describe before it.
 pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
     let image = program.image;
-    let segment = address
-        .wrapping_add(1)
-        .saturating_sub(image.code_before(address.wrapping_add(1)).len() as u64);
+    let after = address.wrapping_add(1);
+    let segment = after.saturating_sub(image.code_before(after).len() as u64);
     let end = |it: crate::Function| program.position(it.address).address.saturating_add(it.size);
     let symbol = image.function_before(address).map(end);
     let tables = image.tables().chain(image.coarse_tables());
@@ -62,121 +63,74 @@ pub(super) fn floor(program: Program<'_>, address: u64) -> u64 {
 pub(super) fn ceiling(program: Program<'_>, address: u64) -> u64 {
     let image = program.image;
     let symbol = image.function_and_range(address.saturating_add(1)).1.end;
+    let segment = address.saturating_add(image.code(address).len() as u64);
     let entries = image
         .tables()
-        .map(|table| table.function(image, address).range().end);
-    entries.fold(
-        symbol.min(address.saturating_add(image.code(address).len() as u64)),
-        u64::min,
-    )
+        .map(|it| it.function(image, address).range().end);
+    entries.fold(symbol.min(segment), u64::min)
 }
 
-/// Reads straight through the code from `from`, and gives the candidates up to `address`.
-pub(super) fn candidates(
-    program: Program<'_>,
-    callees: &mut Callees,
-    budget: &mut u32,
-    from: Position,
-    is_floor: bool,
-    address: u64,
-) -> Candidates {
+/// Reads straight through the code from `from`, and gives the candidates up to the query's address.
+pub(super) fn candidates(query: &mut Query<'_>, from: u64, is_floor: bool) -> Candidates {
+    let (program, mode, mut instruction) = (query.program, query.state(), Instruction::new());
+    let (callees, budget) = (&mut query.arena.callees, &mut query.budget);
+    let (sp, is_32_bit_x86) = (program.facts.sp, program.image.arch() == Arch::X86);
+    let grows = |op| matches!(op, Op::Move(to, from, ..0) if to == sp && from == sp);
+    let preserved = u64::from(program.isa.preserved);
+    let saves = |op| matches!(op, Op::Store(from, (base, _), _) if base == sp && preserved >> from & 1 != 0);
+    let (mut found, mut at) = ([None; MAX_CANDIDATES], Position::new(from, mode));
+    let (mut after_end, mut after_call, mut last_constant) = (is_floor, false, None);
+    let (mut farthest_branch, mut prologue_left, mut code) = (0, 0, Reader::new(program));
     callees.begin_analysis();
-    let mut found = [None; MAX_CANDIDATES];
-    let mut instruction = Instruction::new();
-    let mut at = from;
-    let mut after_end = is_floor;
-    let mut after_call = false;
-    let mut farthest_branch = 0;
-    let mut prologue_left = 0;
-    let mut last_constant = None;
-    while at.address <= address && *budget > 0 {
+    while at.address <= query.running.address && *budget > 0 {
         *budget -= 1;
         // Linkers fill gaps with zeros, which on x86 would swallow the next function's first byte.
-        let is_fill = after_end
-            && program.isa.alignment == 1
-            && program.image.code(at.address).first() == Some(&0);
-        if is_fill || !program.decode(at, &mut instruction) {
-            at = Position {
-                address: at.address.saturating_add(program.isa.alignment.into()),
-                mode: from.mode,
-            };
-            after_end = true;
+        let is_fill =
+            after_end && program.isa.alignment == 1 && code.bytes(at.address).first() == Some(&0);
+        if is_fill || !code.decode(at, &mut instruction) {
+            let next = at.address.saturating_add(program.isa.alignment.into());
+            (at, after_end) = (Position::new(next, mode), true);
             continue;
         }
-        let Instruction {
-            flow, next, guard, ..
-        } = instruction;
+        let (flow, address) = (instruction.flow, at.address);
+        at = instruction.next;
         if matches!(flow, Flow::Padding | Flow::Stop) {
-            after_end |= after_call || (flow == Flow::Stop && guard.is_none());
-            at = next;
+            after_end |= after_call || !instruction.runs_on();
             continue;
         }
         // After a call that may not return, only 32-bit x86 has much reason to grow the stack.
-        let sp = program.facts.sp;
-        let grows =
-            |op: &Op| matches!(*op, Op::Move { to, from, offset: ..0 } if to == sp && from == sp);
-        after_end |=
-            after_call && program.image.arch() != Arch::X86 && instruction.ops().iter().any(grows);
-        if after_end
-            && at.address > farthest_branch
-            && (is_floor || at.address - from.address >= IN_STEP)
-        {
-            let position = Position {
-                mode: from.mode,
-                ..at
-            };
-            add(
-                &mut found,
-                Candidate {
-                    position,
-                    has_prologue: false,
-                    is_aligned: at.address.is_multiple_of(FUNCTION_ALIGNMENT),
-                },
-            );
+        after_end |= after_call && !is_32_bit_x86 && instruction.has(grows);
+        if after_end && address > farthest_branch && (is_floor || address - from >= IN_STEP) {
+            add(&mut found, Position::new(address, mode));
             prologue_left = PROLOGUE;
         }
-        let saves = |op: &Op| matches!(*op, Op::Store { from: Some(from), base, .. } if base == sp && from < 32 && program.isa.preserved >> from & 1 != 0);
-        let is_prologue = |op: &Op| {
-            if program.image.arch() == Arch::X86 {
-                saves(op)
-            } else {
-                grows(op)
-            }
-        };
         if let Some(nearest) = found[0].as_mut().filter(|_| prologue_left > 0) {
-            nearest.has_prologue |= instruction.ops().iter().any(is_prologue);
+            nearest.has_prologue |=
+                instruction.has(|op| if is_32_bit_x86 { saves(op) } else { grows(op) });
         }
-        let runs_on = matches!(flow, Flow::Next | Flow::Branch(..));
-        prologue_left = if runs_on {
-            prologue_left.saturating_sub(1)
-        } else {
-            0
-        };
-        after_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_));
-        after_end = guard.is_none()
-            && match flow {
-                // One that goes far is a tail call, or leaves for the function's cold part.
-                Flow::Branch(_, target) if target.address.wrapping_sub(at.address) < WINDOWS[1] => {
-                    farthest_branch = farthest_branch.max(target.address);
-                    false
-                }
-                Flow::Jump(_) | Flow::JumpTo(_) | Flow::TailCall | Flow::Return { .. } => true,
-                Flow::SystemCall(_) => last_constant
-                    .is_some_and(|number| program.isa.final_system_calls.contains(&number)),
-                Flow::Call(callee) if next.address > farthest_branch => {
-                    callee.address == next.address
-                        || callees.outcome(program, callee, budget) == Outcome::Never
-                }
-                _ => false,
-            };
-        last_constant = instruction.ops().iter().find_map(|op| {
-            if let Op::Constant { value, .. } = *op {
-                Some(value)
-            } else {
-                None
+        let is_straight = matches!(flow, Flow::Next | Flow::Branch(..));
+        prologue_left = prologue_left.saturating_sub(1) * u8::from(is_straight);
+        after_call = instruction.is_call() || matches!(flow, Flow::SystemCall(_));
+        after_end = match flow {
+            _ if instruction.guard.is_some() => false,
+            // One that goes far is a tail call, or leaves for the function's cold part.
+            Flow::Branch(_, target) if target.address.wrapping_sub(address) < WINDOWS[1] => {
+                farthest_branch = farthest_branch.max(target.address);
+                false
             }
+            Flow::SystemCall(_) => {
+                last_constant.is_some_and(|it| program.isa.final_system_calls.contains(&it))
+            }
+            Flow::Call(callee) if at.address > farthest_branch => {
+                callee.address == at.address
+                    || callees.outcome(program, callee, budget) == Outcome::Never
+            }
+            _ => !instruction.runs_on(),
+        };
+        last_constant = instruction.ops().iter().find_map(|op| match *op {
+            Op::Constant(_, value) => Some(value),
+            _ => None,
         });
-        at = next;
     }
     found
 }
@@ -191,20 +145,14 @@ pub(super) fn is_called(program: Program<'_>, start: Position) -> bool {
     // On x86 nearly every chunk is ruled out by the opcode and the distance's low byte, many bytes at a time.
     let low_bytes: [u8; CHUNK] = core::array::from_fn(|at| before.wrapping_sub(at + 5) as u8);
     let may_have_call = |&from: &usize| {
-        let pairs = code[from..]
-            .iter()
-            .zip(&code[from + 1..])
-            .zip(low_bytes.iter());
+        let pairs = (code[from..].iter().zip(&code[from + 1..])).zip(&low_bytes);
         let is_call = |((&opcode, low), wanted)| (opcode == 0xe8) & (low == wanted);
         step > 1 || pairs.fold(false, |found, pair| found | is_call(pair))
     };
     let chunks = (0..code.len().min(before + CALL_SEARCH)).step_by(CHUNK);
     let offsets = |from| (from..code.len().min(from + CHUNK)).step_by(step);
-    chunks
-        .filter(may_have_call)
-        .flat_map(offsets)
-        .any(|offset| {
-            let address = first.wrapping_add(offset as u64);
-            (program.isa.call_target)(&code[offset..], Position { address, ..start }) == Some(start)
-        })
+    (chunks.filter(may_have_call).flat_map(offsets)).any(|offset| {
+        let at = Position::new(first.wrapping_add(offset as u64), start.mode);
+        (program.isa.call_target)(&code[offset..], at) == Some(start)
+    })
 }

@@ -33,10 +33,9 @@ impl Sweep {
     pub fn answer(&mut self, query: &mut Query<'_>) -> Option<Answer> {
         let passed = query.address.saturating_sub(self.address);
         // ARM has literals after most functions, so it needs more.
-        let allowed = if query.program.image.arch().is_x86() {
-            passed.div_ceil(2)
-        } else {
-            passed.saturating_mul(2)
+        let allowed = match query.program.image.arch().is_x86() {
+            true => passed.div_ceil(2),
+            false => passed.saturating_mul(2),
         };
         self.debt = self.debt.saturating_sub(allowed);
         (self.address, self.function) = (self.address + passed, None);
@@ -48,31 +47,23 @@ impl Sweep {
             query.budget = BUDGET;
             answer = by_trusted_function(query).or_else(|| self.by_search(query));
             // A search that gives rows for the code ahead has paid for itself.
-            let gained = query.row.as_ref().map_or(0, |(function, _)| {
-                query.arena.rows.functions[*function].cost
-            });
-            self.debt +=
-                u64::from((BUDGET - query.budget).saturating_sub(gained.saturating_mul(4)));
+            let functions = &query.arena.rows.functions;
+            let gained = query.row.as_ref().map_or(0, |row| functions[row.0].cost);
+            let spent = BUDGET - query.budget;
+            self.debt += u64::from(spent.saturating_sub(gained.saturating_mul(4)));
         }
         // The code at the entry point and that of a JIT compiler are told from the rest address by address.
         let entry = query.program.image.entry_point().unwrap_or(u64::MAX);
         let is_special = query.entry_nearby().is_some() || query.program.image.is_generated();
-        query
-            .row
-            .take_if(|(_, range)| is_special || range.contains(&entry));
+        (query.row).take_if(|(_, range)| is_special || range.contains(&entry));
         let is_trusted = |&index: &usize| query.arena.rows.functions[index].is_trusted;
         self.function = query.row.as_ref().map(|row| row.0).filter(is_trusted);
         answer
     }
 
     fn by_search(&self, query: &mut Query<'_>) -> Option<Answer> {
-        let (program, origin) = (
-            query.program,
-            Position {
-                address: query.running.address,
-                mode: query.state(),
-            },
-        );
+        let program = query.program;
+        let origin = Position::new(query.running.address, query.state());
         if query.is_final
             || self.debt > 2 * MAX_DEBT && !shape(program.image, origin.address).saves_link
         {
@@ -83,9 +74,7 @@ impl Sweep {
             && query.address == origin.address
             && query.running == origin
         {
-            let index = query
-                .arena
-                .function(program, origin, Start::Guess, &mut query.budget);
+            let index = query.function(origin, Start::Guess);
             let function = &mut query.arena.rows.functions[index];
             if function.seen.balanced_and_aligned
                 && !(function.seen.contradicted || function.seen.met_data)
@@ -96,11 +85,8 @@ impl Sweep {
         }
         (!self.is_throttled()).then_some(())?;
         let answer = query.by_search()?;
-        if let (Answer::Frame(frame), None, false) = (
-            &answer,
-            &query.row,
-            query.is_final || query.address != origin.address,
-        ) {
+        let can_go_on = query.row.is_none() && !query.is_final && query.address == origin.address;
+        if let (Answer::Frame(frame), true) = (&answer, can_go_on) {
             go_on_from(query, frame);
         }
         Some(answer)
@@ -111,12 +97,13 @@ fn by_trusted_function(query: &mut Query<'_>) -> Option<Answer> {
     let (rows, image, address) = (&query.arena.rows, query.program.image.id(), query.address);
     let has_row = |&index: &usize| {
         let function = &rows.functions[index];
-        function.is_trusted
-            && function.image == image
-            && matches!(
+        let is_marked = || {
+            matches!(
                 rows.at(index, address).0,
                 Mark::Frame(_) | Mark::Cloned { .. }
             )
+        };
+        function.is_trusted && function.image == image && is_marked()
     };
     let index = (0..rows.functions.len()).rev().find(has_row)?;
     query.by_row(index)
@@ -127,12 +114,8 @@ fn go_on_from(query: &mut Query<'_>, frame: &Frame) {
     let (program, origin, arena) = (query.program, query.running, &mut *query.arena);
     let index = arena.rows.begin(program.image.id(), origin, Start::Inside);
     arena.seed.believe(program, frame);
-    let mut pass = Pass::new(
-        program,
-        arena,
-        program.bounds(origin.address).unwrap_or(0..0),
-        MAX_STEPS,
-    );
+    let bounds = program.bounds(origin.address).unwrap_or(0..0);
+    let mut pass = Pass::new(program, arena, bounds, MAX_STEPS);
     let seen = pass.run(origin, Goal::Rows(Start::Inside));
     let cost = MAX_STEPS - pass.steps;
     query.budget = query.budget.saturating_sub(cost);

@@ -41,11 +41,7 @@ pub(super) fn frame(
     if program.facts.call_pushes() {
         match target.loaded_from() {
             // The call put it just below the CFA, wherever the code has moved it since.
-            Some(slot) => {
-                cfa = slot
-                    .base
-                    .plus(slot.offset.checked_add(program.facts.word.into())?)
-            }
+            Some(slot) => cfa = slot.plus(program.facts.word.into()),
             // It has been popped already. If not, this is a jump that only looks like a return.
             None if cfa.above(program.first_sp())? <= 0 => {}
             None => return None,
@@ -62,26 +58,17 @@ pub(super) fn frame(
             add: cfa.offset,
         },
     };
-    let locate = |value: Symbol| match value.loaded_from() {
+    let locate = |value: Symbol| {
+        let Some(slot) = value.loaded_from() else {
+            let (register, offset) = (value.base.register()?, value.offset);
+            return Some(Recover::Register { register, offset });
+        };
         // Nothing lay below sp. The path has stored something unknown there itself.
-        Some(slot)
-            if slot
-                .above(program.first_sp())
-                .is_some_and(|height| height < 0) =>
-        {
-            None
-        }
-        None => Some(Recover::Register {
-            register: value.base.register()?,
-            offset: value.offset,
-        }),
-        Some(slot) => match slot.above(cfa) {
-            Some(offset) => Some(Recover::AtCfa(offset)),
-            None => Some(Recover::AtRegister {
-                register: slot.base.register()?,
-                offset: slot.offset,
-            }),
-        },
+        (slot.above(program.first_sp()).unwrap_or(0) >= 0).then_some(())?;
+        slot.above(cfa).map(Recover::AtCfa).or_else(|| {
+            let (register, offset) = (slot.base.register()?, slot.offset);
+            Some(Recover::AtRegister { register, offset })
+        })
     };
     let return_address = locate(target).filter(|_| target.offset == 0)?;
     Some(Frame::new(program, cfa_rule, return_address, |register| {

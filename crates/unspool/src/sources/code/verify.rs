@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::function::{next_unreached, past_run};
-use super::ir::{Instruction, Op, Position};
+use super::ir::{Op, Position};
 use super::linear::{only_position, shape};
 use super::pass::{Arena, Goal, Pass, Start};
 use super::rows::Mark;
@@ -46,29 +46,21 @@ pub(crate) fn verify(
             check(program, arena, entry, claims, findings);
         }
         let mut end = entry.start;
-        for range in reached(arena, entry)
-            .map(|(_, range)| range)
-            .chain(Some(entry.end..entry.end))
-        {
-            let gap = core::mem::replace(&mut end, range.end)..range.start;
-            report
-                .unchecked
-                .extend(Some(gap).filter(|gap| !gap.is_empty()));
-        }
+        let ranges = reached(arena, entry).map(|(_, range)| range);
+        let gaps = ranges.chain(Some(entry.end..entry.end));
+        let gaps = gaps.map(|range| core::mem::replace(&mut end, range.end)..range.start);
+        report.unchecked.extend(gaps.filter(|gap| !gap.is_empty()));
     }
     is_checked
 }
 
 /// How many instructions the last [`verify`] checked.
 pub(crate) fn instructions_checked(scratch: &Scratch, image: Image<'_>, entry: &Range<u64>) -> u64 {
-    let starts = |range: Range<u64>| {
-        core::iter::successors(Some(range.start), move |&at| {
-            Some(shape(image, at).end).filter(|&end| end < range.end)
-        })
+    let starts = |(_, range): (Mark, Range<u64>)| {
+        let next = move |&at: &u64| Some(shape(image, at).end).filter(|&end| end < range.end);
+        core::iter::successors(Some(range.start), next)
     };
-    reached(&scratch.0[0], entry)
-        .flat_map(|(_, range)| starts(range))
-        .count() as u64
+    reached(&scratch.0[0], entry).flat_map(starts).count() as u64
 }
 
 fn check(
@@ -79,14 +71,11 @@ fn check(
     findings: &mut Vec<Finding>,
 ) -> Option<()> {
     let (facts, image) = (program.facts, program.image);
-    let (origin, at_entry) = (
-        only_position(program, entry.start)?,
-        Rule::at_entry(facts).short(facts),
-    );
-    let first = if claims.is_at_calls || is_filled_later(program, origin, claims.rule(0)?) {
-        at_entry
-    } else {
-        *claims.rule(0)?
+    let origin = only_position(program, entry.start)?;
+    let at_entry = Rule::at_entry(facts).short(facts);
+    let first = match claims.is_at_calls || is_filled_later(program, origin, claims.rule(0)?) {
+        true => at_entry,
+        false => *claims.rule(0)?,
     };
     claims.rows.iter().find(|row| row.1.is_some())?;
     arena.rows.begin(image.id(), origin, Start::Inside);
@@ -113,29 +102,24 @@ fn check(
             let claims = pass.claims.as_deref()?;
             findings.extend(claims.conflicts.iter().filter_map(|&(address, code)| {
                 let table = *claims.rule(claims.find(address, 0))?;
-                let range = address..shape(image, address).end;
-                Some(Finding {
-                    range,
+                Some(Finding::new(
+                    address..shape(image, address).end,
                     table,
                     code,
-                    is_sure: false,
-                })
+                    false,
+                ))
             }));
         } else {
             at = past_run(&mut pass, at);
         }
-        match (dispatches && !has_data)
-            .then(|| next_case(&mut pass, at, entry.end))
-            .flatten()
-        {
-            Some(next) => at = next,
-            None => break,
-        }
+        let next = (dispatches && !has_data).then(|| next_case(&mut pass, at, entry.end));
+        let Some(Some(next)) = next else { break };
+        at = next;
     }
     if is_false {
         for (mark, range) in reached(arena, entry).filter(|(mark, _)| *mark != Mark::Holds) {
             let code = match mark {
-                Mark::Frame(frame) => Some(arena.rows.frame(frame).short(program)),
+                Mark::Frame(frame) => Some(arena.rows.frame(frame).rule(program)),
                 _ => None,
             };
             let mut start = range.start;
@@ -144,12 +128,7 @@ fn check(
                 if range.is_empty() {
                     break;
                 }
-                findings.extend(table.map(|table| Finding {
-                    range,
-                    table,
-                    code,
-                    is_sure,
-                }));
+                findings.extend(table.map(|table| Finding::new(range, table, code, is_sure)));
             }
         }
     }
@@ -160,25 +139,13 @@ fn check(
 
 /// Whether an entry's first row has the return address in a register that its code has yet to copy it to. A return
 /// column holds for a whole FDE, and glibc's `rawmemchr` on aarch64 names x15.
-fn is_filled_later(program: Program<'_>, mut at: Position, first: &ShortRule) -> bool {
+fn is_filled_later(program: Program<'_>, at: Position, first: &ShortRule) -> bool {
     let (Recover::Register { register, .. }, Some(lr)) = (first.return_address, program.facts.lr)
     else {
         return false;
     };
-    let (mut instruction, copy) = (
-        Instruction::new(),
-        Op::Move {
-            to: register,
-            from: lr,
-            offset: 0,
-        },
-    );
-    register != lr
-        && (0..16).any(|_| {
-            let is_copy = program.decode(at, &mut instruction) && instruction.ops().contains(&copy);
-            at = instruction.next;
-            is_copy
-        })
+    let mut first = program.instructions(at).take(16);
+    register != lr && first.any(|(_, it)| it.ops().contains(&Op::Move(register, lr, 0)))
 }
 
 /// The next code that no path has reached and that has a row, which the pass is then made to believe.
@@ -186,14 +153,8 @@ fn next_case(pass: &mut Pass<'_>, mut from: Position, end: u64) -> Option<Positi
     loop {
         let at = next_unreached(pass, from, end)?;
         let (claims, rows) = (pass.claims.as_deref()?, &pass.arena.rows);
-        let (index, gap) = (
-            claims.find(at.address, 0),
-            rows.at(rows.last(), at.address).1,
-        );
-        let has_data = claims
-            .data
-            .iter()
-            .any(|&data| (gap.start..=at.address).contains(&data));
+        let (index, gap) = (claims.find(at.address, 0), rows.at_last(at.address).1);
+        let has_data = (claims.data.iter()).any(|data| (gap.start..=at.address).contains(data));
         match claims.rule(index) {
             _ if has_data => from.address = gap.end,
             Some(rule) => {
@@ -211,29 +172,25 @@ fn reached<'a>(
     arena: &'a Arena,
     entry: &'a Range<u64>,
 ) -> impl Iterator<Item = (Mark, Range<u64>)> {
-    let at = |address| (address < entry.end).then(|| arena.rows.at(arena.rows.last(), address));
+    let at = |address| (address < entry.end).then(|| arena.rows.at_last(address));
     let all = core::iter::successors(at(entry.start), move |(_, range)| at(range.end));
     all.filter(|(mark, _)| *mark != Mark::Unreached)
 }
 
 /// The addresses within an entry that its code computes from the pc.
 fn constants(program: Program<'_>, arena: &Arena, entry: &Range<u64>) -> Vec<u64> {
-    let (mut found, mut instruction) = (Vec::new(), Instruction::new());
+    let mut found = Vec::new();
     for (_, range) in reached(arena, entry) {
-        let mut next = only_position(program, range.start);
-        while let Some(at) =
-            next.filter(|&at| at.address < range.end && program.decode(at, &mut instruction))
-        {
-            found.extend(instruction.ops().iter().filter_map(|op| match *op {
-                // A call that reads the pc has the next instruction's address, and `adrp` that of a page.
-                Op::Address { address, .. }
-                    if ![entry.start, at.address, instruction.next.address].contains(&address) =>
-                {
-                    Some(address)
-                }
+        let all = only_position(program, range.start)
+            .into_iter()
+            .flat_map(|it| program.instructions(it));
+        for (at, it) in all.take_while(|(at, _)| at.address < range.end) {
+            // A call that reads the pc has the next instruction's address, and `adrp` that of a page.
+            let own = [entry.start, at.address, it.next.address];
+            found.extend(it.ops().iter().filter_map(|op| match *op {
+                Op::Address(_, address) if !own.contains(&address) => Some(address),
                 _ => None,
             }));
-            next = Some(instruction.next);
         }
     }
     found.retain(|address| {

@@ -5,7 +5,7 @@ use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand, SIMDSizeCode, ShiftS
 
 use crate::arch::bits::{field, signed, word, word_before};
 use crate::sources::Image;
-use crate::sources::code::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg, T0, T1};
+use crate::sources::code::ir::*;
 
 pub(crate) static ISA: Isa = Isa {
     decode,
@@ -89,8 +89,7 @@ fn lower_newer(word: u32, out: &mut Instruction) -> bool {
     } else {
         return false;
     };
-    out.push(Op::Clobber(written));
-    out.push(Op::ClobberFlags);
+    out.clobber(written | FLAGS);
     true
 }
 
@@ -146,11 +145,11 @@ impl Lowering<'_> {
     /// A register that holds the operand's value, which is `spare` if it must be computed.
     fn value(&mut self, operand: Operand, spare: Reg) -> Reg {
         if let Some(value) = immediate(operand) {
-            self.out.push(Op::Constant { to: spare, value });
+            self.out.push(Op::Constant(spare, value));
             return spare;
         }
         let Operand::RegShift(style, by, _, number) = operand else {
-            return register(operand).unwrap_or_else(|| self.unknown(spare));
+            return register(operand).unwrap_or(UNTRACKED);
         };
         let mut from = number as Reg;
         let (size, signed) = match style {
@@ -158,18 +157,13 @@ impl Lowering<'_> {
             ShiftStyle::UXTB | ShiftStyle::SXTB => (1, style == ShiftStyle::SXTB),
             ShiftStyle::UXTH | ShiftStyle::SXTH => (2, style == ShiftStyle::SXTH),
             ShiftStyle::UXTW | ShiftStyle::SXTW => (4, style == ShiftStyle::SXTW),
-            _ => return self.unknown(spare),
+            _ => return UNTRACKED,
         };
         if size < 8 {
             self.out.extend(spare, from, size, signed);
             from = spare;
         }
         self.out.shifted(spare, from, by)
-    }
-
-    fn unknown(&mut self, register: Reg) -> Reg {
-        self.out.push(Op::Clobber(1 << register));
-        register
     }
 
     fn relative(&self) -> u64 {
@@ -186,12 +180,12 @@ impl Lowering<'_> {
         match self.opcode {
             SUBS => {
                 let (left, right) = (self.value(first, T0), self.value(second, T1));
-                self.out.push(Op::Compare { left, right });
+                self.out.push(Op::Compare(left, right));
             }
             ADDS | ANDS | BICS | ADCS | SBCS | SUBPS | FCMP | FCMPE | FCCMP | FCCMPE | FJCVTZS => {
-                self.out.push(Op::ClobberFlags);
+                self.out.clobber(FLAGS);
             }
-            CCMN | CCMP | SETF8 | SETF16 | RMIF => return self.out.push(Op::ClobberFlags),
+            CCMN | CCMP | SETF8 | SETF16 | RMIF => return self.out.clobber(FLAGS),
             // A signature is no part of the address, and the walk strips it.
             PACIA | PACIB | PACIZA | PACIZB | AUTIA | AUTIB | AUTIZA | AUTIZB | XPACI => return,
             AUTIASPPCR | AUTIBSPPCR => return,
@@ -205,7 +199,7 @@ impl Lowering<'_> {
                     self.out.extend(to, to, 4, false);
                 }
             }
-            None => self.out.push(Op::Clobber(1 << to)),
+            None => self.out.clobber(1 << to),
         }
     }
 
@@ -213,47 +207,25 @@ impl Lowering<'_> {
     fn computation(&mut self, to: Reg) -> Option<Op> {
         use Opcode::*;
         let [_, first, second, third] = self.operands;
-        let constant = |value| Op::Constant { to, value };
         Some(match self.opcode {
-            ADR | ADRP => {
-                let low = if self.opcode == ADRP { 0xfff } else { 0 };
-                let address = self.relative() & !low;
-                Op::Address { to, address }
-            }
-            MOVZ => constant(immediate(first)?),
-            MOVN => constant(!immediate(first)?),
+            ADR => Op::Address(to, self.relative()),
+            ADRP => Op::Address(to, self.relative() & !0xfff),
+            MOVZ => Op::Constant(to, immediate(first)?),
+            MOVN => Op::Constant(to, !immediate(first)?),
             MOVK => {
                 let mask = !(0xffff << (16 * field(self.word, 21, 2)));
-                self.out.push(Op::And { to, from: to, mask });
-                let right = self.value(first, T1);
-                Op::Add {
-                    to,
-                    left: to,
-                    right,
-                }
+                self.out.push(Op::And(to, to, mask));
+                Op::Add(to, to, self.value(first, T1))
             }
-            ORR if immediate(first) == Some(0) => {
-                let from = self.value(second, T1);
-                Op::Move {
-                    to,
-                    from,
-                    offset: 0,
-                }
-            }
-            AND | ANDS => {
-                let (from, mask) = (register(first)?, immediate(second)?);
-                Op::And { to, from, mask }
-            }
+            ORR if immediate(first) == Some(0) => Op::Move(to, self.value(second, T1), 0),
+            AND | ANDS => Op::And(to, register(first)?, immediate(second)?),
             ADD | ADDS | SUB | SUBS => {
                 let (from, adds) = (self.value(first, T0), matches!(self.opcode, ADD | ADDS));
-                if let Some(amount) = immediate(second) {
-                    let offset = if adds { amount } else { -amount } as i32;
-                    return Some(Op::Move { to, from, offset });
-                }
-                let (left, right) = (from, self.value(second, T1));
-                match adds {
-                    true => Op::Add { to, left, right },
-                    false => Op::Subtract { to, left, right },
+                match (adds, immediate(second)) {
+                    (true, Some(amount)) => Op::Move(to, from, amount as i32),
+                    (false, Some(amount)) => Op::Move(to, from, -amount as i32),
+                    (true, None) => Op::Add(to, from, self.value(second, T1)),
+                    (false, None) => Op::Subtract(to, from, self.value(second, T1)),
                 }
             }
             UBFM | SBFM => {
@@ -262,16 +234,11 @@ impl Lowering<'_> {
                     (0, top @ (7 | 15 | 31)) => (top as u8 + 1) / 8,
                     (rotate, top) if !signed && rotate == top + 1 => {
                         let by = (8 * width(first)).checked_sub(rotate as u8)?;
-                        return Some(Op::ShiftLeft { to, from, by });
+                        return Some(Op::ShiftLeft(to, from, by));
                     }
                     _ => return None,
                 };
-                Op::Extend {
-                    to,
-                    from,
-                    size,
-                    signed,
-                }
+                Op::Extend(to, from, Width::new(size, signed))
             }
             _ => return None,
         })
@@ -288,12 +255,7 @@ impl Lowering<'_> {
                 Operand::RegPostIndexReg(base, _) => (base, 0, 0),
                 Operand::RegRegOffset(base, index, size, style, by) => {
                     let right = self.value(Operand::RegShift(style, by, size, index), T1);
-                    let left = base as Reg;
-                    self.out.push(Op::Add {
-                        to: T0,
-                        left,
-                        right,
-                    });
+                    self.out.push(Op::Add(T0, base as Reg, right));
                     (T0.into(), 0, 0)
                 }
                 _ => return None,
@@ -301,13 +263,13 @@ impl Lowering<'_> {
             Some((count, base as Reg, before, after))
         }) else {
             // A literal load.
-            return self.out.push(Op::Clobber(mask(self.operands[0])));
+            return self.out.clobber(mask(self.operands[0]));
         };
         self.transfer(count, base, before);
         if after != 0 {
             self.out.copy(base, base, after);
         } else if matches!(self.operands[count], Operand::RegPostIndexReg(..)) {
-            self.unknown(base);
+            self.out.clobber(1 << base);
         }
     }
 
@@ -324,34 +286,23 @@ impl Lowering<'_> {
             STRB | STURB | STLRB | STLURB | STLLRB | STTRB => (false, 1, false),
             STRH | STURH | STLRH | STLURH | STLLRH | STTRH => (false, 2, false),
             STG | STZG | ST2G | STZ2G | STGM | STZGM => return,
-            LDXP | LDAXP => return self.out.push(Op::Clobber(mask(first) | mask(second))),
+            LDXP | LDAXP => return self.out.clobber(mask(first) | mask(second)),
             // An atomic operation loads into its second operand. All others write their first.
             _ if self.word & 0x3f20_0c00 == 0x3820_0000 && count == 2 => {
-                return self.out.push(Op::Clobber(mask(second)));
+                return self.out.clobber(mask(second));
             }
-            _ => return self.out.push(Op::Clobber(mask(first))),
+            _ => return self.out.clobber(mask(first)),
         };
         if loads && count == 2 && register(first) == Some(base) {
             self.out.copy(T0, base, 0);
             base = T0;
         }
         for operand in self.operands.into_iter().take(count) {
-            match (loads, register(operand)) {
-                (true, Some(to)) => self.out.push(Op::Load {
-                    to,
-                    base,
-                    offset,
-                    size,
-                    signed,
-                }),
-                (true, None) => {}
-                (false, from) => self.out.push(Op::Store {
-                    from,
-                    base,
-                    offset,
-                    size,
-                }),
-            }
+            let (register, place) = (register(operand).unwrap_or(UNTRACKED), (base, offset));
+            self.out.push(match loads {
+                true => Op::Load(register, place, Width::new(size, signed)),
+                false => Op::Store(register, place, size),
+            });
             offset += i32::from(size);
         }
     }
@@ -368,25 +319,19 @@ impl Lowering<'_> {
             BR | BRAA | BRAAZ | BRAB | BRABZ => self.jump(first),
             RET if register(first) != Some(LR) => self.jump(first),
             RET | RETAA | RETAB | RETAASPPC | RETABSPPC | RETAASPPCR | RETABSPPCR => {
-                Flow::Return { to: LR, pops: 0 }
+                Flow::Return(LR, 0)
             }
-            SVC => {
-                self.unknown(0);
-                Flow::SystemCall(8)
-            }
+            SVC => Flow::SystemCall(8),
             BRK | HLT | HVC | SMC | ERET | ERETAA | ERETAB | DRPS => Flow::Stop,
             HINT if self.word == 0xd503_201f => Flow::Padding,
-            MRS | SYSL(_) => {
-                let written = 1 << field(self.word, 0, 5) & !(1 << SP);
-                self.out.push(Op::Clobber(written));
-                Flow::Next
-            }
-            MSR => {
-                self.out.push(Op::ClobberFlags);
-                Flow::Next
-            }
             _ => Flow::Next,
         };
+        self.out.clobber(match self.opcode {
+            SVC => 1,
+            MRS | SYSL(_) => 1 << field(self.word, 0, 5) & !(1 << SP),
+            MSR => FLAGS,
+            _ => 0,
+        });
     }
 
     /// An indirect jump. The System V ABI for AArch64 fixes the shape of PLT entries.

@@ -5,6 +5,5 @@ pub(super) mod aarch64;
 #[cfg(feature = "analysis-arm")]
 pub(super) mod arm;
 pub(super) mod riscv64;
-mod shorthand;
 #[cfg(feature = "analysis-x86")]
 pub(super) mod x86;

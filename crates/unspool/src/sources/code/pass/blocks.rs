@@ -101,13 +101,8 @@ impl Blocks {
 
     /// Each block with its address, in the order of the keys.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &Block)> {
-        let keys = self.keys.iter();
-        keys.map(|key| {
-            (
-                key.0.wrapping_add(self.origin),
-                &self.blocks[key.2 as usize],
-            )
-        })
+        let address = |key: &Key| key.0.wrapping_add(self.origin);
+        (self.keys.iter()).map(move |key| (address(key), &self.blocks[key.2 as usize]))
     }
 
     /// What a block's state has in a register.
@@ -159,13 +154,8 @@ impl Blocks {
         }
         // A block that ran through here must run again, to bring its state to the new one.
         let (offset, mut splits) = (position.address.wrapping_sub(self.origin), false);
-        for &(start, _, index) in self.keys[..place].iter().rev().take(
-            if position.mode == 0 && program.facts.state_bits == 0 {
-                1
-            } else {
-                4
-            },
-        ) {
+        let modes = if program.facts.state_bits == 0 { 1 } else { 4 };
+        for &(start, _, index) in self.keys[..place].iter().rev().take(modes) {
             let earlier = &mut self.blocks[index as usize];
             if start < offset && offset - start < earlier.length.into() {
                 self.waiting += u32::from(!core::mem::replace(&mut earlier.is_waiting, true));
@@ -177,11 +167,8 @@ impl Blocks {
             let earlier = &self.blocks[self.keys[before].2 as usize];
             earlier.splits && earlier.length == 0
         });
-        let watched = if state.is_stale() {
-            0
-        } else {
-            state.path.watched
-        };
+        let mut path = state.path;
+        path.watched *= u32::from(!state.is_stale());
         self.keys
             .insert(place, (offset, position.mode, self.blocks.len() as u32));
         self.blocks.push(Block {
@@ -191,10 +178,7 @@ impl Blocks {
             slots,
             slot_count: state.slots().len() as u8,
             has_slot: (1 << state.slots().len()) - 1,
-            path: Path {
-                watched,
-                ..state.path
-            },
+            path,
             is_waiting: true,
             splits,
             length: 0,
@@ -233,9 +217,7 @@ impl Blocks {
         {
             let both = match (*mine, other.get(register)) {
                 _ if register == program.facts.sp => sp.unwrap_or(*mine),
-                (Value::Index { count: a }, Value::Index { count: b }) => {
-                    Value::Index { count: a.max(b) }
-                }
+                (Value::Index(mine), Value::Index(theirs)) => Value::Index(mine.max(theirs)),
                 (mine, theirs) if mine == theirs => continue,
                 _ => Value::Unknown,
             };
@@ -288,44 +270,7 @@ impl Blocks {
                 .map(|slot| self.slots[block.slots as usize + usize::from(slot)]);
             state.set_slots(slots, stored);
         }
-        Some((
-            index as usize,
-            Position {
-                address: offset.wrapping_add(self.origin),
-                mode,
-            },
-        ))
-    }
-}
-
-/// A short list in place. What does not fit is refused.
-pub(crate) struct List<T, const N: usize> {
-    items: [Option<T>; N],
-    count: usize,
-}
-
-impl<T: Copy, const N: usize> List<T, N> {
-    pub const fn new() -> Self {
-        Self {
-            items: [None; N],
-            count: 0,
-        }
-    }
-
-    pub fn clear(&mut self) {
-        self.count = 0;
-    }
-
-    pub fn push(&mut self, item: T) -> bool {
-        let Some(free) = self.items.get_mut(self.count) else {
-            return false;
-        };
-        *free = Some(item);
-        self.count += 1;
-        true
-    }
-
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = T> {
-        self.items[..self.count].iter().flatten().copied()
+        let address = offset.wrapping_add(self.origin);
+        Some((index as usize, Position::new(address, mode)))
     }
 }

@@ -2,13 +2,13 @@
 
 use super::state::{State, Suspect};
 use super::value::{Base, Symbol, Value};
-use super::{Arena, Goal, Pass, Restart, Start};
+use super::{Arena, Goal, Pass, Restart, Start, Step};
+use crate::Arch;
 use crate::sources::Source;
-use crate::sources::code::callee::Outcome;
+use crate::sources::code::callee::{Outcome, is_just_ahead};
 use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::start::FUNCTION_ALIGNMENT;
 use crate::sources::code::{TransferQuirk, registers_in};
-use crate::{Arch, Role};
 
 /// What a call must do, if the code after it is to make sense.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +18,9 @@ pub(super) enum Correction {
     PopsWord,
 }
 
+/// The function that is called, or else the slot that its address is read from.
+type Callee = Result<Position, Option<u64>>;
+
 impl Pass<'_> {
     /// Applies a call in the block that begins at `block`. True if it may return.
     pub(super) fn call(
@@ -26,14 +29,12 @@ impl Pass<'_> {
         at: Position,
         instruction: &Instruction,
         block: u64,
-    ) -> Result<bool, Restart> {
+    ) -> Step<bool> {
         let (program, image, next) = (self.program, self.program.image, instruction.next.address);
         if let Goal::Return { past_calls } = self.goal {
             // At a call, a table such as `.ARM.exidx` tells as much as a return would.
-            if let Some(rule) = image
-                .coarse_tables()
-                .find_map(|table| table.rule_at_call(image, at.address))
-            {
+            let mut coarse = image.coarse_tables();
+            if let Some(rule) = coarse.find_map(|table| table.rule_at_call(image, at.address)) {
                 return self.returns_by(state, at, &rule).map(|()| false);
             }
             // The path ends whatever the callee does, unless that is one of 32-bit code's thunks that read the pc.
@@ -41,14 +42,9 @@ impl Pass<'_> {
                 return Ok(false);
             }
         }
-        let quirk = if image.is_generated() {
-            (self.arena.quirk)(image, next)
-        } else {
-            TransferQuirk::None
-        };
-        let callee = self.callee(state, instruction.flow);
+        let (quirk, callee) = (self.quirk(next), self.callee(state, instruction.flow));
         let outcome = match (self.outcome(state, at, instruction.next, callee), quirk) {
-            (Outcome::Unknown, TransferQuirk::Pops(pops)) => Outcome::Returns { pops },
+            (Outcome::Unknown, TransferQuirk::Pops(pops)) => Outcome::Returns(pops),
             (outcome, _) => outcome,
         };
         state.path.is_after_call = true;
@@ -58,10 +54,8 @@ impl Pass<'_> {
         }
         let is_unbounded = state.path.from_start && !self.bounds.contains(&at.address);
         // Only a prologue saves the link register. So the last call fell into another function.
-        if let (true, Some(suspect)) = (
-            is_unbounded && state.has_slot_with(Base::STALE_LINK.value()),
-            state.path.suspect,
-        ) {
+        let has_fallen = is_unbounded && state.has_slot_with(Base::STALE_LINK.value());
+        if let Some(suspect) = state.path.suspect.filter(|_| has_fallen) {
             self.correct(suspect.call, Correction::Never)?;
         }
         state.enter_call(program, self.kept_by(state, callee));
@@ -90,7 +84,7 @@ impl Pass<'_> {
         let pops = match (outcome, self.goal) {
             (_, Goal::Return { past_calls: false })
             | (Outcome::Unknown, Goal::Rows(Start::Entry)) => return Ok(false),
-            (Outcome::Returns { pops }, _) => pops,
+            (Outcome::Returns(pops), _) => pops,
             _ => 0,
         };
         if quirk == TransferQuirk::None {
@@ -110,8 +104,7 @@ impl Pass<'_> {
         Ok(outcome != Outcome::Never)
     }
 
-    /// The function that is called, or else the slot that its address is read from.
-    fn callee(&self, state: &State, flow: Flow) -> Result<Position, Option<u64>> {
+    fn callee(&self, state: &State, flow: Flow) -> Callee {
         match flow {
             Flow::Call(callee) => Ok(callee),
             Flow::CallTo(register) => match self.target(state, register) {
@@ -123,42 +116,21 @@ impl Pass<'_> {
         }
     }
 
-    fn outcome(
-        &mut self,
-        state: &State,
-        at: Position,
-        next: Position,
-        callee: Result<Position, Option<u64>>,
-    ) -> Outcome {
+    fn outcome(&mut self, state: &State, at: Position, next: Position, callee: Callee) -> Outcome {
         let program = self.program;
-        match self
-            .arena
-            .corrections
-            .iter()
-            .rfind(|&(call, _)| call == at.address as u32)
-        {
+        let (mut corrections, pops) = (self.arena.corrections.iter(), program.facts.word.into());
+        match corrections.rfind(|it| it.0 == at.address as u32) {
             Some((_, Correction::Never)) => return Outcome::Never,
-            Some((_, Correction::PopsWord)) => {
-                return Outcome::Returns {
-                    pops: program.facts.word.into(),
-                };
-            }
+            Some((_, Correction::PopsWord)) => return Outcome::Returns(pops),
             None => {}
         }
         // A table shows by its next row when a call does not return.
-        if self
-            .claims
-            .as_ref()
-            .is_some_and(|claims| !claims.is_at_calls)
-            && program.facts.word == 8
-        {
+        if self.claims.as_ref().is_some_and(|it| !it.is_at_calls) && program.facts.word == 8 {
             return Outcome::Unknown;
         }
         let callee = match callee {
             Ok(callee) if self.must_read_callee(state, at) => callee,
-            Ok(Position { address, .. }) | Err(Some(address))
-                if program.role_at(address) == Some(Role::NoReturn) =>
-            {
+            Ok(Position { address, .. }) | Err(Some(address)) if program.never_returns(address) => {
                 return Outcome::Never;
             }
             _ => return Outcome::Unknown,
@@ -169,7 +141,7 @@ impl Pass<'_> {
         self.steps = self.steps.saturating_sub((u32::MAX - left) / 8);
         match outcome {
             Outcome::ReadsPc(register) => Outcome::ReadsPc(register),
-            _ if callees.is_just_ahead(program, next, callee) => Outcome::Never,
+            _ if is_just_ahead(program, next, callee) => Outcome::Never,
             outcome => outcome,
         }
     }
@@ -191,15 +163,10 @@ impl Pass<'_> {
 
     /// The registers that a call leaves alone. Assembly that realigns its stack, as by x86inc's macros, may keep the
     /// old sp or the return address in a scratch register while it calls helpers of its own.
-    fn kept_by(&mut self, state: &State, callee: Result<Position, Option<u64>>) -> u64 {
+    fn kept_by(&mut self, state: &State, callee: Callee) -> u64 {
         let program = self.program;
         let (kept, address) = (program.kept_by_calls(), Base::RETURN_ADDRESS.value());
-        let has_cfa = |register| {
-            state
-                .get(register)
-                .symbol()
-                .is_some_and(|it| it.base == program.first_sp().base)
-        };
+        let has_cfa = |register| state.points_into_frame(program, register);
         let is_at_stake = state.path.from_start
             && (!has_cfa(program.facts.sp)
                 && !has_cfa(program.facts.fp)
@@ -225,12 +192,7 @@ impl Pass<'_> {
 
     /// Compilers align the stack for every call but one to a function of their own that they know
     /// to need no alignment.
-    fn check_alignment(
-        &mut self,
-        state: &mut State,
-        at: Position,
-        outcome: Outcome,
-    ) -> Result<(), Restart> {
+    fn check_alignment(&mut self, state: &mut State, at: Position, outcome: Outcome) -> Step {
         let (program, sp) = (self.program, state.sp(self.program));
         let has_symbol = self.goal == Goal::Rows(Start::Symbol)
             || !self.bounds.is_empty() && self.goal == Goal::Rows(Start::Inside);
@@ -239,12 +201,10 @@ impl Pass<'_> {
         match self.misalignment(sp) {
             0 => {
                 self.seen.aligned_call = true;
-                state.path.suspect = Some(Suspect {
-                    call: at.address as u32,
-                    height: self.height(sp),
-                });
+                let (call, height) = (at.address as u32, self.height(sp));
+                state.path.suspect = Some(Suspect { call, height });
             }
-            _ if matches!(outcome, Outcome::Returns { .. }) || self.claims.is_some() => {}
+            _ if matches!(outcome, Outcome::Returns(_)) || self.claims.is_some() => {}
             // A function that sets up a frame pointer has shown its start, whatever its convention.
             _ if has_symbol && state.has_frame_record(program) => {}
             error => {
@@ -266,15 +226,12 @@ impl Pass<'_> {
         self.height(sp).unwrap_or(0) & (i32::from(self.program.isa.stack_alignment) - 1)
     }
 
-    pub(super) fn blame_misalignment(&mut self, state: &State, error: i32) -> Result<(), Restart> {
+    pub(super) fn blame_misalignment(&mut self, state: &State, error: i32) -> Step {
         let Some(Suspect { call, .. }) = state.path.suspect else {
             return Ok(());
         };
-        self.blame_unseen_pop(
-            error - i32::from(self.program.isa.stack_alignment),
-            state.path.suspect,
-            None,
-        )?;
+        let gap = error - i32::from(self.program.isa.stack_alignment);
+        self.blame_unseen_pop(gap, state.path.suspect, None)?;
         self.correct(call, Correction::Never)
     }
 
@@ -284,25 +241,20 @@ impl Pass<'_> {
         gap: i32,
         one: Option<Suspect>,
         other: Option<Suspect>,
-    ) -> Result<(), Restart> {
+    ) -> Step {
         let lower = match (self.program.image.arch(), gap) {
             (Arch::X86, -4) => one,
             (Arch::X86, 4) => other,
             _ => None,
         };
-        lower.map_or(Ok(()), |Suspect { call, .. }| {
-            self.correct(call, Correction::PopsWord)
-        })
+        lower.map_or(Ok(()), |it| self.correct(it.call, Correction::PopsWord))
     }
 
     /// Starts again with a correction. If it has been tried or there is no room, the contradiction stands.
-    pub(super) fn correct(&mut self, call: u32, correction: Correction) -> Result<(), Restart> {
+    pub(super) fn correct(&mut self, call: u32, correction: Correction) -> Step {
         let arena = &mut *self.arena;
-        let tried = arena
-            .corrections
-            .iter()
-            .any(|known| known == (call, correction));
-        if !tried && arena.corrections.push((call, correction)) {
+        let new = (call, correction);
+        if !arena.corrections.contains(&new) && arena.corrections.try_push(new) {
             arena.variable.clear();
             return Err(Restart);
         }
@@ -330,32 +282,25 @@ impl Pass<'_> {
         if is_unbounded
             && after.address > return_address
             && after.address.is_multiple_of(FUNCTION_ALIGNMENT)
-            && !padded.iter().any(|(known, _)| known == call)
+            && !padded.iter().any(|known| known.0 == call)
         {
-            padded.push((call, after));
+            padded.try_push((call, after));
         }
     }
 
     /// Code is aligned for a jump to it, or because a function starts. If no jump was seen, the
     /// call before the padding was its function's last instruction.
-    pub(super) fn blame_padding(&mut self) -> Result<(), Restart> {
+    pub(super) fn blame_padding(&mut self) -> Step {
         let Arena { padded, blocks, .. } = &mut *self.arena;
-        let last = padded
-            .iter()
-            .find(|&(_, after)| blocks.find(after).is_err());
+        let last = padded.iter().find(|it| blocks.find(it.1).is_err()).copied();
         last.map_or(Ok(()), |(call, _)| self.correct(call, Correction::Never))
     }
 
     /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.
-    pub(super) fn ran_into_data(&mut self, state: &State) -> Result<(), Restart> {
-        match state.path.suspect {
-            Some(Suspect { call, .. })
-                if !self.program.image.arch().is_x86() || self.claims.is_some() =>
-            {
-                self.correct(call, Correction::Never)
-            }
-            _ => Ok(()),
-        }
+    pub(super) fn ran_into_data(&mut self, state: &State) -> Step {
+        let has_literals = !self.program.image.arch().is_x86() || self.claims.is_some();
+        let suspect = state.path.suspect.filter(|_| has_literals);
+        suspect.map_or(Ok(()), |it| self.correct(it.call, Correction::Never))
     }
 
     /// Applies a system call. True if it may return.

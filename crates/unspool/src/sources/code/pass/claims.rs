@@ -4,9 +4,9 @@
 //! has lost track of one, as after a call that may not return, a new row is believed. So the check can miss a fault,
 //! but reports none on a guess.
 
-use super::frame::{cfa_input, column_input};
-use super::{Base, Frame, Pass, Restart, State, Symbol, Value};
-use crate::rule::{Cfa, Recover, ShortRule};
+use super::frame::{below_cfa, cfa_input, column_input};
+use super::{Base, Frame, Pass, State, Step, Symbol, Value};
+use crate::rule::{Cfa, Columns, Recover, Rule, ShortRule};
 use crate::sources::code::Program;
 use crate::sources::code::ir::{Position, Reg, UNTRACKED};
 use crate::sources::code::rows::Mark;
@@ -42,22 +42,15 @@ impl State {
                 if is_callers || !(self.path.is_after_call || is_news(|a, b| a.cfa == b.cfa)) {
                     return false;
                 }
-                self.set(
-                    register,
-                    Value::Symbol(program.first_cfa()).plus(-i64::from(offset)),
-                );
+                self.set(register, below_cfa(program, offset));
             }
             (None, _) => {}
         }
         let is_new = is_news(|a, b| a.return_address == b.return_address);
-        self.has_column(program, rule.return_address, UNTRACKED, sp, is_new)
-            & self.has_column(
-                program,
-                rule.fp,
-                program.facts.fp,
-                sp,
-                is_news(|a, b| a.fp == b.fp),
-            )
+        let has_return_address =
+            self.has_column(program, rule.return_address, UNTRACKED, sp, is_new);
+        let is_new = is_news(|a, b| a.fp == b.fp);
+        has_return_address & self.has_column(program, rule.fp, program.facts.fp, sp, is_new)
     }
 
     #[inline]
@@ -77,7 +70,7 @@ impl State {
         let found = match column {
             Recover::Same => self.get(home),
             Recover::Register { register, offset } => self.get(register).plus(offset.into()),
-            Recover::AtCfa(offset) => self.contents(cfa.base.plus(cfa.offset.wrapping_add(offset))),
+            Recover::AtCfa(offset) => self.contents(cfa.plus(offset)),
             // A realigning function finds its slots by the frame pointer, even after popping that.
             _ => return true,
         };
@@ -98,10 +91,8 @@ impl State {
             // `__x86.get_pc_thunk.bp` is called to do just this.
             Recover::Same if found == Base::RETURN_ADDRESS.value() => return true,
             _ => {
-                let is_still_saved = copies.any(|slot| {
-                    sp.and_then(|sp| slot.address.above(sp))
-                        .is_some_and(|height| height >= 0)
-                });
+                let is_above_sp = |address: Symbol| Some(address.above(sp?)? >= 0);
+                let is_still_saved = copies.any(|slot| is_above_sp(slot.address) == Some(true));
                 found == Value::Unknown
                     && (self.path.is_after_call && self.path.mark == Mark::Holds
                         || is_news && !is_still_saved)
@@ -124,10 +115,7 @@ impl Pass<'_> {
             return u64::MAX;
         };
         let index = claims.find(address, state.path.claim);
-        let end = claims
-            .rows
-            .get(index as usize)
-            .map_or(u64::MAX, |row| row.0);
+        let end = (claims.rows.get(index as usize)).map_or(u64::MAX, |row| row.0);
         if index == state.path.claim && !state.is_stale() {
             return end;
         }
@@ -162,7 +150,7 @@ impl Pass<'_> {
         state: &mut State,
         to: Position,
         called: Option<u64>,
-    ) -> Result<(), Restart> {
+    ) -> Step {
         let Some(claims) = self.claims.as_deref().filter(|claims| {
             self.bounds.contains(&to.address) && claims.data.binary_search(&to.address).is_err()
         }) else {
@@ -179,12 +167,7 @@ impl Pass<'_> {
     }
 
     #[inline(never)]
-    fn edge_to_other_row(
-        &mut self,
-        state: &State,
-        to: Position,
-        called: Option<u64>,
-    ) -> Result<(), Restart> {
+    fn edge_to_other_row(&mut self, state: &State, to: Position, called: Option<u64>) -> Step {
         let mut state = state.clone();
         self.judge(&mut state, to.address);
         self.arrive(&mut state, to, called)
@@ -194,38 +177,29 @@ impl Pass<'_> {
     /// another register: arguments were pushed for a callee that may pop them, or may not return.
     pub(super) fn claims_leave_sp_open(&self, state: &State) -> bool {
         let facts = self.program.facts;
-        let rule = self
-            .claims
-            .as_ref()
-            .and_then(|claims| claims.rule(state.path.claim));
+        let rule = || self.claims.as_ref()?.rule(state.path.claim);
         facts.call_pushes()
             && state.path.mark == Mark::Holds
-            && rule.is_some_and(|rule| rule.cfa.offset_from(facts.sp).is_none())
+            && rule().is_some_and(|rule| rule.cfa.offset_from(facts.sp).is_none())
     }
 
     /// At a return the frame is gone, whichever row the path began by believing. But code that returns to an address
     /// which it has stored itself is making a jump.
     pub(super) fn check_return(&mut self, state: &State, at: Position, target: Value) {
         let program = self.program;
-        let is_callers = if program.facts.call_pushes() {
-            !state.path.has_stored
-        } else {
-            target == Base::RETURN_ADDRESS.value()
+        let is_callers = match program.facts.call_pushes() {
+            true => !state.path.has_stored,
+            false => target == Base::RETURN_ADDRESS.value(),
         };
         if is_callers && self.height(state.sp(program)).is_some_and(|left| left != 0) {
-            let entry = crate::rule::Rule::at_entry(program.facts);
-            self.note_false_row(
-                at.address,
-                Some(Frame::new(program, entry.cfa, entry.return_address, |_| {
-                    Recover::Same
-                })),
-            );
+            let entry = Rule::at_entry(program.facts).short(program.facts);
+            self.note_false_row(at.address, Some(Frame::of_row(program, &entry)));
         }
     }
 
     pub(super) fn note_false_row(&mut self, address: u64, frame: Option<Frame>) {
         if let Some(claims) = &mut self.claims {
-            let code = frame.map(|frame| frame.short(self.program));
+            let code = frame.map(|frame| frame.rule(self.program));
             claims.conflicts.push((address, code));
             self.seen.contradicted = true;
         }

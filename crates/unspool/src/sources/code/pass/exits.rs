@@ -1,10 +1,11 @@
 //! The ways in which a path leaves its function, and what each says of the frame.
 
 use super::calls::Correction;
+use super::state::Slot;
 use super::value::{Base, Symbol, Value};
-use super::{Frame, Goal, Pass, Restart, Start, State};
+use super::{Frame, Goal, Pass, Start, State, Step};
 use crate::rule::{Cfa, Recover, Rule};
-use crate::sources::code::ir::{Flow, Instruction, Op, Position};
+use crate::sources::code::ir::{Instruction, Op, Position};
 use crate::sources::code::isa::riscv64;
 use crate::sources::code::rows::Mark;
 use crate::sources::code::{registers_in, to_return};
@@ -25,7 +26,7 @@ impl Pass<'_> {
         at: Position,
         target: Position,
         always: bool,
-    ) -> Result<(), Restart> {
+    ) -> Step {
         if !state.path.from_start || self.bounds.contains(&target.address) && !state.path.has_left {
             return self.edge(state, target, None);
         }
@@ -39,7 +40,7 @@ impl Pass<'_> {
         at: Position,
         target: Position,
         always: bool,
-    ) -> Result<(), Restart> {
+    ) -> Step {
         let (program, had_left) = (self.program, state.path.has_left);
         let is_millicode = program.image.arch() == Arch::Riscv64
             && matches!(state.get(riscv64::ALTERNATE_LINK), Value::Address(_));
@@ -49,16 +50,12 @@ impl Pass<'_> {
         if self.bounds.contains(&target.address) {
             state.path.has_left = false;
         } else if state.sp(program) == Some(program.first_sp()) && !is_millicode {
-            if target != self.origin
-                && program
-                    .role_at(target.address)
-                    .is_some_and(|role| role != Role::Fragment)
-            {
-                return if always {
-                    self.tail_call(state, at)
-                } else {
-                    Ok(())
-                };
+            let is_function =
+                (program.role_at(target.address)).is_some_and(|it| it != Role::Fragment);
+            match (is_function && target != self.origin, always) {
+                (true, true) => return self.tail_call(state, at),
+                (true, false) => return Ok(()),
+                (false, _) => {}
             }
             state.path.has_left |=
                 !self.bounds.is_empty() || !self.has_rows && !is_near(MAX_FRAMELESS_SPAN);
@@ -109,19 +106,18 @@ impl Pass<'_> {
     /// Takes in an instruction of what may be a handler. A function that only follows would build a frame of its own first.
     pub(super) fn note_ownership(&mut self, state: &State, instruction: &Instruction) {
         let program = self.program;
-        let uses_frame_pointer = |op: &Op| matches!(*op, Op::Load { base, .. } | Op::Store { base, .. } if base == program.facts.fp);
+        let uses_frame_pointer = |op| matches!(op, Op::Load(_, (base, _), _) | Op::Store(_, (base, _), _) if base == program.facts.fp);
         self.seen.owns_frame = self.seen.owns_frame
             || state.sp(program) == self.arena.seed.sp(program)
                 && (instruction.writes() & u64::from(program.isa.preserved) != 0
-                    || matches!(instruction.flow, Flow::Call(_) | Flow::CallTo(_))
-                    || instruction.ops().iter().any(uses_frame_pointer)
-                        && state.has_frame_record(program));
+                    || instruction.is_call()
+                    || instruction.has(uses_frame_pointer) && state.has_frame_record(program));
     }
 
     /// Whether a path has come to code that has rows already. Those must then be true of its state too.
     pub(super) fn meets_rows(&mut self, state: &State, to: Position, called: Option<u64>) -> bool {
         let rows = &self.arena.rows;
-        let error = match rows.at(rows.last(), to.address).0 {
+        let error = match rows.at_last(to.address).0 {
             Mark::Unreached => return false,
             Mark::Frame(frame) => state.error_of(self.program, rows.frame(frame).cfa),
             Mark::Holds if state.path.mark == Mark::Holds => Some(0),
@@ -143,14 +139,11 @@ impl Pass<'_> {
         let (facts, sp) = (self.program.facts, state.sp(self.program)?);
         Some(match facts.lr {
             Some(lr) => (state.get(lr), sp),
-            None => (
-                state.contents(sp),
-                sp.base.plus(sp.offset.wrapping_add(facts.word.into())),
-            ),
+            None => (state.contents(sp), sp.plus(facts.word.into())),
         })
     }
 
-    pub(super) fn tail_call(&mut self, state: &State, at: Position) -> Result<(), Restart> {
+    pub(super) fn tail_call(&mut self, state: &State, at: Position) -> Step {
         self.as_at_start(state)
             .map_or(Ok(()), |(target, cfa)| self.leave(state, at, target, cfa))
     }
@@ -161,33 +154,25 @@ impl Pass<'_> {
         at: Position,
         target: Value,
         pops: u16,
-    ) -> Result<(), Restart> {
+    ) -> Step {
         if pops == 0 && state.path.is_believed {
             self.check_return(state, at, target);
         }
-        state
-            .sp(self.program)
-            .map_or(Ok(()), |cfa| self.leave(state, at, target, cfa))
+        (state.sp(self.program)).map_or(Ok(()), |cfa| self.leave(state, at, target, cfa))
     }
 
     /// Takes down the frame as a rule for this instruction says to.
-    pub(super) fn returns_by(
-        &mut self,
-        state: &mut State,
-        at: Position,
-        rule: &Rule,
-    ) -> Result<(), Restart> {
+    pub(super) fn returns_by(&mut self, state: &mut State, at: Position, rule: &Rule) -> Step {
         let program = self.program;
         let Cfa::Register { register, offset } = rule.cfa else {
             return Ok(());
         };
         let cfa = state.get(register).plus(offset.into());
         let saved = |state: &State, recover| match recover {
-            Recover::AtCfa(slot) => Some(
-                cfa.plus(slot.into())
-                    .symbol()
-                    .map_or(Value::Unknown, |slot| state.contents(slot)),
-            ),
+            Recover::AtCfa(slot) => {
+                let address = cfa.plus(slot.into()).symbol();
+                Some(address.map_or(Value::Unknown, |it| state.contents(it)))
+            }
             _ => None,
         };
         for register in registers_in(program.isa.preserved.into()) {
@@ -202,31 +187,22 @@ impl Pass<'_> {
 
     /// A jump to an unknown place is a switch as often as a tail call. It shows itself to be a tail
     /// call when the frame has just been taken down.
-    pub(super) fn computed_jump(
-        &mut self,
-        state: &State,
-        at: Position,
-        target: Value,
-    ) -> Result<(), Restart> {
+    pub(super) fn computed_jump(&mut self, state: &State, at: Position, target: Value) -> Step {
         let (program, sp) = (self.program, state.sp(self.program));
         let Some((return_address, cfa)) = self.as_at_start(state) else {
             return Ok(());
         };
-        let saved = u64::from(program.isa.preserved) | program.facts.lr.map_or(0, |lr| 1 << lr);
+        let saved = u64::from(program.isa.preserved) | program.link_mask();
         if target == Base::RETURN_ADDRESS.value() {
             return self.returns(state, at, target, 0);
         }
         if state.path.from_start {
             let restored = |value| registers_in(saved).any(|register| state.get(register) == value);
-            let had_frame = state.path.suspect.is_some()
-                || state
-                    .slots()
-                    .iter()
-                    .any(|slot| slot.is_below(sp) && restored(slot.value));
-            if had_frame
-                && cfa == program.first_cfa()
-                && return_address == Base::RETURN_ADDRESS.value()
-            {
+            let was_popped = |slot: &Slot| slot.is_below(sp) && restored(slot.value);
+            let had_frame = state.path.suspect.is_some() || state.slots().iter().any(was_popped);
+            let is_gone =
+                cfa == program.first_cfa() && return_address == Base::RETURN_ADDRESS.value();
+            if had_frame && is_gone {
                 return self.leave(state, at, return_address, cfa);
             }
             self.note_dispatch(state);
@@ -241,13 +217,7 @@ impl Pass<'_> {
         self.leave(state, at, return_address, cfa)
     }
 
-    fn leave(
-        &mut self,
-        state: &State,
-        at: Position,
-        target: Value,
-        cfa: Symbol,
-    ) -> Result<(), Restart> {
+    fn leave(&mut self, state: &State, at: Position, target: Value, cfa: Symbol) -> Step {
         match self.goal {
             Goal::Rows(_) => self.check_balance(state, target, cfa),
             Goal::Return { .. } => self.take_rule(state, at, target, cfa),
@@ -255,7 +225,7 @@ impl Pass<'_> {
     }
 
     /// From a true start, every return gives back the return address.
-    fn check_balance(&mut self, state: &State, target: Value, cfa: Symbol) -> Result<(), Restart> {
+    fn check_balance(&mut self, state: &State, target: Value, cfa: Symbol) -> Step {
         let program = self.program;
         let height = cfa.above(program.first_cfa());
         // A link register survives a wrong sp, whereas only the right sp finds a pushed address.
@@ -288,13 +258,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn take_rule(
-        &mut self,
-        state: &State,
-        at: Position,
-        target: Value,
-        cfa: Symbol,
-    ) -> Result<(), Restart> {
+    fn take_rule(&mut self, state: &State, at: Position, target: Value, cfa: Symbol) -> Step {
         let error = self.misalignment(Some(cfa));
         if error != 0 || state.path.misaligned {
             return self.blame_misalignment(state, error);
@@ -334,8 +298,5 @@ fn difference(first: &Frame, second: &Frame) -> i32 {
     let Cfa::Register { register, offset } = first.cfa else {
         return 0;
     };
-    second
-        .cfa
-        .offset_from(register)
-        .map_or(0, |it| it.wrapping_sub(offset))
+    (second.cfa.offset_from(register)).map_or(0, |it| it.wrapping_sub(offset))
 }

@@ -2,7 +2,7 @@
 
 use super::state::State;
 use super::value::{Base, Symbol, Value};
-use crate::rule::{Cfa, Columns, Recover, Rule, ShortRule};
+use crate::rule::{Cfa, Columns, EnteredBy, Recover, Rule, ShortRule};
 use crate::sources::code::ir::{Reg, UNTRACKED};
 use crate::sources::code::{Program, registers_in};
 
@@ -12,6 +12,8 @@ const MAX_PRESERVED: usize = 12;
 /// A rule with only the columns that code can give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Frame {
+    /// The registers that it reads.
+    pub inputs: u32,
     pub cfa: Cfa,
     pub return_address: Recover,
     /// The registers that a call preserves, by rising number.
@@ -20,6 +22,7 @@ pub(crate) struct Frame {
 
 impl Frame {
     /// `locate` gives each preserved register's column.
+    #[inline(always)]
     pub fn new(
         program: Program<'_>,
         cfa: Cfa,
@@ -27,12 +30,19 @@ impl Frame {
         mut locate: impl FnMut(Reg) -> Recover,
     ) -> Self {
         let mut saved = [Recover::Same; MAX_PRESERVED];
+        let mut inputs = cfa_input(cfa) | column_input(return_address, program.facts.sp);
         for (register, column) in registers_in(program.isa.preserved.into()).zip(&mut saved) {
-            *column = Some(locate(register))
-                .filter(|&it| it != Recover::in_register(register))
-                .unwrap_or(Recover::Same);
+            *column = match locate(register) {
+                Recover::Register {
+                    register: it,
+                    offset: 0,
+                } if it == register => Recover::Same,
+                found => found,
+            };
+            inputs |= column_input(*column, register);
         }
         Self {
+            inputs,
             cfa,
             return_address,
             saved,
@@ -41,44 +51,38 @@ impl Frame {
 
     /// The frame that a table's row describes. It says nothing of the other registers.
     pub fn of_row(program: Program<'_>, rule: &ShortRule) -> Self {
-        let locate = |register| {
-            if register == program.facts.fp {
-                rule.fp
-            } else {
-                Recover::Undefined
-            }
+        let locate = |register| match register == program.facts.fp {
+            true => rule.fp,
+            false => Recover::Undefined,
         };
         Self::new(program, rule.cfa, rule.return_address, locate)
     }
 
     fn columns(&self, program: Program<'_>) -> impl Iterator<Item = (Reg, Recover)> {
-        registers_in(program.isa.preserved.into()).zip(self.saved)
+        registers_in(program.isa.preserved.into()).zip(self.saved.iter().copied())
     }
 
-    pub fn rule(&self, program: Program<'_>) -> Rule {
+    fn fp(&self, program: Program<'_>) -> Recover {
+        let lower = program.isa.preserved & ((1 << program.facts.fp) - 1);
+        self.saved[lower.count_ones() as usize]
+    }
+
+    pub fn rule<R: Columns>(&self, program: Program<'_>) -> R {
+        if let Some(from_short) = R::FROM_SHORT {
+            return from_short(ShortRule {
+                cfa: self.cfa,
+                return_address: self.return_address,
+                fp: self.fp(program),
+                sp: Recover::Same,
+                entered_by: EnteredBy::Call,
+            });
+        }
         let mut rule = Rule::new(self.cfa, self.return_address);
-        for (register, column) in self
-            .columns(program)
-            .chain(program.facts.lr.map(|lr| (lr, Recover::Undefined)))
-        {
+        let link = program.facts.lr.map(|lr| (lr, Recover::Undefined));
+        for (register, column) in self.columns(program).chain(link) {
             rule.registers[usize::from(register)] = column;
         }
-        rule
-    }
-
-    pub fn short(&self, program: Program<'_>) -> ShortRule {
-        self.rule(program).short(program.facts)
-    }
-
-    /// The registers that it reads.
-    pub fn inputs(&self, program: Program<'_>) -> u32 {
-        let columns = self
-            .columns(program)
-            .map(|(register, column)| column_input(column, register));
-        columns.fold(
-            cfa_input(self.cfa) | column_input(self.return_address, program.facts.sp),
-            |all, one| all | one,
-        )
+        R::from_rule(rule, program.facts)
     }
 
     /// Whether it is that of x86's `push %rbp; mov %rsp, %rbp`.
@@ -87,17 +91,17 @@ impl Frame {
         facts.call_pushes()
             && self.cfa.offset_from(facts.fp) == Some(size)
             && self.return_address == Recover::AtCfa(-size / 2)
-            && self
-                .columns(program)
-                .any(|column| column == (facts.fp, Recover::AtCfa(-size)))
+            && self.fp(program) == Recover::AtCfa(-size)
     }
+}
+
+fn bit(register: Reg) -> u32 {
+    1_u32.checked_shl(register.into()).unwrap_or(0)
 }
 
 pub(super) fn cfa_input(cfa: Cfa) -> u32 {
     match cfa {
-        Cfa::Register { register, .. } | Cfa::Deref { register, .. } => {
-            1_u32.checked_shl(register.into()).unwrap_or(0)
-        }
+        Cfa::Register { register, .. } | Cfa::Deref { register, .. } => bit(register),
         Cfa::Expression(_) => 0,
     }
 }
@@ -105,12 +109,14 @@ pub(super) fn cfa_input(cfa: Cfa) -> u32 {
 /// The register that the column of `home` reads, as a mask.
 pub(super) fn column_input(column: Recover, home: Reg) -> u32 {
     match column {
-        Recover::Same => 1 << home,
-        Recover::Register { register, .. } | Recover::AtRegister { register, .. } => {
-            1_u32.checked_shl(register.into()).unwrap_or(0)
-        }
+        Recover::Same => bit(home),
+        Recover::Register { register, .. } | Recover::AtRegister { register, .. } => bit(register),
         _ => 0,
     }
+}
+
+pub(super) fn below_cfa(program: Program<'_>, distance: i32) -> Value {
+    Value::Symbol(program.first_cfa()).plus(-i64::from(distance))
 }
 
 impl State {
@@ -138,72 +144,57 @@ impl State {
             .or_else(in_slot)
             .or_else(|| in_register(u64::MAX))?;
         // As in CFI, a saved register is read from its slot even while it has not changed. Of several, the first is the one that was saved.
-        let mut saved = [None; 33];
+        let (mut saved, link) = ([Recover::Undefined; 33], Base::RETURN_ADDRESS.value());
         for slot in slots().rev() {
-            let column = match slot.value {
-                Value::Symbol(Symbol {
-                    base: Base::RETURN_ADDRESS,
-                    offset: 0,
-                }) => Some(32),
-                Value::Symbol(Symbol { base, offset: 0 }) => base.register(),
-                _ => None,
+            let column = match slot.value.symbol().filter(|it| it.offset == 0) {
+                Some(it) if it.base == Base::RETURN_ADDRESS => 32,
+                it => it.and_then(|it| it.base.register()).unwrap_or(Reg::MAX),
             };
-            let Some(column) = column else { continue };
-            let by_register = || {
-                let (register, offset) = self.anchor(program, slot.address, u64::MAX)?;
-                Some(Recover::AtRegister { register, offset })
-            };
-            let place = &mut saved[usize::from(column)];
-            *place = slot
-                .address
-                .above(cfa)
-                .map(Recover::AtCfa)
-                .or_else(by_register)
-                .or(*place);
+            match (saved.get_mut(usize::from(column)), slot.address.above(cfa)) {
+                (None, _) => {}
+                (Some(found), Some(offset)) => *found = Recover::AtCfa(offset),
+                (Some(found), None) => {
+                    let place = self.anchor(program, slot.address, u64::MAX);
+                    *found = place.map_or(*found, |(register, offset)| Recover::AtRegister {
+                        register,
+                        offset,
+                    });
+                }
+            }
         }
-        let locate = |column: Reg, value: Value, home: Option<Reg>| {
-            let holder = || {
-                home.filter(|&home| self.get(home) == value)
-                    .or_else(|| self.holder_of(value))
-            };
-            saved[usize::from(column)].or_else(|| holder().map(Recover::in_register))
+        let return_address = match (saved[32], program.facts.lr) {
+            (Recover::Undefined, Some(lr)) if self.get(lr) == link => Recover::in_register(lr),
+            (Recover::Undefined, _) => Recover::in_register(self.holder_of(link)?),
+            (slot, _) => slot,
         };
-        let return_address = locate(32, Base::RETURN_ADDRESS.value(), program.facts.lr)?;
-        Some(Frame::new(program, cfa_rule, return_address, |register| {
-            locate(register, Base::first(register).value(), Some(register))
-                .unwrap_or(Recover::Undefined)
-        }))
+        let locate = |register| match saved[usize::from(register)] {
+            Recover::Undefined if self.untouched >> register & 1 != 0 => Recover::Same,
+            Recover::Undefined => (self.holder_of(Base::first(register).value()))
+                .map_or(Recover::Undefined, Recover::in_register),
+            slot => slot,
+        };
+        Some(Frame::new(program, cfa_rule, return_address, locate))
     }
 
     /// A register among these that `address` is a known distance from, and that distance.
+    #[inline]
     fn anchor(&self, program: Program<'_>, address: Symbol, among: u64) -> Option<(Reg, i32)> {
-        let (sp, fp) = (program.facts.sp, program.facts.fp);
+        let distance = |register| Some((register, address.above(self.get(register).symbol()?)?));
+        let (by_sp, by_fp) = (distance(program.facts.sp), distance(program.facts.fp));
         // A frame pointer holds even if sp moves on a path that was not seen, or in a callee.
-        let first = if self.has_frame_record(program) {
-            [fp, sp]
-        } else {
-            [sp, fp]
-        };
-        let (known, preserved) = (
-            self.listed & among & u64::from(u32::MAX),
-            u64::from(program.isa.preserved),
-        );
-        let mut registers = first
-            .into_iter()
-            .chain(registers_in(known & preserved))
-            .chain(registers_in(known & !preserved));
-        registers
-            .find_map(|register| Some((register, address.above(self.get(register).symbol()?)?)))
+        let first = by_fp.filter(|_| by_sp.is_none() || self.has_frame_record(program));
+        first.or(by_sp).or_else(|| {
+            let known = self.listed & among & u64::from(u32::MAX);
+            let preserved = known & u64::from(program.isa.preserved);
+            (registers_in(preserved).chain(registers_in(known & !preserved))).find_map(distance)
+        })
     }
 
     /// Whether the frame pointer is set up as the ABI describes.
     pub fn has_frame_record(&self, program: Program<'_>) -> bool {
-        let fp = program.facts.fp;
-        let offset = program
-            .facts
-            .frame_record
-            .map_or(0, |record| record.cfa + record.fp);
-        self.load(program, (fp, offset), program.facts.word, false) == Base::first(fp).value()
+        let (fp, record) = (program.facts.fp, program.facts.frame_record);
+        let offset = record.map_or(0, |record| record.cfa + record.fp);
+        self.word_at(program, (fp, offset)) == Base::first(fp).value()
     }
 
     /// How far above the true CFA a rule puts it, if that can be told.
@@ -214,9 +205,7 @@ impl State {
                 register,
                 offset,
                 add,
-            } => self
-                .load(program, (register, offset), program.facts.word, false)
-                .plus(add.into()),
+            } => self.word_at(program, (register, offset)).plus(add.into()),
             Cfa::Expression(_) => Value::Unknown,
         };
         value.symbol()?.above(program.first_cfa())
@@ -227,31 +216,19 @@ impl State {
         self.reset(0, true);
         self.set(program.facts.sp, Base::assumed(program.facts.sp).value());
         match frame.cfa {
-            Cfa::Register { register, offset } => self.set(
-                register,
-                Value::Symbol(program.first_cfa()).plus(-i64::from(offset)),
-            ),
+            Cfa::Register { register, offset } => self.set(register, below_cfa(program, offset)),
             Cfa::Deref {
                 register,
                 offset,
                 add,
             } => {
-                let value = Value::Symbol(program.first_cfa()).plus(-i64::from(add));
-                self.put(
-                    program,
-                    Recover::AtRegister { register, offset },
-                    register,
-                    value,
-                );
+                let column = Recover::AtRegister { register, offset };
+                self.put(program, column, register, below_cfa(program, add));
             }
             Cfa::Expression(_) => {}
         }
-        self.put(
-            program,
-            frame.return_address,
-            UNTRACKED,
-            Base::RETURN_ADDRESS.value(),
-        );
+        let return_address = Base::RETURN_ADDRESS.value();
+        self.put(program, frame.return_address, UNTRACKED, return_address);
         for (register, column) in frame.columns(program) {
             self.put(program, column, register, Base::first(register).value());
         }

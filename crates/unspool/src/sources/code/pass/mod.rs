@@ -16,7 +16,6 @@ mod value;
 
 use core::ops::Range;
 
-pub(super) use blocks::List;
 pub(super) use frame::Frame;
 pub(super) use state::State;
 pub(super) use value::{Base, Symbol, Value};
@@ -103,11 +102,11 @@ pub(super) struct Arena {
     pub rows: Rows,
     pub callees: Callees,
     pub quirk: fn(crate::sources::Image<'_>, u64) -> TransferQuirk,
-    corrections: List<(u32, Correction), MAX_CORRECTIONS>,
+    corrections: FixedVec<(u32, Correction)>,
     /// The blocks that paths reach with different stack pointers.
-    variable: List<u64, MAX_VARIABLE>,
+    variable: FixedVec<u64>,
     /// Each call that padding follows, and the aligned address after that padding.
-    padded: List<(u32, Position), MAX_CORRECTIONS>,
+    padded: FixedVec<(u32, Position)>,
     pub seed: State,
     pub is_for_sweep: bool,
     /// Larger functions get no more steps than one of this size.
@@ -126,9 +125,9 @@ impl Arena {
             rows: Rows::new(storage, 4 * blocks, (blocks / 8).min(60_000)),
             callees: Callees::new(storage),
             quirk: |_, _| TransferQuirk::None,
-            corrections: List::new(),
-            variable: List::new(),
-            padded: List::new(),
+            corrections: storage.vec(MAX_CORRECTIONS),
+            variable: storage.vec(MAX_VARIABLE),
+            padded: storage.vec(MAX_CORRECTIONS),
             seed: State::anywhere(),
             is_for_sweep: false,
             max_size: 16 * blocks as u64,
@@ -139,6 +138,8 @@ impl Arena {
 
 /// Something was learnt that makes the states so far wrong.
 struct Restart;
+
+type Step<T = ()> = Result<T, Restart>;
 
 pub(super) struct Pass<'a> {
     pub program: Program<'a>,
@@ -201,25 +202,19 @@ impl<'a> Pass<'a> {
 
     /// Adds the marks of the last run to the rows of the function that is being analysed.
     pub fn keep(&mut self) {
-        let Arena {
-            blocks, log, rows, ..
-        } = &mut *self.arena;
-        for (address, block) in blocks.iter().filter(|(_, block)| !block.path.has_left) {
-            let marks = &log[block.marks.0 as usize..block.marks.1 as usize];
-            let ends = marks
-                .iter()
-                .skip(1)
-                .map(|&(start, _)| start)
-                .chain([block.length]);
+        let arena = &mut *self.arena;
+        for (address, block) in arena.blocks.iter().filter(|it| !it.1.path.has_left) {
+            let marks = &arena.log[block.marks.0 as usize..block.marks.1 as usize];
+            let ends = marks.iter().skip(1).map(|it| it.0).chain([block.length]);
             for (&(start, mark), end) in marks.iter().zip(ends) {
                 let at = |offset: u32| address.saturating_add(offset.min(block.length).into());
-                rows.paint(at(start)..at(end), mark);
+                arena.rows.paint(at(start)..at(end), mark);
             }
         }
         self.has_rows = true;
     }
 
-    fn attempt(&mut self) -> Result<(), Restart> {
+    fn attempt(&mut self) -> Step {
         self.steps += core::mem::take(&mut self.steps_spared);
         let (program, arena, mut state) = (self.program, &mut *self.arena, State::anywhere());
         match self.goal {
@@ -233,9 +228,7 @@ impl<'a> Pass<'a> {
         arena.blocks.clear(self.origin.address);
         arena.log.clear();
         arena.padded.clear();
-        self.claims
-            .iter_mut()
-            .for_each(|claims| claims.conflicts.clear());
+        (self.claims.iter_mut()).for_each(|claims| claims.conflicts.clear());
         arena.blocks.insert(program, 0, self.origin, &mut state);
         let (mut code, mut instruction) = (Reader::new(program), Instruction::new());
         while self.steps > 0
@@ -255,17 +248,12 @@ impl<'a> Pass<'a> {
         state: &mut State,
         code: &mut Reader<'_>,
         instruction: &mut Instruction,
-    ) -> Result<(), Restart> {
+    ) -> Step {
         let program = self.program;
         if state.path.has_left && self.seen.balanced {
             return Ok(());
         }
-        if self
-            .arena
-            .variable
-            .iter()
-            .any(|address| address == start.address)
-        {
+        if self.arena.variable.contains(&start.address) {
             state.set(program.facts.sp, Base::merged_at(start.address).value());
         }
         // The run ends at another block, at code that has rows, or where a check leaves its table's entry.
@@ -273,47 +261,45 @@ impl<'a> Pass<'a> {
             claims.data_after(start.address).min(self.bounds.end)
         });
         if self.has_rows {
-            limit = limit.min(
-                self.arena
-                    .rows
-                    .at(self.arena.rows.last(), start.address)
-                    .1
-                    .end,
-            );
+            limit = limit.min(self.arena.rows.at_last(start.address).1.end);
         }
-        let (mut at, mut stop) = (
-            start,
-            limit.min(self.arena.blocks.next_after(start.address)),
-        );
+        let mut stop = limit.min(self.arena.blocks.next_after(start.address));
         // The state's mark has been logged, and holds up to this address unless the state changes.
         let mut marked_until = if state.path.from_start { 0 } else { u64::MAX };
         // The call that the path has just come out of, with nothing but padding since.
-        let mut called = None;
+        let (mut at, mut called) = (start, None);
+        let is_handler = self.has_rows && self.claims.is_none();
         loop {
             self.steps = self.steps.saturating_sub(1);
             if !code.decode(at, instruction) {
+                self.arena.blocks.get(block).length = (at.address - start.address) as u32;
                 self.seen.met_data = true;
                 return self.ran_into_data(state);
             }
             if at.address >= marked_until || state.is_stale() && state.path.from_start {
                 marked_until = self.mark(state, at.address, start.address);
             }
-            let Instruction {
-                flow, next, guard, ..
-            } = *instruction;
-            self.arena.blocks.get(block).length = (next.address - start.address) as u32;
-            if flow != Flow::Padding && state.path.is_after_call {
+            let next = instruction.next;
+            if state.path.is_after_call && !matches!(instruction.flow, Flow::Padding) {
                 state.path.is_after_call = false;
                 if let Some((call, after)) = called.take() {
                     self.note_padding(call, after, at);
                 }
             }
-            if self.has_rows && self.claims.is_none() {
+            if is_handler {
                 self.note_ownership(state, instruction);
             }
-            if guard.is_none() && matches!(flow, Flow::Next | Flow::Padding) {
-                state.run(program, instruction.ops(), at.address);
-            } else {
+            let is_plain = instruction.guard.is_none()
+                && matches!(instruction.flow, Flow::Next | Flow::Padding);
+            if is_plain {
+                state.run(program, instruction, at.address);
+                if next.address < stop && self.steps > 0 && called.is_none() {
+                    at = next;
+                    continue;
+                }
+            }
+            self.arena.blocks.get(block).length = (next.address - start.address) as u32;
+            if !is_plain {
                 if !self.transfer(state, at, instruction, start.address)? {
                     return Ok(());
                 }
@@ -323,9 +309,8 @@ impl<'a> Pass<'a> {
                 stop = limit.min(self.arena.blocks.next_after(at.address));
             }
             at = next;
-            if self.steps == 0
-                || called.is_some_and(|(call, _)| self.leaves_function(call, at.address))
-            {
+            let call = called.map(|(call, _)| call);
+            if self.steps == 0 || call.is_some_and(|call| self.leaves_function(call, at.address)) {
                 return Ok(());
             }
             // An x86 jump may lead into the middle of an instruction, past its `lock`.
@@ -333,7 +318,7 @@ impl<'a> Pass<'a> {
                 stop = limit.min(self.arena.blocks.next_after(at.address - 1));
             }
             if at.address >= stop {
-                return self.edge(state, at, called.map(|(call, _)| call));
+                return self.edge(state, at, call);
             }
         }
     }
@@ -371,7 +356,7 @@ impl<'a> Pass<'a> {
         }
         match state.frame(program) {
             Some(frame) => {
-                let watched = frame.inputs(program) | 1 << facts.sp | 1 << facts.fp;
+                let watched = frame.inputs | 1 << facts.sp | 1 << facts.fp;
                 state.set_mark(self.arena.rows.add_frame(&frame), watched);
             }
             None => state.set_mark(Mark::Lost, u32::MAX),
@@ -385,19 +370,18 @@ impl<'a> Pass<'a> {
         at: Position,
         instruction: &Instruction,
         block: u64,
-    ) -> Result<bool, Restart> {
+    ) -> Step<bool> {
         let program = self.program;
         if let Some((condition, skipped)) = instruction.guard {
             self.branch(state, at, condition.inverse(), skipped)?;
         }
-        if let Flow::SystemCall(number) = instruction.flow {
-            let returns = self.system_call(state, state.get(number));
-            state.run(program, instruction.ops(), at.address);
-            return Ok(returns);
-        }
-        state.run(program, instruction.ops(), at.address);
+        let returns = match instruction.flow {
+            Flow::SystemCall(number) => self.system_call(state, state.get(number)),
+            _ => true,
+        };
+        state.run(program, instruction, at.address);
         match instruction.flow {
-            Flow::Next | Flow::Padding | Flow::SystemCall(_) => return Ok(true),
+            Flow::Next | Flow::Padding | Flow::SystemCall(_) => return Ok(returns),
             Flow::Branch(condition, target) => {
                 return self.branch(state, at, condition, target).map(|()| true);
             }
@@ -411,7 +395,7 @@ impl<'a> Pass<'a> {
                 },
             },
             Flow::TailCall => self.tail_call(state, at)?,
-            Flow::Return { to, pops } => self.returns(state, at, state.get(to), pops)?,
+            Flow::Return(to, pops) => self.returns(state, at, state.get(to), pops)?,
             Flow::Stop => {}
         }
         Ok(false)
@@ -433,48 +417,37 @@ impl<'a> Pass<'a> {
 
     /// The same for the jump that ends at `next`, whose register may have been set before the pass began.
     fn jump_target(&self, state: &State, register: Reg, next: Position) -> Value {
-        let (image, target) = (self.program.image, self.target(state, register));
-        match image
-            .is_generated()
-            .then(|| (self.arena.quirk)(image, next.address))
-        {
-            Some(TransferQuirk::JumpsTo(address)) if !matches!(target, Value::Address(_)) => {
-                Value::Address(address)
-            }
-            _ => target,
+        match (self.target(state, register), self.quirk(next.address)) {
+            (Value::Address(to), _) | (_, TransferQuirk::JumpsTo(to)) => Value::Address(to),
+            (target, _) => target,
         }
     }
 
-    /// Goes to `target` where the condition holds, and leaves the state as it is where it does not.
+    /// What is known of the call or the jump that ends at an address.
+    fn quirk(&self, end: u64) -> TransferQuirk {
+        match self.program.image.is_generated() {
+            true => (self.arena.quirk)(self.program.image, end),
+            false => TransferQuirk::None,
+        }
+    }
+
+    /// Takes a branch where the condition holds, and leaves the state as it is where it does not.
     fn branch(
         &mut self,
         state: &mut State,
         at: Position,
         condition: Condition,
-        target: Position,
-    ) -> Result<(), Restart> {
+        to: Position,
+    ) -> Step {
         match state.implied(self.program, condition) {
-            Some(implied) => self.jump_knowing(state, at, target, implied)?,
-            None => self.jump(state, at, target, false)?,
+            Some(implied) => state.supposing(implied, |taken| self.jump(taken, at, to, false))?,
+            None => self.jump(state, at, to, false)?,
         }
         state.assume(self.program, condition.inverse());
         Ok(())
     }
 
-    #[inline(never)] // The copy of the state would be on the stack under every callee's analysis.
-    fn jump_knowing(
-        &mut self,
-        state: &State,
-        at: Position,
-        target: Position,
-        (register, value): (Reg, Value),
-    ) -> Result<(), Restart> {
-        let mut taken = state.clone();
-        taken.set(register, value);
-        self.jump(&mut taken, at, target, false)
-    }
-
-    fn switch(&mut self, state: &mut State, switch: Switch) -> Result<(), Restart> {
+    fn switch(&mut self, state: &mut State, switch: Switch) -> Step {
         let (program, mut last) = (self.program, None);
         if !switch.complete && state.path.from_start {
             self.note_dispatch(state);
@@ -490,24 +463,14 @@ impl<'a> Pass<'a> {
 
     /// Brings a state to a block, and leaves it as it was. `called` is the call that the path has just come out of.
     #[inline]
-    fn edge(
-        &mut self,
-        state: &mut State,
-        to: Position,
-        called: Option<u64>,
-    ) -> Result<(), Restart> {
+    fn edge(&mut self, state: &mut State, to: Position, called: Option<u64>) -> Step {
         match self.claims {
             Some(_) => self.checked_edge(state, to, called),
             None => self.arrive(state, to, called),
         }
     }
 
-    fn arrive(
-        &mut self,
-        state: &mut State,
-        to: Position,
-        called: Option<u64>,
-    ) -> Result<(), Restart> {
+    fn arrive(&mut self, state: &mut State, to: Position, called: Option<u64>) -> Step {
         let (program, facts) = (self.program, self.program.facts);
         if self.has_rows && self.meets_rows(state, to, called) {
             return Ok(());
@@ -515,45 +478,26 @@ impl<'a> Pass<'a> {
         let block = match self.arena.blocks.find(to) {
             Ok(block) => block,
             Err(place) => {
-                let Arena {
-                    blocks, frontier, ..
-                } = &mut *self.arena;
-                let is_left_out = !blocks.insert(program, place, to, state);
-                if is_left_out && frontier.room() > 0 && !(state.is_stale() || state.path.has_left)
-                {
-                    frontier.push((to, state.path.mark));
+                let is_left_out = !self.arena.blocks.insert(program, place, to, state);
+                if is_left_out && !(state.is_stale() || state.path.has_left) {
+                    self.arena.frontier.try_push((to, state.path.mark));
                 }
                 return Ok(());
             }
         };
-        let (known, merged) = (
-            self.arena.blocks.value(block, facts.sp),
-            Base::merged_at(to.address).value(),
-        );
-        let mut new_sp = None;
-        if known != state.get(facts.sp)
-            && known != merged
-            && !self
-                .arena
-                .variable
-                .iter()
-                .any(|address| address == to.address)
-        {
+        let known = self.arena.blocks.value(block, facts.sp);
+        let (merged, mut new_sp) = (Base::merged_at(to.address).value(), None);
+        let differs = known != state.get(facts.sp) && known != merged;
+        if differs && !self.arena.variable.contains(&to.address) {
             let framed = state.has_frame_record(program)
                 && self.arena.blocks.value(block, facts.fp) == state.get(facts.fp);
-            let gap = state
-                .sp(program)
-                .zip(known.symbol())
-                .and_then(|(new, old)| new.above(old));
+            let gap = (state.sp(program).zip(known.symbol())).and_then(|(new, old)| new.above(old));
             if let (Some(gap), false) = (gap, framed) {
                 let blocks::Block { path, splits, .. } = *self.arena.blocks.get(block);
                 self.blame_unseen_pop(gap, state.path.suspect, path.suspect)?;
                 // No function comes back to its start with a frame. The one after it may jump there.
-                if let (
-                    Goal::Rows(Start::Symbol | Start::Guess | Start::Entry),
-                    Some(suspect),
-                    true,
-                ) = (self.goal, state.path.suspect, to == self.origin)
+                let is_start = matches!(self.goal, Goal::Rows(start) if start != Start::Inside);
+                if let Some(suspect) = state.path.suspect.filter(|_| is_start && to == self.origin)
                 {
                     return self.correct(suspect.call, Correction::Never);
                 }
@@ -565,7 +509,7 @@ impl<'a> Pass<'a> {
                 }
             }
             // Starting again keeps what is stored through the new sp, which only matters with no fp.
-            if !framed && self.arena.variable.push(to.address) {
+            if !framed && self.arena.variable.try_push(to.address) {
                 return Err(Restart);
             }
             new_sp = Some(merged);

@@ -1,7 +1,7 @@
 //! The registers and the stack at one instruction, and the transfer function: what operations do to them.
 
-use super::value::{Base, EntryFormat, Symbol, TableEntry, Value};
-use crate::sources::code::ir::{Condition, Op, Reg, UNTRACKED};
+use super::value::{Base, Symbol, TableEntry, Value};
+use crate::sources::code::ir::{Condition, FLAGS, Instruction, Op, Place, Reg, UNTRACKED, Width};
 use crate::sources::code::rows::Mark;
 use crate::sources::code::{Program, registers_in};
 
@@ -17,16 +17,13 @@ pub(crate) struct Slot {
     pub value: Value,
 }
 
-/// A word of memory, as an instruction names it.
-type MemoryOperand = (Reg, i32);
-
 /// The operands of the comparison that set the flags.
 #[derive(Clone, Copy, Debug)]
 struct Comparison {
     left: Reg,
     right: Reg,
     /// Where the left one came from, if it is a temporary.
-    place: Option<MemoryOperand>,
+    place: Option<Place>,
     constant: Option<i64>,
 }
 
@@ -76,10 +73,12 @@ pub(crate) struct State {
     pub(super) stored_slots: Option<u32>,
     /// The registers that have been written since the path's mark was made.
     changed: u64,
-    last_load: Option<MemoryOperand>,
+    last_load: Option<Place>,
     flags: Option<Comparison>,
     /// A word of memory that a comparison has just shown to be an index.
-    bounded: Option<(MemoryOperand, Value)>,
+    bounded: Option<(Place, Value)>,
+    /// The registers that have been written since the last comparison. Those two hold only until theirs are.
+    since_comparison: u64,
     pub path: Path,
 }
 
@@ -101,6 +100,7 @@ impl State {
             last_load: None,
             flags: None,
             bounded: None,
+            since_comparison: 0,
             path: Path::default(),
         }
     }
@@ -117,14 +117,8 @@ impl State {
 
     /// Makes it know nothing but that these registers are untouched.
     pub fn reset(&mut self, untouched: u64, from_start: bool) {
-        self.restore(
-            untouched,
-            0,
-            Path {
-                from_start,
-                ..Path::default()
-            },
-        );
+        self.restore(untouched, 0, Path::default());
+        self.path.from_start = from_start;
         self.set_slots([].into_iter(), None);
     }
 
@@ -169,10 +163,20 @@ impl State {
     pub fn clobber(&mut self, mask: u64) {
         (self.untouched, self.listed) = (self.untouched & !mask, self.listed & !mask);
         self.changed |= mask;
+        self.since_comparison |= mask;
+    }
+
+    /// The comparison that the flags and the registers still hold.
+    #[inline(always)]
+    fn flags(&self) -> Option<Comparison> {
         // A temporary is reused at once, and the comparison has what it needs of one.
-        (self.flags).take_if(|it| (1 << it.left | 1 << it.right) & mask & u64::from(u32::MAX) != 0);
-        self.bounded
-            .take_if(|((base, _), _)| mask >> *base & 1 != 0);
+        let inputs = |it: &Comparison| (1 << it.left | 1 << it.right) & u64::from(u32::MAX) | FLAGS;
+        (self.flags).filter(|it| inputs(it) & self.since_comparison == 0)
+    }
+
+    #[inline(always)]
+    fn bounded(&self) -> Option<(Place, Value)> {
+        (self.bounded).filter(|((base, _), _)| self.since_comparison >> base & 1 == 0)
     }
 
     #[inline]
@@ -216,19 +220,27 @@ impl State {
             && self.sp(program) == Some(program.first_sp())
     }
 
+    /// Whether a register is a known distance from the first sp.
+    pub fn points_into_frame(&self, program: Program<'_>, register: Reg) -> bool {
+        (self.get(register).symbol()).is_some_and(|it| it.base == program.first_sp().base)
+    }
+
     /// The lowest register that holds a value.
     pub fn holder_of(&self, value: Value) -> Option<Reg> {
-        registers_in((self.listed | self.untouched) & u64::from(u32::MAX))
+        let own = value.symbol().and_then(|it| it.base.register());
+        let untouched = own.map_or(0, |it| self.untouched & 1 << it);
+        registers_in((self.listed | untouched) & u64::from(u32::MAX))
             .find(|&it| self.get(it) == value)
     }
 
-    /// Runs the operations of the instruction at `address`.
+    /// The transfer function: runs the instruction at `address`, but for where control goes.
     #[inline(always)]
-    pub fn run(&mut self, program: Program<'_>, ops: &[Op], address: u64) {
+    pub fn run(&mut self, program: Program<'_>, instruction: &Instruction, address: u64) {
         self.last_load = None;
-        for op in ops {
+        for op in instruction.ops() {
             self.apply(program, op, address);
         }
+        self.clobber(instruction.clobbers);
         if self.changed >> program.facts.sp & 1 != 0 && self.sp(program).is_none() {
             self.set(program.facts.sp, Base::computed_at(address).value());
         }
@@ -240,69 +252,49 @@ impl State {
         let is_unknown = |register: Reg| known >> (register % 64) & 1 == 0;
         let (to, value) = match *op {
             // Most instructions compute with values of which nothing is known.
-            Op::Move { to, from, .. }
-            | Op::Extend { to, from, .. }
-            | Op::ShiftLeft { to, from, .. }
+            Op::Move(to, from, _) | Op::Extend(to, from, _) | Op::ShiftLeft(to, from, _)
                 if is_unknown(from) =>
             {
                 return self.clobber(1 << to);
             }
-            Op::Move { to, from, offset } => (to, self.get(from).plus(offset.into())),
-            Op::Constant { to, value } => (to, Value::Constant(value)),
-            Op::Address { to, address } => (to, Value::Address(address)),
-            Op::Add { to, left, right } => (to, self.get(left).add(self.get(right))),
-            Op::Subtract { to, left, right } => (to, self.get(left).subtract(self.get(right))),
-            Op::ShiftLeft { to, from, by } => (to, self.get(from).shift_left(by)),
-            Op::Extend { to, from, size, .. } if size >= program.facts.word => (to, self.get(from)),
-            Op::Extend {
-                to,
-                from,
-                size,
-                signed,
-            } => (to, self.get(from).extend(size, signed)),
-            Op::And { to, from, mask } => match self.get(from) {
+            Op::Add(to, left, right) if is_unknown(left) && is_unknown(right) => {
+                return self.clobber(1 << to);
+            }
+            Op::Store(_, (base, _), _) if is_unknown(base) => return,
+            Op::Move(to, from, offset) => (to, self.get(from).plus(offset.into())),
+            Op::Constant(to, value) => return self.set(to, Value::Constant(value)),
+            Op::Address(to, address) => return self.set(to, Value::Address(address)),
+            Op::Add(to, left, right) => (to, self.get(left).add(self.get(right))),
+            Op::Subtract(to, left, right) => (to, self.get(left).subtract(self.get(right))),
+            Op::ShiftLeft(to, from, by) => (to, self.get(from).shift_left(by)),
+            Op::Extend(to, from, width) if width.size() >= program.facts.word => {
+                (to, self.get(from))
+            }
+            Op::Extend(to, from, width) => (to, self.get(from).extend(width)),
+            Op::And(to, from, mask) => match self.get(from) {
                 Value::Constant(value) => (to, Value::Constant(value & mask)),
                 Value::Symbol(_) if mask < 0 => (to, Base::computed_at(address).value()),
                 // Masks that only cut a value to a byte or more say nothing of a table's size.
-                _ if (1..0xff).contains(&mask) && (mask + 1).count_ones() == 1 => (
-                    to,
-                    Value::Index {
-                        count: mask as u16 + 1,
-                    },
-                ),
+                _ if (1..0xff).contains(&mask) && (mask + 1).count_ones() == 1 => {
+                    (to, Value::Index(mask as u16 + 1))
+                }
                 _ => (to, Value::Unknown),
             },
-            Op::Load {
-                to,
-                base,
-                offset,
-                size,
-                signed,
-            } => {
-                self.last_load = (base < 32).then_some((base, offset));
-                if is_unknown(base) && self.bounded.is_none() {
-                    return self.clobber(1 << to);
+            Op::Load(to, place, width) => {
+                self.last_load = (place.0 < 32).then_some(place);
+                match self.bounded() {
+                    Some((bounded, index)) if bounded == place => (to, index),
+                    _ if is_unknown(place.0) => return self.clobber(1 << to),
+                    _ => (to, self.load(program, place, width)),
                 }
-                (to, self.load(program, (base, offset), size, signed))
             }
-            Op::Store {
-                from,
-                base,
-                offset,
-                size,
-            } => {
+            Op::Store(from, (base, offset), size) => {
                 if let Value::Symbol(address) = self.get(base).plus(offset.into()) {
-                    self.store(
-                        program,
-                        address,
-                        from.map_or(Value::Unknown, |from| self.get(from)),
-                        size,
-                    );
+                    self.store(program, address, self.get(from), size);
                 }
                 return;
             }
-            Op::Clobber(mask) => return self.clobber(mask),
-            Op::Compare { left, right } => {
+            Op::Compare(left, right) => {
                 let constant = match self.get(right) {
                     Value::Constant(value) => Some(value),
                     _ => None,
@@ -314,36 +306,32 @@ impl State {
                     place,
                     constant,
                 });
-                return;
+                return (self.bounded, self.since_comparison) = (self.bounded(), 0);
             }
-            Op::ClobberFlags => return self.flags = None,
         };
         self.set(to, value);
     }
 
-    pub fn load(
-        &self,
-        program: Program<'_>,
-        place: MemoryOperand,
-        size: u8,
-        signed: bool,
-    ) -> Value {
-        if let Some((_, index)) = self.bounded.filter(|&(bounded, _)| bounded == place) {
-            return index;
-        }
-        let whole = size == program.facts.word;
-        match self.get(place.0).plus(place.1.into()) {
-            Value::Symbol(address) if whole => self.contents(address),
-            Value::Address(address) if whole => Value::Contents(address),
-            Value::InTable { table, count } => Value::Entry(TableEntry {
+    #[inline(always)]
+    fn load(&self, program: Program<'_>, (base, offset): Place, width: Width) -> Value {
+        let is_whole = width.size() == program.facts.word;
+        match self.get(base).plus(offset.into()) {
+            Value::Symbol(address) if is_whole => self.contents(address),
+            Value::Address(address) if is_whole => Value::Contents(address),
+            Value::InTable(table, count) => Value::Entry(TableEntry {
                 table,
                 count,
-                format: EntryFormat::new(size, signed),
+                width,
                 shift: 0,
                 plus: 0,
             }),
             _ => Value::Unknown,
         }
+    }
+
+    /// The word at a place.
+    pub fn word_at(&self, program: Program<'_>, place: Place) -> Value {
+        self.load(program, place, Width::new(program.facts.word, false))
     }
 
     /// The word at an address on the stack.
@@ -368,12 +356,12 @@ impl State {
         }
         let overlap = 1 - i32::from(word)..i32::from(size);
         self.path.has_stored = true;
-        self.retain(|slot| {
-            !slot
-                .address
+        let is_hit = |slot: &Slot| {
+            slot.address
                 .above(address)
-                .is_some_and(|distance| overlap.contains(&distance))
-        });
+                .is_some_and(|it| overlap.contains(&it))
+        };
+        self.retain(|slot| !is_hit(slot));
         // Only 32-bit code is so short of registers that it spills the addresses of its tables.
         let is_kept = matches!(value, Value::Symbol(_))
             || matches!(value, Value::Address(_))
@@ -385,17 +373,15 @@ impl State {
         }
         if self.slots().len() == MAX_SLOTS {
             // A saved register matters more than a spilled one, and one that was popped is done with.
-            let sp = self.sp(program);
-            let saved = |value: Value| {
-                value.symbol().is_some_and(|symbol| {
-                    let register = symbol.base.register().filter(|_| symbol.offset == 0);
-                    symbol.base == Base::RETURN_ADDRESS
-                        || register.is_some_and(|r| {
-                            program.kept_by_calls() >> r & 1 != 0 || Some(r) == program.facts.lr
-                        })
-                })
+            let (sp, kept) = (
+                self.sp(program),
+                program.kept_by_calls() | program.link_mask(),
+            );
+            let is_saved = |value| {
+                value == Base::RETURN_ADDRESS.value()
+                    || registers_in(kept).any(|it| value == Base::first(it).value())
             };
-            self.retain(|slot| saved(slot.value) && !slot.is_below(sp));
+            self.retain(|slot| is_saved(slot.value) && !slot.is_below(sp));
         }
         if let Some(free) = self.slots.get_mut(usize::from(self.slot_count)) {
             *free = Slot { address, value };
@@ -417,7 +403,7 @@ impl State {
     /// Forgets what a callee may change: what lies below sp, and all registers but those that it `keeps`.
     pub fn enter_call(&mut self, program: Program<'_>, keeps: u64) {
         self.clobber(!(keeps | SLOTS));
-        (self.flags, self.bounded) = (None, None);
+        self.bounded = None;
         let sp = self.sp(program);
         self.retain(|slot| !slot.is_below(sp));
     }
@@ -425,54 +411,62 @@ impl State {
     /// What a register must hold, on a path where this condition does.
     #[inline]
     pub fn implied(&self, program: Program<'_>, condition: Condition) -> Option<(Reg, Value)> {
-        let (
-            Comparison {
-                left,
-                right,
-                constant,
-                ..
-            },
-            sp,
-        ) = (self.flags?, program.facts.sp);
+        let (flags, sp) = (self.flags()?, program.facts.sp);
+        let (left, right) = (flags.left, flags.right);
         // A loop that probes the stack page by page ends when sp meets a register.
-        if condition == Condition::Equal && constant.is_none() && (left == sp || right == sp) {
+        if condition == Condition::Equal && flags.constant.is_none() && (left == sp || right == sp)
+        {
             let other = if left == sp { right } else { left };
-            return Some((
-                sp,
-                Value::Symbol(self.get(other).symbol().filter(|_| other < 32)?),
-            ));
+            let value = self.get(other).symbol().filter(|_| other < 32)?;
+            return Some((sp, Value::Symbol(value)));
         }
         // A register of the caller's is worth more than the size of a switch. OpenSSL's inner AES-GCM loop compares
         // the frame pointer, as it is handed its count of rounds in rbp.
-        let precious = if self.path.from_start {
-            self.untouched
-        } else {
-            self.untouched & 1 << program.facts.fp
-        };
-        let index = self.index_if(condition)?;
+        let precious = self.untouched
+            & if self.path.from_start {
+                !0
+            } else {
+                1 << program.facts.fp
+            };
+        let index = flags.index_if(condition)?;
         (left < 32 && (precious | 1 << sp) >> left & 1 == 0).then_some((left, index))
     }
 
-    #[inline]
-    fn index_if(&self, condition: Condition) -> Option<Value> {
-        match (condition, self.flags?.constant?) {
-            (Condition::Below, limit) => Value::index_below(limit),
-            (Condition::BelowOrEqual, limit) => Value::index_below(limit.saturating_add(1)),
-            _ => None,
-        }
+    /// Shows `then` the state with one more value in a register.
+    pub fn supposing<T>(
+        &mut self,
+        (to, value): (Reg, Value),
+        then: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let before = (self.get(to), self.changed, self.since_comparison);
+        self.set(to, value);
+        let result = then(self);
+        self.set(to, before.0);
+        (self.changed, self.since_comparison) = (before.1, before.2);
+        result
     }
 
     /// Learns from a condition that holds on the path taken.
     #[inline]
     pub fn assume(&mut self, program: Program<'_>, condition: Condition) {
-        let Some(flags) = self.flags else {
-            return self.bounded = None;
-        };
+        let (flags, written) = (self.flags(), self.since_comparison);
         if let Some((register, value)) = self.implied(program, condition) {
             self.set(register, value);
         }
-        self.flags = Some(flags);
-        self.bounded = flags.place.zip(self.index_if(condition));
+        self.since_comparison = written;
+        self.bounded = flags.and_then(|it| it.place.zip(it.index_if(condition)));
+    }
+}
+
+impl Comparison {
+    /// What the left operand is, where a condition holds.
+    #[inline]
+    fn index_if(self, condition: Condition) -> Option<Value> {
+        match (condition, self.constant?) {
+            (Condition::Below, limit) => Value::index_below(limit),
+            (Condition::BelowOrEqual, limit) => Value::index_below(limit.saturating_add(1)),
+            _ => None,
+        }
     }
 }
 

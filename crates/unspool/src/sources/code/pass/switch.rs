@@ -1,6 +1,6 @@
 //! The targets of a jump through a table.
 
-use super::value::{TableEntry, Value, extend};
+use super::value::Value;
 use crate::sources::code::Program;
 use crate::sources::code::ir::Position;
 
@@ -22,8 +22,8 @@ pub(super) struct Switch {
 impl Switch {
     pub fn new(program: Program<'_>, from: Position, target: Value) -> Option<Self> {
         let count = match target {
-            Value::Entry(TableEntry { count, .. }) => count,
-            Value::InTable { count, .. } if !program.image.arch().is_x86() && count > 0 => count,
+            Value::Entry(entry) => entry.count,
+            Value::InTable(_, count) if !program.image.arch().is_x86() && count > 0 => count,
             _ => return None,
         };
         let switch = Self {
@@ -39,41 +39,23 @@ impl Switch {
         let widen = |low: u32| self.from.address & !u64::from(u32::MAX) | u64::from(low);
         let index = u64::from(index);
         let address = match self.target {
-            Value::InTable { table, .. } => widen(table).wrapping_add(index * BRANCH_SIZE),
-            Value::Entry(TableEntry {
-                table,
-                plus,
-                shift,
-                format,
-                ..
-            }) => {
-                let (size, signed) = (format.size(), format.is_signed());
-                let bytes = program
-                    .image
-                    .data(widen(table).wrapping_add(index * u64::from(size)));
-                let bytes = bytes.get(..size.into())?;
-                let entry = bytes
-                    .iter()
-                    .rev()
-                    .fold(0, |entry, &byte| entry << 8 | u64::from(byte));
+            Value::InTable(table, _) => widen(table).wrapping_add(index * BRANCH_SIZE),
+            Value::Entry(it) => {
+                let size = it.width.size();
+                let at = widen(it.table).wrapping_add(index * u64::from(size));
+                let bytes = program.image.data(at).get(..size.into())?.iter().rev();
+                let entry = bytes.fold(0, |entry, &byte| entry << 8 | u64::from(byte));
                 // Zero is a pointer that the loader has yet to fill in.
-                if entry == 0 && plus == 0 {
-                    return None;
-                }
-                widen(((extend(entry, size, signed) << shift) as u32).wrapping_add(plus))
+                (entry != 0 || it.plus != 0).then_some(())?;
+                widen(((it.width.extend(entry) << it.shift) as u32).wrapping_add(it.plus))
             }
             _ => return None,
         };
         // A computed jump stays in its instruction set.
-        let state_bits = program.facts.state_bits;
-        let position = Position {
-            address: address & !state_bits,
-            mode: self.from.mode & state_bits as u32,
-        };
-        let aligned = position
-            .address
-            .is_multiple_of(program.isa.alignment.into());
-        (aligned && !program.image.code(position.address).is_empty()).then_some(position)
+        let address = program.position(address).address;
+        let is_aligned = address.is_multiple_of(program.isa.alignment.into());
+        let position = Position::new(address, program.state(self.from));
+        (is_aligned && !program.image.code(address).is_empty()).then_some(position)
     }
 }
 
@@ -89,8 +71,7 @@ mod tests {
         let module = Module::builder(Arch::Arm).code(0, vec![0; 16]).build();
         let program = Program::new(module.image()).unwrap();
         let read = |count| {
-            let switch =
-                Switch::new(program, Position::at(0), Value::InTable { table: 4, count }).unwrap();
+            let switch = Switch::new(program, Position::at(0), Value::InTable(4, count)).unwrap();
             (switch.cases, switch.complete)
         };
         assert_eq!([2048, 2049].map(read), [(2048, true), (2048, false)]);

@@ -1,6 +1,6 @@
 //! What the analysis knows of one register or stack slot.
 
-use crate::sources::code::ir::Reg;
+use crate::sources::code::ir::{Reg, Width};
 
 /// Bases from here up name a place on the stack whose distance from the CFA is not known.
 const OPAQUE: u16 = 0x100;
@@ -99,6 +99,11 @@ impl Symbol {
         (base.root < 32).then_some(base)
     }
 
+    /// A distance that does not fit wraps, which no real frame needs.
+    pub fn plus(self, by: i32) -> Self {
+        self.base.plus(self.offset.wrapping_add(by))
+    }
+
     /// How far above `other` this is.
     pub fn above(self, other: Self) -> Option<i32> {
         (self.base == other.base).then(|| self.offset.wrapping_sub(other.offset))
@@ -119,26 +124,7 @@ pub(crate) struct TableEntry {
     /// Zero if unknown.
     pub count: u16,
     pub shift: u8,
-    pub format: EntryFormat,
-}
-
-/// The size of an entry, negated if it is signed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct EntryFormat(i8);
-
-impl EntryFormat {
-    pub fn new(size: u8, signed: bool) -> Self {
-        let size = size.min(64) as i8;
-        Self(if signed { -size } else { size })
-    }
-
-    pub fn size(self) -> u8 {
-        self.0.unsigned_abs()
-    }
-
-    pub fn is_signed(self) -> bool {
-        self.0 < 0
-    }
+    pub width: Width,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,15 +136,10 @@ pub(crate) enum Value {
     Address(u64),
     /// The word at a module address, such as a GOT slot.
     Contents(u64),
-    /// One of `count` values from zero up, perhaps scaled.
-    Index {
-        count: u16,
-    },
-    /// A table's address plus an index. The count is zero if unknown.
-    InTable {
-        table: u32,
-        count: u16,
-    },
+    /// One of so many values from zero up, perhaps scaled.
+    Index(u16),
+    /// The low half of a table's address, plus such an index. The count is zero if unknown.
+    InTable(u32, u16),
     Entry(TableEntry),
 }
 
@@ -171,7 +152,7 @@ impl Value {
     }
 
     pub fn index_below(count: i64) -> Option<Self> {
-        u16::try_from(count).ok().map(|count| Self::Index { count })
+        u16::try_from(count).ok().map(Self::Index)
     }
 
     #[inline]
@@ -184,14 +165,11 @@ impl Value {
                 .map_or(Self::Unknown, |offset| Self::Symbol(base.plus(offset))),
             Self::Constant(value) => Self::Constant(value.wrapping_add(by)),
             Self::Address(address) => Self::Address(address.wrapping_add_signed(by)),
-            Self::InTable { table, count } => Self::InTable {
-                table: table.wrapping_add(by as u32),
-                count,
-            },
-            Self::Entry(entry) => Self::Entry(TableEntry {
-                plus: entry.plus.wrapping_add(by as u32),
-                ..entry
-            }),
+            Self::InTable(table, count) => Self::InTable(table.wrapping_add(by as u32), count),
+            Self::Entry(mut entry) => {
+                entry.plus = entry.plus.wrapping_add(by as u32);
+                Self::Entry(entry)
+            }
             _ => Self::Unknown,
         }
     }
@@ -199,22 +177,13 @@ impl Value {
     pub fn add(self, other: Self) -> Self {
         use Value::{Address, Constant, Entry, InTable, Index};
         match (self, other) {
-            (Constant(table), Index { count }) | (Index { count }, Constant(table)) => InTable {
-                table: table as u32,
-                count,
-            },
-            (value, Constant(by)) | (Constant(by), value) => value.plus(by),
-            (entry @ Entry(_), Address(by)) | (Address(by), entry @ Entry(_)) => {
-                entry.plus(by as i64)
+            (Constant(at), Index(count)) | (Index(count), Constant(at)) => {
+                InTable(at as u32, count)
             }
-            (Address(table), index) | (index, Address(table)) => InTable {
-                table: table as u32,
-                count: if let Index { count } = index {
-                    count
-                } else {
-                    0
-                },
-            },
+            (Address(at), Index(count)) | (Index(count), Address(at)) => InTable(at as u32, count),
+            (value, Constant(by)) | (Constant(by), value) => value.plus(by),
+            (it @ Entry(_), Address(by)) | (Address(by), it @ Entry(_)) => it.plus(by as i64),
+            (Address(table), _) | (_, Address(table)) => InTable(table as u32, 0),
             _ => Self::Unknown,
         }
     }
@@ -229,38 +198,23 @@ impl Value {
     pub fn shift_left(self, by: u8) -> Self {
         match self {
             Self::Constant(value) => Self::Constant(value.wrapping_shl(by.into())),
-            Self::Index { .. } => self,
-            Self::Entry(entry)
-                if entry.plus == 0 && entry.shift == 0 && entry.format.size() < 4 && by < 3 =>
-            {
-                Self::Entry(TableEntry { shift: by, ..entry })
+            Self::Index(_) => self,
+            Self::Entry(it) if it.plus == 0 && it.shift == 0 && it.width.size() < 4 && by < 3 => {
+                Self::Entry(TableEntry { shift: by, ..it })
             }
             _ => Self::Unknown,
         }
     }
 
-    pub fn extend(self, size: u8, signed: bool) -> Self {
+    pub fn extend(self, width: Width) -> Self {
         match self {
-            Self::Constant(value) => Self::Constant(extend(value as u64, size, signed) as i64),
-            Self::Index { .. } => self,
-            Self::Entry(entry) if entry.format.size() == size && entry.plus == 0 => {
-                Self::Entry(TableEntry {
-                    format: EntryFormat::new(size, signed),
-                    ..entry
-                })
+            Self::Constant(value) => Self::Constant(width.extend(value as u64) as i64),
+            Self::Index(_) => self,
+            Self::Entry(entry) if entry.width.size() == width.size() && entry.plus == 0 => {
+                Self::Entry(TableEntry { width, ..entry })
             }
-            Self::Entry(entry) if entry.format.size() < size => self,
+            Self::Entry(entry) if entry.width.size() < width.size() => self,
             _ => Self::Unknown,
         }
-    }
-}
-
-/// Extends the low `size` bytes of `value`.
-pub(crate) fn extend(value: u64, size: u8, signed: bool) -> u64 {
-    let unused = 64 - 8 * u32::from(size.clamp(1, 8));
-    if signed {
-        ((value << unused) as i64 >> unused) as u64
-    } else {
-        value << unused >> unused
     }
 }

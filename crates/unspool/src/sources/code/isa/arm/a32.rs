@@ -3,7 +3,7 @@
 use super::effects::{Access, Address, Lowering, Operand, Operation, bit, register};
 use super::{ALWAYS, Mode, PC};
 use crate::arch::bits::{self, field, signed};
-use crate::sources::code::ir::{Condition, Flow, Op, Position, T0};
+use crate::sources::code::ir::{Condition, FLAGS, Flow, Position, T0};
 
 /// The target of a `bl` or `blx` with an immediate.
 pub(super) fn call_target(word: u32, address: u64) -> Option<Position> {
@@ -13,7 +13,7 @@ pub(super) fn call_target(word: u32, address: u64) -> Option<Position> {
         _ => return None,
     };
     let address = address.wrapping_add_signed((8 + signed(word, 24) * 4 + odd).into());
-    Some(Position { address, mode })
+    Some(Position::new(address, mode))
 }
 
 pub(super) fn lower(to: &mut Lowering<'_>, word: u32) -> Option<()> {
@@ -37,15 +37,8 @@ pub(super) fn lower(to: &mut Lowering<'_>, word: u32) -> Option<()> {
         0 if word & 0xf0 == 0x90 => multiply_or_exclusive(to, word),
         0 if word & 0x90 == 0x90 => extra_transfer(to, word),
         0 if other => miscellaneous(to, word),
-        0 => data(
-            to,
-            word,
-            if bit(word, 4) {
-                Operand::Unknown
-            } else {
-                shifted
-            },
-        ),
+        0 if bit(word, 4) => data(to, word, Operand::Unknown),
+        0 => data(to, word, shifted),
         1 if other => {
             let value = field(word, 16, 4) << 12 | field(word, 0, 12);
             match field(word, 21, 2) {
@@ -57,35 +50,20 @@ pub(super) fn lower(to: &mut Lowering<'_>, word: u32) -> Option<()> {
                     .filter(|()| rd == PC),
             }
         }
-        1 => data(
-            to,
-            word,
-            Operand::Immediate(field(word, 0, 8).rotate_right(2 * field(word, 8, 4))),
-        ),
+        1 => {
+            let value = field(word, 0, 8).rotate_right(2 * field(word, 8, 4));
+            data(to, word, Operand::Immediate(value))
+        }
         3 if bit(word, 4) => media(to, word),
         class @ (2 | 3) => {
-            let offset = if class == 2 {
-                Operand::Immediate(field(word, 0, 12))
-            } else {
-                shifted
-            };
+            let offset = [Operand::Immediate(field(word, 0, 12)), shifted][class as usize - 2];
             let size = if bit(word, 22) { 1 } else { 4 };
-            to.transfer(
-                Access::of(loads),
-                size,
-                &[rd],
-                Address::indexed(word, offset),
-            )
+            let address = Address::indexed(word, offset);
+            to.transfer(Access::of(loads), size, &[rd], address)
         }
         // With bit 22 these reach another mode's registers, which user code cannot.
         4 if bit(word, 22) => None,
-        4 => {
-            let address = Address {
-                writes_back: bit(word, 21),
-                ..Address::indexed(word, Operand::Unknown)
-            };
-            to.multiple(loads, word & 0xffff, address)
-        }
+        4 => to.wide_multiple(word),
         5 => branch(to, word),
         _ if field(word, 24, 4) == 15 => to.system_call().filter(|()| field(word, 0, 24) == 0),
         _ => to.coprocessor(word),
@@ -108,15 +86,7 @@ fn data(to: &mut Lowering<'_>, word: u32, operand: Operand) -> Option<()> {
     // `addls pc, pc, index, lsl #2` enters a row of branches, after the one for the default case.
     let first = bits::word(to.image.code(to.pc()));
     if word & 0x0fff_fff0 == 0x008f_f100 && first.is_some_and(|word| word >> 24 == 0xea) {
-        let mode = Mode {
-            in_table: true,
-            ..Default::default()
-        }
-        .pack();
-        return to.go(Flow::Jump(Position {
-            address: to.pc(),
-            mode,
-        }));
+        return to.go(Flow::Jump(Position::new(to.pc(), Mode::IN_TABLE)));
     }
     let operations = [
         And, Other, Subtract, Other, Add, Other, Other, Other, Test, Test, Compare, Test, Other,
@@ -137,7 +107,7 @@ fn data(to: &mut Lowering<'_>, word: u32, operand: Operand) -> Option<()> {
 fn multiply_or_exclusive(to: &mut Lowering<'_>, word: u32) -> Option<()> {
     let (high, low) = (register(word, 16), register(word, 12));
     if bit(word, 20) && !bit(word, 24) {
-        to.out.push(Op::ClobberFlags);
+        to.out.clobber(FLAGS);
     }
     match field(word, 20, 5) {
         0..=3 | 6 => to.clobber(&[high]),

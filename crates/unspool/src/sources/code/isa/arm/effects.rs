@@ -3,7 +3,7 @@
 use super::{IP, LR, Mode, PC, SP};
 use crate::arch::bits::{field, word, word_before};
 use crate::sources::Image;
-use crate::sources::code::ir::{Flow, Instruction, Op, Position, Reg, T0, T1};
+use crate::sources::code::ir::*;
 
 /// The second operand of an operation, or the offset of an address.
 #[derive(Clone, Copy)]
@@ -18,10 +18,9 @@ pub(super) enum Operand {
 impl Operand {
     /// A register under a shift of type `kind`, of which 0 is to the left.
     pub fn shifted(register: Reg, kind: u32, by: u32) -> Self {
-        if kind == 0 {
-            Self::Register(register, by as u8)
-        } else {
-            Self::Unknown
+        match kind {
+            0 => Self::Register(register, by as u8),
+            _ => Self::Unknown,
         }
     }
 }
@@ -65,25 +64,30 @@ pub(super) struct Address {
 }
 
 impl Address {
+    /// `[base, offset]`
     pub fn at(base: Reg, offset: Operand) -> Self {
+        Self::new(base, offset, [true, true, false])
+    }
+
+    /// With the manual's P, U and W bits.
+    pub fn new(base: Reg, offset: Operand, [before, adds, writes_back]: [bool; 3]) -> Self {
         Self {
             base,
             offset,
-            adds: true,
-            before: true,
-            writes_back: false,
+            adds,
+            before,
+            writes_back,
         }
     }
 
-    /// With the P, U and W bits where most 32-bit encodings have them.
+    /// With those where most 32-bit encodings have them.
     pub fn indexed(word: u32, offset: Operand) -> Self {
-        Self {
-            base: register(word, 16),
-            offset,
-            adds: bit(word, 23),
-            before: bit(word, 24),
-            writes_back: bit(word, 21) || !bit(word, 24),
-        }
+        let bits = [
+            bit(word, 24),
+            bit(word, 23),
+            bit(word, 21) || !bit(word, 24),
+        ];
+        Self::new(register(word, 16), offset, bits)
     }
 }
 
@@ -113,64 +117,54 @@ impl Lowering<'_> {
     }
 
     pub fn relative(&self, offset: i32) -> Position {
-        Position {
-            address: self.pc().wrapping_add_signed(offset.into()),
-            mode: self.mode.thumb.into(),
-        }
+        Position::new(
+            self.pc().wrapping_add_signed(offset.into()),
+            self.mode.thumb.into(),
+        )
     }
 
     pub fn source(&mut self, register: Reg, spare: Reg) -> Reg {
         if register != PC {
             return register;
         }
-        self.out.push(Op::Address {
-            to: spare,
-            address: self.pc(),
-        });
+        self.out.push(Op::Address(spare, self.pc()));
         spare
     }
 
     fn value(&mut self, operand: Operand) -> Reg {
         match operand {
-            Operand::Immediate(value) => self.out.push(Op::Constant {
-                to: T1,
-                value: (value as i32).into(),
-            }),
+            Operand::Immediate(value) => self.out.push(Op::Constant(T1, (value as i32).into())),
             Operand::Register(register, by) => {
                 let from = self.source(register, T1);
                 return self.out.shifted(T1, from, by);
             }
-            Operand::Unknown => self.out.push(Op::Clobber(1 << T1)),
+            Operand::Unknown => return UNTRACKED,
         }
         T1
     }
 
     /// Gives these registers values that are not followed. To name pc here is unpredictable.
     pub fn clobber(&mut self, registers: &[Reg]) -> Option<()> {
-        let mask = registers
-            .iter()
-            .fold(0, |mask, register| mask | 1 << register);
-        self.out.push(Op::Clobber(mask));
-        (mask & 1 << PC == 0).then_some(())
+        (registers.iter()).for_each(|register| self.out.clobber(1 << register));
+        (!registers.contains(&PC)).then_some(())
+    }
+
+    /// pc as an operand of `adr` or of a load: aligned, and with an offset.
+    fn aligned_pc(&self, offset: i32) -> u64 {
+        (self.pc() & !3).wrapping_add_signed(offset.into())
     }
 
     fn sum(&mut self, to: Reg, left: Reg, operand: Operand, adds: bool) {
         if let Operand::Immediate(amount) = operand {
             let offset = if adds { amount } else { amount.wrapping_neg() } as i32;
             return match left {
-                PC => self.out.push(Op::Address {
-                    to,
-                    address: (self.pc() & !3).wrapping_add_signed(offset.into()),
-                }),
+                PC => self.out.push(Op::Address(to, self.aligned_pc(offset))),
                 _ => self.out.copy(to, left, offset),
             };
         }
         let (left, right) = (self.source(left, T0), self.value(operand));
-        self.out.push(if adds {
-            Op::Add { to, left, right }
-        } else {
-            Op::Subtract { to, left, right }
-        });
+        let operation = if adds { Op::Add } else { Op::Subtract };
+        self.out.push(operation(to, left, right));
     }
 
     /// `rd = rn operation operand`
@@ -185,9 +179,9 @@ impl Lowering<'_> {
         use Operation::*;
         if operation == Compare || (operation == Subtract && sets_flags) {
             let (left, right) = (self.source(rn, T0), self.value(operand));
-            self.out.push(Op::Compare { left, right });
+            self.out.push(Op::Compare(left, right));
         } else if sets_flags {
-            self.out.push(Op::ClobberFlags);
+            self.out.clobber(FLAGS);
         }
         let to = if rd == PC { T0 } else { rd };
         match (operation, operand) {
@@ -202,21 +196,16 @@ impl Lowering<'_> {
                 let from = self.value(operand);
                 self.out.copy(to, from, 0);
             }
-            (MoveNot, Operand::Immediate(value)) => self.out.push(Op::Constant {
-                to,
-                value: (!value as i32).into(),
-            }),
+            (MoveNot, Operand::Immediate(value)) => {
+                self.out.push(Op::Constant(to, (!value as i32).into()))
+            }
             (Add | Subtract, _) => self.sum(to, rn, operand, operation == Add),
             (And | BitClear, Operand::Immediate(mask)) => {
                 let mask = if operation == And { mask } else { !mask } as i32;
                 let from = self.source(rn, T0);
-                self.out.push(Op::And {
-                    to,
-                    from,
-                    mask: mask.into(),
-                });
+                self.out.push(Op::And(to, from, mask.into()));
             }
-            _ => self.out.push(Op::Clobber(1 << to)),
+            _ => self.out.clobber(1 << to),
         }
         if rd == PC {
             // In Thumb state, arithmetic on pc stays in Thumb state.
@@ -230,11 +219,7 @@ impl Lowering<'_> {
 
     /// `movt`, whose low half is followed only where it is a constant.
     pub fn move_top(&mut self, to: Reg, top: u32) -> Option<()> {
-        self.out.push(Op::And {
-            to,
-            from: to,
-            mask: 0xffff,
-        });
+        self.out.push(Op::And(to, to, 0xffff));
         self.data(Operation::Add, to, to, Operand::Immediate(top << 16), false)
             .filter(|()| to != PC)
     }
@@ -252,7 +237,7 @@ impl Lowering<'_> {
             _ if self.previous(1) == self.condition << 28 | 0x01a0_e00f => {
                 Flow::CallTo(self.source(target, T0))
             }
-            LR => Flow::Return { to: LR, pops: 0 },
+            LR => Flow::Return(LR, 0),
             PC => Flow::Jump(Position::at(self.pc() & !3)),
             // The lazy resolver, which starts with lr on the stack, ends `pop {.., lr}; bx ip`.
             IP if self.previous(1) & 0xffff_c000 == 0xe8bd_4000 => Flow::TailCall,
@@ -269,13 +254,8 @@ impl Lowering<'_> {
         registers: &[Reg],
         address: Address,
     ) -> Option<()> {
-        let Address {
-            mut base,
-            offset: index,
-            adds,
-            before,
-            writes_back,
-        } = address;
+        let (mut base, index, adds) = (address.base, address.offset, address.adds);
+        let (before, writes_back) = (address.before, address.writes_back);
         let loads = access != Access::Store;
         if (writes_back && base == PC)
             || (registers.contains(&PC) && registers.len() * usize::from(size) != 4)
@@ -306,47 +286,35 @@ impl Lowering<'_> {
             offset = 0;
         }
         for &register in registers {
-            let (to, signed) = (
-                if register == PC { T0 } else { register },
-                access == Access::LoadSigned,
-            );
-            let from = Some(register).filter(|&from| from != PC);
-            self.out.push(if loads {
-                Op::Load {
-                    to,
-                    base,
-                    offset,
-                    size,
-                    signed,
-                }
-            } else {
-                Op::Store {
-                    from,
-                    base,
-                    offset,
-                    size,
-                }
-            });
+            self.access(access, register, (base, offset), size);
             offset += i32::from(size);
         }
         if writes_back && !early {
             self.sum(address.base, address.base, index, adds);
         }
-        if loads && registers == [PC] {
-            self.loaded_pc(address)
-        } else {
-            Some(())
+        match loads && registers == [PC] {
+            true => self.loaded_pc(address),
+            false => Some(()),
         }
     }
 
+    /// What is loaded into pc goes to [`T0`].
+    fn access(&mut self, access: Access, register: Reg, place: Place, size: u8) {
+        let width = Width::new(size, access == Access::LoadSigned);
+        self.out.push(match (access, register) {
+            (Access::Store, PC) => Op::Store(UNTRACKED, place, size),
+            (Access::Store, _) => Op::Store(register, place, size),
+            (_, PC) => Op::Load(T0, place, width),
+            _ => Op::Load(register, place, width),
+        });
+    }
+
     fn literal(&mut self, registers: &[Reg], offset: i32, size: u8) -> Option<()> {
-        let address = (self.pc() & !3).wrapping_add_signed(offset.into());
-        match (registers, word(self.image.code(address))) {
+        match (registers, word(self.image.code(self.aligned_pc(offset)))) {
             ([PC], _) => self.out.flow = Flow::TailCall,
-            (&[to], Some(value)) if size == 4 => self.out.push(Op::Constant {
-                to,
-                value: (value as i32).into(),
-            }),
+            (&[to], Some(value)) if size == 4 => {
+                self.out.push(Op::Constant(to, (value as i32).into()))
+            }
             _ => self.clobber(registers)?,
         }
         Some(())
@@ -358,7 +326,7 @@ impl Lowering<'_> {
             return Some(());
         }
         match (address.base, address.offset) {
-            (SP, _) => self.out.flow = Flow::Return { to: T0, pops: 0 },
+            (SP, _) => self.out.flow = Flow::Return(T0, 0),
             // The ABI's PLT entries jump through ip.
             (IP, Operand::Immediate(_)) => self.out.flow = Flow::TailCall,
             // The first entry pushes lr, which the lazy resolver pops, and jumps through it.
@@ -372,15 +340,15 @@ impl Lowering<'_> {
         Some(())
     }
 
-    /// `ldm` and `stm`, of the registers in `list`. The address's offset is not used.
-    pub fn multiple(&mut self, loads: bool, list: u32, address: Address) -> Option<()> {
-        let Address {
-            mut base,
-            adds,
-            before,
-            writes_back,
-            ..
-        } = address;
+    /// `ldm` and `stm` in their 32-bit encodings.
+    pub fn wide_multiple(&mut self, word: u32) -> Option<()> {
+        let bits = [24, 23, 21].map(|at| bit(word, at));
+        self.multiple(bit(word, 20), word & 0xffff, register(word, 16), bits)
+    }
+
+    /// `ldm` and `stm`, of the registers in `list`, with the P, U and W bits.
+    pub fn multiple(&mut self, loads: bool, list: u32, base: Reg, bits: [bool; 3]) -> Option<()> {
+        let [before, adds, writes_back] = bits;
         if list == 0 || base == PC {
             return None;
         }
@@ -391,25 +359,15 @@ impl Lowering<'_> {
         if writes_back && !loads && !bit(list, base.into()) {
             self.out.copy(base, base, change);
         }
-        base = T1;
         for register in (0..=PC).filter(|&register| bit(list, register.into())) {
-            match (loads, register) {
-                (true, PC) => self.out.load(T0, base, offset, 4),
-                (true, _) => self.out.load(register, base, offset, 4),
-                (false, _) => self.out.push(Op::Store {
-                    from: Some(register).filter(|&from| from != PC),
-                    base,
-                    offset,
-                    size: 4,
-                }),
-            }
+            self.access(Access::of(loads), register, (T1, offset), 4);
             offset += 4;
         }
-        if writes_back && (loads || bit(list, address.base.into())) {
-            self.out.copy(address.base, T1, change);
+        if writes_back && (loads || bit(list, base.into())) {
+            self.out.copy(base, T1, change);
         }
         if loads && bit(list, PC.into()) {
-            self.out.flow = Flow::Return { to: T0, pops: 0 };
+            self.out.flow = Flow::Return(T0, 0);
         }
         Some(())
     }
@@ -434,7 +392,7 @@ impl Lowering<'_> {
         match field(word, 21, 5) {
             0b00000 => return None,
             0b00010 if loads => return self.clobber(&[rt, rn]),
-            0b10000.. if loads && bit(word, 4) && rt == PC => self.out.push(Op::ClobberFlags),
+            0b10000.. if loads && bit(word, 4) && rt == PC => self.out.clobber(FLAGS),
             0b10000.. if loads && bit(word, 4) => return self.clobber(&[rt]),
             0b00010 | 0b10000.. => {}
             _ if bit(word, 21) => {
@@ -449,10 +407,9 @@ impl Lowering<'_> {
 
     /// NEON's `vld` and `vst`. Their base moves unless the offset register is 15.
     pub fn vector_transfer(&mut self, word: u32) -> Option<()> {
-        if register(word, 0) == PC {
-            Some(())
-        } else {
-            self.clobber(&[register(word, 16)])
+        match register(word, 0) {
+            PC => Some(()),
+            _ => self.clobber(&[register(word, 16)]),
         }
     }
 }

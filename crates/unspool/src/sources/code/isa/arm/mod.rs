@@ -12,7 +12,7 @@ mod thumb32;
 
 use crate::arch::bits::{half, word};
 use crate::sources::Image;
-use crate::sources::code::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg};
+use crate::sources::code::ir::{Condition, FLAGS, Flow, Instruction, Isa, Op, Position, Reg};
 use effects::Lowering;
 use literal::is_literal;
 
@@ -21,8 +21,7 @@ pub(crate) static ISA: Isa = Isa {
     call_target,
     calls_before,
     modes_at: state::modes_at,
-    // `Mode::in_pool`
-    mode_after_exit: 4,
+    mode_after_exit: Mode::IN_POOL,
     alignment: 2,
     preserved: 0xff << 4,
     // The ABI asks for 8 only between public functions.
@@ -54,12 +53,15 @@ struct Mode {
 }
 
 impl Mode {
+    const IN_TABLE: u32 = 2;
+    const IN_POOL: u32 = 4;
+
     fn unpack(mode: u32) -> Self {
         let [flags, it, holds, _] = mode.to_le_bytes();
         Self {
             thumb: flags & 1 != 0,
-            in_table: flags & 2 != 0,
-            in_pool: flags & 4 != 0,
+            in_table: mode & Self::IN_TABLE != 0,
+            in_pool: mode & Self::IN_POOL != 0,
             it,
             holds: holds.checked_sub(1),
         }
@@ -74,10 +76,9 @@ impl Mode {
 
 /// The manual's `ITAdvance`.
 fn advance(it: u8) -> u8 {
-    if it & 7 == 0 {
-        0
-    } else {
-        it & 0xe0 | it << 1 & 0x1f
+    match it & 7 {
+        0 => 0,
+        _ => it & 0xe0 | it << 1 & 0x1f,
     }
 }
 
@@ -96,10 +97,7 @@ fn call_target(code: &[u8], at: Position) -> Option<Position> {
 }
 
 fn calls_before(_: Image<'_>, after: Position, found: &mut dyn FnMut(Position)) {
-    let back = |length| Position {
-        address: after.address.wrapping_sub(length),
-        mode: after.mode & 1,
-    };
+    let back = |length| Position::new(after.address.wrapping_sub(length), after.mode & 1);
     found(back(4));
     if after.mode & 1 == 1 {
         found(back(2));
@@ -110,12 +108,10 @@ fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) ->
     let mode = Mode::unpack(at.mode);
     if mode.in_pool && at.address.is_multiple_of(4) && is_literal(image, at.address, mode.thumb) {
         out.flow = Flow::Stop;
-        out.next = Position {
-            address: at.address.wrapping_add(4),
-            ..at
-        };
+        out.next = Position::new(at.address.wrapping_add(4), at.mode);
         return true;
     }
+    let in_block = u32::from(mode.it >> 4);
     let mut lowering = Lowering {
         image,
         address: at.address,
@@ -126,11 +122,7 @@ fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) ->
             in_pool: false,
             ..mode
         },
-        condition: if mode.it == 0 {
-            ALWAYS
-        } else {
-            u32::from(mode.it >> 4)
-        },
+        condition: if mode.it == 0 { ALWAYS } else { in_block },
         out,
     };
     let length = match (half(code), word(code)) {
@@ -155,11 +147,7 @@ fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) ->
         Flow::Next | Flow::Branch(..) | Flow::SystemCall(_) => false,
         _ => true,
     };
-    out.next.mode |= Mode {
-        in_pool,
-        ..Mode::default()
-    }
-    .pack();
+    out.next.mode |= if in_pool { Mode::IN_POOL } else { 0 };
     true
 }
 
@@ -170,62 +158,29 @@ fn pool_follows(image: Image<'_>, address: u64, thumb: bool) -> bool {
 
 /// Makes the instruction conditional, and sets where it goes on to.
 fn apply_condition(out: &mut Instruction, code: u8, address: u64, skipped: Mode) {
-    let position = |mode: Mode| Position {
-        address,
-        mode: mode.pack(),
-    };
+    let position = |mode: Mode| Position::new(address, mode.pack());
     if skipped.holds == Some(code ^ 1) {
         out.clear();
     }
-    let (written, sets_flags) = writes(out);
-    let leaves = matches!(
-        out.flow,
-        Flow::Call(_) | Flow::CallTo(_) | Flow::SystemCall(_)
-    );
-    let keeps_flags = !sets_flags && !leaves;
-    let ran = Mode {
-        holds: skipped.holds.filter(|_| keeps_flags),
-        ..skipped
-    };
-    out.next = position(ran);
+    let sets_flags = out.clobbers & FLAGS != 0 || out.has(|op| matches!(op, Op::Compare(..)));
+    let keeps_flags = !(sets_flags || out.is_call() || matches!(out.flow, Flow::SystemCall(_)));
+    let holding = |holds| position(Mode { holds, ..skipped });
+    out.next = holding(skipped.holds.filter(|_| keeps_flags));
     if u32::from(code) == ALWAYS || skipped.holds.is_some_and(|holds| holds | 1 == code | 1) {
         return;
     }
-    let condition = Condition::arm(code.into());
+    let (condition, written) = (Condition::arm(code.into()), out.writes());
     match out.flow {
         Flow::Jump(target) if out.ops().is_empty() => out.flow = Flow::Branch(condition, target),
         Flow::Next if written & (1 << SP | 1 << LR) != 0 => {
-            out.next = position(Mode {
-                holds: keeps_flags.then_some(code),
-                ..ran
-            });
-            out.guard = Some((
-                condition,
-                position(Mode {
-                    holds: Some(code ^ 1),
-                    ..skipped
-                }),
-            ));
+            out.next = holding(keeps_flags.then_some(code));
+            out.guard = Some((condition, holding(Some(code ^ 1))));
         }
         // Two paths for each conditional instruction would cost much and tell nothing of the frame.
         Flow::Next | Flow::Padding => {
             out.clear();
-            out.push(Op::Clobber(written));
-            if sets_flags {
-                out.push(Op::ClobberFlags);
-            }
+            out.clobber(written | if sets_flags { FLAGS } else { 0 });
         }
         _ => out.guard = Some((condition, position(skipped))),
     }
-}
-
-/// The registers that an instruction writes, and whether it sets the flags.
-fn writes(instruction: &Instruction) -> (u64, bool) {
-    let ops = instruction.ops();
-    let written = ops.iter().fold(0, |written, op| written | op.writes());
-    (
-        written,
-        ops.iter()
-            .any(|op| matches!(op, Op::Compare { .. } | Op::ClobberFlags)),
-    )
 }

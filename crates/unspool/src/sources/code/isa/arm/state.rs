@@ -15,18 +15,12 @@ const BX_PC: u32 = 0x4778;
 pub(super) fn modes_at(image: Image<'_>, pc: u64, found: &mut dyn FnMut(u32)) {
     let thumb = is_thumb(image, pc);
     if thumb != Some(false) {
-        let it = it_state(image, pc);
-        found(
-            Mode {
-                thumb: true,
-                it,
-                ..Mode::default()
-            }
-            .pack(),
-        );
+        let mut mode = Mode::unpack(1);
+        mode.it = it_state(image, pc);
+        found(mode.pack());
     }
     if thumb != Some(true) {
-        found(Mode::default().pack());
+        found(0);
     }
 }
 
@@ -91,13 +85,8 @@ fn ends_thumb(word: u32) -> bool {
 fn weight(word: u32) -> i32 {
     match word >> 24 {
         // Thumb's `pop.w` begins as ARM's `pop` does.
-        0xe8 => {
-            if ends_arm(word) {
-                8
-            } else {
-                1
-            }
-        }
+        0xe8 if ends_arm(word) => 8,
+        0xe8 => 1,
         _ if ends_arm(word) || word & 0x0fff_ffff == 0x012f_ff1e => 20,
         _ if ends_thumb(word) => -12,
         // Data processing, loads and stores. In Thumb these would be branches of unusual length.
@@ -107,13 +96,7 @@ fn weight(word: u32) -> i32 {
         0xe9 if word >> 12 == 0xe92d4 => 4,
         0xeb if matches!(word >> 16, 0xeb00 | 0xebff) => 2,
         // The first half of a wide Thumb instruction. In ARM, a conditional write to pc.
-        ..0x90
-            if word & 0xf000 == 0xf000
-                && word >> 16 != 0
-                && !matches!(word >> 24 & 15, 0xa | 0xb) =>
-        {
-            -8
-        }
+        top @ ..0x90 if word & 0xf000 == 0xf000 && word >> 16 != 0 && top & 14 != 0xa => -8,
         0 | 0xe6..=0xef => 0,
         // NEON, preloads and barriers.
         0xf2..=0xf5 => -1,

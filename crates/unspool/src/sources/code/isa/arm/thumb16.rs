@@ -21,18 +21,9 @@ pub(super) fn lower(to: &mut Lowering<'_>, half: u32) -> Option<()> {
         0 if half == 0 => to.go(Flow::Padding),
         kind @ 0..=2 => to.data(Move, rd, 0, Operand::shifted(rn, kind, five), flags),
         3 => {
-            let operand = if bit(half, 10) {
-                Immediate(rm.into())
-            } else {
-                Register(rm, 0)
-            };
-            to.data(
-                if bit(half, 9) { Subtract } else { Add },
-                rd,
-                rn,
-                operand,
-                flags,
-            )
+            let operand = [Register(rm, 0), Immediate(rm.into())][field(half, 10, 1) as usize];
+            let operation = if bit(half, 9) { Subtract } else { Add };
+            to.data(operation, rd, rn, operand, flags)
         }
         kind @ 4..=7 => {
             let operation = [Move, Compare, Add, Subtract][kind as usize - 4];
@@ -44,35 +35,20 @@ pub(super) fn lower(to: &mut Lowering<'_>, half: u32) -> Option<()> {
             10 => to.data(Compare, rd, rd, Register(rn, 0), true),
             _ => to.data(Other, rd, rd, Unknown, flags),
         },
-        9 => to.transfer(
-            Access::Load,
-            4,
-            &[upper],
-            Address::at(PC, Immediate(4 * byte)),
-        ),
+        9 => to.transfer(access, 4, &[upper], Address::at(PC, Immediate(4 * byte))),
         10 | 11 => {
             use Access::{Load, LoadSigned, Store};
-            let forms = [
-                (Store, 4),
-                (Store, 2),
-                (Store, 1),
-                (LoadSigned, 1),
-                (Load, 4),
-                (Load, 2),
-                (Load, 1),
-                (LoadSigned, 2),
-            ];
-            let (access, size) = forms[field(half, 9, 3) as usize];
+            let form = field(half, 9, 3) as usize;
+            let access = [
+                Store, Store, Store, LoadSigned, Load, Load, Load, LoadSigned,
+            ][form];
+            let size = [4, 2, 1, 1, 4, 2, 1, 2][form];
             to.transfer(access, size, &[rd], Address::at(rn, Register(rm, 0)))
         }
         kind @ 12..=17 => {
             let size = [4, 1, 2][(kind as usize - 12) / 2];
-            to.transfer(
-                access,
-                size,
-                &[rd],
-                Address::at(rn, Immediate(five * u32::from(size))),
-            )
+            let offset = Immediate(five * u32::from(size));
+            to.transfer(access, size, &[rd], Address::at(rn, offset))
         }
         18 | 19 => to.transfer(access, 4, &[upper], Address::at(SP, Immediate(4 * byte))),
         20 => to.data(Add, upper, PC, Immediate(4 * byte), false),
@@ -80,12 +56,7 @@ pub(super) fn lower(to: &mut Lowering<'_>, half: u32) -> Option<()> {
         22 | 23 => miscellaneous(to, half),
         24 | 25 => {
             let writes_back = !(bit(half, 11) && bit(byte, upper.into()));
-            let address = Address {
-                before: false,
-                writes_back,
-                ..Address::at(upper, Unknown)
-            };
-            to.multiple(bit(half, 11), byte, address)
+            to.multiple(bit(half, 11), byte, upper, [false, true, writes_back])
         }
         26 | 27 => match field(half, 8, 4) {
             14 => to.go(Flow::Stop),
@@ -102,18 +73,12 @@ pub(super) fn lower(to: &mut Lowering<'_>, half: u32) -> Option<()> {
 
 /// The instructions that reach all sixteen registers.
 fn special(to: &mut Lowering<'_>, half: u32) -> Option<()> {
-    let (rd, rm) = (
-        low(half, 0) | (field(half, 7, 1) as Reg) << 3,
-        register(half, 3),
-    );
+    let rd = low(half, 0) | (field(half, 7, 1) as Reg) << 3;
+    let rm = register(half, 3);
     match field(half, 8, 2) {
-        kind @ 0..=2 => to.data(
-            [Add, Compare, Move][kind as usize],
-            rd,
-            rd,
-            Register(rm, 0),
-            false,
-        ),
+        0 => to.data(Add, rd, rd, Register(rm, 0), false),
+        1 => to.data(Compare, rd, rd, Register(rm, 0), false),
+        2 => to.data(Move, rd, rd, Register(rm, 0), false),
         _ if rd == 0 => to.jump(rm),
         _ if rd == 8 && rm != PC => to.go(Flow::CallTo(rm)),
         _ => None,
@@ -122,20 +87,10 @@ fn special(to: &mut Lowering<'_>, half: u32) -> Option<()> {
 
 fn miscellaneous(to: &mut Lowering<'_>, half: u32) -> Option<()> {
     let byte = field(half, 0, 8);
-    let stack = |adds| Address {
-        adds,
-        before: !adds,
-        writes_back: true,
-        ..Address::at(SP, Unknown)
-    };
+    let has_link = field(half, 8, 1);
     match field(half, 8, 4) {
-        0 => to.data(
-            if bit(half, 7) { Subtract } else { Add },
-            SP,
-            SP,
-            Immediate(4 * field(half, 0, 7)),
-            false,
-        ),
+        0 if bit(half, 7) => to.data(Subtract, SP, SP, Immediate(4 * field(half, 0, 7)), false),
+        0 => to.data(Add, SP, SP, Immediate(4 * byte), false),
         1 | 3 | 9 | 11 => {
             let offset = field(half, 9, 1) << 6 | field(half, 3, 5) << 1;
             to.go(Flow::Branch(Condition::Other, to.relative(offset as i32)))
@@ -146,9 +101,9 @@ fn miscellaneous(to: &mut Lowering<'_>, half: u32) -> Option<()> {
                 .extend(low(half, 0), low(half, 3), size, !bit(half, 7));
             Some(())
         }
-        4 | 5 => to.multiple(false, byte | field(half, 8, 1) << LR, stack(false)),
+        4 | 5 => to.multiple(false, byte | has_link << LR, SP, [true, false, true]),
         10 => to.clobber(&[low(half, 0)]),
-        12 | 13 => to.multiple(true, byte | field(half, 8, 1) << PC, stack(true)),
+        12 | 13 => to.multiple(true, byte | has_link << PC, SP, [false, true, true]),
         14 => to.go(Flow::Stop),
         15 if byte == 0 => to.go(Flow::Padding),
         15 if byte & 15 == 0 => Some(()),

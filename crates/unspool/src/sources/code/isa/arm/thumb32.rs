@@ -4,17 +4,15 @@ use super::PC;
 use super::effects::Operand::{Immediate, Register, Unknown};
 use super::effects::{Access, Address, Lowering, Operand, Operation, bit, register};
 use crate::arch::bits::{field, signed};
-use crate::sources::code::ir::{Flow, Op, Position, T0, T1};
+use crate::sources::code::ir::{FLAGS, Flow, Op, Position, T0, T1};
 
 /// The offset of `b.w`, `bl` and `blx`.
 fn long_offset(word: u32) -> i32 {
     let sign = field(word, 26, 1);
     let flipped = |at| field(word, at, 1) ^ sign ^ 1;
     let high = sign << 24 | flipped(13) << 23 | flipped(11) << 22;
-    signed(
-        high | field(word, 16, 10) << 12 | field(word, 0, 11) << 1,
-        25,
-    )
+    let low = field(word, 16, 10) << 12 | field(word, 0, 11) << 1;
+    signed(high | low, 25)
 }
 
 /// The target of a `bl` or `blx` with an immediate.
@@ -25,27 +23,18 @@ pub(super) fn call_target(word: u32, address: u64) -> Option<Position> {
     }
     let pc = address.wrapping_add(4) & if mode == 1 { !0 } else { !3 };
     let address = pc.wrapping_add_signed(long_offset(word).into());
-    Some(Position { address, mode })
+    Some(Position::new(address, mode))
 }
 
 pub(super) fn lower(to: &mut Lowering<'_>, word: u32) -> Option<()> {
     let (rn, rt, rd) = (register(word, 16), register(word, 12), register(word, 8));
     match word >> 24 {
         0xe8 | 0xe9 if bit(word, 22) => pair_or_exclusive(to, word),
-        0xe8 | 0xe9 if bit(word, 23) != bit(word, 24) && !bit(word, 13) => {
-            let address = Address {
-                writes_back: bit(word, 21),
-                ..Address::indexed(word, Unknown)
-            };
-            to.multiple(bit(word, 20), word & 0xffff, address)
-        }
+        0xe8 | 0xe9 if bit(word, 23) != bit(word, 24) && !bit(word, 13) => to.wide_multiple(word),
         0xea | 0xeb if !bit(word, 15) => {
             let by = field(word, 12, 3) << 2 | field(word, 6, 2);
-            data(
-                to,
-                word,
-                Operand::shifted(register(word, 0), field(word, 4, 2), by),
-            )
+            let operand = Operand::shifted(register(word, 0), field(word, 4, 2), by);
+            data(to, word, operand)
         }
         0xec..=0xee => to.coprocessor(word),
         // NEON's arithmetic, and ARMv8's additions to floating point.
@@ -57,7 +46,7 @@ pub(super) fn lower(to: &mut Lowering<'_>, word: u32) -> Option<()> {
         // Shifts by a register, extensions, and parallel and saturating arithmetic.
         0xfa if rt == PC => {
             if bit(word, 20) && !bit(word, 23) && !bit(word, 7) {
-                to.out.push(Op::ClobberFlags);
+                to.out.clobber(FLAGS);
             }
             to.clobber(&[rd])
         }
@@ -121,12 +110,9 @@ fn control(to: &mut Lowering<'_>, word: u32) -> Option<()> {
         _ if field(word, 23, 3) != 7 => {
             let high =
                 field(word, 26, 1) << 20 | field(word, 11, 1) << 19 | field(word, 13, 1) << 18;
-            let offset = signed(
-                high | field(word, 16, 6) << 12 | field(word, 0, 11) << 1,
-                21,
-            );
+            let low = field(word, 16, 6) << 12 | field(word, 0, 11) << 1;
             to.condition = field(word, 22, 4);
-            to.go(Flow::Jump(to.relative(offset)))
+            to.go(Flow::Jump(to.relative(signed(high | low, 21))))
                 .filter(|()| to.mode.it == 0)
         }
         0x38 | 0x39 => to.data(Operation::Test, 0, 0, Unknown, true),
@@ -161,51 +147,24 @@ fn table_branch(to: &mut Lowering<'_>, word: u32) -> Option<()> {
     let by = field(word, 4, 1) as u8;
     let left = to.source(register(word, 16), T0);
     let right = to.out.shifted(T1, register(word, 0), by);
-    to.out.push(Op::Add {
-        to: T0,
-        left,
-        right,
-    });
+    to.out.push(Op::Add(T0, left, right));
     to.out.load(T1, T0, 0, 1 << by);
     to.out.shifted(T1, T1, 1);
-    to.out.push(Op::Address {
-        to: T0,
-        address: to.pc() | 1,
-    });
-    to.out.push(Op::Add {
-        to: T0,
-        left: T0,
-        right: T1,
-    });
+    to.out.push(Op::Address(T0, to.pc() | 1));
+    to.out.push(Op::Add(T0, T0, T1));
     to.go(Flow::JumpTo(T0))
 }
 
 /// A load or store of one register.
 fn single(to: &mut Lowering<'_>, word: u32) -> Option<()> {
-    let (rn, rt, size) = (
-        register(word, 16),
-        register(word, 12),
-        1 << field(word, 21, 2),
-    );
-    let access = if bit(word, 24) {
-        Access::LoadSigned
-    } else {
-        Access::of(bit(word, 20))
-    };
+    let (rn, rt) = (register(word, 16), register(word, 12));
+    let size = 1 << field(word, 21, 2);
+    let access = [Access::of(bit(word, 20)), Access::LoadSigned][field(word, 24, 1) as usize];
     let address = if rn == PC || bit(word, 23) {
-        Address {
-            adds: bit(word, 23),
-            ..Address::at(rn, Immediate(field(word, 0, 12)))
-        }
+        Address::new(rn, Immediate(word & 0xfff), [true, bit(word, 23), false])
     } else if bit(word, 11) && word & 0x500 != 0 {
-        let offset = Immediate(field(word, 0, 8));
-        Address {
-            base: rn,
-            offset,
-            adds: bit(word, 9),
-            before: bit(word, 10),
-            writes_back: bit(word, 8),
-        }
+        let bits = [10, 9, 8].map(|at| bit(word, at));
+        Address::new(rn, Immediate(field(word, 0, 8)), bits)
     } else if field(word, 6, 6) == 0 {
         Address::at(rn, Register(register(word, 0), field(word, 4, 2) as u8))
     } else {

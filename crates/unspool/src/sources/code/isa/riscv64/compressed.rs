@@ -28,6 +28,7 @@ pub(super) fn expand(half: u32) -> Option<Fields> {
     let (rd, rs2) = (field(half, 7, 5) as Reg, field(half, 2, 5) as Reg);
     let (high, low) = (8 + (rd & 7), 8 + (rs2 & 7));
     let small = signed(gather(&[(2, 5, 0), (12, 1, 5)]), 6);
+    let byte_offset = gather(&[(5, 1, 1), (6, 1, 0)]) as i32;
     let word_offset = gather(&[(10, 3, 3), (6, 1, 2), (5, 1, 6)]) as i32;
     let double_offset = gather(&[(10, 3, 3), (5, 2, 6)]) as i32;
     let load_offset = gather(&[(12, 1, 5), (5, 2, 3), (2, 3, 6)]) as i32;
@@ -45,14 +46,7 @@ pub(super) fn expand(half: u32) -> Option<Fields> {
         // Zcb's loads and stores of bytes and halves.
         (0, 4) => match field(half, 10, 3) {
             0 | 1 => other(low),
-            kind @ (2 | 3) => make(
-                STORE,
-                kind & 1,
-                0,
-                high,
-                low,
-                gather(&[(5, 1, 1), (6, 1, 0)]) as i32,
-            ),
+            kind @ (2 | 3) => make(STORE, kind & 1, 0, high, low, byte_offset),
             _ => return None,
         },
         (0, 5) => make(STORE_FP, 3, 0, high, low, double_offset),
@@ -78,17 +72,9 @@ pub(super) fn expand(half: u32) -> Option<Fields> {
             _ => other(high),
         },
         (1, 5) => {
-            let offset = gather(&[
-                (12, 1, 11),
-                (11, 1, 4),
-                (9, 2, 8),
-                (8, 1, 10),
-                (7, 1, 6),
-                (6, 1, 7),
-                (3, 3, 1),
-                (2, 1, 5),
-            ]);
-            make(JAL, 0, 0, 0, 0, signed(offset, 12))
+            let upper = gather(&[(12, 1, 11), (8, 1, 10), (9, 2, 8), (6, 1, 7)]);
+            let lower = gather(&[(7, 1, 6), (2, 1, 5), (11, 1, 4), (3, 3, 1)]);
+            make(JAL, 0, 0, 0, 0, signed(upper | lower, 12))
         }
         (1, kind @ (6 | 7)) => {
             let offset = gather(&[(12, 1, 8), (10, 2, 3), (5, 2, 6), (3, 2, 1), (2, 1, 5)]);
@@ -96,14 +82,10 @@ pub(super) fn expand(half: u32) -> Option<Fields> {
         }
         (2, 0) => make(OP_IMM, 1, rd, rd, 0, small & 63),
         (2, 1) => make(LOAD_FP, 3, rd, SP, 0, load_offset),
-        (2, 2) if rd != 0 => make(
-            LOAD,
-            2,
-            rd,
-            SP,
-            0,
-            gather(&[(12, 1, 5), (4, 3, 2), (2, 2, 6)]) as i32,
-        ),
+        (2, 2) if rd != 0 => {
+            let offset = gather(&[(12, 1, 5), (4, 3, 2), (2, 2, 6)]);
+            make(LOAD, 2, rd, SP, 0, offset as i32)
+        }
         (2, 3) if rd != 0 => make(LOAD, 3, rd, SP, 0, load_offset),
         (2, 4) => match (field(half, 12, 1), rd, rs2) {
             (0, 0, 0) => return None,

@@ -4,7 +4,7 @@ mod compressed;
 
 use crate::arch::bits::{field, half, signed, word, word_before};
 use crate::sources::Image;
-use crate::sources::code::ir::{Condition, Flow, Instruction, Isa, Op, Position, Reg, T0, T1};
+use crate::sources::code::ir::*;
 
 pub(crate) static ISA: Isa = Isa {
     decode,
@@ -116,26 +116,17 @@ fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) ->
 }
 
 fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) -> bool {
-    let Fields {
-        opcode,
-        funct3,
-        funct7,
-        rd,
-        rs1,
-        rs2,
-        immediate: offset,
-    } = fields;
+    let (opcode, funct3, funct7) = (fields.opcode, fields.funct3, fields.funct7);
+    let (rd, rs1, rs2, offset) = (fields.rd, fields.rs1, fields.rs2, fields.immediate);
     let relative = address.wrapping_add_signed(offset.into());
     // What is written to x0 goes to a temporary.
     let to = if rd == 0 { T1 } else { rd };
     let mut source = |register, spare| {
-        if register == 0 {
-            out.push(Op::Constant {
-                to: spare,
-                value: 0,
-            });
+        if register != 0 {
+            return register;
         }
-        if register == 0 { spare } else { register }
+        out.push(Op::Constant(spare, 0));
+        spare
     };
     let left = match opcode {
         LOAD | STORE | STORE_FP | OP_IMM | OP_IMM_32 | OP | OP_32 | BRANCH | JALR => {
@@ -155,72 +146,39 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
             out.copy(to, from, offset);
             out.extend(to, to, 4, true);
         }
-        (OP_IMM, 1) if offset >> 6 == 0 => out.push(Op::ShiftLeft {
-            to,
-            from,
-            by: offset as u8,
-        }),
-        (OP_IMM, 7) => out.push(Op::And {
-            to,
-            from,
-            mask: offset.into(),
-        }),
-        (OP, 0) if funct7 == 0 => out.push(Op::Add { to, left, right }),
-        (OP, 0) if funct7 == 0x20 => out.push(Op::Subtract { to, left, right }),
+        (OP_IMM, 1) if offset >> 6 == 0 => out.push(Op::ShiftLeft(to, from, offset as u8)),
+        (OP_IMM, 7) => out.push(Op::And(to, from, offset.into())),
+        (OP, 0) if funct7 == 0 => out.push(Op::Add(to, left, right)),
+        (OP, 0) if funct7 == 0x20 => out.push(Op::Subtract(to, left, right)),
         // Zba's shift and add, and its forms that take an unsigned word.
         (OP | OP_32, 2 | 4 | 6) if funct7 == 0x10 => shift_and_add(fields, [to, left, right], out),
         (OP_32, 0) if funct7 == 0x04 => shift_and_add(fields, [to, left, right], out),
-        (LUI, _) => out.push(Op::Constant {
-            to,
-            value: offset.into(),
-        }),
-        (AUIPC, _) => out.push(Op::Address {
-            to,
-            address: relative,
-        }),
-        (LOAD, ..7) => out.push(Op::Load {
-            to,
-            base,
-            offset,
-            size,
-            signed: funct3 < 3,
-        }),
+        (LUI, _) => out.push(Op::Constant(to, offset.into())),
+        (AUIPC, _) => out.push(Op::Address(to, relative)),
+        (LOAD, ..7) => out.push(Op::Load(to, (base, offset), Width::new(size, funct3 < 3))),
         (STORE, ..4) | (STORE_FP, 1..4) => {
-            let from = (opcode == STORE && rs2 != 0).then_some(rs2);
-            out.push(Op::Store {
-                from,
-                base,
-                offset,
-                size,
-            });
+            let is_general = opcode == STORE && rs2 != 0;
+            let from = if is_general { rs2 } else { UNTRACKED };
+            out.push(Op::Store(from, (base, offset), size));
         }
         (BRANCH, 0 | 1 | 4..) => {
             use Condition::{AboveOrEqual, Below, Equal, NotEqual, Other};
-            let condition = [
-                Equal,
-                NotEqual,
-                Other,
-                Other,
-                Other,
-                Other,
-                Below,
-                AboveOrEqual,
+            let conditions = [
+                [Equal, NotEqual],
+                [Other; 2],
+                [Other; 2],
+                [Below, AboveOrEqual],
             ];
-            out.push(Op::Compare { left, right });
-            out.flow = Flow::Branch(condition[funct3 as usize], Position::at(relative));
+            out.push(Op::Compare(left, right));
+            out.flow = Flow::Branch(
+                conditions.as_flattened()[funct3 as usize],
+                Position::at(relative),
+            );
         }
         (JAL, _) => direct(rd, Position::at(relative), out),
-        (JALR, 0) => indirect(
-            image,
-            address,
-            Fields {
-                rs1: left,
-                ..fields
-            },
-            out,
-        ),
+        (JALR, 0) => indirect(image, address, fields, left, out),
         (SYSTEM, 0) if offset == 0 => {
-            out.push(Op::Clobber(1 << A0));
+            out.clobber(1 << A0);
             out.flow = Flow::SystemCall(A7);
         }
         // `ebreak`, and `unimp`, which writes the read-only cycle counter.
@@ -230,9 +188,7 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
         (OP_FP, _) if !matches!(funct7 >> 2, 0x14 | 0x18 | 0x1c) => {}
         // Of vectors, only `vset*` and the moves and counts to a scalar.
         (OP_V, _) if funct3 != 7 && (funct3, funct7 >> 1) != (2, 0x10) => {}
-        (OP_IMM | OP_IMM_32 | OP | OP_32 | AMO | SYSTEM | OP_FP | OP_V, _) => {
-            out.push(Op::Clobber(1 << to))
-        }
+        (OP_IMM | OP_IMM_32 | OP | OP_32 | AMO | SYSTEM | OP_FP | OP_V, _) => out.clobber(1 << to),
         // The last are the fused multiply-adds and vector cryptography.
         (LOAD_FP | STORE_FP | MISC_MEM | 0x43 | 0x47 | 0x4b | 0x4f | 0x77, _) => {}
         _ => return false,
@@ -248,23 +204,15 @@ pub(crate) fn is_in_millicode(image: Image<'_>, mut at: Position) -> bool {
     let mut instruction = Instruction::new();
     for _ in 0..LONGEST {
         instruction.clear();
-        let links = |op: &Op| op.writes() >> ALTERNATE_LINK & 1 == 1;
-        if !decode(image, image.code(at.address), at, &mut instruction)
-            || instruction.ops().iter().any(links)
-        {
+        let is_valid = decode(image, image.code(at.address), at, &mut instruction);
+        if !is_valid || instruction.writes() >> ALTERNATE_LINK & 1 == 1 {
             break;
         }
         at = match instruction.flow {
             Flow::Next => instruction.next,
             Flow::Jump(target) => target,
             Flow::JumpTo(_) => {
-                return matches!(
-                    instruction.ops(),
-                    [Op::Move {
-                        from: ALTERNATE_LINK,
-                        ..
-                    }]
-                );
+                return matches!(instruction.ops(), [Op::Move(_, ALTERNATE_LINK, _)]);
             }
             _ => break,
         };
@@ -278,7 +226,7 @@ fn shift_and_add(fields: Fields, [to, mut from, right]: [Reg; 3], out: &mut Inst
         from = T0;
     }
     let left = out.shifted(T0, from, fields.funct3 as u8 / 2);
-    out.push(Op::Add { to, left, right });
+    out.push(Op::Add(to, left, right));
 }
 
 /// `jal`, or a `jalr` whose target is known.
@@ -289,13 +237,13 @@ fn direct(link: Reg, target: Position, out: &mut Instruction) {
         Flow::Jump(target)
     };
     if link > RA {
-        let address = out.next.address;
-        out.push(Op::Address { to: link, address });
+        out.push(Op::Address(link, out.next.address));
     }
 }
 
-fn indirect(image: Image<'_>, address: u64, jalr: Fields, out: &mut Instruction) {
-    let (link, through) = (jalr.rd, jalr.rs1);
+fn indirect(image: Image<'_>, address: u64, mut jalr: Fields, through: Reg, out: &mut Instruction) {
+    let link = jalr.rd;
+    jalr.rs1 = through;
     let previous = word_before(image.code_before(address), 0).unwrap_or(0);
     let far = jalr.far_target(Fields::of(previous), address.wrapping_sub(4));
     if let Some(target) = far.filter(|_| out.next.address == address.wrapping_add(4)) {
@@ -304,14 +252,13 @@ fn indirect(image: Image<'_>, address: u64, jalr: Fields, out: &mut Instruction)
     out.copy(T0, through, jalr.immediate);
     out.flow = match (link, through) {
         (RA, _) => Flow::CallTo(T0),
-        (0, RA) => Flow::Return { to: T0, pops: 0 },
+        (0, RA) => Flow::Return(T0, 0),
         PLT_REGISTERS => Flow::TailCall,
         // The PLT's header ends `ld t0, 8(t0); jr t3`.
         (0, 28) if previous == 0x0082_b283 => Flow::TailCall,
         (0, _) => Flow::JumpTo(T0),
         _ => {
-            let address = out.next.address;
-            out.push(Op::Address { to: link, address });
+            out.push(Op::Address(link, out.next.address));
             Flow::JumpTo(T0)
         }
     };

@@ -4,10 +4,12 @@
 //! are written, which one table gives. The encodings are those of the Intel SDM, volume 2, chapter 2 and appendix A,
 //! and of Intel's APX specification, chapter 3.
 
+use crate::arch::x86_encoding::operand_length;
+
 /// What follows an opcode, and what the instruction writes. Zero is for bytes that are no instruction.
 pub(super) type Form = u16;
 const PLAIN: Form = 1;
-pub(super) const MODRM: Form = 2 | PLAIN;
+const MODRM: Form = 2 | PLAIN;
 /// Three bits give the kind of immediate.
 const IMMEDIATE: Form = 7 << 2;
 const IMM8: Form = 1 << 2 | PLAIN;
@@ -31,20 +33,65 @@ pub(super) const FLAGS: Form = 1 << 9 | PLAIN;
 pub(super) const AX: Form = 1 << 10 | PLAIN;
 pub(super) const CX: Form = 1 << 11 | PLAIN;
 pub(super) const DX: Form = 1 << 12 | PLAIN;
+pub(super) const WRITES: Form = (REG | RM | VVVV | AX | CX | DX) & !MODRM;
 /// It may move sp, jump, or write registers that the form does not show.
 const SPECIAL: Form = 1 << 13 | PLAIN;
 const ONLY_32: Form = 1 << 14;
 const PREFIX: Form = 1 << 15;
 
+/// The instructions that most code consists of. To tell them apart is one jump.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Kind {
+    /// Its form says all that matters of it.
+    #[default]
+    Plain,
+    MoveToRm,
+    MoveToReg,
+    MoveImmediate,
+    LoadAddress,
+    /// One of `add`, `or`, `adc`, `sbb`, `and`, `sub`, `xor` and `cmp`.
+    Arithmetic,
+    Push,
+    Pop,
+    Branch,
+    Jump,
+    Call,
+    Return,
+    Nop,
+    Other,
+}
+
 /// By opcode, and from 0x100 on by the byte after `0f`.
-static FORMS: [Form; 512] = {
-    let (mut forms, mut opcode) = ([0; 512], 0);
-    while opcode < forms.len() {
-        forms[opcode] = legacy_form(opcode as u16);
+static OPCODES: [(Form, Kind); 512] = {
+    let (mut all, mut opcode) = ([(0, Kind::Plain); 512], 0);
+    while opcode < 512 {
+        all[opcode as usize] = (legacy_form(opcode), kind(opcode));
         opcode += 1;
     }
-    forms
+    all
 };
+
+const fn kind(opcode: u16) -> Kind {
+    match opcode {
+        0x88 | 0x89 => Kind::MoveToRm,
+        0x8a | 0x8b => Kind::MoveToReg,
+        0xb0..=0xbf => Kind::MoveImmediate,
+        0x8d => Kind::LoadAddress,
+        0x00..=0x3f if opcode & 7 < 6 => Kind::Arithmetic,
+        0x80..=0x83 => Kind::Arithmetic,
+        0x50..=0x57 => Kind::Push,
+        0x58..=0x5f => Kind::Pop,
+        0x70..=0x7f | 0x180..=0x18f => Kind::Branch,
+        0xe9 | 0xeb => Kind::Jump,
+        0xe8 => Kind::Call,
+        0xc2 | 0xc3 => Kind::Return,
+        0x11f => Kind::Nop,
+        0x63 | 0x87 | 0x98 | 0xc1 | 0xc6 | 0xc7 | 0xd1 | 0xfe | 0x100 => Kind::Other,
+        0x1b6 | 0x1b7 | 0x1ba | 0x1be | 0x1bf => Kind::Other,
+        _ if legacy_form(opcode) & SPECIAL == SPECIAL => Kind::Other,
+        _ => Kind::Plain,
+    }
+}
 
 #[rustfmt::skip]
 const fn legacy_form(opcode: u16) -> Form {
@@ -76,7 +123,8 @@ const fn legacy_form(opcode: u16) -> Form {
         0x86 | 0x87 => REG | RM | sized,
         0x88 | 0x89 => RM | sized,
         0x8c | 0x100 | 0x120 | 0x121 | 0x178 => RM,
-        0x8f => SPECIAL | MODRM,
+        // It may also be XOP's prefix.
+        0x8f => SPECIAL | MODRM | PREFIX,
         0x98 | 0x9f | 0xd7 | 0xec | 0xed => AX,
         0x99 => DX,
         0x9b | 0xee | 0xef | 0xfa..=0xfd | 0x106 | 0x108 | 0x109 | 0x10e | 0x130 | 0x177 => PLAIN,
@@ -145,6 +193,7 @@ fn extended_form(opcode: u16, prefix: u8, is_vector: bool) -> Form {
 }
 
 /// The legacy opcode of an instruction in APX's map 4, or of one that has the same form.
+#[rustfmt::skip]
 fn promoted(opcode: u8) -> u16 {
     match opcode {
         0x24 | 0x2c => 0x180 | u16::from(opcode),
@@ -152,38 +201,27 @@ fn promoted(opcode: u8) -> u16 {
         // `movbe`, `adcx`, `popcnt`, `crc32`, `tzcnt` and `lzcnt`.
         0x60 | 0x61 | 0x66 | 0x88 | 0xf0 | 0xf1 | 0xf4 | 0xf5 => 0x1b8,
         0x00..=0x3b if opcode & 4 == 0 => opcode.into(),
-        0x69
-        | 0x6b
-        | 0x80..=0x85
-        | 0x8f
-        | 0xc0
-        | 0xc1
-        | 0xd0..=0xd3
-        | 0xf6
-        | 0xf7
-        | 0xfe
-        | 0xff => opcode.into(),
+        0x69 | 0x6b | 0x80..=0x85 | 0x8f | 0xc0 | 0xc1 | 0xd0..=0xd3 | 0xf6 | 0xf7 | 0xfe | 0xff => opcode.into(),
         // The rest write no general register.
         _ => 0x110,
     }
 }
 
 /// An operand in memory: `base + index * 2^scale + offset`. Registers have the numbers that instructions give them.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) struct Memory {
     pub base: Option<u8>,
     pub index: Option<(u8, u8)>,
     pub offset: i32,
-    pub from_pc: bool,
-    /// It has a segment, or is narrower than an address.
-    pub is_opaque: bool,
 }
 
+/// Where the parts of an instruction lie. Its operands are read only when they are asked for, which for most is never.
 #[derive(Default)]
 pub(super) struct Encoding {
     pub length: u8,
     /// The map in the high byte. Above [`VECTOR`], it has a VEX, EVEX or XOP prefix.
     pub opcode: u16,
+    pub kind: Kind,
     pub form: Form,
     /// The one that selects among vector instructions: 0x66, 0xf2, 0xf3 or zero.
     pub prefix: u8,
@@ -194,159 +232,194 @@ pub(super) struct Encoding {
     /// It is a legacy instruction with APX's EVEX prefix, which may have it write `vvvv` in place of its operand.
     pub is_promoted: bool,
     pub has_new_destination: bool,
-    pub reg: u8,
-    /// With no ModRM byte, the register in the opcode's low bits.
-    pub rm: u8,
+    /// Its memory operand has a segment, or an address of half the usual size.
+    pub is_opaque: bool,
+    is_short_address: bool,
     pub vvvv: u8,
-    pub memory: Option<Memory>,
-    pub immediate: i64,
+    /// As in REX2's payload, without its top bit: R4 X4 B4 W R3 X3 B3.
+    rex: u8,
+    /// With no such byte, one that names the register in the opcode's low bits.
+    modrm: u8,
+    /// The places of the byte after that one, and of the immediate.
+    operand_at: u8,
+    immediate_at: u8,
 }
 
 const VECTOR: u16 = 0x1000;
 const MAX_LENGTH: usize = 15;
 
-/// Takes apart the instruction that `code` begins with. `word` is 8 in 64-bit mode, and else 4.
-#[inline(always)]
-pub(super) fn decode(code: &[u8], word: u8) -> Option<Encoding> {
-    let mut padded = [0; 32];
-    let bytes = code.first_chunk().unwrap_or_else(|| {
-        padded[..code.len()].copy_from_slice(code);
-        &padded
-    });
-    let byte = |at: usize| bytes[at % 32];
-    let mut out = Encoding::default();
-    let (mut at, mut rex, mut is_narrow, mut has_segment, mut is_short_address) =
-        (0, 0, false, false, false);
-    loop {
-        let next = byte(at);
-        if next & 0xf0 == 0x40 && word == 8 {
-            rex = next;
-        } else if FORMS[usize::from(next)] == PREFIX {
-            rex = 0;
-            is_narrow |= next == 0x66;
-            is_short_address |= next == 0x67;
-            has_segment |= matches!(next, 0x64 | 0x65);
-            if next >= 0xf2 || next == 0x66 && out.prefix == 0 {
-                out.prefix = next;
-            }
-        } else {
-            break;
-        }
-        at += 1;
-        (at < MAX_LENGTH).then_some(())?;
-    }
-    // From here on `rex` is laid out as REX2's payload, without its top bit: R4 X4 B4 W R3 X3 B3.
-    (out.has_rex, rex) = (rex != 0, rex & 15);
-    let (first, second) = (byte(at), byte(at + 1));
-    match first {
-        0x0f if second & !2 == 0x38 => {
-            out.opcode = if second == 0x38 { 0x200 } else { 0x300 } | u16::from(byte(at + 2));
-            (out.form, at) = (extended_form(out.opcode, out.prefix, false), at + 3);
-        }
-        // In 32-bit code these are `les`, `lds` and `bound` unless the next byte has its top bits set.
-        0x62 | 0xc4 | 0xc5 | 0x8f
-            if if first == 0x8f {
-                second & 0x18 != 0
-            } else {
-                word == 8 || second >= 0xc0
-            } =>
-        {
-            let length;
-            (length, rex) =
-                out.read_vector_prefix(core::array::from_fn(|index| byte(at + index)), word);
-            (at, is_narrow) = (at + length, out.prefix == 0x66);
-        }
-        0xd5 if word == 8 => {
-            out.opcode = u16::from(second >> 7) << 8 | u16::from(byte(at + 2));
-            (out.form, out.has_rex, rex, at) =
-                (FORMS[usize::from(out.opcode)], true, second, at + 3);
-            // `jmpabs`, whose target is no module address, counts as a jump through r31, which is not followed.
-            if out.opcode == 0xa1 {
-                (out.opcode, out.form, out.reg, at) = (0xff, PLAIN, 4, at + 8);
-                rex = 0x11;
-            }
-        }
-        _ => {
-            let is_escaped = first == 0x0f;
-            out.opcode = if is_escaped {
-                0x100 | u16::from(second)
-            } else {
-                first.into()
-            };
-            (out.form, at) = (
-                FORMS[usize::from(out.opcode)],
-                at + 1 + usize::from(is_escaped),
-            );
-        }
-    }
-    if out.form & PLAIN == 0 || word == 8 && out.form & ONLY_32 != 0 {
-        return None;
-    }
-    out.size = if rex & 8 != 0 {
-        8
-    } else {
-        4 >> u8::from(is_narrow)
-    };
-    let extended = |low: u8, bit: u8| low & 7 | (rex >> bit & 1) << 3 | (rex >> bit) & 16;
-    out.rm = extended(out.opcode as u8, 0);
-    if out.form & MODRM == MODRM {
-        let modrm = byte(at);
-        (out.reg, out.rm, at) = (extended(modrm >> 3, 2), extended(modrm, 0), at + 1);
-        if modrm < 0xc0 {
-            let mut memory = Memory {
-                is_opaque: has_segment || is_short_address,
-                ..Memory::default()
-            };
-            let (mode, mut base) = (modrm >> 6, modrm);
-            let displacement = if word == 4 && is_short_address {
-                if modrm & 0xc7 == 6 { 2 } else { mode }
-            } else {
-                if modrm & 7 == 4 {
-                    (base, at) = (byte(at), at + 1);
-                    let index = extended(base >> 3, 1);
-                    memory.index = (index != 4).then_some((index, base >> 6));
-                }
-                let has_base = mode != 0 || base & 7 != 5;
-                memory.base = has_base.then_some(extended(base, 0));
-                memory.from_pc = word == 8 && modrm & 0xc7 == 5;
-                if has_base { mode * mode } else { 4 }
-            };
-            memory.offset = signed(bytes, at, displacement) as i32;
-            (out.memory, at) = (Some(memory), at + usize::from(displacement));
-        }
-    }
-    let immediate = match out.form & (IMMEDIATE | PLAIN) {
-        PLAIN => 0,
-        IMM8 => 1,
-        IMM16 => 2,
-        IMM24 => 3,
-        IMM_OPERAND => out.size,
-        IMM_ADDRESS => word >> u8::from(is_short_address),
-        IMM_IF_TEST if out.reg & 6 != 0 => 0,
-        IMM_IF_TEST if out.form & BYTE != 0 => 1,
-        // In 64-bit mode, no prefix shortens the distance of a jump.
-        _ if word == 8 && matches!(out.opcode, 0xe8 | 0xe9 | 0x180..=0x18f) => 4,
-        _ => out.size.min(4),
-    };
-    out.immediate = signed(bytes, at, immediate);
-    at += usize::from(immediate);
-    out.length = at as u8;
-    (at <= code.len().min(MAX_LENGTH)).then_some(out)
-}
+/// An instruction's bytes, and enough of those after it that no read needs a check.
+pub(super) type Window = [u8; 32];
 
-/// The signed number of `size` bytes at a place.
+/// The signed number in some bytes of an instruction.
 #[inline(always)]
-fn signed(bytes: &[u8; 32], at: usize, size: u8) -> i64 {
-    let all = bytes[at % 16..]
-        .first_chunk()
-        .map_or(0, |bytes| i64::from_le_bytes(*bytes));
-    let unused = 64 - 8 * u32::from(size);
+fn signed(bytes: &Window, from: u8, to: u8) -> i64 {
+    let all = bytes[usize::from(from % 16)..].first_chunk();
+    let all = all.map_or(0, |bytes| i64::from_le_bytes(*bytes));
+    let unused = 64 - 8 * u32::from(to - from);
     all.checked_shl(unused).map_or(0, |top| top >> unused)
 }
 
 impl Encoding {
-    /// Takes in a VEX, EVEX or XOP prefix and the opcode after it. Gives their length, and their bits as REX2 has them.
-    fn read_vector_prefix(&mut self, bytes: [u8; 5], word: u8) -> (usize, u8) {
+    /// Takes apart the instruction that `bytes` begins with. `word` is 8 in 64-bit mode, and else 4.
+    #[inline(always)]
+    pub fn read(&mut self, bytes: &Window, word: u8) -> Option<()> {
+        self.size = 4;
+        let mut at = self.read_opcode(bytes, 0, word);
+        if self.form & (PLAIN | ONLY_32 | PREFIX) != PLAIN {
+            at = self.read_prefixes(bytes, word)?;
+        }
+        self.modrm = 0xc0 | self.opcode as u8 & 7;
+        if self.form & MODRM == MODRM {
+            (self.modrm, self.operand_at) = (bytes[at % 32], at as u8 + 1);
+            at += match (word == 4 && self.is_short_address, self.modrm & 0xc7) {
+                (false, _) => operand_length(&[self.modrm, bytes[(at + 1) % 32]])?,
+                (true, 6) => 3,
+                (true, _) => 1 + usize::from(self.modrm >> 6) % 3,
+            };
+        }
+        (self.immediate_at, self.length) = (at as u8, at as u8);
+        if self.form & IMMEDIATE != 0 {
+            self.length += self.immediate_size(word);
+        }
+        (usize::from(self.length) <= MAX_LENGTH).then_some(())
+    }
+
+    #[inline(always)]
+    fn immediate_size(&self, word: u8) -> u8 {
+        match self.form & (IMMEDIATE | PLAIN) {
+            IMM8 => 1,
+            IMM16 => 2,
+            IMM24 => 3,
+            IMM_OPERAND => self.size,
+            IMM_ADDRESS => word >> u8::from(self.is_short_address),
+            IMM_IF_TEST if self.operation() > 1 => 0,
+            IMM_IF_TEST if self.form & BYTE != 0 => 1,
+            // In 64-bit mode, no prefix shortens the distance of a jump.
+            _ if word == 8 && matches!(self.kind, Kind::Branch | Kind::Jump | Kind::Call) => 4,
+            _ => self.size.min(4),
+        }
+    }
+
+    /// Takes in REX, `0f` and one byte of opcode. Gives the place after them.
+    #[inline(always)]
+    fn read_opcode(&mut self, bytes: &Window, mut at: usize, word: u8) -> usize {
+        self.has_rex = word == 8 && bytes[at % 16] & 0xf0 == 0x40;
+        self.set_rex(bytes[at % 16] & (15 * u8::from(self.has_rex)));
+        at = at % 16 + usize::from(self.has_rex);
+        let is_escaped = bytes[at] == 0x0f;
+        at += usize::from(is_escaped);
+        self.set_legacy(u16::from(is_escaped) << 8 | u16::from(bytes[at]));
+        at + 1
+    }
+
+    /// The same after any prefixes, and for longer opcodes.
+    #[inline(never)]
+    fn read_prefixes(&mut self, bytes: &Window, word: u8) -> Option<usize> {
+        let is_rex = |at: usize| word == 8 && bytes[at] & 0xf0 == 0x40;
+        let is_prefix = |at: usize| OPCODES[usize::from(bytes[at])].0 == PREFIX;
+        let mut at = 0;
+        self.size = 4;
+        // REX counts only as the last of them.
+        while is_prefix(at) || is_rex(at) && (is_rex(at + 1) || is_prefix(at + 1)) {
+            match bytes[at] {
+                0x66 => (self.size, self.prefix) = (2, self.prefix.max(0x66)),
+                0x67 => (self.is_opaque, self.is_short_address) = (true, true),
+                0x64 | 0x65 => self.is_opaque = true,
+                repeat @ 0xf2.. => self.prefix = repeat,
+                _ => {}
+            }
+            at = Some(at + 1).filter(|&at| at < MAX_LENGTH)?;
+        }
+        at = self.read_opcode(bytes, at, word);
+        let next: &[u8; 5] = bytes[at - 1..].first_chunk()?;
+        match self.opcode {
+            0x138 | 0x13a => {
+                self.opcode = (self.opcode & 2) << 7 | 0x200 | u16::from(next[1]);
+                (self.form, at) = (extended_form(self.opcode, self.prefix, false), at + 1);
+            }
+            // In 32-bit code these are `les`, `lds` and `bound` unless the next byte has its top bits set.
+            0x62 | 0xc4 | 0xc5 if word == 8 || next[1] >= 0xc0 => {
+                at += self.read_vector_prefix(*next, word)
+            }
+            0x8f if next[1] & 0x18 != 0 => at += self.read_vector_prefix(*next, word),
+            // `jmpabs` keeps the opcode of its prefix.
+            0xd5 if word == 8 && (next[1] >> 7, next[2]) == (0, 0xa1) => {
+                (self.form, self.kind, at) = (PLAIN, Kind::Other, at + 10);
+            }
+            0xd5 if word == 8 => {
+                self.set_legacy(u16::from(next[1] >> 7) << 8 | u16::from(next[2]));
+                self.set_rex(next[1]);
+                (self.has_rex, at) = (true, at + 2);
+            }
+            _ => {}
+        }
+        (self.form & PLAIN != 0 && (word == 4 || self.form & ONLY_32 == 0)).then_some(at)
+    }
+
+    #[inline(always)]
+    fn set_legacy(&mut self, opcode: u16) {
+        (self.opcode, (self.form, self.kind)) = (opcode, OPCODES[usize::from(opcode)]);
+    }
+
+    #[inline(always)]
+    fn set_rex(&mut self, rex: u8) {
+        (self.rex, self.size) = (rex, if rex & 8 != 0 { 8 } else { self.size });
+    }
+
+    /// A register's number, from its low bits and the place in `rex` of the next.
+    #[inline(always)]
+    fn extended(&self, low: u8, bit: u8) -> u8 {
+        low & 7 | (self.rex >> bit & 1) << 3 | self.rex >> bit & 16
+    }
+
+    /// In a group of opcodes, the `reg` field selects the operation.
+    #[inline(always)]
+    pub fn operation(&self) -> u8 {
+        self.modrm >> 3 & 7
+    }
+
+    #[inline(always)]
+    pub fn reg(&self) -> u8 {
+        self.extended(self.modrm >> 3, 2)
+    }
+
+    /// `None` if the operand is in memory.
+    #[inline(always)]
+    pub fn rm(&self) -> Option<u8> {
+        (self.modrm >= 0xc0).then_some(self.extended(self.modrm, 0))
+    }
+
+    /// Whether that has only an offset, which in 64-bit mode is from the pc.
+    #[inline(always)]
+    pub fn is_offset(&self) -> bool {
+        self.modrm & 0xc7 == 5
+    }
+
+    /// The operand in memory, unless it is opaque.
+    #[inline(always)]
+    pub fn memory(&self, bytes: &Window) -> Option<Memory> {
+        (self.modrm < 0xc0 && !self.is_opaque).then_some(())?;
+        let (mut at, mut base, mut index) = (self.operand_at, self.modrm, None);
+        if base & 7 == 4 {
+            (base, at) = (bytes[usize::from(at % 32)], at + 1);
+            index = Some((self.extended(base >> 3, 1), base >> 6)).filter(|it| it.0 != 4);
+        }
+        Some(Memory {
+            base: (self.modrm >= 0x40 || base & 7 != 5).then_some(self.extended(base, 0)),
+            index,
+            offset: signed(bytes, at, self.immediate_at) as i32,
+        })
+    }
+
+    #[inline(always)]
+    pub fn immediate(&self, bytes: &Window) -> i64 {
+        signed(bytes, self.immediate_at, self.length)
+    }
+
+    /// Takes in a VEX, EVEX or XOP prefix and the opcode after it. Gives how many bytes follow the first.
+    #[inline(always)]
+    fn read_vector_prefix(&mut self, bytes: [u8; 5], word: u8) -> usize {
         // The bits that extend a register's number are stored inverted, but for B4.
         let (length, map, mut rex, last) = match bytes {
             [0xc5, last, ..] => (3, 1, !last >> 5 & 4, last & 0x7f),
@@ -362,12 +435,16 @@ impl Encoding {
             (rex, self.vvvv) = (0, self.vvvv & 7);
         }
         self.prefix = [0, 0x66, 0xf3, 0xf2][usize::from(last & 3)];
-        self.has_rex = true;
+        self.size = if self.prefix == 0x66 { 2 } else { 4 };
+        self.set_rex(rex);
+        (self.has_rex, self.form, self.kind) = (true, 0, Kind::Plain);
         let opcode = bytes[length - 1];
         if (length, map, word) == (5, 4, 8) {
             (self.is_promoted, self.has_new_destination) = (true, bytes[3] & 0x10 != 0);
-            self.opcode = promoted(opcode);
-            self.form = FORMS[usize::from(self.opcode)];
+            self.set_legacy(promoted(opcode));
+            if self.has_new_destination {
+                self.kind = Kind::Other;
+            }
             // Here `setcc` shares the opcodes of `cmov`, and either operand may be the one that is written.
             if matches!(opcode, 0x40..=0x4f | 0x61) {
                 self.form |= RM;
@@ -376,7 +453,7 @@ impl Encoding {
             let opcode = u16::from(map) << 8 | u16::from(opcode);
             (self.opcode, self.form) = (VECTOR | opcode, extended_form(opcode, self.prefix, true));
         }
-        (length, rex)
+        length - 1
     }
 }
 
@@ -389,7 +466,7 @@ pub(crate) fn pass_over(code: &[u8]) -> Option<usize> {
     let is_escaped = usize::from(code[rex] == 0x0f);
     let after = rex + is_escaped + 1;
     let (opcode, modrm) = (is_escaped << 8 | usize::from(code[after - 1]), code[after]);
-    let form = FORMS[opcode];
+    let form = OPCODES[opcode].0;
     let is = |flags: Form| form & flags == flags;
     let immediate = match (opcode, form & (IMMEDIATE | SPECIAL | ONLY_32)) {
         (0x70..=0x7f, _) => return Some(after + 1),
@@ -406,7 +483,7 @@ pub(crate) fn pass_over(code: &[u8]) -> Option<usize> {
         _ => return None,
     };
     let operand = match is(MODRM) {
-        true => crate::arch::x86_encoding::operand_length(&code[after..])?,
+        true => operand_length(&code[after..])?,
         false => 0,
     };
     Some(after + operand + immediate)

@@ -12,7 +12,7 @@ use crate::sources::Image;
 use crate::sources::code::ir::{Instruction, Isa, Position};
 
 pub(crate) static ISA_64: Isa = Isa {
-    decode: |image, code, at, out| decode(image, code, at, out, 8),
+    decode: decode::<8>,
     call_target,
     calls_before,
     modes_at: |_, _, each| each(0),
@@ -27,18 +27,12 @@ pub(crate) static ISA_64: Isa = Isa {
 };
 
 pub(crate) static ISA_32: Isa = Isa {
-    decode: |image, code, at, out| decode(image, code, at, out, 4),
-    call_target,
-    calls_before,
-    modes_at: |_, _, each| each(0),
-    mode_after_exit: 0,
-    alignment: 1,
+    decode: decode::<4>,
     // ebx, ebp, esi and edi.
     preserved: 1 << 3 | 1 << 5 | 1 << 6 | 1 << 7,
-    stack_alignment: 16,
-    callees_pop_arguments: false,
     final_system_calls: &[1, 119, 173, 252],
     clone_system_calls: &[120, 435],
+    ..ISA_64
 };
 
 pub(crate) static WINDOWS_64: Isa = Isa {
@@ -59,20 +53,32 @@ pub(crate) static WINDOWS_32: Isa = Isa {
     ..ISA_32
 };
 
-#[inline(always)]
-fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction, word: u8) -> bool {
-    let Some(it) = &encoding::decode(code, word) else {
-        return false;
+fn decode<const WORD: u8>(
+    image: Image<'_>,
+    code: &[u8],
+    at: Position,
+    out: &mut Instruction,
+) -> bool {
+    let mut padded;
+    let bytes = match code.first_chunk() {
+        Some(bytes) => bytes,
+        None => {
+            padded = encoding::Window::default();
+            padded[..code.len()].copy_from_slice(code);
+            &padded
+        }
     };
+    let it = &mut encoding::Encoding::default();
+    if it.read(bytes, WORD).is_none() || usize::from(it.length) > code.len() {
+        return false;
+    }
     out.next = Position::at(at.address.wrapping_add(it.length.into()));
-    let at = at.address;
-    lower::Lowering {
+    (lower::Lowering::<WORD> {
         image,
-        at,
-        word,
+        bytes,
         it,
         out,
-    }
+    })
     .lower()
     .is_some()
 }

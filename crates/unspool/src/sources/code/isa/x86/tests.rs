@@ -77,10 +77,10 @@ macro_rules! agrees_with_yaxpeax {
                 });
                 let written: u64 = written.fold(0, |mask, bit| mask | bit);
                 let is_valid = program.decode(Position::at(at), &mut ours);
-                let found = ours.ops().iter().fold(0, |mask, op| mask | op.writes());
+                let found = ours.writes();
                 // An instruction that seems to write sp or the frame pointer would lose the frame.
                 let frame = 1 << program.facts.sp | 1 << program.facts.fp;
-                let uses_stack = ours.ops().iter().any(|op| matches!(op, Op::Move { .. }) && op.writes() & frame != 0);
+                let uses_stack = ours.has(|op| matches!(op, Op::Move(..)) && op.writes() & frame != 0);
                 let is_right = is_valid
                     && ours.next.address - at == u64::from(theirs.len().to_const())
                     && (written & !found == 0 || ours.flow == Flow::Padding)

@@ -1,15 +1,14 @@
-//! What the bounds of a generated function say, where its bytes are not known.
+//! Julia: its jitdump has the place of each function, and zeros for its code.
 //!
-//! Julia's jitdump has the place of each function, and zeros for its code. The frame pointer serves
-//! in the body. But before `push %rbp; mov %rsp, %rbp` and at the `ret` it is the caller's, and would
-//! skip that caller. In a small recursive function a quarter of the samples are there.
+//! The frame pointer serves in the body. But before `push %rbp; mov %rsp, %rbp` and at the `ret` it is the caller's, and
+//! would skip that caller. In a small recursive function a quarter of the samples are there.
 
 use crate::CodeAddress;
 use crate::rule::{Cfa, Rule};
 use crate::sources::Image;
 
 /// The rule at a function's first instruction and, on x86, at two others that its bounds give away.
-pub(super) fn rule(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
+pub(crate) fn edge_rule(image: Image<'_>, address: CodeAddress) -> Option<Rule> {
     let (pc, arch) = (address.address(), image.arch());
     if !address.is_exact() || !image.code(pc).is_empty() || !image.is_generated() {
         return None;
