@@ -38,7 +38,8 @@ growing!(unspool_cursor up to stack_pointer: u64);
 
 /// Moves a cursor to its caller, or sets its `end`. The other arguments are as for `unspool_unwind`,
 /// and it is as safe in a signal handler. Limit the number of steps: a damaged stack can lead in a
-/// circle through a signal frame.
+/// circle through a signal frame. It does not remember that one led to another stack, so a read that
+/// fails there gives `UNSPOOL_END_SNAPSHOT_EXHAUSTED`, where a walk gives `UNSPOOL_END_STACK_SWITCH`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_step(
     unwinder: *mut unspool_unwinder,

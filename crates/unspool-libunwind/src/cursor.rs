@@ -73,7 +73,7 @@ struct Cursor {
 #[derive(Clone)]
 #[expect(clippy::large_enum_variant)]
 enum Walk {
-    Local(unspool_live::Cursor),
+    Local(unspool_live::internal::Cursor),
     Remote(remote::Cursor),
 }
 
@@ -198,9 +198,9 @@ unsafe extern "C-unwind" fn init_local(out: *mut Cursor, context: Arg) -> c_int 
         let Some(registers) = local::registers(context) else {
             return EINVAL;
         };
-        out.write(Cursor::new(Walk::Local(unspool_live::Cursor::new(
-            registers,
-        ))));
+        out.write(Cursor::new(Walk::Local(
+            unspool_live::internal::Cursor::new(registers),
+        )));
     }
     0
 }

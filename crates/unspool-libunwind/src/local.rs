@@ -5,7 +5,8 @@ use std::io::Read;
 
 use memmap2::MmapMut;
 use unspool::{Memory, Registers};
-use unspool_live::{Context, OwnMemory};
+use unspool_live::Context;
+use unspool_live::internal::{OwnMemory, fde_address};
 
 use crate::abi::{
     Accessors, Arg, EBADREG, EINVAL, ENOINFO, EREADONLYREG, Handle, NameBuffer, ProcInfo, always,
@@ -113,7 +114,7 @@ unsafe extern "C" fn find_proc_info(
     _: Arg,
 ) -> c_int {
     // SAFETY: the caller gives room.
-    unsafe { fde::answer(&MEMORY, unspool_live::fde_address(address), address, out) }
+    unsafe { fde::answer(&MEMORY, fde_address(address), address, out) }
 }
 
 /// Our answers own nothing.

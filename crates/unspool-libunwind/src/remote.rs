@@ -13,7 +13,7 @@ use std::sync::{Mutex, PoisonError};
 
 use unspool::{
     AddressSpace, Bytes, CodeAddress, End, Frame, Memory, Method, ModuleHandle, Options, Part,
-    Registers, Unwinder, in_place,
+    Registers, Unwinder, internal,
 };
 
 use crate::abi::{
@@ -119,7 +119,7 @@ impl Cursor {
         let follows_call = |address: u64| {
             let code = read::<8>(&self.target, address.wrapping_sub(8));
             code.is_some_and(|code| {
-                in_place::Module::new(ARCH, address.wrapping_sub(8), &code)
+                internal::Module::new(ARCH, address.wrapping_sub(8), &code)
                     .is_return_address(address)
             })
         };

@@ -95,17 +95,6 @@ pub use unwinder::Unwinder;
 pub use walk::Counters;
 pub use walk::explain::Step;
 
-/// The parts of a walk that a process makes of its own stack, with no allocator and no list of its modules.
-///
-/// `unspool-live` puts them together for Linux, and most programs want that crate. As with libgcc's unwinder, a
-/// [`Module`](in_place::Module) is made on the spot from the tables where they lie. A
-/// [`Stepper`](in_place::Stepper) gives the [`Shortcut`](in_place::Shortcut) at one of its addresses, which the caller
-/// caches. A [`Position`](in_place::Position) follows shortcuts, and the stepper takes the steps that have none.
-/// It is for x86-64 and aarch64.
-pub mod in_place {
-    pub use crate::walk::in_place::{Host, Module, Position, Process, Shortcut, Stepper};
-}
-
 /// What the other crates of this project share with the core. It is no part of the API, and may change in
 /// any release.
 #[doc(hidden)]
@@ -116,4 +105,5 @@ pub mod internal {
     pub use crate::support::prefetch;
     pub use crate::support::range_map::{RangeMap, Trim};
     pub use crate::table::function_end;
+    pub use crate::walk::in_place::{Host, Module, Position, Process, Shortcut, Step, Stepper};
 }

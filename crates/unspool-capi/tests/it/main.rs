@@ -88,7 +88,7 @@ fn binaries_jit_code_and_stacks_are_read_through_a_callback() {
     assert_eq!(printed, "done\n");
 }
 
-/// Builds `guest`, `steps` and `soak` with the shared library, and runs a command.
+/// Builds `guest`, `guards`, `steps` and `soak` with the shared library, and runs a command.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn run_own(command: &str) {
     let build =
@@ -105,6 +105,24 @@ fn a_backtrace_serves_in_any_host_also_one_that_the_loader_was_asked_to_run() {
         r#"FROM_THE_START=1 ./guest ./plugin8.so ./plugin24.so
         "$(ldd guest | grep -o '/[^ ]*/ld-[^ ]*' | tail -1)" ./guest ./plugin24.so ./plugin8.so"#,
     );
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn a_bad_frame_that_leads_to_a_protected_page_causes_no_fault() {
+    run_own("./guards");
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[ignore = "needs Go"]
+fn a_backtrace_in_a_cgo_call_goes_on_through_the_goroutine() {
+    let printed = run(r#"
+        CGO_CFLAGS="-O2 -I$CRATE/include" CGO_LDFLAGS="-L$BUILT -lunspool_capi" go build "$CRATE/tests/programs/cgo.go"
+        LD_LIBRARY_PATH="$BUILT" ./cgo"#);
+    let callers = "main.descend main.descend main.main runtime.main runtime.goexit";
+    let is_whole = |line: &&str| line.starts_with("root ") && line.ends_with(callers);
+    assert_eq!(printed.lines().filter(is_whole).count(), 2, "{printed}");
 }
 
 #[test]

@@ -134,6 +134,22 @@ static inline void expect_success(pid_t child, const char *what) {
     _exit(1);
 }
 
+// Runs a test in a process of its own.
+#define CASE(body)                                                                                                     \
+    do {                                                                                                               \
+        pid_t child = fork();                                                                                          \
+        if (!child) body(), _exit(0);                                                                                  \
+        expect_success(child, #body);                                                                                  \
+    } while (0)
+
+static inline void run_thread(void *(*body)(void *), void *stack, size_t size) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    pthread_attr_init(&attributes);
+    assert(!stack || !pthread_attr_setstack(&attributes, stack, size));
+    assert(!pthread_create(&thread, &attributes, body, NULL) && !pthread_join(thread, NULL));
+}
+
 #ifdef __GLIBC__
 // Runs `body` on a stack that is mapped for it, and freed afterwards.
 static inline void on_fiber(leaf_fn *body) {

@@ -19,14 +19,6 @@ static void *load(const char *path) {
     return library;
 }
 
-static void run_thread(void *(*body)(void *), void *stack, size_t size) {
-    pthread_attr_t attributes;
-    pthread_t thread;
-    pthread_attr_init(&attributes);
-    assert(!stack || !pthread_attr_setstack(&attributes, stack, size));
-    assert(!pthread_create(&thread, &attributes, body, NULL) && !pthread_join(thread, NULL));
-}
-
 static void chain(void) {
     descend(&truth, 3, check_both);
 }
@@ -60,30 +52,43 @@ static void raise_signal(void) {
     raise(SIGUSR1);
 }
 
-static void only_four_system_calls_are_made(void) {
-    enum { LOAD = 0x20, IF_EQUAL = 0x15, RETURN = 6, FILTER = 2, ALLOW = 0x7fff0000 };
-    // The rest are for `raise`, and to end.
-    int allowed[] = {SYS_rt_sigprocmask, SYS_mmap,   SYS_munmap, SYS_futex,        SYS_getpid,
-                     SYS_gettid,         SYS_tgkill, SYS_tkill,  SYS_rt_sigreturn, SYS_exit_group};
-    enum { COUNT = sizeof allowed / sizeof *allowed };
-    struct {
+// Installs a seccomp filter, which gives these system calls one action and all others another.
+enum { KILL = (int)(1u << 31), FAIL = 0x50000, ALLOW = 0x7fff0000 };
+static void filter(const int *calls, int count, int action, int otherwise) {
+    enum { LOAD = 0x20, IF_EQUAL = 0x15, RETURN = 6, FILTER = 2 };
+    struct rule {
         uint16_t code;
         uint8_t yes, no;
         uint32_t value;
-    } rules[COUNT + 3] = {{LOAD, 0, 0, 0}, [COUNT + 1] = {RETURN, 0, 0, 1u << 31}, {RETURN, 0, 0, ALLOW}};
-    for (int i = 0; i < COUNT; i++)
-        rules[1 + i] = (typeof(*rules)){IF_EQUAL, COUNT - i, 0, allowed[i]};
+    } rules[16] = {{LOAD, 0, 0, 0}};
+    for (int i = 0; i < count; i++)
+        rules[1 + i] = (struct rule){IF_EQUAL, count - i, 0, calls[i]};
+    rules[count + 1] = (struct rule){RETURN, 0, 0, otherwise}, rules[count + 2] = (struct rule){RETURN, 0, 0, action};
+    struct {
+        unsigned short count;
+        void *rules;
+    } program = {count + 3, rules};
+    // QEMU has no filters.
+    assert(is_emulated || (!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, FILTER, &program)));
+}
+
+static void only_four_system_calls_are_made(void) {
+    // The rest are for `raise`, and to end.
+    int allowed[] = {SYS_rt_sigprocmask, SYS_mmap,   SYS_munmap, SYS_futex,        SYS_getpid,
+                     SYS_gettid,         SYS_tgkill, SYS_tkill,  SYS_rt_sigreturn, SYS_exit_group};
     enter_fn *library = entry_of(load(plugin)), *generated = map(PAGE);
     generate(generated, 2, 0);
     handle(SIGUSR1, check_in_handler, SA_ONSTACK);
     sigaltstack(&(stack_t){.ss_sp = map(1 << 16), .ss_size = 1 << 16}, NULL);
-    struct {
-        unsigned short count;
-        void *rules;
-    } program = {COUNT + 3, rules};
-    // QEMU has no filters.
-    assert(is_emulated || (!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, FILTER, &program)));
+    filter(allowed, sizeof allowed / sizeof *allowed, ALLOW, KILL);
     library(&truth, 3, raise_signal), generated(&truth, 3, raise_signal), on_fiber(chain);
+}
+
+static void stacks_are_whole_where_rt_sigprocmask_is_refused(void) {
+    enter_fn *library = entry_of(load(plugin));
+    handle(SIGUSR1, check_in_handler, 0);
+    filter((int[]){SYS_rt_sigprocmask}, 1, FAIL | EPERM, ALLOW);
+    chain(), run_thread(chain_in_thread, NULL, 0), library(&truth, 3, raise_signal);
 }
 
 static char *stack_bottom;
@@ -260,11 +265,16 @@ static void registered_cfi_is_used_before_and_after_libgcc_has_sorted_it(void) {
 }
 #endif
 
-static const char *name_at(uint64_t address) {
+static const unspool_names *names_at(uint64_t address) {
     unspool_symbolizer *symbolizer;
     const unspool_names *names;
     assert(unspool_symbolizer_new(NULL, &symbolizer) == UNSPOOL_OK &&
            unspool_symbolize_own(symbolizer, address, &names) == UNSPOOL_OK);
+    return names;
+}
+
+static const char *name_at(uint64_t address) {
+    const unspool_names *names = names_at(address);
     return names->functions[names->count - 1].name ?: "";
 }
 
@@ -283,6 +293,32 @@ static void names_hold_after_a_chdir(void) {
     named = entry_of(load(plugin));
     assert(!chdir("/"));
     check_names();
+}
+
+static void names_have_no_version_and_no_made_up_file(void) {
+    uint64_t addresses[DEPTH];
+    for (int i = unspool_backtrace((void **)addresses, DEPTH); i--;)
+        assert(!strchr(name_at(addresses[i] - 1), '@'));
+    assert(!strcmp(name_at((uintptr_t)dlsym(load("./versioned.so"), "versioned")), "versioned"));
+    assert(!strcmp(names_at(0)->path, "[unknown]"));
+}
+
+static const char *name_in_library(void *library) {
+    return name_at(((uintptr_t(*)(void))dlsym(library, "address"))());
+}
+
+// The two builds differ only in a name.
+static void a_library_without_a_build_id_never_gets_the_names_of_another_build(void) {
+    assert(!system("cp first.so named.so"));
+    void *library = load("./named.so");
+    assert(!system("cp other.so new.so && mv new.so named.so") && strcmp(name_in_library(library), "other"));
+#ifdef __GLIBC__
+    const char *builds[][2] = {{"cp first.so named.so", "first"}, {"cp other.so named.so", "other"}};
+    for (int i = 0; i < 2; i++) {
+        assert(!dlclose(library) && !system(builds[i][0]));
+        assert(!strcmp(name_in_library(library = load("./named.so")), builds[i][1]));
+    }
+#endif
 }
 
 static void *outlive(void *first_thread) {
@@ -338,16 +374,11 @@ static void threads_and_fibers_have_whole_stacks(void) {
 int main(int count, char **words) {
     assert(count == 3);
     plugin = words[1], other_plugin = words[2], is_emulated = getenv("QEMU_LD_PREFIX") != NULL;
-#define CASE(body)                                                                                                     \
-    do {                                                                                                               \
-        pid_t child = fork();                                                                                          \
-        if (!child) body(), _exit(0);                                                                                  \
-        expect_success(child, #body);                                                                                  \
-    } while (0)
     CASE(threads_and_fibers_have_whole_stacks);
     CASE(errno_is_kept);
     CASE(no_memory_can_be_mapped);
     CASE(only_four_system_calls_are_made);
+    CASE(stacks_are_whole_where_rt_sigprocmask_is_refused);
     CASE(nothing_is_written_below_a_stack_with_no_guard);
     CASE(a_stack_that_has_overflowed_is_read_above_its_guard);
     CASE(code_is_crossed_wherever_it_is_mapped);
@@ -363,6 +394,8 @@ int main(int count, char **words) {
     CASE(registered_cfi_is_used_before_and_after_libgcc_has_sorted_it);
 #endif
     CASE(names_hold_after_a_chdir);
+    CASE(names_have_no_version_and_no_made_up_file);
+    CASE(a_library_without_a_build_id_never_gets_the_names_of_another_build);
     CASE(names_hold_once_the_first_thread_has_exited);
     CASE(names_come_back_after_a_shortage_of_descriptors);
     // QEMU itself faults when a system call is given such a page.

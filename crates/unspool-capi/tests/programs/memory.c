@@ -17,8 +17,11 @@
 #define ARCH UNSPOOL_ARCH_AARCH64
 #endif
 
+// Reads of the 64 KiB from here fail.
+static uint64_t hole;
+
 static bool read_file(void *file, uint64_t address, void *buffer, size_t length) {
-    return pread(*(int *)file, buffer, length, (off_t)address) == (ssize_t)length;
+    return (address + length <= hole || address >= hole + (1 << 16)) && pread(*(int *)file, buffer, length, (off_t)address) == (ssize_t)length;
 }
 
 static int own_memory;
@@ -70,6 +73,15 @@ static int inspect(void) {
     OK(unspool_unwind_memory(unwinder, space, &cursor.registers, &memory, &trace));
     assert(pieces == 1 && trace.end == UNSPOOL_END_ROOT && methods[2] == UNSPOOL_METHOD_CFI);
     assert(!strcmp(name_at(space, addresses[1] - 1), "jitted"));
+    for (hole = cursor.stack_pointer; hole < cursor.stack_pointer + 4096; hole += 8) {
+        unspool_cursor copy = cursor;
+        OK(unspool_unwind_memory(unwinder, space, &cursor.registers, &memory, &trace));
+        for (size_t i = 0; i < trace.count; i++)
+            OK(unspool_step_memory(unwinder, space, &copy, &memory));
+        assert(copy.end == trace.end && copy.end_address == trace.end_address);
+    }
+    hole = 0;
+    OK(unspool_unwind_memory(unwinder, space, &cursor.registers, &memory, &trace));
     assert(unspool_backtrace((void **)truth, 32) == (int)trace.count);
     for (size_t i = 1; i < trace.count; i++) {
         OK(unspool_step_memory(unwinder, space, &cursor, &memory));

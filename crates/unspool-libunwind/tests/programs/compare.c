@@ -45,7 +45,8 @@ static void compare_name(unw_cursor_t cursors[2], size_t size) {
     unw_word_t offsets[2] = {0, 0};
     int status = SAME(unw_get_proc_name(cursors, names[0], size, offsets),
                       REAL(unw_get_proc_name)(cursors + 1, names[1], size, offsets + 1));
-    SAME(strcmp(names[0], names[1]), 0);
+    // Where it finds no name, libunwind may leave a distant symbol's in the buffer.
+    if (status != -UNW_ENOINFO) SAME(strcmp(names[0], names[1]), 0);
     if (status == 0) SAME(offsets[0], offsets[1]);
 }
 

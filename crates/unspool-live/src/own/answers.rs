@@ -6,18 +6,20 @@
 //! | another library, with a build id | that id is at that address |
 //! | one without | its program headers and the function's FDE are the same |
 //! | other code | the bytes that were analysed are the same |
+//!
+//! In the last two cases those bytes are the answer's witness. Their addresses are cached under a second key.
 
 use std::ops::Range;
 
 use unspool::CodeAddress;
-use unspool::in_place::{Module, Shortcut};
+use unspool::internal::{Module, Shortcut};
 
-use super::cache::{CALLS, Kind, OTHERS, Salt, Table, hash};
+use super::cache::{Key, Kind, Salt, hash};
 use super::generated::Excerpt;
 use super::object::{Object, salt_at};
-use super::registered;
 use super::scratch::Tools;
-use super::system::{PAGE, is_all_readable, page_of};
+use super::system::{Probed, is_all_readable};
+use super::{go, registered};
 
 #[derive(Clone, Copy)]
 pub(super) enum Question {
@@ -42,28 +44,27 @@ impl Question {
     }
 
     #[inline(always)]
-    fn key(self) -> u64 {
+    fn key(self) -> Key {
         match self {
-            Self::Rule(address) => address.address(),
-            Self::Caller(address, _) => address,
-            Self::OtherCaller(address, callee) => address ^ callee.function_hash() << 51 | 1 << 63,
-            Self::Function(address) => !address,
+            Self::Rule(CodeAddress::Return(address)) | Self::Caller(address, _) => {
+                Key::call(address)
+            }
+            Self::Rule(CodeAddress::Exact(address)) => Key::other(address),
+            Self::OtherCaller(address, callee) => {
+                Key::other(address ^ callee.function_hash() << 51 | 1 << 63)
+            }
+            Self::Function(address) => Key::other(!address),
         }
-    }
-
-    #[inline(always)]
-    fn is_at_call(self) -> bool {
-        matches!(self, Self::Rule(CodeAddress::Return(_)) | Self::Caller(..))
     }
 }
 
-/// What one walk has found to be loaded. The code of a thread's own frames stays, so that holds until the walk ends.
+/// The code that one walk has found to be loaded. A thread's own frames keep their code, so that holds until the walk ends.
 #[derive(Clone)]
 pub(super) struct Verified {
     /// Each in the place that its low bits pick. The first is [`Salt::PERMANENT`].
     salts: [Salt; 16],
-    /// Readable pages of generated code.
-    pages: Range<u64>,
+    /// Pages of generated code.
+    pages: Probed<4>,
 }
 
 impl Verified {
@@ -71,7 +72,7 @@ impl Verified {
     pub fn new() -> Self {
         Self {
             salts: [Salt::PERMANENT; 16],
-            pages: 0..0,
+            pages: Probed::new(),
         }
     }
 
@@ -80,117 +81,125 @@ impl Verified {
         self.salts[salt.0 as usize % 16] == salt
     }
 
-    /// The answer that is cached in its first place, for an object that has been met. Nearly all are.
+    /// The answer, if it is cached in its first place and its code has been verified. Nearly all are.
     #[inline(always)]
     pub fn at_once(&self, question: Question) -> Option<u64> {
-        let key = question.key();
-        let (salt, value) = if question.is_at_call() {
-            CALLS.first(key).read(key)
-        } else {
-            OTHERS.first(key).read(key)
-        };
+        let (salt, value) = question.key().first();
         self.has(salt).then_some(value)
     }
 
-    /// Any cached answer. `is_sure` is as for [`salt_at`].
+    /// The same in a library that this walk has yet to verify. `is_sure` is as for [`salt_at`].
     #[inline(always)]
+    pub fn in_new_library(&mut self, question: Question, is_sure: bool) -> Option<u64> {
+        let (salt, value) = question.key().first();
+        (salt.kind() == Some(Kind::Build) && self.is_loaded(salt, question.address(), is_sure))
+            .then_some(value)
+    }
+
+    /// Any cached answer.
+    #[inline(never)]
     pub fn cached(&mut self, question: Question, is_sure: bool) -> Option<u64> {
-        let (key, is_at_call) = (question.key(), question.is_at_call());
-        let entry = |key, way| {
-            if is_at_call {
-                CALLS.place(key, way).read(key)
-            } else {
-                OTHERS.place(key, way).read(key)
-            }
+        let (key, address) = (question.key(), question.address());
+        let is_valid = |salt: Salt| match salt.kind() {
+            Some(Kind::Build) => self.is_loaded(salt, address, is_sure),
+            _ => self.has(salt) || self.is_witnessed(salt, key, address, is_sure),
         };
-        let (mut key, mut way) = (key, 0);
-        while way < Table::<0>::PLACES {
-            let (salt, value) = entry(key, way);
-            way += 1;
-            let Some(kind) = salt.kind() else { continue };
-            // That of a witness is kept changed, as its value is no answer.
-            let kept = if kind == Kind::Answer {
-                salt
-            } else {
-                Salt(salt.0 ^ 1 << 63)
-            };
-            if salt != Salt::GENERATED && !self.has(kept) {
-                if key != question.key() || salt_at(question.address(), is_sure) != Some(salt) {
-                    continue;
-                }
-                self.salts[salt.0 as usize % 16] = kept;
-            }
-            if kind == Kind::Answer {
-                return Some(value);
-            }
-            let witness = value >> 16..(value >> 16) + (value & 0xffff);
-            if salt == Salt::GENERATED
-                && !(self.pages.start <= witness.start && witness.end <= self.pages.end)
-            {
-                is_all_readable(witness.clone()).then_some(())?;
-                self.pages = page_of(witness.start)..page_of(witness.end - 1) + PAGE;
-            }
-            // SAFETY: the bytes have been tested, or were in a readable segment of an object with these program headers.
-            (key, way) = (unsafe { hash(key, witness) }, 0);
-        }
-        None
+        Some(key.find(is_valid)?.1)
+    }
+
+    /// Whether a return address has a verified answer as generated code.
+    pub fn is_generated(&self, address: u64) -> bool {
+        let is_valid = |salt: Salt| salt.kind() == Some(Kind::Generated) && self.has(salt);
+        Key::call(address).find(is_valid).is_some()
+    }
+
+    /// Whether the object at an address has this salt.
+    #[inline(always)]
+    fn is_loaded(&mut self, salt: Salt, address: u64, is_sure: bool) -> bool {
+        self.has(salt) || salt_at(address, is_sure) == Some(salt) && self.add(salt)
+    }
+
+    /// Whether the witness of an answer still gives its salt.
+    #[inline(never)]
+    fn is_witnessed(&mut self, salt: Salt, key: Key, address: u64, is_sure: bool) -> bool {
+        let found = (key.companion()).find(|object| self.is_loaded(object, address, is_sure));
+        let Some((object, bits)) = found else {
+            return false;
+        };
+        let witness = bits >> 16..(bits >> 16) + (bits & 0xffff);
+        // SAFETY: the bytes have been probed, or were in a readable segment of an object with these program headers.
+        (object != Salt::PERMANENT || self.pages.has(witness.clone()))
+            && unsafe { witness_salt(object, witness.start, witness) } == salt
+            && self.add(salt)
+    }
+
+    #[inline(always)]
+    fn add(&mut self, salt: Salt) -> bool {
+        self.salts[salt.0 as usize % 16] = salt;
+        true
     }
 }
 
-/// Works out an answer, and caches it if something can tell how long it holds. `None` if no code lies there.
+/// The salt of a witness that begins at `address`, and has the bytes of `copy`. `object` is the salt of its object, or
+/// [`Salt::PERMANENT`] for generated code.
+///
+/// # Safety
+///
+/// As for [`hash`].
+#[inline(always)]
+unsafe fn witness_salt(object: Salt, address: u64, copy: Range<u64>) -> Salt {
+    let kind = match object {
+        Salt::PERMANENT => Kind::Generated,
+        _ => Kind::Function,
+    };
+    // SAFETY: the caller's promise.
+    Salt::new(kind, unsafe { hash(object.0 ^ address, copy) })
+}
+
+/// Computes an answer, and caches it if it can be validated later. `None` if no code lies there.
 #[inline(never)]
 pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
     let (key, address) = (question.key(), question.address());
-    let insert = |key, salt, value| match question.is_at_call() {
-        true => CALLS.insert(key, salt, value),
-        false => OTHERS.insert(key, salt, value),
+    // `copy` is where the witness's bytes are readable, as they were analysed.
+    let insert_witnessed = |object, witness: Range<u64>, copy: u64, value| {
+        let size = witness.end - witness.start;
+        if witness.start >> 48 == 0 && (8..1 << 16).contains(&size) {
+            key.companion().insert(object, witness.start << 16 | size);
+            // SAFETY: see above.
+            let salt = unsafe { witness_salt(object, witness.start, copy..copy + size) };
+            key.insert(salt, value);
+        }
     };
-    let insert_with_witness = |salt, witness: Range<u64>, hash, value| {
-        insert(hash, Salt::PERMANENT, value);
-        insert(
-            key,
-            salt,
-            witness.start << 16 | (witness.end - witness.start),
-        );
-    };
-    let fits = |witness: &Range<u64>| {
-        witness.start >> 48 == 0 && (8..1 << 16).contains(&(witness.end - witness.start))
-    };
-
     if let Some((object, salt, module)) = binary_at(address) {
         let value = match question {
             Question::Rule(address) => tools.stepper.shortcut(&module, address).to_bits(),
             Question::Caller(address, callee) | Question::OtherCaller(address, callee) => {
                 tools.stepper.caller(&module, address, callee).to_bits()
             }
-            Question::Function(_) => module
-                .function(address)
-                .map_or(0, |function| function.start),
+            Question::Function(_) => module.function(address).map_or(0, |it| it.start),
         };
-        if salt.kind() == Some(Kind::Answer) {
-            insert(key, salt, value);
-        } else if let Some(witness) = witness_in(&object, &module, address).filter(fits) {
-            // SAFETY: it lies in a readable segment.
-            insert_with_witness(salt, witness.clone(), unsafe { hash(key, witness) }, value);
+        if salt.kind() == Some(Kind::Build) {
+            key.insert(salt, value);
+        } else if let Some(witness) = witness_in(&object, &module, address) {
+            insert_witnessed(salt, witness.clone(), witness.start, value);
         }
         return Some(value);
     }
     match question {
-        Question::Function(_) => Some(registered::function(address)?.start),
+        Question::Function(_) => Some(registered::module(address)?.function(address)?.start),
         // The full step must first ask whether a wild call has led here.
         Question::Rule(CodeAddress::Exact(_)) => Some(Shortcut::NONE.to_bits()),
         Question::OtherCaller(..) => None,
         Question::Rule(CodeAddress::Return(address)) | Question::Caller(address, _) => {
             let excerpt = Excerpt::read(CodeAddress::Return(address), tools)?;
-            let (witness, value) = (excerpt.witness.clone(), excerpt.shortcut.to_bits());
-            if fits(&witness) {
-                insert_with_witness(
-                    Salt::GENERATED,
-                    witness,
-                    excerpt.hash(key, tools.code),
-                    value,
-                );
-            }
+            let (witness, value) = (excerpt.witness(tools), excerpt.shortcut.to_bits());
+            let copy = excerpt.bytes(witness.clone(), tools.code).as_ptr();
+            insert_witnessed(
+                Salt::PERMANENT,
+                witness,
+                copy.expose_provenance() as u64,
+                value,
+            );
             Some(value)
         }
     }
@@ -199,19 +208,17 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
 /// The object whose code holds an address, with its salt and its module.
 pub(super) fn binary_at(address: u64) -> Option<(Object<'static>, Salt, Module<'static>)> {
     let (object, salt) = Object::at(address)?;
-    let module = object.module(address, registered::section)?;
-    Some((
-        object,
-        salt,
-        if salt.kind() == Some(Kind::Answer) {
-            module.with_id(salt.0)
-        } else {
-            module
-        },
-    ))
+    let mut module = object.module(address, registered::section)?;
+    if let Some(table) = go::table(&object, address, &module) {
+        module = module.with_go_table(table);
+    }
+    if salt.kind() == Some(Kind::Build) {
+        module = module.with_id(salt.0);
+    }
+    Some((object, salt, module))
 }
 
-/// What stands for a function of an object that has no build id: its FDE, or else the code around the address.
+/// The witness of an answer in an object that has no build id: the function's FDE, or else the code around the address.
 fn witness_in(object: &Object<'_>, module: &Module<'_>, address: u64) -> Option<Range<u64>> {
     const REACH: u64 = 2048;
     let (_, segment) = object.load_at(address)?;

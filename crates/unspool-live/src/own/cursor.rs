@@ -1,18 +1,15 @@
 //! A walk of this process's own stack that its caller advances.
 
-use std::fmt;
-
-use unspool::in_place::Position;
+use unspool::internal::Position;
 use unspool::{End, Frame, Registers};
 
-use super::answers::Verified;
 use super::machine::{self, ARCH};
+use super::reader::{NoTools, Reader};
 use super::scratch::{self, Tools};
 use super::stack::Window;
-use super::walk::Reader;
 
 /// One frame of a stack of this process, from which a walk goes on when told to. It owns nothing, and serves wherever
-/// [`trace`](super::trace) does. It tests each page of the stack that it reads, so that may be any thread's or fiber's.
+/// [`trace`](super::trace) does. It probes each page of the stack that it reads, so that may be any thread's or fiber's.
 ///
 /// A step follows the cached rules, which know only sp and the frame pointer. The other registers are recovered when they
 /// are asked for.
@@ -22,7 +19,7 @@ use super::walk::Reader;
 /// let mut context = std::mem::zeroed();
 /// libc::getcontext(&mut context);
 /// let registers = unspool_elf::interrupted_registers((&raw const context).cast()).unwrap();
-/// let mut cursor = unspool_live::Cursor::new(registers);
+/// let mut cursor = unspool_live::internal::Cursor::new(registers);
 /// while let Ok(frame) = cursor.step() {
 ///     println!("{:#x} {:?}", frame.address(), cursor.registers());
 /// }
@@ -36,8 +33,7 @@ pub struct Cursor {
     anchor: Position,
     registers: Registers,
     behind: usize,
-    stack: Window,
-    verified: Verified,
+    reader: Reader<NoTools>,
 }
 
 impl Cursor {
@@ -55,8 +51,7 @@ impl Cursor {
             anchor: position,
             registers,
             behind: 0,
-            stack: Window::NONE,
-            verified: Verified::new(),
+            reader: Reader::new(Window::SUSPECT, NoTools),
         }
     }
 
@@ -69,8 +64,11 @@ impl Cursor {
     /// Moves to the caller, or stays and says why it cannot. That is [`End::NoUserStack`] where `trace` gives `None`.
     #[inline]
     pub fn step(&mut self) -> Result<Frame, End> {
-        let stepped = self.read(None, Self::follow);
-        stepped.unwrap_or_else(|| self.step_with_tools())?;
+        match self.position.step(&mut self.reader) {
+            Ok(()) => self.behind += 1,
+            Err(Some(end)) => return Err(end),
+            Err(None) => self.step_with_tools()?,
+        }
         Ok(self.frame())
     }
 
@@ -86,38 +84,27 @@ impl Cursor {
         }
     }
 
-    /// Takes one step by a shortcut. `None` if there is none.
-    #[inline]
-    fn follow(&mut self, reader: &mut Reader<'_, '_>) -> Option<Result<(), End>> {
-        let mut has_moved = false;
-        let end = self
-            .position
-            .follow(reader, |_| !std::mem::replace(&mut has_moved, true));
-        self.behind += usize::from(has_moved);
-        if has_moved {
-            Some(Ok(()))
-        } else {
-            end.map(Err)
-        }
-    }
-
     #[cold]
     #[inline(never)]
     fn step_with_tools(&mut self) -> Result<(), End> {
-        let stepped = self.with_tools(|this, reader| {
-            this.follow(reader)
-                .unwrap_or_else(|| match this.full_step(reader) {
-                    Err(End::RegisterMissing) if this.behind > 0 => {
-                        this.catch_up(reader);
-                        this.full_step(reader)
-                    }
-                    stepped => stepped,
-                })
+        let stepped = self.with_tools(|this, reader| match this.position.step(reader) {
+            Ok(()) => {
+                this.behind += 1;
+                Ok(())
+            }
+            Err(Some(end)) => Err(end),
+            Err(None) => match this.full_step(reader) {
+                Err(End::RegisterMissing) if this.behind > 0 => {
+                    this.catch_up(reader);
+                    this.full_step(reader)
+                }
+                stepped => stepped,
+            },
         });
         stepped.unwrap_or(Err(End::NoUserStack))
     }
 
-    fn full_step(&mut self, reader: &mut Reader<'_, '_>) -> Result<(), End> {
+    fn full_step(&mut self, reader: &mut Reader<Tools<'_>>) -> Result<(), End> {
         let (mut registers, is_partial) = (self.registers.clone(), self.behind > 0);
         reader
             .full_step(&mut self.position, &mut registers, is_partial)
@@ -130,7 +117,7 @@ impl Cursor {
     }
 
     /// Brings the anchor to the current frame by full steps.
-    fn catch_up(&mut self, reader: &mut Reader<'_, '_>) {
+    fn catch_up(&mut self, reader: &mut Reader<Tools<'_>>) {
         let (mut anchor, mut registers) = (self.anchor, self.registers.clone());
         let place =
             |position: &Position| (position.frame().address(), position.frame().stack_pointer());
@@ -143,37 +130,16 @@ impl Cursor {
 
     fn with_tools<R>(
         &mut self,
-        mut body: impl FnMut(&mut Self, &mut Reader<'_, '_>) -> R,
+        mut body: impl FnMut(&mut Self, &mut Reader<Tools<'_>>) -> R,
     ) -> Option<R> {
         let mut result = None;
         scratch::borrow(|lease| {
-            lease.with_tools(&mut |mut tools| result = Some(self.read(Some(&mut tools), &mut body)))
+            lease.with_tools(&mut |tools| {
+                let mut reader = self.reader.clone().with(tools);
+                result = Some(body(self, &mut reader));
+                self.reader = reader.with(NoTools);
+            })
         });
         result
-    }
-
-    /// Lends what is known of the stack and the libraries to a reader.
-    #[inline(always)]
-    fn read<R>(
-        &mut self,
-        tools: Option<&mut Tools<'_>>,
-        body: impl FnOnce(&mut Self, &mut Reader<'_, '_>) -> R,
-    ) -> R {
-        let mut reader = Reader {
-            stack: self.stack,
-            verified: self.verified.clone(),
-            tools,
-        };
-        let result = body(self, &mut reader);
-        (self.stack, self.verified) = (reader.stack, reader.verified);
-        result
-    }
-}
-
-impl fmt::Debug for Cursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cursor")
-            .field("frame", &self.frame())
-            .finish_non_exhaustive()
     }
 }

@@ -7,17 +7,17 @@
 use std::ops::Range;
 
 use unspool::CodeAddress;
-use unspool::in_place::{Module, Shortcut};
+use unspool::internal::{Module, Shortcut};
 
 use super::machine::ARCH;
 use super::scratch::Tools;
 use super::system::{self, PAGE, is_readable, page_of};
-use super::{cache, registered, stack};
+use super::{registered, stack};
 
 /// The pages on each side of the frame's that may be read.
 const MARGIN: u64 = 4;
-/// The bytes before and after an address that are enough for most small functions.
-const NEAR: (u64, u64) = (32, 224);
+/// The least bytes on each side of an address that a cached rule is validated by.
+const MIN_WITNESS: u64 = 64;
 /// Zeros or `int3` at the edge of a page, over so many bytes, show that no code runs across it.
 const FILL: usize = 32;
 
@@ -33,8 +33,6 @@ pub(super) struct Excerpt {
     is_cut: bool,
     eh_frame: Option<&'static [u8]>,
     pub shortcut: Shortcut,
-    /// The bytes that the shortcut rests on. They lie in pages of the frame's function.
-    pub witness: Range<u64>,
 }
 
 /// Whether a function can return to an address that is in no binary's code.
@@ -80,33 +78,14 @@ impl Excerpt {
             is_cut: true,
             eh_frame: registered::section(address.lookup_address()),
             shortcut: Shortcut::NONE,
-            witness: page..page + PAGE,
         };
         excerpt.copy(page, tools.code).then_some(())?;
         if is_return && !excerpt.module(tools.code).is_return_address(at) && call_may_straddle(at) {
             excerpt.copy(page - PAGE, tools.code);
         }
-        let near =
-            at.saturating_sub(NEAR.0).max(excerpt.copied.start)..(at + NEAR.1).min(page + PAGE);
-
         let is_full = excerpt.runs_off_the_end(tools.code);
         loop {
             if excerpt.analyse(tools) {
-                let function = excerpt
-                    .module(tools.code)
-                    .function(address.lookup_address());
-                let least = function.map_or(near, |it| {
-                    it.start.max(excerpt.copied.start)..it.end.min(excerpt.copied.end)
-                });
-                let module = excerpt.part(least.clone(), tools.code);
-                let is_enough = least.end - least.start >= 8
-                    && (excerpt.shortcut.is_of_interpreter()
-                        || tools.stepper.shortcut(&module, address) == excerpt.shortcut);
-                excerpt.witness = if is_enough {
-                    least
-                } else {
-                    excerpt.copied.clone()
-                };
                 return Some(excerpt);
             }
             if !excerpt.runs_off_the_end(tools.code)
@@ -124,29 +103,40 @@ impl Excerpt {
             || !is_readable(start - 1)
         {
             excerpt.is_cut = false;
-            if excerpt.analyse(tools) && !excerpt.shortcut.is_of_interpreter() {
-                excerpt.witness = excerpt.copied.clone();
-                return Some(excerpt);
-            }
+            excerpt.analyse(tools);
         }
-        excerpt.witness = near;
         Some(excerpt)
+    }
+
+    /// The bytes that the shortcut depends on. Each walk hashes them, so they are the fewest that give it again.
+    pub fn witness(&self, tools: &mut Tools<'_>) -> Range<u64> {
+        let (at, copied) = (self.address.address(), &self.copied);
+        let clip = |range: Range<u64>| range.start.max(copied.start)..range.end.min(copied.end);
+        let around = |before, after| clip(at.saturating_sub(before)..at + after);
+        if self.shortcut.is_frame_pointer() || self.shortcut.is_of_interpreter() {
+            return around(MIN_WITNESS, MIN_WITNESS);
+        }
+        let function = self.module(tools.code).function(at - 1).map(clip);
+        let sizes = (0..).map(|doublings| MIN_WITNESS << doublings);
+        let sizes = sizes.take_while(|&size| size < copied.end - copied.start);
+        let ranges = sizes.flat_map(|size| [around(MIN_WITNESS, size), around(size, size)]);
+        let is_enough = |range: &Range<u64>| {
+            let part = self.part(range.clone(), tools.code);
+            range.end - range.start >= 8
+                && tools.stepper.shortcut(&part, self.address) == self.shortcut
+        };
+        // Registered CFI would give the rule from any bytes, so there the whole function stands for it.
+        let ranges = ranges.filter(|_| function.is_none());
+        function
+            .clone()
+            .into_iter()
+            .chain(ranges)
+            .find(is_enough)
+            .unwrap_or(copied.clone())
     }
 
     pub fn module<'a>(&self, code: &'a CodeBuffer) -> Module<'a> {
         self.part(self.copied.clone(), code)
-    }
-
-    /// That of the witness as it was analysed, whatever has been written there since.
-    pub fn hash(&self, seed: u64, code: &CodeBuffer) -> u64 {
-        let copy = self.bytes(self.witness.clone(), code).as_ptr_range();
-        // SAFETY: they are borrowed, and the caller has seen that they are enough.
-        unsafe {
-            cache::hash(
-                seed,
-                copy.start.expose_provenance() as u64..copy.end.addr() as u64,
-            )
-        }
     }
 
     /// Whether the code or its CFI gives a rule.
@@ -172,7 +162,7 @@ impl Excerpt {
             .wrapping_add(MARGIN * PAGE) as usize
     }
 
-    fn bytes<'a>(&self, range: Range<u64>, code: &'a CodeBuffer) -> &'a [u8] {
+    pub fn bytes<'a>(&self, range: Range<u64>, code: &'a CodeBuffer) -> &'a [u8] {
         &code[self.place(range.start)..self.place(range.end)]
     }
 

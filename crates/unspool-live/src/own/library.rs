@@ -5,9 +5,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Read};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -19,7 +17,7 @@ use unspool_elf::{Binary, ElfFile, Identity, Search};
 
 use super::loader::{self, Record};
 use super::object::{Object, header_table};
-use super::system::{self, PAGE, is_readable, page_of};
+use super::system::{OwnMemory, PAGE, Pipe, page_of};
 
 /// A library's file is copied up to this size, and mapped beyond it. A plugin is often rebuilt in place once it is
 /// unloaded, and a mapping of it would then fault.
@@ -67,31 +65,14 @@ impl Sighting {
     pub fn at(address: u64) -> Option<Self> {
         let memory = Copier::new();
         let program = Object::program().filter(|program| program.holds(address));
-        let (start, table, link_map) = match (program, loader::find(address)) {
-            (Some(program), _) => {
-                let table = program.headers.as_ptr_range();
-                (
-                    program.start,
-                    table.start.addr() as u64..table.end.addr() as u64,
-                    None,
-                )
+        let loaded = loader::find(address).filter(|_| program.is_none());
+        let (start, table) = match program {
+            Some(program) => (program.start, program.header_table()),
+            None => {
+                let start = loaded?.start;
+                let header = memory.items(start..start + size_of::<Elf64_Ehdr>() as u64)?;
+                (start, header_table(start, header.first()?)?)
             }
-            (None, Some(loaded)) => {
-                let header = memory.items::<Elf64_Ehdr>(
-                    loaded.start..loaded.start + size_of::<Elf64_Ehdr>() as u64,
-                )?;
-                let link_map = if let Record::LinkMap(link_map) = loaded.record {
-                    Some(link_map)
-                } else {
-                    None
-                };
-                (
-                    loaded.start,
-                    header_table(loaded.start, header.first()?)?,
-                    link_map,
-                )
-            }
-            (None, None) => return None,
         };
         let headers = memory.bytes(table)?;
         let parsed = items(&headers);
@@ -107,7 +88,10 @@ impl Sighting {
             .iter()
             .any(|(_, notes)| notes.windows(8).any(|kind| kind == b"\x03\0\0\0GNU\0"));
         evidence.extend(copy(PT_GNU_EH_FRAME).take(usize::from(!has_build_id)));
-        let name = link_map.and_then(|link_map| memory.loaders_name(link_map));
+        let name = match loaded.map(|loaded| loaded.record) {
+            Some(Record::LinkMap(link_map)) => memory.loaders_name(link_map),
+            _ => None,
+        };
         let stamp = match name.as_deref().filter(|_| !has_build_id) {
             Some(name) if name.is_relative() => {
                 mapping_at(start).and_then(|(path, _)| stamp_of(&path))
@@ -295,40 +279,23 @@ fn items<T: Copy>(bytes: &[u8]) -> Vec<T> {
         .collect()
 }
 
-/// Copies this process's memory through a pipe, whose `write` fails at a bad address. Without descriptors for one, each
-/// page is tested and read.
-struct Copier(Option<(io::PipeReader, io::PipeWriter)>);
+/// Copies this process's memory through a pipe. Without descriptors for one, each page is probed and read.
+struct Copier(Option<Pipe>);
 
 impl Copier {
     fn new() -> Self {
-        Self(io::pipe().ok())
+        Self(Pipe::open())
     }
 
     fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
-        let (mut bytes, mut at) = (Vec::new(), range.start);
-        while at < range.end {
-            let (length, old) = (
-                (page_of(at).checked_add(PAGE)?.min(range.end) - at) as usize,
-                bytes.len(),
-            );
-            bytes.try_reserve(length).ok()?;
-            match &self.0 {
-                Some((reader, writer)) => {
-                    bytes.resize(old + length, 0);
-                    // SAFETY: the kernel checks the address. A pipe holds a page, so this does not wait.
-                    let written =
-                        unsafe { libc::syscall(libc::SYS_write, writer.as_raw_fd(), at, length) };
-                    (written == length as i64).then_some(())?;
-                    { reader }.read_exact(&mut bytes[old..]).ok()?;
-                }
-                // SAFETY: the page is readable.
-                None => bytes.extend(
-                    is_readable(at).then(|| unsafe { system::bytes(at..at + length as u64) })?,
-                ),
-            }
-            at += length as u64;
-        }
-        Some(bytes)
+        /// The sizes come from headers that may be garbage.
+        const MAX_SIZE: u64 = 256 << 20;
+        let size = range
+            .end
+            .checked_sub(range.start)
+            .filter(|&size| size <= MAX_SIZE)?;
+        let mut bytes = vec![0; size as usize];
+        self.read(range.start, &mut bytes).then_some(bytes)
     }
 
     fn items<T: Copy>(&self, range: Range<u64>) -> Option<Vec<T>> {
@@ -353,7 +320,16 @@ impl Copier {
 
 impl Memory for Copier {
     fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let bytes = self.bytes(address..address.saturating_add(buffer.len() as u64));
-        bytes.is_some_and(|bytes| bytes.as_slice().read_exact(buffer).is_ok())
+        match &self.0 {
+            Some(pipe) => pipe.read(address, buffer),
+            // SAFETY: only an unloading between the probe and the read could fault, and there is no safer way left.
+            None => unsafe { OwnMemory::new() }.read(address, buffer),
+        }
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        self.0.iter().for_each(Pipe::close);
     }
 }

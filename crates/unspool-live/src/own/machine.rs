@@ -3,7 +3,7 @@
 use std::arch::{asm, naked_asm};
 use std::ffi::{c_long, c_void};
 
-use unspool::in_place::Position;
+use unspool::internal::Position;
 use unspool::{Arch, Registers};
 
 #[cfg(target_arch = "x86_64")]
@@ -60,6 +60,11 @@ impl Saved {
             );
             place.assume_init_ref()
         }
+    }
+
+    #[inline(always)]
+    pub fn sp(&self) -> u64 {
+        self.0[1]
     }
 
     #[inline(always)]
@@ -191,7 +196,8 @@ pub(super) fn address_bits() -> u64 {
 ///
 /// That of the call.
 #[inline(always)]
-pub(super) unsafe fn system_call(number: c_long, [a, b, c, d, e, f]: [u64; 6]) -> i64 {
+pub(super) unsafe fn system_call<const N: usize>(number: c_long, arguments: [u64; N]) -> i64 {
+    let [a, b, c, d, e, f] = std::array::from_fn(|index| *arguments.get(index).unwrap_or(&0));
     let result;
     // SAFETY: the caller's promise. The kernel changes no register but those named.
     unsafe {

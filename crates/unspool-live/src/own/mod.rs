@@ -1,17 +1,17 @@
-//! This thread's backtrace, as a guest in someone else's program.
+//! This thread's backtrace, which must not disturb the program that it runs in.
 //!
-//! Like libgcc's unwinder, it keeps no list of libraries, opens no file and reads the tables where they lie. Unlike it,
-//! it caches the rules. All that threads share is whole after every instruction, so nothing waits and a `fork` needs no
-//! handler.
+//! Like libgcc's unwinder, it keeps no list of libraries, opens no file and reads the loaded tables. Unlike it, it caches
+//! the rules. All shared state is consistent after every instruction, so nothing waits and a `fork` needs no handler.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `walk` | follows cached rules, and takes a full step where there is none |
 //! | `cursor` | the same, one frame at a time |
+//! | `reader` | what both ask of the stack and the cache |
 //! | `answers`, `cache` | the rule at an address, and for how long it holds |
 //! | `loader`, `object` | the library at an address, and its module |
-//! | `generated`, `registered` | other code, and the CFI that libgcc was given for it |
-//! | `stack` | what may be read |
+//! | `generated`, `registered`, `go` | other code, the CFI that libgcc was given for it, and Go's table |
+//! | `stack`, `proven` | what may be read |
 //! | `scratch` | the memory that a walk borrows |
 //! | `system`, `machine` | system calls, and assembly |
 //! | `named`, `library` | a backtrace that can be kept and printed, and the files that name it |
@@ -20,6 +20,7 @@ mod answers;
 mod cache;
 mod cursor;
 mod generated;
+mod go;
 #[cfg(feature = "names")]
 mod library;
 mod loader;
@@ -27,6 +28,8 @@ mod machine;
 #[cfg(feature = "names")]
 mod named;
 mod object;
+mod proven;
+mod reader;
 mod registered;
 mod scratch;
 mod stack;
@@ -37,10 +40,9 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use unspool::in_place::Position;
-use unspool::{Memory, Registers, Trace};
+use unspool::internal::Position;
+use unspool::{Registers, Trace};
 
-pub use self::cursor::Cursor;
 use self::machine::Saved;
 #[cfg(feature = "names")]
 pub use self::named::{Backtrace, names_at};
@@ -139,41 +141,6 @@ pub fn function_start(address: u64) -> Option<u64> {
     walk::function_start(address)
 }
 
-/// Where the FDE of the function that holds an address lies, for a caller that wants its personality routine or its
-/// exception table. It serves where [`function_start`] does.
-pub fn fde_address(address: u64) -> Option<u64> {
-    let in_binary = answers::binary_at(address).and_then(|(.., module)| module.fde(address));
-    Some(in_binary.or_else(|| registered::fde(address))?.start)
-}
-
-/// This process's memory. Each read asks the kernel whether its pages can be read, and so does not fault unless another
-/// thread unmaps them at that moment. It serves wherever [`trace`] does.
-#[derive(Debug)]
-pub struct OwnMemory(());
-
-impl OwnMemory {
-    /// # Safety
-    ///
-    /// No other thread unmaps or writes the bytes that are being read.
-    pub const unsafe fn new() -> Self {
-        Self(())
-    }
-}
-
-impl Memory for OwnMemory {
-    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let range = address..address.saturating_add(buffer.len() as u64);
-        let is_readable = system::is_all_readable(range.clone());
-        if is_readable {
-            for (at, byte) in range.zip(buffer) {
-                // SAFETY: the test, and the promise made to `new`.
-                *byte = unsafe { system::read(at) };
-            }
-        }
-        is_readable
-    }
-}
-
 /// Takes note of the libraries that are loaded, where the C library has no `_dl_find_object`: musl, and glibc before
 /// 2.35. Elsewhere it does nothing. A portable program calls it after each `dlopen`, outside any signal handler.
 ///
@@ -207,5 +174,23 @@ impl Context {
     fn registers(&self) -> Option<Registers> {
         // SAFETY: it is a `ucontext_t`.
         unsafe { unspool_elf::interrupted_registers(self.raw().cast()) }
+    }
+}
+
+/// What `unspool-libunwind` shares with this crate. It is no part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::cursor::Cursor;
+    pub use super::system::OwnMemory;
+    use super::{answers, registered};
+
+    /// The address of the FDE that covers an address. It serves where [`function_start`](super::function_start) does.
+    pub fn fde_address(address: u64) -> Option<u64> {
+        let in_binary = answers::binary_at(address).and_then(|(.., module)| module.fde(address));
+        Some(
+            in_binary
+                .or_else(|| registered::module(address)?.fde(address))?
+                .start,
+        )
     }
 }

@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use unspool::{End, Frame};
-use unspool_elf::printable;
+use unspool::{AddressSpace, End, Frame};
+use unspool_elf::{Binaries, Search, printable};
 use unspool_symbols::{Names, Symbolizer};
 
 use super::library::{Library, Sighting, locate};
@@ -79,18 +79,10 @@ impl Backtrace {
 
 impl fmt::Display for Backtrace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (depth, (names, library)) in self.names().zip(&self.libraries).enumerate() {
+        for (depth, names) in self.names().enumerate() {
             for function in names.functions() {
                 let name = function.name().unwrap_or("[unknown]");
-                // In a binary's symbols `@` begins a version, as in `__libc_start_main@@GLIBC_2.34`.
-                let versioned = name
-                    .split_once('@')
-                    .filter(|&(_, suffix)| library.is_some() && suffix != "plt");
-                write!(
-                    f,
-                    "{depth:4}: {}",
-                    printable(versioned.map_or(name, |(name, _)| name).as_bytes())
-                )?;
+                write!(f, "{depth:4}: {}", printable(name.as_bytes()))?;
                 match function.file().zip(function.line()) {
                     Some((file, line)) => writeln!(f, " at {}:{line}", printable(file.as_bytes()))?,
                     None => writeln!(
@@ -183,9 +175,18 @@ impl Namer {
     }
 
     fn name(&mut self, library: Option<&Library>, address: u64) -> Names {
-        match library.and_then(|library| library.binary_at(address)) {
-            Some((binary, offset)) => self.symbolizer.in_binary(&binary, offset),
-            None => self.symbolizer.in_generated(std::process::id(), address),
+        if let Some((binary, offset)) = library.and_then(|library| library.binary_at(address)) {
+            return self.symbolizer.in_binary(&binary, offset).without_version();
+        }
+        let names = self.symbolizer.in_generated(std::process::id(), address);
+        match names.function().name() {
+            Some(_) => names,
+            None => self.symbolizer.in_space(
+                &Binaries::new(Search::new()),
+                &AddressSpace::new(),
+                None,
+                address,
+            ),
         }
     }
 }

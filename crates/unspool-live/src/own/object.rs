@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, PT_PHDR};
-use unspool::in_place::Module;
+use unspool::internal::Module;
 
-use super::cache::{Salt, hash, mix};
+use super::cache::{K, Kind, Salt, hash};
 use super::loader::{self, Loaded, Record};
 use super::machine::ARCH;
 use super::system::{self, PAGE, is_all_readable, is_readable, page_of};
@@ -178,7 +178,7 @@ impl Object<'static> {
         for (_, notes) in self.segments(PT_NOTE) {
             let mut places = (notes.start..notes.end.saturating_sub(15)).step_by(4);
             // SAFETY: the notes are in a readable segment.
-            let is_id = |&at: &u64| unsafe { build_id_at(at, notes.end) }.is_some();
+            let is_id = |&at: &u64| unsafe { build_salt(0, at, notes.end) }.is_some();
             if self.is_in_file(&notes)
                 && let Some(note) = places.find(is_id)
             {
@@ -198,6 +198,12 @@ impl<'a> Object<'a> {
             bias: start.wrapping_sub(page_of(first.p_vaddr)),
             headers,
         })
+    }
+
+    /// The addresses of its program headers.
+    pub fn header_table(&self) -> Range<u64> {
+        let table = self.headers.as_ptr_range();
+        table.start.addr() as u64..table.end.addr() as u64
     }
 
     /// The segments of a kind, with the addresses of their bytes from the file.
@@ -244,13 +250,13 @@ impl<'a> Object<'a> {
     }
 }
 
-/// A hash of the build id, if a note that holds one lies at `note` and ends by `end`.
+/// The salt of the object at `start`, if a note with its build id lies at `note` and ends by `end`.
 ///
 /// # Safety
 ///
 /// The bytes up to `end` are readable, and they are at least 16.
 #[inline(always)]
-unsafe fn build_id_at(note: u64, end: u64) -> Option<u64> {
+unsafe fn build_salt(start: u64, note: u64, end: u64) -> Option<Salt> {
     /// `NT_GNU_BUILD_ID`, and the name of its owner.
     const KIND: u64 = u64::from_le_bytes(*b"\x03\0\0\0GNU\0");
     // SAFETY: the caller's promise, and the test of the size.
@@ -258,7 +264,7 @@ unsafe fn build_id_at(note: u64, end: u64) -> Option<u64> {
         let (sizes, kind): (u64, u64) = (system::read(note), system::read(note + 8));
         let (id, size) = (note + 16, sizes >> 32);
         (kind == KIND && sizes as u32 == 4 && (8..=end - id).contains(&size))
-            .then(|| hash(0, id..id + size))
+            .then(|| Salt::new(Kind::Build, hash(start, id..id + size)))
     }
 }
 
@@ -266,23 +272,18 @@ unsafe fn build_id_at(note: u64, end: u64) -> Option<u64> {
 /// the memory of that too. Each walk asks this of each library in it that can be unloaded.
 ///
 /// `is_sure` says that this thread has a frame at the address, so that the object is not half unloaded.
-#[inline(always)]
+#[inline(never)]
 pub(super) fn salt_at(address: u64, is_sure: bool) -> Option<Salt> {
     let loaded = loader::find(address)?;
     (is_sure && matches!(loaded.record, Record::LinkMap(_)) || is_readable(loaded.start))
         .then_some(())?;
-    let hint = &NOTE_OFFSETS[(mix(0, loaded.start) >> 54) as usize];
+    let hint = &NOTE_OFFSETS[(loaded.start.wrapping_mul(K) >> 54) as usize];
+    let (note, end) = (
+        loaded.start + u64::from(hint.load(Relaxed)),
+        loaded.start + PAGE,
+    );
     // SAFETY: the first page is readable, and a hint leaves room for a note in it.
-    match unsafe {
-        build_id_at(
-            loaded.start + u64::from(hint.load(Relaxed)),
-            loaded.start + PAGE,
-        )
-    } {
-        Some(id) => Some(Salt::of_build(mix(id, loaded.start))),
-        // SAFETY: as above.
-        None => unsafe { salt_by_headers(&loaded, hint) },
-    }
+    unsafe { build_salt(loaded.start, note, end).or_else(|| salt_by_headers(&loaded, hint)) }
 }
 
 /// # Safety
@@ -293,21 +294,15 @@ unsafe fn salt_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<Salt> {
     // SAFETY: the caller's promise.
     let object = unsafe { Object::read(loaded) }?;
     let Some(note) = object.build_id_note() else {
-        let table = object.headers.as_ptr_range();
+        let table = object.header_table();
         // SAFETY: the headers have just been read.
-        return Some(Salt::of_layout(unsafe {
-            hash(
-                loaded.start,
-                table.start.addr() as u64..table.end.addr() as u64,
-            )
+        return Some(Salt::new(Kind::Layout, unsafe {
+            hash(loaded.start, table)
         }));
     };
     if note - loaded.start < PAGE - 16 {
         hint.store((note - loaded.start) as u16, Relaxed);
     }
-    // SAFETY: the note has been found whole.
-    Some(Salt::of_build(mix(
-        unsafe { build_id_at(note, u64::MAX) }?,
-        loaded.start,
-    )))
+    // SAFETY: the whole note has just been read.
+    unsafe { build_salt(loaded.start, note, u64::MAX) }
 }

@@ -7,15 +7,15 @@
 //! Other threads may be changing them, so each page is tested and each loop is bounded. Nothing is believed but an FDE
 //! that covers the address.
 
-use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use unspool::in_place::Module;
+use unspool::Memory;
+use unspool::internal::Module;
 
 use super::machine::{ARCH, weak};
 use super::object::Object;
-use super::system::{self, PAGE, Pipe, is_readable, page_of};
+use super::system::{self, PAGE, Pipe, Probed};
 
 /// How far the roots lie from the first variable that the function uses.
 const ROOTS_REACH: u64 = 128;
@@ -26,18 +26,9 @@ const MAX_TREE_DEPTH: usize = 12;
 const MAX_SECTION: u64 = 1 << 30;
 const MAX_FUNCTION: u64 = 16 << 20;
 
-/// The function that holds an address, if it has registered CFI.
-pub(super) fn function(address: u64) -> Option<Range<u64>> {
-    function_in(section(address)?, address)
-}
-
-/// Where that function's FDE lies.
-pub(super) fn fde(address: u64) -> Option<Range<u64>> {
-    module_of(section(address)?, address).fde(address)
-}
-
-fn function_in(section: &[u8], address: u64) -> Option<Range<u64>> {
-    module_of(section, address).function(address)
+/// A module with the registered CFI that covers an address, and no code.
+pub(super) fn module(address: u64) -> Option<Module<'static>> {
+    Some(module_of(section(address)?, address))
 }
 
 fn module_of(section: &[u8], address: u64) -> Module<'_> {
@@ -46,7 +37,7 @@ fn module_of(section: &[u8], address: u64) -> Module<'_> {
 
 /// The registered `.eh_frame` that covers an address. It stays for as long as a frame is there.
 pub(super) fn section(address: u64) -> Option<&'static [u8]> {
-    let (anchor, mut memory) = (anchor()?, Tested([u64::MAX; 64]));
+    let (anchor, mut memory) = (anchor()?, Tested(Probed::new()));
     // CFI mostly lies next to its code. Trying that first spares reading sections that others may be freeing.
     let mut nearest = 0;
     memory.each_section(anchor, address, &mut |_, start| {
@@ -65,11 +56,11 @@ pub(super) fn section(address: u64) -> Option<&'static [u8]> {
             .then_some(())?;
         memory
             .section(start)
-            .filter(|it| function_in(it, address).is_some())
+            .filter(|it| module_of(it, address).function(address).is_some())
     };
     let found = covering(&mut memory, nearest)
         .or_else(|| memory.each_section(anchor, address, &mut covering));
-    pipe.flatten().into_iter().for_each(Pipe::close);
+    pipe.flatten().inspect(Pipe::close);
     found
 }
 
@@ -81,7 +72,7 @@ fn may_cover(pipe: &Pipe, start: u64, address: u64) -> Option<()> {
     let mut word = |at: u64| {
         let mut bytes = [0; 4];
         for (at, byte) in (at..).zip(&mut bytes) {
-            (copied == at / CHUNK || pipe.copy(at / CHUNK * CHUNK, &mut chunk)).then_some(())?;
+            (copied == at / CHUNK || pipe.read(at / CHUNK * CHUNK, &mut chunk)).then_some(())?;
             (copied, *byte) = (at / CHUNK, chunk[(at % CHUNK) as usize]);
         }
         Some(u64::from(u32::from_le_bytes(bytes)))
@@ -160,7 +151,7 @@ fn references(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
             if word & 0x9f00_0000 == 0x9000_0000 {
                 let distance = ((word >> 5 << 13 | (word >> 29 & 3) << 11) as i32) >> 11;
                 pages[(word & 31) as usize] =
-                    page_of(at).wrapping_add_signed(i64::from(distance) << 12);
+                    system::page_of(at).wrapping_add_signed(i64::from(distance) << 12);
             }
             match word & 0xffc0_0000 {
                 0x9100_0000 => Some(base + offset),
@@ -170,30 +161,17 @@ fn references(start: u64, code: &[u8]) -> impl Iterator<Item = u64> {
         })
 }
 
-/// Pages that have been found readable, each in the place that its number picks.
-struct Tested([u64; 64]);
+/// Memory that other threads may be changing.
+struct Tested(Probed<64>);
 
 /// Is given the address of a section, and ends the search by giving its bytes.
 type Visit<'a> = &'a mut dyn FnMut(&mut Tested, u64) -> Option<&'static [u8]>;
 
 impl Tested {
-    fn has(&mut self, range: Range<u64>) -> bool {
-        (page_of(range.start)..range.end)
-            .step_by(PAGE as usize)
-            .all(|page| {
-                let known = &mut self.0[(page / PAGE % 64) as usize];
-                *known = if *known == page || page != 0 && is_readable(page) {
-                    page
-                } else {
-                    u64::MAX
-                };
-                *known == page
-            })
-    }
-
     fn read<T: Copy>(&mut self, address: u64) -> Option<T> {
         // SAFETY: the bytes are readable, and only integers are read.
-        self.has(address..address.checked_add(size_of::<T>() as u64)?)
+        self.0
+            .has(address..address.checked_add(size_of::<T>() as u64)?)
             .then(|| unsafe { system::read(address) })
     }
 
@@ -290,6 +268,7 @@ impl Tested {
             if length == 0 {
                 // SAFETY: the bytes are readable.
                 return self
+                    .0
                     .has(first..end)
                     .then(|| unsafe { system::bytes(first..end) });
             }

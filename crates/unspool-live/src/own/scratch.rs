@@ -13,8 +13,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, compiler_fence};
 
 use unspool::Frame;
-use unspool::in_place::Stepper;
+use unspool::internal::Stepper;
 
+use super::cache::K;
 use super::generated::CodeBuffer;
 use super::machine::call_on_stack;
 use super::{stack, system};
@@ -74,7 +75,7 @@ struct Scratch {
     /// Whether the stepper is whole. A walk that was abandoned may have left it half changed.
     is_whole: bool,
     stepper: MaybeUninit<Stepper>,
-    deep: Option<NonNull<[Frame; MAX_FRAMES]>>,
+    deep: Option<NonNull<[MaybeUninit<Frame>; MAX_FRAMES]>>,
     frames: [MaybeUninit<Frame>; FRAMES],
     code: MaybeUninit<CodeBuffer>,
     storage: [MaybeUninit<u8>; Stepper::STORAGE],
@@ -108,7 +109,7 @@ pub(super) fn borrow<R>(body: impl FnOnce(Lease) -> R) -> Option<R> {
 fn take(token: *mut u32) -> Option<(&'static Slot, Lease)> {
     // SAFETY: this has no precondition.
     let thread = unsafe { libc::pthread_self() } as u64;
-    let last_used = &POOL.last_used[(thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize];
+    let last_used = &POOL.last_used[(thread.wrapping_mul(K) >> 54) as usize];
     let mut index = usize::from(last_used.load(Relaxed)) % MAX_SLOTS;
     if !claim(index, 0, token) {
         index = take_another(token)?;
@@ -211,18 +212,13 @@ const SYNCHRONOUS: u64 = 1 << (libc::SIGILL - 1)
 impl Lease {
     /// Room for frames. It lasts as long as the lease.
     #[inline(always)]
-    pub fn frames(self) -> NonNull<[Frame]> {
+    pub fn frames(self) -> NonNull<[MaybeUninit<Frame>]> {
+        let scratch = self.0.as_ptr();
         // SAFETY: the memory is this lease's.
-        unsafe {
-            match (*self.0.as_ptr()).deep {
-                Some(deep) => deep,
-                None => NonNull::slice_from_raw_parts(
-                    self.0
-                        .byte_add(std::mem::offset_of!(Scratch, frames))
-                        .cast(),
-                    FRAMES,
-                ),
-            }
+        match unsafe { (*scratch).deep } {
+            Some(deep) => deep,
+            // SAFETY: as above.
+            None => unsafe { NonNull::new_unchecked(&raw mut (*scratch).frames) },
         }
     }
 

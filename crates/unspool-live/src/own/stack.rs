@@ -1,88 +1,156 @@
 //! Reading a stack without the risk of a fault.
 //!
-//! Two stacks have known bounds, and are read directly: the calling thread's, and the first thread's. On any other,
-//! such as a fiber's, each page is tested in each walk, since it may have been freed since the last.
+//! Any page of a stack can be unreadable: a fiber may have been freed, or carved with its guard page from the thread's own
+//! stack. A stale frame pointer or false CFI can lead there. Only the kernel can tell, and asking it (a probe) costs as much
+//! as a whole cached walk. So a step reads without a probe if all of this holds:
+//!
+//! - It stays within the bounds of the calling thread's stack, or of the main thread's.
+//! - It is [proven](super::proven): the same step has led to a valid caller before.
+//! - The walk began at its own sp, and each of its steps through a pointer was proven too. After any other, it may be following
+//!   dead frames, whose steps were valid once.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use unspool::internal::Step;
+
 use super::system::{self, PAGE, is_all_readable, is_readable, page_of};
 
-/// The lowest page of the first thread's stack that a walk has met, and its top. Zeros until then.
-static FIRST_LOW: AtomicU64 = AtomicU64::new(0);
-static FIRST_TOP: AtomicU64 = AtomicU64::new(0);
+/// The lowest page of the main thread's stack that a walk has met, and its top. Zeros until then.
+static MAIN_LOW: AtomicU64 = AtomicU64::new(0);
+static MAIN_TOP: AtomicU64 = AtomicU64::new(0);
 /// Where in a thread's descriptor its [block](block_at) is recorded. Zero until that is found.
 static BLOCK_OFFSET: AtomicU64 = AtomicU64::new(0);
-/// The last descriptor that had no such record, as the first thread's has not.
+/// The last descriptor that had no such record, as the main thread's has not.
 static WITHOUT_BLOCK: AtomicU64 = AtomicU64::new(0);
 
-/// The part of some stack that a walk has found to be readable.
+/// The addresses at which a word lies within some range.
 #[derive(Clone, Copy)]
-pub(super) struct Window {
+struct Words {
     low: u64,
-    /// At how many addresses from there a word can be read.
-    words: u64,
-    /// Whether a stack with known bounds is read without tests.
-    trusts_bounds: bool,
+    count: u64,
 }
 
-impl Window {
-    /// One that tests every page, of any stack.
-    pub const NONE: Self = Self {
-        low: 0,
-        words: 0,
-        trusts_bounds: false,
-    };
+impl Words {
+    const NONE: Self = Self { low: 0, count: 0 };
 
-    /// The stack of the calling function, from its frame upwards.
     #[inline(always)]
-    pub fn here() -> Self {
-        let sp = sp();
-        Self::new(page_of(sp)..top_of(sp).unwrap_or(page_of(sp) + PAGE))
+    fn within(range: Range<u64>) -> Self {
+        let (low, count) = (range.start, (range.end - range.start).saturating_sub(7));
+        Self { low, count }
     }
 
     #[inline(always)]
-    fn new(range: Range<u64>) -> Self {
-        Self {
-            low: range.start,
-            words: (range.end - range.start).saturating_sub(7),
-            trusts_bounds: true,
-        }
+    fn end(self) -> u64 {
+        self.low + self.count + 7
+    }
+
+    #[inline(always)]
+    fn holds(self, address: u64) -> bool {
+        address.wrapping_sub(self.low) < self.count
+    }
+}
+
+/// What one walk may read without a probe.
+#[derive(Clone, Copy)]
+pub(super) struct Window {
+    /// The pages that it has last found readable.
+    readable: Words,
+    /// What a proven step may read: those, and the rest of a stack with known bounds unless the walk is suspect.
+    trusted: Words,
+    is_suspect: bool,
+}
+
+impl Window {
+    /// For a walk from registers that may be garbage.
+    pub const SUSPECT: Self = Self {
+        readable: Words::NONE,
+        trusted: Words::NONE,
+        is_suspect: true,
+    };
+
+    /// For a walk from a live frame of this thread, which has this sp and is making a call.
+    #[inline(always)]
+    pub fn at(sp: u64) -> Self {
+        let mut window = Self {
+            readable: Words::within(page_of(sp - 1)..page_of(sp - 1) + PAGE),
+            trusted: Words::NONE,
+            is_suspect: false,
+        };
+        window.trust_from(sp - 1);
+        window
+    }
+
+    /// Whether the walk may have left the live frames.
+    #[inline(always)]
+    pub fn is_suspect(&self) -> bool {
+        self.is_suspect
+    }
+
+    /// Notes that it may have.
+    #[inline(always)]
+    pub fn distrust(&mut self) {
+        (self.is_suspect, self.trusted) = (true, self.readable);
+    }
+
+    #[inline(always)]
+    pub fn proven_word(&self, address: u64) -> Option<u64> {
+        // SAFETY: the word has been probed, or lies in a live frame.
+        (self.trusted.holds(address)).then(|| unsafe { system::read(address) })
     }
 
     #[inline(always)]
     pub fn word(&mut self, address: u64) -> Option<u64> {
-        self.word_at_once(address).or_else(|| {
-            self.move_to(address).then_some(())?;
-            // SAFETY: the window has moved to the word.
-            Some(unsafe { system::read(address) })
-        })
+        (self.readable.holds(address) || self.probe(address))
+            // SAFETY: the word is readable.
+            .then(|| unsafe { system::read(address) })
     }
 
-    /// The word, if it lies in the window as that is.
+    /// The word in a step's slot.
     #[inline(always)]
-    pub fn word_at_once(&self, address: u64) -> Option<u64> {
-        // SAFETY: the word lies in the window.
-        (address.wrapping_sub(self.low) < self.words).then(|| unsafe { system::read(address) })
+    pub fn slot(&mut self, step: Step, is_proven: bool) -> Option<u64> {
+        let words = step.lowest()..step.slot.saturating_add(8);
+        if is_proven && self.trusted.holds(words.start) && self.trusted.holds(step.slot) {
+            self.cover(words);
+        } else if !is_proven && step.is_by_pointer() {
+            self.distrust();
+        }
+        self.word(step.slot)
     }
 
-    /// Guard pages lie at the bottom of a stack, so above a readable page all of a known one is readable.
+    /// Moves to the word at an address, if it is readable.
     #[cold]
     #[inline(never)]
-    fn move_to(&mut self, address: u64) -> bool {
-        let end = address.saturating_add(8);
-        let is_readable = is_all_readable(address..end);
+    fn probe(&mut self, address: u64) -> bool {
+        let word = address..address.saturating_add(8);
+        let is_readable = is_all_readable(word.clone());
         if is_readable {
-            let known = self.trusts_bounds.then(|| top_of(address)).flatten();
-            let top = known.unwrap_or(0).max(page_of(end - 1) + PAGE);
-            // A frame may lie across two pages, so the last one is kept if this is the next.
-            if page_of(address).wrapping_sub(self.low) > self.words + 7 {
-                self.low = page_of(address);
+            self.cover(word);
+            if !self.trusted.holds(address) {
+                self.trust_from(address);
             }
-            self.words = top - self.low - 7;
         }
         is_readable
+    }
+
+    /// Notes that these addresses are readable. A frame may lie across two pages, so the old ones are kept if these follow.
+    #[inline(always)]
+    fn cover(&mut self, range: Range<u64>) {
+        let (old, start) = (self.readable, page_of(range.start));
+        let low = if (old.low..=old.end()).contains(&start) {
+            old.low
+        } else {
+            start
+        };
+        self.readable = Words::within(low..page_of(range.end - 1) + PAGE);
+    }
+
+    /// Enters the stack that holds an address in the readable pages.
+    #[inline(always)]
+    fn trust_from(&mut self, address: u64) {
+        let top = (!self.is_suspect).then(|| top_of(address)).flatten();
+        self.trusted = Words::within(self.readable.low..self.readable.end().max(top.unwrap_or(0)));
     }
 }
 
@@ -96,7 +164,7 @@ pub(super) fn sp() -> u64 {
 /// The top of the stack that holds a readable address, if that is one of the two whose bounds are known.
 #[inline(always)]
 pub(super) fn top_of(address: u64) -> Option<u64> {
-    let (low, top) = (FIRST_LOW.load(Relaxed), FIRST_TOP.load(Relaxed));
+    let (low, top) = (MAIN_LOW.load(Relaxed), MAIN_TOP.load(Relaxed));
     if low != 0 && (low..top).contains(&address) {
         return Some(top);
     }
@@ -106,8 +174,8 @@ pub(super) fn top_of(address: u64) -> Option<u64> {
     // SAFETY: another descriptor has had that field, and all have one size.
     match (offset != 0).then(|| unsafe { block_at(descriptor, offset) }) {
         Some(Some(base)) if (base..descriptor).contains(&address) => Some(descriptor),
-        Some(Some(_)) => grow_first(address),
-        _ => grow_first(address).or_else(|| find_block(descriptor, address)),
+        Some(Some(_)) => grow_main(address),
+        _ => grow_main(address).or_else(|| find_block(descriptor, address)),
     }
 }
 
@@ -164,21 +232,21 @@ fn find_block(descriptor: u64, address: u64) -> Option<u64> {
     None
 }
 
-/// Extends what is known of the first thread's stack down to an address, if no gap lies between.
+/// Extends what is known of the main thread's stack down to an address, if no gap lies between.
 ///
 /// The kernel puts the bytes of `AT_RANDOM` at the top of that stack, never shrinks it, and keeps other mappings away
 /// from its lower end. The pages are tested upwards, since a read just below the stack would make it grow.
 #[cold]
 #[inline(never)]
-fn grow_first(address: u64) -> Option<u64> {
+fn grow_main(address: u64) -> Option<u64> {
     /// Other mappings begin at least twice as far below the top.
     const MAX_GROWTH: u64 = 64 << 20;
-    let mut top = FIRST_TOP.load(Relaxed);
+    let mut top = MAIN_TOP.load(Relaxed);
     if top == 0 {
         top = system::auxiliary(libc::AT_RANDOM);
-        FIRST_TOP.store(top, Relaxed);
+        MAIN_TOP.store(top, Relaxed);
     }
-    let low = match FIRST_LOW.load(Relaxed) {
+    let low = match MAIN_LOW.load(Relaxed) {
         0 => top,
         low => low,
     };
@@ -187,7 +255,7 @@ fn grow_first(address: u64) -> Option<u64> {
     {
         return None;
     }
-    FIRST_LOW.store(page_of(address), Relaxed);
+    MAIN_LOW.store(page_of(address), Relaxed);
     Some(top)
 }
 
@@ -212,7 +280,7 @@ mod tests {
             assert!((sp()..low + size as u64).contains(&top));
             assert_eq!(top_of(low), Some(top));
             assert_ne!(top_of(low - (1 << 20)), Some(top));
-            assert_eq!(Window::here().word(low - 8), None, "the guard page");
+            assert_eq!(Window::at(sp()).word(low - 8), None, "the guard page");
         };
         std::thread::spawn(test).join().unwrap();
     }

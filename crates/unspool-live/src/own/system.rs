@@ -1,10 +1,15 @@
-//! All that a walk asks of the kernel: `rt_sigprocmask`, and seldom `mmap` or `futex`. A sandbox allows those to any
-//! program that has threads. A pipe serves only where CFI has been registered. And reading memory by its address.
+//! A walk's system calls, and reading memory by its address.
+//!
+//! They are `rt_sigprocmask`, and seldom `mmap` or `futex`, which a sandbox allows to any program that has threads. A pipe
+//! is used only where CFI has been registered, and for names.
 
 use std::ops::Range;
 use std::ptr::{NonNull, with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use libc::{SYS_futex, SYS_rt_sigprocmask};
+use unspool::Memory;
 
 use super::machine::system_call;
 
@@ -16,19 +21,14 @@ pub(super) fn page_of(address: u64) -> u64 {
     address & !(PAGE - 1)
 }
 
-/// Whether the page of an address can be read now. A page of a file that has been truncated cannot.
+/// A probe: whether the page of an address can be read now. A page of a file that has been truncated cannot.
 ///
 /// `rt_sigprocmask` copies the set before it looks at `how`, so with an invalid `how` it does
 /// nothing but tell a bad address (`EFAULT`) from a good one (`EINVAL`).
 #[inline]
 pub(super) fn is_readable(address: u64) -> bool {
     // SAFETY: the kernel checks the address, and changes nothing.
-    let status = unsafe {
-        system_call(
-            libc::SYS_rt_sigprocmask,
-            [u64::MAX, page_of(address), 0, 8, 0, 0],
-        )
-    };
+    let status = unsafe { system_call(SYS_rt_sigprocmask, [u64::MAX, page_of(address), 0, 8]) };
     match -status as i32 {
         libc::EINVAL => true,
         libc::EFAULT => false,
@@ -48,6 +48,31 @@ pub(super) fn is_all_readable(range: Range<u64>) -> bool {
     page >= range.end
 }
 
+/// Pages that have been found readable, each in the place that its number picks.
+#[derive(Clone)]
+pub(super) struct Probed<const N: usize>([u64; N]);
+
+impl<const N: usize> Probed<N> {
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self([0; N])
+    }
+
+    /// As [`is_all_readable`], with no second probe of a page.
+    #[inline(always)]
+    pub fn has(&mut self, range: Range<u64>) -> bool {
+        let mut page = page_of(range.start);
+        while page < range.end {
+            let known = &mut self.0[(page / PAGE) as usize % N];
+            if page == 0 || *known != page && !is_readable(page) {
+                return false;
+            }
+            (*known, page) = (page, page + PAGE);
+        }
+        true
+    }
+}
+
 /// Whether the four bytes at an address surely differ from `value`, or are gone. The kernel compares them, so another
 /// thread may unmap them at any moment. No thread is woken or moved.
 #[inline]
@@ -60,13 +85,36 @@ pub(super) fn differs(address: u64, value: u32) -> bool {
 fn compare(address: u64, value: u32) -> i32 {
     let operation = (libc::FUTEX_CMP_REQUEUE | libc::FUTEX_PRIVATE_FLAG) as u64;
     // SAFETY: with counts of zero it only reads, and checks the address.
-    let status = unsafe {
-        system_call(
-            libc::SYS_futex,
-            [address, operation, 0, 0, address, value.into()],
-        )
-    };
+    let status =
+        unsafe { system_call(SYS_futex, [address, operation, 0, 0, address, value.into()]) };
     -status as i32
+}
+
+/// This process's memory. Each read probes its pages, so it faults only if another thread unmaps them at that moment.
+#[derive(Debug)]
+pub struct OwnMemory(());
+
+impl OwnMemory {
+    /// # Safety
+    ///
+    /// No other thread unmaps or writes the bytes that are being read.
+    pub const unsafe fn new() -> Self {
+        Self(())
+    }
+}
+
+impl Memory for OwnMemory {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let range = address..address.saturating_add(buffer.len() as u64);
+        let is_readable = is_all_readable(range.clone());
+        if is_readable {
+            for (at, byte) in range.zip(buffer) {
+                // SAFETY: the probe, and the promise made to `new`.
+                *byte = unsafe { read(at) };
+            }
+        }
+        is_readable
+    }
 }
 
 /// Copies memory that another thread may unmap at any moment. A `write` fails at a bad address, where a load would fault.
@@ -78,39 +126,43 @@ impl Pipe {
     pub fn open() -> Option<Self> {
         let (mut ends, flags) = ([0; 2], (libc::O_CLOEXEC | libc::O_NONBLOCK) as u64);
         // SAFETY: the kernel writes two descriptors.
-        let status = unsafe {
-            system_call(
-                libc::SYS_pipe2,
-                [
-                    (&raw mut ends).expose_provenance() as u64,
-                    flags,
-                    0,
-                    0,
-                    0,
-                    0,
-                ],
-            )
-        };
+        let status = unsafe { system_call(libc::SYS_pipe2, [exposed(&raw mut ends), flags]) };
         (status == 0).then_some(Self(ends))
     }
 
-    /// The bytes must lie in one page.
-    pub fn copy(&self, address: u64, buffer: &mut [u8]) -> bool {
-        let ([reader, writer], length) = (self.0.map(|end| end as u64), buffer.len() as u64);
-        let place = buffer.as_mut_ptr().expose_provenance() as u64;
-        // SAFETY: the kernel checks the address, and writes no more than the buffer's length.
-        unsafe {
-            system_call(libc::SYS_write, [writer, address, length, 0, 0, 0]) == length as i64
-                && system_call(libc::SYS_read, [reader, place, length, 0, 0, 0]) == length as i64
-        }
-    }
-
-    pub fn close(self) {
+    pub fn close(&self) {
         for end in self.0 {
             // SAFETY: the descriptor is this pipe's.
-            unsafe { system_call(libc::SYS_close, [end as u64, 0, 0, 0, 0, 0]) };
+            unsafe { system_call(libc::SYS_close, [end as u64]) };
         }
     }
+}
+
+impl Memory for Pipe {
+    fn read(&self, address: u64, buffer: &mut [u8]) -> bool {
+        let ([reader, writer], mut done) = (self.0.map(|end| end as u64), 0);
+        while let rest @ [_, ..] = &mut buffer[done..] {
+            // One page is written whole or not at all, and a pipe has room for it.
+            let at = address.wrapping_add(done as u64);
+            let length = (PAGE - at % PAGE).min(rest.len() as u64);
+            // SAFETY: the kernel checks the address, and writes no more than the buffer has room for.
+            let is_copied = unsafe {
+                system_call(libc::SYS_write, [writer, at, length]) == length as i64
+                    && system_call(libc::SYS_read, [reader, exposed(rest), length]) == length as i64
+            };
+            if !is_copied {
+                return false;
+            }
+            done += length as usize;
+        }
+        true
+    }
+}
+
+/// A pointer as an argument of a system call.
+#[inline(always)]
+fn exposed<T: ?Sized>(pointer: *mut T) -> u64 {
+    pointer.expose_provenance() as u64
 }
 
 /// Blocks the signals of a set, glibc's own two among them if they are in it. Gives the old mask.
@@ -125,23 +177,15 @@ pub(super) fn restore_signals(mask: u64) {
 }
 
 #[inline]
-fn change_mask(how: i32, set: u64) -> u64 {
+fn change_mask(how: i32, mut set: u64) -> u64 {
     let mut old = 0u64;
-    let sets = [
-        (&raw const set).expose_provenance(),
-        (&raw mut old).expose_provenance(),
-    ];
+    let arguments = [how as u64, exposed(&raw mut set), exposed(&raw mut old), 8];
     // SAFETY: both sets have the kernel's size.
-    unsafe {
-        system_call(
-            libc::SYS_rt_sigprocmask,
-            [how as u64, sets[0] as u64, sets[1] as u64, 8, 0, 0],
-        )
-    };
+    unsafe { system_call(SYS_rt_sigprocmask, arguments) };
     old
 }
 
-/// An entry of the auxiliary vector. They are copied at the first call, as the vector lies on the first thread's stack,
+/// An entry of the auxiliary vector. They are copied at the first call, as the vector lies on the main thread's stack,
 /// in a page that the program may protect.
 #[inline]
 pub(super) fn auxiliary(kind: libc::c_ulong) -> u64 {
@@ -172,13 +216,9 @@ pub(super) fn map<T>() -> Option<NonNull<T>> {
     let access = (libc::PROT_READ | libc::PROT_WRITE) as u64;
     let flags =
         (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_STACK) as u64;
+    let arguments = [0, size_of::<T>() as u64, access, flags, u64::MAX];
     // SAFETY: this maps new memory.
-    let start = unsafe {
-        system_call(
-            libc::SYS_mmap,
-            [0, size_of::<T>() as u64, access, flags, u64::MAX, 0],
-        )
-    };
+    let start = unsafe { system_call(libc::SYS_mmap, arguments) };
     NonNull::new(with_exposed_provenance_mut(start.max(0) as usize))
 }
 
@@ -190,7 +230,7 @@ pub(super) unsafe fn unmap<T>(pages: NonNull<T>) {
     unsafe {
         system_call(
             libc::SYS_munmap,
-            [pages.addr().get() as u64, size_of::<T>() as u64, 0, 0, 0, 0],
+            [exposed(pages.as_ptr()), size_of::<T>() as u64],
         )
     };
 }

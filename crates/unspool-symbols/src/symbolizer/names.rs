@@ -45,6 +45,16 @@ impl Names {
         }
     }
 
+    /// The same without the symbol's version, as in `__libc_start_main@@GLIBC_2.34`. `@plt` stays.
+    #[must_use]
+    pub fn without_version(mut self) -> Self {
+        let parts = self.function.name().and_then(|name| name.split_once('@'));
+        if let Some((name, _)) = parts.filter(|&(_, suffix)| suffix != "plt") {
+            self.function.name = Some(name.into());
+        }
+        self
+    }
+
     /// The function whose code it is.
     pub fn function(&self) -> &Function {
         &self.function

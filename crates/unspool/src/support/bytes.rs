@@ -119,8 +119,10 @@ impl From<Vec<u8>> for Bytes {
 }
 
 impl From<&'static [u8]> for Bytes {
+    /// This allocates nothing.
     fn from(bytes: &'static [u8]) -> Self {
-        Self::new(bytes)
+        // SAFETY: the borrow never ends.
+        unsafe { Self::borrowed(bytes) }
     }
 }
 

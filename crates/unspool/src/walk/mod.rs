@@ -199,14 +199,7 @@ impl<'a, 'w> Walk<'a, 'w> {
         if let Some(observer) = &mut self.observer {
             observer.begin(last);
         }
-        let method = match self.step() {
-            // The way across may lie in a register that packed rules have skipped.
-            Err(stop) if stop.end == End::StackSwitch && self.has_all_memory && self.partial => {
-                Err(self.stop(End::RegisterMissing))
-            }
-            Err(stop) if stop.end == End::StackSwitch => self.cross(&frames[..*count]).ok_or(stop),
-            stepped => stepped,
-        }?;
+        let method = self.step_across(&frames[..*count])?;
         let frame = self.frame(method);
         if self.circles.is_closed_by(&frame, &frames[..*count]) {
             return Err(Stop {
@@ -223,6 +216,18 @@ impl<'a, 'w> Walk<'a, 'w> {
     #[inline]
     pub fn is_on_first_stack(&self) -> bool {
         !self.switched && !self.circles.has_fallen()
+    }
+
+    /// One full step from the last of the `frames`, also across a runtime's switch of stacks.
+    fn step_across(&mut self, frames: &[Frame]) -> Result<Method, Stop<'a>> {
+        match self.step() {
+            // The way across may lie in a register that packed rules have skipped.
+            Err(stop) if stop.end == End::StackSwitch && self.has_all_memory && self.partial => {
+                Err(self.stop(End::RegisterMissing))
+            }
+            Err(stop) if stop.end == End::StackSwitch => self.cross(frames).ok_or(stop),
+            stepped => stepped,
+        }
     }
 
     #[inline]

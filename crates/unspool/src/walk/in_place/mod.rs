@@ -1,9 +1,14 @@
-//! A walk of a process's own stack, which borrows everything and allocates nothing.
+//! A walk of a process's own stack, which borrows everything and allocates nothing. It is for x86-64 and aarch64,
+//! and `unspool-live` puts its parts together.
+//!
+//! As in libgcc's unwinder, a [`Module`] is made on the spot from the loaded tables. A [`Stepper`] gives the [`Shortcut`]
+//! at one of its addresses, which the caller caches. A [`Position`] follows shortcuts, and the stepper takes the steps
+//! that have none.
 
 mod module;
 mod position;
 mod stepper;
 
 pub use module::Module;
-pub use position::{Host, Position, Shortcut};
+pub use position::{Host, Position, Shortcut, Step};
 pub use stepper::{Process, Stepper};

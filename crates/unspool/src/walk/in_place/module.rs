@@ -7,7 +7,7 @@ use core::ops::Range;
 use crate::module::Site;
 use crate::quirks::{hotspot, v8};
 use crate::sources::{Binary, Section, Table, dwarf};
-use crate::{Arch, Bytes, CodeAddress};
+use crate::{Arch, Bytes, CodeAddress, GoTable};
 
 /// The code around an address, and its CFI. All its addresses are runtime addresses, and making it allocates nothing.
 #[must_use]
@@ -57,6 +57,14 @@ impl<'a> Module<'a> {
         self.binary.tables.extend(table.map(Table::Dwarf));
         self.binary.is_generated |=
             v8::is_embedded_code(self.binary.image(), &self.binary.tables, address);
+        self
+    }
+
+    /// Sets Go's table, in place of any CFI.
+    pub fn with_go_table(mut self, table: GoTable) -> Self {
+        self.binary.tables.clear();
+        self.binary.tables.push(Table::Go(table));
+        self.binary.is_generated = false;
         self
     }
 

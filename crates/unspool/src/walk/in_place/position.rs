@@ -1,6 +1,10 @@
 //! The loop over cached rules. It needs a few words of stack and no other memory, so it can run anywhere.
 //! Nothing in it has a destructor, so a thread that is cancelled can be unwound from any of its instructions.
 
+use core::hint::select_unpredictable;
+use core::mem::MaybeUninit;
+use core::slice::IterMut;
+
 use crate::lookup::CrossCheck;
 use crate::rule::{Kind, Packed};
 use crate::walk::frame_pointer::ClaimedFrame;
@@ -41,6 +45,12 @@ impl Shortcut {
         self.0.function().bits()
     }
 
+    /// Whether it is the rule of a frame, and not [`NONE`](Self::NONE).
+    #[inline]
+    pub fn is_of_frame(self) -> bool {
+        !self.0.is(Kind::Unchecked)
+    }
+
     /// Whether neither CFI nor the code gave a rule, so that it is the frame pointer's.
     #[inline]
     pub fn is_frame_pointer(self) -> bool {
@@ -54,23 +64,71 @@ impl Shortcut {
     }
 }
 
-/// What [`Position::follow`] reads.
+/// A step from a frame to its caller, before the return address has been read.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    /// The frame's code address.
+    pub address: u64,
+    /// The frame's sp.
+    pub sp: u64,
+    /// Where the return address is.
+    pub slot: u64,
+    /// The frame's rule.
+    pub rule: Shortcut,
+}
+
+impl Step {
+    /// Whether the slot was found through a pointer, which may be stale, and not at a constant offset from sp.
+    #[inline(always)]
+    pub fn is_by_pointer(&self) -> bool {
+        !self.rule.0.is(Kind::Sp)
+    }
+
+    /// The slot's distance from sp, plus a constant.
+    #[inline(always)]
+    pub fn reach(&self) -> u64 {
+        self.slot.wrapping_sub(self.sp).wrapping_add(Packed::BIAS)
+    }
+
+    /// The lowest address that the step reads: that of the saved frame pointer, or else the slot.
+    #[inline(always)]
+    pub fn lowest(&self) -> u64 {
+        fp_slot(self.rule.0, self.slot).min(self.slot)
+    }
+}
+
+/// The stack and the cached rules that a [`Position`] reads. The methods that take `&self` make no calls, and may fail
+/// where the others succeed.
+///
+/// A step is *proven* if the same step from the same code address has led to a valid caller before.
 pub trait Host {
     /// The word of a stack at this address, if it can be read.
     fn word(&mut self, address: u64) -> Option<u64>;
 
-    /// The shortcut in a frame that has been found, if it is at hand.
+    /// The same for a word that a proven step reads.
+    fn proven_word(&self, address: u64) -> Option<u64>;
+
+    /// Whether a step may use [`proven_word`](Self::proven_word).
+    fn is_proven(&self, step: Step) -> bool;
+
+    /// The [reach](Step::reach) with which a step from this code address is proven, if any is.
+    fn proven_reach(&self, address: u64) -> u16;
+
+    /// The shortcut in a frame that has been found, if it is available.
     fn shortcut(&mut self, address: CodeAddress) -> Option<Shortcut>;
 
-    /// The shortcut at a return address, if one is at hand that [admits](Shortcut::admits) the `callee`. Unless `is_sure`,
-    /// the address may be left over from an earlier call, so its code may be going away.
+    /// See [`shortcut`](Self::shortcut).
+    fn shortcut_at_once(&self, address: CodeAddress) -> Option<Shortcut>;
+
+    /// The shortcut at a return address, if one is available that [admits](Shortcut::admits) the `callee`. Unless `is_sure`,
+    /// the address may be left over from an earlier call, so its library may be half unloaded.
     fn caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut>;
 
-    /// The word of the stack at an address, and the shortcut at that return address, if both can be had without a call.
-    fn at_once(&self, slot: u64) -> Option<(u64, Shortcut)>;
+    /// The return address that a step leads to, and what [`caller`](Self::caller) gives for it.
+    fn take(&mut self, step: Step, is_sure: bool) -> Option<(u64, Shortcut)>;
 
-    /// Whether an address that has just been given a shortcut lies in generated code.
-    fn is_generated(&mut self, address: u64) -> bool;
+    /// Whether a return address that has just been given a shortcut lies in generated code.
+    fn is_generated(&self, address: u64) -> bool;
 
     /// The bits of a return address that are not its signature.
     fn address_bits(&self) -> u64;
@@ -79,12 +137,10 @@ pub trait Host {
 /// The frame that a walk has reached, with the registers that shortcuts need.
 #[derive(Clone, Copy, Debug)]
 pub struct Position {
-    pub(super) address: CodeAddress,
-    pub(super) sp: u64,
+    pub(super) frame: Frame,
     pub(super) fp: Option<u64>,
-    /// The link register, which only an interrupted frame has.
+    /// The link register, if the frame was interrupted. Ordinary calls leave an old value here.
     pub(super) link: Option<u64>,
-    pub(super) method: Method,
     /// How often sp has fallen, and where to the last time that this count was a power of two.
     falls: (u32, u64),
 }
@@ -94,11 +150,9 @@ impl Position {
     #[inline]
     pub fn new(pc: u64, sp: u64, fp: u64, link: Option<u64>) -> Self {
         Self {
-            address: CodeAddress::Exact(pc),
-            sp,
+            frame: Frame::at(CodeAddress::Exact(pc), sp, Method::Sampled),
             fp: Some(fp),
             link,
-            method: Method::Sampled,
             falls: (0, 0),
         }
     }
@@ -107,7 +161,7 @@ impl Position {
     #[inline]
     pub fn at_return(address: u64, sp: u64, fp: u64) -> Self {
         Self {
-            address: CodeAddress::Return(address),
+            frame: Frame::at(CodeAddress::Return(address), sp, Method::Sampled),
             ..Self::new(address, sp, fp, None)
         }
     }
@@ -115,200 +169,255 @@ impl Position {
     /// The frame.
     #[inline]
     pub fn frame(&self) -> Frame {
-        Frame::at(self.address, self.sp, self.method)
+        self.frame
     }
 
-    /// Moves outwards for as long as there are shortcuts, and gives each caller to `add`, which says whether it
-    /// had room. The result is the end of the walk, at the frame that is then current. `None` means that a
-    /// [full step](super::Stepper::step) must find that frame's caller.
     #[inline(always)]
-    pub fn follow(
+    pub(super) fn link(&self) -> Option<u64> {
+        self.link.filter(|_| self.frame.is_exact())
+    }
+
+    /// Moves outwards for as long as there are shortcuts, and writes each caller to the next place of `room`. The result is the
+    /// end of the walk, at the frame that is then current. `None` means that a [full step](super::Stepper::step) must find
+    /// that frame's caller.
+    #[inline(always)]
+    pub fn follow<T: From<Frame>>(
         &mut self,
         host: &mut impl Host,
-        mut add: impl FnMut(Frame) -> bool,
+        room: &mut IterMut<'_, MaybeUninit<T>>,
     ) -> Option<End> {
-        let mut rule = host.shortcut(self.address)?.0;
+        let mut rule = host.shortcut(self.frame.code_address())?.0;
         loop {
             if self.pending(rule) == 0 {
-                rule = self.plain_calls(host, rule, &mut add);
+                rule = self.plain_calls(host, rule, room);
             }
-            if rule.is(Kind::Root) || rule.is(Kind::FiberRoot) {
-                return Some(End::Root);
-            }
-            let (caller, next) = match self.rare_step(host, rule) {
-                Ok(stepped) => stepped,
-                Err(end) => return end,
-            };
-            if !add(caller.frame()) {
-                return Some(End::DepthLimit);
-            }
-            (*self, rule) = match next {
-                Some(next) => (caller, next),
-                None => {
-                    *self = caller;
-                    (caller, host.shortcut(caller.address)?.0)
+            match self.advance(host, rule, room.len() > 0) {
+                Ok(next) => {
+                    room.next()?.write(self.frame().into());
+                    rule = next.or_else(|| Some(host.shortcut(self.frame.code_address())?.0))?;
                 }
-            };
+                Err(end) => return end,
+            }
         }
+    }
+
+    /// Moves to the caller. The error is as the result of [`follow`](Self::follow).
+    #[inline(always)]
+    pub fn step(&mut self, host: &mut impl Host) -> Result<(), Option<End>> {
+        let rule = host.shortcut(self.frame.code_address()).ok_or(None)?.0;
+        self.advance(host, rule, true).map(drop)
     }
 
     /// The cross-checks that this frame's `rule` has not passed.
     #[inline(always)]
     fn pending(&self, rule: Packed) -> u8 {
-        if self.address.is_exact() {
+        if self.frame.is_exact() {
             rule.pending()
         } else {
             0
         }
     }
 
-    /// Takes the steps that need no check, from one ordinary call to another. Gives the rule at which it stopped.
+    /// Takes the steps that need no check, from one ordinary call to another, and gives the rule at which it stopped.
+    /// Nearly every frame is found here. The two loops make no calls, so that their state stays in registers.
     #[inline(always)]
-    fn plain_calls(
+    fn plain_calls<T: From<Frame>>(
+        &mut self,
+        host: &impl Host,
+        mut rule: Packed,
+        room: &mut IterMut<'_, MaybeUninit<T>>,
+    ) -> Packed {
+        loop {
+            if rule.is(Kind::Sp) {
+                rule = self.by_sp(host, rule, room);
+            }
+            let sp = self.frame.sp;
+            if has_frame_record(rule) {
+                rule = self.by_frame_records(host, rule, room);
+            }
+            if self.frame.sp == sp {
+                return rule;
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn by_sp<T: From<Frame>>(
+        &mut self,
+        host: &impl Host,
+        mut rule: Packed,
+        room: &mut IterMut<'_, MaybeUninit<T>>,
+    ) -> Packed {
+        // With the bias taken off beforehand, the next slot waits for only one addition.
+        let base_of = |sp: u64| sp.wrapping_sub(Packed::BIAS);
+        let (mut free, mut base) = (core::mem::take(room), base_of(self.frame.sp));
+        // The last rule that saved the frame pointer, and the base after it. Half of all do, so a branch would be mispredicted.
+        let (mut saver, mut saved_at) = (Packed::FULL, 0);
+        while let reach = host.proven_reach(self.frame.address)
+            && has_reach(rule, reach)
+            && let Some(next) = self.enter(host, rule, base.wrapping_add(reach.into()), &mut free)
+        {
+            base = base_of(self.frame.sp);
+            saver = select_unpredictable(rule.saves_fp(), rule, saver);
+            saved_at = select_unpredictable(rule.saves_fp(), base, saved_at);
+            rule = next;
+        }
+        if saver.saves_fp() {
+            let cfa = saved_at.wrapping_add(Packed::BIAS);
+            self.fp = saver.saved_fp(cfa, |slot| host.proven_word(slot));
+        }
+        *room = free;
+        rule
+    }
+
+    /// In a chain of frame records the offsets are constant, so no step waits for a rule.
+    #[inline(never)]
+    fn by_frame_records<T: From<Frame>>(
+        &mut self,
+        host: &impl Host,
+        mut rule: Packed,
+        room: &mut IterMut<'_, MaybeUninit<T>>,
+    ) -> Packed {
+        let Some(mut fp) = self.fp else {
+            return rule;
+        };
+        let mut free = core::mem::take(room);
+        while has_frame_record(rule)
+            && fp >= self.frame.sp
+            && host.is_proven(self.step_to(fp.wrapping_add(8), rule))
+            && let Some(saved) = host.proven_word(fp)
+            && let Some(next) = self.enter(host, rule, fp + 8, &mut free)
+        {
+            (fp, rule) = (saved, next);
+        }
+        (self.fp, *room) = (Some(fp), free);
+        rule
+    }
+
+    /// Moves to the caller whose address is in a `slot`, if that is an ordinary one and there is room. Gives its rule.
+    #[inline(always)]
+    fn enter<T: From<Frame>>(
+        &mut self,
+        host: &impl Host,
+        via: Packed,
+        slot: u64,
+        room: &mut IterMut<'_, MaybeUninit<T>>,
+    ) -> Option<Packed> {
+        let address = host.proven_word(slot)? & host.address_bits();
+        let Shortcut(next) = host.shortcut_at_once(CodeAddress::Return(address))?;
+        (next.admits(via) && next.is_after_call()).then_some(())?;
+        let sp = slot.wrapping_add(via.below());
+        room.next()?.write(Frame { address, sp, via }.into());
+        self.frame = Frame { address, sp, via };
+        Some(next)
+    }
+
+    #[inline(always)]
+    fn step_to(&self, slot: u64, rule: Packed) -> Step {
+        Step {
+            address: self.frame.address,
+            sp: self.frame.sp,
+            slot,
+            rule: Shortcut(rule),
+        }
+    }
+
+    /// Takes any step that has a shortcut. Gives the caller's rule, unless a signal interrupted it.
+    #[inline(always)]
+    fn advance(
         &mut self,
         host: &mut impl Host,
         rule: Packed,
-        add: &mut impl FnMut(Frame) -> bool,
-    ) -> Packed {
-        let mut run = Run {
-            sp: self.sp,
-            rule,
-            saver: (Packed::FULL, 0),
-            last: (0, Packed::UNCHECKED),
-        };
-        let fp = |host: &mut _, (rule, cfa): (Packed, u64)| match rule.saves_fp() {
-            true => rule.saved_fp(cfa, |slot| Host::word(host, slot)),
-            false => self.fp,
-        };
-        loop {
-            // Nearly every frame takes this loop. It calls nothing, so its state stays in registers.
-            while run.rule.is(Kind::Sp)
-                && let slot = run.slot(run.sp)
-                && let Some((address, Shortcut(next))) = host.at_once(slot)
-                && next.admits(run.rule)
-                && run.enter(slot, address, next, add)
-            {}
-            let (rule, sp) = (run.rule, run.sp);
-            let base = if rule.is(Kind::Sp) {
-                sp
-            } else if rule.is_trusted_fp()
-                && let Some(fp) = fp(host, run.saver).filter(|&fp| is_above(rule, rule.cfa(fp), sp))
-            {
-                fp
-            } else {
-                break;
-            };
-            let slot = run.slot(base);
-            let Some(address) = host.word(slot).map(|word| word & host.address_bits()) else {
-                break;
-            };
-            match host.caller(address, Shortcut(rule), true) {
-                Some(Shortcut(next)) if run.enter(slot, address, next, add) => {}
-                _ => break,
-            }
-        }
-        if let (address, via) = run.last
-            && !via.is(Kind::Unchecked)
-        {
-            let fp = fp(host, run.saver);
-            (self.address, self.sp, self.fp) = (CodeAddress::Return(address), run.sp, fp);
-            (self.link, self.method) = (None, via.method());
-        }
-        run.rule
-    }
-
-    /// Any other step. Gives the caller, and its rule unless a signal interrupted it. The error is as the result of
-    /// [`follow`](Self::follow).
-    #[inline(never)]
-    fn rare_step(
-        &self,
-        host: &mut impl Host,
-        rule: Packed,
-    ) -> Result<(Self, Option<Packed>), Option<End>> {
-        if rule.is(Kind::StackSwitch) {
+        has_room: bool,
+    ) -> Result<Option<Packed>, Option<End>> {
+        let (mut caller, next) = if rule.is(Kind::Root) || rule.is(Kind::FiberRoot) {
+            return Err(Some(End::Root));
+        } else if rule.is(Kind::StackSwitch) {
             return Err(Some(End::StackSwitch));
         } else if rule.is(Kind::NoUnwindInfo) {
             return Err(Some(End::NoUnwindInfo));
-        }
-        let (mut caller, next) = match rule.is(Kind::Signal) {
-            true => self.interrupted(host, rule).map(|caller| (caller, None)),
-            false => self
-                .caller(host, rule)
-                .map(|(caller, next)| (caller, Some(next))),
-        }
-        .ok_or(None)?;
-        caller.note_step_from(self.sp)?;
-        Ok((caller, next))
+        } else if rule.is(Kind::Signal) {
+            (self.interrupted(host, rule).ok_or(None)?, None)
+        } else {
+            let (caller, next) = self.caller(host, rule).ok_or(None)?;
+            (caller, Some(next))
+        };
+        caller.note_step_from(self.frame.sp)?;
+        has_room.then_some(()).ok_or(End::DepthLimit)?;
+        *self = caller;
+        Ok(next)
     }
 
+    #[inline(always)]
     fn interrupted(&self, host: &mut impl Host, rule: Packed) -> Option<Self> {
-        let slot = self.sp.wrapping_add(rule.reach());
+        let slot = self.frame.sp.wrapping_add(rule.reach());
         let mut below = |bytes| host.word(slot.wrapping_sub(bytes));
         Some(Self {
             fp: Some(below(rule.below())?),
             // aarch64 has it there. No rule of x86-64 asks for it.
             link: Some(below(16)?),
-            sp: below(8)?,
-            address: CodeAddress::Exact(below(0)?),
-            method: Method::Signal,
+            frame: Frame::at(CodeAddress::Exact(below(0)?), below(8)?, Method::Signal),
             falls: self.falls,
         })
     }
 
+    #[inline(always)]
     fn caller(&self, host: &mut impl Host, rule: Packed) -> Option<(Self, Packed)> {
         let cfa = if rule.is(Kind::Sp) || rule.is(Kind::Link) {
-            rule.cfa(self.sp)
+            rule.cfa(self.frame.sp)
         } else if rule.is(Kind::Fp) || rule.is(Kind::KeptSp) {
-            Some(rule.cfa(self.fp?)).filter(|&cfa| is_above(rule, cfa, self.sp))?
+            Some(rule.cfa(self.fp?)).filter(|&cfa| is_above(rule, cfa, self.frame.sp))?
         } else if rule.is(Kind::Indirect) {
-            Some(host.word(rule.cfa(self.sp))?.wrapping_add(8))
-                .filter(|&cfa| is_above(rule, cfa, self.sp))?
+            Some(host.word(rule.cfa(self.frame.sp))?.wrapping_add(8))
+                .filter(|&cfa| is_above(rule, cfa, self.frame.sp))?
         } else {
             return None;
         };
-        let address = match rule.is(Kind::Link) {
-            true => self.link?,
-            false => host.word(rule.slot(cfa))?,
-        } & host.address_bits();
         let (is_guess, pending) = (rule.is_by(Method::FramePointer), self.pending(rule));
-        let Shortcut(next) = host.caller(address, Shortcut(rule), pending == 0 && !is_guess)?;
-        let check = CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.called());
+        let (address, Shortcut(next)) = if rule.is(Kind::Link) {
+            let address = self.link()? & host.address_bits();
+            (address, host.caller(address, Shortcut(rule), pending == 0)?)
+        } else {
+            host.take(self.step_to(rule.slot(cfa), rule), pending == 0)?
+        };
+        let check = || CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.called());
         if next.is(Kind::Unchecked)
-            || check.is_some_and(|check| pending & check as u8 != 0)
+            || pending != 0 && check().is_some_and(|check| pending & check as u8 != 0)
             || is_guess && self.may_skip_frames(host, cfa, address)
         {
             return None;
         }
+        let address = match next.is_after_call() {
+            true => CodeAddress::Return(address),
+            false => CodeAddress::Exact(address),
+        };
+        let sp = match rule.is(Kind::KeptSp) {
+            true => host
+                .word(cfa.wrapping_add_signed(Packed::KEPT_SP.into()))
+                .filter(|&sp| sp > self.frame.sp)?,
+            false => cfa,
+        };
         let caller = Self {
-            address: match next.is_after_call() {
-                true => CodeAddress::Return(address),
-                false => CodeAddress::Exact(address),
-            },
-            sp: match rule.is(Kind::KeptSp) {
-                true => host
-                    .word(cfa.wrapping_add_signed(Packed::KEPT_SP.into()))
-                    .filter(|&sp| sp > self.sp)?,
-                false => cfa,
-            },
+            frame: Frame::at(address, sp, rule.method()),
             fp: match rule.saves_fp() {
                 true => rule.saved_fp(cfa, |slot| host.word(slot)),
                 false => self.fp,
             },
             link: None,
-            method: rule.method(),
             falls: self.falls,
         };
         Some((caller, next))
     }
 
     /// Whether a frame pointer that leads to `address` needs a closer look.
+    #[inline(never)]
     fn may_skip_frames(&self, host: &mut impl Host, cfa: u64, address: u64) -> bool {
         let from_binary = !host.is_generated(address);
         let frame = ClaimedFrame {
-            sp: self.sp,
+            sp: self.frame.sp,
             fp: self.fp.unwrap_or(0),
             cfa,
-            is_exact: self.address.is_exact(),
+            is_exact: self.frame.is_exact(),
             word: 8,
         };
         // A `RefCell`'s guard would have a destructor, which this walk must not.
@@ -322,64 +431,47 @@ impl Position {
         frame.holds_frames(from_binary, read, |_| true)
     }
 
-    /// Ends a walk that goes in a circle, which it cannot while sp rises. This is Brent's test, over the falls.
+    /// Ends a walk that loops. It cannot while sp rises, so Brent's cycle detection runs only over the steps where sp falls.
+    #[inline(always)]
     pub(super) fn note_step_from(&mut self, sp: u64) -> Result<(), End> {
-        if self.sp > sp || self.sp == sp && self.method != Method::Signal {
+        if self.frame.sp > sp || self.frame.sp == sp && self.frame.method() != Method::Signal {
             return Ok(());
         }
         let (count, mark) = (self.falls.0 + 1, self.falls.1);
         self.falls = (
             count,
             if count.is_power_of_two() {
-                self.sp
+                self.frame.sp
             } else {
                 mark
             },
         );
-        match count > MAX_FALLS || count > 1 && mark == self.sp {
+        match count > MAX_FALLS || count > 1 && mark == self.frame.sp {
             true => Err(End::NoProgress),
             false => Ok(()),
         }
     }
 }
 
-/// A run of frames from one ordinary call to another.
-struct Run {
-    sp: u64,
-    rule: Packed,
-    /// The rule and the CFA of the last frame that saved the frame pointer. Most frames never need it.
-    saver: (Packed, u64),
-    /// The current frame's address and the rule that led there, which is unchecked before the first step.
-    last: (u64, Packed),
+/// Whether a rule is relative to sp, and has this reach.
+///
+/// The proven reaches lie close together, and mostly are in the processor's first cache where the rules are not. So it can run
+/// ahead by them while the rules arrive. After a comparison of the reach alone, the compiler would use the rule's instead.
+#[inline(always)]
+fn has_reach(rule: Packed, reach: u16) -> bool {
+    rule.bits() & (0xffff << 48 | 15) == u64::from(reach) << 48 | Kind::Sp as u64
 }
 
-impl Run {
-    /// Where the return address is, given the rule's register.
-    #[inline(always)]
-    fn slot(&self, base: u64) -> u64 {
-        base.wrapping_sub(Packed::BIAS)
-            .wrapping_add(self.rule.reach())
-    }
+/// Whether CFI or the code says that the frame pointer points to its caller's, and that the return address follows.
+#[inline(always)]
+fn has_frame_record(rule: Packed) -> bool {
+    rule.is_trusted_fp() && rule.reach() == Packed::BIAS + 8 && fp_slot(rule, 8) == 0
+}
 
-    /// Moves to the caller whose `address` is in a `slot` and has the rule `next`, if that is ordinary and `add` has room.
-    #[inline(always)]
-    fn enter(
-        &mut self,
-        slot: u64,
-        address: u64,
-        next: Packed,
-        add: &mut impl FnMut(Frame) -> bool,
-    ) -> bool {
-        let (via, sp) = (self.rule, slot.wrapping_add(self.rule.below()));
-        let is_added = next.is_after_call() && add(Frame { address, sp, via });
-        if is_added {
-            if via.saves_fp() {
-                self.saver = (via, sp);
-            }
-            (self.sp, self.last, self.rule) = (sp, (address, via), next);
-        }
-        is_added
-    }
+/// [`Packed::fp_slot`], given where the return address is.
+#[inline(always)]
+fn fp_slot(rule: Packed, slot: u64) -> u64 {
+    rule.fp_slot(slot.wrapping_add(rule.below()))
 }
 
 /// Whether a CFA that came from a pointer has all the rule's slots at or above `sp`.

@@ -89,6 +89,10 @@ impl Stepper {
             Outcome::End(End::NoUnwindInfo) if !answer.is_damaged => {
                 Packed::only(Kind::NoUnwindInfo, Method::Cfi)
             }
+            // The full step may find the goroutine.
+            Outcome::End(End::StackSwitch) if site.main.image().go_table().is_some() => {
+                Packed::FULL
+            }
             Outcome::End(end) => Packed::ending(end),
             Outcome::Ask(_) => Packed::FULL,
         };
@@ -122,30 +126,32 @@ impl Stepper {
         is_partial: bool,
     ) -> Result<(), (End, u64)> {
         let (arch, facts) = (registers.arch(), registers.arch().facts());
-        let mut start = registers.clone();
-        if (registers.pc(), registers.sp()) != (position.address.address(), position.sp) {
-            start = Registers::new(arch, position.address.address(), position.sp);
+        let (frame, mut start) = (position.frame, registers.clone());
+        if (registers.pc(), registers.sp()) != (frame.address, frame.sp) {
+            start = Registers::new(arch, frame.address, frame.sp);
             start.set_pointer_auth_mask(!registers.address_bits());
             start.set_slot(facts.fp, position.fp);
-            facts.lr.inspect(|&lr| start.set_slot(lr, position.link));
+            facts.lr.inspect(|&lr| start.set_slot(lr, position.link()));
         }
         let places = Surroundings {
             process,
-            frame: (position.address, module),
+            frame: (frame.code_address(), module),
             callers: Default::default(),
         };
         let mut walk = Walk::over(&places, start, process, &mut self.memo);
-        (walk.exact, walk.method) = (position.address.is_exact(), position.method);
+        (walk.exact, walk.method) = (frame.is_exact(), frame.method());
         (walk.partial, walk.has_all_memory) = (is_partial, true);
-        let method = walk.step().map_err(|stop| (stop.end, stop.address))?;
+        let method = walk
+            .step_across(&[frame])
+            .map_err(|stop| (stop.end, stop.address))?;
 
         let mut caller = *position;
-        (caller.address, caller.sp, caller.method) = (walk.address(), walk.registers.sp(), method);
+        caller.frame = walk.frame(method);
         caller.fp = walk.registers.slot(facts.fp);
         caller.link = facts.lr.and_then(|lr| walk.registers.slot(lr));
         caller
-            .note_step_from(position.sp)
-            .map_err(|end| (end, position.address.address()))?;
+            .note_step_from(frame.sp)
+            .map_err(|end| (end, frame.address))?;
         (*position, *registers) = (caller, walk.registers);
         Ok(())
     }
