@@ -15,7 +15,7 @@ cargo bench -p unspool-bench [--features c-peers,c-api] --bench peers -- [OPTION
   FILE...          perf recordings of x86-64 programs; by default a small committed one
   LIBRARY...       with --libraries, PE or Mach-O files, whose samples are made from their calls
   --record DIR     record the standard workloads into DIR, and use them
-  --columns A,B    from unspool, later, framehop, libunwind, libdw, floor, c-api, plain, memory and cursor
+  --columns A,B    from unspool, later, framehop, libunwind, libdw, floor, c-api, c-step, plain, memory and cursor
   --modes A,B      from cold, warm, hot and live
   --rounds N       keep the best of N rounds (default 9)
   --no-check       do not compare the stacks
@@ -201,6 +201,8 @@ fn summarise(plan: &Plan, results: &[Times]) {
         ("vs libdw", "libdw", "unspool"),
         ("vs libunwind", "libunwind", "unspool"),
         ("cursor vs libunwind", "libunwind", "cursor"),
+        ("C API vs libunwind", "libunwind", "c-api"),
+        ("C steps vs libunwind", "libunwind", "c-step"),
         ("cursor vs framehop", "framehop", "cursor"),
         ("memory vs framehop", "framehop", "memory"),
         ("later vs framehop", "framehop", "later"),

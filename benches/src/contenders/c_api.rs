@@ -4,8 +4,8 @@ use std::ptr;
 
 use unspool::{Options, Snapshot};
 use unspool_capi::{
-    unspool_prefetch, unspool_registers, unspool_space, unspool_trace, unspool_unwind,
-    unspool_unwinder, unspool_unwinder_free, unspool_unwinder_new,
+    unspool_cursor, unspool_prefetch, unspool_registers, unspool_space, unspool_step,
+    unspool_trace, unspool_unwind, unspool_unwinder, unspool_unwinder_free, unspool_unwinder_new,
 };
 
 use super::{Contender, MAX_DEPTH, Ours};
@@ -17,10 +17,12 @@ pub struct CApi<'a> {
     registers: Vec<unspool_registers>,
     unwinder: *mut unspool_unwinder,
     addresses: Vec<u64>,
+    /// By `unspool_step`, as libunwind's users call `unw_step`.
+    is_stepped: bool,
 }
 
 impl<'a> CApi<'a> {
-    pub fn new(workload: &'a Workload) -> Self {
+    pub fn new(workload: &'a Workload, is_stepped: bool) -> Self {
         let mut ours = Ours::new(workload, Options::new());
         ours.pass(&workload.samples);
         Self {
@@ -33,7 +35,27 @@ impl<'a> CApi<'a> {
                 .collect(),
             unwinder: ptr::null_mut(),
             addresses: vec![0; MAX_DEPTH],
+            is_stepped,
         }
+    }
+
+    fn step(&mut self, sample: &Sample) -> usize {
+        let (space, snapshot) = (&self.spaces[sample.space], self.workload.snapshot(sample));
+        let (sp, stack) = (snapshot.address(), snapshot.bytes());
+        let mut cursor = unspool_cursor {
+            size: size_of::<unspool_cursor>(),
+            registers: self.registers[sample.index],
+            address: sample.registers.pc(),
+            ..Default::default()
+        };
+        let mut count = 0;
+        while cursor.end == 0 && count < MAX_DEPTH {
+            (self.addresses[count], count) = (cursor.address, count + 1);
+            let (bytes, size) = (stack.as_ptr().cast(), stack.len());
+            // SAFETY: every pointer is to a live value of the size given.
+            unsafe { unspool_step(self.unwinder, space, &mut cursor, sp, bytes, size) };
+        }
+        count
     }
 
     fn free(&mut self) {
@@ -51,6 +73,9 @@ impl Contender for CApi<'_> {
 
     #[inline]
     fn unwind(&mut self, sample: &Sample) -> usize {
+        if self.is_stepped {
+            return self.step(sample);
+        }
         // Rust's registers lie in the samples, which the loop has read ahead. These lie apart.
         if let Some(next) = self.registers.get(sample.index + 1) {
             // SAFETY: the storage is 80 initialised words.

@@ -101,7 +101,7 @@ pub fn by_name<'a>(name: &str, workload: &'a Workload) -> Result<Box<dyn Contend
             is_stepped: name == "cursor",
         }),
         #[cfg(feature = "c-api")]
-        "c-api" => Box::new(c_api::CApi::new(workload)),
+        "c-api" | "c-step" => Box::new(c_api::CApi::new(workload, name == "c-step")),
         "framehop" => framehop::new(workload),
         #[cfg(feature = "c-peers")]
         "libunwind" => Box::new(c::Peer::new(workload, c::LIBUNWIND)?),
