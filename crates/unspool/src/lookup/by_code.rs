@@ -56,7 +56,8 @@ impl Lookup {
     }
 
     pub(super) fn by_code<'a, R: Columns>(&mut self, site: &Site<'a>) -> Attempt<'a, R> {
-        let Some(scratch) = &mut self.scratch.code else {
+        let Some(scratch) = (self.scratch.code.as_mut()).filter(|_| cfg!(feature = "analysis"))
+        else {
             return Ok(None);
         };
         let main = site.main.image();

@@ -205,7 +205,9 @@ impl ModuleBuilder {
             #[cfg(feature = "pe")]
             self.pdata.and_then(pdata).map(Table::Pe),
         ];
-        binary.tables.insert_many(0, tables.into_iter().flatten());
+        for table in tables.into_iter().rev().flatten() {
+            binary.tables.insert(0, table);
+        }
         let (code, data): (Vec<_>, Vec<_>) =
             self.segments.into_iter().partition(|it| it.executable);
         let segments = [code, data].concat();

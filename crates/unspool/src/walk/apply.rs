@@ -82,6 +82,7 @@ impl Callee<'_> {
         }
     }
 
+    #[inline(never)]
     fn recover(&self, recover: Recover, cfa: u64) -> Result<u64, Fault> {
         match recover {
             Recover::Same | Recover::Undefined => Err(Fault::Damaged),

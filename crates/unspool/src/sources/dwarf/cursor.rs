@@ -1,5 +1,7 @@
 //! Reads the numbers that CFI is made of.
 
+use core::num::NonZero;
+
 /// `DW_EH_PE_omit`: the value is not there.
 pub(super) const OMITTED: u8 = 0xff;
 
@@ -115,7 +117,7 @@ impl<'a> Cursor<'a> {
             [low, high @ ..0x80, ref rest @ ..] => {
                 (u64::from(low & 0x7f) | u64::from(high) << 7, rest)
             }
-            _ => return self.by_gimli(gimli::leb128::read::unsigned),
+            _ => return self.by_gimli(false),
         };
         Some(value)
     }
@@ -124,27 +126,43 @@ impl<'a> Cursor<'a> {
     pub fn sleb(&mut self) -> Option<i64> {
         match self.peek() {
             ..0x80 => Some(((self.u8()? << 1) as i8 >> 1).into()),
-            _ => self.by_gimli(gimli::leb128::read::signed),
+            _ => Some(self.by_gimli(true)? as i64),
         }
     }
 
     /// The cursor is not lent to gimli, so that it can stay in registers.
     #[inline(always)]
-    fn by_gimli<T>(
-        &mut self,
-        read: impl Fn(&mut super::Slice<'a>) -> gimli::Result<T>,
-    ) -> Option<T> {
-        let mut slice = super::Slice::new(self.rest, gimli::LittleEndian);
-        let value = read(&mut slice).ok()?;
-        self.rest = slice.slice();
+    fn by_gimli(&mut self, is_signed: bool) -> Option<u64> {
+        #[cold]
+        #[inline(never)]
+        fn read(bytes: &[u8], is_signed: bool) -> Option<(u64, NonZero<usize>)> {
+            let mut slice = super::Slice::new(bytes, gimli::LittleEndian);
+            let value = match is_signed {
+                true => gimli::leb128::read::signed(&mut slice).ok()? as u64,
+                false => gimli::leb128::read::unsigned(&mut slice).ok()?,
+            };
+            Some((value, NonZero::new(bytes.len() - slice.len())?))
+        }
+        let (value, length) = read(self.rest, is_signed)?;
+        self.rest = self.rest.get(length.get()..)?;
         Some(value)
     }
 
     /// A number in one of the `DW_EH_PE` formats (LSB Core, "DWARF Exception Header Encoding").
     #[inline(always)]
     pub fn number(&mut self, encoding: u8, word: u8) -> Option<u64> {
-        Some(match (encoding & 0x0f, word) {
-            (0x0b, _) => self.u32()? as i32 as u64,
+        if encoding & 0x0f == 0x0b {
+            return Some(self.u32()? as i32 as u64);
+        }
+        let value;
+        (value, *self) = self.rarer_number(encoding, word)?;
+        Some(value)
+    }
+
+    /// Linkers write signed 32-bit numbers nearly everywhere.
+    #[inline(never)]
+    fn rarer_number(mut self, encoding: u8, word: u8) -> Option<(u64, Self)> {
+        let value = match (encoding & 0x0f, word) {
             (0x03, _) | (0x00 | 0x08, 4) => self.u32()?.into(),
             (0x04 | 0x0c, _) | (0x00 | 0x08, 8) => self.u64()?,
             (0x01, _) => self.uleb()?,
@@ -152,7 +170,8 @@ impl<'a> Cursor<'a> {
             (0x09, _) => self.sleb()? as u64,
             (0x0a, _) => self.u16()? as i16 as u64,
             _ => return None,
-        })
+        };
+        Some((value, self))
     }
 
     /// A module address that is absolute or relative to its own place.

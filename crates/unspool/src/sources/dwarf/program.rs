@@ -84,7 +84,7 @@ impl<'a> Machine<'a> {
         value
     }
 
-    /// The interpreter is 10 KB of code, so it is not generic.
+    /// The interpreter is large, so it is not generic.
     #[inline(never)]
     fn run_until(
         &mut self,
@@ -279,7 +279,7 @@ impl<'a> Machine<'a> {
             .unwrap_or(UNTRACKED)
     }
 
-    #[inline]
+    #[inline(never)]
     fn define_cfa(&mut self, number: u64, offset: i32) {
         let register = self.slot(number);
         self.row.cfa = Cfa::Register { register, offset };
@@ -312,14 +312,14 @@ impl<'a> Machine<'a> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn set(&mut self, number: u64, recover: Recover) {
         if let Some(column) = self.column_of(number) {
             self.row.columns[column] = recover;
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn restore(&mut self, number: u64) {
         if let Some(column) = self.column_of(number) {
             self.row.columns[column] = self.initial[column];

@@ -119,9 +119,13 @@ fn rule(Table { extab, .. }: &Table, entry: &IndexEntry) -> Option<Rule> {
         0x81 | 0x82 => (2, field(first, 16, 8)),
         _ => return None,
     };
-    let (words, _) = table.get(..4 * further as usize)?.as_chunks::<4>();
-    let rest = words.iter().flat_map(|word| word.iter().rev().copied());
-    run(first.to_be_bytes().into_iter().skip(skip).chain(rest))
+    let words = table.get(..4 * further as usize)?;
+    // The most significant byte of each word comes first.
+    let byte = |at: usize| match at.checked_sub(4) {
+        Some(at) => words.get(at ^ 3).copied(),
+        None => Some(first.to_be_bytes()[at]),
+    };
+    run(&mut (skip..).map_while(byte))
 }
 
 /// The virtual stack pointer, and what has been popped through it.
@@ -154,6 +158,7 @@ impl Machine {
         Some(())
     }
 
+    #[inline(never)]
     fn pop(&mut self, list: u32) -> Option<()> {
         for number in (0..16).filter(|number| list >> number & 1 == 1) {
             let Cfa::Register { register, offset } = self.vsp else {
@@ -196,7 +201,8 @@ impl Machine {
 }
 
 /// Runs frame-unwinding instructions (EHABI, 10.3).
-fn run(mut bytes: impl Iterator<Item = u8>) -> Option<Rule> {
+#[inline(never)]
+fn run(bytes: &mut dyn Iterator<Item = u8>) -> Option<Rule> {
     let mut machine = Machine {
         vsp: Cfa::Register {
             register: SP,
@@ -221,7 +227,7 @@ fn run(mut bytes: impl Iterator<Item = u8>) -> Option<Rule> {
             0xa0..=0xaf => machine.pop(((2 << low(3)) - 1) << 4 | field(byte.into(), 3, 1) << LR),
             0xb0 => break,
             0xb1 => machine.pop(four_bits()?),
-            0xb2 => machine.advance(uleb128(&mut bytes)?.checked_mul(4)?.checked_add(0x204)?),
+            0xb2 => machine.advance(uleb128(bytes)?.checked_mul(4)?.checked_add(0x204)?),
             // FSTMFDX stores one word more than its registers.
             0xb3 => machine.advance(doubles(bytes.next()?) + 4),
             0xb8..=0xbf => machine.advance(doubles(byte & 7) + 4),
@@ -235,9 +241,10 @@ fn run(mut bytes: impl Iterator<Item = u8>) -> Option<Rule> {
 }
 
 /// `None` past 28 bits, which is far more than any frame.
-fn uleb128(bytes: &mut impl Iterator<Item = u8>) -> Option<i32> {
+fn uleb128(bytes: &mut dyn Iterator<Item = u8>) -> Option<i32> {
     let mut value = 0;
-    for (shift, byte) in (0..28).step_by(7).zip(bytes) {
+    for shift in [0, 7, 14, 21] {
+        let byte = bytes.next()?;
         value |= i32::from(byte & 0x7f) << shift;
         if byte < 0x80 {
             return Some(value);

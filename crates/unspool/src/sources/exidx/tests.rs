@@ -51,7 +51,7 @@ fn from_table(table: &[u32]) -> Option<Rule> {
 }
 
 fn from_bytes(bytes: &[u8]) -> Option<Rule> {
-    run(bytes.iter().copied())
+    run(&mut bytes.iter().copied())
 }
 
 fn sp_plus(offset: i32) -> Cfa {

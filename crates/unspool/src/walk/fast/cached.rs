@@ -26,7 +26,7 @@ pub(super) fn run<const WORD: usize>(
     rule: Packed,
 ) -> (usize, Packed) {
     let run = match stack.words.address_bits {
-        u64::MAX => Run::<WORD, false>::all,
+        u64::MAX if WORD == 8 => Run::<WORD, false>::all,
         _ => Run::<WORD, true>::all,
     };
     run(caches, stack, frames, count, rule)

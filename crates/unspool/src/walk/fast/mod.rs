@@ -98,16 +98,13 @@ impl FastPath {
         let (registers, facts) = (origin.registers, origin.registers.arch().facts());
         let pc = CodeAddress::Exact(registers.pc() & !facts.state_bits);
         frames[0] = Frame::at(pc, registers.sp(), Method::Sampled);
-        let reached = match facts.word {
-            8 => self.run::<8>(memo, origin, frames, pc),
-            _ => self.resume(memo, origin, frames),
-        };
+        let reached = self.resume(memo, origin, frames);
         self.last_count = reached.count;
         reached
     }
 
     /// Adds to the first of the `frames`, which has the origin's registers.
-    #[inline(never)]
+    #[inline(always)]
     pub fn resume(
         &mut self,
         memo: &mut Memo,
@@ -124,7 +121,7 @@ impl FastPath {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn run<const WORD: usize>(
         &mut self,
         memo: &mut Memo,
