@@ -182,9 +182,11 @@ impl<T: Copy> Stacks<T> {
     #[inline]
     pub fn visit(&mut self, sample: &Sample<'_>, format: &mut impl Format<Site = T>) -> Result<()> {
         self.bytes = 0;
-        self.each_frame(sample, |this, shown, location| {
-            this.show(sample, shown, location, format)
-        })
+        self.each_frame(
+            sample,
+            #[inline(always)]
+            |this, shown, location| this.show(sample, shown, location, format),
+        )
     }
 
     /// Visits the frames within `--max-stack`, and with `--tail-calls` the functions that those left.
@@ -196,8 +198,10 @@ impl<T: Copy> Stacks<T> {
     ) -> Result<(), E> {
         let max_stack = self.max_stack;
         let Some(mut calls) = self.calls.take() else {
-            let mut frames = sample.locations().take(max_stack);
-            return frames.try_for_each(|(frame, at)| visit(self, Shown::on_stack(frame), &at));
+            for (frame, at) in sample.locations().take(max_stack) {
+                visit(self, Shown::on_stack(frame), &at)?;
+            }
+            return Ok(());
         };
         let frames = calls.with_tail_callers(sample);
         let visited = frames
@@ -234,7 +238,7 @@ impl<T: Copy> Stacks<T> {
         self.sites.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     fn show(
         &mut self,
         sample: &Sample<'_>,
@@ -242,21 +246,9 @@ impl<T: Copy> Stacks<T> {
         location: &Location<'_>,
         format: &mut impl Format<Site = T>,
     ) -> Result<()> {
-        let key = key(&shown.frame, location);
-        let (site, bytes) = match self.sites.get(&key) {
+        let (site, bytes) = match self.sites.get(&key(&shown.frame, location)) {
             Some(&known) => known,
-            None => {
-                let site = self.namer.frame(&shown.frame, location, sample.kernel());
-                let is_hidden = match (&mut self.interpreters, location.region()) {
-                    (Some(finder), Region::Binary(binary)) => finder.is_interpreter(binary),
-                    _ => false,
-                };
-                let site = self.filter.without_hidden(site).filter(|_| !is_hidden);
-                let bytes = site.as_ref().map_or(0, Site::bytes);
-                check_size(bytes)?;
-                let site = site.map(|site| format.add_site(site, sample, &shown.frame));
-                *self.sites.entry(key).or_insert((site, bytes as u32))
-            }
+            None => self.add_site(sample, shown.frame, *location, format)?,
         };
         self.bytes += bytes as usize;
         check_size(self.bytes)?;
@@ -265,27 +257,47 @@ impl<T: Copy> Stacks<T> {
         }
         Ok(())
     }
+
+    #[cold]
+    fn add_site(
+        &mut self,
+        sample: &Sample<'_>,
+        frame: Frame,
+        location: Location<'_>,
+        format: &mut impl Format<Site = T>,
+    ) -> Result<(Option<T>, u32)> {
+        let site = self.namer.frame(&frame, &location, sample.kernel());
+        let is_hidden = match (&mut self.interpreters, location.region()) {
+            (Some(finder), Region::Binary(binary)) => finder.is_interpreter(binary),
+            _ => false,
+        };
+        let site = self.filter.without_hidden(site).filter(|_| !is_hidden);
+        let bytes = site.as_ref().map_or(0, Site::bytes);
+        check_size(bytes)?;
+        let site = site.map(|site| format.add_site(site, sample, &frame));
+        let entry = self.sites.entry(key(&frame, &location));
+        Ok(*entry.or_insert((site, bytes as u32)))
+    }
 }
 
 /// Equal for two frames that have the same names: a place in a binary, in whichever process, or an
 /// address in a mapping of the same name.
-#[inline]
+#[inline(always)]
 pub fn key(frame: &Frame, location: &Location<'_>) -> (u64, u64) {
     const SHIFTED: u64 = 1 << 61;
     const KERNEL: u64 = 1 << 62;
-    const BY_NAME: u64 = 1 << 63;
+    fn by_name(name: &[u8], number: u64) -> u64 {
+        1 << 63 | FixedState::default().hash_one((name, number))
+    }
     let (mapping, place) = match location.region() {
         Region::Binary(binary) => (binary.id(), location.dso_offset()),
         // An address that is used again has other names.
         Region::Generated {
             code: Some(code), ..
-        } => (
-            BY_NAME | FixedState::default().hash_one((location.dso(), code.id())),
-            frame.lookup_address(),
-        ),
+        } => (by_name(location.dso(), code.id()), frame.lookup_address()),
         Region::Kernel => (KERNEL, frame.lookup_address()),
         _ => (
-            BY_NAME | FixedState::default().hash_one((location.dso(), location.dso_offset())),
+            by_name(location.dso(), location.dso_offset()),
             frame.lookup_address(),
         ),
     };

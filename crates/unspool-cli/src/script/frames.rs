@@ -113,7 +113,7 @@ impl Format for FrameLines {
         self.text(&site)
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_frame(&mut self, shown: Shown, site: Text) {
         // The caller sees that there is too much, and stops.
         if self.out.len() > MAX_STACK_BYTES {

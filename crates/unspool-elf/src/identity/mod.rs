@@ -176,6 +176,7 @@ impl Identity {
     }
 
     /// The path, as it was given.
+    #[inline]
     pub fn path(&self) -> &[u8] {
         &self.key.path
     }

@@ -126,20 +126,25 @@ impl<'a> Sample<'a> {
     pub fn locations(&self) -> impl ExactSizeIterator<Item = (Frame, Location<'a>)> + use<'a> {
         let sample = *self;
         let mut locator = sample.image.locator();
-        sample
-            .frames()
-            .iter()
-            .enumerate()
-            .map(move |(depth, &frame)| {
-                let address = frame.lookup_address();
-                let location = match depth < sample.stack.kernel_depth {
-                    true if sample.stack.fields.mode == Mode::Foreign => Location::unknown(address),
-                    true => sample.kernel.locate(address),
-                    false if frame.method() == Method::Interpreted => sample.locate(address),
-                    false => locator.locate(address),
-                };
-                (frame, location)
-            })
+        sample.frames().iter().enumerate().map(
+            #[inline(always)]
+            move |(depth, &frame)| {
+                let (address, is_kernel) =
+                    (frame.lookup_address(), depth < sample.stack.kernel_depth);
+                match is_kernel || frame.method() == Method::Interpreted {
+                    true => (frame, sample.locate_outside_image(address, is_kernel)),
+                    false => (frame, locator.locate(address)),
+                }
+            },
+        )
+    }
+
+    fn locate_outside_image(&self, address: u64, is_kernel: bool) -> Location<'a> {
+        match is_kernel {
+            true if self.stack.fields.mode == Mode::Foreign => Location::unknown(address),
+            true => self.kernel.locate(address),
+            false => self.locate(address),
+        }
     }
 
     /// What lay at a runtime address of the process or the kernel when the sample was taken.

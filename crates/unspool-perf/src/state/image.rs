@@ -227,6 +227,13 @@ impl Image {
             .then(|| (range.clone(), &**content))
     }
 
+    fn content_or_piece(&self, address: u64) -> Option<(Range<u64>, &Content)> {
+        self.content(address).or_else(|| {
+            let content = self.unmapped_code.as_deref()?;
+            Some((self.space.code_at(address)?.range(), content))
+        })
+    }
+
     #[inline]
     pub fn locator(&self) -> Locator<'_> {
         Locator {
@@ -254,18 +261,14 @@ pub struct Locator<'a> {
 }
 
 impl<'a> Locator<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn locate(&mut self, address: u64) -> Location<'a> {
         if !self
             .last
             .as_ref()
             .is_some_and(|(range, _)| range.contains(&address))
         {
-            let image = self.image;
-            self.last = image.content(address).or_else(|| {
-                let content = image.unmapped_code.as_deref()?;
-                Some((image.space.code_at(address)?.range(), content))
-            });
+            self.last = self.image.content_or_piece(address);
         }
         match self.last {
             Some((_, Content::Binary { binary, bias })) => Location {
