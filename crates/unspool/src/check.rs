@@ -299,7 +299,7 @@ impl CallChecker {
             Some(Route::Call) => Verdict::Direct,
             _ if is_stub => Verdict::Plt,
             Some(_) => Verdict::Tail,
-            None if reach::is_retpoline(program, target) => Verdict::Indirect,
+            None if program.is_retpoline(target.address) => Verdict::Indirect,
             None if reach.imports && inside.is_none() && to.is_some() => {
                 call.left = true;
                 Verdict::Tail

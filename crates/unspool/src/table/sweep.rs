@@ -163,6 +163,14 @@ impl Sweep {
         if !stride.is_valid && image.arch().is_x86() || from < self.in_step_from {
             return self.cross_data(context, stride, limit);
         }
+        // Run as code, it would bring a false frame into the next function.
+        #[cfg(feature = "analysis")]
+        if !self.falls_through
+            && let Some(end) = crate::sources::code::linear::literal_end(image, from)
+        {
+            self.restart(limit.min(end));
+            return context.add(from..self.address, UNDECIDED);
+        }
         let coarse = image
             .coarse_tables()
             .map(|table| table.function(image, from).range());

@@ -10,7 +10,7 @@ use crate::sources::Image;
 use crate::{Arch, CodeAddress, Memory, Registers};
 
 #[cfg(not(feature = "analysis-x86"))]
-pub(super) fn pass_over(_: &[u8]) -> Option<usize> {
+pub(super) fn pass_over(_: &[u8]) -> Option<(u8, bool)> {
     None
 }
 
@@ -24,12 +24,12 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
     let mut code = Reader::new(program);
     for _ in 0..limit {
         if image.arch() == Arch::X86_64
-            && let Some(length) = pass_over(code.bytes(at.address))
+            && let Some((length, _)) = pass_over(code.bytes(at.address))
         {
             if call.is_some() {
                 break;
             }
-            at.address += length as u64;
+            at.address += u64::from(length);
             continue;
         }
         (code.decode(at, &mut instruction) && instruction.guard.is_none()).then_some(())?;

@@ -42,7 +42,7 @@ pub(super) struct Callees {
     /// The registers that the callees of this pass write, for the few of which that was asked.
     written: FixedVec<(u64, u64)>,
     /// Those of the search at each depth. They would take too much of a signal handler's stack.
-    paths: FixedVec<Paths>,
+    paths: [Paths; MAX_DEPTH as usize],
     instruction: Instruction,
     steps: u16,
 }
@@ -54,7 +54,11 @@ impl Callees {
             analysis: 0,
             inner: storage.vec(32),
             written: storage.vec(8),
-            paths: storage.vec(MAX_DEPTH.into()),
+            paths: core::array::from_fn(|_| Paths {
+                starts: storage.vec(MAX_PATHS),
+                taken: 0,
+                overflowed: false,
+            }),
             instruction: Instruction::new(),
             steps: 0,
         }
@@ -99,7 +103,7 @@ impl Callees {
     /// Looks for a return, by control flow alone.
     fn search(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
         let (level, mut code) = (usize::from(depth), Reader::new(program));
-        self.paths.filled(Paths::new)[level].begin(callee);
+        self.paths[level].begin(callee);
         let mut outcome = Outcome::Never;
         while let Some((mut at, mut sure)) = self.paths[level].next() {
             let mut slot = SlotFinder::default();
@@ -127,6 +131,9 @@ impl Callees {
                     Flow::Next | Flow::Padding | Flow::SystemCall(_) => {}
                     Flow::Branch(_, target) => self.paths[level].add(target, sure),
                     Flow::Jump(target) if program.never_returns(target.address) => break,
+                    Flow::Call(target) if program.is_speculation_trap(next.address) => {
+                        break self.paths[level].add(target, sure);
+                    }
                     Flow::Jump(target) => break self.paths[level].add(target, sure),
                     Flow::Return(_, pops) if sure || pops != 0 => return Outcome::Returns(pops),
                     Flow::Stop => break,
@@ -159,7 +166,7 @@ impl Callees {
         if let Some(&(_, written)) = self.written.iter().find(|it| it.0 == callee.address) {
             return written;
         }
-        let (paths, instruction) = (&mut self.paths.filled(Paths::new)[0], &mut self.instruction);
+        let (paths, instruction) = (&mut self.paths[0], &mut self.instruction);
         let (mut code, mut written) = (Reader::new(program), 0);
         paths.begin(callee);
         while written != u64::MAX
@@ -208,42 +215,26 @@ pub(super) fn is_just_ahead(program: Program<'_>, at: Position, target: Position
 }
 
 /// The places still to search from, each with whether every call on the way there returns.
-#[derive(Clone)]
 struct Paths {
-    starts: [(Position, bool); MAX_PATHS],
-    count: usize,
+    starts: FixedVec<(Position, bool)>,
     taken: u64,
     overflowed: bool,
 }
 
 impl Paths {
-    fn new() -> Self {
-        Self {
-            starts: [(Position::at(0), true); MAX_PATHS],
-            count: 0,
-            taken: 0,
-            overflowed: false,
-        }
-    }
-
     fn begin(&mut self, first: Position) {
-        self.starts[0] = (first, true);
-        (self.count, self.taken, self.overflowed) = (1, 0, false);
+        self.starts.clear();
+        self.starts.push((first, true));
+        (self.taken, self.overflowed) = (0, false);
     }
 
     fn add(&mut self, start: Position, sure: bool) {
-        let mut known = self.starts[..self.count].iter();
-        if known.any(|&(it, was_sure)| it == start && was_sure >= sure) {
-            return;
-        }
-        match self.starts.get_mut(self.count) {
-            Some(free) => (*free, self.count) = ((start, sure), self.count + 1),
-            None => self.overflowed = true,
-        }
+        let is_known = self.starts.iter().any(|it| it.0 == start && it.1 >= sure);
+        self.overflowed |= !is_known && !self.starts.try_push((start, sure));
     }
 
     fn next(&mut self) -> Option<(Position, bool)> {
-        let waiting = (0..self.count).filter(|index| self.taken >> index & 1 == 0);
+        let waiting = (0..self.starts.len()).filter(|index| self.taken >> index & 1 == 0);
         let index = waiting.max_by_key(|&index| self.starts[index].1)?;
         self.taken |= 1 << index;
         Some(self.starts[index])

@@ -145,14 +145,19 @@ pub(super) fn next_unreached(pass: &mut Pass<'_>, from: Position, limit: u64) ->
     let mut instruction = Instruction::new();
     while at.address < limit {
         pass.steps = pass.steps.checked_sub(1)?;
-        let is_code = |it: &mut _| !linear::is_fill(program, at.address) && program.decode(at, it);
-        let end = match rows.at_last(at.address) {
-            (Mark::Unreached, _) => match is_code(&mut instruction).then_some(instruction.flow) {
-                None => at.address + u64::from(program.isa.alignment),
-                Some(Flow::Padding | Flow::Stop) => instruction.next.address,
-                Some(_) => return Some(at),
+        let end = match (
+            rows.at_last(at.address),
+            linear::fill_end(program, at.address),
+        ) {
+            ((Mark::Unreached, gap), Some(end)) => end.min(gap.end),
+            ((Mark::Unreached, _), _) => match program.decode(at, &mut instruction) {
+                false => at.address + u64::from(program.isa.alignment),
+                true if matches!(instruction.flow, Flow::Padding | Flow::Stop) => {
+                    instruction.next.address
+                }
+                true => return Some(at),
             },
-            (_, range) => range.end,
+            ((_, range), _) => range.end,
         };
         at = program.after_exit(end, at);
     }

@@ -128,26 +128,25 @@ impl Condition {
     /// A condition code of ARM or aarch64.
     #[cfg(any(feature = "analysis-aarch64", feature = "analysis-arm"))]
     pub fn arm(code: u32) -> Self {
+        use Condition::*;
         match code {
-            0 => Self::Equal,
-            1 => Self::NotEqual,
-            2 => Self::AboveOrEqual,
-            3 => Self::Below,
-            8 => Self::Above,
-            9 => Self::BelowOrEqual,
-            _ => Self::Other,
+            0..=3 => [Equal, NotEqual, AboveOrEqual, Below][code as usize],
+            8 => Above,
+            9 => BelowOrEqual,
+            _ => Other,
         }
     }
 
     pub fn inverse(self) -> Self {
+        use Condition::*;
         match self {
-            Self::Equal => Self::NotEqual,
-            Self::NotEqual => Self::Equal,
-            Self::Above => Self::BelowOrEqual,
-            Self::AboveOrEqual => Self::Below,
-            Self::Below => Self::AboveOrEqual,
-            Self::BelowOrEqual => Self::Above,
-            Self::Other => Self::Other,
+            Equal => NotEqual,
+            NotEqual => Equal,
+            Above => BelowOrEqual,
+            AboveOrEqual => Below,
+            Below => AboveOrEqual,
+            BelowOrEqual => Above,
+            Other => Other,
         }
     }
 }

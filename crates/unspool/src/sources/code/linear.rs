@@ -28,47 +28,51 @@ pub(crate) struct Shape {
 
 /// The instruction at a module address. Where ARM code may be in either state, it is the shorter.
 pub(crate) fn shape(image: Image<'_>, address: u64) -> Shape {
-    let program = Program::new(image);
+    let (mut shape, program) = (Shape::default(), Program::new(image));
     let unit = program.map_or(1, |program| u64::from(program.isa.alignment));
-    let end = (address | (unit - 1)).saturating_add(1);
-    let mut shape = Shape {
-        end,
-        ..Shape::default()
-    };
+    shape.end = (address | (unit - 1)).saturating_add(1);
     let Some(program) = program else { return shape };
-    shape.fill_end = is_fill(program, address).then_some(shape.end);
+    shape.fill_end = fill_end(program, address);
     let mut instruction = Instruction::new();
     program.running_at(CodeAddress::Exact(address), &mut |at| {
         if !program.decode(at, &mut instruction) {
             return;
         }
-        let Instruction { flow, next, .. } = instruction;
         let is_first = !core::mem::replace(&mut shape.is_valid, true);
-        shape.is_nop = flow == Flow::Padding && (is_first || shape.is_nop);
+        shape.is_nop = instruction.flow == Flow::Padding && (is_first || shape.is_nop);
         shape.writes |= if is_first { instruction.writes() } else { !0 };
         let (sp, lr) = (program.facts.sp, program.facts.lr);
-        let is_link =
-            |op| matches!(op, Op::Store(it, (base, _), _) if base == sp && Some(it) == lr);
+        let is_link = |op| matches!(op, Op::Store(it, to, _) if to.0 == sp && Some(it) == lr);
         shape.saves_link |= instruction.has(is_link);
         shape.runs_on |= instruction.runs_on();
-        if is_first || next.address < shape.end {
-            shape.end = next.address;
-            shape.is_call = instruction.is_call();
+        if is_first || instruction.next.address < shape.end {
+            (shape.end, shape.is_call) = (instruction.next.address, instruction.is_call());
         }
     });
     shape
 }
 
-/// Linkers fill the space between functions with zeros, or with a trap: `int3`, or lld's `0xd4` on ARM.
-pub(super) fn is_fill(program: Program<'_>, address: u64) -> bool {
-    let code = program.image.code(address);
-    if program.image.arch().is_x86() {
+/// Where the bytes at an address end, if they are what linkers put between functions: zeros, or a trap such as `int3`
+/// or lld's `0xd4` on ARM.
+pub(super) fn fill_end(program: Program<'_>, address: u64) -> Option<u64> {
+    let (code, unit) = (program.image.code(address), program.isa.alignment.into());
+    let length = match (code, program.image.arch().is_x86()) {
+        ([0, 0, ..], true) => code.iter().take(4096).take_while(|&&it| it == 0).count(),
         // One zero can also begin an `add`.
-        let is_last = address.wrapping_add(1).is_multiple_of(4);
-        return matches!(code, [0xcc, ..] | [0, 0, ..]) || is_last && code.first() == Some(&0);
-    }
-    let unit = code.get(..program.isa.alignment.into()).unwrap_or_default();
-    matches!(unit, [fill @ (0 | 0xd4), ..] if unit.iter().all(|byte| byte == fill))
+        ([0, ..], true) if address % 4 == 3 => 1,
+        ([0xcc, ..], true) => 1,
+        ([fill @ (0 | 0xd4), ..], false) if code.get(..unit)?.iter().all(|it| it == fill) => unit,
+        _ => return None,
+    };
+    address.checked_add(length as u64)
+}
+
+/// The end of the constant at an address, if it is one that ARM code keeps after a function's ways out.
+pub(crate) fn literal_end(image: Image<'_>, address: u64) -> Option<u64> {
+    let program = Program::new(image).filter(|it| it.isa.mode_after_exit != 0)?;
+    let at = program.after_exit(address, only_position(program, address)?);
+    let (_, it) = program.instructions(at).next()?;
+    (it.flow == Flow::Stop && it.next.address - address == 4).then_some(it.next.address)
 }
 
 /// The first address in `bounds` that belongs to another function than the one at its start: code that
@@ -91,15 +95,11 @@ pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> 
         if address >= reach.first_callee {
             return Some(reach.first_callee);
         }
-        if is_reached {
-            address += 1;
+        let shape = (!is_reached).then(|| shape(image, address));
+        let Some(shape) = shape.filter(|it| it.fill_end.is_none() && !it.is_nop) else {
+            address = shape.map_or(address + 1, |it| it.fill_end.unwrap_or(it.end));
             continue;
-        }
-        let shape = shape(image, address);
-        if let Some(end) = shape.fill_end.or(shape.is_nop.then_some(shape.end)) {
-            address = end;
-            continue;
-        }
+        };
         // After a computed jump it may be a case of a switch, and ARM has constants among its code.
         // What a branch passes over may be a handler of exceptions. There, only a direct call shows a function.
         let may_be_own = address < reach.own_until || image.arch() == crate::Arch::Arm;
@@ -119,9 +119,8 @@ pub(crate) fn function_end(image: Image<'_>, bounds: Range<u64>) -> Option<u64> 
 /// The position of the instruction at an address, if its mode is certain.
 pub(super) fn only_position(program: Program<'_>, address: u64) -> Option<Position> {
     let (mut position, mut count) = (None, 0);
-    program.running_at(CodeAddress::Exact(address), &mut |at| {
-        (position, count) = (Some(at), count + 1);
-    });
+    let found = &mut |at| (position, count) = (Some(at), count + 1);
+    program.running_at(CodeAddress::Exact(address), found);
     position.filter(|_| count == 1)
 }
 

@@ -41,7 +41,7 @@ use core::ops::Range;
 
 use super::Image;
 pub(crate) use super::code_results::*;
-use crate::rule::{CodeAddress, Columns, End, Rule, ShortRule};
+use crate::rule::{CodeAddress, Columns, End, ShortRule};
 use crate::support::storage::{FixedVec, Storage};
 pub(crate) use ahead::{call_target, follow_sp, may_return};
 use analysis::{Answer, BUDGET, Query};
@@ -54,16 +54,6 @@ pub(crate) use verify::{instructions_checked, verify};
 /// The most jump targets in one pass of a walk, and the range of that for a table.
 const WALK_BLOCKS: usize = 1280;
 const TABLE_BLOCKS: (u64, u64) = (8 << 10, 256 << 10);
-
-/// What the code says of the frame at an address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "a walk may not allocate")]
-pub(crate) enum Analysis {
-    Rule(Rule),
-    /// Nothing called this code: a program or a thread began in it.
-    Root,
-    Unknown,
-}
 
 /// All the memory that an analysis needs.
 pub(crate) struct Scratch(FixedVec<pass::Arena>, Option<sweep::Sweep>);
@@ -100,23 +90,15 @@ impl Scratch {
     }
 }
 
-/// Works out the rule at a module address. A return address keeps its state bits.
-pub(crate) fn analyze(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> Analysis {
-    match row(scratch, image, address).map(|row| row.rule) {
-        Some(Ok(rule)) => Analysis::Rule(rule),
-        Some(Err(_)) => Analysis::Root,
-        None => Analysis::Unknown,
-    }
-}
-
-/// The same for the lookup.
+/// Works out the rule at a module address. A return address keeps its state bits. The only end is a root: a program or
+/// a thread began in this code.
 pub(crate) fn row<R: Columns>(
     scratch: &mut Scratch,
     image: Image<'_>,
     at: CodeAddress,
 ) -> Option<CodeRow<R>> {
-    let (answer, pcs) = ask(scratch, image, at, true)?;
-    Some(row_of(Program::new(image)?, &answer, pcs))
+    let program = Program::new(image)?;
+    ask(scratch, program, at, true).map(|(answer, pcs)| row_of(program, &answer, pcs))
 }
 
 /// Only where no symbol could change the answer, because a return is a few plain instructions away. A sweep has the
@@ -126,9 +108,8 @@ pub(crate) fn row_without_symbols<R: Columns>(
     image: Image<'_>,
     at: CodeAddress,
 ) -> Option<CodeRow<R>> {
-    scratch.1.is_none().then_some(())?;
-    let (answer, pcs) = ask(scratch, image, at, false)?;
-    Some(row_of(Program::new(image)?, &answer, pcs))
+    let program = Program::new(image).filter(|_| scratch.1.is_none())?;
+    ask(scratch, program, at, false).map(|(answer, pcs)| row_of(program, &answer, pcs))
 }
 
 /// In a sweep, the row at an address of the function that gave the last answer.
@@ -163,11 +144,11 @@ fn row_of<R: Columns>(program: Program<'_>, answer: &Answer, pcs: Range<u64>) ->
 #[inline(never)]
 fn ask(
     scratch: &mut Scratch,
-    image: Image<'_>,
+    program: Program<'_>,
     address: CodeAddress,
     has_symbols: bool,
 ) -> Option<(Answer, Range<u64>)> {
-    let (program, Scratch(arena, sweep)) = (Program::new(image)?, scratch);
+    let (image, Scratch(arena, sweep)) = (program.image, scratch);
     let (mut agreed, mut pcs) = (None, 0..0);
     program.running_at(address, &mut |running| {
         let (arena, address) = (&mut arena[0], image.instruction(address));

@@ -3,23 +3,17 @@
 extern crate std;
 
 use std::collections::BTreeMap;
-use std::string::String;
-use std::vec::Vec;
 use std::{env, format, fs, println, vec};
 
-use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, RegisterRule, UnwindContext, UnwindSection,
-    UnwindTableRow,
-};
-use object::{
-    Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget, SectionKind,
-    SymbolKind,
-};
+use object::{Architecture, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable};
+use object::{Relocation, RelocationTarget, SectionKind, SymbolKind};
 
-use super::ir::{Flow, Instruction, Position};
-use super::{Analysis, Program, Scratch, analyze, registers_in};
-use crate::rule::{Cfa, Recover, Rule};
-use crate::{Arch, Bytes, CodeAddress, Function, Module, Role};
+use super::ir::Flow;
+use super::linear::{fill_end, only_position};
+use super::{Program, Scratch, registers_in, row};
+use crate::rule::{Cfa, EnteredBy, Recover, Rule};
+use crate::sources::{self, Source};
+use crate::{Arch, CodeAddress, Function, Module, Options, Role};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Verdict {
@@ -30,101 +24,61 @@ enum Verdict {
     Disagrees,
 }
 
-/// The module of a binary with no unwind tables, and with no symbols if `stripped`.
-fn without_cfi(file: &object::File<'_>, stripped: bool) -> Module {
-    let arch = match file.architecture() {
-        object::Architecture::I386 => Arch::X86,
-        object::Architecture::Aarch64 => Arch::Aarch64,
-        object::Architecture::Riscv64 => Arch::Riscv64,
+/// The module of a binary, with or without its CFI and its symbols.
+fn module(file: &object::File<'_>, has_cfi: bool, has_symbols: bool) -> Module {
+    let mut builder = Module::builder(match file.architecture() {
+        Architecture::I386 => Arch::X86,
+        Architecture::Aarch64 => Arch::Aarch64,
+        Architecture::Arm => Arch::Arm,
+        Architecture::Riscv64 => Arch::Riscv64,
         _ => Arch::X86_64,
-    };
-    let mut builder = Module::builder(arch);
+    });
     for section in file.sections() {
-        let bytes = || Bytes::new(section.data().unwrap().to_vec());
-        match section.kind() {
-            SectionKind::Text => builder = builder.code(section.address(), bytes()),
-            SectionKind::ReadOnlyData => builder = builder.data(section.address(), bytes()),
-            _ => {}
-        }
+        let (address, bytes) = (section.address(), section.data().unwrap().to_vec());
+        builder = match (section.name().unwrap(), section.kind()) {
+            (".eh_frame", _) if has_cfi && bytes.len() > 4 => builder.eh_frame(address, bytes),
+            (".debug_frame", _) if has_cfi => builder.debug_frame(bytes),
+            (_, SectionKind::Text) => builder.code(address, bytes),
+            (_, SectionKind::ReadOnlyData) => builder.data(address, bytes),
+            _ => builder,
+        };
     }
     let symbols = file.symbols().chain(file.dynamic_symbols());
-    let functions = symbols
-        .filter(|symbol| !stripped && symbol.kind() == SymbolKind::Text && symbol.is_definition());
-    let functions = functions.map(|symbol| {
-        let role = if symbol.name().unwrap().contains(".cold") {
-            Role::Fragment
-        } else {
-            Role::Ordinary
-        };
-        Function::new(symbol.address(), symbol.size()).with_role(role)
+    let symbols = symbols.filter(|it| has_symbols && it.kind() == SymbolKind::Text);
+    let functions = symbols.filter(|it| it.is_definition()).map(|it| {
+        let is_cold = it.name().unwrap().contains(".cold");
+        let role = [Role::Ordinary, Role::Fragment][usize::from(is_cold)];
+        Function::new(it.address(), it.size()).with_role(role)
     });
-    let imports =
-        file.dynamic_relocations()
-            .into_iter()
-            .flatten()
-            .filter_map(|(slot, relocation)| {
-                let RelocationTarget::Symbol(index) = relocation.target() else {
-                    return None;
-                };
-                let name = file
-                    .dynamic_symbol_table()?
-                    .symbol_by_index(index)
-                    .ok()?
-                    .name()
-                    .ok()?;
-                let known = [
-                    "abort",
-                    "exit",
-                    "_exit",
-                    "__stack_chk_fail",
-                    "__assert_fail",
-                    "_Unwind_Resume",
-                    "__cxa_throw",
-                    "__cxa_rethrow",
-                ];
-                (known.contains(&name) || name.contains("__throw_"))
-                    .then(|| Function::new(slot, 1).with_role(Role::NoReturn))
-            });
-    builder.functions(functions.chain(imports)).build()
+    let never_returns = |(slot, relocation): (u64, Relocation)| {
+        const NAMES: &str = "abort exit _exit __stack_chk_fail __assert_fail _Unwind_Resume __cxa_throw __cxa_rethrow";
+        let RelocationTarget::Symbol(index) = relocation.target() else {
+            return None;
+        };
+        let symbol = file.dynamic_symbol_table()?.symbol_by_index(index).ok()?;
+        let name = symbol.name().ok()?;
+        (NAMES.split(' ').any(|it| it == name) || name.contains("__throw_"))
+            .then(|| Function::new(slot, 1).with_role(Role::NoReturn))
+    };
+    let imports = file.dynamic_relocations().into_iter().flatten();
+    let functions = functions.chain(imports.filter_map(never_returns));
+    builder.functions(functions).build()
 }
 
-fn judge(program: Program<'_>, rule: &Rule, row: &UnwindTableRow<usize>) -> Verdict {
-    let mut saved = registers_in(program.isa.preserved.into());
-    let conflict = saved.any(|register| {
-        match (
-            rule.registers[usize::from(register)],
-            row.register(gimli::Register(register.into())),
-        ) {
-            (Recover::AtCfa(ours), Some(RegisterRule::Offset(theirs))) => i64::from(ours) != theirs,
-            _ => false,
-        }
-    });
-    match (rule.cfa, row.cfa()) {
-        _ if conflict => Verdict::Disagrees,
-        (
-            Cfa::Register { register, offset },
-            CfaRule::RegisterAndOffset {
-                register: theirs,
-                offset: their_offset,
-            },
-        ) if u16::from(register) == theirs.0 => {
-            if i64::from(offset) == *their_offset {
-                Verdict::Agrees
-            } else {
-                Verdict::Disagrees
-            }
+fn judge(program: Program<'_>, ours: &Rule, cfi: &Rule) -> Verdict {
+    let columns = |it: u8| [ours, cfi].map(|rule: &Rule| rule.registers[usize::from(it)]);
+    let mut saved = registers_in(program.isa.preserved.into()).map(columns);
+    let conflicts =
+        |it: [Recover; 2]| matches!(it, [Recover::AtCfa(a), Recover::AtCfa(b)] if a != b);
+    let (facts, is_bare) = (program.facts, cfi.cfa == Rule::at_entry(program.facts).cfa);
+    match ours.cfa {
+        _ if saved.any(conflicts) => Verdict::Disagrees,
+        cfa if cfa == cfi.cfa => Verdict::Agrees,
+        Cfa::Register { register, .. } if cfi.cfa.offset_from(register).is_some() => {
+            Verdict::Disagrees
         }
         // With only the return address on the stack, the frame pointer is still the caller's.
-        (
-            Cfa::Register { register, .. },
-            &CfaRule::RegisterAndOffset {
-                register: theirs,
-                offset,
-            },
-        ) if register == program.facts.fp
-            && program.facts.call_pushes()
-            && (theirs.0, offset) == (program.facts.sp.into(), program.facts.word.into()) =>
-        {
+        cfa if is_bare && facts.call_pushes() && cfa.offset_from(facts.fp).is_some() => {
             Verdict::Disagrees
         }
         _ => Verdict::Compatible,
@@ -132,79 +86,54 @@ fn judge(program: Program<'_>, rule: &Rule, row: &UnwindTableRow<usize>) -> Verd
 }
 
 /// Analyses every instruction and return address of one function in `every`, and counts the verdicts.
-fn compare(path: &str, stripped: bool, every: usize) -> BTreeMap<Verdict, usize> {
+fn compare(path: &str, has_symbols: bool, every: usize) -> BTreeMap<Verdict, usize> {
     let data = fs::read(path).unwrap();
     let file = object::File::parse(&*data).unwrap();
-    let module = without_cfi(&file, stripped);
-    let image = module.image();
-    let program = Program::new(image).unwrap();
-    let section = file.section_by_name(".eh_frame").unwrap();
-    let mut eh_frame = EhFrame::new(section.data().unwrap(), gimli::LittleEndian);
-    eh_frame.set_address_size(program.facts.word);
-    let bases = BaseAddresses::default().set_eh_frame(section.address());
-    let mut fdes = Vec::new();
-    let mut entries = eh_frame.entries(&bases);
-    while let Some(entry) = entries.next().unwrap() {
-        if let CieOrFde::Fde(fde) = entry {
-            fdes.push(fde.parse(EhFrame::cie_from_offset).unwrap());
-        }
-    }
-
-    let mut scratch = Scratch::new();
-    let mut context = UnwindContext::new();
+    let (whole, bare) = (module(&file, true, true), module(&file, false, has_symbols));
+    let (image, program) = (whole.image(), Program::new(whole.image()).unwrap());
+    let table = image.tables().last().expect("the binary has no CFI");
+    let at = |address| (address < u64::MAX).then(|| table.function(image, address));
+    let entries = core::iter::successors(at(0), |it| at(it.clone().range().end));
+    let (mut scratch, mut tables) = (Scratch::new(), sources::Scratch::new(&Options::new()));
     let mut counts = BTreeMap::new();
-    for fde in fdes
-        .iter()
-        .step_by(every)
-        .filter(|fde| !fde.is_signal_trampoline())
-    {
-        let mut instruction = Instruction::new();
-        let mut at = Position::at(fde.initial_address());
-        let mut faults = BTreeMap::<Verdict, (usize, String)>::new();
-        while fde.contains(at.address) && program.decode(at, &mut instruction) {
-            let is_call = instruction.is_call();
-            let addresses = [
-                (!matches!(instruction.flow, Flow::Padding | Flow::Stop)
-                    && !image.code(at.address).starts_with(&[0, 0]))
-                .then_some(CodeAddress::Exact(at.address)),
-                is_call.then_some(CodeAddress::Return(instruction.next.address)),
-            ];
-            let row = fde.unwind_info_for_address(&eh_frame, &bases, &mut context, at.address);
-            let is_root = |row: &&UnwindTableRow<usize>| {
-                row.register(fde.cie().return_address_register()) == Some(RegisterRule::Undefined)
+    for entry in entries.filter_map(|it| it.function()).step_by(every) {
+        let (start, mut faults) = (only_position(program, entry.start), BTreeMap::new());
+        let all = start.into_iter().flat_map(|at| program.instructions(at));
+        let addresses = all
+            .take_while(|it| it.0.address < entry.end)
+            .flat_map(|(at, it)| {
+                let is_code = !matches!(it.flow, Flow::Padding | Flow::Stop)
+                    && fill_end(program, at.address).is_none();
+                let after = CodeAddress::Return(it.next.address | u64::from(program.state(at)));
+                [
+                    is_code.then_some(CodeAddress::Exact(at.address)),
+                    it.is_call().then_some(after),
+                ]
+            });
+        for address in addresses.flatten() {
+            let cfi = image
+                .row::<Rule>(&mut tables, address)
+                .and_then(|it| it.rule.ok());
+            let Some(cfi) = cfi.filter(|it| it.entered_by == EnteredBy::Call) else {
+                continue;
             };
-            for (address, row) in addresses
-                .into_iter()
-                .flatten()
-                .zip(row.ok().filter(|row| !is_root(row)).into_iter().cycle())
-            {
-                let (verdict, cfa) = match analyze(&mut scratch, image, address) {
-                    Analysis::Rule(rule) => (judge(program, &rule, row), Some(rule.cfa)),
-                    Analysis::Root | Analysis::Unknown => (Verdict::Unknown, None),
-                };
-                *counts.entry(verdict).or_default() += 1;
-                if verdict >= Verdict::Unknown {
-                    faults
-                        .entry(verdict)
-                        .or_insert_with(|| {
-                            (0, format!("{address:x?}: {cfa:?}, CFI has {:?}", row.cfa()))
-                        })
-                        .0 += 1;
-                }
-            }
-            at = instruction.next;
+            let ours = row::<Rule>(&mut scratch, bare.image(), address).and_then(|it| it.rule.ok());
+            let verdict = (ours.as_ref()).map_or(Verdict::Unknown, |it| judge(program, it, &cfi));
+            *counts.entry(verdict).or_default() += 1;
+            let first = || {
+                format!(
+                    "{address:x?}: {:?}, not {:?}",
+                    ours.map(|it| it.cfa),
+                    cfi.cfa
+                )
+            };
+            faults.entry(verdict).or_insert_with(|| (0, first())).0 += 1;
         }
-        if fde.contains(at.address) {
-            println!("Undecoded at {:x}", at.address);
-        }
-        for (verdict, (count, first)) in faults {
-            println!(
-                "{verdict:?} {count} times in {:x}, first at {first}",
-                fde.initial_address()
-            );
+        for (verdict, (count, first)) in faults.split_off(&Verdict::Unknown) {
+            println!("{verdict:?} {count} times in {entry:x?}, first at {first}");
         }
     }
-    println!("{path}, stripped {stripped}: {counts:?}");
+    println!("{path}, with symbols {has_symbols}: {counts:?}");
     counts
 }
 
@@ -222,7 +151,7 @@ fn agrees_with_the_cfi_that_it_does_not_see() {
         ],
     };
     for (path, every) in binaries {
-        for counts in [true, false].map(|stripped| compare(path, stripped, every)) {
+        for counts in [false, true].map(|has_symbols| compare(path, has_symbols, every)) {
             let unknown = counts.get(&Verdict::Unknown).unwrap_or(&0);
             assert_eq!(counts.get(&Verdict::Disagrees), None);
             assert!(unknown * 50 < counts[&Verdict::Agrees]);

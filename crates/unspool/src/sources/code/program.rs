@@ -143,6 +143,18 @@ impl<'a> Program<'a> {
         self.role_at(address) == Some(Role::NoReturn)
     }
 
+    /// Whether a call that returns here is a retpoline's: a jump that pushes, followed by a loop that traps speculation.
+    pub fn is_speculation_trap(self, address: u64) -> bool {
+        const PAUSE_AND_LFENCE: &[u8] = b"\xf3\x90\x0f\xae\xe8";
+        self.facts.call_pushes() && self.image.code(address).starts_with(PAUSE_AND_LFENCE)
+    }
+
+    /// Whether a retpoline, which jumps to a register or returns, begins at an address.
+    pub fn is_retpoline(self, address: u64) -> bool {
+        self.image.code(address).first() == Some(&0xe8)
+            && self.is_speculation_trap(address.wrapping_add(5))
+    }
+
     /// The position at which code after a jump or a return begins, in the same instruction set as `near`.
     pub fn after_exit(self, address: u64, near: Position) -> Position {
         Position::new(address, self.state(near) | self.isa.mode_after_exit)

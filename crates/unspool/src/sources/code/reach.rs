@@ -5,9 +5,10 @@
 
 use core::ops::Range;
 
+use super::ahead::pass_over;
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position};
-use super::{Analysis, Program, Reach, Reader, Route, analyze};
+use super::{Program, Reach, Reader, Route, row};
 use crate::rule::{Cfa, ShortRule};
 use crate::sources::{Image, Scratch};
 use crate::support::storage::{FixedVec, Storage};
@@ -110,7 +111,7 @@ impl<'a> Search<'a> {
             && let Some(&(at, route, start, end)) = search.list.waiting.get(next)
         {
             next += 1;
-            search.reach.open |= is_retpoline(program, at);
+            search.reach.open |= program.is_retpoline(at.address);
             match Some(start..end).filter(|bounds| !bounds.is_empty()) {
                 Some(bounds) if program.facts.state_bits == 0 => search.sweep(bounds, route),
                 bounds => search.follow(at, bounds, route),
@@ -198,10 +199,10 @@ impl<'a> Search<'a> {
             let before = previous.replace(at);
             if program.image.arch() == Arch::X86_64
                 && self.steps > 1
-                && let Some(length) = plain_length(self.code.bytes(at.address))
+                && let Some((length, false)) = pass_over(self.code.bytes(at.address))
             {
-                (at.address, self.steps, runs_on) =
-                    (at.address + length as u64, self.steps - 1, true);
+                at.address += u64::from(length);
+                (self.steps, runs_on) = (self.steps - 1, true);
                 continue;
             }
             if self.is_over() || !self.decode(at, &mut instruction) {
@@ -214,7 +215,7 @@ impl<'a> Search<'a> {
                 _ => instruction.runs_on(),
             };
             // `push` and `ret` make a jump, and so does a retpoline.
-            self.reach.open |= matches!(instruction.flow, Flow::Return(..))
+            self.reach.open |= matches!(instruction.flow, Flow::Return(..) | Flow::JumpTo(_))
                 && program.facts.call_pushes()
                 && before.is_some_and(|before| stores_to_top(program, before));
             at = instruction.next;
@@ -319,24 +320,11 @@ impl<'a> Search<'a> {
     }
 }
 
-/// The length of a common x86-64 instruction that is neither a jump nor padding.
-#[inline(always)]
-fn plain_length(code: &[u8]) -> Option<usize> {
-    let ([0x40..=0x4f, opcode @ ..] | opcode) = code;
-    match opcode {
-        [0x70..=0x7f | 0x90, ..] | [0x0f, 0x1f | 0x80..=0x8f, ..] => None,
-        _ => super::ahead::pass_over(code),
-    }
-}
-
 /// Whether the function that runs at `address` has something on the stack, by its code.
 fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> Option<bool> {
     let address = CodeAddress::Exact(address);
-    match analyze(scratch.code.as_mut()?, program.image, address) {
-        Analysis::Rule(rule) => Some(is_framed(program.image, rule.cfa)),
-        Analysis::Root => Some(false),
-        Analysis::Unknown => None,
-    }
+    let row = row::<ShortRule>(scratch.code.as_mut()?, program.image, address)?;
+    Some(row.rule.is_ok_and(|it| is_framed(program.image, it.cfa)))
 }
 
 fn has_frame_by_table(image: Image<'_>, scratch: &mut Scratch, address: u64) -> Option<bool> {
@@ -380,14 +368,6 @@ pub(crate) fn stub_end(program: Program<'_>, start: Position) -> Option<u64> {
         }
     }
     None
-}
-
-/// A retpoline calls code that overwrites its own return address.
-pub(crate) fn is_retpoline(program: Program<'_>, start: Position) -> bool {
-    let mut instruction = Instruction::new();
-    program.image.arch().is_x86()
-        && program.decode(start, &mut instruction)
-        && matches!(instruction.flow, Flow::Call(inner) if stores_to_top(program, inner))
 }
 
 /// Whether an instruction pushes a word, or overwrites the one on top of the stack.

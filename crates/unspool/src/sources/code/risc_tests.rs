@@ -3,8 +3,9 @@
 use alloc::vec::Vec;
 
 use super::ir::{Instruction, Position};
-use super::{Analysis, Program, Scratch, analyze};
-use crate::rule::{Cfa, Recover};
+use super::tests::analyze;
+use super::{Program, Scratch};
+use crate::rule::Recover;
 use crate::{Arch, Bytes, CodeAddress, Module};
 
 const START: u64 = 0x1000;
@@ -23,22 +24,14 @@ fn module(arch: Arch, listing: &str) -> Module {
 /// The frame's size at an offset, and the return address's slot unless that is in its register.
 fn frame(module: &Module, offset: u64) -> Option<(i32, Option<i32>)> {
     let address = CodeAddress::Exact(START + offset);
-    let Analysis::Rule(rule) = analyze(&mut Scratch::new(), module.image(), address) else {
-        return None;
-    };
+    let rule = analyze(&mut Scratch::new(), module, address)?.ok()?;
     let facts = module.arch().facts();
     let slot = match rule.return_address {
         Recover::AtCfa(slot) => Some(slot),
-        Recover::Register {
-            register,
-            offset: 0,
-        } if Some(register) == facts.lr => None,
+        other if Some(other) == facts.lr.map(Recover::in_register) => None,
         other => panic!("{other:?}"),
     };
-    match rule.cfa {
-        Cfa::Register { register, offset } if register == facts.sp => Some((offset, slot)),
-        other => panic!("{other:?}"),
-    }
+    Some((rule.cfa.offset_from(facts.sp).unwrap(), slot))
 }
 
 #[test]
@@ -127,12 +120,8 @@ fn a_frame_that_sve_sized_is_not_guessed_at() {
 fn any_bytes_decode_or_are_refused() {
     let words = (0..100_000_u32).map(|index| index.wrapping_mul(0x9e37_79b9));
     let bytes = Bytes::new(words.flat_map(u32::to_le_bytes).collect::<Vec<u8>>());
-    for (arch, mode, step) in [
-        (Arch::Aarch64, 0, 4),
-        (Arch::Arm, 0, 4),
-        (Arch::Arm, 1, 2),
-        (Arch::Riscv64, 0, 2),
-    ] {
+    let archs = [Arch::Aarch64, Arch::Arm, Arch::Arm, Arch::Riscv64];
+    for (arch, (mode, step)) in archs.into_iter().zip([(0, 4), (0, 4), (1, 2), (0, 2)]) {
         let module = Module::builder(arch).code(0, bytes.clone()).build();
         let program = Program::new(module.image()).unwrap();
         let mut instruction = Instruction::new();

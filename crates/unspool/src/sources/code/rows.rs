@@ -43,9 +43,9 @@ pub(crate) struct Function {
 }
 
 /// What is kept of earlier functions. It bounds the memory that a long run touches.
-const KEPT_FUNCTIONS: usize = 48;
-const KEPT_POINTS: usize = 2048;
-const KEPT_FRAMES: usize = 192;
+const KEPT_FUNCTIONS: usize = 96;
+const KEPT_POINTS: usize = 4096;
+const KEPT_FRAMES: usize = 384;
 
 /// All three lists are filled from the front. The last function is the one that is being analysed.
 pub(crate) struct Rows {

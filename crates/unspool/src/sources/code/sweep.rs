@@ -45,7 +45,8 @@ impl Sweep {
         let mut answer = query.by_known_start();
         if answer.is_none() && !query.is_final {
             query.budget = BUDGET;
-            answer = by_trusted_function(query).or_else(|| self.by_search(query));
+            answer = by_trusted_function(query)
+                .or_else(|| (!query.is_final).then(|| self.by_search(query))?);
             // A search that gives rows for the code ahead has paid for itself.
             let functions = &query.arena.rows.functions;
             let gained = query.row.as_ref().map_or(0, |row| functions[row.0].cost);
@@ -64,29 +65,23 @@ impl Sweep {
     fn by_search(&self, query: &mut Query<'_>) -> Option<Answer> {
         let program = query.program;
         let origin = Position::new(query.running.address, query.state());
-        if query.is_final
-            || self.debt > 2 * MAX_DEBT && !shape(program.image, origin.address).saves_link
-        {
-            return None;
-        }
+        (self.debt <= 2 * MAX_DEBT || shape(program.image, origin.address).saves_link)
+            .then_some(())?;
         // Mostly the next function begins here. A return with the stack in balance proves that.
-        if program.image.function(origin.address).is_none()
-            && query.address == origin.address
-            && query.running == origin
-        {
+        let is_pc = query.address == origin.address;
+        if is_pc && query.running == origin && program.image.function(origin.address).is_none() {
             let index = query.function(origin, Start::Guess);
             let function = &mut query.arena.rows.functions[index];
-            if function.seen.balanced_and_aligned
-                && !(function.seen.contradicted || function.seen.met_data)
-            {
+            let seen = function.seen;
+            if seen.balanced_and_aligned && !(seen.contradicted || seen.met_data) {
                 function.is_trusted = true;
                 return query.by_row(index);
             }
         }
         (!self.is_throttled()).then_some(())?;
         let answer = query.by_search()?;
-        let can_go_on = query.row.is_none() && !query.is_final && query.address == origin.address;
-        if let (Answer::Frame(frame), true) = (&answer, can_go_on) {
+        if let (Answer::Frame(frame), None, true) = (&answer, &query.row, is_pc && !query.is_final)
+        {
             go_on_from(query, frame);
         }
         Some(answer)
@@ -96,14 +91,9 @@ impl Sweep {
 fn by_trusted_function(query: &mut Query<'_>) -> Option<Answer> {
     let (rows, image, address) = (&query.arena.rows, query.program.image.id(), query.address);
     let has_row = |&index: &usize| {
-        let function = &rows.functions[index];
-        let is_marked = || {
-            matches!(
-                rows.at(index, address).0,
-                Mark::Frame(_) | Mark::Cloned { .. }
-            )
-        };
-        function.is_trusted && function.image == image && is_marked()
+        let it = &rows.functions[index];
+        let mark = (it.is_trusted && it.image == image).then(|| rows.at(index, address).0);
+        matches!(mark, Some(Mark::Frame(_) | Mark::Cloned { .. }))
     };
     let index = (0..rows.functions.len()).rev().find(has_row)?;
     query.by_row(index)

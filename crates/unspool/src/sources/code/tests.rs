@@ -2,8 +2,8 @@
 
 use alloc::vec::Vec;
 
-use super::{Analysis, Scratch, analyze};
-use crate::rule::{Cfa, Recover, Rule};
+use super::{Scratch, row};
+use crate::rule::{Cfa, End, Recover, Rule};
 use crate::{AddressSpace, Arch, Bytes, CallChecker, CodeAddress, Frame, Function, Method, Module, Role, Verdict};
 use Line::*;
 
@@ -24,6 +24,12 @@ const TRAP: Line = Raw(&[0x0f, 0x0b]);
 const CALL_AX: Line = Raw(&[0xff, 0xd0]);
 const JUMP_AX: Line = Raw(&[0xff, 0xe0]);
 const SYSCALL: Line = Raw(&[0x0f, 0x05]);
+
+type Analysis = Option<Result<Rule, End>>;
+
+pub(super) fn analyze(scratch: &mut Scratch, module: &Module, address: CodeAddress) -> Analysis {
+    row(scratch, module.image(), address).map(|row| row.rule)
+}
 
 #[derive(Clone, Copy)]
 enum Line {
@@ -94,7 +100,7 @@ impl Code {
     }
 
     fn analyze(&self, address: CodeAddress) -> Analysis {
-        analyze(&mut Scratch::new(), self.module.image(), address)
+        analyze(&mut Scratch::new(), &self.module, address)
     }
 
     fn at(&self, label: &str) -> Analysis {
@@ -116,10 +122,7 @@ impl Code {
 
 #[track_caller]
 fn rule(analysis: Analysis) -> Rule {
-    match analysis {
-        Analysis::Rule(rule) => rule,
-        other => panic!("no rule: {other:?}"),
-    }
+    analysis.expect("no rule").expect("a root")
 }
 
 #[track_caller]
@@ -155,7 +158,7 @@ fn finds_a_stack_pointer_that_was_saved_in_a_realigned_frame() {
 #[test]
 fn a_loop_that_pushes_gives_no_rule() {
     let code = x86_64(&[function("f"), Label("loop"), PUSH_AX, Label("a"), JumpIfZero("loop"), CALL_AX, TRAP]);
-    assert_eq!(code.at("a"), Analysis::Unknown);
+    assert_eq!(code.at("a"), None);
 }
 
 #[test]
@@ -185,13 +188,13 @@ fn a_function_does_not_take_on_the_frame_of_the_one_before() {
 fn a_computed_jump_is_no_tail_call_while_there_is_a_frame() {
     let lines = [function("f"), PUSH_BX, JUMP_AX, Label("handler"), CLEAR_BX, JUMP_AX, function("g"), RET];
     assert_cfa(x86_64(&lines).at("handler"), RSP, 16);
-    assert_eq!(x86_64(&lines[3..6]).at("handler"), Analysis::Unknown);
+    assert_eq!(x86_64(&lines[3..6]).at("handler"), None);
 }
 
 #[test]
 fn a_cold_part_is_no_start() {
     let code = x86_64(&[Symbol("cold", Role::Fragment), CLEAR_BX, TRAP]);
-    assert_eq!(code.at("cold"), Analysis::Unknown);
+    assert_eq!(code.at("cold"), None);
 }
 
 #[test]
@@ -215,12 +218,12 @@ fn a_popped_return_address_is_in_its_register() {
 #[test]
 fn the_entry_point_and_a_new_thread_are_roots() {
     let code = x86_64(&[Label("entry"), Call("main"), Label("a"), Align, Label("main"), RET]);
-    assert_eq!(code.returning_to("a"), Analysis::Root);
+    assert_eq!(code.returning_to("a"), Some(Err(End::Root)));
     assert_cfa(code.at("main"), RSP, 8);
 
     let (clone, clear_fp) = (Raw(&[0xb8, 56, 0, 0, 0]), Raw(&[0x31, 0xed]));
     let code = x86_64(&[clone, SYSCALL, JumpIfZero("child"), RET, Label("child"), clear_fp, CALL_AX, Label("a"), TRAP]);
-    assert_eq!(code.returning_to("a"), Analysis::Root);
+    assert_eq!(code.returning_to("a"), Some(Err(End::Root)));
 }
 
 #[test]
@@ -252,7 +255,7 @@ fn the_budget_ends_a_search_through_endless_code() {
         x86_64(&lines).at("a")
     };
     assert_cfa(with_length(50_000), RSP, 8);
-    assert_eq!(with_length(super::BUDGET), Analysis::Unknown);
+    assert_eq!(with_length(super::BUDGET), None);
 }
 
 #[test]
@@ -319,12 +322,11 @@ fn any_bytes_give_the_same_answer_with_a_used_scratch() {
         bytes.truncate(256);
         let function = (round % 2 == 0).then(|| Function::new(base + random() % 64, random() % 512));
         let module = Module::builder(arch).code(base, Bytes::new(bytes)).functions(function).entry_point(base + 200).build();
-        let image = module.image();
         for kind in [CodeAddress::Exact, CodeAddress::Return].into_iter().cycle().take(12) {
             let address = kind(base + random() % 256);
-            let answer = analyze(&mut used, image, address);
-            assert_eq!(answer, analyze(&mut Scratch::new(), image, address));
-            rules += usize::from(matches!(answer, Analysis::Rule(_)));
+            let answer = analyze(&mut used, &module, address);
+            assert_eq!(answer, analyze(&mut Scratch::new(), &module, address));
+            rules += usize::from(matches!(answer, Some(Ok(_))));
         }
     }
     assert!(rules > 100);
@@ -341,7 +343,7 @@ fn a_frame_pointer_holds_until_it_is_popped() {
     let framed = rule(code.returning_to("a"));
     assert_eq!(framed.cfa, Cfa::Register { register: RBP, offset: 16 });
     assert_eq!([RBX, 12, 13].map(|register| framed.registers[register]), [Recover::AtCfa(-24), Recover::Same, Recover::Undefined]);
-    assert!(!matches!(code.at("gone"), Analysis::Rule(Rule { cfa: Cfa::Register { register: RBP, .. }, .. })));
+    assert!(!matches!(code.at("gone"), Some(Ok(Rule { cfa: Cfa::Register { register: RBP, .. }, .. }))));
     assert_eq!(rule(code.returning_to("b")).registers[12], Recover::AtCfa(-24));
 }
 
@@ -353,7 +355,7 @@ fn a_start_with_no_symbol_is_sought_32_kibibytes_back() {
         x86_64(&lines).returning_to("a")
     };
     assert_cfa(with_body(32_000), RSP, 16);
-    assert_eq!(with_body(33_000), Analysis::Unknown);
+    assert_eq!(with_body(33_000), None);
 }
 
 #[test]
@@ -375,7 +377,7 @@ fn a_function_is_read_through_250_000_instructions() {
         x86_64(&lines).returning_to("a")
     };
     assert_cfa(with_size(249_000), RBP, 16);
-    assert_eq!(with_size(251_000), Analysis::Unknown);
+    assert_eq!(with_size(251_000), None);
 }
 
 #[test]
@@ -397,7 +399,7 @@ fn a_scratch_register_keeps_the_cfa_across_a_callee_that_leaves_it_alone() {
         x86_64(&[function("helper"), body, RET, function("f"), realign, Call("helper"), Label("a"), Call("helper"), restore, RET])
     };
     assert_cfa(with_helper(Raw(&[0x31, 0xc0])).at("a"), 10, 8);
-    assert_eq!(with_helper(Raw(&[0x4d, 0x31, 0xd2])).at("a"), Analysis::Unknown); // xor %r10, %r10
+    assert_eq!(with_helper(Raw(&[0x4d, 0x31, 0xd2])).at("a"), None); // xor %r10, %r10
 }
 
 #[test]
@@ -421,4 +423,46 @@ fn comparing_the_callers_frame_pointer_does_not_lose_it() {
     let compare = Raw(&[0x83, 0xfd, 0x0b, 0x72, 0x01, 0x90]); // cmp $11, %ebp; jb a; nop
     let code = x86_64(&[function("f"), compare, Label("a"), JumpIfZero("f"), RET]);
     assert_eq!(rule(code.at("a")).registers[usize::from(RBP)], Recover::Same);
+}
+
+/// `call body; pause; lfence; jmp`, and the label of the body.
+fn retpoline(body: &'static str) -> [Line; 3] {
+    [Call(body), Raw(&[0xf3, 0x90, 0x0f, 0xae, 0xe8, 0xeb, 0xf9]), Label(body)]
+}
+
+#[test]
+fn a_retpoline_is_a_jump_or_a_return() {
+    let (set_target, drop_address) = (Raw(&[0x48, 0x89, 0x04, 0x24]), Raw(&[0x48, 0x8d, 0x64, 0x24, 8]));
+    let code = x86_64(&[
+        &[Label("f"), PUSH_BX, Call("g"), Label("a"), POP_BX, Jump("return")][..],
+        &[function("g"), PUSH_BX, Jump("call"), Label("inline")], &retpoline("b"), &[set_target, Label("c"), RET],
+        &[Label("call"), Call("inline"), POP_BX, Jump("return"), function("return")], &retpoline("d"), &[drop_address, RET],
+    ].concat());
+    for (label, offset) in [("a", 16), ("inline", 24), ("b", 32), ("c", 32), ("return", 8), ("d", 16)] {
+        assert_cfa(code.at(label), RSP, offset);
+    }
+}
+
+#[test]
+fn several_callees_in_a_row_may_pop_their_arguments() {
+    let code = assemble(Arch::X86, &[
+        function("f"), MoveSp(-12), JumpIfZero("out"), CALL_AX, Label("a"), MoveSp(-4), CALL_AX, Label("b"), MoveSp(-4),
+        Label("out"), MoveSp(12), RET,
+    ]);
+    assert_cfa(code.at("a"), ESP, 12);
+    assert_cfa(code.at("b"), ESP, 12);
+}
+
+#[test]
+fn a_switch_of_context_takes_sp_from_where_it_takes_the_pc() {
+    let load = Raw(&[0x48, 0x8b, 0x62, 8, 0xff, 0x72, 16]); // mov 8(%rdx), %rsp; push 16(%rdx)
+    let found = rule(x86_64(&[Label("a"), load, RET]).at("a"));
+    assert_eq!(found.cfa, Cfa::Deref { register: 1, offset: 8, add: 0 });
+    assert_eq!(found.return_address, Recover::AtRegister { register: 1, offset: 16 });
+}
+
+#[test]
+fn a_tail_call_brings_no_slots_into_the_next_function() {
+    let code = x86_64(&[function("f"), PUSH_BX, POP_BX, Jump("g"), Label("g"), MoveSp(-24), Label("a"), MoveSp(24), RET]);
+    assert_eq!(rule(code.at("a")).registers[RBX], Recover::Same);
 }

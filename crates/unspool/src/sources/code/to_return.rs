@@ -37,11 +37,14 @@ pub(super) fn frame(
     target: Value,
     mut cfa: Symbol,
 ) -> Option<Frame> {
-    let target = target.symbol()?;
+    let (target, sp) = (target.symbol()?, cfa);
+    let is_on_stack = |it: Symbol| it.base == sp.base || it.base == program.first_sp().base;
     if program.facts.call_pushes() {
         match target.loaded_from() {
             // The call put it just below the CFA, wherever the code has moved it since.
-            Some(slot) => cfa = slot.plus(program.facts.word.into()),
+            Some(slot) if is_on_stack(slot) => cfa = slot.plus(program.facts.word.into()),
+            // It is a saved context's, as in `swapcontext`, and so is sp.
+            Some(_) => {}
             // It has been popped already. If not, this is a jump that only looks like a return.
             None if cfa.above(program.first_sp())? <= 0 => {}
             None => return None,

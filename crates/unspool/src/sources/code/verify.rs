@@ -102,12 +102,8 @@ fn check(
             let claims = pass.claims.as_deref()?;
             findings.extend(claims.conflicts.iter().filter_map(|&(address, code)| {
                 let table = *claims.rule(claims.find(address, 0))?;
-                Some(Finding::new(
-                    address..shape(image, address).end,
-                    table,
-                    code,
-                    false,
-                ))
+                let range = address..shape(image, address).end;
+                Some(Finding::new(range, table, code, false))
             }));
         } else {
             at = past_run(&mut pass, at);

@@ -1,6 +1,6 @@
 //! Takes a path past a call, and corrects a call that contradicts what follows it.
 
-use super::state::{State, Suspect};
+use super::state::{Path, State, Suspect};
 use super::value::{Base, Symbol, Value};
 use super::{Arena, Goal, Pass, Restart, Start, Step};
 use crate::Arch;
@@ -31,6 +31,16 @@ impl Pass<'_> {
         block: u64,
     ) -> Step<bool> {
         let (program, image, next) = (self.program, self.program.image, instruction.next.address);
+        if let Flow::Call(to) = instruction.flow {
+            let is_jump = program.is_speculation_trap(next);
+            // GCC can put a whole retpoline inside the function that calls it.
+            if is_jump || self.bounds.contains(&to.address) && program.is_retpoline(to.address) {
+                self.push_and_jump(state, next, to)?;
+            }
+            if is_jump {
+                return Ok(false);
+            }
+        }
         if let Goal::Return { past_calls } = self.goal {
             // At a call, a table such as `.ARM.exidx` tells as much as a return would.
             let mut coarse = image.coarse_tables();
@@ -62,10 +72,8 @@ impl Pass<'_> {
         if let Some(lr) = program.facts.lr {
             let address = Base::RETURN_ADDRESS.value();
             // No function calls before it has saved its link register. An exception's landing pad seems to.
-            if state.path.from_start
-                && !state.has_slot_with(address)
-                && state.holder_of(address).is_none()
-            {
+            let is_lost = !state.has_slot_with(address) && state.holder_of(address).is_none();
+            if state.path.from_start && is_lost {
                 if self.goal == Goal::Rows(Start::Guess) {
                     self.refute();
                 }
@@ -102,6 +110,16 @@ impl Pass<'_> {
             state.set(sp, Base::computed_at(at.address).value());
         }
         Ok(outcome != Outcome::Never)
+    }
+
+    #[inline(never)] // The copy of the state would be on the stack under every callee's analysis.
+    fn push_and_jump(&mut self, state: &State, after: u64, to: Position) -> Step {
+        let (facts, mut inner) = (self.program.facts, state.clone());
+        inner.set(facts.sp, inner.get(facts.sp).plus(-i64::from(facts.word)));
+        if let Some(top) = inner.sp(self.program) {
+            inner.store(self.program, top, Value::Address(after), facts.word);
+        }
+        self.edge(&mut inner, to, None)
     }
 
     fn callee(&self, state: &State, flow: Flow) -> Callee {
@@ -230,24 +248,20 @@ impl Pass<'_> {
         let Some(Suspect { call, .. }) = state.path.suspect else {
             return Ok(());
         };
-        let gap = error - i32::from(self.program.isa.stack_alignment);
-        self.blame_unseen_pop(gap, state.path.suspect, None)?;
+        if error + 4 == self.program.isa.stack_alignment.into() {
+            self.blame_unseen_pop(4, &state.path)?;
+        }
         self.correct(call, Correction::Never)
     }
 
-    /// One path's sp is `gap` above another's. If that is one word, the lower one missed a pop.
-    pub(super) fn blame_unseen_pop(
-        &mut self,
-        gap: i32,
-        one: Option<Suspect>,
-        other: Option<Suspect>,
-    ) -> Step {
-        let lower = match (self.program.image.arch(), gap) {
-            (Arch::X86, -4) => one,
-            (Arch::X86, 4) => other,
-            _ => None,
-        };
-        lower.map_or(Ok(()), |it| self.correct(it.call, Correction::PopsWord))
+    /// On 32-bit x86, a path whose sp is a word too low has missed a pop. If it has called with the stack out of
+    /// alignment since, it may have missed more.
+    pub(super) fn blame_unseen_pop(&mut self, shortfall: i32, path: &Path) -> Step {
+        let is_likely = shortfall == 4 || path.misaligned && matches!(shortfall, 8 | 12);
+        let suspect = path
+            .suspect
+            .filter(|_| is_likely && self.program.image.arch() == Arch::X86);
+        suspect.map_or(Ok(()), |it| self.correct(it.call, Correction::PopsWord))
     }
 
     /// Starts again with a correction. If it has been tried or there is no room, the contradiction stands.

@@ -18,8 +18,7 @@ const MAX_FRAMELESS_SPAN: u64 = 4 << 10;
 const STEPS_AFTER_ANSWER: u32 = 150;
 
 impl Pass<'_> {
-    /// Follows a direct jump, and leaves the state as it was.
-    #[inline]
+    /// Follows a direct jump, which may lead to another function, and leaves the state as it was.
     pub(super) fn jump(
         &mut self,
         state: &mut State,
@@ -30,21 +29,11 @@ impl Pass<'_> {
         if !state.path.from_start || self.bounds.contains(&target.address) && !state.path.has_left {
             return self.edge(state, target, None);
         }
-        self.far_jump(state, at, target, always)
-    }
-
-    /// A jump that may lead to another function.
-    fn far_jump(
-        &mut self,
-        state: &mut State,
-        at: Position,
-        target: Position,
-        always: bool,
-    ) -> Step {
         let (program, had_left) = (self.program, state.path.has_left);
         let is_millicode = program.image.arch() == Arch::Riscv64
             && matches!(state.get(riscv64::ALTERNATE_LINK), Value::Address(_));
         self.seen.enters_millicode |= is_millicode;
+        state.forget_popped(program);
         let is_near =
             |span| (self.origin.address..at.address.saturating_add(span)).contains(&target.address);
         if self.bounds.contains(&target.address) {
@@ -196,10 +185,16 @@ impl Pass<'_> {
         if target == Base::RETURN_ADDRESS.value() {
             return self.returns(state, at, target, 0);
         }
+        // With an address of this function on top of the stack, it is a call.
+        if program.facts.call_pushes() && matches!(return_address, Value::Address(_)) {
+            return Ok(());
+        }
         if state.path.from_start {
             let restored = |value| registers_in(saved).any(|register| state.get(register) == value);
             let was_popped = |slot: &Slot| slot.is_below(sp) && restored(slot.value);
-            let had_frame = state.path.suspect.is_some() || state.slots().iter().any(was_popped);
+            let had_frame = state.path.suspect.is_some()
+                || state.path.has_popped
+                || state.slots().iter().any(was_popped);
             let is_gone =
                 cfa == program.first_cfa() && return_address == Base::RETURN_ADDRESS.value();
             if had_frame && is_gone {
@@ -244,7 +239,7 @@ impl Pass<'_> {
             return Ok(());
         };
         if self.claims.as_ref().is_none_or(|claims| claims.is_at_calls) {
-            self.blame_unseen_pop(height, state.path.suspect, None)?;
+            self.blame_unseen_pop(height.wrapping_neg(), &state.path)?;
             // A path that falls from a call into the next function returns with the sp of that call.
             let at_call = height.wrapping_sub(program.facts.entry_cfa());
             if let Some(suspect) = state.path.suspect.filter(|it| it.height == Some(at_call)) {

@@ -382,9 +382,7 @@ impl<'a> Pass<'a> {
         state.run(program, instruction, at.address);
         match instruction.flow {
             Flow::Next | Flow::Padding | Flow::SystemCall(_) => return Ok(returns),
-            Flow::Branch(condition, target) => {
-                return self.branch(state, at, condition, target).map(|()| true);
-            }
+            Flow::Branch(when, to) => return self.branch(state, at, when, to).map(|()| true),
             Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction, block),
             Flow::Jump(target) => self.jump(state, at, target, true)?,
             Flow::JumpTo(register) => match self.jump_target(state, register, instruction.next) {
@@ -494,7 +492,8 @@ impl<'a> Pass<'a> {
             let gap = (state.sp(program).zip(known.symbol())).and_then(|(new, old)| new.above(old));
             if let (Some(gap), false) = (gap, framed) {
                 let blocks::Block { path, splits, .. } = *self.arena.blocks.get(block);
-                self.blame_unseen_pop(gap, state.path.suspect, path.suspect)?;
+                self.blame_unseen_pop(gap, &path)?;
+                self.blame_unseen_pop(gap.wrapping_neg(), &state.path)?;
                 // No function comes back to its start with a frame. The one after it may jump there.
                 let is_start = matches!(self.goal, Goal::Rows(start) if start != Start::Inside);
                 if let Some(suspect) = state.path.suspect.filter(|_| is_start && to == self.origin)

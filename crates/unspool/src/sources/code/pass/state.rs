@@ -49,6 +49,8 @@ pub(crate) struct Path {
     pub cloned: bool,
     /// It has made a tail call, and is followed only in the hope of a return.
     pub has_left: bool,
+    /// It has taken down a frame whose slots are forgotten.
+    pub has_popped: bool,
     /// Nothing but padding has run since a call, which may not have returned.
     pub is_after_call: bool,
     /// It began by believing a table's row, and has or has not written to the stack since.
@@ -363,11 +365,16 @@ impl State {
         };
         self.retain(|slot| !is_hit(slot));
         // Only 32-bit code is so short of registers that it spills the addresses of its tables.
-        let is_kept = matches!(value, Value::Symbol(_))
-            || matches!(value, Value::Address(_))
-                && (word == 4
-                    || !self.path.from_start
-                    || self.sp(program).and_then(|sp| address.above(sp)) == Some(-8));
+        let is_pushed = || {
+            matches!(
+                self.sp(program).and_then(|sp| address.above(sp)),
+                Some(-8 | 0)
+            )
+        };
+        let is_kept = match value {
+            Value::Address(_) => word == 4 || !self.path.from_start || is_pushed(),
+            _ => value.symbol().is_some(),
+        };
         if size != word || !is_kept {
             return;
         }
@@ -400,6 +407,16 @@ impl State {
         }
     }
 
+    /// Before what may be a tail call. The next function's frame would cover the old slots, and seem to have saved
+    /// registers there.
+    pub fn forget_popped(&mut self, program: Program<'_>) {
+        if self.is_untouched(program) {
+            let count = self.slot_count;
+            self.retain(|slot| !slot.is_below(Some(program.first_sp())));
+            self.path.has_popped |= self.slot_count < count;
+        }
+    }
+
     /// Forgets what a callee may change: what lies below sp, and all registers but those that it `keeps`.
     pub fn enter_call(&mut self, program: Program<'_>, keeps: u64) {
         self.clobber(!(keeps | SLOTS));
@@ -422,12 +439,8 @@ impl State {
         }
         // A register of the caller's is worth more than the size of a switch. OpenSSL's inner AES-GCM loop compares
         // the frame pointer, as it is handed its count of rounds in rbp.
-        let precious = self.untouched
-            & if self.path.from_start {
-                !0
-            } else {
-                1 << program.facts.fp
-            };
+        let is_callers = self.path.from_start || left == program.facts.fp;
+        let precious = self.untouched * u64::from(is_callers);
         let index = flags.index_if(condition)?;
         (left < 32 && (precious | 1 << sp) >> left & 1 == 0).then_some((left, index))
     }

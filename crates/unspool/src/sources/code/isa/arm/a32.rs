@@ -74,11 +74,10 @@ fn branch(to: &mut Lowering<'_>, word: u32) -> Option<()> {
     let target = to.relative(signed(word, 24) * 4);
     let following = bits::word(to.image.code(to.address.wrapping_add(4)));
     to.next.in_table = to.mode.in_table && following.is_some_and(|word| word >> 24 == 0xea);
-    to.go(if to.next.in_table {
-        Flow::Branch(Condition::Other, target)
-    } else {
-        Flow::Jump(target)
-    })
+    match to.next.in_table {
+        true => to.go(Flow::Branch(Condition::Other, target)),
+        false => to.go(Flow::Jump(target)),
+    }
 }
 
 fn data(to: &mut Lowering<'_>, word: u32, operand: Operand) -> Option<()> {

@@ -163,17 +163,15 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
         }
         (BRANCH, 0 | 1 | 4..) => {
             use Condition::{AboveOrEqual, Below, Equal, NotEqual, Other};
-            let conditions = [
-                [Equal, NotEqual],
-                [Other; 2],
-                [Other; 2],
-                [Below, AboveOrEqual],
-            ];
+            let pair = [[Equal, NotEqual], [Below, AboveOrEqual]][funct3 as usize / 4];
+            let is_signed = funct3 / 2 == 2;
+            let condition = if is_signed {
+                Other
+            } else {
+                pair[funct3 as usize % 2]
+            };
             out.push(Op::Compare(left, right));
-            out.flow = Flow::Branch(
-                conditions.as_flattened()[funct3 as usize],
-                Position::at(relative),
-            );
+            out.flow = Flow::Branch(condition, Position::at(relative));
         }
         (JAL, _) => direct(rd, Position::at(relative), out),
         (JALR, 0) => indirect(image, address, fields, left, out),

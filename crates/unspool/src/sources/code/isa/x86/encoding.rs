@@ -458,33 +458,17 @@ impl Encoding {
 }
 
 /// The length of the 64-bit instruction that `code` begins with, if it is a common one that leaves sp alone and may go
-/// on to the next. It is several times as quick as [`decode`].
+/// on to the next, and whether it is a branch or a `nop`. That is much quicker than to lower it.
 #[inline(always)]
-pub(crate) fn pass_over(code: &[u8]) -> Option<usize> {
-    let code: &[u8; 16] = code.first_chunk()?;
-    let rex = usize::from(code[0] & 0xf0 == 0x40);
-    let is_escaped = usize::from(code[rex] == 0x0f);
-    let after = rex + is_escaped + 1;
-    let (opcode, modrm) = (is_escaped << 8 | usize::from(code[after - 1]), code[after]);
-    let form = OPCODES[opcode].0;
-    let is = |flags: Form| form & flags == flags;
-    let immediate = match (opcode, form & (IMMEDIATE | SPECIAL | ONLY_32)) {
-        (0x70..=0x7f, _) => return Some(after + 1),
-        (0x180..=0x18f, _) => return Some(after + 4),
-        // Zeros are no code, and those encodings of `mov` and `lea` are invalid or other instructions.
-        (0 | 0xfe, _) => return None,
-        (0xc6 | 0xc7, _) if modrm & 0x38 != 0 => return None,
-        (0x8d, _) if modrm >= 0xc0 => return None,
-        // Either field may name sp.
-        _ if is(REG) && modrm & 0x38 == 0x20 || is(RM) && modrm & 0xc7 == 0xc4 => return None,
-        (_, PLAIN) => 0,
-        (_, IMM8) => 1,
-        (_, IMM32) => 4,
-        _ => return None,
-    };
-    let operand = match is(MODRM) {
-        true => operand_length(&code[after..])?,
-        false => 0,
-    };
-    Some(after + operand + immediate)
+pub(crate) fn pass_over(code: &[u8]) -> Option<(u8, bool)> {
+    let mut it = Encoding::default();
+    it.read(code.first_chunk()?, 8)?;
+    let writes_sp = it.form & REG == REG && it.reg() == 4 || it.rm() == Some(4) || it.vvvv == 4;
+    match it.kind {
+        Kind::Branch | Kind::Nop => Some((it.length, true)),
+        Kind::Push | Kind::Pop | Kind::Jump | Kind::Call | Kind::Return | Kind::Other => None,
+        // Zeros are no code, and neither is the address of a register.
+        _ if writes_sp || it.opcode == 0 || it.opcode == 0x8d && it.rm().is_some() => None,
+        _ => Some((it.length, false)),
+    }
 }

@@ -79,7 +79,11 @@ impl<const WORD: u8> Lowering<'_, WORD> {
             Kind::Call => self.out.flow = Flow::Call(self.target()),
             Kind::Return => {
                 self.pop(Register(T0));
-                self.out.flow = Flow::Return(T0, self.immediate() as u16);
+                self.out.flow = match self.image.code_before(next) {
+                    // A retpoline has just put its target there.
+                    [.., 0x89, modrm, 0x24, 0xc3] if modrm & 0xc7 == 4 => Flow::JumpTo(T0),
+                    _ => Flow::Return(T0, self.immediate() as u16),
+                };
             }
             Kind::Nop => self.out.flow = Flow::Padding,
             Kind::Other => return self.less_common(),
@@ -444,11 +448,8 @@ impl<const WORD: u8> Lowering<'_, WORD> {
 
     #[inline(always)]
     fn size(&self) -> u8 {
-        if self.it.form & BYTE != 0 {
-            1
-        } else {
-            self.it.size
-        }
+        let is_byte = self.it.form & BYTE != 0;
+        if is_byte { 1 } else { self.it.size }
     }
 
     #[inline(always)]

@@ -88,10 +88,10 @@ macro_rules! agrees_with_yaxpeax {
                 if !is_right && faults.last().is_none_or(|(opcode, _)| *opcode != theirs.opcode()) {
                     faults.push((theirs.opcode(), &bytes[..6]));
                 }
-                if let (Some(length), Arch::X86_64) = (pass_over(bytes), $arch) {
+                if let (Some((length, _)), Arch::X86_64) = (pass_over(bytes), $arch) {
                     let goes_on = matches!(ours.flow, Flow::Next | Flow::Padding | Flow::Branch(..));
                     let facts = (ours.next.address - at, found >> program.facts.sp & 1, goes_on);
-                    assert_eq!(facts, (length as u64, 0, true), "{bytes:02x?}");
+                    assert_eq!(facts, (length.into(), 0, true), "{bytes:02x?}");
                 }
                 compared += 1;
             }
