@@ -23,6 +23,8 @@ impl Instruction {
             _ => false,
         };
         match code[code.iter().take_while(is_prefix).count()..] {
+            // A retpoline's call is a jump: nothing returns to its `pause; lfence`.
+            [0xe8, _, _, _, _, 0xf3, 0x90, 0x0f, 0xae, 0xe8, ..] => Self::Other,
             [0xe8, ..] => Self::Call,
             [0xff, modrm, ..] if modrm >> 3 & 7 == 2 => Self::Call,
             [0xff, modrm, ..] if modrm >> 3 & 7 == 4 => Self::IndirectJump,

@@ -177,7 +177,7 @@ impl Tracee {
     }
 
     pub fn instruction(self, cpu: &Cpu) -> Instruction {
-        Instruction::classify(&self.read(cpu.pc(), 8), cpu.word_size())
+        Instruction::classify(&self.read(cpu.pc(), 16), cpu.word_size())
     }
 
     /// Lets the dynamic loader run freely, up to the program's entry point. No call is in progress there.

@@ -78,6 +78,8 @@ exact! {
     no_section_headers_are_needed: "no_section_headers";
     #[ignore = "needs clang"]
     clangs_frames_unwind: "drap_realign.2 epilogue_pop.2 frame_shapes.2 inline_asm_push.2 no_tables_numeric";
+    #[ignore = "needs gcc and clang"]
+    retpolines_unwind: "retpoline";
     #[ignore = "needs g++"]
     a_throw_unwinds_until_it_lands: "exceptions";
     #[ignore = "needs lld, mold and gold"]

@@ -438,7 +438,7 @@ fn a_retpoline_is_a_jump_or_a_return() {
         &[function("g"), PUSH_BX, Jump("call"), Label("inline")], &retpoline("b"), &[set_target, Label("c"), RET],
         &[Label("call"), Call("inline"), POP_BX, Jump("return"), function("return")], &retpoline("d"), &[drop_address, RET],
     ].concat());
-    for (label, offset) in [("a", 16), ("inline", 24), ("b", 32), ("c", 32), ("return", 8), ("d", 16)] {
+    for (label, offset) in [("a", 16), ("inline", 8), ("b", 16), ("c", 16), ("return", 8), ("d", 16)] {
         assert_cfa(code.at(label), RSP, offset);
     }
 }
@@ -463,6 +463,6 @@ fn a_switch_of_context_takes_sp_from_where_it_takes_the_pc() {
 
 #[test]
 fn a_tail_call_brings_no_slots_into_the_next_function() {
-    let code = x86_64(&[function("f"), PUSH_BX, POP_BX, Jump("g"), Label("g"), MoveSp(-24), Label("a"), MoveSp(24), RET]);
+    let code = x86_64(&[PUSH_BX, POP_BX, JumpIfZero("g"), RET, Label("g"), MoveSp(-24), Label("a"), TRAP]);
     assert_eq!(rule(code.at("a")).registers[RBX], Recover::Same);
 }

@@ -31,14 +31,13 @@ impl Pass<'_> {
         block: u64,
     ) -> Step<bool> {
         let (program, image, next) = (self.program, self.program.image, instruction.next.address);
+        let sp = program.facts.sp;
         if let Flow::Call(to) = instruction.flow {
-            let is_jump = program.is_speculation_trap(next);
-            // GCC can put a whole retpoline inside the function that calls it.
-            if is_jump || self.bounds.contains(&to.address) && program.is_retpoline(to.address) {
-                self.push_and_jump(state, next, to)?;
-            }
-            if is_jump {
-                return Ok(false);
+            if program.is_speculation_trap(next) {
+                state.set(sp, state.get(sp).plus(-i64::from(program.facts.word)));
+                return self.edge(state, to, None).map(|()| false);
+            } else if self.bounds.contains(&to.address) && program.is_retpoline(to.address) {
+                self.enter_inner_function(to)?;
             }
         }
         if let Goal::Return { past_calls } = self.goal {
@@ -98,7 +97,6 @@ impl Pass<'_> {
         if quirk == TransferQuirk::None {
             self.check_alignment(state, at, outcome)?;
         }
-        let sp = program.facts.sp;
         if pops != 0 {
             state.set(sp, state.get(sp).plus(pops.into()));
         }
@@ -112,14 +110,12 @@ impl Pass<'_> {
         Ok(outcome != Outcome::Never)
     }
 
-    #[inline(never)] // The copy of the state would be on the stack under every callee's analysis.
-    fn push_and_jump(&mut self, state: &State, after: u64, to: Position) -> Step {
-        let (facts, mut inner) = (self.program.facts, state.clone());
-        inner.set(facts.sp, inner.get(facts.sp).plus(-i64::from(facts.word)));
-        if let Some(top) = inner.sp(self.program) {
-            inner.store(self.program, top, Value::Address(after), facts.word);
-        }
-        self.edge(&mut inner, to, None)
+    /// GCC can put a retpoline inside the function that calls it, under that function's CFI.
+    #[inline(never)] // The second state would be on the stack under every callee's analysis.
+    fn enter_inner_function(&mut self, start: Position) -> Step {
+        let mut state = State::anywhere();
+        state.enter_function(self.program);
+        self.edge(&mut state, start, None)
     }
 
     fn callee(&self, state: &State, flow: Flow) -> Callee {

@@ -185,10 +185,6 @@ impl Pass<'_> {
         if target == Base::RETURN_ADDRESS.value() {
             return self.returns(state, at, target, 0);
         }
-        // With an address of this function on top of the stack, it is a call.
-        if program.facts.call_pushes() && matches!(return_address, Value::Address(_)) {
-            return Ok(());
-        }
         if state.path.from_start {
             let restored = |value| registers_in(saved).any(|register| state.get(register) == value);
             let was_popped = |slot: &Slot| slot.is_below(sp) && restored(slot.value);

@@ -365,12 +365,7 @@ impl State {
         };
         self.retain(|slot| !is_hit(slot));
         // Only 32-bit code is so short of registers that it spills the addresses of its tables.
-        let is_pushed = || {
-            matches!(
-                self.sp(program).and_then(|sp| address.above(sp)),
-                Some(-8 | 0)
-            )
-        };
+        let is_pushed = || self.sp(program).and_then(|sp| address.above(sp)) == Some(-8);
         let is_kept = match value {
             Value::Address(_) => word == 4 || !self.path.from_start || is_pushed(),
             _ => value.symbol().is_some(),
