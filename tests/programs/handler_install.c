@@ -1,5 +1,6 @@
 // build: g++ -O2 -x c++ $SRC -o $OUT
 // build: g++ -O2 -fno-omit-frame-pointer -x c++ $SRC -o $OUT
+// build: clang++ -O2 -fno-asynchronous-unwind-tables -x c++ $SRC -o $OUT
 // partial: 2
 // why: libgcc overwrites its saved registers with a handler's, here with a landing pad that directly follows the throw
 volatile long count;

@@ -114,7 +114,7 @@ fn the_loaders_of_musl_and_x86_unwind_to_their_entries() {
 }
 
 #[test]
-#[ignore = "needs g++"]
+#[ignore = "needs g++ and clang"]
 fn a_throw_has_no_wrong_frame_while_its_handler_is_installed() {
     let stepper = Stepper {
         while_overwritten: true,

@@ -154,5 +154,6 @@ pub(super) fn is_called(program: Program<'_>, start: Position) -> bool {
     (chunks.filter(may_have_call).flat_map(offsets)).any(|offset| {
         let at = Position::new(first.wrapping_add(offset as u64), start.mode);
         (program.isa.call_target)(&code[offset..], at) == Some(start)
+            && !program.is_speculation_trap(at.address.wrapping_add(5))
     })
 }
