@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::path::{Component, Path, PathBuf};
 
 use unspool::Bytes;
@@ -13,7 +13,7 @@ use super::mapped::{self, Mapped};
 /// may have mappings.
 pub(crate) const SMALL_FILE: u64 = 64 << 10;
 /// So are files up to this size where a fault in a mapping would be fatal, as in a thread that blocks `SIGBUS`.
-/// Larger ones are then copied to a temporary file.
+/// Larger ones are then copied to a temporary file, if one can be written.
 const UNGUARDED_FILE: u64 = 32 << 20;
 /// The size of a file that is copied. A browser's debug file reaches 5 GiB.
 const MAX_COPIED: u64 = 8 << 30;
@@ -55,14 +55,19 @@ pub(crate) enum Access {
 
 /// The contents of a regular file, up to the size that it has now. It was opened at `path`.
 pub(crate) fn contents(
-    file: &File,
+    mut file: &File,
     path: Option<&Path>,
     access: Access,
 ) -> io::Result<(Bytes, Option<Mapped>)> {
     let size = file.metadata()?.len();
-    if access == Access::Map && size > SMALL_FILE && (size > UNGUARDED_FILE || mapped::arm()) {
-        let mapped = Mapped::new(file, path, false)?;
-        return Ok((mapped.bytes(), Some(mapped)));
+    if access == Access::Map && size > SMALL_FILE {
+        let is_guarded = mapped::arm();
+        match (is_guarded || size > UNGUARDED_FILE).then(|| Mapped::new(file, path, false)) {
+            Some(Ok(mapped)) => return Ok((mapped.bytes(), Some(mapped))),
+            Some(Err(error)) if is_guarded => return Err(error),
+            Some(Err(_)) => file.rewind()?,
+            None => {}
+        }
     }
     if size > MAX_COPIED {
         let message = format!(

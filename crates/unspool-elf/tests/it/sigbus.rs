@@ -127,10 +127,22 @@ fn a_thread_that_blocks_the_signal_gets_a_copy() {
             libc::sigfillset(&mut all);
             libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
         }
-        // The larger is copied to a temporary file, and the smaller into memory.
-        for size in [SIZE, 33 * SIZE] {
+        // A large file is copied to a temporary one, unless that cannot be written. A small one is read into memory.
+        for (size, limit) in [
+            (SIZE, None),
+            (33 * SIZE, None),
+            (33 * SIZE, Some(SIZE as _)),
+        ] {
             let file = large_file();
             file.set_len(size as u64).unwrap();
+            if let Some(limit) = limit {
+                let limit = libc::rlimit {
+                    rlim_cur: limit,
+                    rlim_max: limit,
+                };
+                // SAFETY: the call only reads the limit.
+                unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) };
+            }
             let binary = ElfFile::from_file(&file).unwrap();
             file.set_len(0).unwrap();
             assert!(

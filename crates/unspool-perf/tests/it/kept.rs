@@ -67,6 +67,19 @@ fn names(file: &[u8]) -> Vec<String> {
     names
 }
 
+#[test]
+fn names_that_are_larger_than_a_record_survive_a_pipe() {
+    let name = "long".repeat(50_000);
+    let file = record(&[(5, 1)], |writer, _| {
+        writer.name_code(10, 1, JIT..JIT + 16, name.as_bytes());
+    });
+    let mut recording =
+        Recording::from_reader(Cursor::new(file.clone()), "test", bare_session()).unwrap();
+    let mut piped = Vec::new();
+    recording.inject_stream(&mut piped, drop).unwrap();
+    assert!(names(&file)[0].len() > 1 << 16 && names(&piped) == names(&file));
+}
+
 fn dump() -> Vec<u8> {
     let dump = Jitdump::new()
         .lines(2, JIT, &[(JIT, b"a.js", 7)])

@@ -12,12 +12,13 @@
 //! The canary is a word that we write to a private copy of a page near the file's end. Linux drops even such copies
 //! when it truncates a file (`truncate_pagecache` unmaps with `even_cows`).
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 mod sigbus;
 
 /// Windows does not let a mapped file be truncated. Other systems have no handler, and map only private copies.
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 mod sigbus {
+    /// Calls `read`.
     pub fn with_sigbus_unblocked<T>(read: impl FnOnce() -> T) -> T {
         read()
     }
@@ -99,7 +100,7 @@ impl Mapped {
             .len(size_of::<u64>())
             .offset(metadata.len().saturating_sub(1) / PAGE * PAGE);
         // SAFETY: only volatile accesses touch it.
-        let mut canary = (cfg!(target_os = "linux") && size != 0)
+        let mut canary = (cfg!(any(target_os = "linux", target_os = "android")) && size != 0)
             .then(|| unsafe { options.map_copy(file) })
             .transpose()?;
         let guard = |bytes: &[u8]| Guard::new(bytes).ok_or(io::ErrorKind::OutOfMemory);
