@@ -279,10 +279,8 @@ impl CallChecker {
             self.searches.clear();
         }
         let (program, scratch) = (from.program, &mut self.scratch);
-        let is_stub = reach::stub_end(program, target).is_some()
-            || program
-                .image
-                .has_stubs(&(target.address..target.address.saturating_add(1)));
+        let is_stub =
+            reach::stub_end(program, target).is_some() || program.image.is_in_stub(target.address);
         // A table has one entry for all stubs, so they are told apart by their addresses.
         let callee = inside.map(|address| {
             let extent = program.image.extent(address);

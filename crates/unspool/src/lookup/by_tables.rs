@@ -19,7 +19,7 @@ impl Lookup {
     pub fn ordinary(&mut self, site: &Site<'_>) -> Option<Answer<ShortRule>> {
         let (main, address) = (site.main.image(), site.address);
         let row = (main.main_dwarf()?).short_row(main, &mut self.scratch.dwarf, address)?;
-        let is_special = Question::at(main, address, true).is_some()
+        let is_special = Question::at(main, address, Some(&row)).is_some()
             || known_function::<ShortRule>(main, address, Some(&row.function)).is_some()
             || quirks::flaw(main, &mut self.scratch, address, &row, &row.rule.ok()?).is_some();
         if is_special || site.has_changed() {
@@ -37,8 +37,7 @@ impl Lookup {
         let (main, address, facts) = (site.main.image(), site.address, site.main.arch().facts());
         let row = main.row::<R>(&mut self.scratch, address);
         if from == Evidence::Thread
-            && let Some(question) = Question::at(main, address, row.is_some())
-                .or_else(|| Question::about(main, address, row.as_ref()?))
+            && let Some(question) = Question::at(main, address, row.as_ref())
         {
             return Ok(Some(Answer::new(Evidence::Thread, Outcome::Ask(question))));
         }

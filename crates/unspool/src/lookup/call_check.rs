@@ -57,7 +57,7 @@ fn target_of(site: &Site<'_>) -> Option<u64> {
         Some(target) => target(image.code_before(address), address),
         None => code::direct_call(image, address),
     };
-    target.filter(|&target| !image.has_stubs(&(target..target.saturating_add(1))))
+    target.filter(|&target| !image.is_in_stub(target))
 }
 
 impl Lookup {

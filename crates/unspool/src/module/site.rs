@@ -150,8 +150,7 @@ impl<'a> Site<'a> {
     #[inline]
     pub fn whole_image(&self) -> Result<Image<'a>, Wanted<'a>> {
         let (main, instruction) = (self.main.image(), self.instruction());
-        let is_stub = main.has_stubs(&(instruction..instruction.saturating_add(1)));
-        let Some(handle) = self.handle.filter(|_| !is_stub) else {
+        let Some(handle) = self.handle.filter(|_| !main.is_in_stub(instruction)) else {
             return Ok(main);
         };
         let debug = handle.get(Part::Debug).ok_or(Wanted(handle, Part::Debug))?;

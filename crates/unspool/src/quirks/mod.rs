@@ -51,9 +51,19 @@ pub(crate) enum Question {
 }
 
 impl Question {
-    /// The question at an address in a module. `is_described` says that a table has an entry for it.
+    /// The question at an address in a module. `row` is the one that a table has for it.
+    #[inline(always)]
+    pub fn at<R: Columns>(
+        image: Image<'_>,
+        address: CodeAddress,
+        row: Option<&Row<R>>,
+    ) -> Option<Self> {
+        Self::about_code(image, address, row.is_some())
+            .or_else(|| Self::about_row(image, address, row?))
+    }
+
     #[inline]
-    pub fn at(image: Image<'_>, address: CodeAddress, is_described: bool) -> Option<Self> {
+    fn about_code(image: Image<'_>, address: CodeAddress, is_described: bool) -> Option<Self> {
         let pc = address.address();
         // On x86, C libraries end the FDE of `clone` before its system call.
         if !address.is_exact() || image.arch().is_x86() && is_described {
@@ -65,9 +75,8 @@ impl Question {
         }
     }
 
-    /// The question about a row of a table.
-    #[inline]
-    pub fn about<R: Columns>(image: Image<'_>, address: CodeAddress, row: &Row<R>) -> Option<Self> {
+    #[inline(always)]
+    fn about_row<R: Columns>(image: Image<'_>, address: CodeAddress, row: &Row<R>) -> Option<Self> {
         (row.validity == Validity::UntilHandler).then_some(())?;
         let rule = row.rule.as_ref().ok()?.short(image.arch().facts());
         let (cfa, Recover::AtCfa(slot)) = (rule.cfa, rule.return_address) else {

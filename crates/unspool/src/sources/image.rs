@@ -163,6 +163,12 @@ impl<'a> Image<'a> {
             .all(|&byte| byte == 0)
     }
 
+    /// Whether the linker made the code at `address`.
+    #[inline]
+    pub fn is_in_stub(self, address: u64) -> bool {
+        self.main.stubs.iter().any(|stubs| stubs.contains(&address))
+    }
+
     /// Whether the linker made any of the code in `range`.
     pub fn has_stubs(self, range: &Range<u64>) -> bool {
         self.main

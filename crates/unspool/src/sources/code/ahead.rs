@@ -10,7 +10,7 @@ use crate::sources::Image;
 use crate::{Arch, CodeAddress, Memory, Registers};
 
 #[cfg(not(feature = "analysis-x86"))]
-pub(super) fn pass_over(_: &[u8]) -> Option<(u8, bool)> {
+pub(super) fn pass_over(_: &[u8]) -> Option<(u8, i64)> {
     None
 }
 

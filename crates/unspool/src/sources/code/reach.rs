@@ -9,6 +9,7 @@ use super::ahead::pass_over;
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position};
 use super::{Program, Reach, Reader, Route, row};
+use crate::arch::bits::{any_position_of, word};
 use crate::rule::{Cfa, ShortRule};
 use crate::sources::{Image, Scratch};
 use crate::support::storage::{FixedVec, Storage};
@@ -174,12 +175,10 @@ impl<'a> Search<'a> {
                 && image.extent(target).is_some_and(|it| it.start == target)
         };
         image.arch().is_x86()
-            && code.windows(5).enumerate().any(|(offset, bytes)| {
-                let &[0xe9, a, b, c, d] = bytes else {
-                    return false;
-                };
+            && any_position_of(0xe9, code, |offset| {
                 let next = bounds.start + offset as u64 + 5;
-                is_goal_at(next.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into()))
+                let by = word(&code[offset + 1..]);
+                by.is_some_and(|by| is_goal_at(next.wrapping_add_signed((by as i32).into())))
             })
     }
 
@@ -199,7 +198,8 @@ impl<'a> Search<'a> {
             let before = previous.replace(at);
             if program.image.arch() == Arch::X86_64
                 && self.steps > 1
-                && let Some((length, false)) = pass_over(self.code.bytes(at.address))
+                && let Some((length, by)) = pass_over(self.code.bytes(at.address))
+                && bounds.contains(&at.address.wrapping_add_signed(i64::from(length) + by))
             {
                 at.address += u64::from(length);
                 (self.steps, runs_on) = (self.steps - 1, true);

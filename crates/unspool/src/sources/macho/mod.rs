@@ -71,7 +71,7 @@ impl Source for CompactTable {
     ) -> Option<Row<R>> {
         let (facts, instruction) = (image.arch().facts(), address.lookup_address());
         // An entry may span the stubs, if there is code on both sides of them.
-        if image.has_stubs(&(instruction..instruction.saturating_add(1))) {
+        if image.is_in_stub(instruction) {
             let rule = stubs::rule(image, instruction).filter(|_| address.is_exact())?;
             return Some(Row {
                 rule: Ok(R::from_rule(rule, facts)),

@@ -458,17 +458,18 @@ impl Encoding {
 }
 
 /// The length of the 64-bit instruction that `code` begins with, if it is a common one that leaves sp alone and may go
-/// on to the next, and whether it is a branch or a `nop`. That is much quicker than to lower it.
+/// on to the next, and how far it may branch. That is much quicker than to lower it.
 #[inline(always)]
-pub(crate) fn pass_over(code: &[u8]) -> Option<(u8, bool)> {
-    let mut it = Encoding::default();
-    it.read(code.first_chunk()?, 8)?;
+pub(crate) fn pass_over(code: &[u8]) -> Option<(u8, i64)> {
+    let (mut it, bytes) = (Encoding::default(), code.first_chunk()?);
+    it.read(bytes, 8)?;
     let writes_sp = it.form & REG == REG && it.reg() == 4 || it.rm() == Some(4) || it.vvvv == 4;
     match it.kind {
-        Kind::Branch | Kind::Nop => Some((it.length, true)),
-        Kind::Push | Kind::Pop | Kind::Jump | Kind::Call | Kind::Return | Kind::Other => None,
+        Kind::Branch => Some((it.length, it.immediate(bytes))),
+        Kind::Push | Kind::Pop | Kind::Jump | Kind::Call | Kind::Return => None,
+        Kind::Nop | Kind::Other => None,
         // Zeros are no code, and neither is the address of a register.
         _ if writes_sp || it.opcode == 0 || it.opcode == 0x8d && it.rm().is_some() => None,
-        _ => Some((it.length, false)),
+        _ => Some((it.length, 0)),
     }
 }
