@@ -234,6 +234,16 @@ static void cfi_that_another_thread_unmaps_causes_no_fault(void) {
         assert(!unspool_function_start((uintptr_t)code));
 }
 
+// As V8 does. The kernel closes the key to a handler. Where there are no keys, this is a plain `mprotect`.
+static void code_under_a_protection_key_is_crossed_in_a_handler(void) {
+    enter_fn *generated = map(PAGE);
+    generate(generated, 2, 0);
+    assert(!pkey_mprotect(generated, PAGE, PROT_READ | PROT_EXEC, pkey_alloc(0, 0)));
+    handle(SIGUSR1, check_in_handler, 0);
+    for (int i = 0; i < 2; i++)
+        generated(&truth, 3, raise_signal), generated(&truth, 3, check_both);
+}
+
 static void registered_cfi_is_used_before_and_after_libgcc_has_sorted_it(void) {
     enum { COUNT = 200, SIZE = 64 };
     static struct __attribute__((packed, aligned(8))) {
@@ -391,6 +401,7 @@ int main(int count, char **words) {
 #ifdef __GLIBC__
     CASE(a_library_in_another_namespace_is_crossed);
     CASE(cfi_that_another_thread_unmaps_causes_no_fault);
+    CASE(code_under_a_protection_key_is_crossed_in_a_handler);
     CASE(registered_cfi_is_used_before_and_after_libgcc_has_sorted_it);
 #endif
     CASE(names_hold_after_a_chdir);

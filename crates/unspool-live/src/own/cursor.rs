@@ -134,10 +134,9 @@ impl Cursor {
     ) -> Option<R> {
         let mut result = None;
         scratch::borrow(|lease| {
+            // What can be read there differs, by the protection keys.
             lease.with_tools(&mut |tools| {
-                let mut reader = self.reader.clone().with(tools);
-                result = Some(body(self, &mut reader));
-                self.reader = reader.with(NoTools);
+                result = Some(body(self, &mut Reader::new(Window::SUSPECT, tools)))
             })
         });
         result

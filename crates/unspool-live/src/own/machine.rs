@@ -189,6 +189,47 @@ pub(super) fn address_bits() -> u64 {
     }
 }
 
+/// Runs `body` with leave to read, but not to write, the pages that a protection key closes. V8 puts a key on its code, and
+/// the kernel closes all keys to a signal handler (`pkeys(7)`).
+#[inline(always)]
+pub(super) fn with_keys_open(body: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if has_keys() {
+        /// Each key has this bit of PKRU against any access, and the next against writing.
+        const NO_ACCESS: u32 = 0x5555_5555;
+        // SAFETY: the processor has the instruction, and no right is taken away.
+        let set = |rights: u32| unsafe {
+            asm!("wrpkru", in("eax") rights, in("ecx") 0, in("edx") 0, options(nostack, preserves_flags))
+        };
+        let old: u32;
+        // SAFETY: the processor has the instruction.
+        unsafe {
+            asm!("rdpkru", out("eax") old, in("ecx") 0, out("edx") _, options(nostack, preserves_flags))
+        };
+        set(old & !NO_ACCESS | (old & NO_ACCESS) << 1);
+        body();
+        return set(old);
+    }
+    body();
+}
+
+/// The answer is kept, as `cpuid` is slow in a virtual machine.
+#[cfg(target_arch = "x86_64")]
+fn has_keys() -> bool {
+    use std::arch::x86_64::__cpuid_count as cpuid;
+    use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+    const OSPKE: u32 = 1 << 4;
+    /// Zero until it is known, and then two if there are keys.
+    static ANSWER: AtomicU8 = AtomicU8::new(0);
+    if ANSWER.load(Relaxed) == 0 {
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has the instruction.
+        let has_keys = unsafe { cpuid(0, 0).eax >= 7 && cpuid(7, 0).ecx & OSPKE != 0 };
+        ANSWER.store(1 + u8::from(has_keys), Relaxed);
+    }
+    ANSWER.load(Relaxed) == 2
+}
+
 /// A system call that leaves `errno` alone, and passes through no hook that a profiler has put on the C library.
 /// An error is its negated number.
 ///

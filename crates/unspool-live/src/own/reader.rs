@@ -59,14 +59,6 @@ impl<T: Learn> Reader<T> {
         }
     }
 
-    pub fn with<U: Learn>(self, tools: U) -> Reader<U> {
-        let verified = self.verified;
-        Reader {
-            verified,
-            ..Reader::new(self.stack, tools)
-        }
-    }
-
     /// Proves the step on trial, if the walk has come to a good end.
     #[inline(always)]
     pub fn finish(&self, end: Option<End>) {

@@ -17,7 +17,7 @@ use unspool::internal::Stepper;
 
 use super::cache::K;
 use super::generated::CodeBuffer;
-use super::machine::call_on_stack;
+use super::machine::{call_on_stack, with_keys_open};
 use super::{stack, system};
 
 const MAX_SLOTS: usize = 1024;
@@ -257,10 +257,11 @@ impl Lease {
                         .write(Stepper::new(&mut (*scratch).storage));
                 }
                 compiler_fence(SeqCst);
-                body(Tools {
-                    stepper: (*scratch).stepper.assume_init_mut(),
-                    code: (*scratch).code.assume_init_mut(),
-                });
+                let (stepper, code) = (
+                    (*scratch).stepper.assume_init_mut(),
+                    (*scratch).code.assume_init_mut(),
+                );
+                with_keys_open(|| body(Tools { stepper, code }));
                 std::sync::atomic::fence(Release);
                 (*scratch).is_whole = true;
             }
