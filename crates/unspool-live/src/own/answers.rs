@@ -59,12 +59,11 @@ impl Question {
 }
 
 /// The code that one walk has found to be loaded. A thread's own frames keep their code, so that holds until the walk ends.
-#[derive(Clone)]
 pub(super) struct Verified {
     /// Each in the place that its low bits pick. The first is [`Salt::PERMANENT`].
     salts: [Salt; 16],
     /// Pages of generated code.
-    pages: Probed<4>,
+    pages: Probed<8>,
 }
 
 impl Verified {

@@ -108,12 +108,16 @@ impl Key {
         self.read(self.place(0))
     }
 
-    /// The first value that has a salt which `is_valid`, with that salt.
+    /// The first value that has a salt which `is_valid`, with that salt. It is copied to the first place, as the key that holds
+    /// that may be out of use.
     #[inline(always)]
     pub fn find(self, mut is_valid: impl FnMut(Salt) -> bool) -> Option<(Salt, u64)> {
         for way in 0..1 + WAYS {
             let (salt, value) = self.read(self.place(way));
             if salt.kind().is_some() && is_valid(salt) {
+                if way > 0 {
+                    self.write(self.place(0), salt, value);
+                }
                 return Some((salt, value));
             }
         }
@@ -129,11 +133,8 @@ impl Key {
         let free = || places().find(|entry| entry.0.load(Relaxed) == 0);
         let random = || (mix(self.word, TURN.fetch_add(1, Relaxed)) >> 32) as usize;
         let spare = (own.or_else(free)).unwrap_or_else(|| self.place(random() % (1 + WAYS)));
-        let check = self.scramble(value).wrapping_add(salt.0);
-        for entry in [spare, self.place(0)] {
-            entry.1.store(value, Relaxed);
-            entry.0.store(check, Relaxed);
-        }
+        self.write(spare, salt, value);
+        self.write(self.place(0), salt, value);
     }
 
     /// As in a processor's cache, the low bits pick the first place: the next frame would have to wait for a hash. There is one
@@ -154,6 +155,14 @@ impl Key {
     fn read(self, entry: &Entry) -> (Salt, u64) {
         let (value, check) = (entry.1.load(Relaxed), entry.0.load(Relaxed));
         (Salt(check.wrapping_sub(self.scramble(value))), value)
+    }
+
+    #[inline(always)]
+    fn write(self, entry: &Entry, salt: Salt, value: u64) {
+        entry.1.store(value, Relaxed);
+        entry
+            .0
+            .store(self.scramble(value).wrapping_add(salt.0), Relaxed);
     }
 
     #[inline(always)]
@@ -225,7 +234,9 @@ mod tests {
         new.insert(Salt::PERMANENT, 2);
         assert_eq!(new.first(), (Salt::PERMANENT, 2));
         old.insert(Salt::PERMANENT, 1);
-        assert!(has(old) && has(new));
+        for key in [new, old, new] {
+            assert!(has(key) && key.first().0 == Salt::PERMANENT);
+        }
     }
 
     #[test]

@@ -12,7 +12,7 @@ use unspool::internal::{Module, Shortcut};
 use super::machine::ARCH;
 use super::scratch::Tools;
 use super::system::{self, PAGE, is_readable, page_of};
-use super::{registered, stack};
+use super::{bounds, registered};
 
 /// The pages on each side of the frame's that may be read.
 const MARGIN: u64 = 4;
@@ -40,7 +40,7 @@ pub(super) struct Excerpt {
 /// Only `/proc` says which pages are executable. A word that points into data is told by what precedes it there.
 pub(super) fn is_return_address(address: u64) -> bool {
     let page = page_of(address.wrapping_sub(1));
-    if !is_readable(page) || stack::top_of(page).is_some() {
+    if !is_readable(page) || bounds::top_of(page).is_some() {
         return false;
     }
     let follows_call = |start| {

@@ -8,17 +8,20 @@
 //! | `walk` | follows cached rules, and takes a full step where there is none |
 //! | `cursor` | the same, one frame at a time |
 //! | `reader` | what both ask of the stack and the cache |
+//! | `full_step` | the steps that no cached rule gives |
 //! | `answers`, `cache` | the rule at an address, and for how long it holds |
 //! | `loader`, `object` | the library at an address, and its module |
 //! | `generated`, `registered`, `go` | other code, the CFI that libgcc was given for it, and Go's table |
-//! | `stack`, `proven` | what may be read |
+//! | `stack`, `bounds`, `proven` | what may be read without a probe |
 //! | `scratch` | the memory that a walk borrows |
 //! | `system`, `machine` | system calls, and assembly |
 //! | `named`, `library` | a backtrace that can be kept and printed, and the files that name it |
 
 mod answers;
+mod bounds;
 mod cache;
 mod cursor;
+mod full_step;
 mod generated;
 mod go;
 #[cfg(feature = "names")]

@@ -18,7 +18,7 @@ use unspool::internal::Stepper;
 use super::cache::K;
 use super::generated::CodeBuffer;
 use super::machine::{call_on_stack, with_keys_open};
-use super::{stack, system};
+use super::{bounds, system};
 
 const MAX_SLOTS: usize = 1024;
 /// So many have their memory in `.bss`, so that a process that has run out of memory still gets its backtrace.
@@ -267,7 +267,7 @@ impl Lease {
             }
         }
         let mut call: Call<'_> = (self, body);
-        let mask = system::block_signals(if stack::top_of(stack::sp()).is_some() {
+        let mask = system::block_signals(if bounds::top_of(bounds::sp()).is_some() {
             !SYNCHRONOUS
         } else {
             u64::MAX

@@ -49,7 +49,6 @@ pub(super) fn is_all_readable(range: Range<u64>) -> bool {
 }
 
 /// Pages that have been found readable, each in the place that its number picks.
-#[derive(Clone)]
 pub(super) struct Probed<const N: usize>([u64; N]);
 
 impl<const N: usize> Probed<N> {

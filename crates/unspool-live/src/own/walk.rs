@@ -6,12 +6,13 @@ use std::mem::MaybeUninit;
 use std::slice;
 
 use unspool::internal::Position;
-use unspool::{End, Frame, Registers, Trace};
+use unspool::{End, Frame, Trace};
 
 use super::Context;
 use super::answers::{Question, learn};
-use super::machine::{self, Saved};
-use super::reader::{NoTools, Reader};
+use super::full_step::Tracker;
+use super::machine::Saved;
+use super::reader::Reader;
 use super::scratch::{self, Lease};
 use super::stack::Window;
 
@@ -43,13 +44,12 @@ impl Start<'_> {
         }
     }
 
-    fn registers(self) -> Option<Registers> {
-        let mut registers = match self {
+    fn tracker(self) -> Option<Tracker> {
+        let registers = match self {
             Self::Here(saved) | Self::Caller(saved) => saved.registers(),
             Self::Interrupted(context) => context.registers()?,
         };
-        registers.set_pointer_auth_mask(!machine::address_bits());
-        Some(registers)
+        Some(Tracker::new(self.position(), registers))
     }
 }
 
@@ -108,7 +108,7 @@ pub(super) unsafe fn trace<'a>(lease: Lease, start: Start<'_>, max_frames: usize
         first.write(start.position().frame());
         // An interrupted pc is seldom in the cache, and a handler may have very little stack.
         let (count, end, address) = if !matches!(start, Start::Interrupted(_))
-            && let (count, Some(end), address) = walk_by_cache(start, callers)
+            && let (count, Some(end), address) = frames_by_cache(start, callers)
         {
             (count, end, address)
         } else {
@@ -126,7 +126,7 @@ pub(super) unsafe fn trace<'a>(lease: Lease, start: Start<'_>, max_frames: usize
 #[inline(never)]
 pub(super) fn function_start(address: u64) -> Option<u64> {
     let question = Question::Function(address);
-    let mut start = Reader::new(Window::SUSPECT, NoTools).search(question, false);
+    let mut start = Reader::new(Window::SUSPECT, None).search(question, false);
     if start.is_none() {
         scratch::borrow(|lease| {
             lease.with_tools(&mut |mut tools| start = learn(question, &mut tools))
@@ -136,16 +136,22 @@ pub(super) fn function_start(address: u64) -> Option<u64> {
 }
 
 /// Stores the callers that cached rules lead to. It has no end if a full step or a new rule is needed.
-#[inline(never)]
+#[inline(always)]
 fn walk_by_cache<T: From<Frame>>(
     start: Start<'_>,
     room: &mut [MaybeUninit<T>],
 ) -> Walked<Option<End>> {
     let (mut position, size, mut free) = (start.position(), room.len(), room.iter_mut());
-    let mut reader = Reader::new(start.window(), NoTools);
+    let mut reader = Reader::new(start.window(), None);
     let end = position.follow(&mut reader, &mut free);
     reader.finish(end);
     (size - free.len(), end, position.frame().address())
+}
+
+/// The same in a stack frame of its own, which a handler's walk is then spared.
+#[inline(never)]
+fn frames_by_cache(start: Start<'_>, room: &mut [MaybeUninit<Frame>]) -> Walked<Option<End>> {
+    walk_by_cache(start, room)
 }
 
 /// Stores the callers, by any means.
@@ -158,38 +164,26 @@ fn walk_with_tools<T: From<Frame>>(
 ) -> Walked<End> {
     let (mut walked, size) = ((0, End::NoUserStack, 0), room.len());
     lease.with_tools(&mut |tools| {
-        let mut reader = Reader::new(start.window(), tools);
-        // So many callers are found by full steps, which track every register.
-        let mut careful = 0;
-        while let Some(mut registers) = start.registers() {
-            let (mut position, mut free) = (start.position(), room.iter_mut());
-            let mut is_partial = false;
-            let (end, address) = loop {
-                let left = free.len();
-                if size - left >= careful {
-                    if let Some(end) = position.follow(&mut reader, &mut free) {
-                        break (end, position.frame().address());
-                    }
-                    is_partial |= free.len() < left;
-                }
-                let last = position.frame().address();
-                if let Err(ending) = reader.full_step(&mut position, &mut registers, is_partial) {
-                    break ending;
-                }
-                match free.next() {
-                    Some(place) => place.write(position.frame().into()),
-                    None => break (End::DepthLimit, last),
-                };
-            };
-            walked = (size - free.len(), end, address);
-            if end != End::RegisterMissing || !is_partial {
-                return reader.finish(Some(end));
+        let Some(mut tracker) = start.tracker() else {
+            return;
+        };
+        let (mut reader, mut free) = (Reader::new(start.window(), Some(tools)), room.iter_mut());
+        let (end, address) = loop {
+            let left = free.len();
+            let end = tracker.position.follow(&mut reader, &mut free);
+            let last = tracker.position.frame().address();
+            if let Some(end) = end {
+                break (end, last);
             }
-            careful = match careful {
-                0 => walked.0 + 1,
-                _ => usize::MAX,
+            tracker.behind += left - free.len();
+            match tracker.full_step(&mut reader).map(|()| free.next()) {
+                Ok(Some(place)) => place.write(tracker.position.frame().into()),
+                Ok(None) => break (End::DepthLimit, last),
+                Err(ending) => break ending,
             };
-        }
+        };
+        reader.finish(Some(end));
+        walked = (size - free.len(), end, address);
     });
     walked
 }

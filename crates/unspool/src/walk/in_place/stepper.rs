@@ -116,7 +116,7 @@ impl Stepper {
     /// `module` holds the frame's code. Without one, a pc is taken for the target of a wild call, and a return address
     /// for generated code that only a frame pointer can cross. If shortcuts have led to the position, `registers` are
     /// those of an earlier frame, and `is_partial` says so. The error is then [`End::RegisterMissing`] if the step needs one
-    /// that they skipped: start again, and take full steps up to here.
+    /// that they skipped: take full steps from that frame up to here.
     pub fn step(
         &mut self,
         process: &dyn Process,
