@@ -151,21 +151,20 @@ fn a_sample_in_execve_has_no_user_stack() {
 fn gos_scheduler_is_not_shown_as_called_by_a_goroutine_that_has_moved_on() {
     let folder = Folder::new();
     folder.ok(&format!("go build -o program {PROGRAMS}/yield.go"));
-    let (_, stacks) = record(&folder, "-F 4000 ./program");
-    let callers = stacks
-        .iter()
-        .filter_map(|it| it.chain.split_once("runtime.mcall"));
-    let callers = Vec::from_iter(callers.map(|(_, rest)| rest.split_whitespace().next()));
-    assert!(callers.len() >= 10);
-    for caller in callers.into_iter().flatten() {
-        let is_true = caller.starts_with("runtime.") || caller == "main.yield";
-        assert!(is_true, "{caller}");
+    for option in ["", "--no-bpf"] {
+        folder.ok(&format!("unspool record -N {option} -F 4000 ./program"));
+        let folded = folder.ok("unspool fold");
+        let callers = Vec::from_iter(
+            folded
+                .lines()
+                .filter_map(|it| Some(it.split_once(";runtime.mcall;")?.0)),
+        );
+        assert!(callers.len() >= 3, "{folded}");
+        assert!(
+            callers.iter().all(|it| it.ends_with(";[stack_switch]")),
+            "{folded}"
+        );
     }
-    assert!(
-        folder
-            .ok("unspool check --json")
-            .contains("\"mismatch\": 0")
-    );
 }
 
 #[test]

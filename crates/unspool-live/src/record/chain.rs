@@ -1,6 +1,42 @@
 //! Continuing a walk by the kernel's frame-pointer chain.
 
-use unspool::Frame;
+use std::collections::HashMap;
+
+use unspool::{AddressSpace, Frame};
+use unspool_elf::{Binaries, GoProgram};
+
+/// The cache of [`GoPrograms`] is emptied at this size.
+const MAX_BINARIES: usize = 256;
+
+/// Go's function table of each binary that has one, by the binary's id.
+#[derive(Default)]
+pub struct GoPrograms(HashMap<u64, Option<GoProgram>>);
+
+impl GoPrograms {
+    /// In `mcall` a thread gives up its goroutine for the scheduler's stack. The frame pointer may still lead into
+    /// that goroutine, which another thread can be running by then, so the chain must end there.
+    pub fn is_in_mcall(
+        &mut self,
+        frame: &Frame,
+        space: &AddressSpace,
+        binaries: &Binaries,
+    ) -> bool {
+        let mut check = || {
+            let located = binaries.locate(space, frame.lookup_address());
+            let (binary, offset) = located.filter(|(binary, _)| binary.is_open())?;
+            if self.0.len() >= MAX_BINARIES {
+                self.0.clear();
+            }
+            let load = || binary.file()?.go_program();
+            let program = self.0.entry(binary.id()).or_insert_with(load).as_ref()?;
+            let function = program
+                .table()
+                .function_at(binary.module_address_of(offset)?)?;
+            Some(function.name() == b"runtime.mcall")
+        };
+        check() == Some(true)
+    }
+}
 
 /// The frames of the kernel's frame-pointer chain that come after the last of a walk.
 ///

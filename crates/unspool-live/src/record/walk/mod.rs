@@ -15,7 +15,7 @@ use unspool_perf::DetachedSample;
 
 use super::bpf::{Control, StackCopy};
 use super::budget::FailureBudget;
-use super::chain::continuation;
+use super::chain::{GoPrograms, continuation};
 use super::code::{JitCode, SampleContext};
 use super::java::Jvms;
 use super::prefetch::Prefetched;
@@ -67,6 +67,7 @@ pub struct Walker {
     /// By pid, for the processes whose stacks have reached JIT code.
     code: HashMap<u32, JitCode>,
     prefetched: Arc<Prefetched>,
+    go: GoPrograms,
     pub jvms: Jvms,
     pub pythons: Pythons,
     has_large_cache: bool,
@@ -91,6 +92,7 @@ impl Walker {
             walk,
             code: HashMap::new(),
             prefetched,
+            go: GoPrograms::default(),
             jvms: Jvms::default(),
             pythons: Pythons::default(),
             has_large_cache: false,
@@ -204,9 +206,8 @@ impl Walker {
         if is_probed || matches!(stack.end, End::SnapshotExhausted | End::StackSwitch) {
             let is_code = |frame: &&Frame| at.space.lookup(frame.lookup_address()).is_some();
             let rest = continuation(&stack.frames, sample.user_frames());
-            // After Go's `mcall` the chain leads on into a goroutine that the thread has given up. With a copy, the
-            // walk itself crosses that runtime's other switches. For a call that cannot have led to a function
-            // which switches stacks, the checker's verdict is `Signal`.
+            // With a copy, the walk itself crosses Go's switches, so a caller that fails the call check is stale. At a
+            // function which switches stacks, the checker reports such a caller as `Signal`.
             let is_stale = stack.end == End::StackSwitch
                 && copy.is_some()
                 && rest
@@ -217,7 +218,13 @@ impl Walker {
                         matches!(call.verdict(), Verdict::Mismatch | Verdict::Signal)
                     });
             if !is_stale {
-                stack.frames.extend(rest.iter().take_while(is_code));
+                let callees = stack.frames.last().into_iter().chain(rest);
+                let live = callees
+                    .take_while(|it| !self.go.is_in_mcall(it, at.space, &self.walk.binaries))
+                    .count();
+                stack
+                    .frames
+                    .extend(rest.iter().take(live).take_while(is_code));
             }
         }
         sample.set_user_frames(&stack.frames, stack.end, stack.end_address);
