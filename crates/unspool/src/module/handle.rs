@@ -9,7 +9,6 @@ use once_cell::race::OnceBox;
 use super::Module;
 use super::learnt::{Learner, Learnt, Slot};
 use crate::CodeAddress;
-use crate::sources::Source;
 use crate::support::id::Counter;
 
 static IDS: Counter = Counter::new();
@@ -83,12 +82,7 @@ impl ModuleHandle {
         let main = self.get(Part::Main)??;
         let address = main.module_address_of(file_offset)?;
         let image = main.with_debug(self.get(Part::Debug).flatten());
-        let mut tables = image.tables();
-        Some(
-            tables
-                .find_map(|table| table.function(image, address).function())?
-                .start,
-        )
+        Some(image.table_entry(address)?.start)
     }
 
     /// The outer `None` means not looked for yet; the inner, absent.

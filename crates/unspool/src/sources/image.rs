@@ -269,8 +269,11 @@ impl<'a> Image<'a> {
 
     /// The function that holds `address`, by the first of the [`tables`](Self::tables) that has it.
     pub fn table_entry(self, address: u64) -> Option<Range<u64>> {
-        self.tables()
-            .find_map(|table| table.function(self, address).function())
+        self.tables().find_map(|table| match table {
+            // The bounds of a gap would take it a second search.
+            Table::Dwarf(table) => table.range_of(self, address),
+            table => table.function(self, address).function(),
+        })
     }
 
     /// The same, or else by its symbol, up to the next one.

@@ -16,6 +16,8 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use core::ops::Range;
+
 pub(crate) use decode::Decoder;
 pub(crate) use table::Table;
 
@@ -29,10 +31,8 @@ type Slice<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 impl Source for Table {
     fn function(&self, image: Image<'_>, address: u64) -> Coverage {
-        match self.find(image, address) {
-            Some(fde) => Coverage::Function(fde.range),
-            None => Coverage::Gap(self.gap(address)),
-        }
+        let range = self.range_of(image, address);
+        range.map_or_else(|| Coverage::Gap(self.gap(address)), Coverage::Function)
     }
 
     fn row<R: Columns>(
@@ -56,6 +56,11 @@ impl Source for Table {
 }
 
 impl Table {
+    /// The module addresses of the FDE that covers this one.
+    pub fn range_of(&self, image: Image<'_>, address: u64) -> Option<Range<u64>> {
+        Some(self.find(image, address)?.range)
+    }
+
     /// The row at an address, if the nearest FDE covers it and has only the instructions that compilers emit.
     #[inline(always)]
     pub fn short_row(

@@ -119,7 +119,8 @@ impl Table {
         let after = self.count_up_to(address);
         for position in (after.saturating_sub(MAX_HIDING_FDES)..after).rev() {
             let (start, offset) = self.entry(position)?;
-            if let Some(mut fde) = self.read(offset)
+            if !self.surely_ends_by(offset, address)
+                && let Some(mut fde) = self.read(offset)
                 && fde.range.contains(&address)
             {
                 fde.unshadowed = start..self.start(position + 1);
@@ -357,6 +358,16 @@ impl Table {
             Index::Built(index) => index.get(position).copied(),
             &Index::One(start, offset) => (position == 0).then_some((start, offset)),
         }
+    }
+
+    /// A quick test for the FDE at an offset. Every address in a gap is compared with several.
+    #[inline(always)]
+    fn surely_ends_by(&self, offset: usize, address: u64) -> bool {
+        let end = Entry::read(&self.section.bytes, offset, self.dialect).and_then(|entry| {
+            let cie = self.usual_cie(entry.cie?)?;
+            Some(read_fde(entry.body, cie, self.section.address)?.0.end)
+        });
+        end.is_some_and(|end| end <= address)
     }
 
     #[inline(never)]
