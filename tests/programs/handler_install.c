@@ -6,7 +6,9 @@
 volatile long count;
 
 struct Guard {
-    ~Guard() { count = count + 1; }
+    ~Guard() {
+        count = count + 1;
+    }
 };
 
 __attribute__((noinline)) void thrower(long n) {

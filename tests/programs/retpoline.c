@@ -8,7 +8,9 @@
 
 static volatile long sink;
 
-NOINLINE long leaf(long n) { return sink += n; }
+NOINLINE long leaf(long n) {
+    return sink += n;
+}
 
 long (*volatile pointer)(long) = leaf;
 
@@ -17,9 +19,13 @@ NOINLINE long twice(long n) {
     return first + pointer(first);
 }
 
-NOINLINE long tail(long n) { return pointer(n + 1); }
+NOINLINE long tail(long n) {
+    return pointer(n + 1);
+}
 
-NOINLINE long deep(long depth) { return depth ? sink += deep(depth - 1) : twice(1) + tail(2); }
+NOINLINE long deep(long depth) {
+    return depth ? sink += deep(depth - 1) : twice(1) + tail(2);
+}
 
 int main(void) {
     deep(4);

@@ -128,7 +128,8 @@ impl<'a> FrameCode<'a> {
         let image = main.with_debug(debug);
         let code = Self {
             program: Program::new(image)?,
-            module: site.module_id(),
+            // Each segment of a file may have a handle of its own.
+            module: site.main.id,
             has_debug: debug.is_some(),
             address: site.address,
             bias: frame.address().wrapping_sub(site.address.address()),

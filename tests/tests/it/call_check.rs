@@ -82,6 +82,17 @@ fn a_call_of_a_function_that_jumps_elsewhere_is_refused() {
 }
 
 #[test]
+fn a_call_may_lead_to_another_segment_of_its_file() {
+    let root = [call(0, LEAF), b"\xf4".to_vec()].concat();
+    let module = module(Arch::X86_64, &[(&root, ROOT), (RET, &[])]).build();
+    let mut space = AddressSpace::new();
+    for start in [BASE, BASE + LEAF] {
+        space.map(start..start + SPACING, start - BASE, module.clone().into());
+    }
+    assert!(is_given(&space));
+}
+
+#[test]
 fn every_kind_of_tail_call_is_believed() {
     let conditional = [relative(b"\x0f\x84", THIRD, LEAF), RET.to_vec()].concat();
     let retpoline = b"\xe8\x02\0\0\0\xeb\xfe\x48\x89\x04\x24\xc3";

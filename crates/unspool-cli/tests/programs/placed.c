@@ -29,31 +29,38 @@ static char **arguments;
 static __thread volatile char table[TLS_SIZE];
 
 FUNCTION void spin(void) {
-    for (volatile long turn = 0; turn < 300000; turn++) {}
+    for (volatile long turn = 0; turn < 300000; turn++) {
+    }
 }
 
 // Calls a function over and over, and waits for the recorder after each 10 ms.
 static inline __attribute__((always_inline)) void repeat(void (*function)(void)) {
     for (clock_t end = clock() + CLOCKS_PER_SEC / 7; clock() < end;) {
         off_t size = recorded();
-        for (clock_t pause = clock() + CLOCKS_PER_SEC / 100; clock() < pause;) function();
+        for (clock_t pause = clock() + CLOCKS_PER_SEC / 100; clock() < pause;)
+            function();
         await_recorder(size);
     }
 }
 
-FUNCTION void work(void) { repeat(spin); }
+FUNCTION void work(void) {
+    repeat(spin);
+}
 
 FUNCTION void recurse(int depth) {
     volatile char array[1000];
     array[0] = 1;
-    if (depth > 1) recurse(depth - 1);
-    else work();
+    if (depth > 1)
+        recurse(depth - 1);
+    else
+        work();
     array[1] = array[0];
 }
 
 FUNCTION void buffered(void) {
     volatile char array[4 * MEGABYTE];
-    for (size_t at = 0; at < sizeof array; at += PAGE) array[at] = 1;
+    for (size_t at = 0; at < sizeof array; at += PAGE)
+        array[at] = 1;
     work();
     array[1] = array[0];
 }
@@ -79,7 +86,8 @@ FUNCTION void recursive(void) {
 // Both callees have the same return address in the same place, so what is learnt of the first misleads on the second.
 FUNCTION void dispatch(void) {
     static void (*volatile const callees[])(void) = {buffered, recursive};
-    for (volatile int turn = 0; turn < 2; turn++) callees[turn]();
+    for (volatile int turn = 0; turn < 2; turn++)
+        callees[turn]();
 }
 
 FUNCTION void *beside_table(void *unused) {
@@ -132,7 +140,8 @@ static void probe(void (*function)(void), int on_return) {
     if (syscall(SYS_perf_event_open, &event, 0, -1, -1, 0) < 0) exit(1);
 }
 
-FUNCTION void nothing(void) {}
+FUNCTION void nothing(void) {
+}
 
 // It starts with a push of one byte, which leaves the pc where the breakpoint does.
 FUNCTION __attribute__((optimize("no-omit-frame-pointer"))) void probed(void) {
@@ -141,12 +150,14 @@ FUNCTION __attribute__((optimize("no-omit-frame-pointer"))) void probed(void) {
 }
 
 FUNCTION void call_probed(void) {
-    for (int turn = 0; turn < 100; turn++) probed();
+    for (int turn = 0; turn < 100; turn++)
+        probed();
 }
 
 FUNCTION void look_up(void) {
     static char value[MEGABYTE];
-    static union bpf_attr map = {.map_type = BPF_MAP_TYPE_ARRAY, .key_size = 4, .value_size = MEGABYTE, .max_entries = 1};
+    static union bpf_attr map = {
+        .map_type = BPF_MAP_TYPE_ARRAY, .key_size = 4, .value_size = MEGABYTE, .max_entries = 1};
     static union bpf_attr element;
     static int key;
     if (!element.map_fd) element.map_fd = syscall(SYS_bpf, BPF_MAP_CREATE, &map, sizeof map);
@@ -155,7 +166,9 @@ FUNCTION void look_up(void) {
     if (syscall(SYS_bpf, BPF_MAP_LOOKUP_ELEM, &element, sizeof element)) exit(1);
 }
 
-FUNCTION void doze(void) { usleep(1); }
+FUNCTION void doze(void) {
+    usleep(1);
+}
 
 // Freeing many small pages keeps `execve` busy after it has swapped in the new program's memory.
 FUNCTION void replace(void) {

@@ -10,6 +10,7 @@ __attribute__((noipa)) int fill(int file) {
 
 int main(void) {
     int file = open("/dev/zero", O_RDONLY);
-    while (fill(file) && clock() < CLOCKS_PER_SEC / 3) {}
+    while (fill(file) && clock() < CLOCKS_PER_SEC / 3) {
+    }
     return 0;
 }

@@ -14,11 +14,13 @@
 #define FUNCTION __attribute__((noipa))
 
 FUNCTION void spin(long turns) {
-    for (volatile long turn = 0; turn < turns; turn++) {}
+    for (volatile long turn = 0; turn < turns; turn++) {
+    }
 }
 
 FUNCTION void worker(void) {
-    for (;;) spin(300000);
+    for (;;)
+        spin(300000);
 }
 
 FUNCTION void *stuck(void *unused) {
@@ -34,7 +36,8 @@ FUNCTION void hang(void) {
 FUNCTION void touch(void) {
     char *pages = mmap(NULL, 4000 * 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     madvise(pages, 4000 * 4096, MADV_NOHUGEPAGE);
-    for (int page = 0; page < 4000; page++) pages[page * 4096] = 1;
+    for (int page = 0; page < 4000; page++)
+        pages[page * 4096] = 1;
 }
 
 static void say_ready(void) {
@@ -73,7 +76,8 @@ static void generate(int as_dump) {
         fwrite(code, 16 + 6 - strlen(names[index]) - 1, 1, file);
     }
     // The names are written only as the process exits.
-    while (clock() < CLOCKS_PER_SEC / 8) ((void (*)(long))code)(5000000);
+    while (clock() < CLOCKS_PER_SEC / 8)
+        ((void (*)(long))code)(5000000);
 }
 
 int main(int count, char **arguments) {
