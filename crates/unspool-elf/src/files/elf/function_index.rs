@@ -3,6 +3,7 @@
 //! A walk asks for a few dozen of the 100,000 functions in a binary such as node. So one pass chains the symbols
 //! into buckets by address. A lookup compares the handful in a bucket, and reads the name of the one that it finds.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use object::read::elf::Sym;
@@ -102,6 +103,7 @@ impl Buckets {
     }
 
     /// Only little-endian files have modules.
+    #[inline(never)] // Within its caller, the loop would not fit the registers.
     fn fill<S: Sym<Endian = LittleEndian>>(
         &mut self,
         table: Table<'_>,
@@ -111,7 +113,8 @@ impl Buckets {
         // Other symbols go to the last bucket, which is then dropped, as a branch on their type would be mispredicted.
         let (others, low, shift) = (self.heads.len() - 1, self.low, self.shift);
         let buckets = &mut self.heads[..];
-        for (number, (symbol, next)) in symbols.iter().zip(&mut self.next).enumerate().skip(1) {
+        let next = &mut self.next[..symbols.len()];
+        for (number, symbol) in (1..).zip(symbols.get(1..)?) {
             // The processor does not fetch ahead across pages.
             prefetch::line(std::ptr::from_ref(symbol).wrapping_add(64).cast());
             let (kind, section) = (symbol.st_type(), symbol.st_shndx(LittleEndian));
@@ -119,9 +122,8 @@ impl Buckets {
                 & (section != elf::SHN_UNDEF)
                 & (section != elf::SHN_ABS);
             let own = bucket_of(symbol.st_value(LittleEndian).into(), low, shift, others);
-            let [head, size] =
-                &mut buckets[std::hint::select_unpredictable(is_function, own, others)];
-            (*next, *head, *size) = (*head, number as u32, *size + 1);
+            let [head, size] = &mut buckets[select_unpredictable(is_function, own, others)];
+            (next[number], *head, *size) = (*head, number as u32, *size + 1);
             if kind == elf::STT_NOTYPE {
                 add_label(table, number, listed);
             }
@@ -174,7 +176,8 @@ impl Buckets {
 
 #[inline(always)]
 fn bucket_of(address: u64, low: u64, shift: u32, count: usize) -> usize {
-    (address.saturating_sub(low) >> shift).min(count as u64 - 1) as usize
+    let (bucket, last) = (address.saturating_sub(low) >> shift, count as u64 - 1);
+    select_unpredictable(bucket < last, bucket, last) as usize
 }
 
 /// Only its name tells whether a label is a function, so labels are not indexed.
