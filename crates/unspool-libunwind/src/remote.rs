@@ -138,13 +138,7 @@ impl Cursor {
             .swap(None)
             .filter(|known| known.generation == generation);
         let mut known = known.unwrap_or_else(|| Box::new(Known::new(generation)));
-        // Only the answers of full steps are cached here, and they get a fortieth of this.
-        let options = || {
-            Options::new()
-                .max_depth(2)
-                .shortcuts(false)
-                .cache_size(16 << 20)
-        };
+        let options = || Options::new().max_depth(2).cache_size(2 << 20);
         let unwinder = UNWINDER.try_with(Cell::take).ok().flatten();
         let mut unwinder = unwinder.unwrap_or_else(|| Box::new(Unwinder::with_options(options())));
 
@@ -301,7 +295,7 @@ impl Known {
     fn learn(&mut self, target: &Target, address: u64) -> Result<bool, c_int> {
         match self
             .copy_at(address)
-            .map(|(copy, offset)| copy.is_stale(target, address, offset))
+            .map(|(copy, offset)| copy.is_stale(target, address, offset, self.walk))
         {
             Some(true) if !self.has_renewed => {
                 *self = Self {
@@ -390,6 +384,7 @@ impl Known {
             bytes: placed.bytes.clone(),
             is_function,
             witness,
+            verified_in: Cell::new(self.walk),
         };
         self.copies.insert(placed.handle.id(), copied);
         self.add(placed);
@@ -411,12 +406,14 @@ struct Copied {
     is_function: bool,
     /// The address and the bytes of its [`Placed::witness`].
     witness: (u64, Vec<u8>),
+    /// The last walk that found those unchanged.
+    verified_in: Cell<u64>,
 }
 
 impl Copied {
     /// Whether other code lies at an address, which was at this offset. perf does not flush when a library takes
     /// another's place.
-    fn is_stale(&self, target: &Target, address: u64, offset: usize) -> bool {
+    fn is_stale(&self, target: &Target, address: u64, offset: usize, walk: u64) -> bool {
         let has_changed = |address, then: &[u8]| {
             let now = &mut [0; 64][..then.len().min(64)];
             target.read(address, now) && !then.starts_with(now)
@@ -425,7 +422,10 @@ impl Copied {
             .bytes
             .get(offset.wrapping_sub(address as usize % 8)..)
             .and_then(|rest| rest.get(..8));
-        has_changed(self.witness.0, &self.witness.1)
-            || code.is_some_and(|then| has_changed(address & !7, then))
+        if self.verified_in.get() != walk && has_changed(self.witness.0, &self.witness.1) {
+            return true;
+        }
+        self.verified_in.set(walk);
+        code.is_some_and(|then| has_changed(address & !7, then))
     }
 }

@@ -193,12 +193,8 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
             let excerpt = Excerpt::read(CodeAddress::Return(address), tools)?;
             let (witness, value) = (excerpt.witness(tools), excerpt.shortcut.to_bits());
             let copy = excerpt.bytes(witness.clone(), tools.code).as_ptr();
-            insert_witnessed(
-                Salt::PERMANENT,
-                witness,
-                copy.expose_provenance() as u64,
-                value,
-            );
+            let copy = copy.expose_provenance() as u64;
+            insert_witnessed(Salt::PERMANENT, witness, copy, value);
             Some(value)
         }
     }

@@ -58,12 +58,7 @@ unsafe fn block_at(descriptor: u64, offset: u64) -> Option<u64> {
     };
     const SIZES: Range<u64> = 8 << 10..1 << 40;
     // SAFETY: the caller's promise.
-    let (base, size): (u64, u64) = unsafe {
-        (
-            system::read(descriptor + offset),
-            system::read(descriptor + offset + 8),
-        )
-    };
+    let [base, size]: [u64; 2] = unsafe { system::read(descriptor + offset) };
     let ends_above =
         (offset + 16..MAX_ABOVE).contains(&base.wrapping_add(size).wrapping_sub(descriptor));
     (ends_above && SIZES.contains(&size) && base < descriptor).then_some(base)

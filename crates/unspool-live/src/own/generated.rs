@@ -45,13 +45,8 @@ pub(super) fn is_return_address(address: u64) -> bool {
     }
     let follows_call = |start| {
         // SAFETY: these pages are readable, and stay if a frame returns there.
-        Module::generated(
-            ARCH,
-            start,
-            unsafe { system::bytes(start..page + PAGE) },
-            true,
-        )
-        .is_return_address(address)
+        let code = unsafe { system::bytes(start..page + PAGE) };
+        Module::generated(ARCH, start, code, true).is_return_address(address)
     };
     follows_call(page)
         || call_may_straddle(address) && follows_call(page - PAGE)
@@ -127,12 +122,8 @@ impl Excerpt {
         };
         // Registered CFI would give the rule from any bytes, so there the whole function stands for it.
         let ranges = ranges.filter(|_| function.is_none());
-        function
-            .clone()
-            .into_iter()
-            .chain(ranges)
-            .find(is_enough)
-            .unwrap_or(copied.clone())
+        let mut ranges = function.clone().into_iter().chain(ranges);
+        ranges.find(is_enough).unwrap_or(copied.clone())
     }
 
     pub fn module<'a>(&self, code: &'a CodeBuffer) -> Module<'a> {

@@ -116,17 +116,10 @@ impl Sighting {
                 .is_some_and(|rest| rest.starts_with(bytes))
         };
         // A tool such as patchelf moves segments, and keeps the build id.
-        items::<Elf64_Ehdr>(
-            file.data()
-                .get(..size_of::<Elf64_Ehdr>())
-                .unwrap_or_default(),
-        )
-        .first()
-        .is_some_and(|header| has(header.e_phoff, &self.headers))
-            && self
-                .evidence
-                .iter()
-                .all(|(offset, bytes)| has(*offset, bytes))
+        let header = file.data().get(..size_of::<Elf64_Ehdr>());
+        let header = items::<Elf64_Ehdr>(header.unwrap_or_default()).pop();
+        header.is_some_and(|header| has(header.e_phoff, &self.headers))
+            && self.evidence.iter().all(|(at, bytes)| has(*at, bytes))
     }
 }
 
@@ -198,41 +191,29 @@ impl Library {
         let program = ["/proc/thread-self/exe", "/proc/self/exe"].map(PathBuf::from);
         let program = program.into_iter().filter(|_| self.sighting.is_program);
         // The loader's path may lead to another build by now, which only a build id would tell.
-        let loaders = self
-            .sighting
-            .name
-            .as_ref()
-            .filter(|_| self.sighting.has_build_id || mapping.is_none());
-        let link = mapping.map(|(_, range)| {
-            format!("/proc/self/map_files/{:x}-{:x}", range.start, range.end).into()
-        });
-        let mut paths = program.map(|path| (path, true)).chain(
-            shown
-                .iter()
-                .chain(loaders)
-                .chain(&link)
-                .map(|path| (path.clone(), false)),
-        );
+        let is_trusted = self.sighting.has_build_id || mapping.is_none();
+        let loaders = self.sighting.name.clone().filter(|_| is_trusted);
+        let link = mapping
+            .map(|(_, it)| format!("/proc/self/map_files/{:x}-{:x}", it.start, it.end).into());
+        let others = [shown.clone(), loaders, link].into_iter().flatten();
+        let mut paths = (program.map(|path| (path, true))).chain(others.map(|path| (path, false)));
         let found = paths.find_map(|(path, is_running)| {
             // The kernel lets no one write to a file that it runs.
             let stamp = stamp_of(&path)?;
             let is_mapped = is_running || stamp[2] > MAX_COPIED;
-            let file = if is_mapped {
-                ElfFile::open(&path)
-            } else {
-                ElfFile::read(&path)
+            let file = match is_mapped {
+                true => ElfFile::open(&path),
+                false => ElfFile::read(&path),
             };
-            Some((
-                file.ok().filter(|file| self.sighting.is_of(file))?,
-                (is_mapped && !is_running).then_some((path, stamp)),
-            ))
+            let file = file.ok().filter(|file| self.sighting.is_of(file))?;
+            Some((file, (is_mapped && !is_running).then_some((path, stamp))))
         });
         let is_final = found.is_some() || has_descriptors();
         let (file, mapped) = found.or_else(|| Some((self.image()?, None)))?;
-        let name = shown.map_or_else(
-            || b"[unknown]".to_vec(),
-            |path| path.into_os_string().into_encoded_bytes(),
-        );
+        let name = shown
+            .unwrap_or("[unknown]".into())
+            .into_os_string()
+            .into_encoded_bytes();
         let source = Source { file, name, mapped };
         if is_final {
             _ = self.source.set(source.clone());

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::machine::weak;
+use super::object::Object;
 use super::system::{self, PAGE, page_of};
 
 /// The objects that were last noted, each as its first page above its number of pages. A zero ends the list.
@@ -44,7 +45,7 @@ pub(super) fn find(address: u64) -> Option<Loaded> {
         return find_noted(address);
     }
     let mut found = Found::uninit();
-    // SAFETY: the function has this type, and sets those three words if it succeeds.
+    // SAFETY: the function has this type, and sets those four words if it succeeds.
     unsafe {
         let function = std::ptr::with_exposed_provenance::<c_void>(function as usize);
         let function: unsafe extern "C" fn(u64, *mut Found) -> c_int =
@@ -52,12 +53,7 @@ pub(super) fn find(address: u64) -> Option<Loaded> {
         if function(address, &raw mut found) != 0 {
             return None;
         }
-        let [start, end, link_map] = found
-            .as_ptr()
-            .cast::<u64>()
-            .add(1)
-            .cast::<[u64; 3]>()
-            .read();
+        let [_, start, end, link_map] = found.as_ptr().cast::<[u64; 4]>().read();
         Some(Loaded {
             start: page_of(start),
             end,
@@ -128,32 +124,17 @@ pub(super) fn note_objects() {
         let (info, (count, permanent)) = unsafe { (&*info, &mut *counts.cast::<Counts>()) };
         // SAFETY: as above.
         let headers = unsafe { std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-        let loads = || {
-            headers
-                .iter()
-                .filter(|header| header.p_type == libc::PT_LOAD)
+        let Some(object) = Object::with_bias(info.dlpi_addr, headers) else {
+            return 0;
         };
-        let start = loads()
-            .map(|load| load.p_vaddr)
-            .min()
-            .unwrap_or(0)
-            .wrapping_add(info.dlpi_addr);
-        let end = loads()
-            .map(|load| load.p_vaddr + load.p_memsz)
-            .max()
-            .unwrap_or(0)
-            .wrapping_add(info.dlpi_addr);
+        let (start, end) = (object.start, object.end());
         let (first, pages) = (start / PAGE, end.div_ceil(PAGE).wrapping_sub(start / PAGE));
         if let Some(entry) = NOTED.get(*count)
             && (1..IS_PERMANENT).contains(&pages)
             && first >> (63 - PAGES_BITS) == 0
         {
             // musl never unloads anything.
-            let flag = if *count < *permanent || cfg!(target_env = "musl") {
-                IS_PERMANENT
-            } else {
-                0
-            };
+            let flag = IS_PERMANENT * u64::from(*count < *permanent || cfg!(target_env = "musl"));
             entry.store(first << (PAGES_BITS + 1) | flag | pages, Relaxed);
             *count += 1;
             if (start..end).contains(&address_in_loader()) {
@@ -166,13 +147,8 @@ pub(super) fn note_objects() {
         return;
     }
     // The first pass finds the loader's place in the list.
-    let mut counts: Counts = (
-        0,
-        NOTED
-            .iter()
-            .take_while(|entry| entry.load(Relaxed) & IS_PERMANENT != 0)
-            .count(),
-    );
+    let is_permanent = |entry: &&AtomicU64| entry.load(Relaxed) & IS_PERMANENT != 0;
+    let mut counts: Counts = (0, NOTED.iter().take_while(is_permanent).count());
     for _ in 0..2 {
         counts.0 = 0;
         // SAFETY: the counts outlive the call.

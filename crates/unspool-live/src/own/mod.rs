@@ -190,10 +190,7 @@ pub mod internal {
     /// The address of the FDE that covers an address. It serves where [`function_start`](super::function_start) does.
     pub fn fde_address(address: u64) -> Option<u64> {
         let in_binary = answers::binary_at(address).and_then(|(.., module)| module.fde(address));
-        Some(
-            in_binary
-                .or_else(|| registered::module(address)?.fde(address))?
-                .start,
-        )
+        let fde = in_binary.or_else(|| registered::module(address)?.fde(address))?;
+        Some(fde.start)
     }
 }

@@ -53,24 +53,15 @@ impl Object<'static> {
     /// The program, as the kernel describes it. That also serves where it is static, or has gaps between its segments,
     /// which the loader reports one by one.
     pub fn program() -> Option<Self> {
+        let [table, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(system::auxiliary);
+        let first = std::ptr::with_exposed_provenance::<Elf64_Phdr>(table as usize);
         // SAFETY: the auxiliary vector gives the program's headers, which stay.
-        let (table, headers) = unsafe {
-            let (table, count) = (
-                system::auxiliary(libc::AT_PHDR),
-                system::auxiliary(libc::AT_PHNUM),
-            );
-            let first = std::ptr::with_exposed_provenance::<Elf64_Phdr>(table as usize);
-            (
-                table,
-                (table != 0).then(|| std::slice::from_raw_parts(first, count as usize))?,
-            )
-        };
-        let first = headers.iter().find(|header| header.p_type == PT_LOAD)?;
-        let start = match headers.iter().find(|header| header.p_type == PT_PHDR) {
-            Some(own) => table.wrapping_sub(own.p_vaddr).wrapping_add(first.p_vaddr),
-            None => table,
-        };
-        Self::new(page_of(start), headers)
+        let headers =
+            (table != 0).then(|| unsafe { std::slice::from_raw_parts(first, count as usize) })?;
+        match headers.iter().find(|header| header.p_type == PT_PHDR) {
+            Some(own) => Self::with_bias(table.wrapping_sub(own.p_vaddr), headers),
+            None => Self::new(page_of(table), headers),
+        }
     }
 
     /// # Safety
@@ -134,11 +125,8 @@ impl Object<'static> {
         } else if let Some(eh_frame) = registered(address) {
             module = module.with_eh_frame(eh_frame, None, address);
         }
-        Some(
-            self.entry_point()
-                .into_iter()
-                .fold(module, Module::with_entry_point),
-        )
+        let entry_point = self.entry_point().into_iter();
+        Some(entry_point.fold(module, Module::with_entry_point))
     }
 
     /// `.eh_frame_hdr`, the address of `.eh_frame`, and the segment that holds that.
@@ -198,6 +186,16 @@ impl<'a> Object<'a> {
             bias: start.wrapping_sub(page_of(first.p_vaddr)),
             headers,
         })
+    }
+
+    pub fn with_bias(bias: u64, headers: &'a [Elf64_Phdr]) -> Option<Self> {
+        Self::new(bias.wrapping_sub(Self::new(0, headers)?.bias), headers)
+    }
+
+    /// The end of its last segment.
+    pub fn end(&self) -> u64 {
+        let ends = self.loads().map(|(load, it)| it.start + load.p_memsz);
+        ends.max().unwrap_or(self.start)
     }
 
     /// The addresses of its program headers.

@@ -8,7 +8,7 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU16, AtomicU64, AtomicUsize, compiler_fence};
 
@@ -21,8 +21,6 @@ use super::machine::{call_on_stack, with_keys_open};
 use super::{bounds, system};
 
 const MAX_SLOTS: usize = 1024;
-/// So many have their memory in `.bss`, so that a process that has run out of memory still gets its backtrace.
-const BUILT_IN: usize = 1;
 /// The frames that a slot has room for, and those of the larger room that it maps when it needs to.
 const FRAMES: usize = 4096;
 const MAX_FRAMES: usize = 1 << 20;
@@ -32,8 +30,8 @@ const STACK: usize = 192 << 10;
 /// The bits of [`Slot::holder`] that hold the address of a token, in fours.
 const ADDRESS_BITS: u32 = 46;
 
-static BUILT: [Space; BUILT_IN] =
-    [const { Space(UnsafeCell::new(MaybeUninit::zeroed())) }; BUILT_IN];
+/// The first slot's memory is in `.bss`, so that a process that has run out of memory still gets its backtrace.
+static FIRST: Space = Space(UnsafeCell::new(MaybeUninit::zeroed()));
 static POOL: Pool = Pool {
     added: AtomicUsize::new(0),
     tickets: AtomicU64::new(0),
@@ -41,7 +39,7 @@ static POOL: Pool = Pool {
     slots: [const {
         Slot {
             holder: AtomicU64::new(0),
-            mapped: AtomicPtr::new(std::ptr::null_mut()),
+            mapped: AtomicPtr::new(null_mut()),
         }
     }; MAX_SLOTS],
 };
@@ -75,7 +73,7 @@ struct Scratch {
     /// Whether the stepper is whole. A walk that was abandoned may have left it half changed.
     is_whole: bool,
     stepper: MaybeUninit<Stepper>,
-    deep: Option<NonNull<[MaybeUninit<Frame>; MAX_FRAMES]>>,
+    deep: AtomicPtr<[MaybeUninit<Frame>; MAX_FRAMES]>,
     frames: [MaybeUninit<Frame>; FRAMES],
     code: MaybeUninit<CodeBuffer>,
     storage: [MaybeUninit<u8>; Stepper::STORAGE],
@@ -116,15 +114,20 @@ fn take(token: *mut u32) -> Option<(&'static Slot, Lease)> {
         last_used.store(index as u16, Relaxed);
     }
     let slot = &POOL.slots[index];
-    let memory = match BUILT.get(index) {
-        Some(built) => NonNull::new(built.0.get().cast()),
-        None => NonNull::new(slot.mapped.load(Relaxed)).or_else(|| map_for(slot)),
-    };
+    let memory = memory_of(index).or_else(|| map(&slot.mapped));
     if memory.is_none() {
         slot.holder.store(0, Release);
         last_used.store(0, Relaxed);
     }
     Some((slot, Lease(memory?)))
+}
+
+#[inline(always)]
+fn memory_of(index: usize) -> Option<NonNull<Scratch>> {
+    NonNull::new(match index {
+        0 => FIRST.0.get().cast(),
+        _ => POOL.slots[index].mapped.load(Relaxed),
+    })
 }
 
 fn token_of(index: usize) -> u32 {
@@ -188,17 +191,24 @@ fn take_over(index: usize, token: *mut u32) -> bool {
         && claim(index, marked, token)
 }
 
+/// Maps new memory and notes it in `place`. No handler may jump out in between, or it would leak.
 #[cold]
 #[inline(never)]
-fn map_for(slot: &Slot) -> Option<NonNull<Scratch>> {
+fn map<T>(place: &AtomicPtr<T>) -> Option<NonNull<T>> {
     let mask = system::block_signals(!SYNCHRONOUS);
-    let memory = system::map();
-    slot.mapped.store(
-        memory.map_or(std::ptr::null_mut(), NonNull::as_ptr),
-        Relaxed,
-    );
+    let memory = system::map().inspect(|memory| place.store(memory.as_ptr(), Relaxed));
     system::restore_signals(mask);
     memory
+}
+
+/// # Safety
+///
+/// Nothing uses the memory any more.
+unsafe fn unmap<T>(place: &AtomicPtr<T>) {
+    if let Some(memory) = NonNull::new(place.swap(null_mut(), Relaxed)) {
+        // SAFETY: the caller's promise.
+        unsafe { system::unmap(memory) }
+    }
 }
 
 /// The signals that an instruction raises. If one of them is blocked then, the kernel ends the process.
@@ -210,31 +220,26 @@ const SYNCHRONOUS: u64 = 1 << (libc::SIGILL - 1)
     | 1 << (libc::SIGSYS - 1);
 
 impl Lease {
+    #[inline(always)]
+    fn deep(&self) -> &AtomicPtr<[MaybeUninit<Frame>; MAX_FRAMES]> {
+        // SAFETY: the memory is this lease's.
+        unsafe { &(*self.0.as_ptr()).deep }
+    }
+
     /// Room for frames. It lasts as long as the lease.
     #[inline(always)]
     pub fn frames(self) -> NonNull<[MaybeUninit<Frame>]> {
-        let scratch = self.0.as_ptr();
-        // SAFETY: the memory is this lease's.
-        match unsafe { (*scratch).deep } {
+        match NonNull::new(self.deep().load(Relaxed)) {
             Some(deep) => deep,
-            // SAFETY: as above.
-            None => unsafe { NonNull::new_unchecked(&raw mut (*scratch).frames) },
+            // SAFETY: the memory is this lease's.
+            None => unsafe { NonNull::new_unchecked(&raw mut (*self.0.as_ptr()).frames) },
         }
     }
 
     /// Makes [`frames`](Self::frames) larger, if it can.
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     pub fn deepen(self) -> bool {
-        // SAFETY: the memory is this lease's.
-        let deep = unsafe { &mut (*self.0.as_ptr()).deep };
-        if deep.is_some() {
-            return false;
-        }
-        let mask = system::block_signals(!SYNCHRONOUS);
-        *deep = system::map();
-        system::restore_signals(mask);
-        deep.is_some()
+        self.deep().load(Relaxed).is_null() && map(self.deep()).is_some()
     }
 
     /// Runs `body` on the slot's own stack, so that the caller needs little. A panic in it ends the process.
@@ -267,19 +272,13 @@ impl Lease {
             }
         }
         let mut call: Call<'_> = (self, body);
-        let mask = system::block_signals(if bounds::top_of(bounds::sp()).is_some() {
-            !SYNCHRONOUS
-        } else {
-            u64::MAX
-        });
+        let open = bounds::top_of(bounds::sp()).map_or(0, |_| SYNCHRONOUS);
+        let mask = system::block_signals(!open);
         // SAFETY: the stack is the first field of the lease's memory, and aligned.
         unsafe {
-            call_on_stack(
-                (&raw mut call).cast(),
-                enter,
-                self.0.as_ptr().byte_add(STACK).cast(),
-            )
-        };
+            let top = self.0.as_ptr().byte_add(STACK);
+            call_on_stack((&raw mut call).cast(), enter, top.cast());
+        }
         system::restore_signals(mask);
     }
 }
@@ -290,27 +289,13 @@ impl Lease {
 static UNLOAD: extern "C" fn() = {
     extern "C" fn unload() {
         let mut token = 0u32;
-        for (index, slot) in POOL
-            .slots
-            .iter()
-            .enumerate()
-            .take(POOL.added.load(Relaxed) + 1)
-        {
-            if !claim(index, 0, &raw mut token) {
-                continue;
-            }
-            let mapped = NonNull::new(slot.mapped.swap(std::ptr::null_mut(), Relaxed));
-            let memory = BUILT
-                .get(index)
-                .map_or(mapped, |built| NonNull::new(built.0.get().cast()));
-            // SAFETY: the slot is ours, and these pages are no longer to be found through it.
+        for index in (0..=POOL.added.load(Relaxed)).filter(|&it| claim(it, 0, &raw mut token)) {
+            // SAFETY: the slot is ours.
             unsafe {
-                memory
-                    .and_then(|memory| (*memory.as_ptr()).deep.take())
-                    .inspect(|&deep| system::unmap(deep));
-                mapped.inspect(|&mapped| system::unmap(mapped));
+                memory_of(index).inspect(|&memory| unmap(Lease(memory).deep()));
+                unmap(&POOL.slots[index].mapped);
             }
-            slot.holder.store(0, Release);
+            POOL.slots[index].holder.store(0, Release);
         }
     }
     unload
