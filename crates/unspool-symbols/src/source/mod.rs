@@ -53,10 +53,10 @@ impl SourceTable {
 
     /// Visits the functions at a module address, from the innermost inlined one to the one that holds
     /// the code. It allocates nothing in a unit that has been read.
-    pub fn visit(
-        &self,
+    pub fn visit<'t>(
+        &'t self,
         module_address: u64,
-        mut visit: impl FnMut(Option<&[u8]>, Option<&[u8]>, Option<u32>),
+        mut visit: impl FnMut(Option<&'t [u8]>, Option<&'t [u8]>, Option<u32>),
     ) {
         self.0.with_dependent(|files, index| {
             for frame in index.frames(files, module_address) {

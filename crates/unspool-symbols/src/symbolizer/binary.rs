@@ -19,12 +19,12 @@ use crate::demangle;
 use crate::source::SourceTable;
 
 /// Takes a function's name as it is stored, its source file and its line.
-type Visit<'a> = &'a mut dyn FnMut(Option<&[u8]>, Option<&[u8]>, Option<u32>);
+type Visit<'a, 't> = &'a mut dyn FnMut(Option<&'t [u8]>, Option<&'t [u8]>, Option<u32>);
 
 /// A table of inlined calls and lines.
 trait Sources: Send {
     /// Visits the functions at a module address, from the innermost to the one whose code it is.
-    fn functions(&self, module_address: u64, visit: Visit<'_>);
+    fn functions<'t>(&'t self, module_address: u64, visit: Visit<'_, 't>);
 
     /// The name of the last of those, if the table can differ from the symbols in that.
     fn owner(&self, _module_address: u64) -> Option<&[u8]> {
@@ -54,7 +54,7 @@ const SOURCES: &[Load] = &[
 
 #[cfg(feature = "source")]
 impl Sources for SourceTable {
-    fn functions(&self, module_address: u64, visit: Visit<'_>) {
+    fn functions<'t>(&'t self, module_address: u64, visit: Visit<'_, 't>) {
         self.visit(module_address, visit);
     }
 
@@ -72,7 +72,7 @@ impl Sources for SourceTable {
 }
 
 impl Sources for GoProgram {
-    fn functions(&self, module_address: u64, visit: Visit<'_>) {
+    fn functions<'t>(&'t self, module_address: u64, visit: Visit<'_, 't>) {
         for (name, file, line) in self.calls_at(module_address) {
             visit(Some(name), Some(file), Some(line));
         }
@@ -143,29 +143,27 @@ impl Symbolizer {
         if detail == Detail::Symbols || has_linked_changed(sources) {
             return names;
         }
-        // The last function that a table gives is the symbol's own, under whichever name.
-        let (mut last, mut inlined) = (None, SmallVec::<[Function; 8]>::new());
         for (table, load) in sources.iter_mut().zip(SOURCES) {
             let Some(table) = table.get_or_insert_with(|| load(binary)).as_deref() else {
                 continue;
             };
+            let mut found = SmallVec::<[_; 8]>::new();
             table.functions(address, &mut |name, file, line| {
-                if detail == Detail::Lines && last.is_some() {
-                    return;
+                if detail == Detail::Inlined || found.is_empty() {
+                    found.push((name, file, line));
                 }
-                inlined.extend(
-                    last.replace(Function {
-                        name: name
-                            .filter(|_| detail == Detail::Inlined)
-                            .map(|name| strings.name(name)),
-                        file: file.map(|file| strings.path(file)),
-                        line,
-                    }),
-                );
             });
-            if let Some(last) = last {
-                names.inlined = (!inlined.is_empty()).then(|| inlined.into_iter().collect());
-                (names.function.file, names.function.line) = (last.file, last.line);
+            // The last function is the symbol's own, under whichever name.
+            if let Some((&(_, path, line), inlined)) = found.split_last() {
+                let function = |&(name, path, line): &(Option<_>, Option<_>, _)| Function {
+                    name: name.map(|name| strings.name(name)),
+                    file: path.map(|path| strings.path(path)),
+                    line,
+                };
+                names.inlined =
+                    (!inlined.is_empty()).then(|| inlined.iter().map(function).collect());
+                (names.function.file, names.function.line) =
+                    (path.map(|it| strings.path(it)), line);
                 let described =
                     chosen.and_then(|symbol| described_symbol(file, table, address, symbol.name()));
                 if described.is_some() {
