@@ -26,6 +26,10 @@ static void sample(int number, siginfo_t *info, void *context) {
         for (size_t i = 1; i < trace.count; i++)
             assert(sps[i] != truth.frames[noted].sp || addresses[i] == truth.frames[noted].address);
     assert(trace.end != UNSPOOL_END_ROOT || is_whole(&trace));
+#if defined __aarch64__ && defined __GLIBC__
+    // Its CFI does not say where its return address is while it calls `setcontext`, at whose system call signals pile up.
+    if (unspool_function_start(addresses[trace.count - 1] - 1) == (uintptr_t)swapcontext) return;
+#endif
     samples++;
     short_samples += trace.end != UNSPOOL_END_ROOT;
 }
