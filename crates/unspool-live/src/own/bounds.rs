@@ -1,6 +1,5 @@
 //! The bounds of the calling thread's stack and of the main thread's, found without a lock, a file or thread-local storage.
 
-use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -56,12 +55,13 @@ unsafe fn block_at(descriptor: u64, offset: u64) -> Option<u64> {
     } else {
         16 << 10
     };
-    const SIZES: Range<u64> = 8 << 10..1 << 40;
+    const MIN_SIZE: u64 = 8 << 10;
     // SAFETY: the caller's promise.
     let [base, size]: [u64; 2] = unsafe { system::read(descriptor + offset) };
     let ends_above =
         (offset + 16..MAX_ABOVE).contains(&base.wrapping_add(size).wrapping_sub(descriptor));
-    (ends_above && SIZES.contains(&size) && base < descriptor).then_some(base)
+    // Where addresses have 39 bits, a zero and a pointer into the descriptor would pass for a start and a size.
+    (ends_above && (MIN_SIZE..base).contains(&size) && base < descriptor).then_some(base)
 }
 
 #[cold]
