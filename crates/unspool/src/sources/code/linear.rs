@@ -70,9 +70,9 @@ pub(super) fn fill_end(program: Program<'_>, address: u64) -> Option<u64> {
 /// The end of the constant at an address, if it is one that ARM code keeps after a function's ways out.
 pub(crate) fn literal_end(image: Image<'_>, address: u64) -> Option<u64> {
     let program = Program::new(image).filter(|it| it.isa.mode_after_exit != 0)?;
-    let at = program.after_exit(address, only_position(program, address)?);
+    let at = program.after_exit(address & !3, only_position(program, address)?);
     let (_, it) = program.instructions(at).next()?;
-    (it.flow == Flow::Stop && it.next.address - address == 4).then_some(it.next.address)
+    (it.flow == Flow::Stop && it.next.address - at.address == 4).then_some(it.next.address)
 }
 
 /// The first address in `bounds` that belongs to another function than the one at its start: code that

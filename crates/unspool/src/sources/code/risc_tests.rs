@@ -99,6 +99,15 @@ fn a_literal_after_a_call_is_not_run() {
 }
 
 #[test]
+fn a_literal_after_padding_is_no_start() {
+    // push {r3, lr}; ldr r0, [pc, #8]; bl; nop.w; a literal that reads as `movs r7, r0`; push {r4, lr}; bl; pop {r4, pc}
+    let listing = "b508 4802 f7f0 fffe f3af 8000 0007 0007 b510 f7f0 fffe bd10";
+    let (code, at) = (module(Arch::Arm, listing), CodeAddress::Exact(START + 18));
+    let rule = analyze(&mut Scratch::new(), &code, at).unwrap().unwrap();
+    assert_eq!(rule.registers[7], Recover::Same);
+}
+
+#[test]
 fn a_landing_pad_is_not_taken_for_a_function() {
     // ret; then mov x19, x0; bl elsewhere; then the next function: stp, mov, ldp, ret
     let code = module(

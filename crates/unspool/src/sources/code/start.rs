@@ -84,6 +84,9 @@ pub(super) fn candidates(query: &mut Query<'_>, from: u64, is_floor: bool) -> Ca
     callees.begin_analysis();
     while at.address <= query.running.address && *budget > 0 {
         *budget -= 1;
+        if after_end {
+            at = program.after_exit(at.address, at);
+        }
         // Linkers fill gaps with zeros, which on x86 would swallow the next function's first byte.
         let is_fill =
             after_end && program.isa.alignment == 1 && code.bytes(at.address).first() == Some(&0);
