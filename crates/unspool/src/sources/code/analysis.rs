@@ -6,6 +6,7 @@ use super::ir::{Flow, Op, Position};
 use super::pass::{Arena, Frame, Start};
 use super::rows::Mark;
 use super::{Program, start};
+use crate::rule::Recover;
 use crate::{Arch, Role};
 
 /// The instructions that may be run for one address. A pass that has begun runs to its own end.
@@ -44,6 +45,11 @@ impl Query<'_> {
         }
         match self.by_known_start() {
             None if !self.is_final => self.by_search(),
+            // Code after a computed jump is taken to have changed every saved register. A return shows that it has not.
+            Some(Answer::Frame(frame)) if frame.fp(self.program) == Recover::Undefined => {
+                let found = (self.by_returning(false)).filter(|it| it.1 && it.0.cfa == frame.cfa);
+                Some(Answer::Frame(found.map_or(frame, |it| it.0)))
+            }
             answer => answer,
         }
     }

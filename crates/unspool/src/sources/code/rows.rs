@@ -141,9 +141,7 @@ impl Rows {
         let last = self.last();
         let (origin, first) = (self.functions[last].origin, self.functions[last].points.0);
         let offset = |address: u64| u32::try_from(address.checked_sub(origin.address)?).ok();
-        let (Some(start), Some(end)) = (offset(range.start), offset(range.end)) else {
-            return;
-        };
+        let (start, end) = (offset(range.start).zip(offset(range.end))).unwrap_or((0, 0));
         let first = first as usize;
         let (points, count) = (&mut self.points, self.functions[last].points.1 as usize);
         if start >= end || count - first + 2 > self.limits.0 {

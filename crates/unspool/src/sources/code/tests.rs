@@ -192,6 +192,12 @@ fn a_computed_jump_is_no_tail_call_while_there_is_a_frame() {
 }
 
 #[test]
+fn a_handler_that_drops_a_saved_register_has_not_changed_it() {
+    let code = x86_64(&[function("f"), Raw(&[0x55]), JUMP_AX, MoveSp(8), Label("a"), RET]);
+    assert_eq!(rule(code.at("a")).registers[usize::from(RBP)], Recover::Same);
+}
+
+#[test]
 fn a_cold_part_is_no_start() {
     let code = x86_64(&[Symbol("cold", Role::Fragment), CLEAR_BX, TRAP]);
     assert_eq!(code.at("cold"), None);

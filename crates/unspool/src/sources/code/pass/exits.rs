@@ -257,9 +257,7 @@ impl Pass<'_> {
         let frame = to_return::frame(self.program, state, target, cfa);
         match (&self.returned, &frame) {
             // A second visit has seen more paths than the first.
-            (Some((first, _)), _) if *first == at.address => {
-                self.returned = Some((at.address, frame))
-            }
+            (&Some((first, _)), _) if first == at.address => self.returned = Some((first, frame)),
             (Some((_, Some(first))), Some(second)) => match difference(first, second) {
                 0 => {}
                 // A JIT compiler's stub may raise an exception by dropping its return address and returning for its caller.

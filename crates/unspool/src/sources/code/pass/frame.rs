@@ -62,7 +62,7 @@ impl Frame {
         registers_in(program.isa.preserved.into()).zip(self.saved.iter().copied())
     }
 
-    fn fp(&self, program: Program<'_>) -> Recover {
+    pub fn fp(&self, program: Program<'_>) -> Recover {
         let lower = program.isa.preserved & ((1 << program.facts.fp) - 1);
         self.saved[lower.count_ones() as usize]
     }
