@@ -52,7 +52,8 @@ impl Detector {
         if !pairs.fold(false, |found, (&a, &b)| {
             found | (a == JUMP.0) & (b == JUMP.1)
         }) {
-            (self.module, self.without_jumps) = (image.id().0, start..start + code.len() as u64);
+            let end = start.saturating_add(code.len() as u64);
+            (self.module, self.without_jumps) = (image.id().0, start..end);
             return false;
         }
         let is_jump = |((&a, &b), &offset): ((&u8, &u8), &u8)| {

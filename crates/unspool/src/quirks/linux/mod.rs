@@ -60,8 +60,7 @@ pub(super) fn has_system_call(image: Image<'_>, range: &Range<u64>) -> bool {
         let found = ends.map(|(&a, &b)| (a == first) & (b == last));
         // With no early way out, the compiler can test many bytes at once.
         found.clone().fold(false, |any, one| any | one)
-            && (start + length as u64..)
-                .zip(found)
-                .any(|(end, is_call)| is_call && is_special(end))
+            && (found.zip(length as u64..))
+                .any(|(is_call, end)| is_call && is_special(start.wrapping_add(end)))
     })
 }
