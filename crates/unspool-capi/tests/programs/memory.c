@@ -21,7 +21,8 @@
 static uint64_t hole;
 
 static bool read_file(void *file, uint64_t address, void *buffer, size_t length) {
-    return (address + length <= hole || address >= hole + (1 << 16)) && pread(*(int *)file, buffer, length, (off_t)address) == (ssize_t)length;
+    return (address + length <= hole || address >= hole + (1 << 16)) &&
+           pread(*(int *)file, buffer, length, (off_t)address) == (ssize_t)length;
 }
 
 static int own_memory;
