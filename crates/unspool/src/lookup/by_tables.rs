@@ -1,4 +1,4 @@
-//! Answers from unwind tables, weighed against the quirks and the function's role.
+//! Answers from unwind tables, unless a quirk or the function's role overrides them.
 
 use core::ops::{ControlFlow, Range};
 
@@ -76,7 +76,7 @@ impl Lookup {
         }
     }
 
-    /// A row of `image` that is still to be weighed, or else the answer.
+    /// A row of `image` that the quirks have yet to see, or else the final answer.
     #[inline(never)]
     fn other_row<R: Columns>(
         &mut self,
@@ -104,8 +104,8 @@ impl Lookup {
         }
     }
 
-    /// Weighs a row of a table against what else is known of its function. `is_ordinary` says that no quirk
-    /// looks for a system call there.
+    /// Applies the function's role and the quirks to a table's row. `is_ordinary` says that no quirk looks for a
+    /// system call there.
     #[inline(never)]
     fn by_row<'a, R: Columns>(
         &mut self,
@@ -127,7 +127,7 @@ impl Lookup {
         Ok(Some(self.as_written(site, image, row, is_ordinary)))
     }
 
-    /// The answer that a row gives when nothing speaks against it.
+    /// The answer for a row that no quirk overrides.
     #[inline(always)]
     fn as_written<R: Columns>(
         &self,
@@ -170,7 +170,7 @@ impl Lookup {
         moves && is_called && self.scratch.code.is_some()
     }
 
-    /// The rule that a table gives at a site, whatever is made of it.
+    /// The rule that a table gives at a site, before any quirk or check.
     pub fn table_rule(&mut self, site: &Site<'_>) -> Option<Rule> {
         site.walked_image()
             .row(&mut self.scratch, site.address)?
@@ -184,7 +184,7 @@ impl Lookup {
             && quirks::is_root_at_zero(site.whole_image()?, &mut self.scratch, site.address))
     }
 
-    /// The answer where a quirk finds fault with a row, whose rule is `table`.
+    /// The answer where a quirk flags a row, whose rule is `table`, as wrong or suspect.
     #[inline(never)]
     fn by_flawed_row<'a, R: Columns>(
         &mut self,

@@ -15,7 +15,7 @@ use crate::sources::code::{Run, follow_sp};
 /// How far the code after a pc is compared with the table. The values are bits, for a set of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CrossCheck {
-    /// The caller made an indirect call, which says nothing either way.
+    /// The caller made an indirect call, so the call check is inconclusive.
     Short = 1,
     /// It called another function, whose jumps cannot be followed.
     Long = 2,
@@ -24,8 +24,8 @@ pub(crate) enum CrossCheck {
 impl CrossCheck {
     pub const ALL_BITS: u8 = 3;
 
-    /// The check that the row of a `function` needs, given that the caller that it leads to `called` this one.
-    /// A return address that is `in_register` is right even if sp is not, so it vouches for nothing.
+    /// The check that the row of a `function` needs, given the function that its caller `called`. A return address
+    /// that is `in_register` is right even if the CFA is wrong, so a matching call does not validate the row.
     #[inline(always)]
     pub fn needed(function: FunctionTag, in_register: bool, called: FunctionTag) -> Option<Self> {
         match called {
@@ -49,7 +49,7 @@ pub(crate) enum Fit {
     Good,
     /// It loads sp from elsewhere, as `swapcontext` does, and the table does not say so.
     Unclear,
-    /// It moves sp, and the table does not keep step.
+    /// It moves sp, and the table's CFA offset does not follow.
     Bad,
 }
 
@@ -87,7 +87,7 @@ impl Lookup {
             (None, _) => Fit::Good,
             (Some(there), Ok(expected)) if there == expected => Fit::Good,
             (Some(_), Ok(_)) => Fit::Bad,
-            // It takes something off a stack on which the table has nothing.
+            // The code adds to sp, but the CFI says that the frame is empty.
             (Some(there), Err(true)) if there == facts.entry_cfa() => Fit::Bad,
             (Some(_), Err(_)) => Fit::Unclear,
         }

@@ -24,7 +24,7 @@ use crate::sources::{Scratch, code};
 use crate::support::storage::Storage;
 use crate::{Arch, Options};
 
-/// The options that bear on a lookup, and the memory that it works in.
+/// The options that affect a lookup, and its scratch memory.
 pub(crate) struct Lookup {
     scratch: Scratch,
     worklist: code::Worklist,

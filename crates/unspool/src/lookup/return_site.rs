@@ -18,7 +18,7 @@ pub(crate) enum ReturnSite {
 }
 
 impl Lookup {
-    /// Judges a return address in a module.
+    /// Validates a return address in a module.
     #[inline]
     pub fn return_site<'a>(&mut self, site: &Site<'a>) -> Result<ReturnSite, Wanted<'a>> {
         match site.main.image().follows_call(site.address.address()) {
@@ -27,7 +27,7 @@ impl Lookup {
         }
     }
 
-    /// The same, if no call counts.
+    /// The same for an address that no call precedes.
     #[cold]
     pub fn return_site_without_call<'a>(
         &mut self,

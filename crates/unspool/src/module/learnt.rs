@@ -28,13 +28,13 @@ type Bucket = [(AtomicU64, AtomicU64); 4];
 
 #[derive(Default)]
 pub(crate) struct Learnt {
-    /// The even ones are for return addresses, lest sampled ones, which are many more, take their room.
+    /// Even buckets are for return addresses. Sampled pcs, which are far more numerous, can fill only the odd ones.
     buckets: Box<[Bucket]>,
     /// The one learner so far, or [`MANY`]. Zero before the first.
     learner: AtomicU64,
 }
 
-/// An unwinder, and those of its options that bear on a rule.
+/// An unwinder's id, and those of its options that affect a rule.
 #[derive(Clone, Copy)]
 pub(crate) struct Learner {
     id: u64,

@@ -49,7 +49,7 @@ impl Callee<'_> {
                 _ => caller.set_slot(slot, self.recover(recover, cfa).ok()),
             }
         }
-        // The return has used up the link register, wherever the rule found it.
+        // Returning consumes the link register, so its value in the caller is unknown.
         if let (Some(lr), Recover::Register { register, .. } | Recover::AtRegister { register, .. }) =
             (facts.lr, rule.return_address)
             && register == lr
@@ -60,8 +60,8 @@ impl Callee<'_> {
         Ok(caller)
     }
 
-    /// Whether an epilogue has restored a register that the rule still calls saved. Where the CFA
-    /// is reckoned from sp, decoding has settled that.
+    /// Whether an epilogue has already restored a register that the rule still locates in a slot. For a CFA that is an
+    /// offset from sp, the CFI decoder has done this.
     fn is_back_in_place(&self, rule: &Rule, slot: u8, cfa: u64) -> bool {
         let (sp, sp_slot) = (self.registers.sp(), self.registers.arch().facts().sp);
         let from_sp = rule.cfa.offset_from(sp_slot).is_some();

@@ -1,4 +1,4 @@
-//! What an unwinder's caches have saved it, and what they have not.
+//! An unwinder's cache statistics.
 
 /// Counts since an [`Unwinder`](crate::Unwinder) was made. Many first visits late in a run mean that a larger
 /// [`cache_size`](crate::Options::cache_size) would pay.

@@ -1,4 +1,4 @@
-//! A walk told step by step.
+//! A log of each rule that a walk tries, for explaining a stack.
 
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;

@@ -8,13 +8,13 @@ use crate::Registers;
 use crate::quirks::hotspot;
 use crate::rule::read_integer;
 
-/// The frame through which a binary entered generated code is searched for others if it is larger
-/// than this. Smaller ones too often hold what earlier calls left behind.
+/// The frame through which a binary entered generated code is scanned for skipped frames only if it is larger than
+/// this. In smaller ones, stale data from earlier calls gives too many false alarms.
 const MAX_PLAIN_FRAME: u64 = 192;
 /// How many bytes are searched.
 const MAX_SEARCH: u64 = 4096;
 
-/// The stack that a frame pointer claims for the current frame.
+/// The extent of the current frame, according to its frame pointer.
 #[derive(Clone, Copy)]
 pub(crate) struct ClaimedFrame {
     pub sp: u64,

@@ -8,7 +8,7 @@ use crate::support::slots;
 use crate::support::storage::{FixedVec, Storage};
 use crate::{Arch, CodeAddress, End, Options};
 
-/// How many searches from a call to a callee are remembered.
+/// How many searches from a call to a callee are cached.
 const CALLS: usize = 256;
 
 /// A handle's id, a module address, and the evidence that the lookup began with.
@@ -37,7 +37,7 @@ impl Memo {
         }
     }
 
-    /// [`Lookup::at`], remembered.
+    /// [`Lookup::at`], cached.
     pub fn at<'a>(
         &mut self,
         arch: Arch,

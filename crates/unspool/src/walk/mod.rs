@@ -1,4 +1,5 @@
-//! The walk: packed rules for as long as they last, and a full step wherever they do not.
+//! The walk. The fast path applies packed rules while it can. Any other frame takes a full step, which applies a
+//! complete rule to every register.
 
 mod apply;
 mod counters;
@@ -17,7 +18,7 @@ pub use counters::Counters;
 use explain::Observer;
 use fast::{FastPath, Origin, Reached};
 use memo::Memo;
-use other_stack::Circles;
+use other_stack::Cycles;
 
 /// Why and where a walk stopped.
 #[derive(Clone, Copy)]
@@ -52,13 +53,13 @@ pub(crate) fn without_signature(space: &AddressSpace, start: &Registers, memo: &
     registers
 }
 
-/// Settles the mask of signatures, and takes the state bits and the signature off the pc.
+/// Chooses the pointer authentication mask, and strips the authentication code and ARM's Thumb bit from the pc.
 pub(crate) fn strip_signature(space: &AddressSpace, registers: &mut Registers, memo: &Memo) {
     /// The narrowest addresses in use: those of Android's kernels.
     const MIN_ADDRESS_BITS: u32 = 39;
     let pc = registers.pc() & !registers.arch().facts().state_bits;
     if registers.signing() == (true, false) {
-        // A signature takes the bits above the kernel's address size, and no mapping has any of those.
+        // The code occupies the bits above the kernel's virtual address size, which no mapping has set.
         let bits =
             (u64::BITS - space.end().saturating_sub(1).leading_zeros()).max(MIN_ADDRESS_BITS);
         registers.set_pointer_auth_mask(
@@ -66,7 +67,7 @@ pub(crate) fn strip_signature(space: &AddressSpace, registers: &mut Registers, m
                 .unwrap_or(u64::MAX.unbounded_shl(bits)),
         );
     }
-    // A return that fails its authentication leaves a signed pc. A wild one stays as it is.
+    // A return that fails authentication leaves a signed pc. A pc that is unmapped even when stripped stays as it is.
     let stripped = pc & registers.address_bits();
     registers.set_pc(if stripped == pc || space.lookup(stripped).is_some() {
         stripped
@@ -85,7 +86,7 @@ pub(crate) struct Walk<'a, 'w> {
     pub registers: Registers,
     /// Whether the pc is the running instruction, and not a return address.
     pub exact: bool,
-    /// Packed rules have been used, so some of the unknown registers could be recovered.
+    /// The fast path has run, and it tracks only sp and fp. A restart with full steps could recover other registers.
     pub partial: bool,
     /// A signal frame or a switch has led to another stack.
     pub switched: bool,
@@ -93,7 +94,7 @@ pub(crate) struct Walk<'a, 'w> {
     pub has_all_memory: bool,
     /// How the current frame was found.
     pub method: Method,
-    pub circles: Circles,
+    pub cycles: Cycles,
 }
 
 impl<'a, 'w> Walk<'a, 'w> {
@@ -125,7 +126,7 @@ impl<'a, 'w> Walk<'a, 'w> {
             switched: false,
             has_all_memory: false,
             method: Method::Sampled,
-            circles: Circles::NONE,
+            cycles: Cycles::NONE,
         }
     }
 
@@ -140,7 +141,7 @@ impl<'a, 'w> Walk<'a, 'w> {
         }
     }
 
-    /// Goes on from where the fast path gave up, and returns to it after each full step.
+    /// Continues from where the fast path stopped, and returns to it after each full step.
     pub fn resume(
         mut self,
         fast: &mut FastPath,
@@ -151,7 +152,7 @@ impl<'a, 'w> Walk<'a, 'w> {
         let start = self.registers.clone();
         let mut count = 1;
         // Up to this many frames, every register is tracked.
-        let mut careful = 0;
+        let mut tracked = 0;
         let stop = 'walk: loop {
             if reached.count > 1 {
                 let origin = Origin {
@@ -165,16 +166,16 @@ impl<'a, 'w> Walk<'a, 'w> {
             }
             loop {
                 match self.push(frames, &mut count) {
-                    Ok(()) if count > careful && self.is_on_first_stack() => {
+                    Ok(()) if count > tracked && self.is_on_first_stack() => {
                         break;
                     }
                     Ok(()) => {}
                     Err(stop) if stop.end == End::RegisterMissing && self.partial => {
-                        careful = if careful == 0 { count } else { usize::MAX };
+                        tracked = if tracked == 0 { count } else { usize::MAX };
                         count = 1;
                         self.registers.clone_from(&start);
                         (self.exact, self.partial, self.switched) = (true, false, false);
-                        self.circles = Circles::NONE;
+                        self.cycles = Cycles::NONE;
                     }
                     Err(stop) => break 'walk stop,
                 }
@@ -201,7 +202,7 @@ impl<'a, 'w> Walk<'a, 'w> {
         }
         let method = self.step_across(&frames[..*count])?;
         let frame = self.frame(method);
-        if self.circles.is_closed_by(&frame, &frames[..*count]) {
+        if self.cycles.is_closed_by(&frame, &frames[..*count]) {
             return Err(Stop {
                 end: End::NoProgress,
                 ..here
@@ -215,13 +216,13 @@ impl<'a, 'w> Walk<'a, 'w> {
     /// Whether sp has only risen, on the stack where the walk began. Packed rules rely on that.
     #[inline]
     pub fn is_on_first_stack(&self) -> bool {
-        !self.switched && !self.circles.has_fallen()
+        !self.switched && !self.cycles.has_fallen()
     }
 
     /// One full step from the last of the `frames`, also across a runtime's switch of stacks.
     fn step_across(&mut self, frames: &[Frame]) -> Result<Method, Stop<'a>> {
         match self.step() {
-            // The way across may lie in a register that packed rules have skipped.
+            // The link to the other stack may be in a register that the fast path did not track.
             Err(stop) if stop.end == End::StackSwitch && self.has_all_memory && self.partial => {
                 Err(self.stop(End::RegisterMissing))
             }

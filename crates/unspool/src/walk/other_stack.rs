@@ -14,23 +14,23 @@ pub(super) fn is_far(sp: u64, address: u64) -> bool {
     address.abs_diff(sp) > 1 << 16
 }
 
-/// The most times that a walk looks for a frame among those that it has. That happens once or twice for each stack.
+/// The most searches for a repeated frame in one walk. Each switch of stacks takes one or two.
 const MAX_SEARCHES: u32 = 4096;
 
-/// Ends a walk that comes back to a frame that it has had. While sp rises it cannot.
-pub(crate) struct Circles {
+/// Detects cycles: a frame with the address and sp of an earlier one. There can be none while sp only rises.
+pub(crate) struct Cycles {
     /// The lowest sp of an earlier frame that lies above the current one.
     ceiling: u64,
     searches: u32,
 }
 
-impl Circles {
+impl Cycles {
     pub const NONE: Self = Self {
         ceiling: u64::MAX,
         searches: 0,
     };
 
-    /// Whether sp has fallen, after which each frame must be looked for.
+    /// Whether sp has ever moved down, so that a cycle is possible.
     pub fn has_fallen(&self) -> bool {
         self.searches > 0
     }
@@ -57,8 +57,8 @@ impl Circles {
 impl Walk<'_, '_> {
     /// Whether a rule with this `cfa` led to another stack, where it found the `caller` or failed to.
     ///
-    /// It takes both a caller that is far or lower, and the instruction that made the switch. A large `alloca` has only
-    /// the first, and a false rule or a garbage frame pointer can give any distance.
+    /// Two signs are required: the caller's sp is distant or lower, and the function has an instruction that loads sp from
+    /// elsewhere. A large `alloca`, a wrong rule or a garbage frame pointer shows only the first.
     pub(super) fn has_left_stack(
         &self,
         place: Place<'_>,

@@ -1,4 +1,4 @@
-//! One step of the plain walk: each answer of the lookup in turn, until one gives a caller that can be true.
+//! One full step: it tries each of the lookup's answers in turn, until one gives a caller that passes validation.
 
 use super::apply::{Callee, Fault};
 use super::other_stack::is_far;
@@ -18,7 +18,7 @@ const MAX_FRAME: u64 = 8 << 20;
 struct Refusal<'a> {
     /// How the walk ends if no other rule does better.
     stop: Option<Stop<'a>>,
-    /// No other rule can.
+    /// The walk ends here, and no other rule is tried.
     is_final: bool,
     why: &'static str,
 }
@@ -39,7 +39,7 @@ impl<'a> Refusal<'a> {
         }
     }
 
-    /// For a rule that was only worth a try, so that its failure says nothing of the frame.
+    /// For a speculative rule, whose failure does not affect how the walk ends.
     fn silent(why: &'static str) -> Self {
         Self {
             stop: None,
@@ -49,12 +49,12 @@ impl<'a> Refusal<'a> {
     }
 }
 
-/// A rule that has been applied, with what is needed to judge its result.
+/// A rule that has been applied, with what is needed to validate its result.
 struct Trial<'a> {
     place: Place<'a>,
     rule: ShortRule,
     method: Method,
-    /// The question that the rule was the answer to.
+    /// The test of the thread's state that chose the rule, if any did.
     question: Option<Question>,
     function: FunctionTag,
     needs_cross_check: bool,
@@ -72,7 +72,7 @@ impl<'a> Walk<'a, '_> {
         self.memo.counters.full_steps += 1;
         loop {
             if self.observer.is_some() && from <= Evidence::Tables {
-                self.tell_of_overruled_row(place, from);
+                self.report_overridden_row(place, from);
             }
             let answer = self.memo.at(arch, place, from).map_err(want)?;
             from = answer.evidence.next();
@@ -84,7 +84,7 @@ impl<'a> Walk<'a, '_> {
                 Outcome::Rule(ref rule) => (rule, None),
                 Outcome::End(End::NoUnwindInfo) => return Err(reason.unwrap_or(here)),
                 Outcome::End(end) => return Err(Stop { end, ..here }),
-                // The answer may lie in a register that packed rules have skipped.
+                // The test may need a register that the fast path did not track.
                 Outcome::Ask(_) if self.partial && self.exact => {
                     return Err(self.stop(End::RegisterMissing));
                 }
@@ -134,16 +134,16 @@ impl<'a> Walk<'a, '_> {
             }
             match refusal.stop {
                 Some(stop) if refusal.is_final => return Err(stop),
-                // A frame pointer that leads nowhere was probably none, and the same goes for a guessed frame.
+                // A failed frame pointer or speculative rule is no evidence of bad unwind information.
                 _ if trial.method == Method::FramePointer || question.is_some() => {}
                 stop => reason = reason.or(stop),
             }
         }
     }
 
-    /// Shows the observer the row of a table that the lookup has passed over for the code.
+    /// Reports to the observer a table's row that code analysis has overridden.
     #[cold]
-    fn tell_of_overruled_row(&mut self, place: Place<'a>, from: Evidence) {
+    fn report_overridden_row(&mut self, place: Place<'a>, from: Evidence) {
         let answer = self.memo.at(self.registers.arch(), place, from);
         if answer.is_ok_and(|answer| answer.evidence > Evidence::Tables)
             && let Some(rule) = place
@@ -156,7 +156,7 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    /// Makes `caller` the current frame, if it can be true.
+    /// Makes `caller` the current frame, if it passes validation.
     fn enter(&mut self, trial: &Trial<'a>, mut caller: Registers) -> Result<(), Refusal<'a>> {
         let (sp, state_bits) = (self.registers.sp(), caller.arch().facts().state_bits);
         let exact = if trial.rule.entered_by == EnteredBy::Signal {
@@ -185,7 +185,7 @@ impl<'a> Walk<'a, '_> {
                     "other frames seem to lie between sp and the frame pointer",
                 ));
             }
-            self.judge_return_address(trial, &caller)? == ReturnSite::Trampoline
+            self.check_return_address(trial, &caller)? == ReturnSite::Trampoline
         };
         if exact {
             caller.set_pc(caller.pc() & !state_bits);
@@ -195,7 +195,7 @@ impl<'a> Walk<'a, '_> {
     }
 
     /// What lies at the return address in `caller`. It is an error if no function can return there.
-    fn judge_return_address(
+    fn check_return_address(
         &mut self,
         trial: &Trial<'a>,
         caller: &Registers,
@@ -247,7 +247,7 @@ impl<'a> Walk<'a, '_> {
                     "the return address is not in executable memory",
                 ));
             }
-            // With no code to check it by, the rule's word stands.
+            // There is no code to validate the address against, so the rule is trusted.
             Ok(Place::Generated | Place::Missing) | Err(Wanted(..)) => ReturnSite::AfterCall,
         };
         if found == ReturnSite::Impossible {
@@ -267,7 +267,7 @@ impl<'a> Walk<'a, '_> {
                     .site()
                     .is_some_and(|own| lookup.is_in_cold_part(&own))
             {
-                // A trampoline may happen to lie behind a function that ends in a call.
+                // A trampoline may happen to follow a function that ends in a call.
                 return match lookup.return_site_without_call(&site).map_err(want)? {
                     ReturnSite::Trampoline => Ok(ReturnSite::Trampoline),
                     _ => Err(Refusal::new(
@@ -279,7 +279,7 @@ impl<'a> Walk<'a, '_> {
         }
         match self.is_row_false(trial, called).map_err(want)? {
             true => Err(match place {
-                // The call decides how far the row is checked, so the verdict waits for its binary.
+                // How far the row is cross-checked depends on the caller's call instruction, so its binary is needed first.
                 Err(wanted) => want(wanted),
                 Ok(_) => Refusal::new(
                     here,
@@ -290,7 +290,7 @@ impl<'a> Walk<'a, '_> {
         }
     }
 
-    /// Whether the code shows that the row at a pc is false. `called` is by the return address that the row gave.
+    /// Whether the code contradicts the CFI row at a pc. `called` is the target of the call that the row led to.
     fn is_row_false(&mut self, trial: &Trial<'a>, called: FunctionTag) -> Result<bool, Wanted<'a>> {
         let (arch, rule) = (self.registers.arch(), &trial.rule);
         let (true, Some(site), Some(offset)) = (
@@ -322,7 +322,7 @@ impl<'a> Walk<'a, '_> {
                 return Refusal::silent("the stack does not hold such a frame");
             }
             Fault::Unreadable(at) => at,
-            // The register may only have been skipped, in which case the walk starts again.
+            // The fast path may just not have tracked the register. In that case the walk restarts with full steps.
             Fault::RegisterMissing => {
                 let refusal = Refusal::new(
                     self.stop(End::RegisterMissing),

@@ -1,4 +1,4 @@
-//! Short looks at the instructions that follow an address. None needs an exploration.
+//! Short linear scans of the instructions that follow an address. None needs the dataflow pass.
 
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Place, T0, T1, UNTRACKED};
@@ -40,7 +40,7 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
             let lost = Run::Lost { address, is_added };
             return Some(call.map_or(lost, |call| Run::Reached(call, moved)));
         };
-        // Assembly that calls puts sp back at once. Anything else after a call may be another function.
+        // Inline assembly restores sp right after its call. Any other code there may be the next function's.
         if let Some(call) = call.take().filter(|_| by <= 0) {
             return Some(Run::Reached(call, moved));
         }

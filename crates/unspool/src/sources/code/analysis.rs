@@ -1,4 +1,4 @@
-//! Decides which pass answers for an address, and believes it only when the evidence is enough.
+//! Chooses the pass that gives the rule for an address, and validates the function's start if that was guessed.
 
 use core::ops::Range;
 
@@ -9,11 +9,11 @@ use super::{Program, start};
 use crate::rule::Recover;
 use crate::{Arch, Role};
 
-/// The instructions that may be run for one address. A pass that has begun runs to its own end.
+/// The instructions that may be executed for one address. It is checked between passes, and each has its own limit.
 pub(super) const BUDGET: u32 = 400_000;
 /// How far from the entry point the code that runs before the first call can lie.
 const ENTRY_REACH: u64 = 512;
-/// What a search for a call to a function costs, in instructions that could be run in that time.
+/// What a scan for a direct call to a function is charged, in instructions of the budget.
 const CALL_SEARCH_COST: u32 = 10_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Query<'_> {
         }
         match self.by_known_start() {
             None if !self.is_final => self.by_search(),
-            // Code after a computed jump is taken to have changed every saved register. A return shows that it has not.
+            // After an indirect jump, every saved register is assumed clobbered. A search to a return may still recover them.
             Some(Answer::Frame(frame)) if frame.fp(self.program) == Recover::Undefined => {
                 let found = (self.by_returning(false)).filter(|it| it.1 && it.0.cfa == frame.cfa);
                 Some(Answer::Frame(found.map_or(frame, |it| it.0)))
@@ -65,7 +65,7 @@ impl Query<'_> {
             .then_some(Answer::Frame(frame))
     }
 
-    /// The answer for code that is no ordinary function's.
+    /// The answer in a program's entry code and in RISC-V's millicode, which do not follow the calling convention.
     pub fn by_place(&mut self) -> Option<Option<Answer>> {
         let image = self.program.image;
         if self.is_in_entry_code() {
@@ -110,7 +110,7 @@ impl Query<'_> {
         found.map(|(frame, _)| Answer::Frame(frame))
     }
 
-    /// A return that no call precedes needs no other evidence, if it finds the frame from sp.
+    /// A path to a return with no call on it needs no other evidence, if its CFA is an offset from sp.
     fn is_plain(&self, frame: &Frame, is_sure: bool) -> bool {
         is_sure && frame.cfa.offset_from(self.program.facts.sp).is_some()
     }
@@ -166,7 +166,7 @@ impl Query<'_> {
         self.by_row(index)
     }
 
-    /// What a function that is believed has for the address.
+    /// The row for the address in a function whose start has been validated.
     pub fn by_row(&mut self, index: usize) -> Option<Answer> {
         match self.arena.rows.at(index, self.address) {
             (Mark::Frame(frame), range) => {
@@ -188,10 +188,10 @@ impl Query<'_> {
         let (program, address) = (self.program, self.running.address);
         let floor = start::floor(program, address);
         let mut tried_from = u64::MAX;
-        // A function that only jumps through a pointer proves nothing itself. It is believed if
-        // the function before it has no jump that could lead there.
+        // A thunk that only jumps through a pointer has no return to validate it. It is accepted if the
+        // function before it has no indirect jump that could lead there.
         let mut thunk = None;
-        // A sweep has come by the starts that lie further back, and has tried them.
+        // A sweep has already tried the starts that lie further back.
         let windows = if self.arena.is_for_sweep { 1 } else { 3 };
         for window in start::WINDOWS.into_iter().take(windows) {
             let from = floor.max(address.saturating_sub(window) & !3);
@@ -259,15 +259,15 @@ impl Query<'_> {
     /// to a jump to the program.
     fn is_in_loader_entry(&self, entry: Position) -> bool {
         let program = self.program;
-        let (mut precious, mut called) = (program.link_mask(), false);
+        let (mut protected, mut called) = (program.link_mask(), false);
         if program.facts.call_pushes() {
-            precious = program.isa.preserved.into();
+            protected = program.isa.preserved.into();
         }
         for (at, it) in program.instructions(entry) {
             match it.flow {
                 _ if at.address - entry.address >= ENTRY_REACH => break,
                 _ if it
-                    .has(|op| matches!(op, Op::Store(from, ..) if precious >> from & 1 != 0)) =>
+                    .has(|op| matches!(op, Op::Store(from, ..) if protected >> from & 1 != 0)) =>
                 {
                     break;
                 }
@@ -276,7 +276,7 @@ impl Query<'_> {
                 Flow::JumpTo(_) => return called && self.running.address <= at.address,
                 _ => break,
             }
-            precious &= !it.writes() | program.link_mask();
+            protected &= !it.writes() | program.link_mask();
         }
         false
     }

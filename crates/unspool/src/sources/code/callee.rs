@@ -26,13 +26,13 @@ pub(super) enum Outcome {
 /// A module and a callee.
 type Key = ((u64, u64), Position);
 
-/// An outcome, with what it cost to find and the last analysis that paid that.
+/// An outcome, the instructions that it took to find, and the last analysis that was charged for them.
 type Known = (Key, Outcome, u16, u64);
 
-/// Finds outcomes, and remembers them.
+/// Finds the outcomes of calls, and caches them.
 ///
-/// An outcome depends on nothing but the callee, and a pass pays for it whether or not it was
-/// remembered. What came before therefore changes how long a pass takes, but never its answer.
+/// An outcome depends only on the callee, and is charged to a pass's budget whether or not it was cached. So the
+/// cache's contents change how long a pass takes, but never its answer.
 pub(super) struct Callees {
     /// Reserved in full, and filled by the first analysis.
     known: FixedVec<Option<Known>>,
@@ -41,7 +41,7 @@ pub(super) struct Callees {
     inner: FixedVec<(u64, Outcome)>,
     /// The registers that the callees of this pass write, for the few of which that was asked.
     written: FixedVec<(u64, u64)>,
-    /// Those of the search at each depth. They would take too much of a signal handler's stack.
+    /// The worklist of the search at each depth. On the stack, they would be too large for a signal handler.
     paths: [Paths; MAX_DEPTH as usize],
     instruction: Instruction,
     steps: u16,
@@ -138,7 +138,7 @@ impl Callees {
                     Flow::Return(_, pops) if sure || pops != 0 => return Outcome::Returns(pops),
                     Flow::Stop => break,
                     Flow::TailCall | Flow::JumpTo(_) | Flow::CallTo(_) if never() => break,
-                    // This may be the return of the function that follows a call that never returns.
+                    // After a call that may be noreturn, this return may belong to the next function.
                     Flow::Return(..) => break outcome = Outcome::Unknown,
                     Flow::TailCall | Flow::JumpTo(_) => break outcome = Outcome::Unknown,
                     Flow::CallTo(_) => (called, sure) = (Some(at.address), false),
@@ -249,7 +249,7 @@ struct SlotFinder {
 }
 
 impl SlotFinder {
-    /// Takes in one more instruction, and gives the slot that the last load read.
+    /// Executes one more instruction, and gives the slot that the last load read.
     fn follow(&mut self, instruction: &Instruction) -> Option<u64> {
         if instruction.clobbers != 0 {
             *self = Self::default();

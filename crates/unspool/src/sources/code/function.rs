@@ -12,12 +12,12 @@ use crate::Arch;
 /// The most instructions run for one function, unless it has so many bytes that they allow more.
 pub(super) const MAX_STEPS: u32 = 250_000;
 const STEPS_PER_BYTE: u64 = 2;
-/// Past a function's known end, how many pieces in a row may show nothing before the search for its handlers ends.
+/// Past a function's known end, the search for its handlers stops after this many inconclusive pieces in a row.
 const MAX_SKIPPED: u32 = 8;
 
 impl Arena {
     /// The index in [`rows`](Self::rows) of the function that is taken to start at `origin`, whether or not it does.
-    /// What it cost to find comes out of `budget`. A walk pays even if it was kept, so that no answer depends on that.
+    /// Its cost is charged to `budget`. A walk is charged on a cache hit too, so that no answer depends on the cache.
     #[inline(never)] // Its frame must not lie under a second pass's: a signal handler has little stack.
     pub fn function(
         &mut self,
@@ -57,7 +57,7 @@ impl Arena {
     }
 }
 
-/// Goes on from the jump targets that earlier passes had no room for, each with the rule at its jump.
+/// Runs further passes from the jump targets that did not fit in the arena, each seeded with the rule at its jump.
 fn add_frontier(pass: &mut Pass<'_>, seen: &mut Observations) {
     while let Some(&(at, mark)) = pass.arena.frontier.last() {
         let arena = &mut *pass.arena;
@@ -65,7 +65,7 @@ fn add_frontier(pass: &mut Pass<'_>, seen: &mut Observations) {
         let (Mark::Frame(frame), Mark::Unreached) = (mark, arena.rows.at_last(at.address).0) else {
             continue;
         };
-        arena.seed.believe(pass.program, arena.rows.frame(frame));
+        arena.seed.seed_from(pass.program, arena.rows.frame(frame));
         let found = pass.run(at, Goal::Rows(Start::Inside));
         if !found.contradicted {
             pass.keep();
@@ -126,7 +126,7 @@ fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) 
             seen.saves |= saves;
             seen.add(&found);
             if !is_inside {
-                // The pieces that showed nothing lie inside the function after all.
+                // The inconclusive pieces before this one lie inside the function after all, so try them again.
                 (end, from) = (at.address, skipped.take().map_or(from, |(first, _)| first));
             }
         } else if !is_inside {
@@ -178,7 +178,7 @@ pub(super) fn past_run(pass: &mut Pass<'_>, mut at: Position) -> Position {
 }
 
 impl Observations {
-    /// Takes in what a pass over more of the function has proven.
+    /// Merges the evidence from a pass over another part of the function.
     fn add(&mut self, more: &Self) {
         self.aligned_call |= more.aligned_call;
         self.balanced |= more.balanced;
@@ -188,7 +188,7 @@ impl Observations {
 }
 
 impl Function {
-    /// Whether what the passes saw shows that a function starts at the origin.
+    /// Whether the passes found enough evidence that a function starts at the origin.
     pub fn is_proven(&self, program: Program<'_>) -> bool {
         let seen = &self.seen;
         if self.start != Start::Guess {

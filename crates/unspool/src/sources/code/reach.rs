@@ -80,7 +80,7 @@ struct Search<'a> {
     is_for_walk: bool,
     reach: Reach,
     steps: u32,
-    /// Computed jumps that the table takes for switches. The code is asked only if all else fails.
+    /// Indirect jumps at which the CFI has a frame, so probably switches. They are analysed only if all else fails.
     switches: ([u64; MAX_COMPUTED_JUMPS], usize),
 }
 
@@ -270,7 +270,7 @@ impl<'a> Search<'a> {
         callees.outcome(self.program, callee, &mut self.steps) != Outcome::Never
     }
 
-    /// Takes in where an instruction jumps. What lies in `swept` is read anyway.
+    /// Adds an instruction's jump target to the worklist, unless it lies in `swept`, which is decoded as a whole.
     fn jumps(
         &mut self,
         at: Position,
@@ -320,7 +320,7 @@ impl<'a> Search<'a> {
     }
 }
 
-/// Whether the function that runs at `address` has something on the stack, by its code.
+/// Whether the function that runs at `address` has a frame set up there, by code analysis.
 fn has_frame(program: Program<'_>, scratch: &mut Scratch, address: u64) -> Option<bool> {
     let address = CodeAddress::Exact(address);
     let row = row::<ShortRule>(scratch.code.as_mut()?, program.image, address)?;
@@ -345,7 +345,7 @@ pub(crate) fn is_cold_part(scratch: &mut Scratch, image: Image<'_>, address: u64
         || image.table_entry(address).is_some_and(is_framed)
 }
 
-/// Whether it may lie in one: nothing shows that what holds it can be called.
+/// Whether it may lie in a cold part: neither a symbol nor a frameless first instruction shows a function's start.
 pub(crate) fn may_be_cold_part(program: Program<'_>, scratch: &mut Scratch, address: u64) -> bool {
     let is_bare = |it: Range<u64>| has_frame(program, scratch, it.start) == Some(false);
     program.image.function(address).is_none() && !program.bounds(address).is_some_and(is_bare)

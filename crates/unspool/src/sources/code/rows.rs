@@ -1,4 +1,4 @@
-//! What passes find: for each function, the ranges of instructions that have one rule. The last few are kept.
+//! The results of passes: for each function, the ranges of instructions that share a rule. The last few are cached.
 
 use core::ops::Range;
 
@@ -16,7 +16,7 @@ pub(crate) enum Mark {
     Lost,
     /// They have the frame with this number.
     Frame(u16),
-    /// They follow a `clone`, so a new thread may be running them. It is known by its look if `is_bare`.
+    /// They follow a `clone`, so a new thread may be running them. `is_bare`: the path has no frame, so it is the child's.
     Cloned { is_bare: bool },
     /// The table's row is true.
     Holds,
@@ -36,7 +36,7 @@ pub(crate) struct Function {
     pub is_called: Option<bool>,
     /// The instructions that it took to find all this.
     pub cost: u32,
-    /// It has been taken for true, so a sweep uses it wherever it has a row.
+    /// Its start has been validated, so a sweep uses it wherever it has a row.
     pub is_trusted: bool,
     points: (u32, u32),
     first_frame: u32,
@@ -66,7 +66,7 @@ impl Rows {
         }
     }
 
-    /// Adds a function that has no rows yet, and gives its index. Those of all others may become void.
+    /// Adds a function that has no rows yet, and gives its index. This may evict all others and invalidate their indices.
     pub fn begin(&mut self, image: (u64, u64), origin: Position, start: Start) -> usize {
         if self.functions.room() == 0
             || self.points.len() > KEPT_POINTS

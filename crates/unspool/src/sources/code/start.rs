@@ -9,7 +9,7 @@ use crate::sources::Source;
 
 /// How many bytes before an address each successive search begins.
 pub(super) const WINDOWS: [u64; 3] = [512, 4096, 32768];
-/// The bytes after which decoding that began inside an instruction has all but surely found its step.
+/// x86 decoding that began in the middle of an instruction has almost always resynchronised after this many bytes.
 const IN_STEP: u64 = 48;
 /// What optimising compilers align functions to.
 pub(super) const FUNCTION_ALIGNMENT: u64 = 16;
@@ -31,7 +31,7 @@ pub(super) struct Candidate {
 /// Nearest first.
 pub(super) type Candidates = [Option<Candidate>; MAX_CANDIDATES];
 
-/// Puts a candidate first. The many cases of a switch must not crowd out their function's start.
+/// Adds the nearest candidate. Those with no prologue are evicted first, so a switch's cases cannot displace the real start.
 fn add(found: &mut Candidates, position: Position) {
     let mut bare =
         (0..MAX_CANDIDATES).filter(|&index| found[index].is_some_and(|known| !known.has_prologue));
@@ -116,7 +116,7 @@ pub(super) fn candidates(query: &mut Query<'_>, from: u64, is_floor: bool) -> Ca
         after_call = instruction.is_call() || matches!(flow, Flow::SystemCall(_));
         after_end = match flow {
             _ if instruction.guard.is_some() => false,
-            // One that goes far is a tail call, or leaves for the function's cold part.
+            // A distant target is a tail call or a cold part, and says nothing of where this function ends.
             Flow::Branch(_, target) if target.address.wrapping_sub(address) < WINDOWS[1] => {
                 farthest_branch = farthest_branch.max(target.address);
                 false

@@ -1,7 +1,7 @@
 //! The analysis as a table uses it: by rising address, and in time that is linear in the size of the code.
 //!
-//! A walk asks of one address, and where no symbol helps it searches backwards for a start. A sweep comes to each start
-//! before the rest of its function, and keeps the rows that it finds there.
+//! A walk queries one address, and without a symbol searches backwards for its function's start. A sweep reaches each
+//! start before the rest of the function, and keeps the rows that it finds there.
 
 use super::analysis::{Answer, Query};
 use super::function::MAX_STEPS;
@@ -10,10 +10,10 @@ use super::linear::shape;
 use super::pass::{Frame, Goal, Pass, Start};
 use super::rows::Mark;
 
-/// How many instructions failed searches may run ahead of what the code's size allows them. Among OpenSSL's assembly lie
-/// hundreds of KiB of data, and a search that fails is the slowest.
+/// Failed searches are rate-limited by a token bucket that fills with the bytes swept. This is its size, in instructions.
+/// OpenSSL's assembly has hundreds of KiB of data among its code, and each search there fails slowly.
 const MAX_DEBT: u64 = 50_000;
-/// Those of one search.
+/// The most instructions executed in one search.
 const BUDGET: u32 = 20_000;
 
 #[derive(Default)]
@@ -47,13 +47,13 @@ impl Sweep {
             query.budget = BUDGET;
             answer = by_trusted_function(query)
                 .or_else(|| (!query.is_final).then(|| self.by_search(query))?);
-            // A search that gives rows for the code ahead has paid for itself.
+            // A search that yields rows for the code ahead is not charged to the rate limit.
             let functions = &query.arena.rows.functions;
             let gained = query.row.as_ref().map_or(0, |row| functions[row.0].cost);
             let spent = BUDGET - query.budget;
             self.debt += u64::from(spent.saturating_sub(gained.saturating_mul(4)));
         }
-        // The code at the entry point and that of a JIT compiler are told from the rest address by address.
+        // Near the entry point and in generated code the answer can differ at each address, so no range is reported.
         let entry = query.program.image.entry_point().unwrap_or(u64::MAX);
         let is_special = query.entry_nearby().is_some() || query.program.image.is_generated();
         (query.row).take_if(|(_, range)| is_special || range.contains(&entry));
@@ -99,11 +99,11 @@ fn by_trusted_function(query: &mut Query<'_>) -> Option<Answer> {
     query.by_row(index)
 }
 
-/// From the rule at one instruction, a pass gives those of all that it leads to.
+/// Seeds a pass from the rule at one instruction, to get the rows of all the code that is reachable from it.
 fn go_on_from(query: &mut Query<'_>, frame: &Frame) {
     let (program, origin, arena) = (query.program, query.running, &mut *query.arena);
     let index = arena.rows.begin(program.image.id(), origin, Start::Inside);
-    arena.seed.believe(program, frame);
+    arena.seed.seed_from(program, frame);
     let bounds = program.bounds(origin.address).unwrap_or(0..0);
     let mut pass = Pass::new(program, arena, bounds, MAX_STEPS);
     let seen = pass.run(origin, Goal::Rows(Start::Inside));

@@ -1,5 +1,5 @@
-//! The search from an instruction to a return, for code whose start is not known. The way in which the frame is taken
-//! down shows what it was.
+//! The search from an instruction to a return, for code whose start is not known. The epilogue shows the layout of
+//! the frame that it pops.
 
 use super::Program;
 use super::ir::Position;
@@ -10,8 +10,8 @@ use crate::rule::{Cfa, Recover};
 const MAX_STEPS: u32 = 100_000;
 
 impl Arena {
-    /// The frame at an instruction that the returns agree on, and whether that rests on nothing but them. Without
-    /// `past_calls`, no path goes on after a call.
+    /// The rule at an instruction, if the returns agree on it, and whether it needs no assumption about a jump or a system
+    /// call. Without `past_calls`, each path ends at its first call.
     #[inline(never)]
     pub fn by_returning(
         &mut self,
@@ -43,9 +43,9 @@ pub(super) fn frame(
         match target.loaded_from() {
             // The call put it just below the CFA, wherever the code has moved it since.
             Some(slot) if is_on_stack(slot) => cfa = slot.plus(program.facts.word.into()),
-            // It is a saved context's, as in `swapcontext`, and so is sp.
+            // The return address and sp are both loaded from a saved context, as in `swapcontext`.
             Some(_) => {}
-            // It has been popped already. If not, this is a jump that only looks like a return.
+            // The return address was popped into a register before the origin. Otherwise this `ret` is really a jump.
             None if cfa.above(program.first_sp())? <= 0 => {}
             None => return None,
         }
@@ -66,7 +66,7 @@ pub(super) fn frame(
             let (register, offset) = (value.base.register()?, value.offset);
             return Some(Recover::Register { register, offset });
         };
-        // Nothing lay below sp. The path has stored something unknown there itself.
+        // A slot below the initial sp holds nothing of the caller's: the path itself stored an unknown value there.
         (slot.above(program.first_sp()).unwrap_or(0) >= 0).then_some(())?;
         slot.above(cfa).map(Recover::AtCfa).or_else(|| {
             let (register, offset) = (slot.base.register()?, slot.offset);

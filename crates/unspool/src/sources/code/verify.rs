@@ -1,7 +1,7 @@
 //! Checks a table's entry against the instructions that it describes.
 //!
-//! One pass begins by believing the entry's first row, and [compares](super::pass) every other row with the state that
-//! the code has made. Another begins at each case of a switch that the first could not follow.
+//! One pass is seeded from the entry's first row, and [compares](super::pass) every other row with the symbolic state
+//! at its instructions. Another pass is seeded at each case of a switch that the first could not follow.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -79,12 +79,12 @@ fn check(
     };
     claims.rows.iter().find(|row| row.1.is_some())?;
     arena.rows.begin(image.id(), origin, Start::Inside);
-    arena.seed.believe_row(program, 0, &first);
+    arena.seed.seed_from_row(program, 0, &first);
     if claims.rule(0) != Some(&first) {
-        // Nothing has been believed, so the first row is judged like any other.
+        // The seed is the ABI's state on entry, so the first row is checked like any other.
         (arena.seed.path.is_after_call, arena.seed.path.watched) = (false, 0);
     }
-    arena.seed.path.is_believed = first != at_entry;
+    arena.seed.path.is_seeded = first != at_entry;
     let steps = MIN_STEPS + STEPS_PER_BYTE * (entry.end - entry.start) as u32;
     let mut pass = Pass::new(program, arena, entry.clone(), steps);
     // ARM has its literals among the cases of a switch.
@@ -144,7 +144,7 @@ fn is_filled_later(program: Program<'_>, at: Position, first: &ShortRule) -> boo
     register != lr && first.any(|(_, it)| it.ops().contains(&Op::Move(register, lr, 0)))
 }
 
-/// The next code that no path has reached and that has a row, which the pass is then made to believe.
+/// The next unreached instruction that has a row. The pass is seeded from that row.
 fn next_case(pass: &mut Pass<'_>, mut from: Position, end: u64) -> Option<Position> {
     loop {
         let at = next_unreached(pass, from, end)?;
@@ -154,7 +154,7 @@ fn next_case(pass: &mut Pass<'_>, mut from: Position, end: u64) -> Option<Positi
         match claims.rule(index) {
             _ if has_data => from.address = gap.end,
             Some(rule) => {
-                pass.arena.seed.believe_row(pass.program, index, rule);
+                pass.arena.seed.seed_from_row(pass.program, index, rule);
                 pass.arena.seed.path.cloned = false;
                 return Some(at);
             }

@@ -26,8 +26,8 @@ pub(super) fn key_of_saved(key: u64) -> u64 {
     key + (SAVED | 1 << 20 | 16)
 }
 
-/// Rules for single addresses. As in a processor's cache, a key's low bits pick its place, one to every `STEP` bytes
-/// of code: the next frame would have to wait for a hash. A key that finds its place taken has a second, by a hash.
+/// Rules for single addresses. A key's primary slot is direct-mapped, one to every `STEP` bytes of code, because
+/// hashing would add latency to each frame. On a conflict, the key has a secondary slot that is chosen by a hash.
 pub(super) struct Cache<const STEP: usize>(Box<[Entry]>);
 
 impl<const STEP: usize> Cache<STEP> {
@@ -41,8 +41,8 @@ impl<const STEP: usize> Cache<STEP> {
         Table(&self.0)
     }
 
-    /// The rule that came first keeps the better place, as the outer frames of a stack are met first and most often.
-    /// Once both places are taken, the older rule moves on to its second.
+    /// The earlier rule keeps the primary slot, as the outer frames of a stack are met first and most often.
+    /// If both of the new key's slots are taken, the occupant of the primary moves to its own secondary slot.
     #[inline]
     pub fn insert(&mut self, key: u64, rule: Packed) {
         let length = self.0.len();
@@ -102,7 +102,7 @@ struct Row {
 }
 
 impl Rows {
-    /// A row is filed under the block of this many bytes in which it was met.
+    /// A row is indexed by the aligned block of this many bytes that holds the address that was looked up.
     const BLOCK: u64 = 512;
     /// A prologue's rows are no longer than this, and must not displace the body's.
     const SHORT: u64 = 16;

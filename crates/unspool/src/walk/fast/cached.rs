@@ -1,6 +1,6 @@
 //! The inner loop: frames whose rules are cached and need no check.
 //!
-//! Nearly every frame takes this way, so it calls nothing, and its state fits the processor's registers.
+//! Nearly every frame goes through it, so it makes no calls, and its state fits the processor's registers.
 
 use core::hint::black_box;
 use core::slice::IterMut;
@@ -12,7 +12,7 @@ use super::windows::Window;
 use crate::rule::{Kind, Packed};
 use crate::{Frame, Method};
 
-/// How far above each frame the stack is fetched.
+/// How far above each frame the stack is prefetched.
 const LOOKAHEAD: u64 = 640;
 
 /// Adds to the first `count` of the `frames`, the last of which has this `rule`. Gives the new count and the last
@@ -45,8 +45,8 @@ struct Run<'a, const WORD: usize, const SIGNED: bool> {
     rule: Packed,
 }
 
-/// A frame that needs a second look: its rule is not in its first place in the cache, it is in another mapping than its
-/// callee, or its call entered another function.
+/// A frame that leaves the innermost loop: its rule is not in its primary cache slot, it is in another mapping than its
+/// callee, or its call went to another function, as before a tail call.
 struct Detour {
     address: u64,
     via: Packed,
@@ -97,7 +97,7 @@ impl<const WORD: usize, const SIGNED: bool> Run<'_, WORD, SIGNED> {
         (total - run.free.len(), run.rule)
     }
 
-    /// What a rule's reach is added to, to give an offset in the snapshot.
+    /// A register's value as an offset in the snapshot, less the bias of [`Packed::reach`].
     #[inline(always)]
     fn base(&self, register: u64) -> u64 {
         register.wrapping_sub(self.origin)
@@ -152,7 +152,7 @@ impl<const WORD: usize, const SIGNED: bool> Run<'_, WORD, SIGNED> {
         }
     }
 
-    /// The frame pointer, if the last frame needs it and its callee saved it. Else the outer loop looks further in.
+    /// The frame pointer, if the last frame needs it and its callee saved it. Else the outer loop searches deeper callees.
     #[inline(always)]
     fn fp_after(&self, via: Packed) -> Option<u64> {
         (self.rule.is(Kind::Fp) && via.saves_fp()).then_some(())?;

@@ -10,7 +10,7 @@ use crate::rule::{FunctionTag, Packed, Rule, Saved, ShortRule};
 use crate::walk::memo::Memo;
 use crate::{AddressSpace, Arch, CodeAddress, Part};
 
-/// Calls that are both on some stack are seldom closer than this many bytes.
+/// The granularity of the cache of return addresses, in bytes of code. Two hot call sites are seldom closer.
 pub(super) const CALL_STEP: usize = 16;
 
 pub(super) struct Caches {
@@ -213,7 +213,7 @@ impl<'a> Rules<'a> {
         }
         let running = key.map(|key| self.running(address, key));
         let row = running.and_then(|key| self.caches.rows.get(key));
-        // At a pc the row is all that there is to know.
+        // At a sampled pc the row is the whole answer. A return address also needs its call checked.
         let rule = row.filter(|_| address.is_exact()).or_else(|| {
             let site = self.site(address)?;
             let slot = site.handle?.learnt(self.memo.learner, site.address);
@@ -238,7 +238,7 @@ impl<'a> Rules<'a> {
         row: Option<Packed>,
         callee: Option<FunctionTag>,
     ) -> Option<Packed> {
-        // The code is read after the tables, so that the two wait for memory together.
+        // Prefetch the call instruction, so that its cache miss overlaps those in the tables.
         if let Some(byte) = site.main.image().code_before(site.stripped()).last() {
             crate::support::prefetch::line(byte);
         }

@@ -1,4 +1,4 @@
-//! The outer loop: what the inner one leaves, which is first visits, rarer rules and the ends.
+//! The outer loop. It handles what the inner one cannot: cache misses, the rarer kinds of rule, and the end of the stack.
 
 use super::cached;
 use super::rules::Rules;
@@ -8,7 +8,7 @@ use crate::rule::{Kind, Packed};
 use crate::walk::other_stack::is_far;
 use crate::{CodeAddress, End, Frame, Method};
 
-/// How far packed rules led.
+/// Where the fast path stopped.
 #[derive(Clone, Copy)]
 pub(crate) struct Reached {
     pub count: usize,

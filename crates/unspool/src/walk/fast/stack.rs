@@ -90,7 +90,7 @@ impl<const WORD: usize> Words<'_, WORD> {
 #[derive(Clone, Copy)]
 pub(super) struct Stack<'a, const WORD: usize> {
     pub words: Words<'a, WORD>,
-    /// Where to read in place of the words, which are then none.
+    /// The memory to read for `unwind_memory`, whose snapshot is empty.
     pub memory: Option<&'a dyn Memory>,
     pub registers: &'a Registers,
 }

@@ -12,8 +12,8 @@ use crate::{AddressSpace, Arch, Part};
 /// file, or in any handle after the first 250 million, is not cached.
 const OFFSET_BITS: u32 = 34;
 
-/// What is added to the file offsets of a handle, so that those of different handles fall on different places of a
-/// cache. It is a multiple of four.
+/// A pseudo-random offset for each handle, so that equal file offsets in different binaries do not conflict in a
+/// direct-mapped cache. It is a multiple of four.
 #[inline(always)]
 fn shift(id: u64) -> u64 {
     4 * slots::index(id, 1 << 20) as u64
@@ -71,7 +71,7 @@ impl Window {
     /// The window of the mapping that holds `address`, once its module is loaded.
     fn of(space: &AddressSpace, arch: Arch, address: u64) -> Option<Self> {
         let (mapping, range) = space.lookup_range(address)?;
-        // A return address in the first two bytes stands for a call in the mapping before.
+        // A return address in a mapping's first two bytes belongs to a call in the mapping before.
         let start = range
             .start
             .checked_add(2)
@@ -99,11 +99,11 @@ impl Window {
     }
 }
 
-/// The windows that walks have met.
+/// A cache of windows, which spares a search of the address space.
 pub(super) struct Windows {
-    /// Of any context.
+    /// A hash table, shared by all contexts.
     all: Box<[(Context, Window)]>,
-    /// That of the walk in progress.
+    /// The context of the walk in progress.
     context: Context,
     /// A few of its modules, and a few of its mappings of generated code. Most stacks go back and forth between a program
     /// and a library or two.
@@ -113,8 +113,8 @@ pub(super) struct Windows {
 }
 
 impl Windows {
-    /// A window is filed under the large block in which it was met or, if another has that place, under the small
-    /// one. Libraries lie side by side, and a JIT's pieces are a few hundred bytes each.
+    /// A window is hashed by the 4 MiB block of the address that was looked up or, on a conflict, by a smaller block.
+    /// Libraries lie side by side, and a JIT compiler's functions are a few hundred bytes each.
     const BLOCK_BITS: [u32; 3] = [22, 16, 9];
 
     pub fn new(bytes: usize) -> Self {

@@ -37,8 +37,8 @@ type Key = (u64, u32, u32);
 
 pub(super) struct Blocks {
     origin: u64,
-    /// In the order in which they are run: upwards from the origin, and then those below it. In compiled code, most
-    /// paths to a block have been seen by the time that it has its turn.
+    /// The worklist order: upwards from the origin, and then the blocks below it. For compiled code that is close to
+    /// reverse postorder, so most of a block's predecessors run before it.
     keys: FixedVec<Key>,
     blocks: FixedVec<Block>,
     values: FixedVec<Value>,
@@ -142,8 +142,8 @@ impl Blocks {
         let mut listed = state.listed as u32 | sp;
         for register in registers_in(listed.into()) {
             match state.get(register) {
-                // A loop's counter would only have the loop run twice, and its first value might seem to index a saved
-                // register. A frame pointer of zero marks a new thread, and large constants are sizes of frames.
+                // Drop small constants: a loop counter would force a second iteration, and might seem to index a saved
+                // register. Keep a zero frame pointer, which marks a new thread, and large constants: frame sizes.
                 Value::Constant(-1024..=1024)
                     if register != program.facts.fp && state.path.from_start =>
                 {
@@ -152,7 +152,7 @@ impl Blocks {
                 value => self.values.push(value),
             }
         }
-        // A block that ran through here must run again, to bring its state to the new one.
+        // The new block splits an earlier one, which must be executed again to propagate its state here.
         let (offset, mut splits) = (position.address.wrapping_sub(self.origin), false);
         let modes = if program.facts.state_bits == 0 { 1 } else { 4 };
         for &(start, _, index) in self.keys[..place].iter().rev().take(modes) {
@@ -189,8 +189,8 @@ impl Blocks {
         true
     }
 
-    /// The join: keeps what a block's state and another agree on, and has the block run again if that is less than it
-    /// knew. sp is left as it is, unless a new one is given.
+    /// The join: keeps the values on which a block's state and `other` agree, and queues the block if any was lost.
+    /// sp is left as it is, unless a new one is given.
     pub fn join(&mut self, program: Program<'_>, index: usize, other: &State, sp: Option<Value>) {
         let block = &mut self.blocks[index];
         let slots = &self.slots[block.slots as usize..][..block.slot_count.into()];
@@ -240,8 +240,8 @@ impl Blocks {
         }
     }
 
-    /// Loads the state of the next block that is waiting, and gives its index and position. The blocks have their turns
-    /// in rounds, so that many jumps back into one long run cost one more run of it. Each that is passed costs `steps`.
+    /// Loads the state of the next queued block, and gives its index and position. The worklist is scanned round-robin, so
+    /// many back edges into one long block cost one more execution of it. The scan is charged to `steps`.
     pub fn take(&mut self, state: &mut State, steps: &mut u32) -> Option<(usize, Position)> {
         self.waiting = self.waiting.checked_sub(1)?;
         let mut order = (self.cursor + 1..self.keys.len())

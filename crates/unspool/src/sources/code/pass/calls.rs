@@ -1,4 +1,4 @@
-//! Takes a path past a call, and corrects a call that contradicts what follows it.
+//! The effect of a call on a state. Where the code after a call is inconsistent, the call is reclassified.
 
 use super::state::{Path, State, Suspect};
 use super::value::{Base, Symbol, Value};
@@ -10,7 +10,7 @@ use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::start::FUNCTION_ALIGNMENT;
 use crate::sources::code::{TransferQuirk, registers_in};
 
-/// What a call must do, if the code after it is to make sense.
+/// What a callee is inferred to do, to make the code after its call consistent.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Correction {
     Never,
@@ -46,7 +46,7 @@ impl Pass<'_> {
             if let Some(rule) = coarse.find_map(|table| table.rule_at_call(image, at.address)) {
                 return self.returns_by(state, at, &rule).map(|()| false);
             }
-            // The path ends whatever the callee does, unless that is one of 32-bit code's thunks that read the pc.
+            // The path ends here, so the callee matters only in 32-bit code, where it may be a `get_pc_thunk`.
             if !past_calls && program.facts.word == 8 {
                 return Ok(false);
             }
@@ -62,15 +62,15 @@ impl Pass<'_> {
             return Ok(true);
         }
         let is_unbounded = state.path.from_start && !self.bounds.contains(&at.address);
-        // Only a prologue saves the link register. So the last call fell into another function.
-        let has_fallen = is_unbounded && state.has_slot_with(Base::STALE_LINK.value());
-        if let Some(suspect) = state.path.suspect.filter(|_| has_fallen) {
+        // Only a prologue saves the link register, so the last call was noreturn and the path is in the next function.
+        let fell_through = is_unbounded && state.has_slot_with(Base::STALE_LINK.value());
+        if let Some(suspect) = state.path.suspect.filter(|_| fell_through) {
             self.correct(suspect.call, Correction::Never)?;
         }
         state.enter_call(program, self.kept_by(state, callee));
         if let Some(lr) = program.facts.lr {
             let address = Base::RETURN_ADDRESS.value();
-            // No function calls before it has saved its link register. An exception's landing pad seems to.
+            // A call with the return address unsaved means that the origin is no function's start. It may be a landing pad.
             let is_lost = !state.has_slot_with(address) && state.holder_of(address).is_none();
             if state.path.from_start && is_lost {
                 if self.goal == Goal::Rows(Start::Guess) {
@@ -100,7 +100,7 @@ impl Pass<'_> {
         if pops != 0 {
             state.set(sp, state.get(sp).plus(pops.into()));
         }
-        // From a function's start, the returns show whether a callee popped anything. From the pc, nothing does.
+        // A callee may pop its arguments. A pass from the start detects that at the returns; one from the pc cannot.
         let may_pop = !state.path.from_start
             && outcome == Outcome::Unknown
             && program.isa.callees_pop_arguments;
@@ -138,7 +138,7 @@ impl Pass<'_> {
             Some((_, Correction::PopsWord)) => return Outcome::Returns(pops),
             None => {}
         }
-        // A table shows by its next row when a call does not return.
+        // When checking CFI, the next row shows whether a call returns, so the callee need not be decoded.
         if self.claims.as_ref().is_some_and(|it| !it.is_at_calls) && program.facts.word == 8 {
             return Outcome::Unknown;
         }
@@ -149,7 +149,7 @@ impl Pass<'_> {
             }
             _ => return Outcome::Unknown,
         };
-        // A callee is read once for all passes, so each pays only a part of that.
+        // A callee's outcome is cached, so each pass is charged only an eighth of its cost.
         let (callees, mut left) = (&mut self.arena.callees, u32::MAX);
         let outcome = callees.outcome(program, callee, &mut left);
         self.steps = self.steps.saturating_sub((u32::MAX - left) / 8);
@@ -160,9 +160,9 @@ impl Pass<'_> {
         }
     }
 
-    /// Reading callees is most of a pass's cost. Compiled 64-bit code makes nearly all of a function's calls with one
-    /// sp, and no callee moves it. So whatever follows such a call within the function has that frame, or has a jump
-    /// to it that shows another.
+    /// Whether to decode the callee to see if it returns, which is most of a pass's cost. Compiled 64-bit code makes
+    /// nearly all of a function's calls with the same sp. So if such a call is noreturn, the code after it either has
+    /// the same frame, or is the target of a jump that exposes the difference.
     fn must_read_callee(&self, state: &State, at: Position) -> bool {
         let program = self.program;
         if program.facts.word == 4 || !self.bounds.contains(&at.address) {
@@ -181,13 +181,13 @@ impl Pass<'_> {
         let program = self.program;
         let (kept, address) = (program.kept_by_calls(), Base::RETURN_ADDRESS.value());
         let has_cfa = |register| state.points_into_frame(program, register);
-        let is_at_stake = state.path.from_start
+        let needs_scratch = state.path.from_start
             && (!has_cfa(program.facts.sp)
                 && !has_cfa(program.facts.fp)
                 && registers_in(state.listed & !kept).any(has_cfa)
                 || !state.has_slot_with(address) && state.holder_of(address) != program.facts.lr);
         match callee {
-            Ok(callee) if is_at_stake => {
+            Ok(callee) if needs_scratch => {
                 kept | !self.arena.callees.writes(program, callee, &mut self.steps)
                     & u64::from(u32::MAX)
             }
@@ -219,7 +219,7 @@ impl Pass<'_> {
                 state.path.suspect = Some(Suspect { call, height });
             }
             _ if matches!(outcome, Outcome::Returns(_)) || self.claims.is_some() => {}
-            // A function that sets up a frame pointer has shown its start, whatever its convention.
+            // A symbol and a frame record confirm the start, even under a convention that does not align the stack.
             _ if has_symbol && state.has_frame_record(program) => {}
             error => {
                 if !has_symbol {
@@ -250,8 +250,8 @@ impl Pass<'_> {
         self.correct(call, Correction::Never)
     }
 
-    /// On 32-bit x86, a path whose sp is a word too low has missed a pop. If it has called with the stack out of
-    /// alignment since, it may have missed more.
+    /// On 32-bit x86, an sp that is one word too low means that a callee popped its struct pointer. After a misaligned
+    /// call, several callees may have.
     pub(super) fn blame_unseen_pop(&mut self, shortfall: i32, path: &Path) -> Step {
         let is_likely = shortfall == 4 || path.misaligned && matches!(shortfall, 8 | 12);
         let suspect = path
@@ -272,7 +272,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Ends a pass that no correction could save. What is left of its steps is not spent.
+    /// Aborts a pass whose start is disproved, and refunds its remaining steps.
     pub(super) fn refute(&mut self) {
         self.seen.contradicted = true;
         self.stop_after(0);
@@ -283,7 +283,7 @@ impl Pass<'_> {
         (self.steps, self.steps_spared) = (self.steps - spared, self.steps_spared + spared);
     }
 
-    /// Takes in the first instruction that is no padding after a call, which returned to `return_address`.
+    /// Records that padding lies between a call's `return_address` and the next real instruction, `after`.
     #[inline]
     pub(super) fn note_padding(&mut self, call: u64, return_address: u64, after: Position) {
         let is_unbounded =
@@ -306,7 +306,7 @@ impl Pass<'_> {
         last.map_or(Ok(()), |(call, _)| self.correct(call, Correction::Never))
     }
 
-    /// A path has met bytes that are no instruction: on ARM, the literals that follow a function.
+    /// A path has reached bytes that do not decode. On ARM they are the literal pool after a noreturn call.
     pub(super) fn ran_into_data(&mut self, state: &State) -> Step {
         let has_literals = !self.program.image.arch().is_x86() || self.claims.is_some();
         let suspect = state.path.suspect.filter(|_| has_literals);

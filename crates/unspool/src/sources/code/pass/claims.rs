@@ -1,8 +1,8 @@
 //! Compares a table's rows with the states of a pass.
 //!
-//! A row claims to give the caller's CFA, return address and frame pointer, and a state knows where those are. Where it
-//! has lost track of one, as after a call that may not return, a new row is believed. So the check can miss a fault,
-//! but reports none on a guess.
+//! A row says where the CFA, the return address and the caller's frame pointer are, and a state knows where the code
+//! has put them. Where the state has lost track of one, as after a call that may not return, it adopts the row's. So
+//! the check can miss a wrong row, but never reports one on a guess.
 
 use super::frame::{below_cfa, cfa_input, column_input};
 use super::{Base, Frame, Pass, State, Step, Symbol, Value};
@@ -12,45 +12,45 @@ use crate::sources::code::ir::{Position, Reg, UNTRACKED};
 use crate::sources::code::rows::Mark;
 
 impl State {
-    /// Makes it know just what a table's row says.
-    pub fn believe_row(&mut self, program: Program<'_>, index: u32, rule: &ShortRule) {
+    /// Resets the state to what a table's row describes.
+    pub fn seed_from_row(&mut self, program: Program<'_>, index: u32, rule: &ShortRule) {
         let cloned = self.path.cloned;
-        self.believe(program, &Frame::of_row(program, rule));
+        self.seed_from(program, &Frame::of_row(program, rule));
         // GCC begins a landing pad with a `nop` that never runs, and whose row is the CIE's.
-        (self.path.is_believed, self.path.is_after_call) = (true, true);
+        (self.path.is_seeded, self.path.is_after_call) = (true, true);
         (self.path.claim, self.path.mark, self.path.cloned) = (index, Mark::Holds, cloned);
     }
 
-    /// Whether a row is true of it. What it does not know, it takes from the row, unless the row says so only because
-    /// it has outlived a register: that column is the same as in the row `before`.
+    /// Whether a row is consistent with the state. An unknown value is adopted from the row, unless its column is the
+    /// same as in the row `before`: then the code has clobbered a register and the CFI has failed to say so.
     fn agrees(
         &mut self,
         program: Program<'_>,
         rule: &ShortRule,
         before: Option<&ShortRule>,
     ) -> bool {
-        let is_news = |is_same: fn(&ShortRule, &ShortRule) -> bool| {
+        let is_changed = |is_same: fn(&ShortRule, &ShortRule) -> bool| {
             before.is_none_or(|before| !is_same(before, rule))
         };
-        // What was loaded through an sp that only this row explains may have been a saved register.
+        // sp as it was before the row is adopted: a load through an unknown sp may have restored a saved register.
         let sp = self.sp(program);
         match (self.error_of(program, rule.cfa), rule.cfa) {
             (Some(0), _) => {}
             (Some(_), _) => return false,
             (None, Cfa::Register { register, offset }) => {
                 let is_callers = self.get(register) == Base::first(register).value();
-                if is_callers || !(self.path.is_after_call || is_news(|a, b| a.cfa == b.cfa)) {
+                if is_callers || !(self.path.is_after_call || is_changed(|a, b| a.cfa == b.cfa)) {
                     return false;
                 }
                 self.set(register, below_cfa(program, offset));
             }
             (None, _) => {}
         }
-        let is_new = is_news(|a, b| a.return_address == b.return_address);
+        let has_changed = is_changed(|a, b| a.return_address == b.return_address);
         let has_return_address =
-            self.has_column(program, rule.return_address, UNTRACKED, sp, is_new);
-        let is_new = is_news(|a, b| a.fp == b.fp);
-        has_return_address & self.has_column(program, rule.fp, program.facts.fp, sp, is_new)
+            self.has_column(program, rule.return_address, UNTRACKED, sp, has_changed);
+        let has_changed = is_changed(|a, b| a.fp == b.fp);
+        has_return_address & self.has_column(program, rule.fp, program.facts.fp, sp, has_changed)
     }
 
     #[inline]
@@ -60,7 +60,7 @@ impl State {
         column: Recover,
         home: Reg,
         sp: Option<Symbol>,
-        is_news: bool,
+        is_changed: bool,
     ) -> bool {
         let cfa = program.first_cfa();
         let wanted = match home {
@@ -71,17 +71,17 @@ impl State {
             Recover::Same => self.get(home),
             Recover::Register { register, offset } => self.get(register).plus(offset.into()),
             Recover::AtCfa(offset) => self.contents(cfa.plus(offset)),
-            // A realigning function finds its slots by the frame pointer, even after popping that.
+            // An expression, as in a function that realigns its stack. These are not checked.
             _ => return true,
         };
         if found == wanted {
             return true;
         }
         let mut copies = self.slots().iter().filter(|slot| slot.value == wanted);
-        let is_believed = match column {
-            // No code that runs overwrites a saved register. But a compiler that unrolls a loop over a short array on
-            // the stack leaves such stores, on paths that are never taken.
-            Recover::AtCfa(_) if !is_news && self.path.mark == Mark::Holds => true,
+        let is_adopted = match column {
+            // An apparent store over a saved register is ignored. Compilers leave such stores on infeasible paths when they
+            // unroll a loop over a short array on the stack.
+            Recover::AtCfa(_) if !is_changed && self.path.mark == Mark::Holds => true,
             // It may have been stored through a pointer that was not followed.
             Recover::AtCfa(_) => {
                 let is_nowhere = !self.has_slot_with(wanted) && self.holder_of(wanted).is_none();
@@ -95,20 +95,20 @@ impl State {
                 let is_still_saved = copies.any(|slot| is_above_sp(slot.address) == Some(true));
                 found == Value::Unknown
                     && (self.path.is_after_call && self.path.mark == Mark::Holds
-                        || is_news && !is_still_saved)
+                        || is_changed && !is_still_saved)
             }
         };
-        if is_believed {
+        if is_adopted {
             let has_stored = self.path.has_stored;
             self.put(program, column, home, wanted);
             self.path.has_stored = has_stored;
         }
-        is_believed
+        is_adopted
     }
 }
 
 impl Pass<'_> {
-    /// Gives the state the mark of the table's row at an address, and gives the end of that row.
+    /// Compares the state with the table's row at an address, and marks it with the result. Gives the end of that row.
     pub(super) fn judge(&mut self, state: &mut State, address: u64) -> u64 {
         let (program, facts) = (self.program, self.program.facts);
         let Some(claims) = self.claims.as_deref() else {
@@ -125,17 +125,17 @@ impl Pass<'_> {
             return end;
         };
         // After a call that does not return comes another part of the function, with its own row.
-        let may_begin_anew = !claims.is_at_calls
+        let may_reseed = !claims.is_at_calls
             && (before.is_none() || state.path.is_after_call && before != Some(rule));
         if !state.agrees(program, rule, before) {
-            if !may_begin_anew {
+            if !may_reseed {
                 self.seen.has_false_row = true;
-                self.seen.has_doubt |= state.path.is_believed;
+                self.seen.has_doubt |= state.path.is_seeded;
                 self.derive(state);
                 state.path.watched = u32::MAX;
                 return end;
             }
-            state.believe_row(program, index, rule);
+            state.seed_from_row(program, index, rule);
         }
         let watched = cfa_input(rule.cfa)
             | column_input(rule.return_address, facts.sp)
@@ -144,7 +144,7 @@ impl Pass<'_> {
         end
     }
 
-    /// Each edge is judged by itself, before a join has lost what only some paths know.
+    /// Checks each incoming edge separately, before the join discards what only some paths know.
     pub(super) fn checked_edge(
         &mut self,
         state: &mut State,
@@ -183,8 +183,8 @@ impl Pass<'_> {
             && rule().is_some_and(|rule| rule.cfa.offset_from(facts.sp).is_none())
     }
 
-    /// At a return the frame is gone, whichever row the path began by believing. But code that returns to an address
-    /// which it has stored itself is making a jump.
+    /// At a return, sp must be back at the CFA, whichever row the path was seeded from. The exception is code that
+    /// returns to an address that it has stored itself, which is a jump.
     pub(super) fn check_return(&mut self, state: &State, at: Position, target: Value) {
         let program = self.program;
         let is_callers = match program.facts.call_pushes() {

@@ -14,7 +14,7 @@ use crate::{Arch, Role};
 /// The farthest that a jump is taken to stay in its function, with a frame and without one. Cold parts lie further away.
 const MAX_SPAN: u64 = 16 << 10;
 const MAX_FRAMELESS_SPAN: u64 = 4 << 10;
-/// How many more instructions are run once a return has given a rule, to hear of paths that disagree.
+/// How many more instructions are executed once a return has given a rule, to find paths that disagree.
 const STEPS_AFTER_ANSWER: u32 = 150;
 
 impl Pass<'_> {
@@ -64,14 +64,14 @@ impl Pass<'_> {
         result
     }
 
-    /// Compilers point the branches and cases that cannot happen at the end of the function.
+    /// Compilers point unreachable branches and switch cases at the first byte past the function.
     pub(super) fn is_past_function(&self, target: Position) -> bool {
         !self.bounds.is_empty()
             && target.address == self.bounds.end
             && self.program.role_at(target.address).is_none()
     }
 
-    /// Takes in a jump to an unknown place, such as an interpreter's to its next handler.
+    /// Records an indirect jump with unknown targets, such as an interpreter's dispatch to its next handler.
     pub(super) fn note_dispatch(&mut self, state: &State) {
         let program = self.program;
         let has_frame = state.sp(program) != Some(program.first_sp());
@@ -92,7 +92,7 @@ impl Pass<'_> {
         }
     }
 
-    /// Takes in an instruction of what may be a handler. A function that only follows would build a frame of its own first.
+    /// Records whether an instruction uses an existing frame, as an interpreter's handler does and a new function does not.
     pub(super) fn note_ownership(&mut self, state: &State, instruction: &Instruction) {
         let program = self.program;
         let uses_frame_pointer = |op| matches!(op, Op::Load(_, (base, _), _) | Op::Store(_, (base, _), _) if base == program.facts.fp);
@@ -103,7 +103,7 @@ impl Pass<'_> {
                     || instruction.has(uses_frame_pointer) && state.has_frame_record(program));
     }
 
-    /// Whether a path has come to code that has rows already. Those must then be true of its state too.
+    /// Whether a path has reached code that an earlier pass gave rows. Records whether its state agrees with them.
     pub(super) fn meets_rows(&mut self, state: &State, to: Position, called: Option<u64>) -> bool {
         let rows = &self.arena.rows;
         let error = match rows.at_last(to.address).0 {
@@ -144,13 +144,13 @@ impl Pass<'_> {
         target: Value,
         pops: u16,
     ) -> Step {
-        if pops == 0 && state.path.is_believed {
+        if pops == 0 && state.path.is_seeded {
             self.check_return(state, at, target);
         }
         (state.sp(self.program)).map_or(Ok(()), |cfa| self.leave(state, at, target, cfa))
     }
 
-    /// Takes down the frame as a rule for this instruction says to.
+    /// Unwinds the state by a table's rule for this instruction, and then treats it as a return.
     pub(super) fn returns_by(&mut self, state: &mut State, at: Position, rule: &Rule) -> Step {
         let program = self.program;
         let Cfa::Register { register, offset } = rule.cfa else {
@@ -174,8 +174,8 @@ impl Pass<'_> {
             .map_or(Ok(()), |target| self.returns(state, at, target, 0))
     }
 
-    /// A jump to an unknown place is a switch as often as a tail call. It shows itself to be a tail
-    /// call when the frame has just been taken down.
+    /// An indirect jump may be a switch or a tail call. It is classed as a tail call only if an epilogue has just
+    /// restored the callee-saved registers.
     pub(super) fn computed_jump(&mut self, state: &State, at: Position, target: Value) -> Step {
         let (program, sp) = (self.program, state.sp(self.program));
         let Some((return_address, cfa)) = self.as_at_start(state) else {
@@ -215,11 +215,11 @@ impl Pass<'_> {
         }
     }
 
-    /// From a true start, every return gives back the return address.
+    /// If the origin is a function's start, every return goes to the original return address with sp at the CFA.
     fn check_balance(&mut self, state: &State, target: Value, cfa: Symbol) -> Step {
         let program = self.program;
         let height = cfa.above(program.first_cfa());
-        // A link register survives a wrong sp, whereas only the right sp finds a pushed address.
+        // On x86, finding the return address proves sp right. With a link register, sp needs a check of its own.
         if target == Base::RETURN_ADDRESS.value()
             && (program.facts.call_pushes() || height.is_none_or(|height| height == 0))
         {
@@ -229,7 +229,7 @@ impl Pass<'_> {
             return Ok(());
         }
         let Some(height) = height else {
-            // A function that restores sp from a frame pointer must have set that up.
+            // sp came from a register that the path never set, so the origin lies after the prologue.
             self.seen.contradicted |= cfa.base.register().is_some();
             self.seen.unexplained = true;
             return Ok(());
@@ -256,7 +256,7 @@ impl Pass<'_> {
         }
         let frame = to_return::frame(self.program, state, target, cfa);
         match (&self.returned, &frame) {
-            // A second visit has seen more paths than the first.
+            // The same return, after a join: the later state covers more paths.
             (&Some((first, _)), _) if first == at.address => self.returned = Some((first, frame)),
             (Some((_, Some(first))), Some(second)) => match difference(first, second) {
                 0 => {}

@@ -1,4 +1,4 @@
-//! From a state to the rule that it gives, and from a rule to a state of which it is true.
+//! Converts between a symbolic state and an unwind rule, in both directions.
 
 use super::state::State;
 use super::value::{Base, Symbol, Value};
@@ -9,7 +9,7 @@ use crate::sources::code::{Program, registers_in};
 /// The most registers that an ABI has a call preserve.
 const MAX_PRESERVED: usize = 12;
 
-/// A rule with only the columns that code can give.
+/// An unwind rule with only the columns that code analysis can recover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Frame {
     /// The registers that it reads.
@@ -181,7 +181,7 @@ impl State {
     fn anchor(&self, program: Program<'_>, address: Symbol, among: u64) -> Option<(Reg, i32)> {
         let distance = |register| Some((register, address.above(self.get(register).symbol()?)?));
         let (by_sp, by_fp) = (distance(program.facts.sp), distance(program.facts.fp));
-        // A frame pointer holds even if sp moves on a path that was not seen, or in a callee.
+        // The frame pointer is preferred: it stays valid if a callee or an unexplored path moves sp.
         let first = by_fp.filter(|_| by_sp.is_none() || self.has_frame_record(program));
         first.or(by_sp).or_else(|| {
             let known = self.listed & among & u64::from(u32::MAX);
@@ -197,7 +197,7 @@ impl State {
         self.word_at(program, (fp, offset)) == Base::first(fp).value()
     }
 
-    /// How far above the true CFA a rule puts it, if that can be told.
+    /// The CFA that a rule computes less the true one, if both are offsets from one symbol.
     pub fn error_of(&self, program: Program<'_>, cfa: Cfa) -> Option<i32> {
         let value = match cfa {
             Cfa::Register { register, offset } => self.get(register).plus(offset.into()),
@@ -211,8 +211,8 @@ impl State {
         value.symbol()?.above(program.first_cfa())
     }
 
-    /// Makes it know just what a rule says.
-    pub fn believe(&mut self, program: Program<'_>, frame: &Frame) {
+    /// Resets the state to what a rule describes.
+    pub fn seed_from(&mut self, program: Program<'_>, frame: &Frame) {
         self.reset(0, true);
         self.set(program.facts.sp, Base::assumed(program.facts.sp).value());
         match frame.cfa {
@@ -235,7 +235,7 @@ impl State {
         self.path.has_stored = false;
     }
 
-    /// Puts a value where the column of `home` says that it is.
+    /// Stores a value in the register or slot that `column`, the rule for the register `home`, names.
     pub fn put(&mut self, program: Program<'_>, column: Recover, home: Reg, value: Value) {
         let address = match column {
             Recover::Same => return self.set(home, value),

@@ -42,25 +42,25 @@ pub(super) enum Goal {
     Return { past_calls: bool },
 }
 
-/// Why the origin is thought to have the state that a pass begins with.
+/// The evidence for the initial state at the origin, which is the instruction where a pass begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Start {
     /// A symbol says that a function starts there.
     Symbol,
-    /// It looks as if one might.
+    /// A heuristic proposed the start, so the pass has to validate it.
     Guess,
-    /// It is the entry point, after which only calls that surely return are passed.
+    /// It is the program's entry point. Paths continue only past calls that are known to return.
     Entry,
     /// It lies inside a function, and has the state in [`Arena::seed`].
     Inside,
 }
 
-/// What a pass saw.
+/// The evidence that a pass has collected for and against its start.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Observations {
-    /// Something was seen that cannot happen if the start and the paths are real.
+    /// Some path is infeasible, as when it returns with the wrong sp: the start or an edge is wrong.
     pub contradicted: bool,
-    /// Some path gives the caller back its stack and its return address.
+    /// Some path returns to the original return address, with sp restored.
     pub balanced: bool,
     /// Some path does so after calls that were all made with the stack aligned.
     pub balanced_and_aligned: bool,
@@ -68,36 +68,36 @@ pub(crate) struct Observations {
     pub misaligned_call: bool,
     /// The link register or a callee-saved one was stored on the stack before a call.
     pub saves: bool,
-    /// A path jumps to an unknown place with a frame on the stack, which [`Arena::at_dispatch`] then has.
+    /// An indirect jump is made inside a frame, as by an interpreter. [`Arena::at_dispatch`] has that state.
     pub dispatches: bool,
-    /// A path does so with sp and every callee-saved register as they were at the start.
+    /// An indirect jump is made with sp and every callee-saved register at their values on entry.
     pub frameless_jump: bool,
     /// A path left for RISC-V's millicode, which builds the frame and jumps back.
     pub enters_millicode: bool,
-    /// A path met bytes that are no instruction.
+    /// A path reached bytes that do not decode.
     pub met_data: bool,
-    /// A path left with an sp that was not followed.
+    /// A path returned with an sp that is not a known offset from the CFA.
     pub unexplained: bool,
-    /// A path from inside a function came back to what is known of it, with the frame intact.
+    /// A pass that began mid-function reached a return, a dispatch or analysed code with a consistent frame.
     pub intact: bool,
-    /// Code from inside a function did what only a frame's owner may: it called, changed a callee-saved register or
-    /// used the frame pointer.
+    /// Such a pass made a call, wrote a callee-saved register or used the frame pointer without building a frame,
+    /// so its code is not a separate function.
     pub owns_frame: bool,
-    /// A rule from a return rests on a jump being a tail call, or on a system call returning.
+    /// The rule that a return gave assumes that a jump is a tail call, or that a system call returns.
     pub is_unsure: bool,
-    /// A table's row is false. With doubt, that is so only if another row that was believed is true.
+    /// A CFI row disagrees with the code. `has_doubt`: the path was seeded from another row, which may be the wrong one.
     pub has_false_row: bool,
     pub has_doubt: bool,
-    /// The farthest address that a path with a frame jumps to, and so is still in the function.
+    /// The highest jump target reached with a frame set up, which is therefore still in the function.
     pub extent: u64,
 }
 
 /// The fixed memory that passes work in.
 pub(super) struct Arena {
     blocks: Blocks,
-    /// Each change of mark in each run of a block, with its distance from the block's start.
+    /// For each execution of a block, the offsets in it at which the mark changes.
     log: FixedVec<(u32, Mark)>,
-    /// The jump targets that there was no room for, each with the mark of the path to it.
+    /// The jump targets that did not fit in `blocks`, each with the mark of the path to it.
     pub frontier: FixedVec<(Position, Mark)>,
     pub rows: Rows,
     pub callees: Callees,
@@ -136,7 +136,7 @@ impl Arena {
     }
 }
 
-/// Something was learnt that makes the states so far wrong.
+/// A correction has invalidated the states so far, so the pass must start again.
 struct Restart;
 
 type Step<T = ()> = Result<T, Restart>;
@@ -150,7 +150,7 @@ pub(super) struct Pass<'a> {
     pub claims: Option<&'a mut Claims>,
     /// The instructions that may still be run.
     pub steps: u32,
-    /// Those that were given up because the answer had been found.
+    /// The budget left over at an early exit, which is refunded when the pass ends.
     steps_spared: u32,
     pub seen: Observations,
     /// The rule that the first return gives, and the address of that return.
@@ -256,7 +256,7 @@ impl<'a> Pass<'a> {
         if self.arena.variable.contains(&start.address) {
             state.set(program.facts.sp, Base::merged_at(start.address).value());
         }
-        // The run ends at another block, at code that has rows, or where a check leaves its table's entry.
+        // Execution stops at another block, at code that has rows, or at the end of the FDE that is being checked.
         let mut limit = self.claims.as_ref().map_or(u64::MAX, |claims| {
             claims.data_after(start.address).min(self.bounds.end)
         });
@@ -264,7 +264,7 @@ impl<'a> Pass<'a> {
             limit = limit.min(self.arena.rows.at_last(start.address).1.end);
         }
         let mut stop = limit.min(self.arena.blocks.next_after(start.address));
-        // The state's mark has been logged, and holds up to this address unless the state changes.
+        // The last logged mark is valid up to this address, unless the state changes.
         let mut marked_until = if state.path.from_start { 0 } else { u64::MAX };
         // The call that the path has just come out of, with nothing but padding since.
         let (mut at, mut called) = (start, None);
@@ -323,8 +323,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Logs what the state says of the code from `address` on, in the block that begins at `block`. Gives the address
-    /// at which that must be done again.
+    /// Logs the state's mark for the code from `address` on, in the block that begins at `block`. Gives the address
+    /// at which the mark must be recomputed.
     fn mark(&mut self, state: &mut State, address: u64, block: u64) -> u64 {
         let mut until = u64::MAX;
         if self.claims.is_some() {
@@ -343,7 +343,7 @@ impl<'a> Pass<'a> {
         until
     }
 
-    /// Works out the rule that a state gives.
+    /// Derives the unwind rule from a state, and makes it the path's mark.
     #[inline(never)]
     fn derive(&mut self, state: &mut State) {
         let (program, facts) = (self.program, self.program.facts);
@@ -363,7 +363,7 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Runs an instruction that may pass control elsewhere. True if the path also goes on to the next.
+    /// Executes a control-flow instruction. True if it may also fall through.
     fn transfer(
         &mut self,
         state: &mut State,
@@ -459,7 +459,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Brings a state to a block, and leaves it as it was. `called` is the call that the path has just come out of.
+    /// Propagates a state along an edge, without changing it. `called` is the call that the path has just returned from.
     #[inline]
     fn edge(&mut self, state: &mut State, to: Position, called: Option<u64>) -> Step {
         match self.claims {
@@ -494,20 +494,20 @@ impl<'a> Pass<'a> {
                 let blocks::Block { path, splits, .. } = *self.arena.blocks.get(block);
                 self.blame_unseen_pop(gap, &path)?;
                 self.blame_unseen_pop(gap.wrapping_neg(), &state.path)?;
-                // No function comes back to its start with a frame. The one after it may jump there.
+                // Reaching the start with a frame means that the path ran past a noreturn call into the next function.
                 let is_start = matches!(self.goal, Goal::Rows(start) if start != Start::Inside);
                 if let Some(suspect) = state.path.suspect.filter(|_| is_start && to == self.origin)
                 {
                     return self.correct(suspect.call, Correction::Never);
                 }
-                // Unless the block has been run with this path's state, it is enough to stop here.
+                // The call does not return. A restart is needed only if this path's state has already flowed into the block.
                 match called {
                     Some(call) if splits => return self.correct(call as u32, Correction::Never),
                     Some(_) => return Ok(()),
                     None => {}
                 }
             }
-            // Starting again keeps what is stored through the new sp, which only matters with no fp.
+            // A restart with a fresh symbol for sp keeps track of stores through it. With a frame pointer, none is needed.
             if !framed && self.arena.variable.try_push(to.address) {
                 return Err(Restart);
             }

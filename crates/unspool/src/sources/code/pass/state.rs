@@ -27,13 +27,13 @@ struct Comparison {
     constant: Option<i64>,
 }
 
-/// The last call on a path that was made with the stack aligned. If a contradiction follows, the
+/// The last call on a path that was made with an aligned stack. If the path later turns out inconsistent, the
 /// likely cause is that this call does not return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Suspect {
     /// The low half of its address.
     pub call: u32,
-    /// sp at the call, from the place that the pass measures alignment by.
+    /// sp at the call, as an offset from a value of sp that is known to be aligned.
     pub height: Option<i32>,
 }
 
@@ -47,16 +47,16 @@ pub(crate) struct Path {
     pub misaligned: bool,
     /// A system call may have started a thread on another stack.
     pub cloned: bool,
-    /// It has made a tail call, and is followed only in the hope of a return.
+    /// The path has made a tail call. It is followed only to find a return that validates the start.
     pub has_left: bool,
-    /// It has taken down a frame whose slots are forgotten.
+    /// The path has run an epilogue, and the popped slots have been discarded.
     pub has_popped: bool,
     /// Nothing but padding has run since a call, which may not have returned.
     pub is_after_call: bool,
-    /// It began by believing a table's row, and has or has not written to the stack since.
-    pub is_believed: bool,
+    /// The path was seeded from a table's row; and whether it has written to the stack since.
+    pub is_seeded: bool,
     pub has_stored: bool,
-    /// The row that the state gives, and the registers that it depends on. With none, it must be worked out anew.
+    /// The cached row for this state, and the registers that it depends on. If there are none, it must be recomputed.
     pub mark: Mark,
     pub watched: u32,
     /// The table's row that it was last compared with.
@@ -65,27 +65,27 @@ pub(crate) struct Path {
 
 #[derive(Clone, Debug)]
 pub(crate) struct State {
-    /// The registers that hold their own first values, and those that hold what `values` has. All others are unknown.
+    /// The registers that still hold their initial values, and those whose value is in `values`. The rest are unknown.
     pub(super) untouched: u64,
     pub(super) listed: u64,
     pub(super) values: [Value; UNTRACKED as usize],
     slots: [Slot; MAX_SLOTS],
     slot_count: u8,
-    /// Where the arena has these very slots, if it does.
+    /// The index of an identical list of slots in the arena, which saves copying them into each block.
     pub(super) stored_slots: Option<u32>,
     /// The registers that have been written since the path's mark was made.
     changed: u64,
     last_load: Option<Place>,
     flags: Option<Comparison>,
-    /// A word of memory that a comparison has just shown to be an index.
+    /// A word of memory that a bounds check has just limited, as in `cmpl $9, (%rdi); ja`.
     bounded: Option<(Place, Value)>,
-    /// The registers that have been written since the last comparison. Those two hold only until theirs are.
+    /// The registers written since the last comparison. Writing an operand invalidates `flags` and `bounded`.
     since_comparison: u64,
     pub path: Path,
 }
 
 impl State {
-    /// The state at any instruction: each register and each word of memory stands for itself.
+    /// The state at an arbitrary instruction: each register and each word of memory is a symbol for its own initial value.
     pub fn anywhere() -> Self {
         let empty = Slot {
             address: Base::first(0).plus(0),
@@ -107,7 +107,7 @@ impl State {
         }
     }
 
-    /// Makes it the state at a function's first instruction.
+    /// Resets it to the state on entry to a function.
     pub fn enter_function(&mut self, program: Program<'_>) {
         self.reset(program.kept_by_calls(), true);
         let address = Base::RETURN_ADDRESS.value();
@@ -117,7 +117,7 @@ impl State {
         }
     }
 
-    /// Makes it know nothing but that these registers are untouched.
+    /// Makes everything unknown, except that these registers hold their initial values.
     pub fn reset(&mut self, untouched: u64, from_start: bool) {
         self.restore(untouched, 0, Path::default());
         self.path.from_start = from_start;
@@ -195,7 +195,7 @@ impl State {
         self.slots().iter().any(|slot| slot.value == value)
     }
 
-    /// Whether the path's mark may no longer be what the state gives.
+    /// Whether a register or slot that the path's cached row depends on has changed.
     #[inline(always)]
     pub fn is_stale(&self) -> bool {
         self.path.watched == 0 || self.changed & (u64::from(self.path.watched) | SLOTS) != 0
@@ -235,7 +235,7 @@ impl State {
             .find(|&it| self.get(it) == value)
     }
 
-    /// The transfer function: runs the instruction at `address`, but for where control goes.
+    /// The transfer function: executes the instruction at `address`, apart from its effect on control flow.
     #[inline(always)]
     pub fn run(&mut self, program: Program<'_>, instruction: &Instruction, address: u64) {
         self.last_load = None;
@@ -253,7 +253,7 @@ impl State {
         let known = self.listed | self.untouched;
         let is_unknown = |register: Reg| known >> (register % 64) & 1 == 0;
         let (to, value) = match *op {
-            // Most instructions compute with values of which nothing is known.
+            // Fast path: most instructions have only unknown operands.
             Op::Move(to, from, _) | Op::Extend(to, from, _) | Op::ShiftLeft(to, from, _)
                 if is_unknown(from) =>
             {
@@ -276,7 +276,7 @@ impl State {
             Op::And(to, from, mask) => match self.get(from) {
                 Value::Constant(value) => (to, Value::Constant(value & mask)),
                 Value::Symbol(_) if mask < 0 => (to, Base::computed_at(address).value()),
-                // Masks that only cut a value to a byte or more say nothing of a table's size.
+                // `and $7` bounds a switch's index. A mask of 0xff or more is only a zero extension.
                 _ if (1..0xff).contains(&mask) && (mask + 1).count_ones() == 1 => {
                     (to, Value::Index(mask as u16 + 1))
                 }
@@ -349,7 +349,7 @@ impl State {
     pub fn store(&mut self, program: Program<'_>, address: Symbol, value: Value, size: u8) {
         let word = program.facts.word;
         self.bounded = None;
-        // What a caller's register points to is no part of this frame.
+        // A store through a pointer from the caller is assumed not to alias this frame.
         if self.path.from_start
             && address.base != program.first_sp().base
             && !address.base.is_opaque()
@@ -374,7 +374,7 @@ impl State {
             return;
         }
         if self.slots().len() == MAX_SLOTS {
-            // A saved register matters more than a spilled one, and one that was popped is done with.
+            // Make room by evicting spills and popped slots. Saved registers stay.
             let (sp, kept) = (
                 self.sp(program),
                 program.kept_by_calls() | program.link_mask(),
@@ -402,8 +402,8 @@ impl State {
         }
     }
 
-    /// Before what may be a tail call. The next function's frame would cover the old slots, and seem to have saved
-    /// registers there.
+    /// Discards popped slots before a possible tail call. Otherwise the next function's frame would cover them, and
+    /// appear to have saved registers there.
     pub fn forget_popped(&mut self, program: Program<'_>) {
         if self.is_untouched(program) {
             let count = self.slot_count;
@@ -432,15 +432,15 @@ impl State {
             let value = self.get(other).symbol().filter(|_| other < 32)?;
             return Some((sp, Value::Symbol(value)));
         }
-        // A register of the caller's is worth more than the size of a switch. OpenSSL's inner AES-GCM loop compares
-        // the frame pointer, as it is handed its count of rounds in rbp.
+        // A caller's value is never replaced by a switch bound, as the rule needs it. OpenSSL's inner AES-GCM loop, for
+        // one, gets its count of rounds in rbp and compares that.
         let is_callers = self.path.from_start || left == program.facts.fp;
-        let precious = self.untouched * u64::from(is_callers);
+        let protected = self.untouched * u64::from(is_callers);
         let index = flags.index_if(condition)?;
-        (left < 32 && (precious | 1 << sp) >> left & 1 == 0).then_some((left, index))
+        (left < 32 && (protected | 1 << sp) >> left & 1 == 0).then_some((left, index))
     }
 
-    /// Shows `then` the state with one more value in a register.
+    /// Calls `then` with one register temporarily set to a value.
     pub fn supposing<T>(
         &mut self,
         (to, value): (Reg, Value),
@@ -454,7 +454,7 @@ impl State {
         result
     }
 
-    /// Learns from a condition that holds on the path taken.
+    /// Refines the state with a branch condition that holds on this path.
     #[inline]
     pub fn assume(&mut self, program: Program<'_>, condition: Condition) {
         let (flags, written) = (self.flags(), self.since_comparison);
