@@ -17,11 +17,9 @@ const MAX_UNPACKED: u64 = 1 << 20;
 fn check_packed(bytes: &[u8]) {
     let (stream, mut contents) = (Box::new(Cursor::new(bytes.to_vec())), Vec::new());
     let (stream, _) = packed::decompress(stream, drop).unwrap();
-    // Damage ends the stream, and is no error.
-    stream
-        .take(MAX_UNPACKED)
-        .read_to_end(&mut contents)
-        .unwrap();
+    if let Err(error) = stream.take(MAX_UNPACKED).read_to_end(&mut contents) {
+        assert_eq!(error.kind(), std::io::ErrorKind::InvalidData);
+    }
     build::check_recording(&contents);
 
     let folder = tempfile::tempdir().unwrap();

@@ -223,8 +223,8 @@ fn outlast_first_interrupt() -> io::Result<()> {
     signal_hook::flag::register(signal_hook::consts::SIGINT, interrupted).map(drop)
 }
 
-/// Hands over each sample. The outer error is that of `each`. The inner one is the recording's, and
-/// comes after every sample that could be read, so that the caller can still write those.
+/// Hands over each sample. The inner error comes after every sample that could be read, so that the caller can
+/// still write those. The outer one is that of `each`, or a failed checksum, which puts them all in doubt.
 pub fn read_samples(
     recording: &mut Recording,
     mut progress: Progress,
@@ -234,6 +234,7 @@ pub fn read_samples(
         match recording.next_sample() {
             Ok(Some(sample)) => each(&sample)?,
             Ok(None) => break,
+            Err(error) if is_corrupt_stream(&error) => return Err(error.into()),
             Err(error) => return Ok(Err(error.into())),
         }
         if count % SAMPLES_BETWEEN_UPDATES == 0 {
@@ -241,6 +242,11 @@ pub fn read_samples(
         }
     }
     Ok(Ok(()))
+}
+
+fn is_corrupt_stream(error: &unspool_perf::Error) -> bool {
+    let cause = error.io_error();
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData)
 }
 
 #[cfg(test)]

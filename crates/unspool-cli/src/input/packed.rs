@@ -31,8 +31,8 @@ pub fn open<T>(
         false if path.is_dir() || !path.exists() => return parse(None),
         false => Box::new(File::open(path).with_context(|| name.to_owned())?),
     };
-    // Damage is queued until this function returns, and printed at once from then on.
-    let ((sender, damage), shown) = (mpsc::channel(), name.to_owned());
+    // A cut is queued until this function returns, and printed at once from then on.
+    let ((sender, cut), shown) = (mpsc::channel(), name.to_owned());
     let report = move |why| {
         if let Err(SendError(message)) = sender.send(format!("{shown}: {why}")) {
             warn(message);
@@ -45,11 +45,13 @@ pub fn open<T>(
 
     let stream = SharedStream(Arc::new(Mutex::new(stream)));
     let parsed = parse(Some(Box::new(stream.clone()))).map_err(|error| {
-        // If the contents make no sense because the stream is damaged, that is the cause to name.
-        let _ = io::copy(&mut stream.take(MAX_UNVERIFIED), &mut io::sink());
-        damage.try_recv().map_or(error, |message| anyhow!(message))
+        // If the contents make no sense because the stream is damaged or cut, that is the cause to name.
+        match io::copy(&mut stream.take(MAX_UNVERIFIED), &mut io::sink()) {
+            Err(damage) => anyhow!("{name}: {damage}"),
+            Ok(_) => cut.try_recv().map_or(error, |message| anyhow!(message)),
+        }
     });
-    damage.try_iter().for_each(warn);
+    cut.try_iter().for_each(warn);
     parsed
 }
 

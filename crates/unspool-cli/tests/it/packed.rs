@@ -154,6 +154,30 @@ fn a_cut_stream_gives_what_it_holds_and_says_so() {
     );
 }
 
+#[test]
+fn nothing_is_made_of_a_stream_that_fails_its_checksum() {
+    let folder = Folder::new();
+    let dump = include_bytes!("../../../../fuzz/seeds/core_dump/x86_64");
+    folder.ok("echo old >out; unspool inject --binaries bin -o - >pipe.data");
+    let damage = |contents: &[u8]| {
+        let mut packed = gzip(contents);
+        let checksum = packed.len() - 8;
+        packed[checksum] ^= 1;
+        fs::write(folder.path("packed"), packed).unwrap();
+    };
+    let is_blamed = |error: String| error.contains("packed: its gzip stream is damaged");
+    for recording in ["perf.data", "pipe.data"] {
+        damage(&folder.read(recording));
+        for command in ["script", "report", "fold", "firefox", "inject"] {
+            let command = format!("unspool {command} packed --binaries bin -o out");
+            assert!(is_blamed(folder.fails(&command)), "{command}");
+            assert_eq!(folder.read("out"), b"old\n");
+        }
+    }
+    damage(dump);
+    assert!(is_blamed(folder.fails("unspool core packed")));
+}
+
 /// bzip2 gives out a block's contents before it has compared their checksum.
 #[test]
 fn contents_that_make_no_sense_are_blamed_on_the_damaged_stream() {

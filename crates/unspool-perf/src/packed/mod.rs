@@ -16,8 +16,9 @@ pub type Stream = Box<dyn Read + Send>;
 
 /// Decompresses a stream if it is in the gzip, zstd or bzip2 format, and says whether it was.
 ///
-/// The result ends early where the stream is cut short or damaged, or passes 256 GiB, so that what came
-/// before is still used. `warn` is then told why.
+/// The result ends early where the stream is cut short or passes 256 GiB, so that what came before is still
+/// used. `warn` is then told why. If the stream is damaged, reading fails with `InvalidData`. What was read
+/// before may then be wrong too, since a checksum does not tell where the damage is.
 ///
 /// # Errors
 ///
@@ -38,7 +39,7 @@ pub fn decompress(
     Ok((Box::new(unpacked), true))
 }
 
-/// A stream that ends where it is cut or damaged, so that what came before is still used.
+/// A stream that ends where it is cut, so that what came before is still used.
 struct Unpacked<R, W> {
     /// `None` after that.
     decoder: Option<R>,
@@ -60,11 +61,12 @@ impl<R: Read, W: FnMut(String)> Read for Unpacked<R, W> {
                 "it holds more than {} GiB, and the rest is not read",
                 MAX_UNPACKED >> 30
             ),
-            Err(error) => match error.kind() {
-                _ if error.raw_os_error().is_some() => return Err(error),
-                io::ErrorKind::InvalidData => format!("{error}, so what was read may be wrong"),
-                _ => error.to_string(),
-            },
+            Err(error) if error.raw_os_error().is_some() => return Err(error),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                self.decoder = None;
+                return Err(error);
+            }
+            Err(error) => error.to_string(),
         };
         (self.warn)(why);
         self.decoder = None;
