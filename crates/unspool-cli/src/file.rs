@@ -2,7 +2,8 @@
 //!
 //! A regular file's contents gather in a temporary file that has no name, so a run that fails or is
 //! killed leaves nothing behind. They are then copied and not renamed into place, so the file keeps
-//! its links, its owner and its permissions.
+//! its links, its owner and its permissions. Only a recording is not overwritten: as in perf, it is
+//! renamed to end in `.old`.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, IsTerminal, Read, Seek, SeekFrom, Write};
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use same_file::Handle;
 use unspool_elf::BinaryFile;
+use unspool_perf::packed::decompress;
 
 use crate::input::Input;
 use crate::output::warn;
@@ -24,6 +26,8 @@ pub struct Output {
     file: File,
     /// Where a temporary file's contents belong.
     destination: Option<PathBuf>,
+    /// Where the recording goes that is at the destination now.
+    backup: Option<PathBuf>,
     contents: Contents,
 }
 
@@ -44,6 +48,7 @@ impl Output {
             false => (path.display().to_string(), open(path)),
         };
         let cannot_write = || format!("cannot write {name}");
+        let mut backup = None;
         let (file, destination) = match opened.with_context(cannot_write)? {
             Target::Stream(file) => {
                 ensure!(
@@ -53,12 +58,22 @@ impl Output {
                 refuse_input(&file, path, input).context(name.clone())?;
                 (file, None)
             }
-            Target::Existing(file, path) => {
+            Target::Existing(file, mut path) => {
                 refuse_input(&file, &path, input).context(name.clone())?;
+                let magic = magic_of(&path);
                 ensure!(
-                    !is_binary(&path),
+                    !magic.starts_with(b"\x7fELF") && BinaryFile::open_all(&path).is_err(),
                     "{name}: it is a binary, which the recording may need; remove it first"
                 );
+                if matches!(&magic[..], b"PERFILE2" | b"2ELIFREP") {
+                    ensure!(
+                        contents == Contents::Recording,
+                        "{name}: it is a recording; remove it first"
+                    );
+                    path = path.canonicalize().with_context(cannot_write)?;
+                    let old = backup_of(&path, input);
+                    backup = Some(old.with_context(|| format!("cannot keep the earlier {name}"))?);
+                }
                 // The file may be writable in a folder that is not.
                 let temporary = tempfile::tempfile_in(folder_of(&path));
                 let temporary = temporary.or_else(|_| tempfile::tempfile());
@@ -77,6 +92,7 @@ impl Output {
             name,
             file,
             destination,
+            backup,
             contents,
         })
     }
@@ -130,6 +146,9 @@ impl Output {
     }
 
     fn deliver(&self, path: &Path) -> io::Result<()> {
+        if let Some(backup) = &self.backup {
+            fs::rename(path, backup)?;
+        }
         let is_new = !path.exists();
         let mut options = File::options();
         options.write(true).create(true).truncate(false);
@@ -137,9 +156,13 @@ impl Output {
             #[cfg(unix)]
             std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         }
-        let result = overwrite(&options.open(path)?, &self.file);
+        let file = options.open(path);
+        let result = file.and_then(|file| overwrite(&file, &self.file));
         if result.is_err() && is_new {
-            let _ = fs::remove_file(path);
+            let _ = match &self.backup {
+                Some(backup) => fs::rename(backup, path),
+                None => fs::remove_file(path),
+            };
         }
         result
     }
@@ -227,11 +250,24 @@ fn own_descriptor(path: &Path) -> Option<io::Result<File>> {
     }))
 }
 
-/// Whether it is an ELF file of any kind, or a PE or Mach-O binary.
-fn is_binary(path: &Path) -> bool {
-    let mut magic = [0; 4];
-    let _ = File::open(path).and_then(|mut file| file.read_exact(&mut magic));
-    magic == *b"\x7fELF" || BinaryFile::open_all(path).is_ok()
+/// The first bytes of a file's contents, which may be compressed.
+fn magic_of(path: &Path) -> Vec<u8> {
+    let mut magic = Vec::new();
+    let _ = File::open(path)
+        .and_then(|file| decompress(Box::new(file), drop))
+        .and_then(|(stream, _)| stream.take(8).read_to_end(&mut magic));
+    magic
+}
+
+fn backup_of(recording: &Path, input: &Input) -> Result<PathBuf> {
+    let mut backup = recording.as_os_str().to_owned();
+    backup.push(".old");
+    let backup = PathBuf::from(backup);
+    if backup.is_file() {
+        refuse_input(&File::open(&backup)?, &backup, input)
+            .with_context(|| backup.display().to_string())?;
+    }
+    Ok(backup)
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -114,6 +114,30 @@ fn a_binary_is_never_overwritten() {
 }
 
 #[test]
+fn a_report_never_takes_the_place_of_a_recording() {
+    let folder = Folder::new();
+    let before = folder.read("perf.data");
+    folder.ok("gzip <perf.data >packed");
+    for name in ["perf.data", "packed"] {
+        let error = folder.fails(&format!("cat {name} 2>&- | {FOLD} {name} -"));
+        assert!(error.contains("it is a recording"), "{error}");
+    }
+    assert_eq!(folder.read("perf.data"), before);
+}
+
+#[test]
+fn inject_keeps_the_earlier_recording() {
+    let folder = Folder::new();
+    let (before, stacks) = (folder.read("perf.data"), folder.unspool("fold"));
+    folder.ok("ln -s perf.data link; cat perf.data | unspool inject - --binaries bin -o link");
+    assert!(folder.path("link").is_symlink() && folder.read("link").len() < before.len());
+    assert_eq!(folder.unspool("fold"), stacks);
+    let error = folder.fails("unspool inject perf.data.old -o perf.data");
+    assert!(error.contains("perf.data.old: it is the input"), "{error}");
+    assert_eq!(folder.read("perf.data.old"), before);
+}
+
+#[test]
 fn an_empty_selection_fails_and_leaves_the_old_file() {
     let folder = Folder::new();
     folder.ok("mkdir out; echo old >out/old");
