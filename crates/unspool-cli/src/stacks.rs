@@ -152,10 +152,11 @@ pub struct Stacks<T> {
 }
 
 impl<T: Copy> Stacks<T> {
-    /// Whether a sample fits the selection.
+    /// The sample, as far as it fits the selection.
     #[inline]
-    pub fn takes(&mut self, sample: &Sample<'_>) -> bool {
-        self.selection.takes(sample) && (!self.filter.judges_stacks() || self.takes_frames(sample))
+    pub fn take<'a>(&mut self, sample: &Sample<'a>) -> Option<Sample<'a>> {
+        let taken = self.selection.take(sample);
+        taken.filter(|_| !self.filter.judges_stacks() || self.takes_frames(sample))
     }
 
     fn takes_frames(&mut self, sample: &Sample<'_>) -> bool {

@@ -41,7 +41,7 @@ pub fn run(
     let mut unwinder = Unwinder::with_options(input.walk.options());
     let (mut found, mut nearest) = (false, None::<u64>);
     let outcome = read_samples(recording, Progress::new(true), |sample| {
-        let Some(at) = sample.time().filter(|_| select.takes(sample)) else {
+        let Some(at) = sample.time().filter(|_| select.take(sample).is_some()) else {
             return Ok(());
         };
         nearest = nearest

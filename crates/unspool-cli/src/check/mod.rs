@@ -103,7 +103,7 @@ impl Check {
     ) -> Result<(Audit, Result<()>)> {
         let mut audit = Audit::new();
         let outcome = read_samples(recording, Progress::new(false), |sample| {
-            if selection.takes(sample) {
+            if selection.take(sample).is_some() {
                 unnamed.add(sample, namer);
                 let mut name = |address, location: &Location<'_>| {
                     namer.site(address, location, sample.kernel()).function.name

@@ -118,9 +118,12 @@ fn read<F: Format>(
     let sleeps = recording.session().off_cpu_event().map(Event::index);
     let (mut left_out, mut is_empty) = (BTreeSet::new(), true);
     let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
-        if (shows_one && Some(sample.event().index()) == sleeps) || !stacks.takes(sample) {
+        if shows_one && Some(sample.event().index()) == sleeps {
             return Ok(());
         }
+        let Some(sample) = &stacks.take(sample) else {
+            return Ok(());
+        };
         let name = sample.event().common_name();
         let is_time = options.off_cpu || sample.event().counts_time();
         match &event.name {

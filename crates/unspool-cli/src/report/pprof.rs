@@ -52,7 +52,7 @@ impl Pprof {
         let sleeps = recording.session().off_cpu_event();
         builder.sleeps = sleeps.map(|event| event.common_name().to_owned());
         let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
-            if stacks.takes(sample) {
+            if let Some(sample) = &stacks.take(sample) {
                 builder.begin(sample, stacks.end(sample).name(), self.stacks.off_cpu);
                 stacks.visit(sample, &mut builder)?;
                 builder.add_end(stacks.end(sample));

@@ -91,9 +91,9 @@ impl Script {
         let (mut is_empty, mut lacks_cpu, mut lacks_time) = (true, false, false);
 
         let outcome = read_samples(&mut recording, progress, |sample| {
-            if !stacks.takes(sample) {
+            let Some(sample) = &stacks.take(sample) else {
                 return Ok(());
-            }
+            };
             is_empty = false;
             lacks_cpu |= sample.cpu().is_none();
             lacks_time |= sample.time().is_none();

@@ -65,8 +65,21 @@ impl Select {
 }
 
 impl Selection {
+    /// The sample, if it fits. Of a sleep it is the part that does.
     #[inline]
-    pub fn takes(&mut self, sample: &Sample<'_>) -> bool {
+    pub fn take<'a>(&mut self, sample: &Sample<'a>) -> Option<Sample<'a>> {
+        if !self.takes_at_any_time(sample) {
+            return None;
+        }
+        if self.times.is_empty() {
+            return Some(*sample);
+        }
+        self.lacks_time |= sample_time(sample).is_none();
+        sample_time(sample).and(sample.within(&self.times))
+    }
+
+    #[inline]
+    fn takes_at_any_time(&mut self, sample: &Sample<'_>) -> bool {
         fn any<T>(wanted: &[T], test: impl FnMut(&T) -> bool) -> bool {
             wanted.is_empty() || wanted.iter().any(test)
         }
@@ -77,10 +90,6 @@ impl Selection {
             && any(&select.cpu, |cpus| {
                 self.lacks_cpu |= sample.cpu().is_none();
                 sample.cpu().is_some_and(|cpu| cpus.contains(&cpu))
-            })
-            && any(&self.times, |times| {
-                self.lacks_time |= sample_time(sample).is_none();
-                sample_time(sample).is_some_and(|time| times.contains(&time))
             })
             && (select.comm.is_empty() || self.takes_comm(sample.comm()))
     }

@@ -60,8 +60,24 @@ impl Times {
         times.ok_or("not START,END in seconds with START first, nor a part such as 0%-10% or 10%/2")
     }
 
-    /// The ranges, for which percentages need the `span` of the recording.
+    /// The ranges, with no overlaps. Percentages need the `span` of the recording.
     pub fn within(
+        &self,
+        span: impl FnOnce() -> Result<(u64, u64)>,
+    ) -> Result<Vec<RangeInclusive<u64>>> {
+        let mut ranges = self.ranges(span)?;
+        ranges.sort_unstable_by_key(|range| *range.start());
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.start() <= kept.end();
+            if overlaps {
+                *kept = *kept.start()..=*kept.end().max(next.end());
+            }
+            overlaps
+        });
+        Ok(ranges)
+    }
+
+    fn ranges(
         &self,
         span: impl FnOnce() -> Result<(u64, u64)>,
     ) -> Result<Vec<RangeInclusive<u64>>> {
@@ -72,12 +88,12 @@ impl Times {
                 let at = |percent: f64| {
                     first.saturating_add(((last - first) as f64 * percent / 100.0) as u64)
                 };
-                // Neighbouring parts share no sample.
+                // Neighbouring parts share no sample, and a sleep can last past the last one.
                 let end = |percent| {
                     if percent < 100.0 {
                         at(percent).saturating_sub(1)
                     } else {
-                        last
+                        u64::MAX
                     }
                 };
                 Ok(parts.iter().map(|&(from, to)| at(from)..=end(to)).collect())
@@ -138,8 +154,8 @@ mod tests {
         );
         assert_eq!(ranges(",0.000000007"), Some(vec![0..=7]));
         assert_eq!(
-            ranges("10%/2,50%-100%"),
-            Some(vec![1100..=1199, 1500..=2000])
+            ranges("10%/2,50%-100%,40%-60%"),
+            Some(vec![1100..=1199, 1400..=u64::MAX])
         );
         for wrong in [
             "",

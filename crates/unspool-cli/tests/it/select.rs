@@ -187,6 +187,15 @@ fn off_cpu_weighs_each_stack_by_its_sleep() {
             .unspool("report --off-cpu")
             .contains("3 samples, 1.00 ms of sleep")
     );
+    for (times, stacks) in [
+        ("0.000001000,0.000001099", "app;b 25000\n"),
+        ("0.000000022,0.000000030", "app;a 500\napp;b 250\n"),
+        ("',0.000000011 0.000000011,0.000000012'", "app;a 750\n"),
+        ("50%-100%", "app;a 1000\napp;b 1000000\n"),
+    ] {
+        let command = format!("fold --off-cpu --time {times}");
+        assert_eq!(folder.unspool(&command), stacks);
+    }
 }
 
 #[test]

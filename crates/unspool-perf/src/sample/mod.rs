@@ -4,6 +4,7 @@ mod detached;
 mod stack;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use unspool::{AddressSpace, End, Frame, Method, Registers, Snapshot};
 
@@ -58,6 +59,24 @@ impl<'a> Sample<'a> {
     #[inline]
     pub fn period(&self) -> u64 {
         self.period
+    }
+
+    /// The sample, if its time is in one of these ranges, which must not overlap. A
+    /// [sleep](crate::Session::with_off_cpu) lasts from its time on, and keeps the part of its period that falls in them.
+    pub fn within(&self, times: &[RangeInclusive<u64>]) -> Option<Self> {
+        let (start, length) = (self.time()?, self.stack.slept.max(1));
+        let last = start.saturating_add(length - 1);
+        let overlaps = times.iter().filter_map(|range| {
+            let overlap = last
+                .min(*range.end())
+                .checked_sub(start.max(*range.start()));
+            Some(u128::from(overlap?) + 1)
+        });
+        let inside = overlaps.sum::<u128>().min(length.into());
+        (inside != 0).then(|| Self {
+            period: (u128::from(self.period) * inside / u128::from(length)) as u64,
+            ..*self
+        })
     }
 
     /// The event that was counted.

@@ -19,6 +19,8 @@ pub(crate) struct Stack {
     /// The bytes of the record that the walk may read.
     pub snapshot: Range<usize>,
     pub is_before_exec: bool,
+    /// The length of the sleep that it stands for, or 0.
+    pub slept: u64,
     /// That of its thread. Samples with no thread id could be any thread's, and have none.
     pub stack_id: Option<u64>,
 }
@@ -34,6 +36,7 @@ impl Stack {
             registers: None,
             snapshot: 0..0,
             is_before_exec: false,
+            slept: 0,
             stack_id: None,
         }
     }

@@ -23,6 +23,8 @@ pub struct Held {
     pub user_chain: Arc<[u64]>,
     /// Whether its thread was preempted, and did not go to sleep.
     pub waits_for_cpu: bool,
+    /// The nanoseconds until its thread ran again, if it is a sleep that has ended.
+    pub slept: u64,
 }
 
 #[derive(Debug, Default)]

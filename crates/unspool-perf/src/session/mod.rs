@@ -346,6 +346,7 @@ impl Session {
                 held.event,
                 &held.user_chain,
             );
+            self.stack.slept = held.slept;
             if held.waits_for_cpu {
                 let frame = Frame::new(CodeAddress::Exact(CPU_WAIT.0), Method::Recorded);
                 self.stack.frames.insert(0, frame);

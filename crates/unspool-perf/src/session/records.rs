@@ -170,6 +170,7 @@ impl Session {
             cookie,
             user_chain: [].into(),
             waits_for_cpu: false,
+            slept: 0,
         };
         let held = match self.sleeps.as_mut().filter(|_| is_sleep) {
             Some(sleeps) => sleeps.leave(held, switch, has_exited),

@@ -103,10 +103,10 @@ impl Sleeps {
 
     fn wake(&mut self, tid: i32, time: u64) -> Option<Held> {
         let mut held = self.take(tid)?;
-        let slept = time.checked_sub(held.fields.time?)?;
+        held.slept = time.checked_sub(held.fields.time?)?;
         // An event that takes one switch in N has the period N.
         for (_, period) in &mut held.entries {
-            *period = slept.saturating_mul((*period).max(1));
+            *period = held.slept.saturating_mul((*period).max(1));
         }
         Some(held)
     }

@@ -39,6 +39,7 @@ impl Session {
         let cursor = Cursor::new(record, self.events.endian);
         let stack = &mut self.stack;
         stack.frames.clear();
+        stack.slept = 0;
         (stack.kernel_depth, stack.end, stack.end_address) = (0, End::NoUserStack, 0);
         (stack.registers, stack.snapshot, stack.is_before_exec) = (None, 0..0, false);
 
