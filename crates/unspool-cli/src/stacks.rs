@@ -13,7 +13,6 @@ use unspool_python::Finder;
 
 use crate::input::Input;
 use crate::names::{Detail, NameOptions, Namer, Site, printed_address};
-use crate::output::warn;
 use crate::select::frames::{FrameFilter, Matches};
 use crate::select::{Select, Selection};
 
@@ -105,7 +104,7 @@ impl StackOptions {
 
     pub fn report_warnings<T>(&self, recording: &Recording, stacks: &Stacks<T>) {
         self.input.report_warnings(recording);
-        stacks.selection.lack().into_iter().for_each(warn);
+        stacks.selection.report_lacks(recording.session().events());
     }
 }
 

@@ -16,7 +16,7 @@ use self::generated::Generated;
 use self::names::Unnamed;
 use crate::input::{Input, read_samples};
 use crate::names::{Detail, NameOptions, Namer};
-use crate::output::{print, report_problems, warn};
+use crate::output::{print, report_problems};
 use crate::progress::Progress;
 use crate::select::{Select, Selection};
 
@@ -115,7 +115,7 @@ impl Check {
             }
             Ok(())
         })?;
-        selection.lack().into_iter().for_each(warn);
+        selection.report_lacks(recording.session().events());
         Ok((audit, outcome))
     }
 }

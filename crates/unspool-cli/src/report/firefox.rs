@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use unspool::{End, Frame};
 use unspool_perf::{Region, Sample};
 
-use super::{Budget, Interner, Kind, Mark, OneEvent, read};
+use super::{Aggregate, Budget, Interner, Kind, Mark, OneEvent, read};
 use crate::file::{Contents, Output};
 use crate::names::{Detail, Site};
 use crate::select::sample_time;
@@ -176,6 +176,12 @@ impl Profile {
         self.time = sample_time(sample).unwrap_or(self.time);
         thread.samples.push((self.time, node, sample.period()));
         self.bytes += SAMPLE_BYTES;
+    }
+}
+
+impl Aggregate for Profile {
+    fn restart(&mut self) {
+        self.threads.clear();
     }
 }
 

@@ -7,7 +7,7 @@ use unspool::{End, Frame};
 use unspool_perf::Sample;
 
 use super::lines::{Label, Lines, ends_in_number};
-use super::{Budget, Interner, Kind, Mark, OneEvent, Tally, Total, read};
+use super::{Aggregate, Budget, Interner, Kind, Mark, OneEvent, Tally, Total, read};
 use crate::names::{Detail, Function, Site};
 use crate::stacks::{Format, Shown, StackOptions};
 use crate::text::printable;
@@ -155,6 +155,13 @@ impl Folder {
             _ => "",
         };
         Label { text, annotation }
+    }
+}
+
+impl Aggregate for Folder {
+    fn restart(&mut self) {
+        self.tally.totals.clear();
+        self.marked.clear();
     }
 }
 

@@ -1,5 +1,6 @@
 //! The reports, which add up equal stacks: `report`, `fold`, `flame`, `pprof` and `firefox`.
 
+mod event;
 pub mod firefox;
 #[cfg(feature = "flame")]
 pub mod flame;
@@ -10,21 +11,19 @@ mod lines;
 pub mod pprof;
 pub mod table;
 
-use std::collections::BTreeSet;
 use std::hash::Hash;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use foldhash::HashMap;
 use unspool::{End, Frame, Method};
-use unspool_perf::{Event, Region, Sample};
+use unspool_perf::{Recording, Region, Sample};
 
+use self::event::{EventChoice, OneEvent, Verdict};
 use crate::input::read_samples;
 use crate::names::Detail;
-use crate::output::warn;
 use crate::progress::Progress;
-use crate::stacks::{Format, Shown, StackOptions};
-use crate::text::{duration, printable};
+use crate::stacks::{Format, Shown, StackOptions, Stacks};
 
 /// What a stack takes besides its frames, with its share of a table that is growing.
 const STACK_BYTES: usize = 128;
@@ -47,116 +46,52 @@ impl Budget {
     }
 }
 
-/// The event that a report shows. The periods of different events do not add up, unless the user
-/// chooses them with `--event`, so otherwise it is that of the first sample of the profile.
-#[derive(Default)]
-struct OneEvent {
-    name: Option<String>,
-    /// Its name as text.
-    label: String,
-    /// Whether the periods are nanoseconds.
-    is_time: bool,
+/// A format that adds up samples.
+trait Aggregate: Format {
+    /// Forgets the samples that it has counted of this recording.
+    fn restart(&mut self);
 }
 
-impl OneEvent {
-    /// Goes on to a second recording, which may spell the event otherwise or use another clock.
-    fn find_among(&mut self, events: &[Event], recording: &str) -> Result<()> {
-        let Some(name) = &self.name else {
-            return Ok(());
-        };
-        let same = events.iter().find(|event| event.common_name() == name);
-        let alike = events.iter().find(|event| match self.is_time {
-            true => event.counts_time(),
-            false => !event.is_tracepoint() && unmodified(event.common_name()) == unmodified(name),
-        });
-        let event = same.or(alike).with_context(|| {
-            let label = &self.label;
-            format!("{recording}: it has no {label}, so the two recordings cannot be compared")
-        })?;
-        self.name = Some(event.common_name().to_owned());
-        Ok(())
-    }
-
-    fn amount(&self, period: u64) -> String {
-        match self.is_time {
-            true => duration(period),
-            false => format!("{period} {}", self.label),
-        }
-    }
-
-    fn amount_of_event(&self, period: u64) -> String {
-        match self.is_time {
-            true => format!("{} of {}", duration(period), self.label),
-            false => self.amount(period),
-        }
-    }
-}
-
-/// `cycles` of `cycles:P`.
-fn unmodified(event: &str) -> &str {
-    event.split_once(':').map_or(event, |(name, _)| name)
+/// Opens a recording for a report.
+fn open<T>(options: &StackOptions, detail: Detail) -> Result<(Recording, Stacks<T>)> {
+    // All of a stripped binary's functions would otherwise add up to one, which would seem the hottest.
+    let mut options = options.clone();
+    options.names.split_unnamed = true;
+    options.open(detail)
 }
 
 /// Shows `format` the frames of each sample that is selected, and then calls `count`.
 ///
 /// An inner error stopped the reading after some samples. If none was selected, the text says why.
-fn read<F: Format>(
+fn read<F: Aggregate>(
     options: &StackOptions,
     detail: Detail,
     event: &mut OneEvent,
     format: &mut F,
     mut count: impl FnMut(&mut F, &Sample<'_>, End) -> Result<()>,
 ) -> Result<Result<Option<String>>> {
-    // All of a stripped binary's functions would otherwise add up to one, which would seem the hottest.
-    let mut options = options.clone();
-    options.names.split_unnamed = true;
-    let (mut recording, mut stacks) = options.open(detail)?;
-    let shows_one = options.select.event.is_empty() && !options.off_cpu;
-    if shows_one {
-        event.find_among(recording.session().events(), &options.input.name())?;
-    }
-    let sleeps = recording.session().off_cpu_event().map(Event::index);
-    let (mut left_out, mut is_empty) = (BTreeSet::new(), true);
+    let (mut recording, mut stacks) = open(options, detail)?;
+    let mut choice = EventChoice::new(options, recording.session(), event)?;
+    let mut is_empty = true;
     let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
-        if shows_one && Some(sample.event().index()) == sleeps {
-            return Ok(());
+        match choice.judge(sample.event()) {
+            Verdict::Shown => {}
+            Verdict::LeftOut => return Ok(()),
+            Verdict::ShownInstead => {
+                format.restart();
+                is_empty = true;
+            }
         }
         let Some(sample) = &stacks.take(sample) else {
             return Ok(());
         };
-        let name = sample.event().common_name();
-        let is_time = options.off_cpu || sample.event().counts_time();
-        match &event.name {
-            None => {
-                let label = if options.off_cpu {
-                    "sleep and waits for a CPU"
-                } else {
-                    name
-                };
-                *event = OneEvent {
-                    name: Some(name.to_owned()),
-                    label: printable(label.as_bytes()).into_owned(),
-                    is_time,
-                }
-            }
-            Some(shown) if shows_one && shown != name => {
-                left_out.insert(name.to_owned());
-                return Ok(());
-            }
-            Some(_) => event.is_time &= is_time,
-        }
+        choice.add(sample.event())?;
         is_empty = false;
         stacks.visit(sample, format)?;
         count(format, sample, stacks.end(sample))
     })?;
     options.report_warnings(&recording, &stacks);
-    if !left_out.is_empty() {
-        let others = Vec::from_iter(left_out).join(" or ");
-        warn(format_args!(
-            "only {} is shown; --event chooses {others}",
-            event.label
-        ));
-    }
+    choice.report_left_out(recording.session().events());
     match is_empty {
         true => outcome.map(|()| Ok(Some(options.why_empty(&recording)))),
         false => Ok(outcome.map(|()| None)),

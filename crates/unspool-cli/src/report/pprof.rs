@@ -11,9 +11,9 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 use unspool::{End, Frame, Method};
-use unspool_perf::{Region, Sample};
+use unspool_perf::{Event, Region, Sample};
 
-use super::{Budget, Interner, Tally};
+use super::{Budget, Interner, Tally, open};
 use crate::file::{Contents, Output};
 use crate::input::read_samples;
 use crate::names::{Detail, Site};
@@ -46,11 +46,11 @@ pub struct Pprof {
 impl Pprof {
     pub fn run(&self) -> Result<()> {
         let output = Output::create(&self.output, &self.stacks.input, Contents::Binary)?;
-        let (mut recording, mut stacks) = self.stacks.open(Detail::Symbols)?;
+        let (mut recording, mut stacks) = open(&self.stacks, Detail::Symbols)?;
         let mut builder = Builder::default();
         builder.string("");
         let sleeps = recording.session().off_cpu_event();
-        builder.sleeps = sleeps.map(|event| event.common_name().to_owned());
+        builder.sleeps = sleeps.map(Event::index);
         let outcome = read_samples(&mut recording, Progress::new(false), |sample| {
             if let Some(sample) = &stacks.take(sample) {
                 builder.begin(sample, stacks.end(sample).name(), self.stacks.off_cpu);
@@ -92,8 +92,10 @@ struct Builder {
     /// Each key is the event, comm, pid, tid and end, and then the locations.
     tally: Tally,
     times: Option<(u64, u64)>,
-    /// The name of the event that was recorded for `--off-cpu`, which pprof should not open with.
-    sleeps: Option<String>,
+    /// The index of the event that was recorded for `--off-cpu`.
+    sleeps: Option<usize>,
+    /// The rank and the name of the event that pprof opens with, which is the one that the other reports show.
+    first_event: Option<((bool, usize), i64)>,
 }
 
 impl Builder {
@@ -115,6 +117,9 @@ impl Builder {
         };
         let is_clock = off_cpu || sample.event().counts_time();
         let kind = self.string(&printable(name.as_bytes()));
+        let index = sample.event().index();
+        let ranked = ((Some(index) == self.sleeps, index), kind);
+        self.first_event = Some(self.first_event.map_or(ranked, |first| first.min(ranked)));
         let event = proto::ValueType {
             kind,
             unit: self.string(if is_clock { "nanoseconds" } else { "count" }),
@@ -256,12 +261,9 @@ impl Builder {
             let path = &strings[mapping.filename as usize];
             path.starts_with('[') || path.contains(".so") || path.ends_with(".map")
         });
-        let first_shown = events
-            .iter()
-            .min_by_key(|event| Some(&strings[event.kind as usize]) == self.sleeps.as_ref());
         let rest = proto::Profile {
             sample: Vec::new(),
-            default_sample_type: first_shown.map_or(samples, |event| event.kind),
+            default_sample_type: self.first_event.map_or(samples, |(_, name)| name),
             sample_type: [proto::ValueType {
                 kind: samples,
                 unit: count,

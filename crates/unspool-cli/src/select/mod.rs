@@ -13,6 +13,8 @@ use unspool_perf::{Event, Recording, Sample};
 pub use self::time::sample_time;
 use self::time::{Times, span};
 use crate::input::Input;
+use crate::output::warn;
+use crate::text::thread_name;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Selecting samples")]
@@ -97,24 +99,32 @@ impl Selection {
     fn takes_comm(&mut self, comm: &[u8]) -> bool {
         self.last_comm.take_if(|(last, _)| last != comm);
         let judge = || {
-            let name = String::from_utf8_lossy(comm);
+            let names = [String::from_utf8_lossy(comm), thread_name(comm)];
             (
                 comm.to_vec(),
                 self.select
                     .comm
                     .iter()
-                    .any(|pattern| pattern.is_match(&name)),
+                    .any(|pattern| names.iter().any(|name| pattern.is_match(name))),
             )
         };
         self.last_comm.get_or_insert_with(judge).1
     }
 
-    /// What the recording lacks for this selection.
-    pub fn lack(&self) -> Option<&'static str> {
-        match (self.lacks_cpu, self.lacks_time) {
-            (true, _) => Some("--cpu left out samples that have no cpu; record with --sample-cpu"),
-            (_, true) => Some("--time left out samples that have no time"),
-            _ => None,
+    /// Says what the recording lacks for this selection.
+    pub fn report_lacks(&self, events: &[Event]) {
+        if self.lacks_cpu {
+            warn("--cpu left out samples that have no cpu; record with --sample-cpu");
+        } else if self.lacks_time {
+            warn("--time left out samples that have no time");
+        }
+        let is_recorded = |name: &&String| events.iter().any(|event| is_event(event, name));
+        let (found, missing): (Vec<_>, Vec<_>) = self.select.event.iter().partition(is_recorded);
+        // If none is found, the empty selection is reported.
+        for name in missing.iter().filter(|_| !found.is_empty()) {
+            warn(format_args!(
+                "--event {name} matches no event of the recording"
+            ));
         }
     }
 }

@@ -143,6 +143,8 @@ fn functions_without_a_name_are_told_apart_by_their_start() {
             .unspool("report")
             .contains("100.00% of it is in code without a symbol")
     );
+    #[cfg(feature = "pprof")]
+    folder.ok("unspool pprof --binaries bin | gzip -d | grep -qF '[1+0x1010]'");
     let check = folder.unspool("check");
     assert!(
         check.contains("2 of 2 frames (100.00%) have no name")

@@ -156,6 +156,42 @@ fn the_events_of_a_hybrid_processor_are_one() {
 }
 
 #[test]
+fn the_first_event_with_samples_is_shown_whichever_fires_first() {
+    let folder = Folder::new();
+    let events = [(1, 6), (2, 0), (3, 2), (4, 4)].map(|(id, config)| Attr {
+        id,
+        config,
+        ..Attr::chains().with(IDENTIFIER)
+    });
+    let [_, clock, faults, migrations] = &events;
+    let records = vec![
+        letters(faults, 2, "f"),
+        letters(migrations, 3, "m"),
+        letters(clock, 4, "c"),
+        letters(faults, 5, "f"),
+    ];
+    let container = Container {
+        events: events.to_vec(),
+        ..Container::new(&events[0], records)
+    };
+    let names = ["major-faults", "cpu-clock", "page-faults", "cpu-migrations"];
+    folder.record_letters("perf.data", container.names(&names));
+    let run = |command: &str| folder.shell(&format!("unspool {command} --binaries bin"));
+    let ran = run("fold");
+    assert_eq!(ran.out, "app;c 250\n");
+    assert!(ran.err.ends_with("chooses page-faults or cpu-migrations\n"));
+    assert_eq!(run("fold --focus f").out, "");
+    let report = run("report").out;
+    assert!(report.contains(" 250 ns of cpu-clock") && report.ends_with("map  c\n"));
+
+    let both = run("report -e page-faults -e cpu-migrations -e typo");
+    assert!(both.out.contains(" 750 page-faults + cpu-migrations\n"));
+    assert!(both.err.contains("typo matches no event"));
+    let mixed = run("fold -e page-faults -e cpu-clock");
+    assert!(mixed.code == Some(1) && mixed.err.contains("cannot be added up"));
+}
+
+#[test]
 fn off_cpu_weighs_each_stack_by_its_sleep() {
     let folder = Folder::new();
     assert!(

@@ -8,7 +8,7 @@ use unspool::{End, Frame};
 use unspool_perf::Sample;
 
 use crate::names::{Function, Site};
-use crate::report::{Interner, Kind, Total};
+use crate::report::{Aggregate, Interner, Kind, Total};
 use crate::stacks::{Format, Shown};
 use crate::text::{file_name, thread_name};
 
@@ -289,6 +289,15 @@ impl<'a> Rows<'a> {
             (_, None, _) => (format!("{:#x}", site.dso_offset), true),
         };
         (Key::Text { name, owner }, is_unnamed)
+    }
+}
+
+impl Aggregate for Rows<'_> {
+    fn restart(&mut self) {
+        (self.ends, self.unnamed) = Default::default();
+        for row in &mut self.rows {
+            (row.own, row.total) = (0, 0);
+        }
     }
 }
 
