@@ -51,6 +51,9 @@ pub struct Site {
     pub inlined: Vec<Function>,
     /// The function whose code it is.
     pub function: Function,
+    /// With `--split-unnamed`, that function's module address in its binary. Overloads, instances of a
+    /// template and static functions share their names, and only this tells them apart.
+    pub start: Option<u64>,
     /// Whether that has no symbol, and its name was made from its start address.
     pub is_named_by_start: bool,
 }
@@ -98,6 +101,11 @@ impl Site {
 pub struct Function {
     pub name: Option<String>,
     pub source: Option<(String, u32)>,
+}
+
+/// A function by its binary and its start, as `[libz.so.1+0x3a40]`.
+pub fn address_name(dso: &str, start: u64) -> String {
+    format!("[{}+{start:#x}]", file_name(dso))
 }
 
 /// perf prints the kernel's own chain as it is, and an unwound caller one byte into its call.
@@ -193,7 +201,7 @@ impl Namer {
         let names = self.symbolizer.at_location(&location, kernel, address);
         let site = self.printable(&names);
         match location.region() {
-            Region::Binary(binary) => self.name_by_start(site, binary),
+            Region::Binary(binary) => self.with_start(site, binary),
             _ => site,
         }
     }
@@ -205,20 +213,28 @@ impl Namer {
         }
         let names = self.symbolizer.in_binary(binary, file_offset);
         let site = self.printable(&names);
-        self.name_by_start(site, binary)
+        self.with_start(site, binary)
     }
 
-    /// If asked to, names a function that has no symbol by the start of its unwind entry.
-    fn name_by_start(&self, mut site: Site, binary: &Binary) -> Site {
-        if !self.split_unnamed || site.function.name.is_some() {
+    /// If asked to, finds the function's start. One that has no symbol is named by that of its unwind entry.
+    fn with_start(&self, mut site: Site, binary: &Binary) -> Site {
+        if !self.split_unnamed {
+            return site;
+        }
+        let Some(address) = binary.module_address_of(site.dso_offset) else {
+            return site;
+        };
+        if site.function.name.is_some() {
+            site.start = Some(address.wrapping_sub(site.offset));
             return site;
         }
         let start = [Part::Main, Part::Debug].into_iter().find_map(|part| {
             binary.load(part);
             binary.handle().function_start(site.dso_offset)
         });
-        if let Some((start, address)) = start.zip(binary.module_address_of(site.dso_offset)) {
-            site.function.name = Some(format!("[{}+{start:#x}]", file_name(&site.dso)));
+        if let Some(start) = start {
+            site.function.name = Some(address_name(&site.dso, start));
+            site.start = Some(start);
             site.offset = address.wrapping_sub(start);
             site.is_named_by_start = true;
         }
@@ -266,6 +282,7 @@ impl Namer {
             offset: names.symbol_offset(),
             inlined: names.inlined().iter().map(function).collect(),
             function: function(names.function()),
+            start: None,
             is_named_by_start: false,
         }
     }

@@ -45,9 +45,11 @@ pub(super) struct Folder {
     shape: Shape,
     budget: Budget,
     labels: Interner<Label>,
-    /// For `--fold-recursion`: for each label, that of its function without the inlined calls.
-    functions: HashMap<u32, u32>,
-    /// The labels that stand for all of a binary's functions without a name.
+    /// For `--fold-recursion`: each function by its label without the inlined calls, and its start.
+    functions: Interner<(u32, Option<u64>)>,
+    /// The function of each frame in the key.
+    stack: Vec<u32>,
+    /// The functions that stand for all of a binary's functions without a name.
     unnamed: HashSet<u32>,
     tally: Tally,
     /// The totals of an earlier recording, to compare with.
@@ -66,7 +68,8 @@ impl Folder {
             shape,
             budget,
             labels: Interner::default(),
-            functions: HashMap::default(),
+            functions: Interner::default(),
+            stack: Vec::new(),
             unnamed: HashSet::default(),
             tally: Tally::default(),
             earlier: None,
@@ -116,21 +119,23 @@ impl Folder {
     /// marks and inlined calls of the two frames. Each call that is left is one that was really made.
     fn fold_recursion(&mut self) {
         let (key, mut kept) = (&mut self.tally.key, 0);
-        let function_of = |frame: u32| self.functions[&(frame >> 2)];
+        let stack = &mut self.stack;
+        stack.reverse();
         self.depths.clear();
         for index in 0..key.len() {
-            let (frame, function) = (key[index], function_of(key[index]));
+            let (frame, function) = (key[index], stack[index]);
             let first = self.depths.get(&function).copied().filter(|&depth| {
                 // Two frames without a name may be any two functions of their binary.
                 let is_same = depth + 1 == kept || !self.unnamed.contains(&function);
-                depth < kept && function_of(key[depth]) == function && is_same
+                depth < kept && stack[depth] == function && is_same
             });
             kept = first.unwrap_or(kept);
             self.depths.insert(function, kept);
-            key[kept] = frame;
+            (key[kept], stack[kept]) = (frame, function);
             kept += 1;
         }
         key.truncate(kept);
+        stack.clear();
     }
 
     fn push(&mut self, name: &str) {
@@ -166,9 +171,10 @@ impl Aggregate for Folder {
 }
 
 impl Format for Folder {
-    type Site = u32;
+    /// The label, and with `--fold-recursion` the function.
+    type Site = (u32, u32);
 
-    fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> u32 {
+    fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> Self::Site {
         let label = |function: &Function, kind| self.label(&site.label(function), kind);
         let mut labels = vec![label(&site.function, Kind::of(sample, frame))];
         let alone = self.shape.fold_recursion.then(|| labels[0].clone());
@@ -190,15 +196,20 @@ impl Format for Folder {
         });
         self.tally.bytes += SITE_BYTES;
         let number = self.number(joined.unwrap_or_default());
-        if let Some(function) = alone.map(|label| self.number(label)) {
-            self.functions.insert(number, function);
+        let function = alone.map(|label| {
+            let label = self.number(label);
+            let function = self.functions.number((label, site.start));
             self.unnamed.extend(site.is_anonymous().then_some(function));
-        }
-        number
+            function
+        });
+        (number, function.unwrap_or(0))
     }
 
     #[inline]
-    fn add_frame(&mut self, shown: Shown, label: u32) {
+    fn add_frame(&mut self, shown: Shown, (label, function): Self::Site) {
+        if self.shape.fold_recursion {
+            self.stack.push(function);
+        }
         let mark = match (Mark::of(shown), self.style) {
             (Mark::None, _) | (Mark::FramePointer, Style::Bare | Style::Plain) => Mark::None,
             (mark, Style::Annotated) => {

@@ -1,5 +1,6 @@
 //! `unspool report`: its options and its text.
 
+mod paths;
 mod rows;
 
 use std::cmp::Reverse;

@@ -65,6 +65,9 @@ impl FrameFilter {
         if self.hide.is_empty() {
             return Some(site);
         }
+        if is_match(&self.hide, &site.label(&site.function)) {
+            site.start = None;
+        }
         let mut functions = std::mem::take(&mut site.inlined);
         functions.push(site.function.clone());
         functions.retain(|function| !is_match(&self.hide, &site.label(function)));

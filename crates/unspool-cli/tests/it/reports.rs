@@ -109,13 +109,8 @@ fn stacks_can_be_reversed_and_their_recursion_folded() {
         reversed.contains("\nnext_random;shuffle;run;main;_start;demo ")
             && reversed.contains(";search;[snapshot_exhausted];demo ")
     );
-    // Its inlined call does not make `shuffle` another function than its caller.
-    folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
-    assert!(
-        folder
-            .unspool("fold --fold-recursion --inline")
-            .contains(";main;run;next_random ")
-    );
+    let folded = folder.unspool("fold --fold-recursion --inline");
+    assert!(folded.contains(";search;") && !folded.contains(";search;search"));
     record(
         &folder,
         "perf.data",
@@ -156,6 +151,49 @@ fn functions_without_a_name_are_told_apart_by_their_start() {
         folder
             .unspool("script --split-unnamed")
             .contains(" [1+0x1010]+0x8 ")
+    );
+}
+
+#[test]
+fn functions_of_one_name_are_not_one_function() {
+    let folder = Folder::new();
+    folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
+    let has = |options, row: &str| rows(&folder, options).iter().any(|it| it == row);
+    assert!(has("", "16.28% 16.28% demo run [demo+0x4001b0]"));
+    assert!(has(
+        "--callees run",
+        "16.28% 16.28% demo run [demo+0x4001b0]"
+    ));
+    assert_eq!(
+        rows(&folder, "--callers 'run [demo+0x4001b0]'"),
+        ["16.28% 16.28% demo run [demo+0x4003d0]"]
+    );
+    let folded = folder.unspool("fold --fold-recursion");
+    assert!(folded.contains(";main;run;run "), "{folded}");
+
+    // An inlined call belongs to the function of its name, if there is only one.
+    for (name, row) in [("merge", "merge"), ("run", "run (inlined)")] {
+        let folder = Folder::new();
+        folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
+        let padded = format!("\0{name:\0<12}");
+        folder.replace("bin/demo", b"\0next_random\0", padded.as_bytes());
+        let rows = rows(&folder, "--inline");
+        let count = |text| rows.iter().filter(|it| it.contains(text)).count();
+        assert_eq!((count(row), count("merge")), (1, 1), "{rows:?}");
+    }
+}
+
+#[test]
+fn binaries_of_one_name_are_told_apart() {
+    let (folder, e) = (Folder::new(), Attr::chains());
+    let sample = |time| letters(&e, time, "a");
+    let map = |time, path| e.mmap(P, time, [BASE, 0x1000, 0], true, path);
+    let records = vec![map(2, "/x/a/app"), sample(3), map(4, "/x/b/app"), sample(5)];
+    folder.record_letters("perf.data", Container::new(&e, records));
+    let report = folder.ok("unspool report");
+    assert!(
+        report.contains(" 50.00%  a/app ") && report.contains(" b/app "),
+        "{report}"
     );
 }
 

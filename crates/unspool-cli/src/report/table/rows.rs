@@ -1,16 +1,17 @@
 //! Adding up samples into the rows of `unspool report`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use clap::ValueEnum;
 use foldhash::HashMap;
 use unspool::{End, Frame};
 use unspool_perf::Sample;
 
-use crate::names::{Function, Site};
+use super::paths::{normalized, shortest_unique};
+use crate::names::{Function, Site, address_name};
 use crate::report::{Aggregate, Interner, Kind, Total};
 use crate::stacks::{Format, Shown};
-use crate::text::{file_name, thread_name};
+use crate::text::thread_name;
 
 /// What a row or an address takes in a table that is growing, besides its text.
 const ENTRY_BYTES: usize = 192;
@@ -71,18 +72,27 @@ pub struct Row {
     pub total: u128,
     /// The last sample that counted in `total`, so that a recursion counts once.
     last_sample: u64,
+    /// For an [instance](Key::Instance), the row of its name.
+    parent: Option<u32>,
 }
 
+/// `dso` is the number of a binary's path.
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     Text {
         name: String,
-        owner: String,
+        dso: u32,
+    },
+    /// One of the functions that have the `Text` of the row `parent`, or with no start their inlined calls. These
+    /// rows are shown in place of that one if there are several functions.
+    Instance {
+        parent: u32,
+        start: Option<u64>,
     },
     Line {
         file: String,
         line: u32,
-        owner: String,
+        dso: u32,
     },
     Task {
         pid: i32,
@@ -116,6 +126,7 @@ pub struct Rows<'a> {
     by: By,
     relation: Option<(Relation, &'a str)>,
     is_off_cpu: bool,
+    dsos: Interner<String>,
     keys: Interner<Key>,
     rows: Vec<Row>,
     /// The row for a stack that has no caller or callee of the wanted function.
@@ -139,6 +150,7 @@ impl<'a> Rows<'a> {
             by,
             relation,
             is_off_cpu,
+            dsos: Interner::default(),
             keys: Interner::default(),
             rows: Vec::new(),
             edge: 0,
@@ -153,9 +165,10 @@ impl<'a> Rows<'a> {
             Some((Relation::Callee, _)) => "[self]",
             _ => "[no caller]",
         };
+        let dso = rows.dso("");
         rows.edge = rows.row(Key::Text {
             name: name.to_owned(),
-            owner: String::new(),
+            dso,
         });
         rows
     }
@@ -167,10 +180,13 @@ impl<'a> Rows<'a> {
         let period = u128::from(sample.period().max(1));
         let task = self.by.is_task().then(|| self.task(sample));
         let mut add = |row: u32, is_own: bool| {
-            let row = &mut self.rows[row as usize];
-            row.own += if is_own { period } else { 0 };
-            if std::mem::replace(&mut row.last_sample, self.samples) != self.samples {
-                row.total += period;
+            let mut next = Some(row);
+            while let Some(row) = next.map(|row| &mut self.rows[row as usize]) {
+                row.own += if is_own { period } else { 0 };
+                if std::mem::replace(&mut row.last_sample, self.samples) != self.samples {
+                    row.total += period;
+                }
+                next = row.parent;
             }
         };
         if let Some(task) = task {
@@ -201,50 +217,71 @@ impl<'a> Rows<'a> {
 
     /// The rows that have any samples, in no order.
     pub fn finish(self, full_source_path: bool) -> Vec<Row> {
-        let keys = self.keys.into_values();
-        let mut namesakes = HashMap::<_, BTreeSet<_>>::default();
+        let (keys, dsos) = (self.keys.into_values(), self.dsos.into_values());
+        let short_dsos = shortest_unique(dsos.iter().map(String::as_str));
+        let short_files = shortest_unique(keys.iter().filter_map(|key| match key {
+            Key::Line { file, .. } => Some(file.as_str()),
+            _ => None,
+        }));
+        let mut functions = HashMap::<_, u32>::default();
         for key in &keys {
-            if let Key::Line { file, .. } = key {
-                namesakes
-                    .entry(file_name(file))
-                    .or_default()
-                    .insert(&**file);
+            if let Key::Instance { parent, start } = key {
+                *functions.entry(*parent).or_default() += u32::from(start.is_some());
             }
         }
-        let mut shown = HashMap::default();
-        let rows = keys.iter().zip(self.rows).filter(|(_, row)| row.total != 0);
-        let rows = rows.map(|(key, row)| {
-            let (name, owner) = match key {
-                Key::Text { name, owner } => (name.clone(), owner.clone()),
-                Key::Line { file, line, owner } => {
-                    let file = shown.entry(file).or_insert_with(|| match full_source_path {
-                        true => file.as_str(),
-                        false => shortest_unique(file, &namesakes[file_name(file)]),
-                    });
-                    (format!("{file}:{line}"), owner.clone())
-                }
+        let is_split = |row: u32| functions.get(&row).is_some_and(|&count| count > 1);
+        let owner = |dso: u32| short_dsos[dsos[dso as usize].as_str()].to_owned();
+        let rows = (0..).zip(&keys).zip(self.rows);
+        let rows = rows.filter(|(_, row)| row.total != 0);
+        let rows = rows.filter_map(|((number, key), row)| {
+            let (name, owner) = match *key {
+                Key::Text { .. } if is_split(number) => return None,
+                Key::Text { ref name, dso } => (name.clone(), owner(dso)),
+                Key::Instance { parent, start } => match &keys[parent as usize] {
+                    Key::Text { name, dso } if is_split(parent) => {
+                        let path = &dsos[*dso as usize];
+                        (instance_name(name, path, start), owner(*dso))
+                    }
+                    _ => return None,
+                },
+                Key::Line {
+                    ref file,
+                    line,
+                    dso,
+                } => match full_source_path {
+                    true => (format!("{file}:{line}"), owner(dso)),
+                    false => (format!("{}:{line}", short_files[&**file]), owner(dso)),
+                },
                 Key::Task { pid, tid: None } => (row.name, pid.to_string()),
                 Key::Task {
                     pid,
                     tid: Some(tid),
                 } => (row.name, format!("{pid}/{tid}")),
             };
-            Row { name, owner, ..row }
+            Some(Row { name, owner, ..row })
         });
         rows.collect()
     }
 
+    fn dso(&mut self, path: &str) -> u32 {
+        self.dsos.numbers.get(path).copied().unwrap_or_else(|| {
+            self.bytes += ENTRY_BYTES + path.len();
+            self.dsos.number(path.to_owned())
+        })
+    }
+
     fn row(&mut self, key: Key) -> u32 {
-        let text = match &key {
-            Key::Text { name, owner }
-            | Key::Line {
-                file: name, owner, ..
-            } => name.len() + owner.len(),
-            Key::Task { .. } => 0,
+        let (text, parent) = match &key {
+            Key::Text { name, .. } | Key::Line { file: name, .. } => (name.len(), None),
+            Key::Instance { parent, .. } => (0, Some(*parent)),
+            Key::Task { .. } => (0, None),
         };
         let number = self.keys.number(key);
         if number as usize == self.rows.len() {
-            self.rows.push(Row::default());
+            self.rows.push(Row {
+                parent,
+                ..Row::default()
+            });
             self.bytes += ENTRY_BYTES + 2 * text;
         }
         number
@@ -264,31 +301,22 @@ impl<'a> Rows<'a> {
 
     /// A function's row, and whether that lacks a name. Code whose function or line is not known gets a
     /// row for each address, as in perf: one row for all of it would pass for the hottest.
-    fn key(&self, site: &Site, function: &Function) -> (Key, bool) {
-        // Most Python packages have files of the same names, such as `__init__.py`.
-        let is_python = function
-            .name
-            .as_ref()
-            .is_some_and(|it| it.starts_with("py::"))
-            && !matches!(self.by, By::Line);
-        let owner = if is_python {
-            &site.dso
-        } else {
-            file_name(&site.dso)
-        }
-        .to_owned();
+    fn key(&self, site: &Site, function: &Function, dso: u32) -> (Key, bool) {
         let (name, is_unnamed) = match (self.by, &function.name, &function.source) {
             (By::Binary, ..) => (site.dso.clone(), false),
             (By::Line, _, Some((file, line))) => {
                 let (file, line) = (normalized(file), *line);
-                return (Key::Line { file, line, owner }, false);
+                return (Key::Line { file, line, dso }, false);
             }
-            (_, Some(name), _) if name == CPU_WAIT => (name.clone(), false),
+            // Such a frame, as `[waiting for a CPU]` is, stands for no code.
+            (_, Some(name), _) if name.starts_with('[') && site.start.is_none() => {
+                (name.clone(), false)
+            }
             (By::Line, Some(name), None) => (format!("{name}+{:#x}", site.offset), true),
             (_, Some(name), _) => (name.clone(), site.is_named_by_start),
             (_, None, _) => (format!("{:#x}", site.dso_offset), true),
         };
-        (Key::Text { name, owner }, is_unnamed)
+        (Key::Text { name, dso }, is_unnamed)
     }
 }
 
@@ -306,19 +334,28 @@ impl Format for Rows<'_> {
 
     fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> Self::Site {
         let (start, kind) = (self.calls.len() as u32, Kind::of(sample, frame));
-        for function in site.functions() {
+        let dso = self.dso(&site.dso);
+        for (depth, function) in site.functions().enumerate() {
             if self.by.is_task() {
                 break;
             }
-            let (key, is_unnamed) = self.key(&site, function);
+            let (key, is_unnamed) = self.key(&site, function, dso);
             let label = site.label(function);
+            let start = site.start.filter(|_| depth == site.inlined.len());
             let is_wanted = self.relation.is_some_and(|(_, wanted)| {
                 let has_version = |rest: &str| rest.starts_with('@') && rest != "@plt";
                 wanted == label
                     || label.strip_prefix(wanted).is_some_and(has_version)
                     || matches!(&key, Key::Text { name, .. } if name == wanted)
+                    || wanted == instance_name(&label, &site.dso, start)
             });
-            let (row, role) = (self.row(key), Role::of(&label, kind));
+            let is_by_name = self.by != By::Binary && matches!(key, Key::Text { .. });
+            let (mut row, role) = (self.row(key), Role::of(&label, kind));
+            if is_by_name && kind == Kind::Native && function.name.is_some() {
+                let known = self.rows.len();
+                row = self.row(Key::Instance { parent: row, start });
+                self.bytes += (self.rows.len() - known) * label.len();
+            }
             self.calls.push(Call {
                 row,
                 is_wanted,
@@ -350,6 +387,14 @@ impl Role {
     }
 }
 
+/// Tells one of several functions of a name from the others.
+fn instance_name(name: &str, dso: &str, start: Option<u64>) -> String {
+    match start {
+        Some(start) => format!("{name} {}", address_name(dso, start)),
+        None => format!("{name} (inlined)"),
+    }
+}
+
 /// The depth of the call that blocked. Every sleep ends in the scheduler, so it is the program's innermost
 /// function or, in a kernel thread, the one that called the scheduler.
 fn blocked(stack: &[Call]) -> usize {
@@ -362,52 +407,4 @@ fn blocked(stack: &[Call]) -> usize {
         .into_iter()
         .find_map(first);
     in_program.or_else(in_kernel).unwrap_or(0)
-}
-
-/// A path without `.` and `..`. Each unit spells a header's path from its own directory.
-fn normalized(path: &str) -> String {
-    let mut parts = Vec::new();
-    for part in path.split('/') {
-        match (part, parts.last()) {
-            (".", _) | ("", Some(_)) => {}
-            ("..", Some(&last)) if !matches!(last, "" | "..") => drop(parts.pop()),
-            _ => parts.push(part),
-        }
-    }
-    parts.join("/")
-}
-
-/// The file's name, with as many directories as tell it from the other paths that have this name.
-fn shortest_unique<'a>(path: &'a str, namesakes: &BTreeSet<&str>) -> &'a str {
-    let is_unique = |tail: &&str| {
-        let mut others = namesakes.iter().filter(|other| **other != path);
-        !others.any(|other| other.ends_with(tail) || *other == &tail[1..])
-    };
-    let mut tails = path.rmatch_indices('/').map(|(at, _)| &path[at..]);
-    tails.find(is_unique).map_or(path, |tail| &tail[1..])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_source_file_has_one_spelling_and_the_shortest_that_is_its_own() {
-        let paths = ["/a/./b/../c.h", "./x//y.c", "../../z.c", "/../w.c"];
-        assert_eq!(
-            paths.map(normalized),
-            ["/a/c.h", "x/y.c", "../../z.c", "/../w.c"]
-        );
-        let paths = [
-            "/s/ptr/mod.rs",
-            "/s/a/io/mod.rs",
-            "/s/b/io/mod.rs",
-            "mod.rs",
-        ];
-        assert_eq!(
-            paths.map(|path| shortest_unique(path, &paths.into())),
-            ["ptr/mod.rs", "a/io/mod.rs", "b/io/mod.rs", "mod.rs"]
-        );
-        assert_eq!(shortest_unique("/s/a.c", &["/s/a.c"].into()), "a.c");
-    }
 }
