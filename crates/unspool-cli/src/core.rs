@@ -43,8 +43,12 @@ impl Core {
         let mut unwinder = self.options.unwinder();
         let mut python = DumpedPython::default();
         for thread in core.threads() {
-            let (max_depth, mut space) = (unwinder.max_depth(), core.address_space().clone());
-            let native = core.unwind(&mut unwinder, thread);
+            let (max_depth, mut space) = (self.options.max_depth(), core.address_space().clone());
+            let mut native = core.unwind(&mut unwinder, thread);
+            if let Some(deeper) = self.options.deeper_unwinder(native) {
+                unwinder = deeper;
+                native = core.unwind(&mut unwinder, thread);
+            }
             let mixed = python.add_frames(&core, native, max_depth, &mut space);
             printer.print(
                 format_args!("{comm} {pid}/{}{}", thread.tid(), signal_of(thread)),

@@ -30,7 +30,12 @@ pub struct Stack {
 impl Stack {
     pub fn run(&self) -> Result<()> {
         let binaries = Binaries::new(self.options.lookup.search());
-        let process = Process::capture(self.pid, &binaries, &mut self.options.unwinder())?;
+        let mut process = Process::capture(self.pid, &binaries, &mut self.options.unwinder())?;
+        let mut traces = process.threads().iter().map(|it| it.trace().as_trace());
+        if let Some(mut deeper) = traces.find_map(|trace| self.options.deeper_unwinder(trace)) {
+            // If the process has exited meanwhile, the first capture stands.
+            process = Process::capture(self.pid, &binaries, &mut deeper).unwrap_or(process);
+        }
         let pid = process.pid();
         let mut printer = self.options.printer(pid, &binaries);
         let mut print = |comm: &[u8], tid, state, trace: Trace<'_>, space: &AddressSpace| {

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::Args;
-use unspool::{AddressSpace, Method, Trace, Unwinder};
+use unspool::{AddressSpace, End, Method, Trace, Unwinder};
 use unspool_elf::Binaries;
 use unspool_python::Finder;
 
@@ -15,9 +15,16 @@ use crate::output::print;
 use crate::script::detail;
 use crate::script::fields::{Choice, Fields};
 use crate::script::frames::FrameLines;
-use crate::stacks::{Format, Shown, check_size};
+use crate::stacks::{Format, Shown};
+
+/// A stack that has overflowed has hundreds of thousands of frames, and its cause is in the outermost.
+const MAX_DEPTH: usize = 1 << 20;
+/// Buffers for that many take milliseconds to set up, so a first walk goes only this far.
+const FIRST_DEPTH: usize = 4096;
+const BYTES_BETWEEN_WRITES: usize = 64 << 10;
 
 #[derive(Args)]
+#[command(mut_arg("max_stack", |arg| arg.help("Keep at most this many frames of each stack [default: 1048576]")))]
 pub struct ThreadOptions {
     /// What to print of each frame, or +field and -field to change the default: ip, sym, symoff,
     /// dso, dsoff, srcline, method
@@ -35,8 +42,20 @@ pub struct ThreadOptions {
 }
 
 impl ThreadOptions {
+    pub fn max_depth(&self) -> usize {
+        self.walk.max_stack.unwrap_or(MAX_DEPTH).clamp(1, MAX_DEPTH)
+    }
+
     pub fn unwinder(&self) -> Unwinder {
-        Unwinder::with_options(self.walk.options())
+        let depth = self.max_depth().min(FIRST_DEPTH);
+        Unwinder::with_options(self.walk.options().max_depth(depth))
+    }
+
+    /// An unwinder to walk again with, if this trace is deeper than a first walk goes.
+    pub fn deeper_unwinder(&self, trace: Trace<'_>) -> Option<Unwinder> {
+        let depth = self.max_depth();
+        (trace.end() == End::DepthLimit && trace.frames().len() < depth)
+            .then(|| Unwinder::with_options(self.walk.options().max_depth(depth)))
     }
 
     pub fn printer<'a>(&self, pid: u32, binaries: &'a Binaries) -> ThreadPrinter<'a> {
@@ -99,7 +118,11 @@ impl ThreadPrinter<'_> {
             }
             let text = lines.text(&site);
             lines.add_frame(Shown::on_stack(frame), text);
-            check_size(lines.out.len())?;
+            if lines.out.len() >= BYTES_BETWEEN_WRITES {
+                print(&lines.out)?;
+                lines.out.clear();
+                lines.forget_sites();
+            }
         }
         lines.out.push(b'\n');
         print(&lines.out)

@@ -14,11 +14,11 @@ const STACK: u64 = 0x2_0000;
 /// A folder with `core`, of an aarch64 process that is in generated code. Its frame record holds
 /// this return address.
 pub fn with_dump(return_address: u64) -> Folder {
-    with_threads(return_address, 0, |status| note("CORE", 1, status))
+    with_threads(&[0, return_address], 0, |status| note("CORE", 1, status))
 }
 
-/// The same with a signal in the thread's status, and the notes that `threads` makes of that status.
-fn with_threads(return_address: u64, signal: u8, threads: impl Fn(&[u8]) -> Vec<u8>) -> Folder {
+/// The same with this stack, a signal in the thread's status, and the notes that `threads` makes of that status.
+fn with_threads(stack: &[u64], signal: u8, threads: impl Fn(&[u8]) -> Vec<u8>) -> Folder {
     let mut image = Image::new(Arch::Aarch64);
     image.kind = 4;
     let mut registers = [0; 34];
@@ -26,16 +26,16 @@ fn with_threads(return_address: u64, signal: u8, threads: impl Fn(&[u8]) -> Vec<
     let mut status = [vec![0; 112], image.words(&registers)].concat();
     status[32..36].copy_from_slice(&PID.to_le_bytes());
     status[12] = signal;
-    let files = image.words(&[1, 4096, 0x3_0000, 0x3_1000, 0]);
+    let files = image.words(&[1, 4096, 0x300_0000, 0x300_1000, 0]);
     let notes = [
         threads(&status),
         note("CORE", 0x4649_4c45, &[&files[..], b"/data\0"].concat()),
     ];
-    let stack = image.words(&[0, return_address]);
+    let stack = image.words(stack);
     let image = image
         .segment(PT_NOTE, 0, 0, 0, notes.concat())
         .segment(PT_LOAD, 7, CODE, 0x1000, [])
-        .segment(PT_LOAD, 6, STACK, 16, stack);
+        .segment(PT_LOAD, 6, STACK, stack.len() as u64, stack);
     let folder = Folder::new();
     fs::write(folder.path("core"), image.bytes()).unwrap();
     folder
@@ -77,7 +77,7 @@ fn only_the_thread_that_received_the_signal_is_marked() {
     let headings = |signal: u8, code: Option<i32>| {
         let info = |code| [signal.into(), 0, code, 0, 0x1234, 0].map(i32::to_le_bytes);
         let info = code.map(|code| note("CORE", NT_SIGINFO, info(code).as_flattened()));
-        let folder = with_threads(0, signal, |status| {
+        let folder = with_threads(&[0, 0], signal, |status| {
             let thread = note("CORE", 1, status);
             [thread.clone(), info.clone().unwrap_or_default(), thread].concat()
         });
@@ -96,4 +96,18 @@ fn only_the_thread_that_received_the_signal_is_marked() {
     }
     assert_eq!(headings(6, Some(-6)), [" signal: 6 (SIGABRT)", ""]);
     assert_eq!(headings(19, Some(0)), ["", ""]);
+}
+
+#[test]
+fn a_stack_that_overflowed_is_printed_to_its_outermost_frame() {
+    const DEPTH: u64 = 70_000;
+    let records = (1..DEPTH).map(|depth| [STACK + 16 * depth, CODE + 0x108]);
+    let stack = Vec::from_iter(records.chain([[0, CODE + 0x208]]).flatten());
+    let folder = with_threads(&stack, 11, |status| note("CORE", 1, status));
+    let count = |options| {
+        let text = folder.ok(&format!("unspool core core -F ip {options}"));
+        (text.matches('\t').count() as u64, text.contains(" 1020"))
+    };
+    assert_eq!(count(""), (DEPTH + 1, true));
+    assert_eq!(count("--max-stack 5000"), (5000, false));
 }

@@ -40,6 +40,19 @@ fn every_thread_is_printed_as_in_a_core_dump() {
 }
 
 #[test]
+fn a_deep_stack_is_printed_to_its_root() {
+    let folder = Folder::new();
+    let source = "int getchar(void); long write(int, const void *, unsigned long);
+        int down(int n) { return n ? down(n - 1) + 1 : write(1, \"\\n\", 1) + getchar(); }
+        int main(void) { return !down(5000); }";
+    std::fs::write(folder.path("deep.c"), source).unwrap();
+    let text = folder.ok("cc deep.c -o deep && mkfifo input output
+        ./deep <input >output & exec 3>input; read -r _ <output; unspool stack $! -F sym");
+    assert_eq!(text.matches("\t down\n").count(), 5001);
+    assert!(text.contains(" end: root\n"));
+}
+
+#[test]
 fn each_thread_has_the_state_that_it_was_in() {
     let commands = "for _ in $(seq 99); do
             unspool stack $pid | grep -q '^threads .* state: S (sleeping) end' && echo slept && break
