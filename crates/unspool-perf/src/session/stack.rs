@@ -3,6 +3,7 @@
 use unspool::End;
 
 use super::Session;
+use super::tasks::Process;
 use crate::Warning;
 use crate::machine::{Machine, Values};
 use crate::state::image::Image;
@@ -69,7 +70,11 @@ impl Session {
                 task,
             );
         } else {
-            self.tasks.enter(task).1.image.note_sample();
+            let process = self.tasks.enter(task).1;
+            process.image.note_sample();
+            let pc = stack.frames.get(stack.kernel_depth);
+            stack.is_before_exec =
+                pc.is_some_and(|pc| is_before_exec(process, fields.mode, pc.address()));
         }
         if self.stack.frames.is_empty() && self.stack.registers.is_none() {
             self.stack.push_sampled(fields.ip, fields.mode);
@@ -101,6 +106,11 @@ impl Session {
                     Mode::User,
                 );
             }
+            // With nothing mapped yet, as in the first exec, the architecture would not help.
+            if self.machine.is_none() && process.image.code_mappings() == 0 {
+                stack.end = End::Unmapped;
+                return;
+            }
             stack.end = if arch.is_some() {
                 End::RegisterMissing
             } else {
@@ -122,12 +132,8 @@ impl Session {
             return;
         };
 
-        // In an exec the registers are still the old program's, and its stack is gone.
         let is_exec_over = fields.mode == Mode::User && process.before_exec.is_some();
-        let has_pc = |image: &Image| image.space().lookup(registers.pc()).is_some();
-        stack.is_before_exec = !is_exec_over
-            && process.before_exec.as_ref().is_some_and(has_pc)
-            && !(process.has_vdso && has_pc(&process.image));
+        stack.is_before_exec = is_before_exec(process, fields.mode, registers.pc());
         if stack.is_before_exec {
             return;
         }
@@ -139,6 +145,15 @@ impl Session {
             });
         }
     }
+}
+
+/// In an exec the user registers are still the old program's, and its stack is gone.
+#[inline]
+fn is_before_exec(process: &Process, mode: Mode, pc: u64) -> bool {
+    let has_pc = |image: &Image| image.space().lookup(pc).is_some();
+    mode != Mode::User
+        && process.before_exec.as_ref().is_some_and(has_pc)
+        && !(process.has_vdso && has_pc(&process.image))
 }
 
 /// A file at a recorded path may be this host's own, so the register mask has to agree with it.

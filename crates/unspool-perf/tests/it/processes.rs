@@ -127,6 +127,32 @@ fn a_sample_during_an_exec_is_not_walked_in_the_new_program() {
 }
 
 #[test]
+fn a_recorded_chain_during_an_exec_is_named_from_the_old_program() {
+    let (e, spec) = (Attr::chains(), Spec::in_program(P, 4, "/bin/1", BASE));
+    let chain = vec![IN_KERNEL, KERNEL_TEXT, IN_USER, spec.ip];
+    let records = [
+        e.load(P, 1, "/bin/1"),
+        e.exec(P, 2, "second"),
+        e.sample(&Spec {
+            chain,
+            ..spec.in_kernel()
+        }),
+    ];
+    let seen = feed(&mut session(Arch::X86_64, &e), &records);
+    assert_eq!(seen[0].dsos[1..], ["/bin/1"]);
+}
+
+#[test]
+fn a_sample_before_the_first_mapping_needs_no_architecture() {
+    let (e, mut session) = (Attr::dwarf(), bare_session());
+    session.add_event(&e.bytes(), &[]).unwrap();
+    let work = |time| e.work(P, time, "/bin/1");
+    let seen = feed(&mut session, &[work(1), e.load(P, 2, "/bin/1"), work(3)]);
+    assert!(seen[0].end == End::Unmapped && seen[1].is_in("/bin/1", BASE));
+    assert!(session.warnings().is_empty());
+}
+
+#[test]
 fn a_process_outlives_its_leader_and_a_thread_can_exec() {
     let thread = (10, 11);
     let (seen, _) = run(|e| {
