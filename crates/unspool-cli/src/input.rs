@@ -50,8 +50,12 @@ impl Lookup {
             .chain(self.buildid_dir.iter().filter(|path| !path.exists()))
             .chain(&self.symfs)
             .chain(&self.debug_dir);
-        for folder in folders.filter(|folder| !folder.is_dir()) {
-            warn(format_args!("{}: not a directory", folder.display()));
+        for folder in folders {
+            match folder.metadata() {
+                Ok(found) if found.is_dir() => {}
+                Ok(_) => warn(format_args!("{}: not a directory", folder.display())),
+                Err(error) => warn(format_args!("{}: {error}", folder.display())),
+            }
         }
     }
 

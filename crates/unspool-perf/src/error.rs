@@ -28,7 +28,14 @@ impl fmt::Display for Cause {
             Self::DamagedAt(offset, why) => write!(f, "damaged at byte {offset}: {why}"),
             Self::Unsupported(what) => write!(f, "not supported: {what}"),
             Self::Limit(limit, what) => write!(f, "over the limit of {limit} {what}"),
-            Self::Temporary(error) => write!(f, "cannot write a temporary file: {error}"),
+            Self::Temporary(error) => {
+                let folder = std::env::temp_dir();
+                write!(
+                    f,
+                    "cannot write a temporary file in {} (TMPDIR): {error}",
+                    folder.display()
+                )
+            }
             Self::Output(error) => write!(f, "cannot write the recording: {error}"),
         }
     }

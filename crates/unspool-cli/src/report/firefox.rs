@@ -86,7 +86,7 @@ struct Profile {
     /// Each binary's path and build id.
     libraries: Interner<(String, Option<String>)>,
     places: Vec<Place>,
-    /// The place that stands at the root of the stacks that were cut for each reason.
+    /// The place that stands at the root of the stacks that were truncated for each reason.
     ends: HashMap<End, u32>,
     /// By process and thread.
     threads: HashMap<(i32, i32), Thread>,
@@ -99,7 +99,7 @@ struct Profile {
 
 /// One address, or the reason for a truncation.
 struct Place {
-    /// `None` for a cut.
+    /// `None` for a truncation.
     code: Option<Code>,
     /// The outermost first.
     functions: Vec<Function>,

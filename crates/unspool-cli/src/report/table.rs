@@ -103,7 +103,7 @@ impl Report {
         if let Some((_, name)) = relation {
             ensure!(
                 !rows.is_empty(),
-                "no stack has a function named {name}; give its whole name, as the report prints it"
+                "no stack has a function named {name}; give its whole name, as the report prints it, and --inline if it was inlined"
             );
         }
         let by_total = (self.sort).map_or(relation.is_some(), |sort| sort == Sort::Total);
@@ -138,13 +138,13 @@ impl Report {
             [] if !ends.contains_key(&End::Root) => {
                 "No stack was unwound, so none is known to be complete".to_owned()
             }
-            [] => "No stack is cut".to_owned(),
+            [] => "No stack is truncated".to_owned(),
             _ => {
                 let each = cut
                     .iter()
                     .map(|&(end, period)| format!("{end} {}", share(period, whole)));
                 format!(
-                    "{} of it is in cut stacks, whose outer functions are missing: {}",
+                    "{} of it is in truncated stacks, whose outer functions are missing: {}",
                     share(cut.iter().map(|(_, period)| period).sum(), whole),
                     each.collect::<Vec<_>>().join(", ")
                 )
@@ -154,14 +154,15 @@ impl Report {
             By::Line => "a source line, which needs -g or debug symbols",
             _ => "a symbol; see `unspool check`",
         };
-        let unnamed = match rows.unnamed {
-            0 => String::new(),
-            period => format!("\n{} of it is in code without {lack}", share(period, whole)),
+        let unnamed = match share(rows.unnamed, whole).as_str() {
+            "0.00%" => String::new(),
+            share => format!("\n{share} of it is in code without {lack}"),
         };
         let name = self.stacks.input.name();
         let amount = event.amount_of_event(whole.try_into().unwrap_or(u64::MAX));
+        let plural = if samples == 1 { "" } else { "s" };
         format!(
-            "{}: {samples} samples, {amount}\n{trust}{unnamed}",
+            "{}: {samples} sample{plural}, {amount}\n{trust}{unnamed}",
             printable(name.as_bytes())
         )
     }

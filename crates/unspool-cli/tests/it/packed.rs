@@ -228,7 +228,7 @@ fn an_archive_is_a_build_id_cache_and_leaves_nothing_behind() {
     let ran = folder.shell("unspool fold --buildid-dir perf.data");
     assert!(
         ran.err
-            .contains("perf.data: cannot unpack it as a tar archive")
+            .contains("perf.data: cannot unpack it as a tar archive, so none of it is used: it has an invalid header")
     );
 
     // Only the checksum at the very end shows that a name has changed.

@@ -211,7 +211,7 @@ fn the_report_counts_a_recursion_once_and_lists_callers_and_callees() {
     let demo = folder.unspool("report --inline");
     assert!(
         demo.starts_with(
-            "perf.data: 172 samples, 344.7 ms of cpu-clock:u\n11.05% of it is in cut stacks"
+            "perf.data: 172 samples, 344.7 ms of cpu-clock:u\n11.05% of it is in truncated stacks"
         ),
         "{demo}"
     );
@@ -501,7 +501,7 @@ fn the_firefox_profile_has_each_sample_with_its_inlined_calls_and_lines() {
     assert_eq!(
         stacks
             .iter()
-            .filter(|stack| stack[0] == "[snapshot_exhausted] Cut null 0")
+            .filter(|stack| stack[0] == "[snapshot_exhausted] Truncated null 0")
             .count(),
         CUT
     );

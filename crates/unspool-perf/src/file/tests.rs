@@ -65,6 +65,9 @@ fn without_a_temporary_file_memory_serves_up_to_its_limit() {
     assert_eq!(with(16 << 20).unwrap(), 0);
     assert_eq!(
         with(4 << 20).unwrap_err().to_string(),
-        "input: cannot write a temporary file: no space"
+        format!(
+            "input: cannot write a temporary file in {} (TMPDIR): no space",
+            std::env::temp_dir().display()
+        )
     );
 }

@@ -99,7 +99,7 @@ impl Unpacker<'_> {
             }
             spend(room, count)
         });
-        let mut members = || {
+        let mut members = || -> io::Result<()> {
             let mut archive = tar::Archive::new(&mut stream);
             let mut entries = archive.entries()?;
             loop {
@@ -120,6 +120,12 @@ impl Unpacker<'_> {
         match members() {
             Err(_) if has_ended.get() => {
                 Err(io::Error::new(ErrorKind::UnexpectedEof, "it is cut short"))
+            }
+            // The crate's own message quotes the bytes that it took for a header.
+            Err(error) if error.to_string().starts_with("numeric field") => {
+                let why =
+                    "it has an invalid header, or a compression other than gzip, zstd or bzip2";
+                Err(io::Error::new(ErrorKind::InvalidData, why))
             }
             // A checksum follows the archive's last block.
             result => result.and_then(|()| io::copy(&mut stream, &mut io::sink()).map(drop)),

@@ -15,7 +15,7 @@ use crate::text::{file_name, thread_name};
 
 /// The profiler takes the grey one for frames that have none.
 const CATEGORIES: [(&str, &str); 6] = [
-    ("Cut", "grey"),
+    ("Truncated", "grey"),
     ("Native", "yellow"),
     ("Kernel", "purple"),
     ("Generated", "green"),
