@@ -81,12 +81,17 @@ pub struct Flame {
 
 impl Flame {
     pub fn run(&self) -> Result<()> {
-        let output = Output::create(&self.output, &self.stacks.input, Contents::Binary)?;
-        let mut folder = Folder::new(Style::Annotated, self.shape, self.budget);
-        if let Some(old) = &self.diff {
+        let earlier = self.diff.as_ref().map(|old| {
             let mut earlier = self.stacks.clone();
             earlier.input.set_path(old);
-            Output::create(&self.output, &earlier.input, Contents::Binary)?;
+            Output::create(&self.output, &earlier.input, Contents::Binary)
+                .map(|open| (earlier, open))
+        });
+        let earlier = earlier.transpose()?;
+        let output = Output::create(&self.output, &self.stacks.input, Contents::Binary)?;
+        let mut folder = Folder::new(Style::Annotated, self.shape, self.budget);
+        // The first handle is closed only now, or the reader of a FIFO would see its end.
+        if let Some((earlier, _)) = earlier {
             if let Some(why_empty) = folder.read(&earlier)?? {
                 bail!("{why_empty}, so there is nothing to compare with");
             }

@@ -23,6 +23,7 @@ use crate::{Error, Session, Warning};
 const MAX_DATA_FILES: usize = 8192;
 /// How many of a pipe's first records are read in search of its metadata.
 const MAX_PREAMBLE: usize = 1 << 16;
+const COPY_BLOCK: u64 = 256 << 10;
 
 impl Recording {
     /// Opens a file, a named pipe, or a directory made with `--threads` or `--kcore`.
@@ -130,9 +131,13 @@ impl Recording {
             return Ok(());
         }
         let mut copy = tempfile::tempfile().map_err(Cause::Temporary)?;
-        copy.write_all(&start)
-            .and_then(|()| io::copy(&mut reader, &mut copy))
-            .map_err(Cause::Temporary)?;
+        // Not `io::copy`, whose error does not say which side failed.
+        let mut block = start;
+        while !block.is_empty() {
+            copy.write_all(&block).map_err(Cause::Temporary)?;
+            block.clear();
+            reader.by_ref().take(COPY_BLOCK).read_to_end(&mut block)?;
+        }
         self.open_file(&copy, None)?;
         self.require_data_files()
     }
