@@ -208,3 +208,28 @@ fn a_binary_without_a_build_id_is_refused_if_it_was_written_after_the_recording(
         ran.err
     );
 }
+
+#[test]
+#[ignore = "builds the libraries again"]
+fn a_program_that_aborts_on_a_panic_survives_a_truncation_during_a_lookup() {
+    let (folder, here) = (Folder::new(), env!("CARGO_MANIFEST_DIR"));
+    let manifest = format!(
+        "package = {{ name = 'truncating', edition = '2024' }}
+        bin = [{{ name = 'truncating', path = '{here}/tests/programs/truncating.rs' }}]
+        profile.dev = {{ panic = 'abort', debug = false }}
+        dependencies.unspool-elf = {{ path = '{here}/../unspool-elf', default-features = false }}
+        dependencies.unspool-symbols = {{ path = '{here}/../unspool-symbols', default-features = false, features = ['source'] }}"
+    );
+    fs::write(folder.path("Cargo.toml"), manifest).unwrap();
+    fs::copy(
+        format!("{here}/../../Cargo.lock"),
+        folder.path("Cargo.lock"),
+    )
+    .unwrap();
+    let status = std::process::Command::new(env!("CARGO"))
+        .args(["run", "--quiet", "--offline", "--target-dir"])
+        .arg(concat!(env!("CARGO_TARGET_TMPDIR"), "/panic-abort"))
+        .current_dir(folder.path(""))
+        .status();
+    assert!(status.unwrap().success());
+}
