@@ -75,6 +75,9 @@ impl Session {
             let pc = stack.frames.get(stack.kernel_depth);
             stack.is_before_exec =
                 pc.is_some_and(|pc| is_before_exec(process, fields.mode, pc.address()));
+            if fields.mode == Mode::User && process.before_exec.is_some() {
+                self.tasks.edit(task, |process| process.before_exec = None);
+            }
         }
         if self.stack.frames.is_empty() && self.stack.registers.is_none() {
             self.stack.push_sampled(fields.ip, fields.mode);

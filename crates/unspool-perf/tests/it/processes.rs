@@ -130,16 +130,22 @@ fn a_sample_during_an_exec_is_not_walked_in_the_new_program() {
 fn a_recorded_chain_during_an_exec_is_named_from_the_old_program() {
     let (e, spec) = (Attr::chains(), Spec::in_program(P, 4, "/bin/1", BASE));
     let chain = vec![IN_KERNEL, KERNEL_TEXT, IN_USER, spec.ip];
+    let in_program = e.sample(&spec);
+    let in_kernel = e.sample(&Spec {
+        chain,
+        ..spec.in_kernel()
+    });
     let records = [
         e.load(P, 1, "/bin/1"),
         e.exec(P, 2, "second"),
-        e.sample(&Spec {
-            chain,
-            ..spec.in_kernel()
-        }),
+        e.load(P, 3, "/bin/2"),
+        in_kernel.clone(),
+        in_program,
+        in_kernel,
     ];
     let seen = feed(&mut session(Arch::X86_64, &e), &records);
     assert_eq!(seen[0].dsos[1..], ["/bin/1"]);
+    assert_eq!(seen[2].dsos[1..], ["/bin/2"]);
 }
 
 #[test]
