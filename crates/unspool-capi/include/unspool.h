@@ -441,8 +441,7 @@ extern "C" {
 
 // Moves a cursor to its caller, or sets its `end`. The other arguments are as for `unspool_unwind`,
 // and it is as safe in a signal handler. Limit the number of steps: a damaged stack can lead in a
-// circle through a signal frame. It does not remember that one led to another stack, so a read that
-// fails there gives `UNSPOOL_END_SNAPSHOT_EXHAUSTED`, where a walk gives `UNSPOOL_END_STACK_SWITCH`.
+// circle through a signal frame.
 enum unspool_status unspool_step(struct unspool_unwinder *unwinder,
                                  const struct unspool_space *space,
                                  struct unspool_cursor *cursor,

@@ -38,8 +38,7 @@ growing!(unspool_cursor up to stack_pointer: u64);
 
 /// Moves a cursor to its caller, or sets its `end`. The other arguments are as for `unspool_unwind`,
 /// and it is as safe in a signal handler. Limit the number of steps: a damaged stack can lead in a
-/// circle through a signal frame. It does not remember that one led to another stack, so a read that
-/// fails there gives `UNSPOOL_END_SNAPSHOT_EXHAUSTED`, where a walk gives `UNSPOOL_END_STACK_SWITCH`.
+/// circle through a signal frame.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_step(
     unwinder: *mut unspool_unwinder,
@@ -79,16 +78,19 @@ unsafe fn step(
         sized(cursor, "cursor")?;
         let (cursor, unwinder) = (&mut *cursor, required(unwinder.as_mut(), "unwinder")?);
         let space = &required(space.as_ref(), "space")?.space;
+        let history = *cursor.registers.history();
         let registers = stored(&cursor.registers)?;
         let mut walk = match cursor.is_return_address {
             true => unwinder.0.cursor_at_return(space, registers, memory),
             false => unwinder.0.cursor(space, registers, memory),
         };
+        walk.resume(history);
         let stepped = walk.step();
         cursor.end = stepped.err().map_or(0, end_number).into();
         cursor.end_address = walk.end_address().unwrap_or(0);
         if let Ok(frame) = stepped {
             cursor.registers = walk.registers().into();
+            *cursor.registers.history() = walk.history();
             cursor.is_return_address = matches!(frame.code_address(), CodeAddress::Return(_));
             cursor.method = method_number(frame.method());
             (cursor.address, cursor.stack_pointer) = (frame.address(), walk.registers().sp());

@@ -69,11 +69,20 @@ pub struct unspool_registers {
     opaque: [u64; 80],
 }
 
+impl unspool_registers {
+    /// The history of the cursor whose step gave them. Filling them in clears it.
+    pub(crate) fn history(&mut self) -> &mut u64 {
+        &mut self.opaque[HISTORY]
+    }
+}
+
+const HISTORY: usize = 79;
+
 /// The first word of storage that has been filled. The registers follow it.
 const FILLED: u64 = u64::from_le_bytes(*b"unspool\x01");
 
 const _: () = assert!(
-    size_of::<Registers>() + 8 <= size_of::<unspool_registers>()
+    size_of::<Registers>() + 8 <= 8 * HISTORY
         && align_of::<Registers>() <= align_of::<u64>()
         && !std::mem::needs_drop::<Registers>()
 );
@@ -100,6 +109,7 @@ unsafe fn store(out: *mut unspool_registers, registers: Registers) -> Outcome {
     unsafe {
         out.write(FILLED);
         out.add(1).cast().write(registers);
+        out.add(HISTORY).write(0);
     }
     Ok(())
 }

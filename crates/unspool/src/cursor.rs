@@ -224,6 +224,21 @@ impl<'a> Cursor<'a> {
         }
     }
 
+    /// What its steps have shown beyond the registers, for the C library, which makes a new cursor for each step.
+    #[doc(hidden)]
+    pub fn history(&self) -> u64 {
+        u64::from(self.walk.switched) | u64::from(self.frame().method() == Method::Signal) << 1
+    }
+
+    /// Gives a new cursor the [`history`](Self::history) of the one that found its registers.
+    #[doc(hidden)]
+    pub fn resume(&mut self, history: u64) {
+        self.walk.switched = history & 1 != 0;
+        if history & 2 != 0 {
+            self.frames[0] = self.walk.frame(Method::Signal);
+        }
+    }
+
     /// What the last step needed in order to go on.
     #[inline]
     pub fn wanted(&self) -> Option<(&'a ModuleHandle, Part)> {

@@ -49,6 +49,32 @@ static void steps_give_the_callers_registers(unspool_unwinder *unwinder, const u
     }
 }
 
+static void a_cursor_remembers_a_signal_frame_that_led_to_another_stack(void) {
+    // The kernel's trampoline, and a `ret`. The context has rsp and rip in these words.
+    static const uint8_t code[16] = {0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05, 0xc3};
+    uint64_t stack[128] = {[20] = SP + (1 << 30), [21] = 0x5009};
+    unspool_sections sections = {.size = sizeof sections, .arch = UNSPOOL_ARCH_X86_64, .code = {0, code, sizeof code}};
+    unspool_cursor cursor = {.size = sizeof cursor};
+    unspool_module *module;
+    unspool_space *space;
+    unspool_unwinder *unwinder;
+    OK(unspool_module_new(&sections, &module));
+    OK(unspool_space_new(NULL, &space));
+    OK(unspool_space_map(space, 0x5000, 0x5010, 0, module));
+    OK(unspool_unwinder_new(NULL, &unwinder));
+    OK(unspool_registers_init(&cursor.registers, UNSPOOL_ARCH_X86_64, 0x5000, SP, NULL, 0, 0));
+    OK(unspool_unwind(unwinder, space, &cursor.registers, SP, stack, sizeof stack, &trace));
+    assert(trace.count == 2 && trace.end == UNSPOOL_END_STACK_SWITCH);
+    for (int i = 0; i < 2; i++)
+        OK(unspool_step(unwinder, space, &cursor, SP, stack, sizeof stack));
+    assert(cursor.address == 0x5009 && cursor.end == trace.end && cursor.end_address == trace.end_address);
+
+    OK(unspool_registers_init(&cursor.registers, UNSPOOL_ARCH_X86_64, 0x5009, SP + sizeof stack, NULL, 0, 0));
+    OK(unspool_step(unwinder, space, &cursor, SP, stack, sizeof stack));
+    assert(cursor.end == UNSPOOL_END_SNAPSHOT_EXHAUSTED);
+    unspool_module_free(module), unspool_space_free(space), unspool_unwinder_free(unwinder);
+}
+
 static void bare_sections_unwind(void) {
     unspool_sections sections = {.size = sizeof sections, .arch = UNSPOOL_ARCH_X86_64, .debug_frame = {0, debug_frame, sizeof debug_frame}};
     unspool_options shallow = {.size = sizeof shallow, .max_depth = 1};
@@ -194,6 +220,7 @@ static void sessions_share_binaries(void) {
 int main(int argc, char **argv) {
     assert(argc == 1);
     bare_sections_unwind();
+    a_cursor_remembers_a_signal_frame_that_led_to_another_stack();
     files_open_or_say_why(argv[0]);
     structs_can_grow();
     older_structs_are_accepted(argv[0]);
