@@ -137,6 +137,18 @@ fn no_stack_is_wrong_in_a_soak() {
     run_own("./soak 2 ./plugin*.so");
 }
 
+/// An auditor hides the loader's serial numbers, so build ids and FDEs must tell the libraries apart.
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn no_stack_is_wrong_under_an_auditor() {
+    run_own(
+        r#"echo 'int la_version(int version) { return version; }' | cc -shared -x c - -o audit.so
+        export LD_AUDIT=./audit.so
+        ./guest ./plugin8.so ./plugin24.so
+        ./soak 1 ./plugin*.so"#,
+    );
+}
+
 #[test]
 #[ignore = "needs pkg-config, a C++ compiler and AddressSanitizer"]
 fn the_installed_libraries_run_and_the_static_one_under_address_sanitizer() {

@@ -200,6 +200,26 @@ static void an_interpreter_gives_its_caller_the_sp_that_it_kept(void) {
 }
 #endif
 
+#ifdef __x86_64__
+static void check_interrupted(int number, siginfo_t *info, void *context) {
+    (void)number, (void)info;
+    uint64_t addresses[DEPTH], *caller = (uint64_t *)((ucontext_t *)context)->uc_mcontext.gregs[REG_RDX];
+    unspool_trace trace = {.size = sizeof trace, .capacity = DEPTH, .addresses = addresses};
+    assert(unspool_trace_interrupted(context, &trace) == UNSPOOL_OK && is_whole(&trace) && addresses[1] == *caller);
+}
+
+static void interrupted_code_that_is_rewritten_gets_its_new_rule(void) {
+    // mov rdx, rsp; push rdx; push 0; sub rsp, n; int3; 200 of nop; add rsp, n + 16; ret
+    uint8_t *code = map(PAGE), *end = memset(mempcpy(code, "\x48\x89\xe2\x52\x6a\0\x48\x83\xec\0\xcc", 11), 0x90, 200);
+    memcpy(end + 200, "\x48\x83\xc4\0\xc3", 5);
+    handle(SIGTRAP, check_interrupted, 0);
+    for (int i = 0; i < 8; i++) {
+        code[9] = 8 + i / 2 * 16, end[203] = code[9] + 16;
+        descend(&truth, 1, (leaf_fn *)code);
+    }
+}
+#endif
+
 #ifdef __GLIBC__
 static void a_library_in_another_namespace_is_crossed(void) {
     entry_of(dlmopen(LM_ID_NEWLM, plugin, RTLD_NOW))(&truth, 3, check_both);
@@ -243,6 +263,26 @@ static void code_under_a_protection_key_is_crossed_in_a_handler(void) {
     for (int i = 0; i < 2; i++)
         generated(&truth, 3, raise_signal), generated(&truth, 3, check_both);
 }
+
+#ifdef __x86_64__
+static void walk_only(void) {
+    backtrace_is_whole();
+}
+
+static void cfi_is_used_that_was_registered_after_a_walk(void) {
+    // sub rsp, [rip + 25]; call r8; add rsp, [rip + 15]; ret. The size of the frame is data.
+    uint64_t *code = memcpy(map(PAGE), "\x48\x2b\x25\x19\0\0\0\x41\xff\xd0\x48\x03\x25\x0f\0\0\0\xc3", 18);
+    code[4] = 40;
+    // A CIE, and an FDE that has cfa = rsp + 48 at the call.
+    static uint32_t table[] = {16, 0, 0x78010001, 0x08070c10, 0x190, 24, 24, 0, 0, 18, 0, 0x300e47, 0};
+    memcpy(table + 7, &code, 8);
+    for (int i = 0; i < 2; i++) {
+        if (i) __register_frame(table);
+        ((void (*)(volatile struct truth *, int, leaf_fn *, int, enter_fn *))code)(
+            &truth, 1, i ? check_both : walk_only, 0, descend);
+    }
+}
+#endif
 
 static void registered_cfi_is_used_before_and_after_libgcc_has_sorted_it(void) {
     enum { COUNT = 200, SIZE = 64 };
@@ -377,6 +417,41 @@ static void a_truncated_library_faults_neither_a_walk_nor_a_name(void) {
     named(&truth, 2, walk_after_truncation);
 }
 
+static void truncate_between_walks(void) {
+    uint64_t addresses[DEPTH];
+    check_both();
+    assert(!truncate("./copy.so", 0));
+    _exit(unspool_backtrace((void **)addresses, DEPTH) < 1);
+}
+
+static void a_library_may_be_truncated_when_its_rules_are_cached(void) {
+    for (int i = 0; i < 2; i++) {
+        char command[256];
+        snprintf(command, sizeof command, "cp %s copy.so", i ? plugin : other_plugin);
+        assert(!system(command));
+        pid_t child = fork();
+        if (!child) entry_of(load("./copy.so"))(&truth, 2, truncate_between_walks);
+        expect_success(child, command);
+    }
+}
+
+static void walk_with_each_page_protected(void) {
+    uint64_t addresses[DEPTH];
+    Dl_info library;
+    assert(dladdr(named, &library));
+    // First the frame's code, and then the headers once rules are cached.
+    char *pages[] = {(char *)((uintptr_t)named & -getpagesize()), library.dli_fbase};
+    for (int i = 0; i < 2; i++) {
+        assert(!mprotect(pages[i], 1, PROT_NONE) && unspool_backtrace((void **)addresses, DEPTH) >= 1);
+        assert(!mprotect(pages[i], 1, PROT_READ | PROT_EXEC));
+        check_both();
+    }
+}
+
+static void a_library_may_protect_its_code_or_its_headers(void) {
+    (named = entry_of(load(plugin)))(&truth, 2, walk_with_each_page_protected);
+}
+
 static void threads_and_fibers_have_whole_stacks(void) {
     chain(), run_thread(chain_in_thread, NULL, 0), on_fiber(chain);
 }
@@ -396,6 +471,7 @@ int main(int count, char **words) {
     CASE(a_stack_that_ends_in_data_has_no_frame_there);
 #ifdef __x86_64__
     CASE(embedded_generated_code_is_crossed);
+    CASE(interrupted_code_that_is_rewritten_gets_its_new_rule);
     CASE(an_interpreter_gives_its_caller_the_sp_that_it_kept);
 #endif
 #ifdef __GLIBC__
@@ -403,6 +479,9 @@ int main(int count, char **words) {
     CASE(cfi_that_another_thread_unmaps_causes_no_fault);
     CASE(code_under_a_protection_key_is_crossed_in_a_handler);
     CASE(registered_cfi_is_used_before_and_after_libgcc_has_sorted_it);
+#ifdef __x86_64__
+    CASE(cfi_is_used_that_was_registered_after_a_walk);
+#endif
 #endif
     CASE(names_hold_after_a_chdir);
     CASE(names_have_no_version_and_no_made_up_file);
@@ -411,5 +490,7 @@ int main(int count, char **words) {
     CASE(names_come_back_after_a_shortage_of_descriptors);
     // QEMU itself faults when a system call is given such a page.
     if (!is_emulated) CASE(a_truncated_library_faults_neither_a_walk_nor_a_name);
+    if (!is_emulated) CASE(a_library_may_be_truncated_when_its_rules_are_cached);
+    CASE(a_library_may_protect_its_code_or_its_headers);
     puts("done");
 }

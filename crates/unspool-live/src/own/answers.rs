@@ -3,8 +3,9 @@
 //! | The address is in | A cached answer holds while |
 //! |---|---|
 //! | the program, or a library that came with it | always |
-//! | another library, with a build id | that id is at that address |
-//! | one without | its program headers and the function's FDE are the same |
+//! | another library | the one there has the same serial number from the loader |
+//! | the same where the loader gives none | the same build id is at that address |
+//! | one without a build id either | its program headers and the function's FDE are the same |
 //! | other code | the bytes that were analysed are the same |
 //!
 //! In the last two cases those bytes are the answer's witness. Their addresses are cached under a second key.
@@ -28,6 +29,8 @@ pub(super) enum Question {
     Caller(u64, Shortcut),
     /// The same for another callee, to which the call may lead by jumps.
     OtherCaller(u64, Shortcut),
+    /// The rule at a pc in generated code, once it is known that no wild call has led there.
+    Generated(u64),
     /// The start of the function that holds an address, or zero.
     Function(u64),
 }
@@ -39,7 +42,7 @@ impl Question {
         match self {
             Self::Rule(address) => address.lookup_address(),
             Self::Caller(address, _) | Self::OtherCaller(address, _) => address.wrapping_sub(1),
-            Self::Function(address) => address,
+            Self::Generated(address) | Self::Function(address) => address,
         }
     }
 
@@ -53,6 +56,7 @@ impl Question {
             Self::OtherCaller(address, callee) => {
                 Key::other(address ^ callee.function_hash() << 51 | 1 << 63)
             }
+            Self::Generated(address) => Key::other(address ^ 1 << 61),
             Self::Function(address) => Key::other(!address),
         }
     }
@@ -62,7 +66,7 @@ impl Question {
 pub(super) struct Verified {
     /// Each in the place that its low bits pick. The first is [`Salt::PERMANENT`].
     salts: [Salt; 16],
-    /// Pages of generated code.
+    /// The pages of witnesses.
     pages: Probed<8>,
 }
 
@@ -87,21 +91,21 @@ impl Verified {
         self.has(salt).then_some(value)
     }
 
-    /// The same in a library that this walk has yet to verify. `is_sure` is as for [`salt_at`].
+    /// The same in a library that this walk has yet to verify.
     #[inline(always)]
-    pub fn in_new_library(&mut self, question: Question, is_sure: bool) -> Option<u64> {
+    pub fn in_new_library(&mut self, question: Question) -> Option<u64> {
         let (salt, value) = question.key().first();
-        (salt.kind() == Some(Kind::Build) && self.is_loaded(salt, question.address(), is_sure))
+        (salt.kind() == Some(Kind::Build) && self.is_loaded(salt, question.address()))
             .then_some(value)
     }
 
     /// Any cached answer.
     #[inline(never)]
-    pub fn cached(&mut self, question: Question, is_sure: bool) -> Option<u64> {
+    pub fn cached(&mut self, question: Question) -> Option<u64> {
         let (key, address) = (question.key(), question.address());
         let is_valid = |salt: Salt| match salt.kind() {
-            Some(Kind::Build) => self.is_loaded(salt, address, is_sure),
-            _ => self.has(salt) || self.is_witnessed(salt, key, address, is_sure),
+            Some(Kind::Build) => self.is_loaded(salt, address),
+            _ => self.has(salt) || self.is_witnessed(salt, key, address),
         };
         Some(key.find(is_valid)?.1)
     }
@@ -114,20 +118,20 @@ impl Verified {
 
     /// Whether the object at an address has this salt.
     #[inline(always)]
-    fn is_loaded(&mut self, salt: Salt, address: u64, is_sure: bool) -> bool {
-        self.has(salt) || salt_at(address, is_sure) == Some(salt) && self.add(salt)
+    fn is_loaded(&mut self, salt: Salt, address: u64) -> bool {
+        self.has(salt) || salt_at(address) == Some(salt) && self.add(salt)
     }
 
     /// Whether the witness of an answer still gives its salt.
     #[inline(never)]
-    fn is_witnessed(&mut self, salt: Salt, key: Key, address: u64, is_sure: bool) -> bool {
-        let found = (key.companion()).find(|object| self.is_loaded(object, address, is_sure));
+    fn is_witnessed(&mut self, salt: Salt, key: Key, address: u64) -> bool {
+        let found = (key.companion()).find(|object| self.is_loaded(object, address));
         let Some((object, bits)) = found else {
             return false;
         };
         let witness = bits >> 16..(bits >> 16) + (bits & 0xffff);
-        // SAFETY: the bytes have been probed, or were in a readable segment of an object with these program headers.
-        (object != Salt::PERMANENT || self.pages.has(witness.clone()))
+        // SAFETY: the bytes have been probed.
+        self.pages.has(witness.clone())
             && unsafe { witness_salt(object, witness.start, witness) } == salt
             && self.add(salt)
     }
@@ -175,6 +179,7 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
             Question::Caller(address, callee) | Question::OtherCaller(address, callee) => {
                 tools.stepper.caller(&module, address, callee).to_bits()
             }
+            Question::Generated(_) => return None,
             Question::Function(_) => module.function(address).map_or(0, |it| it.start),
         };
         if salt.kind() == Some(Kind::Build) {
@@ -184,20 +189,23 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
         }
         return Some(value);
     }
-    match question {
-        Question::Function(_) => Some(registered::module(address)?.function(address)?.start),
-        // The full step must first ask whether a wild call has led here.
-        Question::Rule(CodeAddress::Exact(_)) => Some(Shortcut::NONE.to_bits()),
-        Question::OtherCaller(..) => None,
-        Question::Rule(CodeAddress::Return(address)) | Question::Caller(address, _) => {
-            let excerpt = Excerpt::read(CodeAddress::Return(address), tools)?;
-            let (witness, value) = (excerpt.witness(tools), excerpt.shortcut.to_bits());
-            let copy = excerpt.bytes(witness.clone(), tools.code).as_ptr();
-            let copy = copy.expose_provenance() as u64;
-            insert_witnessed(Salt::PERMANENT, witness, copy, value);
-            Some(value)
+    let address = match question {
+        Question::Function(_) => {
+            return Some(registered::module(address)?.function(address)?.start);
         }
-    }
+        // The full step must first ask whether a wild call has led here.
+        Question::Rule(CodeAddress::Exact(_)) => return Some(Shortcut::NONE.to_bits()),
+        Question::OtherCaller(..) => return None,
+        Question::Rule(address) => address,
+        Question::Caller(address, _) => CodeAddress::Return(address),
+        Question::Generated(address) => CodeAddress::Exact(address),
+    };
+    let excerpt = Excerpt::read(address, tools)?;
+    let (witness, value) = (excerpt.witness(tools), excerpt.shortcut.to_bits());
+    let copy = excerpt.bytes(witness.clone(), tools.code).as_ptr();
+    let copy = copy.expose_provenance() as u64;
+    insert_witnessed(Salt::PERMANENT, witness, copy, value);
+    Some(value)
 }
 
 /// The object whose code holds an address, with its salt and its module.

@@ -41,7 +41,7 @@ pub(super) struct Salt(pub u64);
 /// What a salt is the hash of.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// An object's address and build id.
+    /// An object's serial number, or else its address and build id.
     Build = 0xb5,
     /// The address and the program headers of an object that has no build id. A rebuild may keep those.
     Layout,
@@ -180,7 +180,7 @@ fn fold(a: u64, b: u64) -> u64 {
 
 /// Adds a word to a hash.
 #[inline(always)]
-fn mix(hash: u64, word: u64) -> u64 {
+pub(super) fn mix(hash: u64, word: u64) -> u64 {
     fold(hash ^ word ^ 0x2d35_8dcc_aa6c_78a5, K)
 }
 

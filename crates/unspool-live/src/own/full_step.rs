@@ -5,12 +5,12 @@ use std::cell::Cell;
 use unspool::internal::{Host, Module, Position, Process, Shortcut};
 use unspool::{CodeAddress, End, Memory, Registers};
 
-use super::answers::binary_at;
+use super::answers::{Question, binary_at};
 use super::generated::{self, Excerpt};
-use super::machine;
 use super::reader::Reader;
 use super::stack::Window;
 use super::system::is_readable;
+use super::{loader, machine, registered};
 
 /// An end, and the address that it concerns.
 pub(super) type Ending = (End, u64);
@@ -54,6 +54,10 @@ impl Tracker {
     }
 
     pub fn full_step(&mut self, reader: &mut Reader<'_>) -> Result<(), Ending> {
+        if self.leave_generated_pc(reader).is_some() {
+            self.behind += 1;
+            return Ok(());
+        }
         let (mut registers, is_partial) = (self.anchor.1.clone(), self.behind > 0);
         match step(reader, &mut self.position, &mut registers, is_partial) {
             Ok(()) if is_partial => self.behind += 1,
@@ -64,6 +68,20 @@ impl Tracker {
             Err(ending) => return Err(ending),
         }
         Ok(())
+    }
+
+    /// Steps from a pc in generated code by its shortcut. That pc may also be data to which a wild call has led. Only a
+    /// call in a binary can show so, and then the full step must decide.
+    fn leave_generated_pc(&mut self, reader: &mut Reader<'_>) -> Option<()> {
+        let CodeAddress::Exact(pc) = self.position.frame().code_address() else {
+            return None;
+        };
+        reader.stack.distrust();
+        let caller = self.position.return_address_at_entry(reader)?;
+        let is_in_binary = |address| loader::find(address).is_some();
+        (!is_in_binary(pc) && !is_in_binary(caller)).then_some(())?;
+        let rule = Shortcut::from_bits(reader.search(Question::Generated(pc))?);
+        self.position.step_by(reader, rule).ok()
     }
 }
 
@@ -85,12 +103,13 @@ fn step(
         process.binary(address),
         matches!(address, CodeAddress::Exact(_)),
     );
-    // The analysis of generated code is not repeated where it has been seen to fail.
+    // The analysis of generated code is not repeated where it has been seen to fail, unless CFI has been registered since.
     let needs_code = binary.is_none()
         && (is_exact
             || !reader
                 .shortcut(address)
-                .is_some_and(Shortcut::is_frame_pointer));
+                .is_some_and(Shortcut::is_frame_pointer)
+            || registered::near_section(address.lookup_address()).is_some());
     let tools = reader.tools.as_mut().ok_or((End::NoUserStack, 0))?;
     let mut stepped = Err((End::Unmapped, address.address()));
     // A pc may be the target of a wild call.

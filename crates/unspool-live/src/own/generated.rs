@@ -111,6 +111,10 @@ impl Excerpt {
         if self.shortcut.is_frame_pointer() || self.shortcut.is_of_interpreter() {
             return around(MIN_WITNESS, MIN_WITNESS);
         }
+        // A pc is met too seldom to repay the search.
+        if let CodeAddress::Exact(_) = self.address {
+            return copied.clone();
+        }
         let function = self.module(tools.code).function(at - 1).map(clip);
         let sizes = (0..).map(|doublings| MIN_WITNESS << doublings);
         let sizes = sizes.take_while(|&size| size < copied.end - copied.start);

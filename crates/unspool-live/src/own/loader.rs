@@ -86,21 +86,61 @@ impl Loaded {
     /// Whether it is known to have come with the program, so that it stays. `dlopen` appends to the loader's list, so
     /// the loader itself and all before it did, and those records can be read at any time.
     pub fn is_permanent(&self) -> bool {
-        /// In a `struct link_map`.
-        const L_PREV: u64 = 32;
         let own = match self.record {
             Record::LinkMap(own) => own,
             Record::Noted { is_permanent } => return is_permanent,
         };
-        let Some(Record::LinkMap(loader)) = find(address_in_loader()).map(|loader| loader.record)
-        else {
-            return false;
-        };
-        // SAFETY: these records are never freed.
-        let previous =
-            |&map: &u64| Some(unsafe { system::read(map + L_PREV) }).filter(|&map| map != 0);
-        std::iter::successors(Some(loader), previous).any(|map| map == own)
+        permanent_records().any(|map| map == own)
     }
+
+    /// glibc's `l_serial`, which counts the loads of the process. It tells an object from all others that have lain at its
+    /// address, and unlike a build id it is not in a file that may have been truncated.
+    #[inline(always)]
+    pub fn serial(&self) -> Option<u64> {
+        /// Zero until it has been looked for, and one if there is none.
+        static OFFSET: AtomicU64 = AtomicU64::new(0);
+        let Record::LinkMap(map) = self.record else {
+            return None;
+        };
+        if OFFSET.load(Relaxed) == 0 {
+            OFFSET.store(serial_offset().unwrap_or(1), Relaxed);
+        }
+        let offset = Some(OFFSET.load(Relaxed)).filter(|&offset| offset > 1)?;
+        // SAFETY: all records have one size, and the loader frees one only after it has stopped finding it.
+        Some(unsafe { system::read(map + offset) })
+    }
+}
+
+/// Each `struct link_map` from the loader's back to the program's.
+fn permanent_records() -> impl Iterator<Item = u64> {
+    const L_PREV: u64 = 32;
+    let loader = match find(address_in_loader()).map(|loader| loader.record) {
+        Some(Record::LinkMap(loader)) => Some(loader),
+        _ => None,
+    };
+    // SAFETY: these records are never freed.
+    let previous = |&map: &u64| Some(unsafe { system::read(map + L_PREV) }).filter(|&map| map != 0);
+    std::iter::successors(loader, previous)
+}
+
+/// Where `l_serial` lies in a `struct link_map`. That varies, so it is known by its values: they count up from 0 along
+/// the list, and skip one number for the loader. Under `LD_AUDIT` they skip more, and nothing is found.
+#[cold]
+#[inline(never)]
+fn serial_offset() -> Option<u64> {
+    /// It points to the name, which is allocated behind the record.
+    const L_LIBNAME: u64 = 56;
+    let records = || permanent_records().skip(1);
+    let count = Some(records().count() as u64).filter(|&count| count >= 3)?;
+    // SAFETY: these records are never freed, and each offset is within one.
+    let field = |map: u64, offset: u64| unsafe { system::read::<u64>(map + offset) };
+    let sizes = records().map(|map| field(map, L_LIBNAME).wrapping_sub(map));
+    let size = sizes.min().filter(|&size| size <= PAGE)?;
+    (0..size / 8).map(|index| 8 * index).rfind(|&offset| {
+        let serials = || records().map(|map| field(map, offset));
+        (serials().next(), serials().last()) == (Some(count), Some(0))
+            && serials().is_sorted_by(|later, earlier| later > earlier)
+    })
 }
 
 /// An address in the dynamic loader, if there is one. `AT_BASE` is zero under `ld.so ./program`.
@@ -167,3 +207,23 @@ static AT_START: extern "C" fn() = {
     }
     at_start
 };
+
+#[cfg(all(test, target_env = "gnu"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_load_of_a_library_has_a_new_serial() {
+        let load = || {
+            // SAFETY: the library is glibc's, and nothing of it is used.
+            unsafe {
+                let library = libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_NOW);
+                let function = libc::dlsym(library, c"inet_net_ntop".as_ptr());
+                let serial = find(function.addr() as u64).map(|loaded| loaded.serial().unwrap());
+                libc::dlclose(library);
+                serial
+            }
+        };
+        assert!(weak!("_dl_find_object") == 0 || load() < load());
+    }
+}

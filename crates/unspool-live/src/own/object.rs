@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{Elf64_Ehdr, Elf64_Phdr, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, PT_PHDR};
 use unspool::internal::Module;
 
-use super::cache::{K, Kind, Salt, hash};
-use super::loader::{self, Loaded, Record};
+use super::cache::{K, Kind, Salt, hash, mix};
+use super::loader::{self, Loaded};
 use super::machine::ARCH;
 use super::system::{self, PAGE, is_all_readable, is_readable, page_of};
 
@@ -46,7 +46,7 @@ impl Object<'static> {
         let object = unsafe { Self::read(&loaded) }.filter(|object| object.holds(address))?;
         match loaded.is_permanent() {
             true => Some((object, Salt::PERMANENT)),
-            false => Some((object, salt_at(address, true)?)),
+            false => Some((object, salt_at(address)?)),
         }
     }
 
@@ -108,7 +108,8 @@ impl Object<'static> {
         let is_below_tables = tables
             .as_ref()
             .is_some_and(|(header, ..)| code.end <= header.start);
-        let bytes = match load.p_flags & PF_R != 0 {
+        // A program that moves its code to huge pages unmaps it for a moment.
+        let bytes = match load.p_flags & PF_R != 0 && is_readable(address) {
             // SAFETY: as above. Segments lie in the order of the file, so it reaches beyond this one.
             true if is_below_tables => unsafe { system::bytes(code.clone()) },
             true => whole(code.clone()).unwrap_or_default(),
@@ -266,15 +267,15 @@ unsafe fn build_salt(start: u64, note: u64, end: u64) -> Option<Salt> {
     }
 }
 
-/// What tells the object at an address from others that have lain there. The loader's record does not, as it reuses
-/// the memory of that too. Each walk asks this of each library in it that can be unloaded.
-///
-/// `is_sure` says that this thread has a frame at the address, so that the object is not half unloaded.
+/// What tells the object at an address from others that have lain there. The address of the loader's record does not,
+/// as that is reused too. Each walk asks this of each library in it that can be unloaded.
 #[inline(never)]
-pub(super) fn salt_at(address: u64, is_sure: bool) -> Option<Salt> {
+pub(super) fn salt_at(address: u64) -> Option<Salt> {
     let loaded = loader::find(address)?;
-    (is_sure && matches!(loaded.record, Record::LinkMap(_)) || is_readable(loaded.start))
-        .then_some(())?;
+    if let Some(serial) = loaded.serial() {
+        return Some(Salt::new(Kind::Build, mix(0, serial)));
+    }
+    is_readable(loaded.start).then_some(())?;
     let hint = &NOTE_OFFSETS[(loaded.start.wrapping_mul(K) >> 54) as usize];
     let (note, end) = (
         loaded.start + u64::from(hint.load(Relaxed)),

@@ -45,20 +45,20 @@ impl<'a> Reader<'a> {
 
     #[cold]
     #[inline(never)]
-    pub fn search(&mut self, question: Question, is_sure: bool) -> Option<u64> {
-        let cached = self.verified.cached(question, is_sure);
+    pub fn search(&mut self, question: Question) -> Option<u64> {
+        let cached = self.verified.cached(question);
         cached.or_else(|| learn(question, self.tools.as_mut()?))
     }
 
     #[inline(always)]
-    fn search_caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut> {
+    fn search_caller(&mut self, address: u64, callee: Shortcut) -> Option<Shortcut> {
         let question = Question::Caller(address, callee);
-        let usual = self.verified.in_new_library(question, is_sure);
-        let first = Shortcut::from_bits(usual.or_else(|| self.search(question, is_sure))?);
+        let usual = self.verified.in_new_library(question);
+        let first = Shortcut::from_bits(usual.or_else(|| self.search(question))?);
         if first.admits(callee) {
             return Some(first);
         }
-        let other = self.search(Question::OtherCaller(address, callee), is_sure)?;
+        let other = self.search(Question::OtherCaller(address, callee))?;
         Some(Shortcut::from_bits(other)).filter(|other| other.admits(callee))
     }
 }
@@ -75,7 +75,7 @@ impl Host for Reader<'_> {
     }
 
     #[inline(always)]
-    fn take(&mut self, step: Step, is_sure: bool) -> Option<(u64, Shortcut)> {
+    fn take(&mut self, step: Step) -> Option<(u64, Shortcut)> {
         let (is_proven, was_suspect) = (proven::contains(step), self.stack.is_suspect());
         let found = match self
             .stack
@@ -83,7 +83,7 @@ impl Host for Reader<'_> {
             .map(|word| word & machine::address_bits())
         {
             Some(address) => self
-                .caller(address, step.rule, is_sure)
+                .caller(address, step.rule)
                 .map(|caller| (address, caller)),
             None => None,
         };
@@ -113,7 +113,7 @@ impl Host for Reader<'_> {
     #[inline(always)]
     fn shortcut(&mut self, address: CodeAddress) -> Option<Shortcut> {
         self.shortcut_at_once(address).or_else(|| {
-            self.search(Question::Rule(address), !self.stack.is_suspect())
+            self.search(Question::Rule(address))
                 .map(Shortcut::from_bits)
         })
     }
@@ -126,10 +126,10 @@ impl Host for Reader<'_> {
     }
 
     #[inline(always)]
-    fn caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut> {
+    fn caller(&mut self, address: u64, callee: Shortcut) -> Option<Shortcut> {
         match self.shortcut_at_once(CodeAddress::Return(address)) {
             Some(found) if found.admits(callee) => Some(found),
-            _ => self.search_caller(address, callee, is_sure && !self.stack.is_suspect()),
+            _ => self.search_caller(address, callee),
         }
     }
 

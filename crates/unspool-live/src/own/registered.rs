@@ -21,6 +21,8 @@ use super::system::{self, PAGE, Pipe, Probed};
 const ROOTS_REACH: u64 = 128;
 /// How much of its code is searched for that.
 const CODE_REACH: u64 = 512;
+/// How many sections are tried by their distance from the code.
+const NEAREST: usize = 8;
 const MAX_RECORDS: usize = 1 << 18;
 const MAX_TREE_DEPTH: usize = 12;
 const MAX_SECTION: u64 = 1 << 30;
@@ -37,14 +39,26 @@ fn module_of(section: &[u8], address: u64) -> Module<'_> {
 
 /// The registered `.eh_frame` that covers an address. It stays for as long as a frame is there.
 pub(super) fn section(address: u64) -> Option<&'static [u8]> {
+    search(address, true)
+}
+
+/// The same if it is among the nearest, which spares a system call for each of the others.
+pub(super) fn near_section(address: u64) -> Option<&'static [u8]> {
+    search(address, false)
+}
+
+fn search(address: u64, tries_all: bool) -> Option<&'static [u8]> {
     let (anchor, mut memory) = (anchor()?, Tested(Probed::new()));
     // CFI mostly lies next to its code. Trying that first spares reading sections that others may be freeing.
-    let mut nearest = 0;
+    // LLVM gives each module's code and data pages of their own, so a neighbour's CFI may be nearer.
+    let mut nearest = [(u64::MAX, 0); NEAREST];
     memory.each_section(anchor, address, &mut |_, start| {
-        nearest = std::cmp::min_by_key(nearest, start, |start| start.abs_diff(address));
+        let mut entry = (start.abs_diff(address), start);
+        for place in &mut nearest {
+            (*place, entry) = (entry.min(*place), entry.max(*place));
+        }
         None
     });
-    (nearest != 0).then_some(())?;
     // A static program registers its own, which stays. Without descriptors, only the tests of pages guard the others.
     let is_programs = |start| Object::program().is_some_and(|program| program.holds(start));
     let mut pipe = None;
@@ -58,8 +72,11 @@ pub(super) fn section(address: u64) -> Option<&'static [u8]> {
             .section(start)
             .filter(|it| module_of(it, address).function(address).is_some())
     };
-    let found = covering(&mut memory, nearest)
-        .or_else(|| memory.each_section(anchor, address, &mut covering));
+    let mut starts = nearest.iter().map(|it| it.1).filter(|&start| start != 0);
+    let mut found = starts.find_map(|start| covering(&mut memory, start));
+    if found.is_none() && tries_all && nearest[NEAREST - 1].1 != 0 {
+        found = memory.each_section(anchor, address, &mut covering);
+    }
     pipe.flatten().inspect(Pipe::close);
     found
 }
@@ -185,9 +202,9 @@ impl Tested {
         (anchor - ROOTS_REACH..anchor + ROOTS_REACH)
             .step_by(8)
             .find_map(|place| {
-                let root = self
-                    .read::<u64>(place)
-                    .filter(|&root| root >= PAGE && root.is_multiple_of(8))?;
+                // A probe that fails is slow, so what cannot be a pointer gets none. The top byte may be a tag.
+                let is_pointer = |&root: &u64| root >= PAGE && root & (0xff << 48 | 7) == 0;
+                let root = self.read::<u64>(place).filter(is_pointer)?;
                 if let Some(record) = self.in_tree(root, address) {
                     return self.visit_record(record, address, visit)?.err();
                 }

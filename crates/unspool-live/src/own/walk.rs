@@ -126,7 +126,7 @@ pub(super) unsafe fn trace<'a>(lease: Lease, start: Start<'_>, max_frames: usize
 #[inline(never)]
 pub(super) fn function_start(address: u64) -> Option<u64> {
     let question = Question::Function(address);
-    let mut start = Reader::new(Window::SUSPECT, None).search(question, false);
+    let mut start = Reader::new(Window::SUSPECT, None).search(question);
     if start.is_none() {
         scratch::borrow(|lease| {
             lease.with_tools(&mut |mut tools| start = learn(question, &mut tools))

@@ -120,12 +120,11 @@ pub trait Host {
     /// See [`shortcut`](Self::shortcut).
     fn shortcut_at_once(&self, address: CodeAddress) -> Option<Shortcut>;
 
-    /// The shortcut at a return address, if one is available that [admits](Shortcut::admits) the `callee`. Unless `is_sure`,
-    /// the address may be left over from an earlier call, so its library may be half unloaded.
-    fn caller(&mut self, address: u64, callee: Shortcut, is_sure: bool) -> Option<Shortcut>;
+    /// The shortcut at a return address, if one is available that [admits](Shortcut::admits) the `callee`.
+    fn caller(&mut self, address: u64, callee: Shortcut) -> Option<Shortcut>;
 
     /// The return address that a step leads to, and what [`caller`](Self::caller) gives for it.
-    fn take(&mut self, step: Step, is_sure: bool) -> Option<(u64, Shortcut)>;
+    fn take(&mut self, step: Step) -> Option<(u64, Shortcut)>;
 
     /// Whether a return address that has just been given a shortcut lies in generated code.
     fn is_generated(&self, address: u64) -> bool;
@@ -204,8 +203,24 @@ impl Position {
     /// Moves to the caller. The error is as the result of [`follow`](Self::follow).
     #[inline(always)]
     pub fn step(&mut self, host: &mut impl Host) -> Result<(), Option<End>> {
-        let rule = host.shortcut(self.frame.code_address()).ok_or(None)?.0;
-        self.advance(host, rule, true).map(drop)
+        let rule = host.shortcut(self.frame.code_address()).ok_or(None)?;
+        self.step_by(host, rule)
+    }
+
+    /// The same, given this frame's rule.
+    #[inline(always)]
+    pub fn step_by(&mut self, host: &mut impl Host, rule: Shortcut) -> Result<(), Option<End>> {
+        self.advance(host, rule.0, true).map(drop)
+    }
+
+    /// The return address, if this frame is at the first instruction of its function.
+    #[inline]
+    pub fn return_address_at_entry(&self, host: &mut impl Host) -> Option<u64> {
+        let word = match cfg!(target_arch = "x86_64") {
+            true => host.word(self.frame.sp),
+            false => self.link(),
+        };
+        Some(word? & host.address_bits())
     }
 
     /// The cross-checks that this frame's `rule` has not passed.
@@ -376,9 +391,9 @@ impl Position {
         let (is_guess, pending) = (rule.is_by(Method::FramePointer), self.pending(rule));
         let (address, Shortcut(next)) = if rule.is(Kind::Link) {
             let address = self.link()? & host.address_bits();
-            (address, host.caller(address, Shortcut(rule), pending == 0)?)
+            (address, host.caller(address, Shortcut(rule))?)
         } else {
-            host.take(self.step_to(rule.slot(cfa), rule), pending == 0)?
+            host.take(self.step_to(rule.slot(cfa), rule))?
         };
         let check = || CrossCheck::needed(rule.function(), rule.is(Kind::Link), next.called());
         if next.is(Kind::Unchecked)
