@@ -5,14 +5,15 @@ use std::cell::{Cell, OnceCell};
 use std::convert::Infallible;
 use std::ffi::CStr;
 
-use addr2line::SplitDwarfLoad;
-use addr2line::gimli::{
-    self, DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
+use gimli::{
+    DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
 };
 use unspool::Bytes;
 use unspool::internal::Check;
 use unspool_elf::internal::CHANGED;
 use unspool_elf::{Binary, BinaryFile, BuildId, ElfFile, Link};
+
+use super::units::UnitRef;
 
 pub(super) type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 pub(super) type Dwarf<'a> = gimli::Dwarf<Slice<'a>>;
@@ -37,7 +38,7 @@ pub(super) struct Files {
 impl Files {
     /// `None` if the file has no DWARF.
     pub fn new(file: BinaryFile, binary: &Binary) -> Option<Self> {
-        let mut info = Some(stable_info(file.section(SectionId::DebugInfo.name())?));
+        let mut info = Some(file.section(SectionId::DebugInfo.name())?);
         let Ok(own) = Sections::load(|id| {
             Ok::<_, Infallible>(match id {
                 SectionId::DebugInfo => info.take(),
@@ -79,10 +80,13 @@ impl Files {
         changed.is_some()
     }
 
-    /// The split part of a unit. If it cannot be had, the file gets a warning.
-    pub fn split_unit<'a>(&'a self, unit: &SplitDwarfLoad<Slice<'a>>) -> Option<Dwarf<'a>> {
-        let name = unit.path.map_or(&[][..], |name| name.slice());
-        let found = self.in_package(unit).or_else(|| self.in_dwo(unit, name));
+    /// The split part of a unit, if it is a skeleton. If that cannot be had, the file gets a warning.
+    pub fn split_unit<'a>(&'a self, unit: UnitRef<'_, 'a>) -> Option<Dwarf<'a>> {
+        let id = unit.dwo_id?;
+        let name = unit.dwo_name().ok().flatten();
+        let name = name.and_then(|name| unit.attr_string(name).ok());
+        let name = name.map_or(&[][..], |name| name.slice());
+        let found = (self.in_package(unit, id)).or_else(|| self.in_dwo(unit, id, name));
         if found.is_none() {
             self.file.as_ref()?.warn(format_args!(
                 "inlined calls are missing: no {} and no .dwp of this build was found",
@@ -92,12 +96,12 @@ impl Files {
         found
     }
 
-    fn in_package<'a>(&'a self, unit: &SplitDwarfLoad<Slice<'a>>) -> Option<Dwarf<'a>> {
+    fn in_package<'a>(&'a self, unit: UnitRef<'_, 'a>, id: DwoId) -> Option<Dwarf<'a>> {
         if self.package.get().is_none() {
             let has_unit = |file: &ElfFile| {
                 let index = file.section(SectionId::DebugCuIndex.name());
                 let index = gimli::DebugCuIndex::from(self.slice(&index)).index();
-                index.is_ok_and(|index| index.find(unit.dwo_id.0).is_some())
+                index.is_ok_and(|index| index.find(id.0).is_some())
             };
             // A package is named after the binary, which a cached copy is not.
             let recorded = Some(self.binary.identity().path());
@@ -120,20 +124,19 @@ impl Files {
             .package
             .get()?
             .borrow(|bytes| self.slice(bytes), self.slice(&None));
-        package.ok()?.find_cu(unit.dwo_id, &unit.parent).ok()?
+        package.ok()?.find_cu(id, unit.dwarf).ok()?
     }
 
-    fn in_dwo<'a>(&'a self, unit: &SplitDwarfLoad<Slice<'a>>, name: &[u8]) -> Option<Dwarf<'a>> {
+    fn in_dwo<'a>(&'a self, unit: UnitRef<'_, 'a>, id: DwoId, name: &[u8]) -> Option<Dwarf<'a>> {
         // A rebuild leaves a file of the same name, with another id.
-        let is_unit =
-            |file: &ElfFile| self.id_of(&sections(file, SectionId::dwo_name)) == Some(unit.dwo_id);
+        let is_unit = |file: &ElfFile| self.id_of(&sections(file, SectionId::dwo_name)) == Some(id);
         let folder = unit.comp_dir.filter(|_| !name.starts_with(b"/"));
         let as_built = folder.map(|folder| [folder.slice(), name].join(&b'/'));
         let mut paths = as_built.as_deref().into_iter().chain([name]);
         let file = paths.find_map(|path| self.follow(path, None, &is_unit))?;
 
         let places = self.split.get_or_init(|| {
-            let mut units = unit.parent.units();
+            let mut units = unit.dwarf.units();
             let units = std::iter::from_fn(|| units.next().ok().flatten());
             units.map(|_| OnceCell::new()).collect()
         });
@@ -146,7 +149,7 @@ impl Files {
         }
         let kept = place.get_or_init(|| Box::new(copy));
         let mut dwarf = kept.borrow(|bytes| self.slice(bytes));
-        dwarf.make_dwo(&unit.parent);
+        dwarf.make_dwo(unit.dwarf);
         Some(dwarf)
     }
 
@@ -238,18 +241,5 @@ fn section(file: &ElfFile, id: SectionId, naming: Naming) -> Option<Bytes> {
     // A package's index points into all of its sections.
     let is_package =
         naming(id) != Some(id.name()) && file.section_range(".debug_cu_index").is_some();
-    let contents = file.section(naming(id).filter(|_| is_package || !is_unused(id))?);
-    match id {
-        SectionId::DebugInfo if is_package => contents.map(stable_info),
-        _ => contents,
-    }
-}
-
-/// addr2line indexes the functions in `.debug_info`, and panics if one is gone when it comes back to it, as
-/// it is once the file has been truncated. Where that panic cannot be caught, it gets a copy.
-fn stable_info(info: Bytes) -> Bytes {
-    match cfg!(panic = "unwind") {
-        true => info,
-        false => info.to_vec().into(),
-    }
+    file.section(naming(id).filter(|_| is_package || !is_unused(id))?)
 }

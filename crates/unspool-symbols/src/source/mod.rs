@@ -1,23 +1,54 @@
-//! Inlined calls and source lines, from DWARF.
+//! Inlined calls and source lines, from DWARF. gimli decodes it, and this module indexes only what a lookup touches.
 
 mod files;
+mod functions;
+mod lines;
+mod ranges;
+mod units;
 
 use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use addr2line::{Frame, LookupContinuation, LookupResult, gimli};
-use unspool_elf::{Binary, BinaryFile, Symbol};
+use unspool_elf::{Binary, Symbol};
 
-use self::files::{Dwarf, Files, Slice};
-
-/// Inlined calls at one address. Iterator chains in Rust reach about a hundred.
-const MAX_INLINED: usize = 512;
+use self::files::{Dwarf, Files};
+use self::functions::{Functions, Scopes};
+use self::lines::{Lines, Location};
+use self::ranges::Ranges;
+use self::units::{UnitRef, Units};
+use crate::symbolizer::{Function, Strings};
 
 struct Index<'a> {
-    context: addr2line::Context<Slice<'a>>,
+    units: Units<'a>,
+    tables: Vec<OnceCell<Option<Box<UnitTables<'a>>>>>,
+    /// The index of the unit at each address, by `.debug_aranges`.
+    listed: Ranges<usize>,
+    /// The same by the units' own attributes, which takes a pass over all of them. It is for the addresses that
+    /// `.debug_aranges` lacks: clang writes that section only on request.
+    declared: OnceCell<Ranges<usize>>,
+    has_code_at_zero: bool,
     /// The names of the functions that the units define. `None` if some units cannot tell.
     defined: OnceCell<Option<HashSet<&'a [u8]>>>,
+}
+
+struct UnitTables<'a> {
+    lines: Option<Lines>,
+    /// With `-gsplit-dwarf` the functions are in another file, and the lines stay with the skeleton unit.
+    split: Option<Units<'a>>,
+    functions: Functions,
+}
+
+/// What one unit says of an address.
+struct Found<'t, 'a> {
+    skeleton: UnitRef<'t, 'a>,
+    lines: Option<&'t Lines>,
+    /// The unit that has the functions, and those beside it.
+    unit: UnitRef<'t, 'a>,
+    units: &'t Units<'a>,
+    location: Location,
+    /// Outermost first. It is empty if only the line table covers the address.
+    scopes: Scopes<'t>,
 }
 
 self_cell::self_cell! {
@@ -37,41 +68,49 @@ pub struct SourceTable(Parsed);
 impl SourceTable {
     /// Reads the DWARF in a binary's file, or else in its debug file.
     pub fn of_binary(binary: &Binary) -> Option<Self> {
-        let read = |file: BinaryFile| Self::parse(Files::new(file, binary)?);
-        read(binary.contents()?.clone()).or_else(|| read(binary.debug_file()?.clone().into()))
+        let contents = binary.contents()?;
+        let debug_file = || Files::new(binary.debug_file()?.clone().into(), binary);
+        let files = Files::new(contents.clone(), binary).or_else(debug_file)?;
+        let has_code_at_zero = contents.module_address_of(0) != Some(0);
+        Some(Self(Parsed::new(files, |files| {
+            Index::new(files.dwarf(), has_code_at_zero)
+        })))
     }
 
-    fn parse(files: Files) -> Option<Self> {
-        let parsed = Parsed::try_new(files, |files| {
-            addr2line::Context::from_dwarf(files.dwarf()).map(|context| Index {
-                context,
-                defined: OnceCell::new(),
-            })
-        });
-        parsed.ok().map(Self)
-    }
-
-    /// Visits the functions at a module address, from the innermost inlined one to the one that holds
-    /// the code. It allocates nothing in a unit that has been read.
-    pub fn visit<'t>(
-        &'t self,
+    /// Adds the functions at a module address to `functions`, from the innermost inlined one to the one that holds
+    /// the code, which gets no name. Without `with_inlined` it adds only the instruction's own line.
+    pub fn functions(
+        &self,
         module_address: u64,
-        mut visit: impl FnMut(Option<&'t [u8]>, Option<&'t [u8]>, Option<u32>),
+        with_inlined: bool,
+        strings: &mut Strings,
+        functions: &mut Vec<Function>,
     ) {
         self.0.with_dependent(|files, index| {
-            for frame in index.frames(files, module_address) {
-                let name = frame.function.map(|function| cut(function.name.slice()));
-                let (file, line) = frame.location.map_or((None, None), |at| (at.file, at.line));
-                visit(name, file.map(|file| cut(file.as_bytes())), line);
+            let Some(found) = index.find(files, module_address) else {
+                return;
+            };
+            let function = |name, at: Location, strings: &mut Strings| Function {
+                name,
+                file: (at.file).and_then(|file| found.lines?.path(found.skeleton, file, strings)),
+                line: Some(at.line).filter(|&line| line != 0),
+            };
+            let mut location = found.location;
+            for scope in found.scopes.iter().skip(1).rev().filter(|_| with_inlined) {
+                let read = || Some(strings.name(cut(found.units.name(found.unit, scope.die)?)));
+                let name = scope.name.get_or_init(read).clone();
+                functions.push(function(name, location, strings));
+                location = scope.call;
             }
+            functions.push(function(None, location, strings));
         });
     }
 
     /// The name of the function that holds the code at a module address.
     pub(crate) fn owner(&self, module_address: u64) -> Option<&[u8]> {
         self.0.with_dependent(|files, index| {
-            let outermost = index.frames(files, module_address).last()?;
-            Some(outermost.function?.name.slice())
+            let found = index.find(files, module_address)?;
+            found.units.name(found.unit, found.scopes.first()?.die)
         })
     }
 
@@ -81,30 +120,98 @@ impl SourceTable {
 
     /// Whether the source may have a C function of this name. The first call reads every unit.
     pub(crate) fn may_define(&self, name: &[u8]) -> bool {
-        self.0.with_dependent(|files, index| {
-            let defined = index.defined.get_or_init(|| defined_names(&files.dwarf()));
+        self.0.with_dependent(|_, index| {
+            let defined = index
+                .defined
+                .get_or_init(|| defined_names(&index.units.dwarf));
             defined.as_ref().is_none_or(|names| names.contains(name))
+        })
+    }
+}
+
+impl<'a> Index<'a> {
+    fn new(dwarf: Dwarf<'a>, has_code_at_zero: bool) -> Self {
+        let units = Units::new(Arc::new(dwarf));
+        let sets = units.dwarf.debug_aranges.headers().map_while(Result::ok);
+        let sets = sets.filter_map(|set| Some((units.index_at(set.debug_info_offset().0)?, set)));
+        let listed = sets
+            .flat_map(|(index, set)| set.entries().flatten().map(move |it| (it.range(), index)));
+        Self {
+            tables: (0..units.len()).map(|_| OnceCell::new()).collect(),
+            listed: Ranges::new(listed, has_code_at_zero),
+            declared: OnceCell::new(),
+            has_code_at_zero,
+            defined: OnceCell::new(),
+            units,
+        }
+    }
+
+    /// Several units may claim an address, as for a C++ inline function. The first that describes it answers.
+    fn find(&self, files: &'a Files, address: u64) -> Option<Found<'_, 'a>> {
+        let among = |units: &Ranges<usize>| {
+            let mut units = units.holding(address);
+            units.find_map(|(_, index)| self.find_in(files, index, address))
+        };
+        among(&self.listed).or_else(|| among(self.declared.get_or_init(|| self.declared())))
+    }
+
+    fn declared(&self) -> Ranges<usize> {
+        let of_unit = |index| {
+            let unit = self.units.parse(index)?;
+            let unit = unit.unit_ref(&self.units.dwarf);
+            let mut ranges = unit.unit_ranges().ok()?.map_while(Result::ok).peekable();
+            // The unit that `perf inject --jit` writes has only its line table.
+            let sequences = ranges.peek().is_none().then(|| lines::sequences(unit));
+            let ranges = ranges.chain(sequences.into_iter().flatten());
+            Some(ranges.map(move |range| (range, index)))
+        };
+        Ranges::new(
+            (0..self.units.len()).filter_map(of_unit).flatten(),
+            self.has_code_at_zero,
+        )
+    }
+
+    /// `None` if the unit has neither a function nor a line at the address.
+    fn find_in(&self, files: &'a Files, index: usize, address: u64) -> Option<Found<'_, 'a>> {
+        let skeleton = self.units.get(index)?;
+        let read = || {
+            let split = files
+                .split_unit(skeleton)
+                .and_then(|it| Units::of_split(it, &skeleton));
+            let unit = split.as_ref().map_or(Some(skeleton), |it| it.get(0))?;
+            Some(Box::new(UnitTables {
+                lines: Lines::new(skeleton, self.has_code_at_zero),
+                functions: Functions::new(unit, self.has_code_at_zero),
+                split,
+            }))
+        };
+        let UnitTables {
+            lines,
+            split,
+            functions,
+        } = &**self.tables[index].get_or_init(read).as_ref()?;
+        let (units, unit) = match split {
+            Some(split) => (split, split.get(0)?),
+            None => (&self.units, skeleton),
+        };
+        let lines = lines.as_ref();
+        let (location, scopes) = (
+            lines.and_then(|it| it.at(address)),
+            functions.at(unit, address)?,
+        );
+        (location.is_some() || !scopes.is_empty()).then(|| Found {
+            skeleton,
+            lines,
+            unit,
+            units,
+            location: location.unwrap_or_default(),
+            scopes,
         })
     }
 }
 
 fn cut(text: &[u8]) -> &[u8] {
     &text[..text.len().min(Symbol::MAX_NAME)]
-}
-
-impl<'a> Index<'a> {
-    fn frames(&self, files: &'a Files, address: u64) -> impl Iterator<Item = Frame<'_, Slice<'a>>> {
-        let mut lookup = self.context.find_frames(address);
-        let mut frames = loop {
-            match lookup {
-                LookupResult::Output(frames) => break frames.ok(),
-                LookupResult::Load { load, continuation } => {
-                    lookup = continuation.resume(files.split_unit(&load).map(Arc::new));
-                }
-            }
-        };
-        std::iter::from_fn(move || frames.as_mut()?.next().ok()?).take(MAX_INLINED)
-    }
 }
 
 /// The functions at the top level of each unit that are more than declared.

@@ -5,28 +5,29 @@
 
 mod folded;
 
-use std::panic::{self, AssertUnwindSafe};
-
-use smallvec::SmallVec;
 use unspool::internal::Check;
 use unspool_elf::internal::{index_bytes, with_sigbus_unblocked};
 use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram};
 
 use self::folded::described_symbol;
-use super::{Detail, Function, Names, Symbolizer};
+use super::{Detail, Function, Names, Strings, Symbolizer};
 use crate::demangle;
 #[cfg(feature = "source")]
 use crate::source::SourceTable;
 
-/// Takes a function's name as it is stored, its source file and its line.
-type Visit<'a, 't> = &'a mut dyn FnMut(Option<&'t [u8]>, Option<&'t [u8]>, Option<u32>);
-
 /// A table of inlined calls and lines.
 trait Sources: Send {
-    /// Visits the functions at a module address, from the innermost to the one whose code it is.
-    fn functions<'t>(&'t self, module_address: u64, visit: Visit<'_, 't>);
+    /// Adds the functions at a module address to `found`, from the innermost to the one whose code it is. That one is
+    /// named by its symbol, and needs no name here. Without `with_inlined` only the innermost is needed, for its line.
+    fn functions(
+        &self,
+        module_address: u64,
+        with_inlined: bool,
+        strings: &mut Strings,
+        found: &mut Vec<Function>,
+    );
 
-    /// The name of the last of those, if the table can differ from the symbols in that.
+    /// The stored name of the function whose code it is, if the table can differ from the symbols in that.
     fn owner(&self, _module_address: u64) -> Option<&[u8]> {
         None
     }
@@ -54,8 +55,14 @@ const SOURCES: &[Load] = &[
 
 #[cfg(feature = "source")]
 impl Sources for SourceTable {
-    fn functions<'t>(&'t self, module_address: u64, visit: Visit<'_, 't>) {
-        self.visit(module_address, visit);
+    fn functions(
+        &self,
+        module_address: u64,
+        with_inlined: bool,
+        strings: &mut Strings,
+        found: &mut Vec<Function>,
+    ) {
+        self.functions(module_address, with_inlined, strings, found);
     }
 
     fn owner(&self, module_address: u64) -> Option<&[u8]> {
@@ -72,10 +79,21 @@ impl Sources for SourceTable {
 }
 
 impl Sources for GoProgram {
-    fn functions<'t>(&'t self, module_address: u64, visit: Visit<'_, 't>) {
-        for (name, file, line) in self.calls_at(module_address) {
-            visit(Some(name), Some(file), Some(line));
-        }
+    fn functions(
+        &self,
+        module_address: u64,
+        with_inlined: bool,
+        strings: &mut Strings,
+        found: &mut Vec<Function>,
+    ) {
+        let calls = self
+            .calls_at(module_address)
+            .take(if with_inlined { usize::MAX } else { 1 });
+        found.extend(calls.map(|(name, file, line)| Function {
+            name: Some(strings.name(name)),
+            file: Some(strings.path(file)),
+            line: Some(line),
+        }));
     }
 }
 
@@ -102,22 +120,16 @@ impl Symbolizer {
         })
     }
 
-    /// A file that has been overwritten gives no names, as they would be another program's. addr2line may even panic
-    /// if DWARF that it has indexed changes during the lookup.
+    /// A file that has been overwritten gives no names, as they would be another program's.
     fn look_up_if_unchanged(&mut self, binary: &Binary, file_offset: u64) -> Names {
         let files = [
             binary.contents().map(BinaryFile::data),
             binary.debug_file().map(ElfFile::data),
         ];
         let has_changed = |check| files.iter().flatten().any(|data| data.has_changed(check));
-        if !has_changed(Check::Recent) {
-            match panic::catch_unwind(AssertUnwindSafe(|| self.look_up(binary, file_offset))) {
-                Ok(names) if !has_changed(Check::Memory) => return names,
-                Err(panic) if !has_changed(Check::Now) => panic::resume_unwind(panic),
-                _ => {}
-            }
-        }
-        self.unnamed(binary.identity().path(), file_offset)
+        let names = (!has_changed(Check::Recent)).then(|| self.look_up(binary, file_offset));
+        (names.filter(|_| !has_changed(Check::Memory)))
+            .unwrap_or_else(|| self.unnamed(binary.identity().path(), file_offset))
     }
 
     fn look_up(&mut self, binary: &Binary, file_offset: u64) -> Names {
@@ -147,23 +159,14 @@ impl Symbolizer {
             let Some(table) = table.get_or_insert_with(|| load(binary)).as_deref() else {
                 continue;
             };
-            let mut found = SmallVec::<[_; 8]>::new();
-            table.functions(address, &mut |name, file, line| {
-                if detail == Detail::Inlined || found.is_empty() {
-                    found.push((name, file, line));
-                }
-            });
-            // The last function is the symbol's own, under whichever name.
-            if let Some((&(_, path, line), inlined)) = found.split_last() {
-                let function = |&(name, path, line): &(Option<_>, Option<_>, _)| Function {
-                    name: name.map(|name| strings.name(name)),
-                    file: path.map(|path| strings.path(path)),
-                    line,
-                };
-                names.inlined =
-                    (!inlined.is_empty()).then(|| inlined.iter().map(function).collect());
-                (names.function.file, names.function.line) =
-                    (path.map(|it| strings.path(it)), line);
+            let found = &mut self.found;
+            table.functions(address, detail == Detail::Inlined, strings, found);
+            if let Some(Function {
+                file: path, line, ..
+            }) = found.pop()
+            {
+                names.inlined = (!found.is_empty()).then(|| found.drain(..).collect());
+                (names.function.file, names.function.line) = (path, line);
                 let described =
                     chosen.and_then(|symbol| described_symbol(file, table, address, symbol.name()));
                 if described.is_some() {

@@ -90,13 +90,15 @@ impl<K: Hash + Eq + Copy, T, const LARGE: usize> Tables<K, T, LARGE> {
 }
 
 /// Names and paths as shared text, so that handing one out again costs no allocation.
-pub(super) struct Strings {
+pub(crate) struct Strings {
     demangles: bool,
     /// By the name as it is stored.
     demangled: HashMap<Box<[u8]>, Arc<str>>,
     plain: HashSet<Text>,
-    /// By a binary's id and a file offset. They keep their text alive, so they are dropped with it.
-    answers: HashMap<(u64, u64), Names>,
+    /// They keep their text alive, so they are dropped with it.
+    answers: Vec<Names>,
+    /// Their indices, by a binary's id and a file offset. Small entries make the map quick to grow.
+    places: HashMap<(u64, u64), usize>,
     bytes: usize,
 }
 
@@ -122,7 +124,8 @@ impl Strings {
             demangles,
             demangled: HashMap::default(),
             plain: HashSet::default(),
-            answers: HashMap::default(),
+            answers: Vec::new(),
+            places: HashMap::default(),
             bytes: 0,
         }
     }
@@ -157,12 +160,13 @@ impl Strings {
 
     #[inline]
     pub fn answer(&self, key: (u64, u64)) -> Option<Names> {
-        self.answers.get(&key).cloned()
+        Some(self.answers[*self.places.get(&key)?].clone())
     }
 
     pub fn keep_answer(&mut self, key: (u64, u64), names: Names) {
         self.make_room(size_of::<Names>() + size_of_val(names.inlined()));
-        self.answers.insert(key, names);
+        self.places.insert(key, self.answers.len());
+        self.answers.push(names);
     }
 
     pub fn clear(&mut self) {

@@ -15,7 +15,8 @@ use unspool::AddressSpace;
 use unspool_elf::{Binaries, ContentsId, Search, printable};
 
 use self::binary::BinaryTables;
-use self::cache::{Strings, Tables};
+pub(crate) use self::cache::Strings;
+use self::cache::Tables;
 pub use self::names::{Function, Names};
 use crate::jit::JitMap;
 use crate::kallsyms::Kallsyms;
@@ -41,6 +42,8 @@ pub struct Symbolizer {
     /// The outer `None` means not looked for yet.
     kallsyms: Option<Option<Kallsyms>>,
     strings: Strings,
+    /// Room for the functions of one lookup.
+    found: Vec<Function>,
     warnings: Warnings,
 }
 
@@ -69,6 +72,7 @@ impl Symbolizer {
             kept_maps: Tables::default(),
             kallsyms: None,
             strings: Strings::new(true),
+            found: Vec::new(),
             warnings: Warnings::default(),
         }
     }
@@ -84,7 +88,7 @@ impl Symbolizer {
     /// Whether to [`demangle`](crate::demangle()) names.
     #[must_use]
     pub fn with_demangling(mut self, on: bool) -> Self {
-        self.strings = Strings::new(on);
+        (self.strings, self.binaries) = (Strings::new(on), Tables::default());
         self
     }
 

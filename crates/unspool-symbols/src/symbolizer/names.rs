@@ -22,9 +22,9 @@ pub struct Names {
 /// One function at an address, and the line that it had reached.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Function {
-    pub(super) name: Option<Arc<str>>,
-    pub(super) file: Option<Arc<str>>,
-    pub(super) line: Option<u32>,
+    pub(crate) name: Option<Arc<str>>,
+    pub(crate) file: Option<Arc<str>>,
+    pub(crate) line: Option<u32>,
 }
 
 impl Names {

@@ -323,3 +323,72 @@ fn only_so_many_inlined_calls_are_given() {
     let (mut table, top) = (functions_of(&file), address(&file, "top"));
     assert_eq!((top..top + 16).map(|at| table(at).len()).max(), Some(512));
 }
+
+#[test]
+#[cfg(feature = "source")]
+fn deeply_nested_calls_and_a_damaged_unit_cost_no_other_names() {
+    let source = r#"
+        .text
+        .type work, %function
+        work: .fill 16
+        .size work, 16
+
+        .macro abbreviation code, tag, attributes:vararg
+        .byte \code, \tag, 1, \attributes, 0, 0
+        .endm
+        .section .debug_abbrev
+        abbreviation 1, 0x11, 0x11, 1, 0x12, 0x0b       /* compile_unit: low_pc, high_pc */
+        abbreviation 2, 0x2e, 0x11, 1, 0x12, 0x0b       /* subprogram: the same */
+        abbreviation 3, 0x1d, 0x11, 1, 0x12, 0x0b, 3, 8 /* inlined_subroutine: those and a name */
+        abbreviation 4, 0x1d, 0x3c, 0x19                /* inlined_subroutine with no code */
+        abbreviation 5, 0x11, 0x55, 0x17                /* compile_unit: ranges */
+        .byte 0
+
+        .macro unit
+        .long 2f - 1f
+        1: .short 4
+        .long 0
+        .byte 8
+        .endm
+        .macro over_work code
+        .byte \code
+        .quad work
+        .byte 16
+        .endm
+        .section .debug_info
+        unit
+        .byte 5
+        .long 0x7fffffff /* There is no such list. */
+        2: unit
+        over_work 1
+        over_work 2
+        over_work 3
+        .asciz "helper"
+        .fill 200000, 1, 4
+        2:
+    "#;
+    let file = Build::new(source, "cc -shared -nostdlib -x assembler a.c -o a.so").open("a.so");
+    let functions = functions_of(&file)(address(&file, "work"));
+    let names: Vec<_> = functions.iter().map(|it| it.name()).collect();
+    assert_eq!(names, [Some("helper"), Some("work")]);
+}
+
+#[test]
+#[cfg(feature = "source")]
+fn a_function_that_the_linker_discarded_gives_no_lines_to_other_code() {
+    let source = format!(
+        "volatile int n; void dropped(void) {{ {} }}",
+        "n++;".repeat(2000)
+    );
+    let build = Build::new(
+        &source,
+        "echo 'int main(void) { return 0; }' >main.c; cc -c main.c
+        cc -g -fPIE -pie -ffunction-sections -Wl,--gc-sections a.c main.o",
+    );
+    let file = build.open("a.out");
+    let functions = functions_of(&file)(address(&file, "main"));
+    assert_eq!(
+        (functions[0].name(), functions[0].line()),
+        (Some("main"), None)
+    );
+}

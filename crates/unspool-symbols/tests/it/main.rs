@@ -4,6 +4,8 @@
 mod elf;
 mod names;
 #[cfg(all(target_os = "linux", feature = "source"))]
+mod oracle;
+#[cfg(all(target_os = "linux", feature = "source"))]
 mod sources;
 #[cfg(all(target_os = "linux", feature = "source"))]
 mod symbolizer;

@@ -1,0 +1,119 @@
+//! The units of one `.debug_info`, each parsed when it is first needed, and the references between them.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use gimli::{AttributeValue, UnitHeader, UnitOffset, UnitType, constants as dw};
+
+use super::files::{Dwarf, Slice};
+
+pub(super) type UnitRef<'u, 'a> = gimli::UnitRef<'u, Slice<'a>>;
+pub(super) type Die<'a> = gimli::DebuggingInformationEntry<Slice<'a>>;
+type Unit<'a> = gimli::Unit<Slice<'a>>;
+
+/// The references that are followed to a name. A compiler needs two: to the abstract instance, then to the declaration.
+const MAX_REFERENCES: usize = 16;
+
+pub(super) struct Units<'a> {
+    pub dwarf: Arc<Dwarf<'a>>,
+    /// By rising offset, without the type units.
+    headers: Vec<UnitHeader<Slice<'a>>>,
+    parsed: Vec<OnceCell<Option<Box<Unit<'a>>>>>,
+    /// Those of the file that `dwz` shares among binaries.
+    shared: OnceCell<Box<Self>>,
+}
+
+impl<'a> Units<'a> {
+    /// The units before any damaged header are kept.
+    pub fn new(dwarf: Arc<Dwarf<'a>>) -> Self {
+        let headers = dwarf.units().map_while(Result::ok);
+        let is_of_type = |it: &UnitHeader<_>| {
+            matches!(
+                it.type_(),
+                UnitType::Type { .. } | UnitType::SplitType { .. }
+            )
+        };
+        let headers: Vec<_> = headers.filter(|it| !is_of_type(it)).collect();
+        Self {
+            dwarf,
+            parsed: headers.iter().map(|_| OnceCell::new()).collect(),
+            headers,
+            shared: OnceCell::new(),
+        }
+    }
+
+    /// The contents of a `.dwo` file, whose first unit continues the `skeleton`.
+    pub fn of_split(dwarf: Dwarf<'a>, skeleton: &Unit<'a>) -> Option<Self> {
+        let mut units = Self::new(Arc::new(dwarf));
+        let mut unit = units.parse(0)?;
+        unit.copy_relocated_attributes(skeleton);
+        units.parsed[0] = Some(Box::new(unit)).into();
+        Some(units)
+    }
+
+    pub fn len(&self) -> usize {
+        self.headers.len()
+    }
+
+    /// The index of the unit that holds this offset of the section.
+    pub fn index_at(&self, offset: usize) -> Option<usize> {
+        let count = self.headers.partition_point(|it| it.offset().0 <= offset);
+        count.checked_sub(1)
+    }
+
+    pub fn get(&self, index: usize) -> Option<UnitRef<'_, 'a>> {
+        let unit = self
+            .parsed
+            .get(index)?
+            .get_or_init(|| self.parse(index).map(Box::new));
+        Some(UnitRef::new(&self.dwarf, unit.as_ref()?))
+    }
+
+    /// Parses a unit without keeping it, for a pass over all of them.
+    pub fn parse(&self, index: usize) -> Option<Unit<'a>> {
+        self.dwarf.unit(*self.headers.get(index)?).ok()
+    }
+
+    /// The name of the function or inlined call at an offset in a unit: its linkage name, if it has one.
+    pub fn name(&self, unit: UnitRef<'_, 'a>, mut offset: UnitOffset) -> Option<&'a [u8]> {
+        let (mut units, mut unit) = (self, unit);
+        for _ in 0..MAX_REFERENCES {
+            let mut entries = unit.entries_raw(Some(offset)).ok()?;
+            let (mut name, mut origin) = (None, None);
+            for &spec in entries.read_abbreviation().ok()??.attributes() {
+                let attribute = entries.read_attribute(spec).ok()?;
+                let text = || {
+                    unit.attr_string(attribute.value())
+                        .ok()
+                        .map(|it| it.slice())
+                };
+                match spec.name() {
+                    dw::DW_AT_linkage_name | dw::DW_AT_MIPS_linkage_name => name = text().or(name),
+                    dw::DW_AT_name => name = name.or_else(text),
+                    dw::DW_AT_abstract_origin | dw::DW_AT_specification => {
+                        origin = Some(attribute.value())
+                    }
+                    _ => {}
+                }
+            }
+            let target = match origin.filter(|_| name.is_none()) {
+                Some(AttributeValue::UnitRef(target)) => {
+                    offset = target;
+                    continue;
+                }
+                Some(AttributeValue::DebugInfoRef(target)) => target,
+                Some(AttributeValue::DebugInfoRefSup(target)) => {
+                    let dwarf = units.dwarf.sup.as_ref()?;
+                    units = units
+                        .shared
+                        .get_or_init(|| Box::new(Self::new(dwarf.clone())));
+                    target
+                }
+                _ => return name,
+            };
+            unit = units.get(units.index_at(target.0)?)?;
+            offset = target.to_unit_offset(&unit.header)?;
+        }
+        None
+    }
+}
