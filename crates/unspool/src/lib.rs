@@ -105,5 +105,5 @@ pub mod internal {
     pub use crate::support::prefetch;
     pub use crate::support::range_map::{RangeMap, Trim};
     pub use crate::table::function_end;
-    pub use crate::walk::in_place::{Host, Module, Position, Process, Shortcut, Step, Stepper};
+    pub use crate::walk::in_place::{Host, Module, PackedRule, Position, Process, Step, Stepper};
 }

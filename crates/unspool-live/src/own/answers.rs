@@ -8,17 +8,18 @@
 //! | one without a build id either | its program headers and the function's FDE are the same |
 //! | other code | the bytes that were analysed are the same |
 //!
-//! In the last two cases those bytes are the answer's witness. Their addresses are cached under a second key.
+//! In the last two cases those bytes are the answer's *witness*: each walk hashes them again before it uses the answer.
+//! Their addresses are cached under a second key.
 
 use std::ops::Range;
 
 use unspool::CodeAddress;
-use unspool::internal::{Module, Shortcut};
+use unspool::internal::{Module, PackedRule};
 
-use super::cache::{Key, Kind, Salt, hash};
+use super::cache::{CodeId, Key, Kind, hash};
 use super::generated::Excerpt;
-use super::object::{Object, salt_at};
-use super::scratch::Tools;
+use super::object::{Object, code_id_at};
+use super::scratch::Workspace;
 use super::system::{Probed, is_all_readable};
 use super::{go, registered};
 
@@ -26,9 +27,9 @@ use super::{go, registered};
 pub(super) enum Question {
     Rule(CodeAddress),
     /// The rule at a return address. If it is new, it is cached as leading to this callee, the likely usual one.
-    Caller(u64, Shortcut),
+    Caller(u64, PackedRule),
     /// The same for another callee, to which the call may lead by jumps.
-    OtherCaller(u64, Shortcut),
+    OtherCaller(u64, PackedRule),
     /// The rule at a pc in generated code, once it is known that no wild call has led there.
     Generated(u64),
     /// The start of the function that holds an address, or zero.
@@ -64,8 +65,8 @@ impl Question {
 
 /// The code that one walk has found to be loaded. A thread's own frames keep their code, so that holds until the walk ends.
 pub(super) struct Verified {
-    /// Each in the place that its low bits pick. The first is [`Salt::PERMANENT`].
-    salts: [Salt; 16],
+    /// Indexed by their low bits. The first is [`CodeId::PERMANENT`].
+    code_ids: [CodeId; 16],
     /// The pages of witnesses.
     pages: Probed<8>,
 }
@@ -74,28 +75,28 @@ impl Verified {
     #[inline(always)]
     pub fn new() -> Self {
         Self {
-            salts: [Salt::PERMANENT; 16],
+            code_ids: [CodeId::PERMANENT; 16],
             pages: Probed::new(),
         }
     }
 
     #[inline(always)]
-    fn has(&self, salt: Salt) -> bool {
-        self.salts[salt.0 as usize % 16] == salt
+    fn has(&self, code_id: CodeId) -> bool {
+        self.code_ids[code_id.0 as usize % 16] == code_id
     }
 
-    /// The answer, if it is cached in its first place and its code has been verified. Nearly all are.
+    /// The answer, if it is in its primary slot and this walk has verified its code. Nearly all are.
     #[inline(always)]
     pub fn at_once(&self, question: Question) -> Option<u64> {
-        let (salt, value) = question.key().first();
-        self.has(salt).then_some(value)
+        let (code_id, value) = question.key().first();
+        self.has(code_id).then_some(value)
     }
 
     /// The same in a library that this walk has yet to verify.
     #[inline(always)]
     pub fn in_new_library(&mut self, question: Question) -> Option<u64> {
-        let (salt, value) = question.key().first();
-        (salt.kind() == Some(Kind::Build) && self.is_loaded(salt, question.address()))
+        let (code_id, value) = question.key().first();
+        (code_id.kind() == Some(Kind::Build) && self.is_loaded(code_id, question.address()))
             .then_some(value)
     }
 
@@ -103,28 +104,29 @@ impl Verified {
     #[inline(never)]
     pub fn cached(&mut self, question: Question) -> Option<u64> {
         let (key, address) = (question.key(), question.address());
-        let is_valid = |salt: Salt| match salt.kind() {
-            Some(Kind::Build) => self.is_loaded(salt, address),
-            _ => self.has(salt) || self.is_witnessed(salt, key, address),
+        let is_valid = |code_id: CodeId| match code_id.kind() {
+            Some(Kind::Build) => self.is_loaded(code_id, address),
+            _ => self.has(code_id) || self.is_witnessed(code_id, key, address),
         };
         Some(key.find(is_valid)?.1)
     }
 
     /// Whether a return address has a verified answer as generated code.
     pub fn is_generated(&self, address: u64) -> bool {
-        let is_valid = |salt: Salt| salt.kind() == Some(Kind::Generated) && self.has(salt);
+        let is_valid =
+            |code_id: CodeId| code_id.kind() == Some(Kind::Generated) && self.has(code_id);
         Key::call(address).find(is_valid).is_some()
     }
 
-    /// Whether the object at an address has this salt.
+    /// Whether the object at an address has this code id.
     #[inline(always)]
-    fn is_loaded(&mut self, salt: Salt, address: u64) -> bool {
-        self.has(salt) || salt_at(address) == Some(salt) && self.add(salt)
+    fn is_loaded(&mut self, code_id: CodeId, address: u64) -> bool {
+        self.has(code_id) || code_id_at(address) == Some(code_id) && self.add(code_id)
     }
 
-    /// Whether the witness of an answer still gives its salt.
+    /// Whether the witness of an answer still gives its code id.
     #[inline(never)]
-    fn is_witnessed(&mut self, salt: Salt, key: Key, address: u64) -> bool {
+    fn is_witnessed(&mut self, code_id: CodeId, key: Key, address: u64) -> bool {
         let found = (key.companion()).find(|object| self.is_loaded(object, address));
         let Some((object, bits)) = found else {
             return false;
@@ -132,36 +134,36 @@ impl Verified {
         let witness = bits >> 16..(bits >> 16) + (bits & 0xffff);
         // SAFETY: the bytes have been probed.
         self.pages.has(witness.clone())
-            && unsafe { witness_salt(object, witness.start, witness) } == salt
-            && self.add(salt)
+            && unsafe { witness_id(object, witness.start, witness) } == code_id
+            && self.add(code_id)
     }
 
     #[inline(always)]
-    fn add(&mut self, salt: Salt) -> bool {
-        self.salts[salt.0 as usize % 16] = salt;
+    fn add(&mut self, code_id: CodeId) -> bool {
+        self.code_ids[code_id.0 as usize % 16] = code_id;
         true
     }
 }
 
-/// The salt of a witness that begins at `address`, and has the bytes of `copy`. `object` is the salt of its object, or
-/// [`Salt::PERMANENT`] for generated code.
+/// The code id of a witness that begins at `address`, and has the bytes of `copy`. `object` is that of its library, or
+/// [`CodeId::PERMANENT`] for generated code.
 ///
 /// # Safety
 ///
 /// As for [`hash`].
 #[inline(always)]
-unsafe fn witness_salt(object: Salt, address: u64, copy: Range<u64>) -> Salt {
+unsafe fn witness_id(object: CodeId, address: u64, copy: Range<u64>) -> CodeId {
     let kind = match object {
-        Salt::PERMANENT => Kind::Generated,
+        CodeId::PERMANENT => Kind::Generated,
         _ => Kind::Function,
     };
     // SAFETY: the caller's promise.
-    Salt::new(kind, unsafe { hash(object.0 ^ address, copy) })
+    CodeId::new(kind, unsafe { hash(object.0 ^ address, copy) })
 }
 
 /// Computes an answer, and caches it if it can be validated later. `None` if no code lies there.
 #[inline(never)]
-pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
+pub(super) fn compute(question: Question, workspace: &mut Workspace<'_>) -> Option<u64> {
     let (key, address) = (question.key(), question.address());
     // `copy` is where the witness's bytes are readable, as they were analysed.
     let insert_witnessed = |object, witness: Range<u64>, copy: u64, value| {
@@ -169,23 +171,23 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
         if witness.start >> 48 == 0 && (8..1 << 16).contains(&size) {
             key.companion().insert(object, witness.start << 16 | size);
             // SAFETY: see above.
-            let salt = unsafe { witness_salt(object, witness.start, copy..copy + size) };
-            key.insert(salt, value);
+            let code_id = unsafe { witness_id(object, witness.start, copy..copy + size) };
+            key.insert(code_id, value);
         }
     };
-    if let Some((object, salt, module)) = binary_at(address) {
+    if let Some((object, code_id, module)) = binary_at(address) {
         let value = match question {
-            Question::Rule(address) => tools.stepper.shortcut(&module, address).to_bits(),
+            Question::Rule(address) => workspace.stepper.packed_rule(&module, address).to_bits(),
             Question::Caller(address, callee) | Question::OtherCaller(address, callee) => {
-                tools.stepper.caller(&module, address, callee).to_bits()
+                workspace.stepper.caller(&module, address, callee).to_bits()
             }
             Question::Generated(_) => return None,
             Question::Function(_) => module.function(address).map_or(0, |it| it.start),
         };
-        if salt.kind() == Some(Kind::Build) {
-            key.insert(salt, value);
+        if code_id.kind() == Some(Kind::Build) {
+            key.insert(code_id, value);
         } else if let Some(witness) = witness_in(&object, &module, address) {
-            insert_witnessed(salt, witness.clone(), witness.start, value);
+            insert_witnessed(code_id, witness.clone(), witness.start, value);
         }
         return Some(value);
     }
@@ -194,31 +196,31 @@ pub(super) fn learn(question: Question, tools: &mut Tools<'_>) -> Option<u64> {
             return Some(registered::module(address)?.function(address)?.start);
         }
         // The full step must first ask whether a wild call has led here.
-        Question::Rule(CodeAddress::Exact(_)) => return Some(Shortcut::NONE.to_bits()),
+        Question::Rule(CodeAddress::Exact(_)) => return Some(PackedRule::NONE.to_bits()),
         Question::OtherCaller(..) => return None,
         Question::Rule(address) => address,
         Question::Caller(address, _) => CodeAddress::Return(address),
         Question::Generated(address) => CodeAddress::Exact(address),
     };
-    let excerpt = Excerpt::read(address, tools)?;
-    let (witness, value) = (excerpt.witness(tools), excerpt.shortcut.to_bits());
-    let copy = excerpt.bytes(witness.clone(), tools.code).as_ptr();
+    let excerpt = Excerpt::read(address, workspace)?;
+    let (witness, value) = (excerpt.witness(workspace), excerpt.packed_rule.to_bits());
+    let copy = excerpt.bytes(witness.clone(), workspace.code).as_ptr();
     let copy = copy.expose_provenance() as u64;
-    insert_witnessed(Salt::PERMANENT, witness, copy, value);
+    insert_witnessed(CodeId::PERMANENT, witness, copy, value);
     Some(value)
 }
 
-/// The object whose code holds an address, with its salt and its module.
-pub(super) fn binary_at(address: u64) -> Option<(Object<'static>, Salt, Module<'static>)> {
-    let (object, salt) = Object::at(address)?;
+/// The object whose code holds an address, with its code id and its module.
+pub(super) fn binary_at(address: u64) -> Option<(Object<'static>, CodeId, Module<'static>)> {
+    let (object, code_id) = Object::at(address)?;
     let mut module = object.module(address, registered::section)?;
     if let Some(table) = go::table(&object, address, &module) {
         module = module.with_go_table(table);
     }
-    if salt.kind() == Some(Kind::Build) {
-        module = module.with_id(salt.0);
+    if code_id.kind() == Some(Kind::Build) {
+        module = module.with_id(code_id.0);
     }
-    Some((object, salt, module))
+    Some((object, code_id, module))
 }
 
 /// The witness of an answer in an object that has no build id: the function's FDE, or else the code around the address.

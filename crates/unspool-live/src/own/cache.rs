@@ -4,11 +4,11 @@
 //!
 //! ```text
 //! value
-//! check = value + key * K + salt
+//! check = value + key * K + code_id
 //! ```
 //!
-//! A reader solves that for the salt, which identifies the code that the value is valid for. Another key's entry gives noise
-//! there, and so does one that a race, a `fork` or a `siglongjmp` has left half written. So nothing is ever invalidated.
+//! A reader solves that for the [`CodeId`], which identifies the code that the value is valid for. Another key's entry gives
+//! noise there, and so does one that a race, a `fork` or a `siglongjmp` has left half written. So nothing is ever invalidated.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -18,7 +18,7 @@ use super::system;
 
 /// 2^64 over the golden ratio.
 pub(super) const K: u64 = 0x9e37_79b9_7f4a_7c15;
-/// The places that a key has beside its first. They share a cache line.
+/// The slots that a key has beside its primary one. They share a cache line.
 const WAYS: usize = 4;
 
 static CACHE: Cache = Cache {
@@ -36,23 +36,23 @@ struct Cache {
 
 /// The code that an entry is valid for: a kind in the top byte, and a hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Salt(pub u64);
+pub(super) struct CodeId(pub u64);
 
-/// What a salt is the hash of.
+/// What a code id is the hash of.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     /// An object's serial number, or else its address and build id.
     Build = 0xb5,
     /// The address and the program headers of an object that has no build id. A rebuild may keep those.
     Layout,
-    /// That salt, and the FDE of one function in the object.
+    /// That code id, and the FDE of one function in the object.
     Function,
     /// The address and the bytes of some generated code.
     Generated,
 }
 
-impl Salt {
-    /// For objects that are never unloaded. No other salt has zeros in its low four bits.
+impl CodeId {
+    /// For objects that are never unloaded. No other code id has zeros in its low four bits.
     pub const PERMANENT: Self = Self(0xb55e_c0de_71ab_93d0);
 
     #[inline(always)]
@@ -102,44 +102,43 @@ impl Key {
         Self::other(self.word ^ (1 << 62 | 8))
     }
 
-    /// The salt and the value in its first place.
+    /// The code id and the value in the key's primary slot.
     #[inline(always)]
-    pub fn first(self) -> (Salt, u64) {
+    pub fn first(self) -> (CodeId, u64) {
         self.read(self.place(0))
     }
 
-    /// The first value that has a salt which `is_valid`, with that salt. It is copied to the first place, as the key that holds
-    /// that may be out of use.
+    /// The first entry whose code id `is_valid`. It is promoted to the primary slot, whose occupant may be out of use.
     #[inline(always)]
-    pub fn find(self, mut is_valid: impl FnMut(Salt) -> bool) -> Option<(Salt, u64)> {
+    pub fn find(self, mut is_valid: impl FnMut(CodeId) -> bool) -> Option<(CodeId, u64)> {
         for way in 0..1 + WAYS {
-            let (salt, value) = self.read(self.place(way));
-            if salt.kind().is_some() && is_valid(salt) {
+            let (code_id, value) = self.read(self.place(way));
+            if code_id.kind().is_some() && is_valid(code_id) {
                 if way > 0 {
-                    self.write(self.place(0), salt, value);
+                    self.write(self.place(0), code_id, value);
                 }
-                return Some((salt, value));
+                return Some((code_id, value));
             }
         }
         None
     }
 
-    /// Takes the key's own place, or a free one, or else a random one. It takes its first place too, which a library that is
-    /// long gone may hold. A key that loses its only place that way and is still in use is inserted again, and then has two.
-    pub fn insert(self, salt: Salt, value: u64) {
+    /// Writes the key's existing slot, or a free one, or else a random one. It also takes the primary slot, which may hold an
+    /// entry of an unloaded library. A key that is evicted from there and is still in use is inserted again, and then has two.
+    pub fn insert(self, code_id: CodeId, value: u64) {
         static TURN: AtomicU64 = AtomicU64::new(0);
         let places = || (0..1 + WAYS).map(|way| self.place(way));
         let own = places().find(|entry| self.read(entry).0.kind().is_some());
         let free = || places().find(|entry| entry.0.load(Relaxed) == 0);
         let random = || (mix(self.word, TURN.fetch_add(1, Relaxed)) >> 32) as usize;
         let spare = (own.or_else(free)).unwrap_or_else(|| self.place(random() % (1 + WAYS)));
-        self.write(spare, salt, value);
-        self.write(self.place(0), salt, value);
+        self.write(spare, code_id, value);
+        self.write(self.place(0), code_id, value);
     }
 
-    /// As in a processor's cache, the low bits pick the first place: the next frame would have to wait for a hash. There is one
-    /// to every 8 bytes of code, so neighbouring calls seldom compete. The other places lie in the same page, so a process
-    /// that makes few walks touches few pages.
+    /// The primary slot is direct-mapped, because hashing would add latency to each frame. There is one to every 8 bytes of
+    /// code, so neighbouring calls seldom conflict. The other slots lie in the same page, so a process that makes few walks
+    /// touches few pages.
     #[inline(always)]
     fn place(self, way: usize) -> &'static Entry {
         const IN_PAGE: usize = 256;
@@ -152,17 +151,17 @@ impl Key {
     }
 
     #[inline(always)]
-    fn read(self, entry: &Entry) -> (Salt, u64) {
+    fn read(self, entry: &Entry) -> (CodeId, u64) {
         let (value, check) = (entry.1.load(Relaxed), entry.0.load(Relaxed));
-        (Salt(check.wrapping_sub(self.scramble(value))), value)
+        (CodeId(check.wrapping_sub(self.scramble(value))), value)
     }
 
     #[inline(always)]
-    fn write(self, entry: &Entry, salt: Salt, value: u64) {
+    fn write(self, entry: &Entry, code_id: CodeId, value: u64) {
         entry.1.store(value, Relaxed);
         entry
             .0
-            .store(self.scramble(value).wrapping_add(salt.0), Relaxed);
+            .store(self.scramble(value).wrapping_add(code_id.0), Relaxed);
     }
 
     #[inline(always)]
@@ -217,25 +216,25 @@ mod tests {
     #[test]
     fn half_an_entry_is_no_entry() {
         let [key, next] = keys([0x5555_0000_1234, 0x5555_0000_1235]);
-        key.insert(Salt::PERMANENT, 7);
-        assert_eq!(key.first(), (Salt::PERMANENT, 7));
-        assert_ne!(next.first().0, Salt::PERMANENT);
+        key.insert(CodeId::PERMANENT, 7);
+        assert_eq!(key.first(), (CodeId::PERMANENT, 7));
+        assert_ne!(next.first().0, CodeId::PERMANENT);
         for bit in 0..64 {
             key.place(0).1.store(7 ^ 1 << bit, Relaxed);
-            assert_ne!(key.first().0, Salt::PERMANENT);
+            assert_ne!(key.first().0, CodeId::PERMANENT);
         }
     }
 
     #[test]
     fn a_new_key_gets_its_first_place_and_rivals_then_both_stay() {
         let [old, new] = keys([0x5555_0000_1234, 0x7f00_0000_1234]);
-        let has = |key: Key| key.find(|salt| salt == Salt::PERMANENT).is_some();
-        old.insert(Salt::PERMANENT, 1);
-        new.insert(Salt::PERMANENT, 2);
-        assert_eq!(new.first(), (Salt::PERMANENT, 2));
-        old.insert(Salt::PERMANENT, 1);
+        let has = |key: Key| key.find(|code_id| code_id == CodeId::PERMANENT).is_some();
+        old.insert(CodeId::PERMANENT, 1);
+        new.insert(CodeId::PERMANENT, 2);
+        assert_eq!(new.first(), (CodeId::PERMANENT, 2));
+        old.insert(CodeId::PERMANENT, 1);
         for key in [new, old, new] {
-            assert!(has(key) && key.first().0 == Salt::PERMANENT);
+            assert!(has(key) && key.first().0 == CodeId::PERMANENT);
         }
     }
 

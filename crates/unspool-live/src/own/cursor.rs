@@ -39,9 +39,9 @@ impl Cursor {
     /// Moves to the caller, or stays and says why it cannot. That is [`End::NoUserStack`] where `trace` gives `None`.
     #[inline]
     pub fn step(&mut self) -> Result<Frame, End> {
-        let stepped = shortcut(&mut self.tracker, &mut self.reader).or_else(|| {
-            self.with_tools(|tracker, reader| {
-                shortcut(tracker, reader)
+        let stepped = packed_rule(&mut self.tracker, &mut self.reader).or_else(|| {
+            self.with_workspace(|tracker, reader| {
+                packed_rule(tracker, reader)
                     .unwrap_or_else(|| tracker.full_step(reader).map_err(|(end, _)| end))
             })
         });
@@ -52,7 +52,7 @@ impl Cursor {
     /// The current frame's registers, as [`unspool::Cursor::registers`] gives them.
     pub fn registers(&mut self) -> Registers {
         if self.tracker.behind > 0 {
-            self.with_tools(Tracker::catch_up);
+            self.with_workspace(Tracker::catch_up);
         }
         let frame = self.frame();
         match self.tracker.registers() {
@@ -64,13 +64,16 @@ impl Cursor {
     /// `body` gets a reader of its own, as open protection keys let it read more.
     #[cold]
     #[inline(never)]
-    fn with_tools<R>(&mut self, body: impl Fn(&mut Tracker, &mut Reader<'_>) -> R) -> Option<R> {
+    fn with_workspace<R>(
+        &mut self,
+        body: impl Fn(&mut Tracker, &mut Reader<'_>) -> R,
+    ) -> Option<R> {
         let mut result = None;
         scratch::borrow(|lease| {
-            lease.with_tools(&mut |tools| {
+            lease.with_workspace(&mut |workspace| {
                 result = Some(body(
                     &mut self.tracker,
-                    &mut Reader::new(Window::SUSPECT, Some(tools)),
+                    &mut Reader::new(Window::SUSPECT, Some(workspace)),
                 ))
             })
         });
@@ -78,8 +81,8 @@ impl Cursor {
     }
 }
 
-/// Takes one step by a shortcut. `None` if there is none.
-fn shortcut(tracker: &mut Tracker, reader: &mut Reader<'_>) -> Option<Result<(), End>> {
+/// Takes one step by a packed rule. `None` if there is none.
+fn packed_rule(tracker: &mut Tracker, reader: &mut Reader<'_>) -> Option<Result<(), End>> {
     match tracker.position.step(reader) {
         Ok(()) => tracker.behind += 1,
         Err(end) => return end.map(Err),

@@ -1,8 +1,8 @@
-//! The steps that have no shortcut, and the registers that they may need.
+//! The steps that have no packed rule, and the registers that they may need.
 
 use std::cell::Cell;
 
-use unspool::internal::{Host, Module, Position, Process, Shortcut};
+use unspool::internal::{Host, Module, PackedRule, Position, Process};
 use unspool::{CodeAddress, End, Memory, Registers};
 
 use super::answers::{Question, binary_at};
@@ -15,7 +15,7 @@ use super::{loader, machine, registered};
 /// An end, and the address that it concerns.
 pub(super) type Ending = (End, u64);
 
-/// A frame whose registers are recovered when they are needed. Shortcuts track only sp and the frame pointer.
+/// A frame whose registers are recovered when they are needed. Packed rules track only sp and the frame pointer.
 #[derive(Clone)]
 pub(super) struct Tracker {
     pub position: Position,
@@ -70,7 +70,7 @@ impl Tracker {
         Ok(())
     }
 
-    /// Steps from a pc in generated code by its shortcut. That pc may also be data to which a wild call has led. Only a
+    /// Steps from a pc in generated code by its packed rule. That pc may also be data to which a wild call has led. Only a
     /// call in a binary can show so, and then the full step must decide.
     fn leave_generated_pc(&mut self, reader: &mut Reader<'_>) -> Option<()> {
         let CodeAddress::Exact(pc) = self.position.frame().code_address() else {
@@ -80,7 +80,7 @@ impl Tracker {
         let caller = self.position.return_address_at_entry(reader)?;
         let is_in_binary = |address| loader::find(address).is_some();
         (!is_in_binary(pc) && !is_in_binary(caller)).then_some(())?;
-        let rule = Shortcut::from_bits(reader.search(Question::Generated(pc))?);
+        let rule = PackedRule::from_bits(reader.search(Question::Generated(pc))?);
         self.position.step_by(reader, rule).ok()
     }
 }
@@ -107,23 +107,24 @@ fn step(
     let needs_code = binary.is_none()
         && (is_exact
             || !reader
-                .shortcut(address)
-                .is_some_and(Shortcut::is_frame_pointer)
+                .packed_rule(address)
+                .is_some_and(PackedRule::is_frame_pointer)
             || registered::near_section(address.lookup_address()).is_some());
-    let tools = reader.tools.as_mut().ok_or((End::NoUserStack, 0))?;
+    let workspace = reader.workspace.as_mut().ok_or((End::NoUserStack, 0))?;
     let mut stepped = Err((End::Unmapped, address.address()));
     // A pc may be the target of a wild call.
     if !needs_code || is_exact {
-        stepped = tools
-            .stepper
-            .step(&process, binary.as_ref(), position, registers, is_partial);
+        stepped =
+            workspace
+                .stepper
+                .step(&process, binary.as_ref(), position, registers, is_partial);
     }
     if needs_code
         && matches!(stepped, Err((End::Unmapped, _)))
-        && let Some(excerpt) = Excerpt::read(address, tools)
+        && let Some(excerpt) = Excerpt::read(address, workspace)
     {
-        let module = excerpt.module(tools.code);
-        stepped = tools
+        let module = excerpt.module(workspace.code);
+        stepped = workspace
             .stepper
             .step(&process, Some(&module), position, registers, is_partial);
     }

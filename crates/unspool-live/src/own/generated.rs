@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use unspool::CodeAddress;
-use unspool::internal::{Module, Shortcut};
+use unspool::internal::{Module, PackedRule};
 
 use super::machine::ARCH;
-use super::scratch::Tools;
+use super::scratch::Workspace;
 use super::system::{self, PAGE, is_readable, page_of};
 use super::{bounds, registered};
 
@@ -32,7 +32,7 @@ pub(super) struct Excerpt {
     /// Whether a function may begin before them.
     is_cut: bool,
     eh_frame: Option<&'static [u8]>,
-    pub shortcut: Shortcut,
+    pub packed_rule: PackedRule,
 }
 
 /// Whether a function can return to an address that is in no binary's code.
@@ -63,7 +63,7 @@ fn call_may_straddle(address: u64) -> bool {
 
 impl Excerpt {
     /// Reads as much code as the rule at an address needs. `None` if that address is not in code.
-    pub fn read(address: CodeAddress, tools: &mut Tools<'_>) -> Option<Self> {
+    pub fn read(address: CodeAddress, workspace: &mut Workspace<'_>) -> Option<Self> {
         let (at, page) = (address.address(), page_of(address.lookup_address()));
         let is_return = matches!(address, CodeAddress::Return(_));
         (!is_return || is_return_address(at)).then_some(())?;
@@ -72,57 +72,60 @@ impl Excerpt {
             copied: page..page,
             is_cut: true,
             eh_frame: registered::section(address.lookup_address()),
-            shortcut: Shortcut::NONE,
+            packed_rule: PackedRule::NONE,
         };
-        excerpt.copy(page, tools.code).then_some(())?;
-        if is_return && !excerpt.module(tools.code).is_return_address(at) && call_may_straddle(at) {
-            excerpt.copy(page - PAGE, tools.code);
+        excerpt.copy(page, workspace.code).then_some(())?;
+        if is_return
+            && !excerpt.module(workspace.code).is_return_address(at)
+            && call_may_straddle(at)
+        {
+            excerpt.copy(page - PAGE, workspace.code);
         }
-        let is_full = excerpt.runs_off_the_end(tools.code);
+        let is_full = excerpt.runs_off_the_end(workspace.code);
         loop {
-            if excerpt.analyse(tools) {
+            if excerpt.analyse(workspace) {
                 return Some(excerpt);
             }
-            if !excerpt.runs_off_the_end(tools.code)
-                || !excerpt.copy(excerpt.copied.end, tools.code)
+            if !excerpt.runs_off_the_end(workspace.code)
+                || !excerpt.copy(excerpt.copied.end, workspace.code)
             {
                 break;
             }
         }
 
         // No return was found, so the function's start is needed, or a quirk that looks far around.
-        while is_full && excerpt.copy(excerpt.copied.start - PAGE, tools.code) {}
+        while is_full && excerpt.copy(excerpt.copied.start - PAGE, workspace.code) {}
         let start = excerpt.copied.start;
         if is_full
-            || is_fill(excerpt.bytes(start..start + FILL as u64, tools.code))
+            || is_fill(excerpt.bytes(start..start + FILL as u64, workspace.code))
             || !is_readable(start - 1)
         {
             excerpt.is_cut = false;
-            excerpt.analyse(tools);
+            excerpt.analyse(workspace);
         }
         Some(excerpt)
     }
 
-    /// The bytes that the shortcut depends on. Each walk hashes them, so they are the fewest that give it again.
-    pub fn witness(&self, tools: &mut Tools<'_>) -> Range<u64> {
+    /// The bytes that the packed rule depends on. Each walk hashes them, so they are the fewest that give it again.
+    pub fn witness(&self, workspace: &mut Workspace<'_>) -> Range<u64> {
         let (at, copied) = (self.address.address(), &self.copied);
         let clip = |range: Range<u64>| range.start.max(copied.start)..range.end.min(copied.end);
         let around = |before, after| clip(at.saturating_sub(before)..at + after);
-        if self.shortcut.is_frame_pointer() || self.shortcut.is_of_interpreter() {
+        if self.packed_rule.is_frame_pointer() || self.packed_rule.is_of_interpreter() {
             return around(MIN_WITNESS, MIN_WITNESS);
         }
         // A pc is met too seldom to repay the search.
         if let CodeAddress::Exact(_) = self.address {
             return copied.clone();
         }
-        let function = self.module(tools.code).function(at - 1).map(clip);
+        let function = self.module(workspace.code).function(at - 1).map(clip);
         let sizes = (0..).map(|doublings| MIN_WITNESS << doublings);
         let sizes = sizes.take_while(|&size| size < copied.end - copied.start);
         let ranges = sizes.flat_map(|size| [around(MIN_WITNESS, size), around(size, size)]);
         let is_enough = |range: &Range<u64>| {
-            let part = self.part(range.clone(), tools.code);
+            let part = self.part(range.clone(), workspace.code);
             range.end - range.start >= 8
-                && tools.stepper.shortcut(&part, self.address) == self.shortcut
+                && workspace.stepper.packed_rule(&part, self.address) == self.packed_rule
         };
         // Registered CFI would give the rule from any bytes, so there the whole function stands for it.
         let ranges = ranges.filter(|_| function.is_none());
@@ -135,11 +138,11 @@ impl Excerpt {
     }
 
     /// Whether the code or its CFI gives a rule.
-    fn analyse(&mut self, tools: &mut Tools<'_>) -> bool {
-        self.shortcut = tools
+    fn analyse(&mut self, workspace: &mut Workspace<'_>) -> bool {
+        self.packed_rule = workspace
             .stepper
-            .shortcut(&self.module(tools.code), self.address);
-        !self.shortcut.is_frame_pointer()
+            .packed_rule(&self.module(workspace.code), self.address);
+        !self.packed_rule.is_frame_pointer()
     }
 
     fn part<'a>(&self, range: Range<u64>, code: &'a CodeBuffer) -> Module<'a> {

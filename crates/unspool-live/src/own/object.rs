@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{Elf64_Ehdr, Elf64_Phdr, PF_R, PF_W, PF_X, PT_GNU_EH_FRAME, PT_LOAD, PT_NOTE, PT_PHDR};
 use unspool::internal::Module;
 
-use super::cache::{K, Kind, Salt, hash, mix};
+use super::cache::{CodeId, K, Kind, hash, mix};
 use super::loader::{self, Loaded};
 use super::machine::ARCH;
 use super::system::{self, PAGE, is_all_readable, is_readable, page_of};
@@ -34,19 +34,19 @@ pub(super) fn header_table(start: u64, header: &Elf64_Ehdr) -> Option<Range<u64>
 }
 
 impl Object<'static> {
-    /// The object that holds an address, and the salt of its rules. It must stay loaded while it is used, as it does if
+    /// The object that holds an address, and the code id of its rules. It must stay loaded while it is used, as it does if
     /// this thread has a frame in it.
-    pub fn at(address: u64) -> Option<(Self, Salt)> {
+    pub fn at(address: u64) -> Option<(Self, CodeId)> {
         if let Some(program) = Self::program().filter(|program| program.holds(address)) {
-            return Some((program, Salt::PERMANENT));
+            return Some((program, CodeId::PERMANENT));
         }
         // `dlclose` unmaps an object before it has the loader forget it.
         let loaded = loader::find(address).filter(|loaded| is_readable(loaded.start))?;
         // SAFETY: its first page is readable.
         let object = unsafe { Self::read(&loaded) }.filter(|object| object.holds(address))?;
         match loaded.is_permanent() {
-            true => Some((object, Salt::PERMANENT)),
-            false => Some((object, salt_at(address)?)),
+            true => Some((object, CodeId::PERMANENT)),
+            false => Some((object, code_id_at(address)?)),
         }
     }
 
@@ -167,7 +167,7 @@ impl Object<'static> {
         for (_, notes) in self.segments(PT_NOTE) {
             let mut places = (notes.start..notes.end.saturating_sub(15)).step_by(4);
             // SAFETY: the notes are in a readable segment.
-            let is_id = |&at: &u64| unsafe { build_salt(0, at, notes.end) }.is_some();
+            let is_id = |&at: &u64| unsafe { id_by_build(0, at, notes.end) }.is_some();
             if self.is_in_file(&notes)
                 && let Some(note) = places.find(is_id)
             {
@@ -249,13 +249,13 @@ impl<'a> Object<'a> {
     }
 }
 
-/// The salt of the object at `start`, if a note with its build id lies at `note` and ends by `end`.
+/// The code id of the object at `start`, if a note with its build id lies at `note` and ends by `end`.
 ///
 /// # Safety
 ///
 /// The bytes up to `end` are readable, and they are at least 16.
 #[inline(always)]
-unsafe fn build_salt(start: u64, note: u64, end: u64) -> Option<Salt> {
+unsafe fn id_by_build(start: u64, note: u64, end: u64) -> Option<CodeId> {
     /// `NT_GNU_BUILD_ID`, and the name of its owner.
     const KIND: u64 = u64::from_le_bytes(*b"\x03\0\0\0GNU\0");
     // SAFETY: the caller's promise, and the test of the size.
@@ -263,17 +263,17 @@ unsafe fn build_salt(start: u64, note: u64, end: u64) -> Option<Salt> {
         let (sizes, kind): (u64, u64) = (system::read(note), system::read(note + 8));
         let (id, size) = (note + 16, sizes >> 32);
         (kind == KIND && sizes as u32 == 4 && (8..=end - id).contains(&size))
-            .then(|| Salt::new(Kind::Build, hash(start, id..id + size)))
+            .then(|| CodeId::new(Kind::Build, hash(start, id..id + size)))
     }
 }
 
 /// What tells the object at an address from others that have lain there. The address of the loader's record does not,
 /// as that is reused too. Each walk asks this of each library in it that can be unloaded.
 #[inline(never)]
-pub(super) fn salt_at(address: u64) -> Option<Salt> {
+pub(super) fn code_id_at(address: u64) -> Option<CodeId> {
     let loaded = loader::find(address)?;
     if let Some(serial) = loaded.serial() {
-        return Some(Salt::new(Kind::Build, mix(0, serial)));
+        return Some(CodeId::new(Kind::Build, mix(0, serial)));
     }
     is_readable(loaded.start).then_some(())?;
     let hint = &NOTE_OFFSETS[(loaded.start.wrapping_mul(K) >> 54) as usize];
@@ -282,20 +282,20 @@ pub(super) fn salt_at(address: u64) -> Option<Salt> {
         loaded.start + PAGE,
     );
     // SAFETY: the first page is readable, and a hint leaves room for a note in it.
-    unsafe { build_salt(loaded.start, note, end).or_else(|| salt_by_headers(&loaded, hint)) }
+    unsafe { id_by_build(loaded.start, note, end).or_else(|| salt_by_headers(&loaded, hint)) }
 }
 
 /// # Safety
 ///
 /// The object's first page is readable, and it stays loaded.
 #[inline(never)]
-unsafe fn salt_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<Salt> {
+unsafe fn salt_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<CodeId> {
     // SAFETY: the caller's promise.
     let object = unsafe { Object::read(loaded) }?;
     let Some(note) = object.build_id_note() else {
         let table = object.header_table();
         // SAFETY: the headers have just been read.
-        return Some(Salt::new(Kind::Layout, unsafe {
+        return Some(CodeId::new(Kind::Layout, unsafe {
             hash(loaded.start, table)
         }));
     };
@@ -303,5 +303,5 @@ unsafe fn salt_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<Salt> {
         hint.store((note - loaded.start) as u16, Relaxed);
     }
     // SAFETY: the whole note has just been read.
-    unsafe { build_salt(loaded.start, note, u64::MAX) }
+    unsafe { id_by_build(loaded.start, note, u64::MAX) }
 }

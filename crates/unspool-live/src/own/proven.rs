@@ -1,11 +1,11 @@
 //! The steps that have led to a valid caller, and so may be taken again [without a probe](super::stack).
 //!
-//! A step is known by its code address and its reach, which is the size of its frame. A bad step can find the valid return
-//! address of a dead frame by chance, so two rules keep it from being proven:
+//! A step is identified by its code address and its *reach*: the distance from sp to the return address. A wrong step can
+//! find a stale but valid return address by chance, so two rules keep it from being recorded:
 //!
-//! - A step from sp that has once failed stays unproven. False CFI mostly fails.
-//! - Of the steps through a pointer, only the first reach at an address counts, and only once its walk has come to a good end.
-//!   So a frame that grows by `alloca` mostly costs probes.
+//! - A step by an offset from sp that has once failed is never recorded. Wrong CFI nearly always fails some time.
+//! - For a step through a frame pointer, only the first reach at an address is recorded, and only if its walk ends well.
+//! So a frame whose size varies, as by `alloca`, is usually probed.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};

@@ -1,24 +1,24 @@
 //! The stack and the rules, as one walk sees them.
 
-use unspool::internal::{Host, Shortcut, Step};
+use unspool::internal::{Host, PackedRule, Step};
 use unspool::{CodeAddress, End};
 
-use super::answers::{Question, Verified, learn};
-use super::scratch::Tools;
+use super::answers::{Question, Verified, compute};
+use super::scratch::Workspace;
 use super::stack::Window;
 use super::{machine, proven};
 
 pub(super) struct Reader<'a> {
     verified: Verified,
     pub stack: Window,
-    /// The step through a pointer that made the walk suspect.
-    on_trial: Option<Step>,
-    /// A walk on its caller's stack has none, and so can use only the cache.
-    pub tools: Option<Tools<'a>>,
+    /// The first step of this walk that went through a frame pointer and was not proven.
+    unconfirmed: Option<Step>,
+    /// A walk that runs on its caller's stack has none, and so can use only cached rules.
+    pub workspace: Option<Workspace<'a>>,
 }
 
 impl Clone for Reader<'_> {
-    /// The tools stay with the original.
+    /// The workspace stays with the original.
     fn clone(&self) -> Self {
         Self::new(self.stack, None)
     }
@@ -26,19 +26,19 @@ impl Clone for Reader<'_> {
 
 impl<'a> Reader<'a> {
     #[inline(always)]
-    pub fn new(stack: Window, tools: Option<Tools<'a>>) -> Self {
+    pub fn new(stack: Window, workspace: Option<Workspace<'a>>) -> Self {
         Self {
             verified: Verified::new(),
             stack,
-            on_trial: None,
-            tools,
+            unconfirmed: None,
+            workspace,
         }
     }
 
-    /// Proves the step on trial, if the walk has come to a good end.
+    /// Records the unconfirmed step as proven, if the walk has reached a root or its depth limit.
     #[inline(always)]
     pub fn finish(&self, end: Option<End>) {
-        if let (Some(step), Some(End::Root | End::DepthLimit)) = (self.on_trial, end) {
+        if let (Some(step), Some(End::Root | End::DepthLimit)) = (self.unconfirmed, end) {
             proven::insert(step);
         }
     }
@@ -47,19 +47,19 @@ impl<'a> Reader<'a> {
     #[inline(never)]
     pub fn search(&mut self, question: Question) -> Option<u64> {
         let cached = self.verified.cached(question);
-        cached.or_else(|| learn(question, self.tools.as_mut()?))
+        cached.or_else(|| compute(question, self.workspace.as_mut()?))
     }
 
     #[inline(always)]
-    fn search_caller(&mut self, address: u64, callee: Shortcut) -> Option<Shortcut> {
+    fn search_caller(&mut self, address: u64, callee: PackedRule) -> Option<PackedRule> {
         let question = Question::Caller(address, callee);
         let usual = self.verified.in_new_library(question);
-        let first = Shortcut::from_bits(usual.or_else(|| self.search(question))?);
+        let first = PackedRule::from_bits(usual.or_else(|| self.search(question))?);
         if first.admits(callee) {
             return Some(first);
         }
         let other = self.search(Question::OtherCaller(address, callee))?;
-        Some(Shortcut::from_bits(other)).filter(|other| other.admits(callee))
+        Some(PackedRule::from_bits(other)).filter(|other| other.admits(callee))
     }
 }
 
@@ -75,7 +75,7 @@ impl Host for Reader<'_> {
     }
 
     #[inline(always)]
-    fn take(&mut self, step: Step) -> Option<(u64, Shortcut)> {
+    fn take(&mut self, step: Step) -> Option<(u64, PackedRule)> {
         let (is_proven, was_suspect) = (proven::contains(step), self.stack.is_suspect());
         let found = match self
             .stack
@@ -91,9 +91,9 @@ impl Host for Reader<'_> {
         match (is_valid, step.is_by_pointer()) {
             (true, _) if is_proven => {}
             (true, false) => proven::insert(step),
-            (true, true) if !was_suspect => self.on_trial = Some(step),
-            // Without tools, the caller may only be missing from the cache.
-            (false, false) if self.tools.is_some() => proven::refute(step),
+            (true, true) if !was_suspect => self.unconfirmed = Some(step),
+            // Without a workspace, the caller's rule may only be missing from the cache.
+            (false, false) if self.workspace.is_some() => proven::refute(step),
             _ => {}
         }
         found
@@ -111,23 +111,23 @@ impl Host for Reader<'_> {
     }
 
     #[inline(always)]
-    fn shortcut(&mut self, address: CodeAddress) -> Option<Shortcut> {
-        self.shortcut_at_once(address).or_else(|| {
+    fn packed_rule(&mut self, address: CodeAddress) -> Option<PackedRule> {
+        self.packed_rule_at_once(address).or_else(|| {
             self.search(Question::Rule(address))
-                .map(Shortcut::from_bits)
+                .map(PackedRule::from_bits)
         })
     }
 
     #[inline(always)]
-    fn shortcut_at_once(&self, address: CodeAddress) -> Option<Shortcut> {
+    fn packed_rule_at_once(&self, address: CodeAddress) -> Option<PackedRule> {
         self.verified
             .at_once(Question::Rule(address))
-            .map(Shortcut::from_bits)
+            .map(PackedRule::from_bits)
     }
 
     #[inline(always)]
-    fn caller(&mut self, address: u64, callee: Shortcut) -> Option<Shortcut> {
-        match self.shortcut_at_once(CodeAddress::Return(address)) {
+    fn caller(&mut self, address: u64, callee: PackedRule) -> Option<PackedRule> {
+        match self.packed_rule_at_once(CodeAddress::Return(address)) {
             Some(found) if found.admits(callee) => Some(found),
             _ => self.search_caller(address, callee),
         }

@@ -70,7 +70,7 @@ unsafe impl Sync for Space {}
 #[repr(C, align(16))]
 struct Scratch {
     stack: [MaybeUninit<u8>; STACK],
-    /// Whether the stepper is whole. A walk that was abandoned may have left it half changed.
+    /// Whether the stepper is consistent. A walk that was abandoned may have left it half changed.
     is_whole: bool,
     stepper: MaybeUninit<Stepper>,
     deep: AtomicPtr<[MaybeUninit<Frame>; MAX_FRAMES]>,
@@ -83,8 +83,8 @@ struct Scratch {
 #[derive(Clone, Copy)]
 pub(super) struct Lease(NonNull<Scratch>);
 
-/// What a walk needs beyond the cache.
-pub(super) struct Tools<'a> {
+/// What a walk needs to compute a rule that is not cached.
+pub(super) struct Workspace<'a> {
     pub stepper: &'a mut Stepper,
     pub code: &'a mut CodeBuffer,
 }
@@ -174,8 +174,8 @@ fn take_another(token: *mut u32) -> Option<usize> {
 
 /// Takes a slot whose holder is dead.
 ///
-/// A living one may give it back, lose its token, and take it again at the same address, all while the token is looked
-/// at. So the slot is first marked with a ticket, which giving it back would wipe.
+/// This is the ABA problem: a live holder may release the slot, lose its token, and take the slot again at the same address,
+/// all while the token is being read. So the slot is first marked with a ticket, which a release would clear.
 #[inline(always)]
 fn take_over(index: usize, token: *mut u32) -> bool {
     let holder = &POOL.slots[index].holder;
@@ -248,8 +248,8 @@ impl Lease {
     /// handler's frame on top of the one that called us; and a garbage collector's handler would scan from the wrong sp.
     /// From the thread's own stack the synchronous ones stay open, so that a breakpoint or a single step is survived.
     #[inline(always)]
-    pub fn with_tools(self, body: &mut dyn FnMut(Tools<'_>)) {
-        type Call<'a> = (Lease, &'a mut dyn FnMut(Tools<'_>));
+    pub fn with_workspace(self, body: &mut dyn FnMut(Workspace<'_>)) {
+        type Call<'a> = (Lease, &'a mut dyn FnMut(Workspace<'_>));
         extern "C" fn enter(call: *mut c_void) {
             // SAFETY: the pointer is to `call` below. The memory is the lease's, and each part is borrowed once: the
             // storage by the one stepper that is in use, as an older one is never touched again.
@@ -266,7 +266,7 @@ impl Lease {
                     (*scratch).stepper.assume_init_mut(),
                     (*scratch).code.assume_init_mut(),
                 );
-                with_keys_open(|| body(Tools { stepper, code }));
+                with_keys_open(|| body(Workspace { stepper, code }));
                 std::sync::atomic::fence(Release);
                 (*scratch).is_whole = true;
             }

@@ -73,13 +73,13 @@ impl Window {
         window
     }
 
-    /// Whether the walk may have left the live frames.
+    /// Whether the walk has taken an unproven step, and so may be following dead frames.
     #[inline(always)]
     pub fn is_suspect(&self) -> bool {
         self.is_suspect
     }
 
-    /// Notes that it may have.
+    /// Records such a step. From here on, every new page is probed.
     #[inline(always)]
     pub fn distrust(&mut self) {
         (self.is_suspect, self.trusted) = (true, self.readable);

@@ -1,5 +1,5 @@
-//! A walk of this thread's stack. It first tries cached rules alone, on the caller's stack. If those are not enough, it
-//! starts again with tools, on a stack of its own.
+//! A walk of this thread's stack. It first tries cached rules alone, on the caller's stack. At a miss it starts again on a
+//! separate stack, with a workspace in which rules can be computed.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -9,7 +9,7 @@ use unspool::internal::Position;
 use unspool::{End, Frame, Trace};
 
 use super::Context;
-use super::answers::{Question, learn};
+use super::answers::{Question, compute};
 use super::full_step::Tracker;
 use super::machine::Saved;
 use super::reader::Reader;
@@ -86,7 +86,7 @@ pub(super) unsafe extern "C-unwind" fn addresses(
     room[0].write(start.position().frame().into());
     let (mut count, end, _) = walk_by_cache(start, &mut room[1..]);
     if end.is_none() {
-        scratch::borrow(|lease| count = walk_with_tools(lease, start, &mut room[1..]).0);
+        scratch::borrow(|lease| count = walk_with_workspace(lease, start, &mut room[1..]).0);
     }
     1 + count as c_int
 }
@@ -112,7 +112,7 @@ pub(super) unsafe fn trace<'a>(lease: Lease, start: Start<'_>, max_frames: usize
         {
             (count, end, address)
         } else {
-            walk_with_tools(lease, start, callers)
+            walk_with_workspace(lease, start, callers)
         };
         if end != End::DepthLimit || size == max_frames || !lease.deepen() {
             // SAFETY: so many have been written.
@@ -129,7 +129,7 @@ pub(super) fn function_start(address: u64) -> Option<u64> {
     let mut start = Reader::new(Window::SUSPECT, None).search(question);
     if start.is_none() {
         scratch::borrow(|lease| {
-            lease.with_tools(&mut |mut tools| start = learn(question, &mut tools))
+            lease.with_workspace(&mut |mut workspace| start = compute(question, &mut workspace))
         });
     }
     start.filter(|&start| start != 0)
@@ -157,17 +157,20 @@ fn frames_by_cache(start: Start<'_>, room: &mut [MaybeUninit<Frame>]) -> Walked<
 /// Stores the callers, by any means.
 #[cold]
 #[inline(never)]
-fn walk_with_tools<T: From<Frame>>(
+fn walk_with_workspace<T: From<Frame>>(
     lease: Lease,
     start: Start<'_>,
     room: &mut [MaybeUninit<T>],
 ) -> Walked<End> {
     let (mut walked, size) = ((0, End::NoUserStack, 0), room.len());
-    lease.with_tools(&mut |tools| {
+    lease.with_workspace(&mut |workspace| {
         let Some(mut tracker) = start.tracker() else {
             return;
         };
-        let (mut reader, mut free) = (Reader::new(start.window(), Some(tools)), room.iter_mut());
+        let (mut reader, mut free) = (
+            Reader::new(start.window(), Some(workspace)),
+            room.iter_mut(),
+        );
         let (end, address) = loop {
             let left = free.len();
             let end = tracker.position.follow(&mut reader, &mut free);

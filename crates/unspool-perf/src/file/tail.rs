@@ -4,8 +4,8 @@
 //! up and that have no time. They normally open the file. With this option they close it, and read
 //! in that order, every sample would lack its mappings. So they are looked for and queued first.
 //!
-//! They show the machine as it was at the end. What the recording saw arrive is left out, lest
-//! an early sample be unwound with a later program.
+//! They show the machine as it was at the end. What the recording saw arrive is left out, so that
+//! an early sample is not unwound with a later program.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;

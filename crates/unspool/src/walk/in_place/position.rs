@@ -15,9 +15,9 @@ const MAX_FALLS: u32 = 256;
 
 /// The rule at one address, in a word that can be cached. For a return address it also says that the address is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shortcut(pub(super) Packed);
+pub struct PackedRule(pub(super) Packed);
 
-impl Shortcut {
+impl PackedRule {
     /// For an address at which a full step must judge whether there is a frame at all.
     pub const NONE: Self = Self(Packed::UNCHECKED);
 
@@ -74,7 +74,7 @@ pub struct Step {
     /// Where the return address is.
     pub slot: u64,
     /// The frame's rule.
-    pub rule: Shortcut,
+    pub rule: PackedRule,
 }
 
 impl Step {
@@ -114,26 +114,26 @@ pub trait Host {
     /// The [reach](Step::reach) with which a step from this code address is proven, if any is.
     fn proven_reach(&self, address: u64) -> u16;
 
-    /// The shortcut in a frame that has been found, if it is available.
-    fn shortcut(&mut self, address: CodeAddress) -> Option<Shortcut>;
+    /// The packed rule in a frame that has been found, if it is available.
+    fn packed_rule(&mut self, address: CodeAddress) -> Option<PackedRule>;
 
-    /// See [`shortcut`](Self::shortcut).
-    fn shortcut_at_once(&self, address: CodeAddress) -> Option<Shortcut>;
+    /// See [`packed_rule`](Self::packed_rule).
+    fn packed_rule_at_once(&self, address: CodeAddress) -> Option<PackedRule>;
 
-    /// The shortcut at a return address, if one is available that [admits](Shortcut::admits) the `callee`.
-    fn caller(&mut self, address: u64, callee: Shortcut) -> Option<Shortcut>;
+    /// The packed rule at a return address, if one is available that [admits](PackedRule::admits) the `callee`.
+    fn caller(&mut self, address: u64, callee: PackedRule) -> Option<PackedRule>;
 
     /// The return address that a step leads to, and what [`caller`](Self::caller) gives for it.
-    fn take(&mut self, step: Step) -> Option<(u64, Shortcut)>;
+    fn take(&mut self, step: Step) -> Option<(u64, PackedRule)>;
 
-    /// Whether a return address that has just been given a shortcut lies in generated code.
+    /// Whether a return address that has just been given a packed rule lies in generated code.
     fn is_generated(&self, address: u64) -> bool;
 
     /// The bits of a return address that are not its signature.
     fn address_bits(&self) -> u64;
 }
 
-/// The frame that a walk has reached, with the registers that shortcuts need.
+/// The frame that a walk has reached, with the registers that packed rules need.
 #[derive(Clone, Copy, Debug)]
 pub struct Position {
     pub(super) frame: Frame,
@@ -176,7 +176,7 @@ impl Position {
         self.link.filter(|_| self.frame.is_exact())
     }
 
-    /// Moves outwards for as long as there are shortcuts, and writes each caller to the next place of `room`. The result is the
+    /// Moves outwards for as long as there are packed rules, and writes each caller to the next place of `room`. The result is the
     /// end of the walk, at the frame that is then current. `None` means that a [full step](super::Stepper::step) must find
     /// that frame's caller.
     #[inline(always)]
@@ -185,7 +185,7 @@ impl Position {
         host: &mut impl Host,
         room: &mut IterMut<'_, MaybeUninit<T>>,
     ) -> Option<End> {
-        let mut rule = host.shortcut(self.frame.code_address())?.0;
+        let mut rule = host.packed_rule(self.frame.code_address())?.0;
         loop {
             if self.pending(rule) == 0 {
                 rule = self.plain_calls(host, rule, room);
@@ -193,7 +193,7 @@ impl Position {
             match self.advance(host, rule, room.len() > 0) {
                 Ok(next) => {
                     room.next()?.write(self.frame().into());
-                    rule = next.or_else(|| Some(host.shortcut(self.frame.code_address())?.0))?;
+                    rule = next.or_else(|| Some(host.packed_rule(self.frame.code_address())?.0))?;
                 }
                 Err(end) => return end,
             }
@@ -203,13 +203,13 @@ impl Position {
     /// Moves to the caller. The error is as the result of [`follow`](Self::follow).
     #[inline(always)]
     pub fn step(&mut self, host: &mut impl Host) -> Result<(), Option<End>> {
-        let rule = host.shortcut(self.frame.code_address()).ok_or(None)?;
+        let rule = host.packed_rule(self.frame.code_address()).ok_or(None)?;
         self.step_by(host, rule)
     }
 
     /// The same, given this frame's rule.
     #[inline(always)]
-    pub fn step_by(&mut self, host: &mut impl Host, rule: Shortcut) -> Result<(), Option<End>> {
+    pub fn step_by(&mut self, host: &mut impl Host, rule: PackedRule) -> Result<(), Option<End>> {
         self.advance(host, rule.0, true).map(drop)
     }
 
@@ -319,7 +319,7 @@ impl Position {
         room: &mut IterMut<'_, MaybeUninit<T>>,
     ) -> Option<Packed> {
         let address = host.proven_word(slot)? & host.address_bits();
-        let Shortcut(next) = host.shortcut_at_once(CodeAddress::Return(address))?;
+        let PackedRule(next) = host.packed_rule_at_once(CodeAddress::Return(address))?;
         (next.admits(via) && next.is_after_call()).then_some(())?;
         let sp = slot.wrapping_add(via.below());
         room.next()?.write(Frame { address, sp, via }.into());
@@ -333,11 +333,11 @@ impl Position {
             address: self.frame.address,
             sp: self.frame.sp,
             slot,
-            rule: Shortcut(rule),
+            rule: PackedRule(rule),
         }
     }
 
-    /// Takes any step that has a shortcut. Gives the caller's rule, unless a signal interrupted it.
+    /// Takes any step that has a packed rule. Gives the caller's rule, unless a signal interrupted it.
     #[inline(always)]
     fn advance(
         &mut self,
@@ -389,9 +389,9 @@ impl Position {
             return None;
         };
         let (is_guess, pending) = (rule.is_by(Method::FramePointer), self.pending(rule));
-        let (address, Shortcut(next)) = if rule.is(Kind::Link) {
+        let (address, PackedRule(next)) = if rule.is(Kind::Link) {
             let address = self.link()? & host.address_bits();
-            (address, host.caller(address, Shortcut(rule))?)
+            (address, host.caller(address, PackedRule(rule))?)
         } else {
             host.take(self.step_to(rule.slot(cfa), rule))?
         };
@@ -470,8 +470,8 @@ impl Position {
 
 /// Whether a rule is relative to sp, and has this reach.
 ///
-/// The proven reaches lie close together, and mostly are in the processor's first cache where the rules are not. So it can run
-/// ahead by them while the rules arrive. After a comparison of the reach alone, the compiler would use the rule's instead.
+/// The table of proven reaches is compact, and mostly in the L1 cache when the rules are not. So the next slot is computed
+/// from it, and the rule only confirms that. After a comparison of the reach alone, the compiler would use the rule's instead.
 #[inline(always)]
 fn has_reach(rule: Packed, reach: u16) -> bool {
     rule.bits() & (0xffff << 48 | 15) == u64::from(reach) << 48 | Kind::Sp as u64

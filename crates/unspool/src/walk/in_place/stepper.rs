@@ -4,7 +4,7 @@ use core::cell::OnceCell;
 use core::fmt;
 use core::mem::MaybeUninit;
 
-use super::{Module, Position, Shortcut};
+use super::{Module, PackedRule, Position};
 use crate::lookup::{CrossCheck, Evidence, Fit, Outcome, ReturnSite};
 use crate::module::{Place, Places, Site, Wanted};
 use crate::rule::{EnteredBy, Kind, Packed, ShortRule};
@@ -41,13 +41,13 @@ impl Stepper {
         }
     }
 
-    /// The shortcut at an address in a module. It depends on nothing else, so it can be kept while the module lasts.
-    pub fn shortcut(&mut self, module: &Module<'_>, address: CodeAddress) -> Shortcut {
+    /// The packed rule at an address in a module. It depends on nothing else, so it can be kept while the module lasts.
+    pub fn packed_rule(&mut self, module: &Module<'_>, address: CodeAddress) -> PackedRule {
         let site = module.site(address);
         if address.is_exact() {
-            return Shortcut(self.rule(site));
+            return PackedRule(self.rule(site));
         }
-        Shortcut(match self.memo.lookup.return_site(&site) {
+        PackedRule(match self.memo.lookup.return_site(&site) {
             Ok(ReturnSite::AfterCall) => match self.rule(site) {
                 rule if rule.is(Kind::Signal) => Packed::FULL,
                 rule => rule.with_called(self.memo.lookup.called_at(&site)),
@@ -63,12 +63,12 @@ impl Stepper {
         })
     }
 
-    /// The shortcut at a return address in a module, made to [admit](Shortcut::admits) the `callee` if its call can have
+    /// The packed rule at a return address in a module, made to [admit](PackedRule::admits) the `callee` if its call can have
     /// led there. It can be kept as long.
-    pub fn caller(&mut self, module: &Module<'_>, address: u64, callee: Shortcut) -> Shortcut {
+    pub fn caller(&mut self, module: &Module<'_>, address: u64, callee: PackedRule) -> PackedRule {
         let address = CodeAddress::Return(address);
-        let (site, Shortcut(rule)) = (module.site(address), self.shortcut(module, address));
-        Shortcut(self.memo.admitting(&site, rule, callee.0.function()))
+        let (site, PackedRule(rule)) = (module.site(address), self.packed_rule(module, address));
+        PackedRule(self.memo.admitting(&site, rule, callee.0.function()))
     }
 
     /// The lookup's first answer, packed. At a pc it has been put through both cross-checks.
@@ -114,7 +114,7 @@ impl Stepper {
     /// Moves `position` and `registers` to the caller, or says why it cannot and which address that concerns.
     ///
     /// `module` holds the frame's code. Without one, a pc is taken for the target of a wild call, and a return address
-    /// for generated code that only a frame pointer can cross. If shortcuts have led to the position, `registers` are
+    /// for generated code that only a frame pointer can cross. If packed rules have led to the position, `registers` are
     /// those of an earlier frame, and `is_partial` says so. The error is then [`End::RegisterMissing`] if the step needs one
     /// that they skipped: take full steps from that frame up to here.
     pub fn step(
@@ -209,8 +209,11 @@ mod tests {
         // push rbx; call rdi; pop rbx; ret
         let module = Module::generated(Arch::X86_64, 0x1000, b"\x53\xff\xd7\x5b\xc3", true);
         assert!(module.is_return_address(0x1003) && !module.is_return_address(0x1004));
-        let shortcut = stepper.shortcut(&module, CodeAddress::Return(0x1003));
-        assert_eq!(shortcut.is_frame_pointer(), !cfg!(feature = "analysis-x86"));
-        assert_eq!(shortcut.0.cfa(0), 16);
+        let packed_rule = stepper.packed_rule(&module, CodeAddress::Return(0x1003));
+        assert_eq!(
+            packed_rule.is_frame_pointer(),
+            !cfg!(feature = "analysis-x86")
+        );
+        assert_eq!(packed_rule.0.cfa(0), 16);
     }
 }
