@@ -80,6 +80,10 @@ exact! {
     clangs_frames_unwind: "drap_realign.2 epilogue_pop.2 frame_shapes.2 inline_asm_push.2 no_tables_numeric";
     #[ignore = "needs gcc and clang"]
     retpolines_unwind: "retpoline";
+    #[ignore = "needs gcc and clang"]
+    handlers_without_cfi_have_their_interpreters_frame: "threaded_code";
+    #[ignore = "needs gcc and clang"]
+    cold_parts_and_hardened_code_need_no_cfi: "cold_part";
     #[ignore = "needs g++"]
     a_throw_unwinds_until_it_lands: "exceptions";
     #[ignore = "needs lld, mold and gold"]

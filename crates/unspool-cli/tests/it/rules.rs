@@ -343,5 +343,33 @@ fn a_search_table_that_is_out_of_order_is_not_crossed_byte_by_byte() {
         std::fs::write(folder.path("b.so"), damaged).unwrap();
         let rows = folder.ok("timeout 60 unspool rules b.so");
         assert!(rows.contains("cfa=rsp+8"), "{rows}");
+        let check = folder.ok("timeout 60 unspool rules --check b.so");
+        assert!(check.starts_with("0 of"), "{check}");
     }
+}
+
+#[test]
+fn a_branch_to_an_empty_cold_part_does_not_lead_into_another_function() {
+    let framed = "push %rbx; call *%rdi; cmp $4, %eax; ja other; call *%rdi; ud2";
+    let folder = library(&[
+        ("other", "push %rbx; call *%rdi; pop %rbx; ret"),
+        ("filler", "ret; .fill 20000, 1, 0xcc"),
+        ("framed", framed),
+    ]);
+    let rows = folder.ok("unspool rules a.so --function framed");
+    let expected = [8, 16].map(|size| format!("code   cfa=rsp+{size} ra=[cfa-8]"));
+    assert_eq!(lines(&rows), expected);
+}
+
+#[test]
+fn functions_that_share_their_code_are_left_to_the_full_walk() {
+    let names: Vec<_> = (0..20_000).map(|number| format!("f{number}")).collect();
+    let falling = names
+        .iter()
+        .map(|name| format!(".type {name}, @function; {name}: inc %eax"));
+    let body = format!("{}; ret", Vec::from_iter(falling).join("; "));
+    let rows = library(&[("all", &body)]).ok("unspool rules a.so");
+    let (first, rest) = rows.split_once('\n').unwrap();
+    assert!(first.ends_with("cfa=rsp+8 ra=[cfa-8]"), "{first}");
+    assert!(rest.contains("full_walk") && !rest.contains("no_unwind_info"));
 }

@@ -33,7 +33,7 @@ fn follows_call(code: &[u8], address: u64) -> bool {
     address.is_multiple_of(4) && word_before(code, 0).is_none_or(is_call)
 }
 
-fn call_target(code: &[u8], address: u64) -> Option<u64> {
+pub(crate) fn call_target(code: &[u8], address: u64) -> Option<u64> {
     let call = word_before(code, 0).filter(|word| word >> 26 == 0b100101)?;
     Some(address.wrapping_add_signed(4 * i64::from(signed(call, 26)) - 4))
 }

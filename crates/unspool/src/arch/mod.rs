@@ -1,6 +1,6 @@
 //! The architectures, each a small table of facts. The walk exists once.
 
-mod aarch64;
+pub(crate) mod aarch64;
 mod arm;
 pub(crate) mod bits;
 pub mod register;

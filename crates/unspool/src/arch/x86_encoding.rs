@@ -13,7 +13,7 @@ pub(super) fn follows_call(before: &[u8], _: u64) -> bool {
         || indirect_lengths(before).next().is_some()
 }
 
-pub(super) fn call_target(before: &[u8], address: u64) -> Option<u64> {
+pub(crate) fn call_target(before: &[u8], address: u64) -> Option<u64> {
     let &[.., 0xe8, a, b, c, d] = before else {
         return None;
     };

@@ -5,7 +5,7 @@ use core::{fmt, iter};
 
 use super::RuleTable;
 use super::entry::Entry;
-use super::layout::{Stride, coverage};
+use super::layout::{Stride, coverage, text_from};
 use super::row::write_equations;
 use crate::rule::ShortRule;
 use crate::sources::Coverage;
@@ -95,6 +95,10 @@ impl RuleTable {
             None => coverage(image, from),
         };
         *address = coverage.clone().range().end.max(from + 1);
+        // A search table that is out of order can give ranges that lie behind. Only code is then crossed byte by byte.
+        if *address == from + 1 && image.code(from).is_empty() {
+            *address = text_from(main, *address).start.max(*address);
+        }
         let Coverage::Function(range) = coverage else {
             return Some(Vec::new());
         };

@@ -60,42 +60,40 @@ impl Query<'_> {
             return Some(Answer::Root);
         }
         self.by_place().is_none().then_some(())?;
-        let (frame, is_sure) = self.by_returning(false)?;
-        self.is_plain(&frame, is_sure)
-            .then_some(Answer::Frame(frame))
+        self.by_returning(false).and_then(|it| self.if_plain(it))
     }
 
     /// The answer in a program's entry code and in RISC-V's millicode, which do not follow the calling convention.
     pub fn by_place(&mut self) -> Option<Option<Answer>> {
-        let image = self.program.image;
         if self.is_in_entry_code() {
             return Some(Some(Answer::Root));
         }
-        let is_in_millicode = image.arch() == Arch::Riscv64
-            && super::isa::riscv64::is_in_millicode(image, self.running);
+        let is_in_millicode = self.program.image.arch() == Arch::Riscv64
+            && super::isa::riscv64::is_in_millicode(self.program, self.running);
         is_in_millicode.then_some(None)
     }
 
     /// The row of the function that a symbol or a table's entry puts the address in.
     pub fn by_known_start(&mut self) -> Option<Answer> {
         let (program, here) = (self.program, self.running.address);
-        match program.image.function(here) {
-            Some(function) if function.role == Role::Fragment => None,
-            Some(function) => self.by_start(program.position(function.address), Start::Symbol),
+        let index = match program.image.function(here) {
+            Some(function) if function.role == Role::Fragment => return None,
+            Some(function) => self.function(program.position(function.address), Start::Symbol),
             // An entry may also be of a cold part, so its start needs proof.
             None => {
                 let start = program.image.table_entry(here)?.start;
-                self.by_start(Position::new(start, self.state()), Start::Guess)
+                self.function(Position::new(start, self.state()), Start::Guess)
             }
-        }
+        };
+        self.by_function(index)
     }
 
     /// The answer where no known start leads to the address.
     pub fn by_search(&mut self) -> Option<Answer> {
         let image = self.program.image;
         let nearby = self.by_returning(false);
-        if nearby.is_some_and(|(frame, is_sure)| self.is_plain(&frame, is_sure)) {
-            return nearby.map(|(frame, _)| Answer::Frame(frame));
+        if let answer @ Some(_) = nearby.and_then(|it| self.if_plain(it)) {
+            return answer;
         }
         // Data and dead code lie between a JIT compiler's functions, so a start is hard to guess there.
         let past_calls = image.is_generated().then(|| self.by_returning(true));
@@ -107,32 +105,22 @@ impl Query<'_> {
             return answer;
         }
         let found = nearby.or_else(|| past_calls.unwrap_or_else(|| self.by_returning(true)));
-        found.map(|(frame, _)| Answer::Frame(frame))
+        found.map(|(frame, _)| Answer::Frame(frame)).or_else(|| {
+            let owner = start::owner(self.program, self.running.address, &mut self.budget)?;
+            let index = self.function(owner, Start::Symbol);
+            self.by_function(index)
+        })
     }
 
     /// A path to a return with no call on it needs no other evidence, if its CFA is an offset from sp.
-    fn is_plain(&self, frame: &Frame, is_sure: bool) -> bool {
-        is_sure && frame.cfa.offset_from(self.program.facts.sp).is_some()
-    }
-
-    fn by_returning(&mut self, past_calls: bool) -> Option<(Frame, bool)> {
-        self.arena
-            .by_returning(self.program, self.running, past_calls, &mut self.budget)
+    fn if_plain(&self, (frame, is_sure): (Frame, bool)) -> Option<Answer> {
+        frame.cfa.offset_from(self.program.facts.sp)?;
+        is_sure.then_some(Answer::Frame(frame))
     }
 
     /// The instruction set, as a mode.
     pub fn state(&self) -> u32 {
         self.program.state(self.running)
-    }
-
-    /// The row of the function that starts at `origin`, if one is proven to.
-    fn by_start(&mut self, origin: Position, start: Start) -> Option<Answer> {
-        let index = self.function(origin, start);
-        self.by_function(index)
-    }
-
-    pub fn function(&mut self, origin: Position, start: Start) -> usize {
-        (self.arena).function(self.program, origin, start, &mut self.budget)
     }
 
     fn by_function(&mut self, index: usize) -> Option<Answer> {
@@ -191,6 +179,9 @@ impl Query<'_> {
         // A thunk that only jumps through a pointer has no return to validate it. It is accepted if the
         // function before it has no indirect jump that could lead there.
         let mut thunk = None;
+        // Code that ends in such a jump may also be an interpreter's handler that pushes arguments. So the search
+        // continues, and an earlier function whose indirect jump leads there takes precedence.
+        let mut found = None;
         // A sweep has already tried the starts that lie further back.
         let windows = if self.arena.is_for_sweep { 1 } else { 3 };
         for window in start::WINDOWS.into_iter().take(windows) {
@@ -200,10 +191,9 @@ impl Query<'_> {
                 .flatten()
             {
                 let origin = candidate.position;
-                if origin.address >= tried_from {
+                if origin.address >= tried_from || self.budget == 0 {
                     continue;
                 }
-                (self.budget > 0).then_some(())?;
                 let is_nearest = core::mem::replace(&mut tried_from, origin.address) == u64::MAX;
                 let start = match program.role_at(origin.address) {
                     None | Some(Role::Fragment) => Start::Guess,
@@ -211,30 +201,31 @@ impl Query<'_> {
                 };
                 let index = self.function(origin, start);
                 let function = self.arena.rows.functions[index];
-                if let answer @ Some(_) = self.by_function(index) {
+                let (answer, seen) = (self.by_function(index), function.seen);
+                if self.is_final && found.is_none() || answer.is_some() && seen.dispatches {
                     return answer;
-                } else if self.is_final {
-                    return None;
                 }
                 let is_aligned = origin.address.is_multiple_of(start::FUNCTION_ALIGNMENT);
-                if function.seen.dispatches {
+                if seen.dispatches {
                     thunk = None;
-                } else if is_nearest && is_aligned && function.is_thunk() {
+                } else if answer.is_none() && is_nearest && is_aligned && function.is_thunk() {
                     (thunk, self.row) = (self.by_row(index), None);
                 }
-                if candidate.has_prologue
-                    && !function.seen.contradicted
-                    && function.is_proven(program)
+                if answer.is_some()
+                    || candidate.has_prologue && !seen.contradicted && function.is_proven(program)
                 {
-                    return thunk;
+                    let answer = *found.get_or_insert(answer.or(thunk));
+                    if !seen.frameless_jump || self.arena.is_for_sweep {
+                        return answer;
+                    }
                 }
             }
             if from == floor {
-                return thunk
-                    .filter(|_| tried_from.saturating_sub(floor) <= start::FUNCTION_ALIGNMENT);
+                let is_first = tried_from.saturating_sub(floor) <= start::FUNCTION_ALIGNMENT;
+                return found.unwrap_or(thunk.filter(|_| is_first));
             }
         }
-        None
+        found?
     }
 
     fn is_in_entry_code(&mut self) -> bool {

@@ -1,57 +1,52 @@
 //! The rows of a whole function: one pass from its start, and one from each piece of it that only a computed jump
 //! leads to, such as an interpreter's handlers.
 
-use core::ops::Range;
-
+use super::analysis::Query;
 use super::ir::{Flow, Instruction, Position, Reg};
-use super::pass::{Arena, Base, Goal, Observations, Pass, Start, Value};
+use super::pass::{Base, Goal, Observations, Pass, Start, Value};
 use super::rows::{Function, Mark};
 use super::{Program, linear, registers_in, start};
 use crate::Arch;
 
 /// The most instructions run for one function, unless it has so many bytes that they allow more.
-pub(super) const MAX_STEPS: u32 = 250_000;
+const MAX_STEPS: u32 = 250_000;
 const STEPS_PER_BYTE: u64 = 2;
 /// Past a function's known end, the search for its handlers stops after this many inconclusive pieces in a row.
 const MAX_SKIPPED: u32 = 8;
 
-impl Arena {
-    /// The index in [`rows`](Self::rows) of the function that is taken to start at `origin`, whether or not it does.
-    /// Its cost is charged to `budget`. A walk is charged on a cache hit too, so that no answer depends on the cache.
+impl Query<'_> {
+    /// The index in the arena's rows of the function that is taken to start at `origin`, whether or not it does.
+    /// Its cost is charged to the budget. A walk is charged on a cache hit too, so that no answer depends on the cache.
     #[inline(never)] // Its frame must not lie under a second pass's: a signal handler has little stack.
-    pub fn function(
-        &mut self,
-        program: Program<'_>,
-        origin: Position,
-        start: Start,
-        budget: &mut u32,
-    ) -> usize {
+    pub fn function(&mut self, origin: Position, start: Start) -> usize {
+        let (program, arena) = (self.program, &mut *self.arena);
         let image = program.image.id();
-        let mut known = self.rows.functions.iter();
+        let mut known = arena.rows.functions.iter();
         let kept = known.rposition(|it| (it.origin, it.start, it.image) == (origin, start, image));
         let index = kept.unwrap_or_else(|| {
-            let index = self.rows.begin(image, origin, start);
-            let is_own = |it: &Range<u64>| it.start == origin.address && start != Start::Entry;
-            let bounds = program
-                .bounds(origin.address)
-                .filter(is_own)
-                .unwrap_or(0..0);
-            let size = (bounds.end - bounds.start).min(self.max_size);
+            let index = arena.rows.begin(image, origin, start);
+            let bounds = match (program.bounds(origin.address), start) {
+                (Some(it), Start::Inside) => it,
+                (Some(it), Start::Symbol | Start::Guess) if it.start == origin.address => it,
+                _ => 0..0,
+            };
+            let size = (bounds.end - bounds.start).min(arena.max_size);
             let steps = MAX_STEPS.max((size * STEPS_PER_BYTE) as u32);
-            let mut pass = Pass::new(program, self, bounds, steps);
+            let mut pass = Pass::new(program, arena, bounds, steps);
             let mut seen = pass.run(origin, Goal::Rows(start));
             pass.keep();
             add_frontier(&mut pass, &mut seen);
-            if seen.dispatches && start != Start::Entry {
+            let is_hopeful = start == Start::Guess && (seen.balanced || !seen.unexplained);
+            if seen.dispatches && (start == Start::Symbol || is_hopeful) {
                 add_handlers(&mut pass, origin, &mut seen);
             }
             let cost = steps - pass.steps;
-            let function = &mut self.rows.functions[index];
+            let function = &mut arena.rows.functions[index];
             (function.seen, function.cost) = (seen, cost);
             index
         });
-        if kept.is_none() || !self.is_for_sweep {
-            *budget = budget.saturating_sub(self.rows.functions[index].cost);
+        if kept.is_none() || !arena.is_for_sweep {
+            self.budget = self.budget.saturating_sub(arena.rows.functions[index].cost);
         }
         index
     }
@@ -98,16 +93,14 @@ fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) 
     }
     seed.enter_call(program, kept);
     (seed.path.suspect, seed.path.watched) = (None, 0);
-    let saves = seed.has_saved(program);
     let is_anchored = facts.call_pushes() && has_frame_record;
     if seen.contradicted && !is_anchored || seed.get(facts.sp) == Value::Unknown {
         return;
     }
 
-    let (mut end, limit) = match (pass.bounds.is_empty(), saves) {
-        (true, true) => (seen.extent, start::ceiling(program, origin.address)),
-        (true, false) => (seen.extent, seen.extent),
-        (false, _) => (pass.bounds.end, pass.bounds.end),
+    let (mut end, limit) = match pass.bounds.is_empty() {
+        true => (seen.extent, start::ceiling(program, origin.address)),
+        false => (pass.bounds.end, pass.bounds.end),
     };
     let (mut from, mut skipped) = (origin, None::<(Position, u32)>);
     while let Some(at) = next_unreached(pass, from, limit.max(end)) {
@@ -118,12 +111,12 @@ fn add_handlers(pass: &mut Pass<'_>, origin: Position, seen: &mut Observations) 
         let is_inside = at.address < end;
         let belongs = match is_inside {
             true => found.intact || calls,
-            false => found.intact && found.owns_frame,
+            false => found.balanced || found.intact && found.owns_frame,
         };
         from = past_run(pass, at);
         if belongs && !found.contradicted && !found.met_data {
             pass.keep();
-            seen.saves |= saves;
+            seen.saves |= pass.arena.seed.has_saved(program);
             seen.add(&found);
             if !is_inside {
                 // The inconclusive pieces before this one lie inside the function after all, so try them again.

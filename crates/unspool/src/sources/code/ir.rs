@@ -109,6 +109,17 @@ impl Op {
             Store(..) | Compare(..) => 0,
         }
     }
+
+    /// The registers that it may compute an address from, as a mask.
+    pub fn sources(self) -> u64 {
+        use Op::*;
+        match self {
+            Move(_, from, _) | And(_, from, _) => 1 << from,
+            Load(_, (base, _), _) | Store(_, (base, _), _) => 1 << base,
+            Add(_, left, right) | Subtract(_, left, right) => 1 << left | 1 << right,
+            _ => 0,
+        }
+    }
 }
 
 /// When a branch is taken, in terms of the last [`Op::Compare`]. The orderings are unsigned.
@@ -309,8 +320,6 @@ pub(crate) struct Isa {
     pub preserved: u32,
     /// The CFA, and sp before a call, are multiples of this.
     pub stack_alignment: u8,
-    /// Whether a function that cannot be read may take any number of arguments off the stack.
-    pub callees_pop_arguments: bool,
     /// The numbers of the system calls that do not return: exit, exit_group and the sigreturns.
     pub final_system_calls: &'static [i64],
     /// The numbers of clone and clone3, from which a new thread comes out on another stack.

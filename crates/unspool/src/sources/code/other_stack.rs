@@ -6,7 +6,7 @@
 //! but only with values that it has worked out from sp or kept in its own frame.
 
 use super::Program;
-use super::ir::{Flow, Op};
+use super::ir::Flow;
 use crate::sources::Image;
 
 /// How far into a function the code is read.
@@ -33,12 +33,7 @@ pub(crate) fn leaves_stack(image: Image<'_>, address: u64) -> bool {
     for (_, instruction) in all.take_while(|(at, _)| at.address < address) {
         // What is only clobbered may be any arithmetic on its old value.
         for &op in instruction.ops() {
-            let sources = match op {
-                Op::Move(_, from, _) | Op::And(_, from, _) | Op::Load(_, (from, _), _) => 1 << from,
-                Op::Add(_, left, right) | Op::Subtract(_, left, right) => 1 << left | 1 << right,
-                _ => 0,
-            };
-            match local & sources {
+            match local & op.sources() {
                 0 if op.writes() == sp => return true,
                 0 => local &= !op.writes(),
                 _ => local |= op.writes(),

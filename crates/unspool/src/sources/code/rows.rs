@@ -22,11 +22,11 @@ pub(crate) enum Mark {
     Holds,
 }
 
-/// Where a range begins, from the function's origin, and its mark. It reaches to the next.
+/// Where a range begins, from the function's base, and its mark. It reaches to the next.
 type Point = (u32, Mark);
 
 /// One pass, and those that went on from the code that it left out.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Function {
     pub image: (u64, u64),
     pub origin: Position,
@@ -38,6 +38,8 @@ pub(crate) struct Function {
     pub cost: u32,
     /// Its start has been validated, so a sweep uses it wherever it has a row.
     pub is_trusted: bool,
+    /// The lowest address that can have a row.
+    base: u64,
     points: (u32, u32),
     first_frame: u32,
 }
@@ -78,16 +80,16 @@ impl Rows {
         }
         let first = self.points.len() as u32;
         self.points.push((0, Mark::Unreached));
+        // A function's cold part may lie before it.
+        let before = u64::from(start == Start::Symbol) << 31;
         self.functions.push(Function {
             image,
             origin,
             start,
-            seen: Observations::default(),
-            is_called: None,
-            cost: 0,
-            is_trusted: false,
+            base: origin.address.saturating_sub(before),
             points: (first, first + 1),
             first_frame: self.frames.len() as u32,
+            ..Function::default()
         });
         self.last()
     }
@@ -124,13 +126,13 @@ impl Rows {
 
     /// A function's mark at a module address, and the addresses that share it.
     pub fn at(&self, function: usize, address: u64) -> (Mark, Range<u64>) {
-        let Function { origin, points, .. } = &self.functions[function];
-        let Some(offset) = address.checked_sub(origin.address) else {
-            return (Mark::Unreached, 0..origin.address);
+        let Function { base, points, .. } = self.functions[function];
+        let Some(offset) = address.checked_sub(base) else {
+            return (Mark::Unreached, 0..base);
         };
         let points = &self.points[points.0 as usize..points.1 as usize];
         let after = points.partition_point(|&(start, _)| u64::from(start) <= offset);
-        let absolute = |point: &Point| origin.address.saturating_add(point.0.into());
+        let absolute = |point: &Point| base.saturating_add(point.0.into());
         let (point, end) = (&points[after - 1], points.get(after));
         (point.1, absolute(point)..end.map_or(u64::MAX, absolute))
     }
@@ -139,11 +141,13 @@ impl Rows {
     /// conditional instructions are reached with more than one.
     pub fn paint(&mut self, range: Range<u64>, mark: Mark) {
         let last = self.last();
-        let (origin, first) = (self.functions[last].origin, self.functions[last].points.0);
-        let offset = |address: u64| u32::try_from(address.checked_sub(origin.address)?).ok();
+        let (base, first) = (
+            self.functions[last].base,
+            self.functions[last].points.0 as usize,
+        );
+        let offset = |address: u64| u32::try_from(address.checked_sub(base)?).ok();
         let (start, end) = (offset(range.start).zip(offset(range.end))).unwrap_or((0, 0));
-        let first = first as usize;
-        let (points, count) = (&mut self.points, self.functions[last].points.1 as usize);
+        let (count, points) = (self.points.len(), &mut self.points);
         if start >= end || count - first + 2 > self.limits.0 {
             return;
         }

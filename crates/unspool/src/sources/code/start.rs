@@ -4,8 +4,9 @@ use super::analysis::Query;
 use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Position};
 use super::{Program, Reader};
-use crate::Arch;
+use crate::arch::bits::word;
 use crate::sources::Source;
+use crate::{Arch, Role};
 
 /// How many bytes before an address each successive search begins.
 pub(super) const WINDOWS: [u64; 3] = [512, 4096, 32768];
@@ -138,6 +139,30 @@ pub(super) fn candidates(query: &mut Query<'_>, from: u64, is_floor: bool) -> Ca
     found
 }
 
+/// The function that has a jump into the cold part at an address. Only GCC for x86 makes such parts, and linkers put
+/// them before the other code or just after their function.
+pub(super) fn owner(program: Program<'_>, address: u64, budget: &mut u32) -> Option<Position> {
+    const BYTES_PER_STEP: usize = 32;
+    let (image, part) = (program.image, program.symbol(address)?);
+    (program.role_at(part.start)? == Role::Fragment && image.arch().is_x86()).then_some(())?;
+    let first = part.start - WINDOWS[2].min(image.code_before(part.start).len() as u64);
+    let all = image
+        .code(first)
+        .windows(6)
+        .take(*budget as usize * BYTES_PER_STEP);
+    all.enumerate().find_map(|(offset, bytes)| {
+        *budget -= u32::from(offset % BYTES_PER_STEP == 0);
+        matches!(bytes, [0x0f, 0x80..=0x8f, ..] | [_, 0xe9, ..]).then_some(())?;
+        let (last, by) = (first + offset as u64 + 5, word(&bytes[2..])? as i32);
+        part.contains(&last.wrapping_add_signed(i64::from(by) + 1))
+            .then_some(())?;
+        let function = image
+            .function(last)
+            .filter(|it| it.role != Role::Fragment)?;
+        Some(Position::at(function.address))
+    })
+}
+
 /// Whether a direct call nearby leads to `start`.
 pub(super) fn is_called(program: Program<'_>, start: Position) -> bool {
     const CHUNK: usize = 256;
@@ -156,7 +181,8 @@ pub(super) fn is_called(program: Program<'_>, start: Position) -> bool {
     let offsets = |from| (from..code.len().min(from + CHUNK)).step_by(step);
     (chunks.filter(may_have_call).flat_map(offsets)).any(|offset| {
         let at = Position::new(first.wrapping_add(offset as u64), start.mode);
-        (program.isa.call_target)(&code[offset..], at) == Some(start)
+        (step > 1 || code[offset] == 0xe8)
+            && (program.isa.call_target)(&code[offset..], at) == Some(start)
             && !program.is_speculation_trap(at.address.wrapping_add(5))
     })
 }

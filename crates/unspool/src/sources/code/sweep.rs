@@ -4,10 +4,9 @@
 //! start before the rest of the function, and keeps the rows that it finds there.
 
 use super::analysis::{Answer, Query};
-use super::function::MAX_STEPS;
 use super::ir::Position;
 use super::linear::shape;
-use super::pass::{Frame, Goal, Pass, Start};
+use super::pass::{Frame, Start};
 use super::rows::Mark;
 
 /// Failed searches are rate-limited by a token bucket that fills with the bytes swept. This is its size, in instructions.
@@ -15,6 +14,10 @@ use super::rows::Mark;
 const MAX_DEBT: u64 = 50_000;
 /// The most instructions executed in one search.
 const BUDGET: u32 = 20_000;
+/// A second bucket limits all passes, since functions that share their code would take quadratic time. It holds this many
+/// instructions beyond what the largest function needs.
+const MAX_WORK: u64 = 1_000_000;
+const WORK_PER_BYTE: u64 = 16;
 
 #[derive(Default)]
 pub(super) struct Sweep {
@@ -39,6 +42,12 @@ impl Sweep {
         };
         self.debt = self.debt.saturating_sub(allowed);
         (self.address, self.function) = (self.address + passed, None);
+        let arena = &mut *query.arena;
+        arena.work = (arena.work).saturating_sub(passed.saturating_mul(WORK_PER_BYTE));
+        if arena.work > MAX_WORK + 4 * arena.max_size {
+            self.debt = self.debt.max(MAX_DEBT + 1);
+            return None;
+        }
         if let Some(answer) = query.by_place() {
             return answer;
         }
@@ -101,18 +110,9 @@ fn by_trusted_function(query: &mut Query<'_>) -> Option<Answer> {
 
 /// Seeds a pass from the rule at one instruction, to get the rows of all the code that is reachable from it.
 fn go_on_from(query: &mut Query<'_>, frame: &Frame) {
-    let (program, origin, arena) = (query.program, query.running, &mut *query.arena);
-    let index = arena.rows.begin(program.image.id(), origin, Start::Inside);
-    arena.seed.seed_from(program, frame);
-    let bounds = program.bounds(origin.address).unwrap_or(0..0);
-    let mut pass = Pass::new(program, arena, bounds, MAX_STEPS);
-    let seen = pass.run(origin, Goal::Rows(Start::Inside));
-    let cost = MAX_STEPS - pass.steps;
-    query.budget = query.budget.saturating_sub(cost);
-    if !(seen.contradicted || seen.met_data) {
-        pass.keep();
-        let function = &mut arena.rows.functions[index];
-        (function.is_trusted, function.cost) = (true, cost);
-        query.row = Some((index, origin.address..origin.address));
-    }
+    query.arena.seed.seed_from(query.program, frame);
+    let index = query.function(query.running, Start::Inside);
+    let function = &mut query.arena.rows.functions[index];
+    function.is_trusted = !(function.seen.contradicted || function.seen.met_data);
+    query.row = function.is_trusted.then_some((index, 0..0));
 }

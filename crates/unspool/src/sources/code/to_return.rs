@@ -2,28 +2,22 @@
 //! the frame that it pops.
 
 use super::Program;
-use super::ir::Position;
-use super::pass::{Arena, Frame, Goal, Pass, State, Symbol, Value};
+use super::analysis::Query;
+use super::pass::{Frame, Goal, Pass, State, Symbol, Value};
 use crate::rule::{Cfa, Recover};
 
 /// The most instructions run in one search, so that it leaves budget for others.
 const MAX_STEPS: u32 = 100_000;
 
-impl Arena {
-    /// The rule at an instruction, if the returns agree on it, and whether it needs no assumption about a jump or a system
+impl Query<'_> {
+    /// The rule at the instruction, if the returns agree on it, and whether it needs no assumption about a jump or a system
     /// call. Without `past_calls`, each path ends at its first call.
     #[inline(never)]
-    pub fn by_returning(
-        &mut self,
-        program: Program<'_>,
-        at: Position,
-        past_calls: bool,
-        budget: &mut u32,
-    ) -> Option<(Frame, bool)> {
-        let steps = MAX_STEPS.min(*budget);
-        let mut pass = Pass::new(program, self, 0..0, steps);
-        let seen = pass.run(at, Goal::Return { past_calls });
-        *budget -= steps - pass.steps;
+    pub fn by_returning(&mut self, past_calls: bool) -> Option<(Frame, bool)> {
+        let steps = MAX_STEPS.min(self.budget);
+        let mut pass = Pass::new(self.program, self.arena, 0..0, steps);
+        let seen = pass.run(self.running, Goal::Return { past_calls });
+        self.budget -= steps - pass.steps;
         let frame = pass.returned?.1.filter(|_| !seen.contradicted)?;
         Some((frame, !seen.is_unsure))
     }

@@ -3,7 +3,8 @@
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand, SIMDSizeCode, ShiftStyle, SizeCode};
 
-use crate::arch::bits::{field, signed, word, word_before};
+use crate::arch::aarch64;
+use crate::arch::bits::{field, word, word_before};
 use crate::sources::Image;
 use crate::sources::code::ir::*;
 
@@ -16,7 +17,6 @@ pub(crate) static ISA: Isa = Isa {
     alignment: 4,
     preserved: 0x7ff << 19,
     stack_alignment: 16,
-    callees_pop_arguments: false,
     final_system_calls: &[93, 94, 139],
     clone_system_calls: &[220, 435],
 };
@@ -25,9 +25,7 @@ const LR: Reg = 30;
 const SP: Reg = 31;
 
 fn call_target(code: &[u8], at: Position) -> Option<Position> {
-    let bl = word(code).filter(|word| word >> 26 == 0b100101)?;
-    let offset = i64::from(signed(bl, 26)) * 4;
-    Some(Position::at(at.address.wrapping_add_signed(offset)))
+    aarch64::call_target(code.get(..4)?, at.address.wrapping_add(4)).map(Position::at)
 }
 
 fn decode(image: Image<'_>, code: &[u8], at: Position, out: &mut Instruction) -> bool {

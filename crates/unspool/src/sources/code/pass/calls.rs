@@ -3,12 +3,12 @@
 use super::state::{Path, State, Suspect};
 use super::value::{Base, Symbol, Value};
 use super::{Arena, Goal, Pass, Restart, Start, Step};
-use crate::Arch;
 use crate::sources::Source;
 use crate::sources::code::callee::{Outcome, is_just_ahead};
 use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::start::FUNCTION_ALIGNMENT;
 use crate::sources::code::{TransferQuirk, registers_in};
+use crate::{Arch, CallingConvention};
 
 /// What a callee is inferred to do, to make the code after its call consistent.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,10 +100,10 @@ impl Pass<'_> {
         if pops != 0 {
             state.set(sp, state.get(sp).plus(pops.into()));
         }
-        // A callee may pop its arguments. A pass from the start detects that at the returns; one from the pc cannot.
+        // A `__stdcall` callee pops its arguments. A pass from the start detects that at the returns; one from the pc cannot.
         let may_pop = !state.path.from_start
             && outcome == Outcome::Unknown
-            && program.isa.callees_pop_arguments;
+            && (image.arch(), image.convention()) == (Arch::X86, CallingConvention::Windows);
         if may_pop || self.claims_leave_sp_open(state) {
             state.set(sp, Base::computed_at(at.address).value());
         }

@@ -1,11 +1,11 @@
 //! The ways in which a path leaves its function, and what each says of the frame.
 
 use super::calls::Correction;
-use super::state::Slot;
+use super::state::{Slot, Suspect};
 use super::value::{Base, Symbol, Value};
 use super::{Frame, Goal, Pass, Start, State, Step};
 use crate::rule::{Cfa, Recover, Rule};
-use crate::sources::code::ir::{Instruction, Op, Position};
+use crate::sources::code::ir::{Flow, Instruction, Position};
 use crate::sources::code::isa::riscv64;
 use crate::sources::code::rows::Mark;
 use crate::sources::code::{registers_in, to_return};
@@ -29,38 +29,43 @@ impl Pass<'_> {
         if !state.path.from_start || self.bounds.contains(&target.address) && !state.path.has_left {
             return self.edge(state, target, None);
         }
-        let (program, had_left) = (self.program, state.path.has_left);
+        let (program, had_left, suspect) = (self.program, state.path.has_left, state.path.suspect);
         let is_millicode = program.image.arch() == Arch::Riscv64
             && matches!(state.get(riscv64::ALTERNATE_LINK), Value::Address(_));
         self.seen.enters_millicode |= is_millicode;
         state.forget_popped(program);
-        let is_near =
-            |span| (self.origin.address..at.address.saturating_add(span)).contains(&target.address);
-        if self.bounds.contains(&target.address) {
+        let (origin, to, call) = (self.origin.address, target.address, at.address as u32);
+        let is_near = |span| (origin..at.address.saturating_add(span)).contains(&to);
+        // GCC points an unreachable branch at an empty cold part, and so at any function that follows. With a frame it is
+        // corrected like a call that never returns. After a tail call, that function's return would validate a false start.
+        let is_far = to.abs_diff(at.address) > MAX_SPAN;
+        let known = origin..=self.seen.extent.max(origin).saturating_add(MAX_SPAN);
+        if self.bounds.contains(&to) {
             state.path.has_left = false;
-        } else if state.sp(program) == Some(program.first_sp()) && !is_millicode {
-            let is_function =
-                (program.role_at(target.address)).is_some_and(|it| it != Role::Fragment);
-            match (is_function && target != self.origin, always) {
-                (true, true) => return self.tail_call(state, at),
-                (true, false) => return Ok(()),
-                (false, _) => {}
-            }
-            state.path.has_left |=
-                !self.bounds.is_empty() || !self.has_rows && !is_near(MAX_FRAMELESS_SPAN);
-        } else if is_near(MAX_SPAN)
-            && at.address >= self.origin.address
-            && !had_left
-            && at.address - self.origin.address
-                <= self.seen.extent.saturating_sub(self.origin.address) + MAX_SPAN
+        } else if !always && (is_far && had_left || self.is_past_function(target))
+            || self.arena.corrections.contains(&(call, Correction::Never))
         {
-            self.seen.extent = self.seen.extent.max(target.address);
+            return Ok(());
+        } else if state.sp(program) == Some(program.first_sp()) && !is_millicode {
+            let is_cold = (program.image.function(to)).is_some_and(|it| it.role == Role::Fragment);
+            if !is_cold && program.role_at(to).is_some() && target != self.origin {
+                return if always {
+                    self.tail_call(state, at)
+                } else {
+                    Ok(())
+                };
+            }
+            let is_outside =
+                !self.bounds.is_empty() || !self.has_rows && !is_near(MAX_FRAMELESS_SPAN);
+            state.path.has_left |= is_outside && !is_cold;
+        } else if is_far && !always {
+            let height = self.height(state.sp(program));
+            state.path.suspect = Some(Suspect { call, height });
+        } else if is_near(MAX_SPAN) && known.contains(&at.address) && !had_left {
+            self.seen.extent = self.seen.extent.max(to);
         }
-        let result = match self.is_past_function(target) && !always {
-            true => Ok(()),
-            false => self.edge(state, target, None),
-        };
-        state.path.has_left = had_left;
+        let result = self.edge(state, target, None);
+        (state.path.has_left, state.path.suspect) = (had_left, suspect);
         result
     }
 
@@ -77,30 +82,31 @@ impl Pass<'_> {
         let has_frame = state.sp(program) != Some(program.first_sp());
         match &self.arena.at_dispatch {
             _ if self.claims.is_some() => self.seen.dispatches = true,
-            _ if state.path.has_left => self.seen.frameless_jump |= state.is_untouched(program),
-            Some(first) if self.has_rows => {
+            Some(first) if self.has_rows && !state.path.has_left => {
                 let is_framed = first.has_frame_record(program) && state.has_frame_record(program);
                 let is_intact = is_framed || state.sp(program) == first.sp(program);
                 self.seen.intact |= is_intact;
                 self.seen.contradicted |= !is_intact;
             }
-            Some(_) => {}
-            None if has_frame => {
+            None if has_frame && !state.path.has_left => {
                 (self.arena.at_dispatch, self.seen.dispatches) = (Some(state.clone()), true)
             }
-            None => self.seen.frameless_jump |= state.is_untouched(program),
+            _ => self.seen.frameless_jump |= state.is_untouched(program),
         }
     }
 
-    /// Records whether an instruction uses an existing frame, as an interpreter's handler does and a new function does not.
+    /// Records whether an instruction uses an existing frame, as an interpreter's handler does. A new function builds its
+    /// own before it calls or writes a callee-saved register, and never computes with its caller's value of one.
+    #[inline(never)]
     pub(super) fn note_ownership(&mut self, state: &State, instruction: &Instruction) {
-        let program = self.program;
-        let uses_frame_pointer = |op| matches!(op, Op::Load(_, (base, _), _) | Op::Store(_, (base, _), _) if base == program.facts.fp);
-        self.seen.owns_frame = self.seen.owns_frame
+        let (program, seen) = (self.program, &mut self.seen);
+        let (preserved, written) = (u64::from(program.isa.preserved), instruction.writes());
+        let inherited = (preserved & !seen.written) * u64::from(instruction.flow != Flow::Padding);
+        seen.owns_frame = seen.owns_frame
+            || instruction.has(|op| op.sources() & inherited != 0)
             || state.sp(program) == self.arena.seed.sp(program)
-                && (instruction.writes() & u64::from(program.isa.preserved) != 0
-                    || instruction.is_call()
-                    || instruction.has(uses_frame_pointer) && state.has_frame_record(program));
+                && (written & preserved != 0 || instruction.is_call());
+        seen.written |= written;
     }
 
     /// Whether a path has reached code that an earlier pass gave rows. Records whether its state agrees with them.
@@ -118,6 +124,7 @@ impl Pass<'_> {
         };
         if called.is_none() {
             self.seen.intact |= error == Some(0);
+            self.seen.owns_frame |= error == Some(0);
             self.seen.contradicted |= error.is_some_and(|error| error != 0);
         }
         true
@@ -190,10 +197,12 @@ impl Pass<'_> {
             let was_popped = |slot: &Slot| slot.is_below(sp) && restored(slot.value);
             let had_frame = state.path.suspect.is_some()
                 || state.path.has_popped
+                || self.has_rows && self.arena.at_dispatch.is_some()
                 || state.slots().iter().any(was_popped);
             let is_gone =
                 cfa == program.first_cfa() && return_address == Base::RETURN_ADDRESS.value();
             if had_frame && is_gone {
+                self.seen.frameless_jump = true;
                 return self.leave(state, at, return_address, cfa);
             }
             self.note_dispatch(state);

@@ -43,11 +43,12 @@ pub(super) enum Goal {
 }
 
 /// The evidence for the initial state at the origin, which is the instruction where a pass begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Start {
     /// A symbol says that a function starts there.
     Symbol,
     /// A heuristic proposed the start, so the pass has to validate it.
+    #[default]
     Guess,
     /// It is the program's entry point. Paths continue only past calls that are known to return.
     Entry,
@@ -80,9 +81,10 @@ pub(crate) struct Observations {
     pub unexplained: bool,
     /// A pass that began mid-function reached a return, a dispatch or analysed code with a consistent frame.
     pub intact: bool,
-    /// Such a pass made a call, wrote a callee-saved register or used the frame pointer without building a frame,
-    /// so its code is not a separate function.
+    /// Such a pass used a frame that it did not build, so its code is not a separate function.
     pub owns_frame: bool,
+    /// The registers that it wrote until then.
+    pub written: u64,
     /// The rule that a return gave assumes that a jump is a tail call, or that a system call returns.
     pub is_unsure: bool,
     /// A CFI row disagrees with the code. `has_doubt`: the path was seeded from another row, which may be the wrong one.
@@ -109,6 +111,8 @@ pub(super) struct Arena {
     padded: FixedVec<(u32, Position)>,
     pub seed: State,
     pub is_for_sweep: bool,
+    /// The instructions that passes have executed, less those that a sweep has earned.
+    pub work: u64,
     /// Larger functions get no more steps than one of this size.
     pub max_size: u64,
     /// The state at the function's first jump that has a frame and an unknown target.
@@ -130,6 +134,7 @@ impl Arena {
             padded: storage.vec(MAX_CORRECTIONS),
             seed: State::anywhere(),
             is_for_sweep: false,
+            work: 0,
             max_size: 16 * blocks as u64,
             at_dispatch: None,
         }
@@ -192,11 +197,12 @@ impl<'a> Pass<'a> {
         (self.origin, self.goal) = (origin, goal);
         self.arena.corrections.clear();
         self.arena.variable.clear();
-        let frontier = self.arena.frontier.len();
+        let (frontier, steps) = (self.arena.frontier.len(), self.steps);
         while self.attempt().is_err() {
             self.arena.frontier.truncate(frontier);
         }
         self.steps += core::mem::take(&mut self.steps_spared);
+        self.arena.work += u64::from(steps - self.steps);
         self.seen
     }
 
@@ -371,7 +377,7 @@ impl<'a> Pass<'a> {
         instruction: &Instruction,
         block: u64,
     ) -> Step<bool> {
-        let program = self.program;
+        let (program, next) = (self.program, instruction.next.address);
         if let Some((condition, skipped)) = instruction.guard {
             self.branch(state, at, condition.inverse(), skipped)?;
         }
@@ -385,9 +391,12 @@ impl<'a> Pass<'a> {
             Flow::Branch(when, to) => return self.branch(state, at, when, to).map(|()| true),
             Flow::Call(_) | Flow::CallTo(_) => return self.call(state, at, instruction, block),
             Flow::Jump(target) => self.jump(state, at, target, true)?,
-            Flow::JumpTo(register) => match self.jump_target(state, register, instruction.next) {
-                Value::Address(address) => self.jump(state, at, program.position(address), true)?,
-                target => match Switch::new(program, at, target) {
+            // A quirk may know a register that was set before the pass began.
+            Flow::JumpTo(register) => match (self.target(state, register), self.quirk(next)) {
+                (Value::Address(to), _) | (_, TransferQuirk::JumpsTo(to)) => {
+                    self.jump(state, at, program.position(to), true)?
+                }
+                (target, _) => match Switch::new(program, at, target) {
                     Some(switch) => self.switch(state, switch)?,
                     None => self.computed_jump(state, at, target)?,
                 },
@@ -410,14 +419,6 @@ impl<'a> Pass<'a> {
                 Value::Address(address as u64)
             }
             value => value,
-        }
-    }
-
-    /// The same for the jump that ends at `next`, whose register may have been set before the pass began.
-    fn jump_target(&self, state: &State, register: Reg, next: Position) -> Value {
-        match (self.target(state, register), self.quirk(next.address)) {
-            (Value::Address(to), _) | (_, TransferQuirk::JumpsTo(to)) => Value::Address(to),
-            (target, _) => target,
         }
     }
 

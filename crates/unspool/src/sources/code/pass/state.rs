@@ -208,11 +208,9 @@ impl State {
     /// Whether the link register or a callee-saved one has been stored on the stack.
     pub fn has_saved(&self, program: Program<'_>) -> bool {
         let mut values = self.slots().iter().filter_map(|slot| slot.value.symbol());
-        values.any(|Symbol { base, .. }| match base {
-            Base::RETURN_ADDRESS => program.facts.lr.is_some(),
-            _ => base
-                .register()
-                .is_some_and(|register| register != program.facts.sp),
+        values.any(|it| match it.base.register() {
+            Some(register) => register != program.facts.sp,
+            None => it.base == Base::RETURN_ADDRESS && program.facts.lr.is_some(),
         })
     }
 
@@ -267,7 +265,10 @@ impl State {
             Op::Constant(to, value) => return self.set(to, Value::Constant(value)),
             Op::Address(to, address) => return self.set(to, Value::Address(address)),
             Op::Add(to, left, right) => (to, self.get(left).add(self.get(right))),
-            Op::Subtract(to, left, right) => (to, self.get(left).subtract(self.get(right))),
+            Op::Subtract(to, left, right) => match self.get(right) {
+                Value::Constant(by) => (to, self.get(left).plus(by.wrapping_neg())),
+                _ => (to, Value::Unknown),
+            },
             Op::ShiftLeft(to, from, by) => (to, self.get(from).shift_left(by)),
             Op::Extend(to, from, width) if width.size() >= program.facts.word => {
                 (to, self.get(from))
@@ -470,11 +471,12 @@ impl Comparison {
     /// What the left operand is, where a condition holds.
     #[inline]
     fn index_if(self, condition: Condition) -> Option<Value> {
-        match (condition, self.constant?) {
-            (Condition::Below, limit) => Value::index_below(limit),
-            (Condition::BelowOrEqual, limit) => Value::index_below(limit.saturating_add(1)),
-            _ => None,
-        }
+        let count = match condition {
+            Condition::Below => self.constant?,
+            Condition::BelowOrEqual => self.constant?.saturating_add(1),
+            _ => return None,
+        };
+        u16::try_from(count).ok().map(Value::Index)
     }
 }
 

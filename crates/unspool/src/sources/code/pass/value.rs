@@ -151,10 +151,6 @@ impl Value {
         }
     }
 
-    pub fn index_below(count: i64) -> Option<Self> {
-        u16::try_from(count).ok().map(Self::Index)
-    }
-
     #[inline]
     pub fn plus(self, by: i64) -> Self {
         match self {
@@ -184,13 +180,6 @@ impl Value {
             (value, Constant(by)) | (Constant(by), value) => value.plus(by),
             (it @ Entry(_), Address(by)) | (Address(by), it @ Entry(_)) => it.plus(by as i64),
             (Address(table), _) | (_, Address(table)) => InTable(table as u32, 0),
-            _ => Self::Unknown,
-        }
-    }
-
-    pub fn subtract(self, other: Self) -> Self {
-        match other {
-            Self::Constant(by) => self.plus(by.wrapping_neg()),
             _ => Self::Unknown,
         }
     }

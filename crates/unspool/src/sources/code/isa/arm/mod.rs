@@ -26,7 +26,6 @@ pub(crate) static ISA: Isa = Isa {
     preserved: 0xff << 4,
     // The ABI asks for 8 only between public functions.
     stack_alignment: 4,
-    callees_pop_arguments: false,
     final_system_calls: &[1, 248, 119, 173],
     clone_system_calls: &[120, 435],
 };

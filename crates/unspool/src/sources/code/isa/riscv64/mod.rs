@@ -4,7 +4,7 @@ mod compressed;
 
 use crate::arch::bits::{field, half, signed, word, word_before};
 use crate::sources::Image;
-use crate::sources::code::ir::*;
+use crate::sources::code::{Program, ir::*};
 
 pub(crate) static ISA: Isa = Isa {
     decode,
@@ -18,7 +18,6 @@ pub(crate) static ISA: Isa = Isa {
     alignment: 2,
     preserved: 0b11 << 8 | 0x3ff << 18,
     stack_alignment: 16,
-    callees_pop_arguments: false,
     final_system_calls: &[93, 94, 139],
     clone_system_calls: &[220, 435],
 };
@@ -162,13 +161,12 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
             out.push(Op::Store(from, (base, offset), size));
         }
         (BRANCH, 0 | 1 | 4..) => {
-            use Condition::{AboveOrEqual, Below, Equal, NotEqual, Other};
-            let pair = [[Equal, NotEqual], [Below, AboveOrEqual]][funct3 as usize / 4];
-            let is_signed = funct3 / 2 == 2;
-            let condition = if is_signed {
-                Other
-            } else {
-                pair[funct3 as usize % 2]
+            let condition = match funct3 {
+                0 => Condition::Equal,
+                1 => Condition::NotEqual,
+                6 => Condition::Below,
+                7 => Condition::AboveOrEqual,
+                _ => Condition::Other,
             };
             out.push(Op::Compare(left, right));
             out.flow = Flow::Branch(condition, Position::at(relative));
@@ -196,14 +194,13 @@ fn lower(image: Image<'_>, address: u64, fields: Fields, out: &mut Instruction) 
 
 /// Whether the code runs straight on to `jr t0`, and so is millicode, which builds its caller's frame. No rule
 /// can describe a caller whose registers are only half saved.
-pub(crate) fn is_in_millicode(image: Image<'_>, mut at: Position) -> bool {
+pub(crate) fn is_in_millicode(program: Program<'_>, mut at: Position) -> bool {
     /// More instructions than it takes to save every register.
     const LONGEST: usize = 32;
     let mut instruction = Instruction::new();
     for _ in 0..LONGEST {
-        instruction.clear();
-        let is_valid = decode(image, image.code(at.address), at, &mut instruction);
-        if !is_valid || instruction.writes() >> ALTERNATE_LINK & 1 == 1 {
+        if !program.decode(at, &mut instruction) || instruction.writes() >> ALTERNATE_LINK & 1 == 1
+        {
             break;
         }
         at = match instruction.flow {

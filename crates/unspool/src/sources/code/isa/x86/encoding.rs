@@ -342,6 +342,8 @@ impl Encoding {
             0x62 | 0xc4 | 0xc5 if word == 8 || next[1] >= 0xc0 => {
                 at += self.read_vector_prefix(*next, word)
             }
+            // AMD's `extrq` and `insertq`.
+            0x178 if self.prefix != 0 => self.form = MODRM | IMM16,
             0x8f if next[1] & 0x18 != 0 => at += self.read_vector_prefix(*next, word),
             // `jmpabs` keeps the opcode of its prefix.
             0xd5 if word == 8 && (next[1] >> 7, next[2]) == (0, 0xa1) => {

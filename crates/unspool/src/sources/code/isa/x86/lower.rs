@@ -281,6 +281,8 @@ impl<const WORD: u8> Lowering<'_, WORD> {
             (0, None) => Op::Add(to, to, self.read(second, size, T0)),
             (5, None) => Op::Subtract(to, to, self.read(second, size, T0)),
             (4, _) if second == Immediate => Op::And(to, to, self.immediate()),
+            // LLVM's speculative load hardening sets bits in sp only on paths that were mispredicted.
+            (1, None) if to == Self::dwarf(SP) => Op::Move(to, to, 0),
             _ => return self.out.clobber(1 << to),
         };
         self.result(to, op);

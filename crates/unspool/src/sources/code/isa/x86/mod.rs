@@ -21,7 +21,6 @@ pub(crate) static ISA_64: Isa = Isa {
     // rbx, rbp and r12 to r15.
     preserved: 1 << 3 | 1 << 6 | 0xf << 12,
     stack_alignment: 16,
-    callees_pop_arguments: false,
     final_system_calls: &[15, 60, 231],
     clone_system_calls: &[56, 435],
 };
@@ -46,8 +45,6 @@ pub(crate) static WINDOWS_64: Isa = Isa {
 
 pub(crate) static WINDOWS_32: Isa = Isa {
     stack_alignment: 4,
-    // The system's functions are `__stdcall`, and C++'s methods `__thiscall`.
-    callees_pop_arguments: true,
     final_system_calls: &[],
     clone_system_calls: &[],
     ..ISA_32
@@ -84,11 +81,7 @@ fn decode<const WORD: u8>(
 }
 
 fn call_target(code: &[u8], at: Position) -> Option<Position> {
-    let &[0xe8, a, b, c, d, ..] = code else {
-        return None;
-    };
-    let distance = i64::from(i32::from_le_bytes([a, b, c, d])) + 5;
-    Some(Position::at(at.address.wrapping_add_signed(distance)))
+    x86_encoding::call_target(code.get(..5)?, at.address.wrapping_add(5)).map(Position::at)
 }
 
 fn calls_before(image: Image<'_>, after: Position, each: &mut dyn FnMut(Position)) {

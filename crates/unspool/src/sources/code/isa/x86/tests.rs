@@ -56,7 +56,7 @@ macro_rules! agrees_with_yaxpeax {
                 };
                 // No program has far transfers or the kernel's instructions. Processors differ on a narrow jump.
                 let is_jump = matches!(theirs.opcode(), CALL | JMP | XBEGIN) || theirs.opcode().is_jcc();
-                if matches!(theirs.opcode(), CALLF | JMPF | RSM | SALC | SMSW | JMPE | EXTRQ | INSERTQ)
+                if matches!(theirs.opcode(), CALLF | JMPF | RSM | SALC | SMSW | JMPE)
                     || matches!(theirs.opcode(), MOVDIR64B | ENQCMD | ENQCMDS | SENDUIPI | WRSS)
                     // yaxpeax takes encodings of these that are invalid, or misreads their operands.
                     || matches!(theirs.opcode(), XABORT | XBEGIN | FNSTSW | MOVSS) && !bytes[..3].contains(&0xf8)
