@@ -33,10 +33,20 @@ pub(super) fn frame(
 ) -> Option<Frame> {
     let (target, sp) = (target.symbol()?, cfa);
     let is_on_stack = |it: Symbol| it.base == sp.base || it.base == program.first_sp().base;
+    // V8's `CEntry` takes its return address from its frame record, and pops its arguments by another register.
+    let is_in_frame_record = |slot: Symbol| {
+        let saved_fp = state.get(program.facts.fp).symbol();
+        program.image.is_generated()
+            && slot.base.register() == Some(program.facts.fp)
+            && (saved_fp.and_then(Symbol::loaded_from))
+                .is_some_and(|record| slot.above(record) == Some(program.facts.word.into()))
+    };
     if program.facts.call_pushes() {
         match target.loaded_from() {
             // The call put it just below the CFA, wherever the code has moved it since.
-            Some(slot) if is_on_stack(slot) => cfa = slot.plus(program.facts.word.into()),
+            Some(slot) if is_on_stack(slot) || is_in_frame_record(slot) => {
+                cfa = slot.plus(program.facts.word.into())
+            }
             // The return address and sp are both loaded from a saved context, as in `swapcontext`.
             Some(_) => {}
             // The return address was popped into a register before the origin. Otherwise this `ret` is really a jump.

@@ -216,4 +216,16 @@ mod tests {
         );
         assert_eq!(packed_rule.0.cfa(0), 16);
     }
+
+    #[test]
+    #[cfg(feature = "analysis-x86")]
+    fn a_frame_record_gives_the_rule_however_the_arguments_are_popped() {
+        let storage = alloc::vec![MaybeUninit::uninit(); Stepper::STORAGE].leak();
+        let mut stepper = Stepper::new(storage.try_into().unwrap());
+        // call rbx; leave; pop rcx; lea rsp, [r15 + 8]; push rcx; ret
+        let code = b"\xff\xd3\xc9\x59\x49\x8d\x67\x08\x51\xc3";
+        let module = Module::generated(Arch::X86_64, 0x1000, code, true);
+        let Shortcut(rule) = stepper.shortcut(&module, CodeAddress::Return(0x1002));
+        assert!(rule.is_trusted_fp() && rule.cfa(0) == 16);
+    }
 }
