@@ -20,8 +20,8 @@ use super::cache::{CodeId, Key, Kind, hash};
 use super::generated::Excerpt;
 use super::object::{Object, code_id_at};
 use super::scratch::Workspace;
-use super::system::{Probed, is_all_readable};
-use super::{go, registered};
+use super::system::{Probed, is_all_readable, is_readable};
+use super::{go, loader, registered};
 
 #[derive(Clone, Copy)]
 pub(super) enum Question {
@@ -184,6 +184,10 @@ pub(super) fn compute(question: Question, workspace: &mut Workspace<'_>) -> Opti
             Question::Generated(_) => return None,
             Question::Function(_) => module.function(address).map_or(0, |it| it.start),
         };
+        // With the code at hand again, the answer may be a better one.
+        if object.has_protected(address) {
+            return Some(value);
+        }
         if code_id.kind() == Some(Kind::Build) {
             key.insert(code_id, value);
         } else if let Some(witness) = witness_in(&object, &module, address) {
@@ -203,6 +207,10 @@ pub(super) fn compute(question: Question, workspace: &mut Workspace<'_>) -> Opti
         Question::Generated(address) => CodeAddress::Exact(address),
     };
     let excerpt = Excerpt::read(address, workspace)?;
+    // A library's headers are protected. Once they are readable again, its CFI must answer.
+    if loader::find(address.lookup_address()).is_some_and(|it| !is_readable(it.start)) {
+        return Some(excerpt.packed_rule.to_bits());
+    }
     let (witness, value) = (excerpt.witness(workspace), excerpt.packed_rule.to_bits());
     let copy = excerpt.bytes(witness.clone(), workspace.code).as_ptr();
     let copy = copy.expose_provenance() as u64;

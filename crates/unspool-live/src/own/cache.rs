@@ -7,8 +7,8 @@
 //! check = value + key * K + code_id
 //! ```
 //!
-//! A reader solves that for the [`CodeId`], which identifies the code that the value is valid for. Another key's entry gives
-//! noise there, and so does one that a race, a `fork` or a `siglongjmp` has left half written. So nothing is ever invalidated.
+//! A reader solves that for the [`CodeId`], which says what code the value is valid for. Another key's entry gives noise
+//! there, and so does one that a race, a `fork` or a `siglongjmp` has left half written. So nothing is ever invalidated.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -123,8 +123,8 @@ impl Key {
         None
     }
 
-    /// Writes the key's existing slot, or a free one, or else a random one. It also takes the primary slot, which may hold an
-    /// entry of an unloaded library. A key that is evicted from there and is still in use is inserted again, and then has two.
+    /// Writes the key's existing slot, or a free one, or else a random one. It also takes the primary slot, which may be an
+    /// unloaded library's. A key that is evicted from there and is still in use is inserted again, and then has two.
     pub fn insert(self, code_id: CodeId, value: u64) {
         static TURN: AtomicU64 = AtomicU64::new(0);
         let places = || (0..1 + WAYS).map(|way| self.place(way));

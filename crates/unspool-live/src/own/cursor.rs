@@ -39,9 +39,9 @@ impl Cursor {
     /// Moves to the caller, or stays and says why it cannot. That is [`End::NoUserStack`] where `trace` gives `None`.
     #[inline]
     pub fn step(&mut self) -> Result<Frame, End> {
-        let stepped = packed_rule(&mut self.tracker, &mut self.reader).or_else(|| {
+        let stepped = step_by_packed_rule(&mut self.tracker, &mut self.reader).or_else(|| {
             self.with_workspace(|tracker, reader| {
-                packed_rule(tracker, reader)
+                step_by_packed_rule(tracker, reader)
                     .unwrap_or_else(|| tracker.full_step(reader).map_err(|(end, _)| end))
             })
         });
@@ -82,7 +82,7 @@ impl Cursor {
 }
 
 /// Takes one step by a packed rule. `None` if there is none.
-fn packed_rule(tracker: &mut Tracker, reader: &mut Reader<'_>) -> Option<Result<(), End>> {
+fn step_by_packed_rule(tracker: &mut Tracker, reader: &mut Reader<'_>) -> Option<Result<(), End>> {
     match tracker.position.step(reader) {
         Ok(()) => tracker.behind += 1,
         Err(end) => return end.map(Err),

@@ -86,6 +86,13 @@ impl Object<'static> {
             .then_some(object)
     }
 
+    /// Whether the program has made an address unreadable that was loaded readable. One that moves its code to huge pages
+    /// does so for a moment.
+    pub fn has_protected(&self, address: u64) -> bool {
+        let load = self.load_at(address);
+        load.is_some_and(|(load, _)| load.p_flags & PF_R != 0) && !is_readable(address)
+    }
+
     /// Its code at an address with its CFI, if that address is in an executable segment. `registered` finds the CFI of
     /// an object that has no `.eh_frame_hdr`, as a static program may not.
     pub fn module(
@@ -108,7 +115,6 @@ impl Object<'static> {
         let is_below_tables = tables
             .as_ref()
             .is_some_and(|(header, ..)| code.end <= header.start);
-        // A program that moves its code to huge pages unmaps it for a moment.
         let bytes = match load.p_flags & PF_R != 0 && is_readable(address) {
             // SAFETY: as above. Segments lie in the order of the file, so it reaches beyond this one.
             true if is_below_tables => unsafe { system::bytes(code.clone()) },

@@ -470,8 +470,8 @@ impl Position {
 
 /// Whether a rule is relative to sp, and has this reach.
 ///
-/// The table of proven reaches is compact, and mostly in the L1 cache when the rules are not. So the next slot is computed
-/// from it, and the rule only confirms that. After a comparison of the reach alone, the compiler would use the rule's instead.
+/// The table of proven reaches is mostly in the L1 cache when the rules are not. So the next slot is computed from it,
+/// and the rule only confirms that. After a comparison of the reach alone, the compiler would use the rule's instead.
 #[inline(always)]
 fn has_reach(rule: Packed, reach: u16) -> bool {
     rule.bits() & (0xffff << 48 | 15) == u64::from(reach) << 48 | Kind::Sp as u64
