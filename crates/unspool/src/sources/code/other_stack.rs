@@ -17,14 +17,11 @@ const MAX_DISTANCE: u64 = 64 << 10;
 /// It reads the instructions in their order in memory, so it is no proof by itself. Ask only of a
 /// frame whose caller lies far from it.
 pub(crate) fn leaves_stack(image: Image<'_>, address: u64) -> bool {
-    let Some(program) = Program::new(image) else {
+    let is_near = |start: &u64| address.saturating_sub(*start) <= MAX_DISTANCE;
+    let symbol = image.function(address).map(|it| it.address).filter(is_near);
+    let start = symbol.or_else(|| Some(image.table_entry(address)?.start).filter(is_near));
+    let Some((program, start)) = Program::new(image).zip(start) else {
         return false;
-    };
-    let start = match (image.function(address), program.bounds(address)) {
-        (_, Some(bounds)) if address.saturating_sub(bounds.start) > MAX_DISTANCE => return false,
-        (Some(function), _) => function.address,
-        (None, Some(bounds)) => bounds.start,
-        (None, None) => return false,
     };
     let (sp, fp) = (1_u64 << program.facts.sp, 1 << program.facts.fp);
     // The registers that hold an address on this stack, or what was read from one.

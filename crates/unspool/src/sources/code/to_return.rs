@@ -1,5 +1,4 @@
-//! The search from an instruction to a return, for code whose start is not known. The epilogue shows the layout of
-//! the frame that it pops.
+//! For code whose start is not known: a search from an instruction to a return, whose epilogue shows the frame's layout.
 
 use super::Program;
 use super::analysis::Query;
@@ -23,8 +22,7 @@ impl Query<'_> {
     }
 }
 
-/// The rule at the instruction where a search began, from the state in which it returns
-/// to `target`, with sp at `cfa`.
+/// The rule at the origin of a search, from the state in which it returns to `target` with sp at `cfa`.
 pub(super) fn frame(
     program: Program<'_>,
     state: &State,
@@ -32,21 +30,15 @@ pub(super) fn frame(
     mut cfa: Symbol,
 ) -> Option<Frame> {
     let (target, sp) = (target.symbol()?, cfa);
-    let is_on_stack = |it: Symbol| it.base == sp.base || it.base == program.first_sp().base;
+    let (fp, word) = (program.facts.fp, i32::from(program.facts.word));
     // V8's `CEntry` takes its return address from its frame record, and pops its arguments by another register.
-    let is_in_frame_record = |slot: Symbol| {
-        let saved_fp = state.get(program.facts.fp).symbol();
-        program.image.is_generated()
-            && slot.base.register() == Some(program.facts.fp)
-            && (saved_fp.and_then(Symbol::loaded_from))
-                .is_some_and(|record| slot.above(record) == Some(program.facts.word.into()))
-    };
+    let record = (state.get(fp).symbol().and_then(Symbol::loaded_from))
+        .filter(|it| program.image.is_generated() && it.base.register() == Some(fp));
+    let is_on_stack = |it: Symbol| it.base == sp.base || it.base == program.first_sp().base;
     if program.facts.call_pushes() {
         match target.loaded_from() {
             // The call put it just below the CFA, wherever the code has moved it since.
-            Some(slot) if is_on_stack(slot) || is_in_frame_record(slot) => {
-                cfa = slot.plus(program.facts.word.into())
-            }
+            Some(at) if is_on_stack(at) || record == Some(at.plus(-word)) => cfa = at.plus(word),
             // The return address and sp are both loaded from a saved context, as in `swapcontext`.
             Some(_) => {}
             // The return address was popped into a register before the origin. Otherwise this `ret` is really a jump.
