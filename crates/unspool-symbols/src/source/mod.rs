@@ -17,7 +17,7 @@ use self::functions::{Functions, Scopes};
 use self::lines::{Lines, Location};
 use self::ranges::Ranges;
 use self::units::{UnitRef, Units};
-use crate::symbolizer::{Function, Strings};
+use crate::symbolizer::{Function, Sources, Strings};
 
 struct Index<'a> {
     units: Units<'a>,
@@ -76,10 +76,10 @@ impl SourceTable {
             Index::new(files.dwarf(), has_code_at_zero)
         })))
     }
+}
 
-    /// Adds the functions at a module address to `functions`, from the innermost inlined one to the one that holds
-    /// the code, which gets no name. Without `with_inlined` it adds only the instruction's own line.
-    pub fn functions(
+impl Sources for SourceTable {
+    fn functions(
         &self,
         module_address: u64,
         with_inlined: bool,
@@ -106,20 +106,19 @@ impl SourceTable {
         });
     }
 
-    /// The name of the function that holds the code at a module address.
-    pub(crate) fn owner(&self, module_address: u64) -> Option<&[u8]> {
+    fn owner(&self, module_address: u64) -> Option<&[u8]> {
         self.0.with_dependent(|files, index| {
             let found = index.find(files, module_address)?;
             found.units.name(found.unit, found.scopes.first()?.die)
         })
     }
 
-    pub(crate) fn has_linked_changed(&self) -> bool {
+    fn has_linked_changed(&self) -> bool {
         self.0.borrow_owner().has_linked_changed()
     }
 
-    /// Whether the source may have a C function of this name. The first call reads every unit.
-    pub(crate) fn may_define(&self, name: &[u8]) -> bool {
+    /// The first call reads every unit.
+    fn may_define(&self, name: &[u8]) -> bool {
         self.0.with_dependent(|_, index| {
             let defined = index
                 .defined

@@ -16,7 +16,7 @@ use crate::demangle;
 use crate::source::SourceTable;
 
 /// A table of inlined calls and lines.
-trait Sources: Send {
+pub(crate) trait Sources: Send {
     /// Adds the functions at a module address to `found`, from the innermost to the one whose code it is. That one is
     /// named by its symbol, and needs no name here. Without `with_inlined` only the innermost is needed, for its line.
     fn functions(
@@ -52,31 +52,6 @@ const SOURCES: &[Load] = &[
     |binary| Some(Box::new(SourceTable::of_binary(binary)?)),
     |binary| Some(Box::new(binary.file()?.go_program()?)),
 ];
-
-#[cfg(feature = "source")]
-impl Sources for SourceTable {
-    fn functions(
-        &self,
-        module_address: u64,
-        with_inlined: bool,
-        strings: &mut Strings,
-        found: &mut Vec<Function>,
-    ) {
-        self.functions(module_address, with_inlined, strings, found);
-    }
-
-    fn owner(&self, module_address: u64) -> Option<&[u8]> {
-        self.owner(module_address)
-    }
-
-    fn may_define(&self, name: &[u8]) -> bool {
-        self.may_define(name)
-    }
-
-    fn has_linked_changed(&self) -> bool {
-        self.has_linked_changed()
-    }
-}
 
 impl Sources for GoProgram {
     fn functions(

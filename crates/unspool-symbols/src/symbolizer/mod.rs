@@ -15,6 +15,8 @@ use unspool::AddressSpace;
 use unspool_elf::{Binaries, ContentsId, Search, printable};
 
 use self::binary::BinaryTables;
+#[cfg(feature = "source")]
+pub(crate) use self::binary::Sources;
 pub(crate) use self::cache::Strings;
 use self::cache::Tables;
 pub use self::names::{Function, Names};
