@@ -29,10 +29,12 @@
 mod demangle;
 mod jit;
 mod kallsyms;
+mod names;
 #[cfg(feature = "source")]
 mod source;
 mod symbolizer;
 mod text;
 
 pub use demangle::demangle;
-pub use symbolizer::{Detail, Function, Names, Symbolizer};
+pub use names::{Function, Names};
+pub use symbolizer::{Detail, Symbolizer};

@@ -7,7 +7,7 @@ use gimli::Range;
 
 use super::ranges::Ranges;
 use super::units::UnitRef;
-use crate::symbolizer::Strings;
+use crate::names::Strings;
 
 const STRIDE: usize = 16;
 

@@ -17,7 +17,7 @@ use self::functions::{Functions, Scopes};
 use self::lines::{Lines, Location};
 use self::ranges::Ranges;
 use self::units::{UnitRef, Units};
-use crate::symbolizer::{Function, Sources, Strings};
+use crate::names::{Function, Sources, Strings};
 
 struct Index<'a> {
     units: Units<'a>,

@@ -4,7 +4,6 @@ mod binary;
 mod cache;
 mod generated;
 mod kernel;
-mod names;
 #[cfg(feature = "perf")]
 mod perf;
 
@@ -15,13 +14,10 @@ use unspool::AddressSpace;
 use unspool_elf::{Binaries, ContentsId, Search, printable};
 
 use self::binary::BinaryTables;
-#[cfg(feature = "source")]
-pub(crate) use self::binary::Sources;
-pub(crate) use self::cache::Strings;
 use self::cache::Tables;
-pub use self::names::{Function, Names};
 use crate::jit::JitMap;
 use crate::kallsyms::Kallsyms;
+use crate::names::{Function, Names, Strings};
 
 /// What perf prints for an address that lies in no mapping.
 const UNKNOWN: &[u8] = b"[unknown]";

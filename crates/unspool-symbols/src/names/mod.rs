@@ -1,10 +1,14 @@
-//! What a [`Symbolizer`](super::Symbolizer) says of one address.
+//! What a [`Symbolizer`](crate::Symbolizer) says of one address.
+
+mod sources;
+mod strings;
 
 use std::sync::Arc;
 
 use unspool_elf::Symbol;
 
-use super::cache::Strings;
+pub(crate) use self::sources::Sources;
+pub(crate) use self::strings::Strings;
 
 /// The functions at one address, and the mapping that holds it.
 ///
@@ -12,11 +16,11 @@ use super::cache::Strings;
 /// [`printable`](unspool_elf::printable) escapes. Bytes that are not UTF-8 are replaced.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
-    pub(super) dso: Arc<str>,
-    pub(super) dso_offset: u64,
-    pub(super) symbol_offset: u64,
-    pub(super) inlined: Option<Arc<[Function]>>,
-    pub(super) function: Function,
+    pub(crate) dso: Arc<str>,
+    pub(crate) dso_offset: u64,
+    pub(crate) symbol_offset: u64,
+    pub(crate) inlined: Option<Arc<[Function]>>,
+    pub(crate) function: Function,
 }
 
 /// One function at an address, and the line that it had reached.
@@ -28,7 +32,7 @@ pub struct Function {
 }
 
 impl Names {
-    pub(super) fn new(dso: Arc<str>, dso_offset: u64) -> Self {
+    pub(crate) fn new(dso: Arc<str>, dso_offset: u64) -> Self {
         Self {
             dso,
             dso_offset,
@@ -38,7 +42,7 @@ impl Names {
         }
     }
 
-    pub(super) fn set_symbol(&mut self, symbol: Option<Symbol<'_>>, strings: &mut Strings) {
+    pub(crate) fn set_symbol(&mut self, symbol: Option<Symbol<'_>>, strings: &mut Strings) {
         if let Some(symbol) = symbol {
             self.function.name = Some(strings.name(symbol.name()));
             self.symbol_offset = symbol.offset();
