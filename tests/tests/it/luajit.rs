@@ -66,3 +66,25 @@ fn another_store_through_r14_marks_no_trace() {
     let store: &[u8] = b"\x41\xc7\x86\x38\xff\xff\xff\x07\0\0\0";
     assert_eq!(slots_at(&[store, GUARD, JUMP], AREA_END), [None; 3]);
 }
+
+#[test]
+#[ignore = "needs luajit"]
+#[cfg(target_arch = "x86_64")]
+fn the_interpreter_has_its_caller_just_before_it_enters_a_trace() {
+    const BASE: u64 = 0x5555_0000_0000;
+    let file = unspool_elf::ElfFile::open("/usr/bin/luajit").unwrap();
+    // sub rsp, 16; mov [rsp + 16], r12
+    let entry = b"\x48\x83\xec\x10\x4c\x89\x64\x24\x10";
+    let offset = file.data().windows(entry.len()).position(|it| it == entry);
+    let mut space = AddressSpace::new();
+    space.map_generated(CALLERS..CALLERS + 0x1000);
+    space.map(BASE..BASE + file.data().len() as u64, 0, file.handle(None));
+    let stack = Vec::from_iter((0..64).flat_map(|index| u64::to_le_bytes(CALLERS + 8 * index)));
+    let registers = Registers::new(Arch::X86_64, BASE + offset.unwrap() as u64, STACK);
+    let mut unwinder = Unwinder::new();
+    let trace = unwinder.unwind(&space, &registers, Snapshot::new(STACK, &stack));
+    assert_eq!(
+        trace.frames().get(1).map(|it| it.address()),
+        Some(CALLERS + 72)
+    );
+}

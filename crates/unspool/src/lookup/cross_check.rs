@@ -70,6 +70,12 @@ impl Lookup {
             Some(Run::Returned(moved)) => {
                 return if moved == offset { Fit::Good } else { Fit::Bad };
             }
+            #[cfg(feature = "analysis-x86")]
+            Some(Run::Reached(stop, moved))
+                if crate::quirks::luajit::enters_trace(main, stop, moved) =>
+            {
+                return Fit::Good;
+            }
             Some(Run::Reached(stop, moved)) => (stop, Ok(offset.wrapping_sub(moved))),
             Some(Run::Lost { address, is_added }) => (address, Err(is_added)),
         };
