@@ -225,7 +225,7 @@ mod tests {
         // call rbx; leave; pop rcx; lea rsp, [r15 + 8]; push rcx; ret
         let code = b"\xff\xd3\xc9\x59\x49\x8d\x67\x08\x51\xc3";
         let module = Module::generated(Arch::X86_64, 0x1000, code, true);
-        let Shortcut(rule) = stepper.shortcut(&module, CodeAddress::Return(0x1002));
+        let PackedRule(rule) = stepper.packed_rule(&module, CodeAddress::Return(0x1002));
         assert!(rule.is_trusted_fp() && rule.cfa(0) == 16);
     }
 }
