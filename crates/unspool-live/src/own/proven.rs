@@ -5,7 +5,7 @@
 //!
 //! - A step by an offset from sp that has once failed is never recorded. Wrong CFI nearly always fails some time.
 //! - For a step through a frame pointer, only the first reach at an address is recorded, and only if its walk ends well.
-//! So a frame whose size varies, as by `alloca`, is usually probed.
+//!   So a frame whose size varies, as by `alloca`, is usually probed.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
