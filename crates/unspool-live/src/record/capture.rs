@@ -41,6 +41,9 @@ const ROUND: Duration = Duration::from_millis(10);
 /// been no exec, new generated code or long copy for a while.
 const SLOW_ROUND: Duration = Duration::from_millis(30);
 const SLOW_AFTER: Duration = Duration::from_millis(500);
+/// The last round's samples in generated code are truncated if the process exits before its code is read. In a short
+/// run, a slow round would be several percent of all.
+const SLOW_AFTER_JIT: Duration = Duration::from_secs(3);
 /// With nothing to unwind, the other thread is woken only this often.
 const IDLE_ROUND: Duration = Duration::from_millis(100);
 /// The limit on records that wait to be unwound. Past it the rings fill up, and the kernel counts what is lost.
@@ -370,7 +373,11 @@ impl Reader {
             if self.control.as_ref().is_none_or(|it| it.take_long_copy()) {
                 last_activity = Instant::now();
             }
-            let round = if last_activity.elapsed() < SLOW_AFTER {
+            let slow_after = match jit_pids.is_empty() {
+                true => SLOW_AFTER,
+                false => SLOW_AFTER_JIT,
+            };
+            let round = if last_activity.elapsed() < slow_after {
                 ROUND
             } else {
                 SLOW_ROUND
