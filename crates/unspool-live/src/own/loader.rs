@@ -97,18 +97,28 @@ impl Loaded {
     /// address, and unlike a build id it is not in a file that may have been truncated.
     #[inline(always)]
     pub fn serial(&self) -> Option<u64> {
-        /// Zero until it has been looked for, and one if there is none.
-        static OFFSET: AtomicU64 = AtomicU64::new(0);
         let Record::LinkMap(map) = self.record else {
             return None;
         };
-        if OFFSET.load(Relaxed) == 0 {
-            OFFSET.store(serial_offset().unwrap_or(1), Relaxed);
-        }
-        let offset = Some(OFFSET.load(Relaxed)).filter(|&offset| offset > 1)?;
+        let offset = Some(SERIAL_OFFSET.load(Relaxed)).filter(|&offset| offset > 1)?;
         // SAFETY: all records have one size, and the loader frees one only after it has stopped finding it.
         Some(unsafe { system::read(map + offset) })
     }
+}
+
+/// Where `l_serial` lies. Zero until it has been looked for, and one if there is none.
+static SERIAL_OFFSET: AtomicU64 = AtomicU64::new(0);
+
+/// Prepares [`Loaded::serial`]. It needs more stack than a walk may take of its caller's.
+pub(super) fn locate_serials() {
+    if !are_serials_located() {
+        SERIAL_OFFSET.store(serial_offset().unwrap_or(1), Relaxed);
+    }
+}
+
+#[inline(always)]
+pub(super) fn are_serials_located() -> bool {
+    SERIAL_OFFSET.load(Relaxed) != 0
 }
 
 /// Each `struct link_map` from the loader's back to the program's.
@@ -214,6 +224,7 @@ mod tests {
 
     #[test]
     fn each_load_of_a_library_has_a_new_serial() {
+        locate_serials();
         let load = || {
             // SAFETY: the library is glibc's, and nothing of it is used.
             unsafe {

@@ -44,10 +44,11 @@ impl Object<'static> {
         let loaded = loader::find(address).filter(|loaded| is_readable(loaded.start))?;
         // SAFETY: its first page is readable.
         let object = unsafe { Self::read(&loaded) }.filter(|object| object.holds(address))?;
-        match loaded.is_permanent() {
-            true => Some((object, CodeId::PERMANENT)),
-            false => Some((object, code_id_at(address)?)),
+        if loaded.is_permanent() {
+            return Some((object, CodeId::PERMANENT));
         }
+        loader::locate_serials();
+        Some((object, code_id_at(address)?))
     }
 
     /// The program, as the kernel describes it. That also serves where it is static, or has gaps between its segments,
@@ -67,7 +68,7 @@ impl Object<'static> {
     /// # Safety
     ///
     /// Its first page is readable.
-    #[inline]
+    #[inline(always)]
     unsafe fn read(loaded: &Loaded) -> Option<Self> {
         // SAFETY: the caller's promise.
         let header =
@@ -171,13 +172,14 @@ impl Object<'static> {
     #[inline]
     fn build_id_note(&self) -> Option<u64> {
         for (_, notes) in self.segments(PT_NOTE) {
-            let mut places = (notes.start..notes.end.saturating_sub(15)).step_by(4);
-            // SAFETY: the notes are in a readable segment.
-            let is_id = |&at: &u64| unsafe { id_by_build(0, at, notes.end) }.is_some();
-            if self.is_in_file(&notes)
-                && let Some(note) = places.find(is_id)
-            {
-                return Some(note);
+            // An iterator would take too much of the caller's stack in a build with little optimisation.
+            let mut at = notes.start;
+            while at.saturating_add(16) <= notes.end && self.is_in_file(&notes) {
+                // SAFETY: the notes are in a readable segment.
+                if unsafe { id_by_build(0, at, notes.end) }.is_some() {
+                    return Some(at);
+                }
+                at += 4;
             }
         }
         None
@@ -277,6 +279,8 @@ unsafe fn id_by_build(start: u64, note: u64, end: u64) -> Option<CodeId> {
 /// as that is reused too. Each walk asks this of each library in it that can be unloaded.
 #[inline(never)]
 pub(super) fn code_id_at(address: u64) -> Option<CodeId> {
+    // Until then no rule of such a library has been cached, so what is being validated is noise.
+    loader::are_serials_located().then_some(())?;
     let loaded = loader::find(address)?;
     if let Some(serial) = loaded.serial() {
         return Some(CodeId::new(Kind::Build, mix(0, serial)));
@@ -288,14 +292,14 @@ pub(super) fn code_id_at(address: u64) -> Option<CodeId> {
         loaded.start + PAGE,
     );
     // SAFETY: the first page is readable, and a hint leaves room for a note in it.
-    unsafe { id_by_build(loaded.start, note, end).or_else(|| salt_by_headers(&loaded, hint)) }
+    unsafe { id_by_build(loaded.start, note, end).or_else(|| id_by_headers(&loaded, hint)) }
 }
 
 /// # Safety
 ///
 /// The object's first page is readable, and it stays loaded.
 #[inline(never)]
-unsafe fn salt_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<CodeId> {
+unsafe fn id_by_headers(loaded: &Loaded, hint: &AtomicU16) -> Option<CodeId> {
     // SAFETY: the caller's promise.
     let object = unsafe { Object::read(loaded) }?;
     let Some(note) = object.build_id_note() else {
