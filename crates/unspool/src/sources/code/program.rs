@@ -194,7 +194,7 @@ impl<'a> Reader<'a> {
         if address.wrapping_sub(self.start) >= self.code.len() as u64 {
             (self.start, self.code) = (address, self.program.image.code(address));
         }
-        &self.code[(address - self.start) as usize..]
+        &self.code[address.wrapping_sub(self.start) as usize..]
     }
 
     /// As [`Program::decode`].
