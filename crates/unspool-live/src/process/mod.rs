@@ -1,8 +1,9 @@
 //! The stacks of another process's threads.
 //!
-//! A sleeping thread is read as it sleeps, if that gives its whole stack. Any other is stopped only while its registers and the top of its stack are copied, and is
-//! walked when it runs again. If the walk reads memory that was not copied, as on another stack,
-//! the thread is stopped again and that is copied too. So every trace comes from a single stop.
+//! A sleeping thread is read as it sleeps, if that gives its whole stack. Any other is stopped only while
+//! its registers and the top of its stack are copied, and is walked when it runs again. If the walk reads
+//! memory that was not copied, as on another stack, the thread is stopped again and that is copied too.
+//! So every trace comes from a single stop.
 
 mod asleep;
 mod code;
@@ -169,7 +170,7 @@ impl Process {
                     }
                 }
             }
-            let after = Maps::read(pid, tids).unwrap_or_else(|_| before.clone());
+            let after = Maps::read(pid, tids).ok();
             // These copies may be of another program than the mappings. Earlier ones stand.
             if before.is_gone() {
                 return Ok(Some(process).filter(|process| !process.threads.is_empty()));
@@ -178,7 +179,10 @@ impl Process {
                 let error = refused.pop().map_or_else(procfs::ended, |(_, error)| error);
                 return Err(procfs::of_process(pid, &error));
             }
+            // An exec or an exit ends the threads first. What was mapped since `before` is then unknown.
+            let (is_stale, after) = (after.is_none(), after.unwrap_or_else(|| before.clone()));
             let (mut space, has_changed) = after.address_space(&before, binaries);
+            let has_changed = has_changed || is_stale;
             for (mut thread, comm, mut copy) in copies {
                 let mut trace = code::unwind(
                     unwinder,
@@ -206,23 +210,27 @@ impl Process {
                     }
                 }
                 let (tid, end) = (thread.tid, trace.end());
-                let space = space.clone();
-                process.add(Thread {
-                    tid,
-                    comm,
-                    state: thread.state.unwrap_or('R'),
-                    trace,
-                    space,
-                });
                 thread.copies += 1;
-                if matches!(end, End::Root | End::DepthLimit) && !lacks_names {
-                    continue;
+                let is_whole = matches!(end, End::Root | End::DepthLimit) && !lacks_names;
+                let can_improve =
+                    !is_whole && (thread.plan.extend(&copy, &after) || has_changed || lacks_names);
+                let is_last =
+                    is_whole || thread.copies == MAX_COPIES || (thread.needs_stop && !can_improve);
+                // A copy may be out of step with the mappings, as while a program is being loaded. Its
+                // trace must not be the result if the thread ends before the next copy.
+                if is_last || end != End::Unmapped {
+                    process.add(Thread {
+                        tid,
+                        comm,
+                        state: thread.state.unwrap_or('R'),
+                        trace,
+                        space: space.clone(),
+                    });
                 }
-                let can_improve = thread.plan.extend(&copy, &after) || has_changed || lacks_names;
-                if thread.copies < MAX_COPIES && (can_improve || !thread.needs_stop) {
+                if !is_last {
                     thread.needs_stop |= !can_improve || thread.copies > MAX_COPIES / 2;
                     pending.push(thread);
-                } else if copy.is_asleep {
+                } else if copy.is_asleep && !is_whole {
                     process.warnings.push(format!(
                         "thread {tid}: it is asleep in the kernel and did not stop, so only its pc and sp are known"
                     ));
