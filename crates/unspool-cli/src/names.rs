@@ -104,8 +104,16 @@ pub struct Function {
 }
 
 /// A function by its binary and its start, as `[libz.so.1+0x3a40]`.
-pub fn address_name(dso: &str, start: u64) -> String {
+fn address_name(dso: &str, start: u64) -> String {
     format!("[{}+{start:#x}]", file_name(dso))
+}
+
+/// Tells one of several functions of a name from the others. With no start, it names their inlined calls.
+pub fn instance_name(name: &str, dso: &str, start: Option<u64>) -> String {
+    match start {
+        Some(start) => format!("{name} {}", address_name(dso, start)),
+        None => format!("{name} (inlined)"),
+    }
 }
 
 /// perf prints the kernel's own chain as it is, and an unwound caller one byte into its call.

@@ -118,6 +118,8 @@ struct Code {
 struct Function {
     name: u32,
     source: Option<(u32, u32)>,
+    /// Unless it is inlined, its [start](Site::start).
+    start: Option<u64>,
 }
 
 #[derive(Default)]
@@ -148,7 +150,11 @@ impl Profile {
         if !matches!(end, End::Root | End::NoUserStack) {
             let place = self.ends.get(&end).copied().unwrap_or_else(|| {
                 let name = self.string(&format!("[{end}]"));
-                let functions = vec![Function { name, source: None }];
+                let functions = vec![Function {
+                    name,
+                    source: None,
+                    start: None,
+                }];
                 self.add_place(Place {
                     code: None,
                     functions,
@@ -204,13 +210,18 @@ impl Format for Profile {
             let start = address.saturating_sub(site.offset);
             u32::try_from(address).ok().zip(u32::try_from(start).ok())
         });
-        let functions = site.functions().rev().map(|function| Function {
-            name: self.string(&site.label(function)),
-            source: function
-                .source
-                .as_ref()
-                .map(|(file, line)| (self.string(file), *line)),
-        });
+        let functions = site
+            .functions()
+            .rev()
+            .enumerate()
+            .map(|(depth, function)| Function {
+                name: self.string(&site.label(function)),
+                source: function
+                    .source
+                    .as_ref()
+                    .map(|(file, line)| (self.string(file), *line)),
+                start: site.start.filter(|_| depth == 0),
+            });
         let (functions, kind) = (functions.collect(), Kind::of(sample, frame));
         let code = Some(Code {
             kind,

@@ -16,7 +16,7 @@ use unspool_perf::{Event, Region, Sample};
 use super::{Budget, Interner, Tally, open};
 use crate::file::{Contents, Output};
 use crate::input::read_samples;
-use crate::names::{Detail, Site};
+use crate::names::{Detail, Site, instance_name};
 use crate::progress::Progress;
 use crate::select::sample_time;
 use crate::stacks::{Format, Shown, StackOptions};
@@ -75,20 +75,23 @@ impl Pprof {
     }
 }
 
+/// A function's binary, as the number of a string, and its start there.
+type Origin = (i64, u64);
+
 /// Messages have no ids until the end, so that equal ones are kept once.
 #[derive(Default)]
 struct Builder {
     strings: Interner<String>,
     events: Interner<proto::ValueType>,
     mappings: Interner<proto::Mapping>,
-    functions: Interner<proto::Function>,
+    functions: Interner<(proto::Function, Option<Origin>)>,
     locations: Vec<proto::Location>,
     /// By location and mark, the copy that has the mark in its name.
     marked: foldhash::HashMap<(u32, &'static str), u32>,
     /// The location at the root of the stacks that were truncated for each reason.
     ends: foldhash::HashMap<End, u32>,
-    /// The outermost function of each location, by name and file.
-    outermost: Vec<(String, i64)>,
+    /// The outermost function of each location, by name, file and origin.
+    outermost: Vec<(String, i64, Option<Origin>)>,
     /// Each key is the event, comm, pid, tid and end, and then the locations.
     tally: Tally,
     times: Option<(u64, u64)>,
@@ -146,7 +149,7 @@ impl Builder {
         if !self.ends.contains_key(&end) {
             let name = format!("[{end}]");
             let line = vec![proto::Line {
-                function_id: self.function(&name, 0),
+                function_id: self.function(&name, 0, None),
                 line: 0,
             }];
             self.ends.insert(end, self.locations.len() as u32);
@@ -154,18 +157,18 @@ impl Builder {
                 line,
                 ..Default::default()
             });
-            self.outermost.push((name, 0));
+            self.outermost.push((name, 0, None));
         }
         self.tally.key.push(self.ends[&end]);
     }
 
-    fn function(&mut self, name: &str, filename: i64) -> u64 {
-        let name = self.string(name);
-        u64::from(self.functions.number(proto::Function {
+    fn function(&mut self, name: &str, filename: i64, origin: Option<Origin>) -> u64 {
+        let function = proto::Function {
             id: 0,
-            name,
+            name: self.string(name),
             filename,
-        })) + 1
+        };
+        u64::from(self.functions.number((function, origin))) + 1
     }
 
     fn mapping(&mut self, dso: &str, sample: &Sample<'_>, address: u64) -> u64 {
@@ -248,7 +251,8 @@ impl Builder {
                 .encode_to_vec(),
             )?;
         }
-        let strings = self.strings.into_values();
+        let mut strings = self.strings.into_values();
+        let function = with_distinct_names(self.functions.into_values(), &mut strings);
         let mut mapping: Vec<_> = self
             .mappings
             .into_values()
@@ -278,13 +282,7 @@ impl Builder {
                 .zip(1..)
                 .map(|(location, id)| proto::Location { id, ..location })
                 .collect(),
-            function: self
-                .functions
-                .into_values()
-                .into_iter()
-                .zip(1..)
-                .map(|(function, id)| proto::Function { id, ..function })
-                .collect(),
+            function,
             string_table: strings,
             duration_nanos: self
                 .times
@@ -294,18 +292,54 @@ impl Builder {
     }
 }
 
+/// pprof adds up functions by name. So where a binary has several of one name, each gets its address.
+fn with_distinct_names(
+    functions: Vec<(proto::Function, Option<Origin>)>,
+    strings: &mut Vec<String>,
+) -> Vec<proto::Function> {
+    let mut starts = foldhash::HashMap::<_, foldhash::HashSet<_>>::default();
+    for (function, origin) in &functions {
+        if let &Some((dso, start)) = origin {
+            starts
+                .entry((function.name, dso))
+                .or_default()
+                .insert(start);
+        }
+    }
+    let functions = functions
+        .into_iter()
+        .zip(1..)
+        .map(|((mut function, origin), id)| {
+            if let Some((dso, start)) = origin
+                && starts[&(function.name, dso)].len() > 1
+            {
+                let (name, dso) = (&strings[function.name as usize], &strings[dso as usize]);
+                strings.push(instance_name(name, dso, Some(start)));
+                function.name = strings.len() as i64 - 1;
+            }
+            proto::Function { id, ..function }
+        });
+    functions.collect()
+}
+
 impl Format for Builder {
     type Site = u32;
 
     fn add_site(&mut self, site: Site, sample: &Sample<'_>, frame: &Frame) -> u32 {
         let mut line = Vec::new();
-        let mut outermost = (String::new(), 0);
-        for function in site.inlined.into_iter().chain([site.function]) {
+        let mut outermost = (String::new(), 0, None);
+        let origin = site.start.map(|start| (self.string(&site.dso), start));
+        let inlined = site.inlined.into_iter().map(|function| (function, None));
+        for (function, origin) in inlined.chain([(site.function, origin)]) {
             let (file, number) = function.source.unwrap_or_default();
-            outermost = (function.name.unwrap_or_default(), self.string(&file));
+            outermost = (
+                function.name.unwrap_or_default(),
+                self.string(&file),
+                origin,
+            );
             if !outermost.0.is_empty() {
                 line.push(proto::Line {
-                    function_id: self.function(&outermost.0, outermost.1),
+                    function_id: self.function(&outermost.0, outermost.1, origin),
                     line: number.into(),
                 });
             }
@@ -330,7 +364,7 @@ impl Format for Builder {
             _ => return self.tally.key.push(site),
         };
         if !self.marked.contains_key(&(site, mark)) {
-            let (mut location, (name, file)) = (
+            let (mut location, (name, file, origin)) = (
                 self.locations[site as usize].clone(),
                 self.outermost[site as usize].clone(),
             );
@@ -344,14 +378,14 @@ impl Format for Builder {
                 if name.is_empty() { "[unknown]" } else { &name }
             );
             location.line.push(proto::Line {
-                function_id: self.function(&name, file),
+                function_id: self.function(&name, file, origin),
                 line,
             });
             self.tally.bytes += ENTRY_BYTES * location.line.len() + name.len();
             self.marked
                 .insert((site, mark), self.locations.len() as u32);
             self.locations.push(location);
-            self.outermost.push((name, file));
+            self.outermost.push((name, file, origin));
         }
         self.tally.key.push(self.marked[&(site, mark)]);
     }

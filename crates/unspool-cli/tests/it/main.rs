@@ -4,12 +4,15 @@
 mod check;
 mod damage;
 mod dumps;
+mod firefox;
 mod inject;
 mod limits;
 mod outputs;
 mod overwritten;
 mod packed;
 mod peers;
+#[cfg(feature = "pprof")]
+mod pprof;
 mod python;
 mod python_memory;
 mod record;

@@ -1,7 +1,5 @@
 use std::fs;
 
-use serde_json::{Value, json};
-
 use crate::build::*;
 use crate::select::letters;
 use crate::{CUT, Folder, PERIOD, SAMPLES};
@@ -14,10 +12,17 @@ pub fn weight(folded: &str, start: &str) -> usize {
 }
 
 /// The demo, with a thread name and a function name that mean something to terminals and parsers.
-fn with_odd_names() -> Folder {
+pub fn with_odd_names() -> Folder {
     let folder = Folder::new();
     folder.replace("perf.data", b"\0demo\0\0\0\0", b"\0\x1b[2J\n;\xff\0");
     folder.replace("bin/demo", b"\0shuffle\0", b"\0<b>&\";\n\0");
+    folder
+}
+
+/// The demo, with two functions named `run`.
+pub fn with_namesakes() -> Folder {
+    let folder = Folder::new();
+    folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
     folder
 }
 
@@ -156,8 +161,7 @@ fn functions_without_a_name_are_told_apart_by_their_start() {
 
 #[test]
 fn functions_of_one_name_are_not_one_function() {
-    let folder = Folder::new();
-    folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
+    let folder = with_namesakes();
     let has = |options, row: &str| rows(&folder, options).iter().any(|it| it == row);
     assert!(has("", "16.28% 16.28% demo run [demo+0x4001b0]"));
     assert!(has(
@@ -173,8 +177,7 @@ fn functions_of_one_name_are_not_one_function() {
 
     // An inlined call belongs to the function of its name, if there is only one.
     for (name, row) in [("merge", "merge"), ("run", "run (inlined)")] {
-        let folder = Folder::new();
-        folder.replace("bin/demo", b"\0shuffle\0", b"\0run\0\0\0\0\0");
+        let folder = with_namesakes();
         let padded = format!("\0{name:\0<12}");
         folder.replace("bin/demo", b"\0next_random\0", padded.as_bytes());
         let rows = rows(&folder, "--inline");
@@ -453,156 +456,4 @@ fn recordings_are_compared_if_their_events_count_the_same() {
     );
     let error = folder.fails("unspool flame cycles --diff task-clock --binaries bin");
     assert!(error.contains("cycles: it has no task-clock"), "{error}");
-}
-
-/// A thread's samples, each as its frames from the root: the name, the category, the line and the depth of inlining.
-fn firefox_stacks(profile: &Value, thread: &Value) -> Vec<Vec<String>> {
-    let cell = |table: &str, column: &str, row: &Value| {
-        &thread[table][column][row.as_u64().unwrap() as usize]
-    };
-    let frames = |mut stack| {
-        let mut frames = Vec::new();
-        while stack != &Value::Null {
-            let of = |column| cell("frameTable", column, cell("stackTable", "frame", stack));
-            let name = &thread["stringArray"]
-                [cell("funcTable", "name", of("func")).as_u64().unwrap() as usize];
-            let category =
-                &profile["meta"]["categories"][of("category").as_u64().unwrap() as usize]["name"];
-            let [name, category] = [name, category].map(|text| text.as_str().unwrap());
-            frames.insert(
-                0,
-                format!("{name} {category} {} {}", of("line"), of("inlineDepth")),
-            );
-            stack = cell("stackTable", "prefix", stack);
-        }
-        frames
-    };
-    thread["samples"]["stack"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(frames)
-        .collect()
-}
-
-#[test]
-fn the_firefox_profile_has_each_sample_with_its_inlined_calls_and_lines() {
-    let folder = with_odd_names();
-    folder.unspool("firefox --inline -o a.json.gz");
-    let profile: Value =
-        serde_json::from_reader(flate2::read::GzDecoder::new(&folder.read("a.json.gz")[..]))
-            .unwrap();
-    let thread = &profile["threads"][0];
-    let stacks = firefox_stacks(&profile, thread);
-    assert_eq!(
-        (stacks.len(), &profile["meta"]["interval"]),
-        (SAMPLES, &json!(2.004008))
-    );
-    assert_eq!(
-        stacks
-            .iter()
-            .filter(|stack| stack[0] == "[snapshot_exhausted] Truncated null 0")
-            .count(),
-        CUT
-    );
-    let inlined = stacks
-        .iter()
-        .find(|stack| stack.last().unwrap() == "next_random Inlined 10 1")
-        .unwrap();
-    assert!(inlined[3].starts_with("<b>&\";\\n Native "), "{inlined:?}");
-    for table in thread
-        .as_object()
-        .unwrap()
-        .values()
-        .filter(|table| table.is_object())
-    {
-        let mut columns = table
-            .as_object()
-            .unwrap()
-            .values()
-            .filter_map(Value::as_array);
-        assert!(columns.all(|column| column.len() == table["length"]));
-    }
-}
-
-#[test]
-fn the_firefox_profile_weighs_samples_by_their_periods() {
-    let (folder, e) = (Folder::new(), Attr::chains());
-    let records = [250u64, 250, 1000].map(|period| {
-        let mut sample = letters(&e, 2, "a");
-        let at = memchr::memmem::find(&sample, &250u64.to_le_bytes()).unwrap();
-        sample[at..at + 8].copy_from_slice(&period.to_le_bytes());
-        sample
-    });
-    folder.record_letters("perf.data", Container::new(&e, records.into()));
-    folder.unspool("firefox -o a.json");
-    let profile: Value = serde_json::from_slice(&folder.read("a.json")).unwrap();
-    assert_eq!(
-        profile["threads"][0]["samples"]["weight"],
-        json!([1.0, 1.0, 4.0])
-    );
-}
-
-#[test]
-fn the_firefox_profile_has_a_timeline_for_each_thread() {
-    let (folder, e) = (Folder::new(), Attr::chains());
-    let worker = |time| {
-        e.sample(&Spec {
-            task: (10, 11),
-            time,
-            ..Spec::default()
-        })
-    };
-    let records = vec![
-        letters(&e, 1_000_000, "ab"),
-        worker(3_000_000),
-        letters(&e, 5_000_000, "a"),
-        worker(3_500_000),
-    ];
-    folder.record_letters("perf.data", Container::new(&e, records));
-    folder.unspool("firefox -o a.json");
-    let profile: Value = serde_json::from_slice(&folder.read("a.json")).unwrap();
-    let threads = profile["threads"].as_array().unwrap().iter();
-    let timelines = threads.map(|thread| {
-        json!([
-            thread["processName"],
-            thread["tid"],
-            thread["samples"]["timeDeltas"]
-        ])
-    });
-    assert_eq!(
-        Value::from_iter(timelines),
-        json!([["app", 10, [0.0, 4.0]], ["app", 11, [2.0, 0.5]]])
-    );
-    assert_eq!(
-        firefox_stacks(&profile, &profile["threads"][0])[0],
-        ["a Generated null 0", "b Generated null 0"]
-    );
-}
-
-#[test]
-#[cfg(feature = "pprof")]
-#[ignore = "needs go and readelf"]
-fn go_reads_the_pprof_profile() {
-    let folder = Folder::new();
-    folder.unspool("pprof --inline --tail-calls -o a.pb.gz");
-    let raw = folder.ok("go tool pprof -raw a.pb.gz");
-    let id = folder.ok("readelf -n bin/demo | awk '/Build ID/ { print $3 }'");
-    assert!(
-        raw.contains(&format!("/tmp/demo/demo {}", id.trim())) && raw.contains("demo.c:17"),
-        "{raw}"
-    );
-    let top = folder.ok("go tool pprof -top -unit=ns a.pb.gz");
-    for part in [
-        &format!("of {}ns total", SAMPLES * PERIOD),
-        "next_random (inline)",
-        "checksum [tail_call]",
-    ] {
-        assert!(top.contains(part), "{part} in {top}");
-    }
-    let truncated = top.lines().find(|it| it.ends_with(" [snapshot_exhausted]"));
-    assert!(
-        truncated.is_some_and(|it| it.contains(&format!(" {}ns ", CUT * PERIOD))),
-        "{top}"
-    );
 }

@@ -139,6 +139,15 @@ fn table<const N: usize>(columns: [&str; N], rows: impl IntoIterator<Item = [Val
     table.into()
 }
 
+/// The profiler adds up by the rows of this table, so functions that share a name stay apart.
+#[derive(PartialEq, Eq, Hash)]
+struct FunctionRow {
+    name: u32,
+    resource: Option<u32>,
+    file: Option<u32>,
+    start: Option<u64>,
+}
+
 /// One thread's tables of code. All the numbers are rows of these tables, but for the libraries'.
 #[derive(Default)]
 struct Tables<'a> {
@@ -147,8 +156,7 @@ struct Tables<'a> {
     resources: Interner<(u32, u32)>,
     /// The library, the address and the name.
     symbols: Interner<(u32, u32, u32)>,
-    /// The name, the resource and the file.
-    functions: Interner<(u32, Option<u32>, Option<u32>)>,
+    functions: Interner<FunctionRow>,
     frames: Vec<[Value; 9]>,
 }
 
@@ -261,12 +269,18 @@ impl<'a> Shared<'a> {
                 Some(Kind::Inlined) => 4,
                 Some(Kind::Python) => 5,
             };
+            let row = FunctionRow {
+                name,
+                resource,
+                file,
+                start: function.start,
+            };
             tables.frames.push([
                 json!(addresses.map_or(-1, |(address, _)| i64::from(address))),
                 json!(depth),
                 json!(category),
                 json!(Mark::of_frame(frame) as u32),
-                json!(tables.functions.number((name, resource, file))),
+                json!(tables.functions.number(row)),
                 json!(symbol),
                 json!(0),
                 json!(
@@ -297,11 +311,13 @@ impl Tables<'_> {
             "column",
         ];
         thread["frameTable"] = table(columns, self.frames);
-        let functions = self
-            .functions
-            .into_values()
-            .into_iter()
-            .map(|(name, resource, file)| {
+        let functions = self.functions.into_values().into_iter().map(
+            |FunctionRow {
+                 name,
+                 resource,
+                 file,
+                 ..
+             }| {
                 let resource = resource.map_or(-1, i64::from);
                 [
                     json!(name),
@@ -312,7 +328,8 @@ impl Tables<'_> {
                     Value::Null,
                     Value::Null,
                 ]
-            });
+            },
+        );
         let columns = [
             "name",
             "resource",

@@ -8,7 +8,7 @@ use unspool::{End, Frame};
 use unspool_perf::Sample;
 
 use super::paths::{normalized, shortest_unique};
-use crate::names::{Function, Site, address_name};
+use crate::names::{Function, Site, instance_name};
 use crate::report::{Aggregate, Interner, Kind, Total};
 use crate::stacks::{Format, Shown};
 use crate::text::thread_name;
@@ -384,14 +384,6 @@ impl Role {
             _ if name == "syscall" || is_stub() => Self::SystemCallStub,
             _ => Self::Program,
         }
-    }
-}
-
-/// Tells one of several functions of a name from the others.
-fn instance_name(name: &str, dso: &str, start: Option<u64>) -> String {
-    match start {
-        Some(start) => format!("{name} {}", address_name(dso, start)),
-        None => format!("{name} (inlined)"),
     }
 }
 
