@@ -1,23 +1,28 @@
 //! The files that hold a binary's DWARF: its own, the one that `dwz` shares among several, and the
 //! `.dwo` or `.dwp` files of `-gsplit-dwarf`.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::convert::Infallible;
 use std::ffi::CStr;
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use gimli::{
-    DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader, RunTimeEndian, SectionId,
+    DebugInfoOffset, DwarfPackageSections, DwarfSections, DwoId, EndianSlice, Reader,
+    RunTimeEndian, SectionId,
 };
 use unspool::Bytes;
 use unspool::internal::Check;
 use unspool_elf::internal::CHANGED;
 use unspool_elf::{Binary, BinaryFile, BuildId, ElfFile, Link};
 
-use super::units::UnitRef;
+use super::units::{UnitRef, Units};
 
 pub(super) type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 pub(super) type Dwarf<'a> = gimli::Dwarf<Slice<'a>>;
 type Sections = DwarfSections<Option<Bytes>>;
+/// The DWARF that holds a split unit, and the unit's offset in it.
+type SplitUnit<'a> = (Dwarf<'a>, DebugInfoOffset);
 type Package = DwarfPackageSections<Option<Bytes>>;
 
 pub(super) struct Files {
@@ -33,6 +38,8 @@ pub(super) struct Files {
     /// A place for each unit's `.dwo`, so that one can be added while the others are borrowed.
     split: OnceCell<Vec<OnceCell<Box<Sections>>>>,
     split_count: Cell<usize>,
+    /// The place and the offset of each unit in those files. LLVM's LTO writes a whole program's units to one.
+    split_units: RefCell<HashMap<DwoId, (usize, DebugInfoOffset)>>,
 }
 
 impl Files {
@@ -55,6 +62,7 @@ impl Files {
             linked: Default::default(),
             split: OnceCell::new(),
             split_count: Cell::new(0),
+            split_units: RefCell::default(),
         };
         let shared = files.shared_file();
         files.shared = shared
@@ -81,7 +89,7 @@ impl Files {
     }
 
     /// The split part of a unit, if it is a skeleton. If that cannot be had, the file gets a warning.
-    pub fn split_unit<'a>(&'a self, unit: UnitRef<'_, 'a>) -> Option<Dwarf<'a>> {
+    pub fn split_unit<'a>(&'a self, unit: UnitRef<'_, 'a>) -> Option<SplitUnit<'a>> {
         let id = unit.dwo_id?;
         let name = unit.dwo_name().ok().flatten();
         let name = name.and_then(|name| unit.attr_string(name).ok());
@@ -96,7 +104,7 @@ impl Files {
         found
     }
 
-    fn in_package<'a>(&'a self, unit: UnitRef<'_, 'a>, id: DwoId) -> Option<Dwarf<'a>> {
+    fn in_package<'a>(&'a self, unit: UnitRef<'_, 'a>, id: DwoId) -> Option<SplitUnit<'a>> {
         if self.package.get().is_none() {
             let has_unit = |file: &ElfFile| {
                 let index = file.section(SectionId::DebugCuIndex.name());
@@ -124,39 +132,61 @@ impl Files {
             .package
             .get()?
             .borrow(|bytes| self.slice(bytes), self.slice(&None));
-        package.ok()?.find_cu(id, unit.dwarf).ok()?
+        let dwarf = package.ok()?.find_cu(id, unit.dwarf).ok()??;
+        Some((dwarf, DebugInfoOffset(0)))
     }
 
-    fn in_dwo<'a>(&'a self, unit: UnitRef<'_, 'a>, id: DwoId, name: &[u8]) -> Option<Dwarf<'a>> {
+    fn in_dwo<'a>(
+        &'a self,
+        unit: UnitRef<'_, 'a>,
+        id: DwoId,
+        name: &[u8],
+    ) -> Option<SplitUnit<'a>> {
+        if !self.split_units.borrow().contains_key(&id) {
+            self.read_dwo(unit, id, name)?;
+        }
+        let (place, offset) = *self.split_units.borrow().get(&id)?;
+        let mut dwarf = self.split.get()?[place]
+            .get()?
+            .borrow(|bytes| self.slice(bytes));
+        dwarf.make_dwo(unit.dwarf);
+        Some((dwarf, offset))
+    }
+
+    /// Finds the `.dwo` that has this id, and adds it to `split`.
+    fn read_dwo(&self, unit: UnitRef<'_, '_>, id: DwoId, name: &[u8]) -> Option<()> {
         // A rebuild leaves a file of the same name, with another id.
-        let is_unit = |file: &ElfFile| self.id_of(&sections(file, SectionId::dwo_name)) == Some(id);
+        let has_unit = |file: &ElfFile| {
+            let sections = sections(file, SectionId::dwo_name);
+            self.units_of(&sections).ids().any(|it| it.0 == id)
+        };
         let folder = unit.comp_dir.filter(|_| !name.starts_with(b"/"));
         let as_built = folder.map(|folder| [folder.slice(), name].join(&b'/'));
         let mut paths = as_built.as_deref().into_iter().chain([name]);
-        let file = paths.find_map(|path| self.follow(path, None, &is_unit))?;
+        let file = paths.find_map(|path| self.follow(path, None, &has_unit))?;
 
         let places = self.split.get_or_init(|| {
             let mut units = unit.dwarf.units();
             let units = std::iter::from_fn(|| units.next().ok().flatten());
             units.map(|_| OnceCell::new()).collect()
         });
-        let place = places.get(self.split_count.replace(self.split_count.get() + 1))?;
         // There may be thousands, which a rebuild overwrites. A copy needs no watching.
         let copy = |id| section(&file, id, SectionId::dwo_name).map(|it| it.to_vec().into());
         let Ok(copy) = Sections::load(|id| Ok::<_, Infallible>(copy(id)));
         if file.data().has_changed(Check::Now) {
             return None;
         }
-        let kept = place.get_or_init(|| Box::new(copy));
-        let mut dwarf = kept.borrow(|bytes| self.slice(bytes));
-        dwarf.make_dwo(unit.dwarf);
-        Some(dwarf)
+        let place = self.split_count.replace(self.split_count.get() + 1);
+        let units = self.units_of(places.get(place)?.get_or_init(|| Box::new(copy)));
+        let ids = units.ids().map(|(id, offset)| (id, (place, offset)));
+        self.split_units.borrow_mut().extend(ids);
+        Some(())
     }
 
-    fn id_of(&self, split: &Sections) -> Option<DwoId> {
+    fn units_of<'a>(&self, split: &'a Sections) -> Units<'a> {
         let mut dwarf = split.borrow(|bytes| self.slice(bytes));
         dwarf.file_type = gimli::DwarfFileType::Dwo;
-        dwarf.unit(dwarf.units().next().ok()??).ok()?.dwo_id
+        Units::new(Arc::new(dwarf))
     }
 
     /// `.gnu_debugaltlink` holds the shared file's path and its build id. DWARF 5's `.debug_sup`

@@ -120,9 +120,7 @@ impl Sources for SourceTable {
     /// The first call reads every unit.
     fn may_define(&self, name: &[u8]) -> bool {
         self.0.with_dependent(|_, index| {
-            let defined = index
-                .defined
-                .get_or_init(|| defined_names(&index.units.dwarf));
+            let defined = index.defined.get_or_init(|| defined_names(&index.units));
             defined.as_ref().is_none_or(|names| names.contains(name))
         })
     }
@@ -176,7 +174,7 @@ impl<'a> Index<'a> {
         let read = || {
             let split = files
                 .split_unit(skeleton)
-                .and_then(|it| Units::of_split(it, &skeleton));
+                .and_then(|(dwarf, offset)| Units::of_split(dwarf, offset, &skeleton));
             let unit = split.as_ref().map_or(Some(skeleton), |it| it.get(0))?;
             Some(Box::new(UnitTables {
                 lines: Lines::new(skeleton, self.has_code_at_zero),
@@ -214,13 +212,10 @@ fn cut(text: &[u8]) -> &[u8] {
 }
 
 /// The functions at the top level of each unit that are more than declared.
-fn defined_names<'a>(dwarf: &Dwarf<'a>) -> Option<HashSet<&'a [u8]>> {
-    let (mut names, mut units) = (HashSet::new(), dwarf.units());
-    while let Some(header) = units.next().ok()? {
-        let unit = dwarf
-            .unit(header)
-            .ok()
-            .filter(|unit| unit.dwo_id.is_none())?;
+fn defined_names<'a>(units: &Units<'a>) -> Option<HashSet<&'a [u8]>> {
+    let mut names = HashSet::new();
+    for index in 0..units.len() {
+        let unit = units.parse(index).filter(|unit| unit.dwo_id.is_none())?;
         let mut tree = unit.entries_tree(None).ok()?;
         let mut children = tree.root().ok()?.children();
         while let Some(child) = children.next().ok()? {
@@ -228,7 +223,7 @@ fn defined_names<'a>(dwarf: &Dwarf<'a>) -> Option<HashSet<&'a [u8]>> {
             let has = |attribute| entry.attr_value(attribute);
             if entry.tag() == gimli::DW_TAG_subprogram && has(gimli::DW_AT_declaration).is_none() {
                 let name = has(gimli::DW_AT_linkage_name).or(has(gimli::DW_AT_name));
-                let name = name.and_then(|name| dwarf.attr_string(&unit, name).ok());
+                let name = name.and_then(|name| units.dwarf.attr_string(&unit, name).ok());
                 names.extend(name.map(|name| name.slice()));
             }
         }

@@ -1,9 +1,13 @@
 //! The units of one `.debug_info`, each parsed when it is first needed, and the references between them.
 
-use std::cell::OnceCell;
-use std::sync::Arc;
+use std::cell::{OnceCell, RefCell};
+use std::sync::{Arc, Weak};
 
-use gimli::{AttributeValue, UnitHeader, UnitOffset, UnitType, constants as dw};
+use foldhash::HashMap;
+use gimli::{
+    Abbreviations, AttributeValue, DebugInfoOffset, UnitHeader, UnitOffset, UnitType,
+    constants as dw,
+};
 
 use super::files::{Dwarf, Slice};
 
@@ -19,6 +23,8 @@ pub(super) struct Units<'a> {
     /// By rising offset, without the type units.
     headers: Vec<UnitHeader<Slice<'a>>>,
     parsed: Vec<OnceCell<Option<Box<Unit<'a>>>>>,
+    /// The tables that parsed units hold, by offset. After LLVM's LTO, thousands of units have the same large one.
+    abbreviations: RefCell<HashMap<usize, Weak<Abbreviations>>>,
     /// Those of the file that `dwz` shares among binaries.
     shared: OnceCell<Box<Self>>,
 }
@@ -33,18 +39,28 @@ impl<'a> Units<'a> {
                 UnitType::Type { .. } | UnitType::SplitType { .. }
             )
         };
-        let headers: Vec<_> = headers.filter(|it| !is_of_type(it)).collect();
+        let headers = headers.filter(|it| !is_of_type(it)).collect();
+        Self::of_headers(dwarf, headers)
+    }
+
+    fn of_headers(dwarf: Arc<Dwarf<'a>>, headers: Vec<UnitHeader<Slice<'a>>>) -> Self {
         Self {
             dwarf,
             parsed: headers.iter().map(|_| OnceCell::new()).collect(),
             headers,
+            abbreviations: RefCell::default(),
             shared: OnceCell::new(),
         }
     }
 
-    /// The contents of a `.dwo` file, whose first unit continues the `skeleton`.
-    pub fn of_split(dwarf: Dwarf<'a>, skeleton: &Unit<'a>) -> Option<Self> {
-        let mut units = Self::new(Arc::new(dwarf));
+    /// Only the unit at this offset of a `.dwo` or `.dwp` file, which continues the `skeleton`.
+    pub fn of_split(
+        dwarf: Dwarf<'a>,
+        offset: DebugInfoOffset,
+        skeleton: &Unit<'a>,
+    ) -> Option<Self> {
+        let header = dwarf.unit_header(offset).ok()?;
+        let mut units = Self::of_headers(Arc::new(dwarf), vec![header]);
         let mut unit = units.parse(0)?;
         unit.copy_relocated_attributes(skeleton);
         units.parsed[0] = Some(Box::new(unit)).into();
@@ -71,7 +87,20 @@ impl<'a> Units<'a> {
 
     /// Parses a unit without keeping it, for a pass over all of them.
     pub fn parse(&self, index: usize) -> Option<Unit<'a>> {
-        self.dwarf.unit(*self.headers.get(index)?).ok()
+        let header = *self.headers.get(index)?;
+        let mut tables = self.abbreviations.borrow_mut();
+        let known = tables.entry(header.debug_abbrev_offset().0).or_default();
+        let table = (known.upgrade()).or_else(|| self.dwarf.abbreviations(&header).ok())?;
+        *known = Arc::downgrade(&table);
+        Unit::new_with_abbreviations(&self.dwarf, header, table).ok()
+    }
+
+    /// The id and the offset of each split unit.
+    pub fn ids(&self) -> impl Iterator<Item = (gimli::DwoId, DebugInfoOffset)> {
+        (0..self.len()).filter_map(|index| {
+            let offset = DebugInfoOffset(self.headers[index].offset().0);
+            Some((self.get(index)?.dwo_id?, offset))
+        })
     }
 
     /// The name of the function or inlined call at an offset in a unit: its linkage name, if it has one.
@@ -115,5 +144,32 @@ impl<'a> Units<'a> {
             offset = target.to_unit_offset(&unit.header)?;
         }
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gimli::{RunTimeEndian, SectionId};
+
+    use super::*;
+
+    #[test]
+    fn units_share_a_table_of_abbreviations() {
+        let abbreviations = [1, dw::DW_TAG_compile_unit.0 as u8, 0, 0, 0, 0];
+        let (length, version, table, address_size, root) = ([8, 0, 0, 0], [4, 0], [0; 4], [8], [1]);
+        let info = [&length[..], &version, &table, &address_size, &root]
+            .concat()
+            .repeat(2);
+        let dwarf = Dwarf::load(|id| {
+            let bytes = match id {
+                SectionId::DebugAbbrev => &abbreviations[..],
+                SectionId::DebugInfo => &info,
+                _ => &[],
+            };
+            Ok::<_, ()>(Slice::new(bytes, RunTimeEndian::Little))
+        });
+        let units = Units::new(Arc::new(dwarf.unwrap()));
+        let [first, second] = [0, 1].map(|index| units.get(index).unwrap());
+        assert!(Arc::ptr_eq(&first.abbreviations, &second.abbreviations));
     }
 }
