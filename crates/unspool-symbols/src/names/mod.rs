@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use unspool_elf::Symbol;
 
-pub(crate) use self::sources::Sources;
+pub(crate) use self::sources::{Lookup, Sources};
 pub(crate) use self::strings::Strings;
 
 /// The functions at one address, and the mapping that holds it.

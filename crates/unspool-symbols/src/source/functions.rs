@@ -10,7 +10,7 @@ use gimli::{AttributeValue, Range, UnitOffset, constants as dw};
 use smallvec::SmallVec;
 
 use super::lines::{Location, narrow};
-use super::ranges::Ranges;
+use super::ranges::{MAX_RIVALS, Ranges};
 use super::units::{Die, UnitRef};
 
 /// Functions at one address, with the inlined ones. Iterator chains in Rust reach about a hundred.
@@ -41,7 +41,7 @@ struct Inlined {
 }
 
 pub(super) struct Functions {
-    /// An index in `all`. Where a linker has folded identical functions, the first has the code, and the lines.
+    /// An index in `all`.
     ranges: Ranges<usize>,
     all: Vec<Function>,
     has_code_at_zero: bool,
@@ -68,11 +68,25 @@ impl Functions {
         }
     }
 
-    /// The function that holds an address, if any, and then the calls that were inlined there. `None` if those are damaged.
-    pub fn at(&self, unit: UnitRef<'_, '_>, address: u64) -> Option<Scopes<'_>> {
-        let Some((_, index)) = self.ranges.holding(address).next() else {
-            return Some(Scopes::new());
-        };
+    /// The range and the index of the real function that holds an address. Of several, it is that of the lowest `rank`.
+    pub fn holding(
+        &self,
+        address: u64,
+        is_real: impl Fn(Range) -> bool,
+        rank: impl Fn(UnitOffset) -> u64,
+    ) -> Option<(Range, usize)> {
+        let rivals = self.ranges.holding(address).take(MAX_RIVALS);
+        let mut rivals = rivals.filter(|it| is_real(it.0)).peekable();
+        let first = rivals.next()?;
+        if rivals.peek().is_none() {
+            return Some(first);
+        }
+        let rivals = [first].into_iter().chain(rivals);
+        rivals.min_by_key(|&(_, index)| rank(self.all[index].scope.die))
+    }
+
+    /// A function, and then the calls that were inlined at an address in it. `None` if those are damaged.
+    pub fn scopes(&self, unit: UnitRef<'_, '_>, index: usize, address: u64) -> Option<Scopes<'_>> {
         let function = &self.all[index];
         let mut scopes = Scopes::from_elem(&function.scope, 1);
         if function.sites.is_empty() {
@@ -183,6 +197,11 @@ fn scan(unit: UnitRef<'_, '_>, all: &mut Vec<Function>, open: &mut Vec<Open>) ->
         entries.skip_attributes(attributes)?;
     }
     Ok(())
+}
+
+/// Where the function at an offset is entered. Compilers list that range before those of its cold parts.
+pub(super) fn entry(unit: UnitRef<'_, '_>, offset: UnitOffset) -> Option<u64> {
+    Some(read(unit, offset, &mut Die::null())?.next()?.begin)
 }
 
 /// Reads the DIE at an offset into `die`, and gives its addresses.

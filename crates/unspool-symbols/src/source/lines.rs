@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use gimli::Range;
 
-use super::ranges::Ranges;
+use super::ranges::{MAX_RIVALS, Ranges};
 use super::units::UnitRef;
 use crate::names::Strings;
 
 const STRIDE: usize = 16;
+/// The padding between two functions of a section.
+const MAX_PADDING: u64 = 64;
 
 /// A file's index in the line table, and a line or zero.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -33,6 +35,7 @@ pub(super) struct Lines {
     /// The offset of every [`STRIDE`]th row. Searching these first saves most of a search's cache misses.
     samples: Vec<u32>,
     paths: Vec<OnceCell<Option<Arc<str>>>>,
+    discarded_end: u64,
 }
 
 impl Lines {
@@ -58,8 +61,8 @@ impl Lines {
             let Ok(offset) = u32::try_from(address.wrapping_sub(begin)) else {
                 break;
             };
-            // Of several rows at one address, the last describes the instruction.
-            if rows[first..].last().is_some_and(|it| it.offset == offset) {
+            // Of several rows at one address, the last describes the instruction. A sequence's first is kept for `opening`.
+            if matches!(rows[first..], [_, .., last] if last.offset == offset) {
                 rows.pop();
             }
             let (file, line) = (
@@ -75,6 +78,11 @@ impl Lines {
         }
         rows.shrink_to_fit();
         Some(Self {
+            discarded_end: if has_code_at_zero {
+                0
+            } else {
+                end_of_run_from_zero(&mut sequences)
+            },
             sequences: Ranges::new(sequences.into_iter(), has_code_at_zero),
             samples: rows.iter().step_by(STRIDE).map(|it| it.offset).collect(),
             rows,
@@ -83,16 +91,33 @@ impl Lines {
         })
     }
 
-    pub fn at(&self, address: u64) -> Option<Location> {
-        let (start, (first, end)) = self.sequences.holding(address).next()?;
+    /// The location of an address, in the first real sequence that holds it.
+    pub fn at(&self, address: u64, is_real: impl Fn(Range) -> bool) -> Option<Location> {
+        let mut rivals = self.sequences.holding(address).take(MAX_RIVALS);
+        let (range, (first, end)) = rivals.find(|it| is_real(it.0))?;
         let (first, end) = (first as usize, end as usize);
-        let is_passed = |offset: u32| u64::from(offset) <= address - start;
+        let is_passed = |offset: u32| u64::from(offset) <= address - range.begin;
         let samples = &self.samples[first.div_ceil(STRIDE)..end.div_ceil(STRIDE)];
         let next = (first.div_ceil(STRIDE) + samples.partition_point(|&it| is_passed(it))) * STRIDE;
         let rows = &self.rows[next.saturating_sub(STRIDE).max(first)..next.min(end)];
         let &Row { file, line, .. } = rows.iter().rfind(|it| is_passed(it.offset))?;
         let file = Some(file);
         Some(Location { file, line })
+    }
+
+    /// The line on which the function at this address opens, or one in its body.
+    pub fn opening(&self, entry: u64) -> Option<u32> {
+        let (range, (first, _)) = self.sequences.holding(entry).next()?;
+        if range.begin == entry {
+            return Some(self.rows.get(first as usize)?.line);
+        }
+        Some(self.at(entry, |_| true)?.line)
+    }
+
+    /// Whether discarded code may seem to lie at an address. gold leaves each function of a discarded section at its
+    /// offset in that section, where a position-independent binary has real code.
+    pub fn may_be_discarded(&self, address: u64) -> bool {
+        address < self.discarded_end
     }
 
     /// The whole path of one of the `unit`'s files.
@@ -119,6 +144,19 @@ impl Lines {
         };
         self.paths.get(index as usize)?.get_or_init(build).clone()
     }
+}
+
+/// How far the sequences reach that follow one another from address zero. clang starts a new one each time that it
+/// returns to a section.
+fn end_of_run_from_zero<T>(sequences: &mut [(Range, T)]) -> u64 {
+    sequences.sort_unstable_by_key(|it| it.0.begin);
+    let mut end = 0u64;
+    for (range, _) in sequences {
+        if range.begin <= end.saturating_add(MAX_PADDING) {
+            end = end.max(range.end);
+        }
+    }
+    end
 }
 
 /// The addresses of each sequence in a unit's line table.

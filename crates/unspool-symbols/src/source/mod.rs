@@ -10,6 +10,7 @@ use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use gimli::Range;
 use unspool_elf::{Binary, Symbol};
 
 use self::files::{Dwarf, Files};
@@ -17,7 +18,7 @@ use self::functions::{Functions, Scopes};
 use self::lines::{Lines, Location};
 use self::ranges::Ranges;
 use self::units::{UnitRef, Units};
-use crate::names::{Function, Sources, Strings};
+use crate::names::{Function, Lookup, Sources, Strings};
 
 struct Index<'a> {
     units: Units<'a>,
@@ -49,6 +50,8 @@ struct Found<'t, 'a> {
     location: Location,
     /// Outermost first. It is empty if only the line table covers the address.
     scopes: Scopes<'t>,
+    /// The start of the part of the function that holds the address.
+    start: u64,
 }
 
 self_cell::self_cell! {
@@ -81,35 +84,34 @@ impl SourceTable {
 impl Sources for SourceTable {
     fn functions(
         &self,
-        module_address: u64,
-        with_inlined: bool,
+        lookup: &Lookup<'_>,
         strings: &mut Strings,
         functions: &mut Vec<Function>,
-    ) {
+    ) -> Option<Symbol<'_>> {
         self.0.with_dependent(|files, index| {
-            let Some(found) = index.find(files, module_address) else {
-                return;
-            };
+            let found = index.find(files, lookup)?;
             let function = |name, at: Location, strings: &mut Strings| Function {
                 name,
                 file: (at.file).and_then(|file| found.lines?.path(found.skeleton, file, strings)),
                 line: Some(at.line).filter(|&line| line != 0),
             };
             let mut location = found.location;
-            for scope in found.scopes.iter().skip(1).rev().filter(|_| with_inlined) {
+            for scope in found
+                .scopes
+                .iter()
+                .skip(1)
+                .rev()
+                .filter(|_| lookup.with_inlined)
+            {
                 let read = || Some(strings.name(cut(found.units.name(found.unit, scope.die)?)));
                 let name = scope.name.get_or_init(read).clone();
                 functions.push(function(name, location, strings));
                 location = scope.call;
             }
             functions.push(function(None, location, strings));
-        });
-    }
-
-    fn owner(&self, module_address: u64) -> Option<&[u8]> {
-        self.0.with_dependent(|files, index| {
-            let found = index.find(files, module_address)?;
-            found.units.name(found.unit, found.scopes.first()?.die)
+            let owner = found.scopes.first().filter(|_| lookup.with_owner)?;
+            let name = found.units.name(found.unit, owner.die)?;
+            Some(Symbol::new(name, lookup.module_address - found.start))
         })
     }
 
@@ -144,10 +146,10 @@ impl<'a> Index<'a> {
     }
 
     /// Several units may claim an address, as for a C++ inline function. The first that describes it answers.
-    fn find(&self, files: &'a Files, address: u64) -> Option<Found<'_, 'a>> {
+    fn find(&self, files: &'a Files, lookup: &Lookup<'_>) -> Option<Found<'_, 'a>> {
         let among = |units: &Ranges<usize>| {
-            let mut units = units.holding(address);
-            units.find_map(|(_, index)| self.find_in(files, index, address))
+            let mut units = units.holding(lookup.module_address);
+            units.find_map(|(_, index)| self.find_in(files, index, lookup))
         };
         among(&self.listed).or_else(|| among(self.declared.get_or_init(|| self.declared())))
     }
@@ -169,7 +171,12 @@ impl<'a> Index<'a> {
     }
 
     /// `None` if the unit has neither a function nor a line at the address.
-    fn find_in(&self, files: &'a Files, index: usize, address: u64) -> Option<Found<'_, 'a>> {
+    fn find_in(
+        &self,
+        files: &'a Files,
+        index: usize,
+        lookup: &Lookup<'_>,
+    ) -> Option<Found<'_, 'a>> {
         let skeleton = self.units.get(index)?;
         let read = || {
             let split = files
@@ -191,11 +198,24 @@ impl<'a> Index<'a> {
             Some(split) => (split, split.get(0)?),
             None => (&self.units, skeleton),
         };
-        let lines = lines.as_ref();
-        let (location, scopes) = (
-            lines.and_then(|it| it.at(address)),
-            functions.at(unit, address)?,
-        );
+        let (lines, address) = (lines.as_ref(), lookup.module_address);
+        let is_suspect = lines.is_some_and(|it| it.may_be_discarded(address));
+        let is_real = |range| !is_suspect || fits_symbols(range, lookup);
+        let location = lines.and_then(|it| it.at(address, is_real));
+        if is_suspect && location.is_none() {
+            return None;
+        }
+        // gold gives folded functions one address, and GCC orders their DIEs and their lines differently. The lines that
+        // were found are those of the function that is defined nearest to them.
+        let distance = |die| {
+            let opening = lines?.opening(functions::entry(unit, die)?)?;
+            Some(units.line(unit, die)?.abs_diff(opening.into()))
+        };
+        let rank = |die| distance(die).unwrap_or(u64::MAX);
+        let (start, scopes) = match functions.holding(address, is_real, rank) {
+            Some((range, index)) => (range.begin, functions.scopes(unit, index, address)?),
+            None => (address, Scopes::new()),
+        };
         (location.is_some() || !scopes.is_empty()).then(|| Found {
             skeleton,
             lines,
@@ -203,8 +223,17 @@ impl<'a> Index<'a> {
             units,
             location: location.unwrap_or_default(),
             scopes,
+            start,
         })
     }
+}
+
+/// Whether a range starts with a symbol and does not end inside one, as a function or a sequence of lines does unless it
+/// was discarded. It is true if the address has no symbol to judge by.
+fn fits_symbols(Range { begin, end }: Range, lookup: &Lookup<'_>) -> bool {
+    let start = lookup.symbol_start;
+    start(begin) == Some(begin) && start(end).is_none_or(|start| start == end)
+        || start(lookup.module_address).is_none()
 }
 
 fn cut(text: &[u8]) -> &[u8] {

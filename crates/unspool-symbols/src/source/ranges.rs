@@ -7,6 +7,9 @@ use gimli::Range;
 /// The ranges in one index. Many DIEs can refer to one long range list, so the size of a file is no bound.
 const MAX_RANGES: usize = 1 << 22;
 
+/// The functions or sequences of lines at one address, among which one is chosen.
+pub(super) const MAX_RIVALS: usize = 1024;
+
 /// Ranges by rising start, each with a value.
 pub(super) struct Ranges<T> {
     starts: Box<[u64]>,
@@ -52,15 +55,16 @@ impl<T: Copy + Ord> Ranges<T> {
         }
     }
 
-    /// The start and the value of each range that holds an address, innermost first. Equal ranges come by rising value.
-    pub fn holding(&self, address: u64) -> impl Iterator<Item = (u64, T)> {
+    /// Each range that holds an address, with its value, innermost first. Equal ranges come by rising value.
+    pub fn holding(&self, address: u64) -> impl Iterator<Item = (Range, T)> {
         let mut count = self.starts.partition_point(|&start| start <= address);
         std::iter::from_fn(move || {
             loop {
                 let entry = self.entries[..count].last()?;
                 if address < entry.end {
                     count -= 1;
-                    return Some((self.starts[count], entry.value));
+                    let (begin, end) = (self.starts[count], entry.end);
+                    return Some((Range { begin, end }, entry.value));
                 }
                 count = entry.skip_to as usize;
             }
@@ -84,7 +88,7 @@ mod tests {
             for address in 0..41 {
                 let mut expected: Vec<_> = ranges().filter(|(it, _)| it.begin != 0 && (it.begin..it.end).contains(&address)).collect();
                 expected.sort_by_key(|&(it, value)| (Reverse(it.begin), it.end, value));
-                prop_assert!(index.holding(address).eq(expected.iter().map(|&(it, value)| (it.begin, value))));
+                prop_assert!(index.holding(address).eq(expected));
             }
         }
     }

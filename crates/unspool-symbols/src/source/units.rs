@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 use gimli::{
-    Abbreviations, AttributeValue, DebugInfoOffset, UnitHeader, UnitOffset, UnitType,
+    Abbreviations, Attribute, AttributeValue, DebugInfoOffset, UnitHeader, UnitOffset, UnitType,
     constants as dw,
 };
 
@@ -15,7 +15,7 @@ pub(super) type UnitRef<'u, 'a> = gimli::UnitRef<'u, Slice<'a>>;
 pub(super) type Die<'a> = gimli::DebuggingInformationEntry<Slice<'a>>;
 type Unit<'a> = gimli::Unit<Slice<'a>>;
 
-/// The references that are followed to a name. A compiler needs two: to the abstract instance, then to the declaration.
+/// The references that are followed to an attribute. A compiler needs two: to the abstract instance, then to the declaration.
 const MAX_REFERENCES: usize = 16;
 
 pub(super) struct Units<'a> {
@@ -104,28 +104,46 @@ impl<'a> Units<'a> {
     }
 
     /// The name of the function or inlined call at an offset in a unit: its linkage name, if it has one.
-    pub fn name(&self, unit: UnitRef<'_, 'a>, mut offset: UnitOffset) -> Option<&'a [u8]> {
+    pub fn name(&self, unit: UnitRef<'_, 'a>, offset: UnitOffset) -> Option<&'a [u8]> {
+        self.inherited(unit, offset, |unit, attribute, name| {
+            let text = || Some(unit.attr_string(attribute.value()).ok()?.slice());
+            match attribute.name() {
+                dw::DW_AT_linkage_name | dw::DW_AT_MIPS_linkage_name => text().or(name),
+                dw::DW_AT_name => name.or_else(text),
+                _ => name,
+            }
+        })
+    }
+
+    /// The line on which the function at an offset in a unit is defined.
+    pub fn line(&self, unit: UnitRef<'_, 'a>, offset: UnitOffset) -> Option<u64> {
+        self.inherited(unit, offset, |_, attribute, line| match attribute.name() {
+            dw::DW_AT_decl_line => attribute.udata_value(),
+            _ => line,
+        })
+    }
+
+    /// Folds the attributes of a DIE. If that gives nothing, it goes on to the DIE's abstract origin or specification.
+    fn inherited<T>(
+        &self,
+        unit: UnitRef<'_, 'a>,
+        mut offset: UnitOffset,
+        fold: impl Fn(UnitRef<'_, 'a>, Attribute<Slice<'a>>, Option<T>) -> Option<T>,
+    ) -> Option<T> {
         let (mut units, mut unit) = (self, unit);
         for _ in 0..MAX_REFERENCES {
             let mut entries = unit.entries_raw(Some(offset)).ok()?;
-            let (mut name, mut origin) = (None, None);
+            let (mut found, mut origin) = (None, None);
             for &spec in entries.read_abbreviation().ok()??.attributes() {
                 let attribute = entries.read_attribute(spec).ok()?;
-                let text = || {
-                    unit.attr_string(attribute.value())
-                        .ok()
-                        .map(|it| it.slice())
-                };
                 match spec.name() {
-                    dw::DW_AT_linkage_name | dw::DW_AT_MIPS_linkage_name => name = text().or(name),
-                    dw::DW_AT_name => name = name.or_else(text),
                     dw::DW_AT_abstract_origin | dw::DW_AT_specification => {
                         origin = Some(attribute.value())
                     }
-                    _ => {}
+                    _ => found = fold(unit, attribute, found),
                 }
             }
-            let target = match origin.filter(|_| name.is_none()) {
+            let target = match origin.filter(|_| found.is_none()) {
                 Some(AttributeValue::UnitRef(target)) => {
                     offset = target;
                     continue;
@@ -138,7 +156,7 @@ impl<'a> Units<'a> {
                         .get_or_init(|| Box::new(Self::new(dwarf.clone())));
                     target
                 }
-                _ => return name,
+                _ => return found,
             };
             unit = units.get(units.index_at(target.0)?)?;
             offset = target.to_unit_offset(&unit.header)?;

@@ -7,12 +7,12 @@ mod folded;
 
 use unspool::internal::Check;
 use unspool_elf::internal::{index_bytes, with_sigbus_unblocked};
-use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram};
+use unspool_elf::{Binary, BinaryFile, ElfFile, GoProgram, Symbol};
 
 use self::folded::described_symbol;
 use super::{Detail, Symbolizer};
 use crate::demangle;
-use crate::names::{Function, Names, Sources, Strings};
+use crate::names::{Function, Lookup, Names, Sources, Strings};
 #[cfg(feature = "source")]
 use crate::source::SourceTable;
 
@@ -29,19 +29,19 @@ const SOURCES: &[Load] = &[
 impl Sources for GoProgram {
     fn functions(
         &self,
-        module_address: u64,
-        with_inlined: bool,
+        lookup: &Lookup<'_>,
         strings: &mut Strings,
         found: &mut Vec<Function>,
-    ) {
+    ) -> Option<Symbol<'_>> {
         let calls = self
-            .calls_at(module_address)
-            .take(if with_inlined { usize::MAX } else { 1 });
+            .calls_at(lookup.module_address)
+            .take(if lookup.with_inlined { usize::MAX } else { 1 });
         found.extend(calls.map(|(name, file, line)| Function {
             name: Some(strings.name(name)),
             file: Some(strings.path(file)),
             line: Some(line),
         }));
+        None
     }
 }
 
@@ -103,23 +103,35 @@ impl Symbolizer {
         if detail == Detail::Symbols || has_linked_changed(sources) {
             return names;
         }
+        let has_alias = |chosen: Symbol<'_>| {
+            file.alias_at(address, |name| name != chosen.name())
+                .is_some()
+        };
+        let lookup = Lookup {
+            module_address: address,
+            with_inlined: detail == Detail::Inlined,
+            with_owner: chosen.is_none_or(has_alias),
+            symbol_start: &|at| at.checked_sub(file.alias_at(at, |_| true)?.offset()),
+        };
         for (table, load) in sources.iter_mut().zip(SOURCES) {
             let Some(table) = table.get_or_insert_with(|| load(binary)).as_deref() else {
                 continue;
             };
             let found = &mut self.found;
-            table.functions(address, detail == Detail::Inlined, strings, found);
+            let owner = table.functions(&lookup, strings, found);
             if let Some(Function {
                 file: path, line, ..
             }) = found.pop()
             {
                 names.inlined = (!found.is_empty()).then(|| found.drain(..).collect());
                 (names.function.file, names.function.line) = (path, line);
-                let described =
-                    chosen.and_then(|symbol| described_symbol(file, table, address, symbol.name()));
-                if described.is_some() {
-                    names.set_symbol(described, strings);
-                }
+                let described = match chosen.zip(owner) {
+                    Some((chosen, owner)) => {
+                        described_symbol(file, table, address, chosen.name(), owner.name())
+                    }
+                    None => owner,
+                };
+                names.set_symbol(described, strings);
                 break;
             }
         }

@@ -34,7 +34,7 @@ fn text(symbol: Option<Symbol<'_>>) -> Option<String> {
 
 /// Gives the functions at a module address, innermost first.
 #[cfg(feature = "source")]
-fn functions_of(file: &ElfFile) -> impl FnMut(u64) -> Vec<unspool_symbols::Function> {
+pub fn functions_of(file: &ElfFile) -> impl FnMut(u64) -> Vec<unspool_symbols::Function> {
     use unspool_elf::{Binary, Identity, Search};
 
     let binary = Binary::of_file(Identity::new("/a.so"), file.clone(), Search::new());

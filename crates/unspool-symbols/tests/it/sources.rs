@@ -1,9 +1,9 @@
 //! Inlined calls whose DWARF is in other files, or is shared by several functions.
 
-use unspool_elf::{Binaries, Identity, Search};
-use unspool_symbols::Symbolizer;
+use unspool_elf::{Binaries, Binary, Identity, Search};
+use unspool_symbols::{Function, Symbolizer};
 
-use crate::elf::{Build, address};
+use crate::elf::{Build, address, functions_of};
 
 const PROGRAM: &str = "\
 struct big { long a, b, c, d, e, f; };
@@ -163,6 +163,107 @@ fn folded_code_has_the_name_and_the_inlined_calls_of_one_function() {
             );
         }
     }
+}
+
+/// Each byte of a function, as `name:line` from the innermost function on.
+fn chains(build: &Build, path: &str, function: &str) -> Vec<String> {
+    let file = build.open(path);
+    let symbol = file
+        .symbols()
+        .find(|it| it.name() == function.as_bytes())
+        .unwrap();
+    let mut functions = functions_of(&file);
+    let text = |it: &Function| format!("{}:{}", it.name().unwrap_or("?"), it.line().unwrap_or(0));
+    let chain = |offset| {
+        let functions = functions(symbol.module_address() + offset);
+        functions.iter().map(text).collect::<Vec<_>>().join(" < ")
+    };
+    (0..symbol.size()).map(chain).collect()
+}
+
+#[test]
+#[ignore = "needs GCC, clang, gold and lld"]
+fn folded_code_has_the_lines_of_the_function_that_names_it() {
+    let names = ["apple", "fig", "plum"];
+    let function = |name| {
+        format!(
+            "static inline int in_{name}(int n) {{ volatile int m = n; return m * n; }}\n\n\n\
+             int {name}(int n)\n{{ return in_{name}(n) + 1; }}\n"
+        )
+    };
+    let source = names.map(function).concat();
+    for compiler in ["gcc -fno-ipa-icf", "clang"] {
+        let options = "-O2 -g -fPIC -ffunction-sections -fvisibility=hidden";
+        let build = Build::new(
+            &source,
+            &format!("{compiler} {options} -c a.c; {LINK} a.o -o whole.so"),
+        );
+        let whole = names.map(|name| chains(&build, "whole.so", name));
+        for linker in ["gold", "lld"] {
+            build.run(&format!(
+                "{LINK} -fuse-ld={linker} -Wl,--icf=all a.o -o a.so"
+            ));
+            let file = build.open("a.so");
+            assert_eq!(address(&file, "apple"), address(&file, "fig"));
+            let folded = chains(&build, "a.so", "fig");
+            assert!(whole.contains(&folded), "{compiler}, {linker}: {folded:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs GCC, clang, gold and lld"]
+fn discarded_functions_do_not_describe_the_code_that_is_kept() {
+    let mut source = String::from("static inline int in_dead(int n) { return rand() * n; }\n");
+    source += "static inline int in_live(int n) { return rand() + n; }\n";
+    let live = "n += in_live(n);\n".repeat(20);
+    for index in 0..200 {
+        source +=
+            &format!("int dead{index}(int n) {{ return in_dead(n) + in_dead(n + {index}); }}\n");
+        // Between them, these split the discarded section into many ranges of the unit.
+        if index % 20 == 0 {
+            source += &format!(
+                "__attribute__((section(\".text.live\"), visibility(\"default\"))) int live{index}(int n) {{\n{live} return n; }}\n"
+            );
+        }
+    }
+    for compiler in ["gcc", "clang"] {
+        let script = format!(
+            "{compiler} -O2 -g -fPIC -fvisibility=hidden -include stdlib.h -c a.c
+             echo '.globl bare; .type bare, %function; bare: .skip 4096; .size bare, 4096' | cc -c -xassembler - -o bare.o
+             {LINK} a.o bare.o -o whole.so"
+        );
+        let build = Build::new(&source, &script);
+        for linker in ["bfd", "gold", "lld"] {
+            build.run(&format!(
+                "{LINK} -fuse-ld={linker} -Wl,--gc-sections a.o bare.o -o a.so"
+            ));
+            for function in ["live0", "live20", "live180", "bare"] {
+                let [kept, whole] = ["a.so", "whole.so"].map(|path| chains(&build, path, function));
+                let difference = kept.iter().zip(&whole).find(|(kept, whole)| kept != whole);
+                assert_eq!(difference, None, "{compiler}, {linker}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_function_without_a_symbol_has_the_name_in_its_dwarf() {
+    let script =
+        format!("{CC} -c a.c; {LINK} a.o -o whole.so; {LINK} -Wl,--discard-all a.o -o a.so");
+    let source = PROGRAM.replace("long WORK", "static __attribute__((used)) long WORK");
+    let build = Build::new(&source, &script);
+    let (start, file) = (address(&build.open("whole.so"), "work"), build.open("a.so"));
+    assert!(file.symbols().all(|it| it.name() != b"work"));
+    let offset = (0..)
+        .find(|&it| file.module_address_of(it) == Some(start))
+        .unwrap();
+    let binary = Binary::of_file(Identity::new("/a.so"), file, Search::new());
+    let names = Symbolizer::new().in_binary(&binary, offset + 4);
+    assert_eq!(
+        (names.function().name(), names.symbol_offset()),
+        (Some("work"), 4)
+    );
 }
 
 #[test]

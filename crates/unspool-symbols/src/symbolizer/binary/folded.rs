@@ -9,15 +9,14 @@ use unspool_elf::{BinaryFile, Symbol};
 use super::Sources;
 use crate::demangle;
 
-/// The symbol of the function that `sources` describes at an address, if `chosen` is another's.
+/// The symbol of the function that `sources` has `described` at an address, if `chosen` is another's.
 pub(super) fn described_symbol<'a>(
     file: &'a BinaryFile,
     sources: &dyn Sources,
     address: u64,
     chosen: &[u8],
+    described: &[u8],
 ) -> Option<Symbol<'a>> {
-    file.alias_at(address, |name| name != chosen)?;
-    let described = sources.owner(address)?;
     if is_name_of(chosen, described) {
         return None;
     }
