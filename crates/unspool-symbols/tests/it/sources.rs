@@ -89,17 +89,19 @@ fn a_package_is_found_by_the_recorded_name() {
 }
 
 #[test]
-#[ignore = "needs clang and lld"]
+#[ignore = "needs g++, clang and lld"]
 fn a_split_unit_is_found_after_type_units_and_other_units() {
     for version in [4, 5] {
         let options = format!("-O2 -fPIC -gdwarf-{version} -gsplit-dwarf");
         let source = format!("extern \"C\" {{ {PROGRAM} }}");
-        let script = format!(
-            "clang {options} -fdebug-types-section -DHELPER=helper -DWORK=work -xc++ -c a.c; {LINK} a.o -o a.so"
-        );
-        let build = Build::new(&source, &script);
-        let (found, warnings) = names(&build, "a.so", "work");
-        assert!(found.ends_with("helper < work"), "{found} {warnings:?}");
+        for compiler in ["clang", "g++"] {
+            let script = format!(
+                "{compiler} {options} -fdebug-types-section -DHELPER=helper -DWORK=work -xc++ -c a.c; {LINK} a.o -o a.so"
+            );
+            let build = Build::new(&source, &script);
+            let (found, warnings) = names(&build, "a.so", "work");
+            assert!(found.ends_with("helper < work"), "{found} {warnings:?}");
+        }
 
         let compile = |name| {
             format!("clang {options} -flto -DHELPER=in_{name} -DWORK={name} -c a.c -o {name}.o")

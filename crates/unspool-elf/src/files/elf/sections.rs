@@ -108,12 +108,17 @@ impl ElfFile {
     pub(super) fn section_header(&self, name: &str) -> Option<&Section> {
         let layout = self.layout();
         let names = self.section_bytes(layout.sections.get(layout.names)?);
-        layout.sections.iter().find(|section| {
+        let mut named = layout.sections.iter().filter(|section| {
             let after = names
                 .get(section.name as usize..)
                 .and_then(|at| at.strip_prefix(name.as_bytes()));
             after.is_some_and(|after| after.starts_with(&[0]))
-        })
+        });
+        match name {
+            // GCC writes one of these for each type unit, and then the compilation unit's.
+            ".debug_info.dwo" => named.next_back(),
+            _ => named.next(),
+        }
     }
 
     pub(super) fn section_bytes(&self, section: &Section) -> &[u8] {
