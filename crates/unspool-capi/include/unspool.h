@@ -575,7 +575,8 @@ enum unspool_status unspool_sample_locate(const struct unspool_sample *sample,
                                           struct unspool_location *location);
 
 // Stores in `text` the binaries that could not be used since the last call, with each place tried
-// and why it was refused. The text may be empty, and is valid until the next call on the session.
+// and why it was refused, and those that were found damaged or changed. The text may be empty, and
+// is valid until the next call on the session.
 enum unspool_status unspool_session_problems(struct unspool_session *session, const char **text);
 
 // Frees a session.
@@ -671,8 +672,8 @@ enum unspool_status unspool_symbolize_kernel(struct unspool_symbolizer *symboliz
                                              uint64_t address,
                                              const struct unspool_names **names);
 
-// Stores in `text` a line for each table of names that could not be had since the last call. The
-// text may be empty, and is valid until the next call on the symbolizer.
+// Stores in `text` a line for each table of names or debug file that could not be had since the last
+// call. The text may be empty, and is valid until the next call on the symbolizer.
 enum unspool_status unspool_symbolizer_problems(struct unspool_symbolizer *symbolizer,
                                                 const char **text);
 

@@ -42,6 +42,7 @@ mod options;
 ))]
 mod own;
 mod perf;
+mod problems;
 #[cfg(target_os = "linux")]
 mod process;
 mod registers;

@@ -1,12 +1,13 @@
 //! Records from a perf ring buffer in, stacks out.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::{c_char, c_void};
 
 use unspool::Arch;
 use unspool_perf::{Region, Sample, Session};
 
 use crate::boundary::{Outcome, array, bytes, create, destroy, growing, guard, required, sized};
 use crate::options::{binaries, read, settings};
+use crate::problems::Problems;
 use crate::registers::arch_of;
 use crate::{unspool_options, unspool_status, unspool_trace};
 
@@ -15,7 +16,7 @@ use crate::{unspool_options, unspool_status, unspool_trace};
 #[derive(Debug)]
 pub struct unspool_session {
     session: Session,
-    problems: CString,
+    problems: Problems,
 }
 
 /// A sample, which is valid during the callback that is given it.
@@ -94,7 +95,7 @@ pub unsafe extern "C" fn unspool_session_new(
             }
             Ok(unspool_session {
                 session,
-                problems: CString::default(),
+                problems: Problems::default(),
             })
         })
     }
@@ -278,7 +279,8 @@ pub unsafe extern "C" fn unspool_sample_locate(
 }
 
 /// Stores in `text` the binaries that could not be used since the last call, with each place tried
-/// and why it was refused. The text may be empty, and is valid until the next call on the session.
+/// and why it was refused, and those that were found damaged or changed. The text may be empty, and
+/// is valid until the next call on the session.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_session_problems(
     session: *mut unspool_session,
@@ -290,13 +292,12 @@ pub unsafe extern "C" fn unspool_session_problems(
             required(session.as_mut(), "session")?,
             required(std::ptr::NonNull::new(text), "text")?,
         );
-        let problems = this.session.binaries().take_problems();
-        let lines: Vec<_> = problems
-            .iter()
-            .map(|problem| format!("{problem}\n"))
-            .collect();
-        this.problems = CString::new(lines.concat()).unwrap_or_default();
-        text.write(this.problems.as_ptr());
+        let binaries = this.session.binaries();
+        let new = binaries
+            .take_problems()
+            .into_iter()
+            .map(|it| it.to_string());
+        text.write(this.problems.text(new.collect(), binaries.warnings()));
         Ok(())
     })
 }

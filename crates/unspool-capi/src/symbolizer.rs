@@ -1,6 +1,6 @@
 //! Names, inlined calls and lines.
 
-use std::ffi::{CString, c_char};
+use std::ffi::c_char;
 use std::ptr::{NonNull, null};
 
 use unspool_perf::Sample;
@@ -8,6 +8,7 @@ use unspool_symbols::{Detail, Names, Symbolizer};
 
 use crate::boundary::{Outcome, create, destroy, failure, guard, path, required};
 use crate::options::{read, settings};
+use crate::problems::Problems;
 use crate::{unspool_options, unspool_sample, unspool_space, unspool_status};
 
 /// Turns addresses into names, and keeps a bounded number of tables to do so. Keep one for each
@@ -19,7 +20,7 @@ pub struct unspool_symbolizer {
     names: unspool_names,
     functions: Vec<unspool_function>,
     text: Vec<u8>,
-    warnings: CString,
+    problems: Problems,
 }
 
 /// One function at an address. Its text is UTF-8 from a file, and may hold control characters.
@@ -78,7 +79,7 @@ pub unsafe extern "C" fn unspool_symbolizer_new(
                 names: unspool_names::default(),
                 functions: Vec::new(),
                 text: Vec::new(),
-                warnings: CString::default(),
+                problems: Problems::default(),
             })
         })
     }
@@ -142,8 +143,8 @@ pub unsafe extern "C" fn unspool_symbolize_kernel(
     }
 }
 
-/// Stores in `text` a line for each table of names that could not be had since the last call. The
-/// text may be empty, and is valid until the next call on the symbolizer.
+/// Stores in `text` a line for each table of names or debug file that could not be had since the last
+/// call. The text may be empty, and is valid until the next call on the symbolizer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn unspool_symbolizer_problems(
     symbolizer: *mut unspool_symbolizer,
@@ -155,13 +156,8 @@ pub unsafe extern "C" fn unspool_symbolizer_problems(
             required(symbolizer.as_mut(), "symbolizer")?,
             required(NonNull::new(text), "text")?,
         );
-        let lines = this
-            .symbolizer
-            .take_warnings()
-            .into_iter()
-            .map(|line| line + "\n");
-        this.warnings = CString::new(lines.collect::<String>()).unwrap_or_default();
-        text.write(this.warnings.as_ptr());
+        let new = this.symbolizer.take_warnings();
+        text.write(this.problems.text(new, this.symbolizer.file_warnings()));
         Ok(())
     })
 }

@@ -88,6 +88,16 @@ fn binaries_jit_code_and_stacks_are_read_through_a_callback() {
     assert_eq!(printed, "done\n");
 }
 
+#[test]
+fn a_missing_debug_file_is_told_once() {
+    let printed = run(r#"
+        cc -g -gsplit-dwarf $WARN -I"$CRATE/include" -c "$CRATE/tests/programs/problems.c"
+        cc problems.o -L"$BUILT" -Wl,-rpath,"$BUILT" -lunspool_capi
+        rm problems.dwo; ./a.out"#);
+    let told = "no problems.dwo and no .dwp of this build was found\n--\n--\n";
+    assert!(printed.ends_with(told), "{printed}");
+}
+
 /// Builds `guest`, `guards`, `steps` and `soak` with the shared library, and runs a command.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn run_own(command: &str) {

@@ -68,6 +68,13 @@ impl Symbolizer {
         })
     }
 
+    /// For the C library, whose callers have no `Binaries`: the warnings of the files that names have come from.
+    #[doc(hidden)]
+    pub fn file_warnings(&self) -> Vec<String> {
+        let tables = self.binaries.iter();
+        tables.flat_map(|tables| tables.file.warnings()).collect()
+    }
+
     /// A file that has been overwritten gives no names, as they would be another program's.
     fn look_up_if_unchanged(&mut self, binary: &Binary, file_offset: u64) -> Names {
         let files = [

@@ -55,6 +55,10 @@ impl<K: Hash + Eq + Copy, T, const LARGE: usize> Tables<K, T, LARGE> {
         &mut kept.table
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.tables.values().map(|kept| &kept.table)
+    }
+
     pub fn forget(&mut self, key: &K) {
         let bytes = self.tables.remove(key).map_or(0, |kept| kept.bytes);
         self.bytes = self.bytes.saturating_sub(bytes);
