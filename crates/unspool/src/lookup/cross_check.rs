@@ -9,6 +9,7 @@ use core::ops::Range;
 
 use super::Lookup;
 use crate::module::Site;
+use crate::quirks;
 use crate::rule::{CodeAddress, FunctionTag, ShortRule};
 use crate::sources::code::{Run, follow_sp};
 
@@ -70,10 +71,7 @@ impl Lookup {
             Some(Run::Returned(moved)) => {
                 return if moved == offset { Fit::Good } else { Fit::Bad };
             }
-            #[cfg(feature = "analysis-x86")]
-            Some(Run::Reached(stop, moved))
-                if crate::quirks::luajit::enters_trace(main, stop, moved) =>
-            {
+            Some(Run::Reached(stop, moved)) if quirks::hands_over_frame(main, stop, moved) => {
                 return Fit::Good;
             }
             Some(Run::Reached(stop, moved)) => (stop, Ok(offset.wrapping_sub(moved))),

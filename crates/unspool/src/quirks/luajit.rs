@@ -64,7 +64,7 @@ pub(crate) fn trace_rule(image: Image<'_>, address: CodeAddress) -> Option<Rule>
 
 /// Whether the instruction at an address is the interpreter's jump to a trace, and `moved` is all that `BC_JLOOP` takes from
 /// sp before it. The interpreter has one row of CFI, which leaves that out and is true until then.
-pub(crate) fn enters_trace(image: Image<'_>, address: u64, moved: i32) -> bool {
+pub(super) fn enters_trace(image: Image<'_>, address: u64, moved: i32) -> bool {
     // sub rsp, 16; mov [rsp + 16], r12; mov [rsp + 8], r13
     const ENTRY: &[u8] = b"\x48\x83\xec\x10\x4c\x89\x64\x24\x10\x4c\x89\x6c\x24\x08";
     moved == -16 && image.code_before(address).ends_with(ENTRY)

@@ -151,6 +151,18 @@ pub(crate) fn at_transfer(image: Image<'_>, end: u64) -> TransferQuirk {
     }
 }
 
+/// Whether sp has `moved` only to build the frame of generated code, which the jump at this address enters. The table's
+/// row does not follow that, and is true until then.
+#[cfg_attr(not(feature = "analysis-x86"), expect(unused_variables))]
+#[inline]
+pub(crate) fn hands_over_frame(image: Image<'_>, address: u64, moved: i32) -> bool {
+    match image.arch() {
+        #[cfg(feature = "analysis-x86")]
+        crate::Arch::X86_64 => luajit::enters_trace(image, address, moved),
+        _ => false,
+    }
+}
+
 /// Whether an entry with these rules is surely none that a quirk mends, or asks the thread about. A quirk may still
 /// suspect its rows.
 pub(crate) fn leaves_alone<'a>(
