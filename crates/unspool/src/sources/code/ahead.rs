@@ -1,6 +1,5 @@
 //! Short linear scans of the instructions that follow an address. None needs the dataflow pass.
 
-use super::callee::Outcome;
 use super::ir::{Flow, Instruction, Op, Place, T0, T1, UNTRACKED};
 #[cfg(feature = "analysis-x86")]
 pub(super) use super::isa::x86::pass_over;
@@ -63,7 +62,7 @@ pub(crate) fn follow_sp(image: Image<'_>, pc: u64, limit: u32) -> Option<Run> {
 
 /// How far an instruction raises sp, if by a constant.
 #[inline]
-fn movement(program: Program<'_>, instruction: &Instruction) -> Option<i32> {
+pub(super) fn movement(program: Program<'_>, instruction: &Instruction) -> Option<i32> {
     let (sp, mut constant, mut moved) = (program.facts.sp, None, 0_i32);
     (instruction.clobbers >> sp & 1 == 0).then_some(())?;
     for &op in instruction.ops() {
@@ -144,14 +143,11 @@ pub(crate) fn call_target(
 /// Whether the code at an address can be read, and some path from there may come to a return. A return
 /// address keeps its state bits.
 pub(crate) fn may_return(scratch: &mut Scratch, image: Image<'_>, address: CodeAddress) -> bool {
-    let (Some(program), callees) = (Program::new(image), &mut scratch.0[0].callees) else {
-        return false;
-    };
-    let mut returns = false;
-    program.running_at(address, &mut |running| {
-        callees.begin_analysis();
-        let outcome = callees.outcome(program, running, &mut 0);
-        returns |= outcome != Outcome::Never && program.decode(running, &mut Instruction::new());
-    });
+    let (callees, mut returns) = (&mut scratch.0[0].callees, false);
+    if let Some(program) = Program::new(image) {
+        program.running_at(address, &mut |at| {
+            returns |= program.instructions(at).next().is_some() && callees.may_return(program, at);
+        });
+    }
     returns
 }

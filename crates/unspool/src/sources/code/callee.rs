@@ -1,5 +1,6 @@
 //! What a call does to its caller: whether it returns, and what it takes off the stack.
 
+use super::ahead::movement;
 use super::ir::{Flow, Instruction, Op, Position, Reg};
 use super::{Program, Reader};
 use crate::Arch;
@@ -87,72 +88,85 @@ impl Callees {
         outcome
     }
 
+    /// Whether some path from an instruction inside a function may come to a return.
+    pub fn may_return(&mut self, program: Program<'_>, at: Position) -> bool {
+        self.steps = MAX_STEPS;
+        self.inner.clear();
+        self.search(program, Path::at(at), 0) != Outcome::Never
+    }
+
     fn nested(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
-        let outcome = match self.inner.iter().find(|it| it.0 == callee.address) {
+        // An inner callee leaves most of the steps to its caller, whose own code may settle the matter.
+        let reserved = if depth == 0 { 0 } else { self.steps / 4 * 3 };
+        let mut entry = Path::at(callee);
+        match self.inner.iter().find(|it| it.0 == callee.address) {
             Some(&(_, outcome)) => return outcome,
             None if program.never_returns(callee.address) => return Outcome::Never,
             None if depth == MAX_DEPTH => return Outcome::Unknown,
-            None => {
-                reads_pc(program, callee).unwrap_or_else(|| self.search(program, callee, depth))
-            }
-        };
-        self.inner.try_push((callee.address, outcome));
-        outcome
+            None => (entry.sp, self.steps) = (Some(0), self.steps - reserved),
+        }
+        let found = reads_pc(program, callee).unwrap_or_else(|| self.search(program, entry, depth));
+        self.inner.try_push((callee.address, found));
+        self.steps += reserved;
+        found
     }
 
-    /// Looks for a return, by control flow alone.
-    fn search(&mut self, program: Program<'_>, callee: Position, depth: u8) -> Outcome {
+    /// Looks for a return, by control flow and the depth of the stack.
+    fn search(&mut self, program: Program<'_>, first: Path, depth: u8) -> Outcome {
         let (level, mut code) = (usize::from(depth), Reader::new(program));
-        self.paths[level].begin(callee);
+        self.paths[level].begin(first);
         let mut outcome = Outcome::Never;
-        while let Some((mut at, mut sure)) = self.paths[level].next() {
-            let mut slot = SlotFinder::default();
-            let mut called = None;
+        while let Some(mut path) = self.paths[level].next() {
+            let (mut slot, mut called) = (SlotFinder::default(), None);
             loop {
                 if self.steps == 0 {
                     return Outcome::Unknown;
                 }
                 self.steps -= 1;
-                if called.is_some_and(|call| program.leaves_function(call, at.address)) {
+                if called.is_some_and(|call| program.leaves_function(call, path.at.address)) {
                     break;
                 }
-                if !code.decode(at, &mut self.instruction) {
+                if !code.decode(path.at, &mut self.instruction) {
                     outcome = Outcome::Unknown;
                     break;
                 }
                 let (flow, next) = (self.instruction.flow, self.instruction.next);
                 let slot = slot.follow(&self.instruction);
                 let never = || slot.is_some_and(|slot| program.never_returns(slot));
-                if let Some((_, skipped)) = self.instruction.guard {
-                    self.paths[level].add(skipped, sure);
+                if let Some((_, at)) = self.instruction.guard {
+                    self.paths[level].add(Path { at, ..path });
                 }
+                let moved = movement(program, &self.instruction);
+                path.sp = path.sp.and_then(|sp| sp.checked_add(moved?));
+                let is_astray = |sp| !path.sure && path.sp.is_some_and(|it| it != sp);
                 called = called.filter(|_| matches!(flow, Flow::Padding));
                 match flow {
                     Flow::Next | Flow::Padding | Flow::SystemCall(_) => {}
-                    Flow::Branch(_, target) => self.paths[level].add(target, sure),
+                    Flow::Branch(_, at) => self.paths[level].add(Path { at, ..path }),
                     Flow::Jump(target) if program.never_returns(target.address) => break,
-                    Flow::Call(target) if program.is_speculation_trap(next.address) => {
-                        break self.paths[level].add(target, sure);
+                    Flow::Call(at) if program.is_speculation_trap(next.address) => {
+                        path.sp = None;
+                        break self.paths[level].add(Path { at, ..path });
                     }
-                    Flow::Jump(target) => break self.paths[level].add(target, sure),
-                    Flow::Return(_, pops) if sure || pops != 0 => return Outcome::Returns(pops),
+                    Flow::Jump(at) => break self.paths[level].add(Path { at, ..path }),
+                    Flow::Return(_, by) if path.sure || by != 0 => return Outcome::Returns(by),
                     Flow::Stop => break,
                     Flow::TailCall | Flow::JumpTo(_) | Flow::CallTo(_) if never() => break,
-                    // After a call that may be noreturn, this return may belong to the next function.
+                    Flow::Return(..) if is_astray(program.facts.entry_cfa()) => break,
+                    Flow::TailCall if is_astray(0) => break,
                     Flow::Return(..) => break outcome = Outcome::Unknown,
                     Flow::TailCall | Flow::JumpTo(_) => break outcome = Outcome::Unknown,
-                    Flow::CallTo(_) => (called, sure) = (Some(at.address), false),
-                    Flow::Call(target) => {
-                        match self.nested(program, target, depth + 1) {
-                            Outcome::Never => break,
-                            _ if is_just_ahead(program, next, target) => break,
-                            Outcome::Unknown => sure = false,
-                            Outcome::Returns(_) | Outcome::ReadsPc(_) => {}
-                        }
-                        called = Some(at.address);
-                    }
+                    Flow::CallTo(_) if !path.passes_unknown_call(program) => break,
+                    Flow::CallTo(_) => called = Some(path.at.address),
+                    Flow::Call(target) => match self.nested(program, target, depth + 1) {
+                        Outcome::Never => break,
+                        _ if is_just_ahead(program, next, target) => break,
+                        Outcome::Unknown if !path.passes_unknown_call(program) => break,
+                        Outcome::Returns(1..) => (called, path.sp) = (Some(path.at.address), None),
+                        _ => called = Some(path.at.address),
+                    },
                 }
-                at = next;
+                path.at = next;
             }
         }
         match self.paths[level].overflowed {
@@ -168,18 +182,19 @@ impl Callees {
         }
         let (paths, instruction) = (&mut self.paths[0], &mut self.instruction);
         let (mut code, mut written) = (Reader::new(program), 0);
-        paths.begin(callee);
+        paths.begin(Path::at(callee));
         while written != u64::MAX
-            && let Some((mut at, _)) = paths.next()
+            && let Some(Path { mut at, .. }) = paths.next()
         {
             loop {
                 *budget = budget.saturating_sub(1);
                 let is_read = *budget > 0 && code.decode(at, instruction);
                 written |= instruction.writes();
-                (instruction.guard).inspect(|&(_, skipped)| paths.add(skipped, true));
+                (instruction.guard).inspect(|&(_, skipped)| paths.add(Path::at(skipped)));
                 match instruction.flow {
                     _ if !is_read || paths.overflowed => written = u64::MAX,
-                    Flow::Branch(_, to) | Flow::Jump(to) | Flow::Call(to) => paths.add(to, true),
+                    Flow::Branch(_, to) | Flow::Jump(to) => paths.add(Path::at(to)),
+                    Flow::Call(to) => paths.add(Path::at(to)),
                     Flow::CallTo(_) | Flow::JumpTo(_) | Flow::TailCall => written = u64::MAX,
                     _ => {}
                 }
@@ -214,28 +229,55 @@ pub(super) fn is_just_ahead(program: Program<'_>, at: Position, target: Position
     distance == 0 || distance < 64 && padding().any(|(_, it)| it.next.address == target.address)
 }
 
-/// The places still to search from, each with whether every call on the way there returns.
+/// A place to search from.
+#[derive(Clone, Copy)]
+struct Path {
+    at: Position,
+    /// Whether every call on the way returns. If one does not, the code after it may be the next function's. That returns
+    /// with this function's frame still on the stack, and on x86-64 makes its calls out of alignment.
+    sure: bool,
+    /// How far sp is above its value at the callee's entry.
+    sp: Option<i32>,
+}
+
+impl Path {
+    fn at(at: Position) -> Self {
+        let (sure, sp) = (true, None);
+        Self { at, sure, sp }
+    }
+
+    /// False if the call shows that the path has left its function. On 32-bit x86 the callee may pop its arguments.
+    fn passes_unknown_call(&mut self, program: Program<'_>) -> bool {
+        let size = (self.sp).map_or(0, |sp| program.facts.entry_cfa().wrapping_sub(sp));
+        let is_misaligned = size % i32::from(program.isa.stack_alignment) != 0;
+        (self.sp).take_if(|_| is_misaligned || program.image.arch() == Arch::X86);
+        core::mem::replace(&mut self.sure, false) || !is_misaligned
+    }
+}
+
+/// The paths still to search.
 struct Paths {
-    starts: FixedVec<(Position, bool)>,
+    starts: FixedVec<Path>,
     taken: u64,
     overflowed: bool,
 }
 
 impl Paths {
-    fn begin(&mut self, first: Position) {
+    fn begin(&mut self, first: Path) {
         self.starts.clear();
-        self.starts.push((first, true));
+        self.starts.push(first);
         (self.taken, self.overflowed) = (0, false);
     }
 
-    fn add(&mut self, start: Position, sure: bool) {
-        let is_known = self.starts.iter().any(|it| it.0 == start && it.1 >= sure);
-        self.overflowed |= !is_known && !self.starts.try_push((start, sure));
+    fn add(&mut self, new: Path) {
+        let covers = |it: &Path| it.sure || !new.sure && (it.sp.is_none() || it.sp == new.sp);
+        let is_known = self.starts.iter().any(|it| it.at == new.at && covers(it));
+        self.overflowed |= !is_known && !self.starts.try_push(new);
     }
 
-    fn next(&mut self) -> Option<(Position, bool)> {
+    fn next(&mut self) -> Option<Path> {
         let waiting = (0..self.starts.len()).filter(|index| self.taken >> index & 1 == 0);
-        let index = waiting.max_by_key(|&index| self.starts[index].1)?;
+        let index = waiting.max_by_key(|&index| self.starts[index].sure)?;
         self.taken |= 1 << index;
         Some(self.starts[index])
     }

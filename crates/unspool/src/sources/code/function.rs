@@ -36,8 +36,9 @@ impl Query<'_> {
             let mut seen = pass.run(origin, Goal::Rows(start));
             pass.keep();
             add_frontier(&mut pass, &mut seen);
-            let is_hopeful = start == Start::Guess && (seen.balanced || !seen.unexplained);
-            if seen.dispatches && (start == Start::Symbol || is_hopeful) {
+            // A guessed start whose only returns cannot be explained is probably a handler itself.
+            let may_be_entry = start == Start::Guess && (seen.balanced || !seen.unexplained);
+            if seen.dispatches && (start == Start::Symbol || may_be_entry) {
                 add_handlers(&mut pass, origin, &mut seen);
             }
             let cost = steps - pass.steps;

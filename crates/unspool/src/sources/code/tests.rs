@@ -179,6 +179,15 @@ fn a_call_that_never_returns_does_not_run_into_another_path() {
 }
 
 #[test]
+fn a_cold_part_that_calls_a_fatal_function_does_not_take_on_the_frame_of_the_next_part() {
+    let cold = [TRAP, Label("cold"), Call("fatal"), Label("a"), MoveSp(32), POP_BX, RET, Label("fatal"), PUSH_BX, CALL_AX];
+    // What follows `fatal`: a leaf, a function with a call that cannot be followed, and its own epilogue.
+    for (next, returns) in [(&[RET][..], false), (&[PUSH_BX, CALL_AX, JUMP_AX], false), (&[POP_BX, RET], true)] {
+        assert_eq!(x86_64(&[&cold, next].concat()).returning_to("a").is_some(), returns);
+    }
+}
+
+#[test]
 fn a_function_does_not_take_on_the_frame_of_the_one_before() {
     let code = x86_64(&[PUSH_BX, JumpIfZero("fail"), POP_BX, RET, Label("fail"), CALL_AX, Align, Label("thunk"), JUMP_AX]);
     assert_cfa(code.at("thunk"), RSP, 8);
