@@ -57,6 +57,13 @@ fn a_riscv_plt_entry_is_a_tail_call() {
 }
 
 #[test]
+fn the_error_path_of_clone_is_no_root() {
+    // li a7, 220; ecall; bltz a0, 1f; ret; 1: mv t0, ra; jr t0
+    let clone = module(Arch::Riscv64, "0dc00893 00000073 00054363 8082 8286 8282");
+    assert_eq!(frame(&clone, 14), Some((0, None)));
+}
+
+#[test]
 fn compressed_instructions_take_down_a_frame() {
     // ld ra, 72(sp); ld s0, 64(sp); addi sp, sp, 80; ret
     let epilogue = module(Arch::Riscv64, "60a6 6406 6161 8082");

@@ -189,7 +189,8 @@ impl Pass<'_> {
             return Ok(());
         };
         let saved = u64::from(program.isa.preserved) | program.link_mask();
-        if target == Base::RETURN_ADDRESS.value() {
+        let is_link = |lr| !state.path.from_start && target == Base::first(lr).value();
+        if target == Base::RETURN_ADDRESS.value() || program.facts.lr.is_some_and(is_link) {
             return self.returns(state, at, target, 0);
         }
         if state.path.from_start {
