@@ -333,6 +333,32 @@ fn a_private_function_of_a_32_bit_dll_is_no_part_of_the_export_before_it() {
 }
 
 #[test]
+#[ignore = "needs gcc for i686"]
+fn a_32_bit_stub_of_a_fatal_function_does_not_return() {
+    let folder = Folder::new();
+    let text = ".type g, @function; g: sub $8, %esp; push %eax; call abort@plt
+        inc %eax; ud2; .size g, .-g\n";
+    std::fs::write(folder.path("a.s"), text).unwrap();
+    folder.ok("i686-linux-gnu-gcc -shared -nostdlib a.s -o a.so");
+    let rows = folder.ok("unspool rules a.so --function g");
+    assert!(!lines(&rows).last().unwrap().contains("esp+16"), "{rows}");
+}
+
+#[test]
+fn a_case_whose_rows_all_miss_a_push_is_corrected_from_its_start() {
+    let case = ".cfi_def_cfa_offset 8; inc %eax; inc %eax";
+    let folder = library(&[("f", &format!("cfi; {PUSH}; jmp *%rdi; {case}; {POP}; ret"))]);
+    let rows = folder.ok("unspool rules a.so --function f");
+    let sizes = lines(&rows)
+        .into_iter()
+        .map(|row| row.split_whitespace().nth(1).unwrap());
+    assert_eq!(
+        Vec::from_iter(sizes),
+        [8, 16, 16, 8].map(|size| format!("cfa=rsp+{size}"))
+    );
+}
+
+#[test]
 fn a_search_table_that_is_out_of_order_is_not_crossed_byte_by_byte() {
     let folder = library(&["a", "b", "c", "d", "e", "f", "g", "h"].map(|name| (name, "cfi; ret")));
     let clean = std::fs::read(folder.path("a.so")).unwrap();

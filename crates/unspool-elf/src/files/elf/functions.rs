@@ -1,8 +1,11 @@
 //! Where functions start, from everything in a file that tells.
 
-use unspool::{Function, ModuleBuilder, Role};
+use std::collections::HashSet;
+
+use unspool::{Arch, Function, ModuleBuilder, Role};
 
 use super::function_index::Index;
+use super::plt::slots_of_stubs;
 use super::roles::role_of;
 use super::{Binding, ElfFile};
 
@@ -44,10 +47,16 @@ impl ElfFile {
         let fatal = self
             .imports()
             .filter(|import| role_of(import.strings, Binding::Global) == Role::NoReturn);
+        let mut fatal: Vec<_> = fatal.map(|import| import.slot()).collect();
+        // 32-bit x86 stubs find their slots through ebx, whose value the code analysis does not know.
+        if self.arch() == Some(Arch::X86) {
+            let slots: HashSet<_> = fatal.iter().copied().collect();
+            let stubs = slots_of_stubs(self).filter(|(_, slot)| slots.contains(slot));
+            fatal.extend(stubs.map(|(stub, _)| stub));
+        }
         let word = self.layout().word_size() as u64;
-        functions.extend(
-            fatal.map(|import| Function::new(import.slot(), word).with_role(Role::NoReturn)),
-        );
+        let fatal = fatal.into_iter().map(|it| Function::new(it, word));
+        functions.extend(fatal.map(|it| it.with_role(Role::NoReturn)));
         module.functions(functions)
     }
 }

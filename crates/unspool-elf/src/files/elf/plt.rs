@@ -32,20 +32,8 @@ impl Plt {
         let imports = || file.imports().take(MAX_STUBS);
         let by_slot: HashMap<_, _> = imports().map(|import| (import.slot(), import)).collect();
         let in_order: Vec<_> = imports().filter(|import| import.is_plt()).collect();
-        let got = file
-            .section_range(".got.plt")
-            .or_else(|| file.section_range(".got"))
-            .map_or(0, |got| got.start);
         let mut stubs = Vec::new();
-        for section in [".plt", ".plt.sec", ".plt.got", ".iplt"]
-            .into_iter()
-            .filter_map(|name| file.section_range(name))
-        {
-            let code = file.bytes_at(section.start);
-            let code = &code[..code
-                .len()
-                .min(section.end.saturating_sub(section.start) as usize)];
-            let found = find_stubs(file.arch(), code, section.start, got);
+        for (section, found) in stubs_by_section(file) {
             for (index, (start, target)) in found.iter().enumerate() {
                 let import = match *target {
                     Target::Slot(slot) => by_slot.get(&slot),
@@ -85,6 +73,34 @@ impl Plt {
             .contains(&address)
             .then(|| Symbol::new(name, address - range.start))
     }
+}
+
+/// Each stub that jumps through a slot, and that slot.
+pub(super) fn slots_of_stubs(file: &ElfFile) -> impl Iterator<Item = (u64, u64)> {
+    let stubs = stubs_by_section(file).flat_map(|(_, stubs)| stubs);
+    stubs.filter_map(|(start, target)| match target {
+        Target::Slot(slot) => Some((start, slot)),
+        Target::Relocation(_) => None,
+    })
+}
+
+fn stubs_by_section(file: &ElfFile) -> impl Iterator<Item = (Range<u64>, Vec<(u64, Target)>)> {
+    let got = (file.section_range(".got.plt")).or_else(|| file.section_range(".got"));
+    let got = got.map_or(0, |got| got.start);
+    let names = [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter();
+    names
+        .filter_map(|name| file.section_range(name))
+        .map(move |section| {
+            let code = file.bytes_at(section.start);
+            let size = section.end.saturating_sub(section.start) as usize;
+            let found = find_stubs(
+                file.arch(),
+                &code[..code.len().min(size)],
+                section.start,
+                got,
+            );
+            (section, found)
+        })
 }
 
 fn find_stubs(arch: Option<Arch>, code: &[u8], start: u64, got: u64) -> Vec<(u64, Target)> {

@@ -13,7 +13,7 @@ use super::pass::{Arena, Goal, Pass, Start};
 use super::rows::Mark;
 use super::{Claims, Finding, MAX_CHECKED, Program, Report, Scratch};
 use crate::Arch;
-use crate::rule::{Columns, Recover, Rule, ShortRule};
+use crate::rule::{Cfa, Columns, Recover, Rule, ShortRule};
 use crate::sources::Image;
 
 /// The instructions that may be run for each of an entry's bytes, and for the entry itself.
@@ -105,6 +105,8 @@ fn check(
                 let range = address..shape(image, address).end;
                 Some(Finding::new(range, table, code, false))
             }));
+            findings
+                .extend(false_seed(program, claims, at.address).filter(|_| !seen.has_false_row));
         } else {
             at = past_run(&mut pass, at);
         }
@@ -131,6 +133,18 @@ fn check(
     findings.sort_by_key(|finding| finding.range.start);
     findings.dedup_by(|later, earlier| later.range.start < earlier.range.end);
     Some(())
+}
+
+/// Rows that agree with each other, but not with the return after them, are all off by the same amount.
+fn false_seed(program: Program<'_>, claims: &Claims, seed: u64) -> Option<Finding> {
+    let &(exit, at_exit) = claims.conflicts.first().filter(|it| it.0 > seed)?;
+    let row = |address| claims.rows.get(claims.find(address, 0) as usize).copied();
+    let ((end, table), register) = (row(seed)?, program.facts.sp);
+    let size = |rule: Option<ShortRule>| rule?.cfa.offset_from(register);
+    let offset = size(table)?.checked_add(size(at_exit)?.checked_sub(size(row(exit)?.1)?)?)?;
+    let cfa = Cfa::Register { register, offset };
+    let code = Some(ShortRule { cfa, ..table? });
+    Some(Finding::new(seed..end.min(exit), table?, code, false))
 }
 
 /// Whether an entry's first row has the return address in a register that its code has yet to copy it to. A return
