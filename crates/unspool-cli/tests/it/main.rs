@@ -16,6 +16,7 @@ mod pprof;
 mod python;
 mod python_memory;
 mod record;
+mod record_ends;
 mod record_files;
 mod record_servers;
 mod record_stacks;
