@@ -3,7 +3,8 @@
 //! A sleeping thread is read as it sleeps, if that gives its whole stack. Any other is stopped only while
 //! its registers and the top of its stack are copied, and is walked when it runs again. If the walk reads
 //! memory that was not copied, as on another stack, the thread is stopped again and that is copied too.
-//! So every trace comes from a single stop.
+//! So every trace comes from a single stop. If the mappings were not those of that instant, they are read
+//! during the next stop too.
 
 mod asleep;
 mod code;
@@ -13,6 +14,7 @@ mod procfs;
 pub(crate) mod sleepers;
 mod stop;
 mod tracer;
+mod witness;
 mod worker;
 
 use std::time::Duration;
@@ -21,6 +23,7 @@ use std::{io, thread};
 use unspool::{AddressSpace, End, GeneratedCode, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
 
+use self::asleep::Sleep;
 use self::copy::{Copied, Plan};
 use self::procfs::Maps;
 use crate::python::Interpreters;
@@ -68,8 +71,10 @@ pub struct Thread {
 /// A thread whose stack is still to be found.
 struct Pending {
     tid: u32,
-    /// Before the first stop, which changes it.
-    state: Option<char>,
+    /// At its last copy.
+    state: char,
+    /// Where it was last seen not to run, and in which state. A stop wakes it, and it may not be back by the next.
+    sleep: Option<(Sleep, char)>,
     plan: Plan,
     /// Whether reading it asleep gave an incomplete stack.
     needs_stop: bool,
@@ -82,15 +87,30 @@ impl Pending {
     fn copy(&mut self, maps: &Maps) -> io::Result<Option<Copied>> {
         let [state, tracer] =
             procfs::statuses(self.tid, ["State", "TracerPid"]).unwrap_or_default();
-        self.state = self.state.or(state.chars().next());
+        let state = state.chars().next().unwrap_or('R');
         if !self.needs_stop
             && tracer == "0"
             && let Some(copy) = asleep::copy(self.tid, &self.plan, maps)
         {
+            self.state = copy.asleep_in.unwrap_or(state);
             return Ok(Some(copy));
         }
         self.needs_stop = true;
-        stop::copy_thread(self.tid, &self.plan, maps)
+        let sleep = Sleep::of(self.tid);
+        let is_sleep_known = sleep.is_ok();
+        if let (Ok(Some(sleep)), true) = (sleep, state != 'R') {
+            self.sleep = Some((sleep, state));
+        }
+        let Some(copy) = stop::copy_thread(self.tid, &self.plan, maps)? else {
+            return Ok(None);
+        };
+        self.state = copy.asleep_in.unwrap_or(match &self.sleep {
+            Some((sleep, state)) if sleep.is_at(&copy.registers) => *state,
+            _ if is_sleep_known => 'R',
+            _ if self.copies == 0 => state,
+            _ => self.state,
+        });
+        Ok(Some(copy))
     }
 }
 
@@ -151,7 +171,8 @@ impl Process {
         let tids = &procfs::threads_of(pid)?.1;
         let pending = tids.iter().map(|&tid| Pending {
             tid,
-            state: None,
+            state: 'R',
+            sleep: None,
             plan: Plan::with_python(python.clone()),
             needs_stop: false,
             copies: 0,
@@ -181,17 +202,19 @@ impl Process {
             }
             // An exec or an exit ends the threads first. What was mapped since `before` is then unknown.
             let (is_stale, after) = (after.is_none(), after.unwrap_or_else(|| before.clone()));
-            let (mut space, has_changed) = after.address_space(&before, binaries);
+            let (mut shared, has_changed) = after.address_space(&before, binaries);
             let has_changed = has_changed || is_stale;
             for (mut thread, comm, mut copy) in copies {
-                let mut trace = code::unwind(
-                    unwinder,
-                    &mut space,
-                    &copy,
-                    after.tid,
-                    binaries,
-                    jvm.as_mut(),
-                );
+                let mut own = copy.maps.as_mut().map(|maps| {
+                    // Its binaries are opened later, when the thread may have ended.
+                    maps.tid = after.tid;
+                    maps.address_space(maps, binaries).0
+                });
+                let space = own.as_mut().unwrap_or(&mut shared);
+                let mut trace =
+                    code::unwind(unwinder, space, &copy, after.tid, binaries, jvm.as_mut());
+                let is_out_of_step = copy.is_out_of_step(trace.as_trace(), space);
+                thread.plan.reads_maps |= is_out_of_step;
                 let mut lacks_names = jvm.as_ref().is_some_and(Jvm::lacks_names);
                 for (address, piece) in jvm.iter_mut().flat_map(Jvm::take_names) {
                     space.add_code(
@@ -199,30 +222,32 @@ impl Process {
                     );
                 }
                 if let Some(python) =
-                    interpreters.find(Some(trace.frames()), &space, binaries, after.tid)
+                    interpreters.find(Some(trace.frames()), space, binaries, after.tid)
                 {
                     if thread.plan.switch_python(&python) {
                         copy.calls = Default::default();
                     }
-                    if python.add_frames(&copy.calls, &mut trace, unwinder.max_depth(), &mut space)
-                    {
+                    if python.add_frames(&copy.calls, &mut trace, unwinder.max_depth(), space) {
                         lacks_names |= !std::mem::replace(&mut thread.plan.lacked_python, true);
                     }
                 }
                 let (tid, end) = (thread.tid, trace.end());
                 thread.copies += 1;
-                let is_whole = matches!(end, End::Root | End::DepthLimit) && !lacks_names;
+                thread.plan.reads_maps |= thread.copies + 1 == MAX_COPIES;
+                let is_amiss = lacks_names || is_out_of_step;
+                let is_whole = matches!(end, End::Root | End::DepthLimit) && !is_amiss;
+                let may_lack_code = has_changed && copy.maps.is_none();
                 let can_improve =
-                    !is_whole && (thread.plan.extend(&copy, &after) || has_changed || lacks_names);
+                    !is_whole && (thread.plan.extend(&copy, &after) || may_lack_code || is_amiss);
                 let is_last =
                     is_whole || thread.copies == MAX_COPIES || (thread.needs_stop && !can_improve);
                 // A copy may be out of step with the mappings, as while a program is being loaded. Its
                 // trace must not be the result if the thread ends before the next copy.
-                if is_last || end != End::Unmapped {
+                if is_last || (end != End::Unmapped && !is_out_of_step) {
                     process.add(Thread {
                         tid,
                         comm,
-                        state: thread.state.unwrap_or('R'),
+                        state: thread.state,
                         trace,
                         space: space.clone(),
                     });
@@ -230,9 +255,9 @@ impl Process {
                 if !is_last {
                     thread.needs_stop |= !can_improve || thread.copies > MAX_COPIES / 2;
                     pending.push(thread);
-                } else if copy.is_asleep && !is_whole {
+                } else if copy.asleep_in.is_some() && !is_whole {
                     process.warnings.push(format!(
-                        "thread {tid}: it is asleep in the kernel and did not stop, so only its pc and sp are known"
+                        "thread {tid}: it is asleep in the kernel and did not stop, so most of its registers are unknown"
                     ));
                 }
             }
@@ -290,7 +315,7 @@ impl Thread {
         &self.comm
     }
 
-    /// The letter by which `ps` gave its state just before its stack was read, such as `R` for running, `S` for
+    /// The letter by which `ps` gives its state at that point of its stack, such as `R` for running, `S` for
     /// sleeping, `D` for an uninterruptible sleep or `T` for stopped.
     pub fn state(&self) -> char {
         self.state

@@ -101,6 +101,8 @@ pub(super) struct Maps {
     pub tid: u32,
     /// By rising address.
     entries: Arc<[MapsEntry]>,
+    /// Those of them that are executable and map a file.
+    pub code_files: Arc<[MapsEntry]>,
     /// Its `mem` file, which stays with the memory that the process had when it was opened.
     memory: Option<Arc<File>>,
 }
@@ -111,9 +113,11 @@ impl Maps {
             let memory = File::open(format!("/proc/{tid}/mem")).ok().map(Arc::new);
             match fs::read(format!("/proc/{tid}/maps")) {
                 Ok(text) if !text.is_empty() => {
+                    let entries: Arc<[_]> = parse_maps(&text).collect();
                     return Ok(Self {
                         tid,
-                        entries: parse_maps(&text).collect(),
+                        code_files: entries.iter().filter(is_code_file).cloned().collect(),
+                        entries,
                         memory,
                     });
                 }
@@ -166,13 +170,24 @@ impl Maps {
         )
     }
 
-    fn files(&self) -> HashSet<(Range<u64>, u64, &[u8])> {
-        let is_code =
-            |entry: &&MapsEntry| entry.is_executable() && entry.identity().backing().is_file();
-        self.entries.iter().filter(is_code).map(key).collect()
+    fn files(&self) -> HashSet<Key<'_>> {
+        self.code_files.iter().map(key).collect()
     }
 }
 
-fn key(entry: &MapsEntry) -> (Range<u64>, u64, &[u8]) {
-    (entry.range(), entry.file_offset(), entry.identity().path())
+fn is_code_file(entry: &&MapsEntry) -> bool {
+    entry.is_executable() && entry.identity().backing().is_file()
+}
+
+/// A mapping's addresses, and the offset, path and inode of its file.
+type Key<'a> = (Range<u64>, u64, &'a [u8], Option<(u32, u32, u64, u64)>);
+
+fn key(entry: &MapsEntry) -> Key<'_> {
+    let file = entry.identity();
+    (
+        entry.range(),
+        entry.file_offset(),
+        file.path(),
+        file.inode(),
+    )
 }

@@ -30,12 +30,12 @@ const NT_ARM_PAC_MASK: usize = 0x406;
 
 /// `None` if the thread has ended.
 pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<Copied>> {
-    let (mut parts, is_given_up) = (plan.make_room(), AtomicBool::new(false));
-    let mut stop_and_copy = |read_python: &mut (dyn FnMut(u64) + Send)| {
+    let (mut room, is_given_up) = (plan.make_room(maps), AtomicBool::new(false));
+    let mut stop_and_copy = |read_extras: &mut (dyn FnMut(u64) + Send)| {
         let tracee = Tracee::stop(tid, &is_given_up)?;
         let registers = tracee.registers()?;
-        plan.fill(&mut parts, tid, registers.sp(), maps);
-        read_python(registers.sp());
+        plan.fill(&mut room, tid, &registers, maps);
+        read_extras(registers.sp());
         Ok(registers)
     };
     let (began, time, mut instead) = (Instant::now(), clock::now(), None);
@@ -52,11 +52,11 @@ pub(super) fn copy_thread(tid: u32, plan: &Plan, maps: &Maps) -> Result<Option<C
         }
         is_given_up.store(instead.is_some(), Relaxed);
     };
-    let (stopped, calls) = worker::run(plan.python_reader(tid), |read_python| {
-        tracer::run(|| stop_and_copy(read_python), PATIENCE, look)
+    let (stopped, extras) = worker::run(plan.extras_reader(tid), |read_extras| {
+        tracer::run(|| stop_and_copy(read_extras), PATIENCE, look)
     })?;
     match (stopped, instead) {
-        (Ok(registers), _) => Ok(Some(Copied::new(registers, parts, calls, time))),
+        (Ok(registers), _) => Ok(Some(Copied::new(registers, room, extras, time))),
         (Err(_), Some(instead)) => instead,
         // A zombie gives `EPERM`.
         (Err(error), _) if error.raw_os_error() == Some(libc::ESRCH) || procfs::has_ended(tid) => {

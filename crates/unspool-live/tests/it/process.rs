@@ -9,12 +9,12 @@ use std::{fs, thread};
 
 use unspool::{End, Unwinder};
 use unspool_elf::{Binaries, Search};
-use unspool_live::Process;
+use unspool_live::{Process, Thread};
 use unspool_symbols::{Detail, Symbolizer};
 
 use crate::{plugin, turn};
 
-/// `threads.c`, with each of its threads in place.
+/// A test program, with each of its threads in place.
 struct Target {
     child: Child,
     lines: Lines<BufReader<ChildStdout>>,
@@ -28,9 +28,26 @@ impl Target {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("threads");
         plugin::compile("threads.c", "-O1 -pthread", &path);
-        let mut command = Command::new(path);
+        Self::run(Command::new(path).arg(mode), folder)
+    }
+
+    /// `restless.c`. With frame pointers, even a sleeping thread has to be stopped.
+    fn restless(flags: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["first.so", "second.so"] {
+            plugin::compile(
+                "plugin.c",
+                "-O2 -shared -fPIC -DPAD=16",
+                &folder.path().join(name),
+            );
+        }
+        let path = folder.path().join("restless");
+        plugin::compile("restless.c", &format!("{flags} -pthread -ldl"), &path);
+        Self::run(&mut Command::new(path), folder)
+    }
+
+    fn run(command: &mut Command, folder: tempfile::TempDir) -> Self {
         let mut child = command
-            .arg(mode)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -71,6 +88,17 @@ impl Target {
             )
         });
         stacks.collect()
+    }
+
+    /// The binary and the function of each frame, as `app:main`, from the innermost.
+    fn frames(&self, symbolizer: &mut Symbolizer, thread: &Thread) -> Vec<String> {
+        let frames = thread.trace().frames().iter().map(|frame| {
+            let (space, address) = (thread.address_space(), frame.lookup_address());
+            let names = symbolizer.in_space(&self.binaries, space, None, address);
+            let file = names.dso().rsplit('/').next().unwrap();
+            format!("{file}:{}", names.function().name().unwrap_or_default())
+        });
+        frames.collect()
     }
 
     /// Waits for the first thread to be in this state.
@@ -165,7 +193,7 @@ fn a_process_whose_first_thread_has_left_gives_the_others() {
 
 #[test]
 fn a_thread_that_cannot_be_stopped_is_read_as_it_sleeps() {
-    let (_turn, mut target) = (turn(), Target::start("unstoppable"));
+    let (_turn, mut target) = (turn(), Target::start("framed"));
     for _ in 0..2 {
         let process = target.capture().unwrap();
         assert_eq!(process.threads().len(), 7);
@@ -173,6 +201,53 @@ fn a_thread_that_cannot_be_stopped_is_read_as_it_sleeps() {
             process.warnings()[0].contains("asleep in the kernel"),
             "{process:?}"
         );
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_parent_of_a_vfork_has_its_callers() {
+    let (_turn, mut target) = (turn(), Target::start("unstoppable"));
+    let process = target.capture().unwrap();
+    assert_eq!(
+        target.stacks(&process)["unstoppable"].1,
+        "begin unstoppable"
+    );
+}
+
+#[test]
+fn a_frame_is_in_the_library_that_was_loaded_at_its_instant() {
+    let (_turn, mut symbolizer) = (turn(), Symbolizer::new().with_detail(Detail::Symbols));
+    for flags in ["-O1", "-O1 -fno-omit-frame-pointer"] {
+        let mut target = Target::restless(flags);
+        for _ in 0..100 {
+            let process = target.capture().unwrap();
+            let frames = target.frames(&mut symbolizer, &process.threads()[0]);
+            let has = |start| frames.iter().any(|frame| frame.starts_with(start));
+            assert!(!(has("first.so:") && has("restless:second")), "{frames:?}");
+            assert!(!(has("second.so:") && has("restless:first")), "{frames:?}");
+            if has("restless:doze") {
+                assert!(
+                    has("first.so:plugin") || has("second.so:plugin"),
+                    "{frames:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_thread_that_computes_is_not_said_to_sleep() {
+    let (_turn, mut target) = (turn(), Target::restless("-O1 -fno-omit-frame-pointer"));
+    let mut symbolizer = Symbolizer::new().with_detail(Detail::Symbols);
+    for _ in 0..200 {
+        for thread in target.capture().unwrap().threads() {
+            let frames = target.frames(&mut symbolizer, thread);
+            assert!(
+                thread.state() != 'S' || frames[0] != "restless:compute",
+                "{frames:?}"
+            );
+        }
     }
 }
 

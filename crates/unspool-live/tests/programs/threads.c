@@ -73,6 +73,12 @@ KEEP void unstoppable(void) {
     sink++;
 }
 
+// The same in a frame that can be left only by the frame pointer.
+KEEP void framed(void) {
+    volatile char pad[sink + 1];
+    pad[0] = 0, unstoppable(), sink = pad[0];
+}
+
 KEEP void wait_for_events(int timeout) {
     int poller = epoll_create1(0);
     sem_post(&arrived);
@@ -117,6 +123,7 @@ KEEP void finish(void) {
 static const struct job { const char *name; void (*run)(void); } jobs[] = {
     {"deep", deep}, {"alternate", alternate}, {"generated", generated}, {"busy", busy}, {"finish", finish},
     {"unstoppable", unstoppable}, {"timed", timed}, {"endless", endless}, {"overflow", overflow},
+    {"framed", framed},
 };
 
 static void *begin(void *job) {
