@@ -7,9 +7,9 @@ mod notes;
 mod space;
 mod thread;
 
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use object::elf;
 use unspool::internal::Check;
@@ -59,7 +59,7 @@ impl CoreDump {
 
     /// Reads a core dump that is already open. One that is cut short gives what it holds.
     pub fn new(file: ElfFile, finder: impl Finder + 'static) -> Result<Self, Error> {
-        Self::parse(&file, None, Arc::new(finder)).map_err(|cause| Error::new(file.path(), cause))
+        Self::parse(&file, None, Arc::new(finder)).map_err(|cause| refusal(&file, cause))
     }
 
     /// Like [`new`](Self::new), for a dump whose program has moved or is not named in it. The
@@ -69,8 +69,7 @@ impl CoreDump {
         program: ElfFile,
         finder: impl Finder + 'static,
     ) -> Result<Self, Error> {
-        Self::parse(&file, Some(program), Arc::new(finder))
-            .map_err(|cause| Error::new(file.path(), cause))
+        Self::parse(&file, Some(program), Arc::new(finder)).map_err(|cause| refusal(&file, cause))
     }
 
     fn parse(
@@ -178,6 +177,14 @@ impl CoreDump {
         with_sigbus_unblocked(|| {
             unwinder.unwind_memory(&self.space, thread.registers(), self, load)
         })
+    }
+}
+
+/// A dump that has changed since it was opened seems to have faults that it never had.
+fn refusal(file: &ElfFile, cause: Cause) -> Error {
+    match file.data().has_changed(Check::Now) {
+        true => Error::new(file.path(), io::Error::other(CHANGED)),
+        false => Error::new(file.path(), cause),
     }
 }
 

@@ -140,6 +140,21 @@ fn what_is_not_a_usable_dump_says_why() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_dump_that_is_truncated_as_it_is_opened_says_so() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("core");
+    let mut bytes = dump(Arch::X86_64, &[thread(Arch::X86_64, 1)]).bytes();
+    // A small file is copied, and not mapped.
+    bytes.resize(16 << 20, 0);
+    fs::write(&path, bytes).unwrap();
+    let file = ElfFile::open(&path).unwrap();
+    fs::write(&path, "").unwrap();
+    let error = CoreDump::new(file, search()).unwrap_err().to_string();
+    assert!(error.ends_with("while it was being read"), "{error}");
+}
+
+#[test]
 fn a_dumped_header_keeps_out_another_build_and_the_vdso_comes_from_the_dump() {
     let (arch, folder) = (Arch::X86_64, TempDir::new().unwrap());
     let path = Image::library(2).write(folder.path().join("a.so"));
