@@ -11,7 +11,7 @@ use crate::Folder;
 
 pub const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs");
 pub const LARGE: &str = "spin work untouched touched";
-const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 /// Put before a program, this has it wait for the recorder after each 10 ms of work (`pace.h`).
 pub const PACED: &str = "env PACE=perf.data";
 

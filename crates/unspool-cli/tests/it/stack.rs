@@ -1,6 +1,7 @@
 //! `unspool stack`.
 
 use crate::Folder;
+use crate::record::AS_NOBODY;
 
 /// Starts a process with threads in many places, and runs commands with `$pid` set. The output ends
 /// with the number of signals that the process lost, which it prints only if it is still running.
@@ -50,6 +51,48 @@ fn a_deep_stack_is_printed_to_its_root() {
         ./deep <input >output & exec 3>input; read -r _ <output; unspool stack $! -F sym");
     assert_eq!(text.matches("\t down\n").count(), 5001);
     assert!(text.contains(" end: root\n"));
+}
+
+#[test]
+#[ignore = "needs i686-linux-gnu-gcc"]
+#[cfg(target_arch = "x86_64")]
+fn a_32_bit_thread_is_unwound_through_its_vdso() {
+    let folder = Folder::new();
+    let source = r#"#include <unistd.h>
+        int main(void) { return write(1, "\n", 1) + read(0, &(char){0}, 1); }"#;
+    std::fs::write(folder.path("a.c"), source).unwrap();
+    let text = folder.ok(
+        "set -e; i686-linux-gnu-gcc -static a.c -o a; mkfifo input output
+        ./a <input >output & exec 3>input; read -r _ <output
+        until grep -q sleeping /proc/$!/status; do sleep 0.01; done; unspool stack $! -F sym",
+    );
+    assert!(
+        text.contains(" end: root\n\t __kernel_vsyscall\n"),
+        "{text}"
+    );
+}
+
+#[test]
+#[ignore = "needs root, to become another user"]
+fn a_deleted_library_is_read_from_memory_without_privileges() {
+    let folder = Folder::new();
+    let source = r#"#include <sys/prctl.h>
+        #include <unistd.h>
+        int rest(void) { prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY); return write(1, "\n", 1) + read(0, &(char){0}, 1); }"#;
+    std::fs::write(folder.path("a.c"), source).unwrap();
+    let text = folder.ok(&format!(
+        "set -e; cc -shared -fPIC a.c -o a.so; echo 'int rest(void); int main(void) {{ return !rest(); }}' >main.c
+        cc main.c ./a.so -o a; cp \"$(command -v unspool)\" .; chmod -R a+rX .; mkfifo input output
+        {AS_NOBODY} ./a <input >output & exec 3>input; read -r _ <output; rm a.so
+        until grep -q sleeping /proc/$!/status; do sleep 0.01; done; {AS_NOBODY} ./unspool stack $! -F sym 2>&1"
+    ));
+    for part in [
+        " end: root\n",
+        "\t rest\n\t main\n",
+        "a.so has been deleted and was read from memory",
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
 }
 
 #[test]

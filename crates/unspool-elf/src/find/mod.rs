@@ -7,6 +7,7 @@ mod debug;
 mod debuginfod;
 mod folder;
 mod link;
+mod memory;
 mod perfconfig;
 mod search;
 mod vdso;

@@ -11,7 +11,7 @@ use super::candidates::{Candidates, Trust};
 #[cfg(feature = "debuginfod")]
 use super::debuginfod::Debuginfod;
 use super::folder::Folder;
-use super::{Attempt, Finder, Link, perfconfig, vdso};
+use super::{Attempt, Finder, Link, memory, perfconfig, vdso};
 use crate::files::open::{Access, contents};
 use crate::{BinaryFile, BuildId, ElfFile, Error, Identity};
 
@@ -147,6 +147,9 @@ impl Search {
         let foreign = candidates.foreign.take();
         if found.is_none() && foreign.is_none() {
             found = self.download(&mut candidates);
+            if found.is_none() && !identity.is_vdso() {
+                found = memory::of_process(&mut candidates);
+            }
         }
         (candidates.finish(found), foreign)
     }
@@ -168,7 +171,9 @@ impl Search {
             .map(|copy| self.copy_or_original(candidates, copy, is_cached))
             .or_else(|| {
                 if identity.is_vdso() {
-                    vdso::own(candidates).or_else(|| vdso::cached(self, candidates))
+                    vdso::own(candidates)
+                        .or_else(|| memory::of_process(candidates))
+                        .or_else(|| vdso::cached(self, candidates))
                 } else {
                     self.by_path(candidates)
                 }

@@ -224,12 +224,17 @@ impl Finder for Files {
             Some(kept) => kept,
             None => {
                 let found = self.read(identity)?;
-                let is_sound = |file: &&ElfFile| !file.is_embedded() && file.check_whole().is_ok();
+                let (path, is_vdso) = (identity.path(), identity.path().starts_with(b"["));
+                // An image from a process's memory lacks the file's symbols, and must not stand for it in the cache.
+                let is_sound = |file: &&ElfFile| {
+                    (is_vdso || file.path().is_some())
+                        && !file.is_embedded()
+                        && file.check_whole().is_ok()
+                };
                 let Some(file) = found.as_elf().filter(is_sound).cloned() else {
                     self.keep_foreign(identity, &found);
                     return Ok(found);
                 };
-                let (path, is_vdso) = (identity.path(), identity.path().starts_with(b"["));
                 let name = if is_vdso { "vdso" } else { "elf" };
                 let keep = |cache: &Cache| self.or_warn(path, cache.keep_bytes(&file, path, name));
                 (self.cache.as_ref().and_then(keep)).unwrap_or(Kept { file, copy: None })
