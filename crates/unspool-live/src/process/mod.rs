@@ -9,33 +9,26 @@
 mod asleep;
 mod code;
 mod copy;
+mod pending;
 mod procfs;
 #[cfg(feature = "record")]
 pub(crate) mod sleepers;
 mod stop;
 mod tracer;
+mod walker;
 mod witness;
 mod worker;
 
 use std::time::Duration;
 use std::{io, thread};
 
-use unspool::{AddressSpace, End, GeneratedCode, OwnedTrace, Unwinder};
+use unspool::{AddressSpace, OwnedTrace, Unwinder};
 use unspool_elf::Binaries;
 
-use self::asleep::Sleep;
-use self::copy::{Copied, Plan};
+use self::pending::{Pending, Retries, Verdict};
 use self::procfs::Maps;
-use crate::python::Interpreters;
-use crate::remote::hotspot::{Jvm, Library};
+use self::walker::Walker;
 
-/// How often one thread is copied. From a cgo call to its goroutine, each pointer takes one.
-const MAX_COPIES: usize = 10;
-/// During an exec a process has no threads that live, or seems to refuse. So does a thread that another
-/// tool is tracing for a moment. So a failure is retried this many times.
-const MAX_FAILURES: u32 = 6;
-/// The pause after the first failure. Each further one doubles it.
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
 /// How often to begin again because the process has run another program.
 const MAX_EXECS: u32 = 32;
 
@@ -68,52 +61,6 @@ pub struct Thread {
     space: AddressSpace,
 }
 
-/// A thread whose stack is still to be found.
-struct Pending {
-    tid: u32,
-    /// At its last copy.
-    state: char,
-    /// Where it was last seen not to run, and in which state. A stop wakes it, and it may not be back by the next.
-    sleep: Option<(Sleep, char)>,
-    plan: Plan,
-    /// Whether reading it asleep gave an incomplete stack.
-    needs_stop: bool,
-    copies: usize,
-    failures: u32,
-}
-
-impl Pending {
-    /// `None` if the thread has ended.
-    fn copy(&mut self, maps: &Maps) -> io::Result<Option<Copied>> {
-        let [state, tracer] =
-            procfs::statuses(self.tid, ["State", "TracerPid"]).unwrap_or_default();
-        let state = state.chars().next().unwrap_or('R');
-        if !self.needs_stop
-            && tracer == "0"
-            && let Some(copy) = asleep::copy(self.tid, &self.plan, maps)
-        {
-            self.state = copy.asleep_in.unwrap_or(state);
-            return Ok(Some(copy));
-        }
-        self.needs_stop = true;
-        let sleep = Sleep::of(self.tid);
-        let is_sleep_known = sleep.is_ok();
-        if let (Ok(Some(sleep)), true) = (sleep, state != 'R') {
-            self.sleep = Some((sleep, state));
-        }
-        let Some(copy) = stop::copy_thread(self.tid, &self.plan, maps)? else {
-            return Ok(None);
-        };
-        self.state = copy.asleep_in.unwrap_or(match &self.sleep {
-            Some((sleep, state)) if sleep.is_at(&copy.registers) => *state,
-            _ if is_sleep_known => 'R',
-            _ if self.copies == 0 => state,
-            _ => self.state,
-        });
-        Ok(Some(copy))
-    }
-}
-
 impl Process {
     /// Finds the call chain of each thread in turn, and stops it with `ptrace` where that is needed. The
     /// process runs on whatever happens, even if this one is killed, and loses no signal. In a thread
@@ -124,7 +71,7 @@ impl Process {
     /// `NotFound` if there is no such process, and `PermissionDenied` if it may not be traced. The
     /// message says why, and what would allow it. `Interrupted` if it does nothing but exec.
     pub fn capture(pid: u32, binaries: &Binaries, unwinder: &mut Unwinder) -> io::Result<Self> {
-        let (mut pid, mut failures) = (pid, 0);
+        let (mut pid, mut retries) = (pid, Retries::default());
         for _ in 0..MAX_EXECS {
             let captured = procfs::threads_of(pid).and_then(|(leader, tids)| {
                 // An exec ends all other threads.
@@ -134,15 +81,7 @@ impl Process {
             match captured {
                 Ok(Some(process)) => return Ok(process),
                 Ok(None) => {}
-                Err(error)
-                    if failures + 1 == MAX_FAILURES || error.kind() == io::ErrorKind::TimedOut =>
-                {
-                    return Err(error);
-                }
-                Err(_) => {
-                    thread::sleep(FIRST_PAUSE * (1 << failures));
-                    failures += 1;
-                }
+                Err(error) => thread::sleep(retries.pause_after(&error).ok_or(error)?),
             }
         }
         let error = io::Error::new(io::ErrorKind::Interrupted, "it keeps calling exec");
@@ -162,22 +101,10 @@ impl Process {
             warnings: Vec::new(),
         };
         let mut before = Maps::read(pid, tids)?;
-        let space = before.address_space(&before, binaries).0;
-        let mut interpreters = Interpreters::default();
-        let python = interpreters.find(None, &space, binaries, before.tid);
-        let library = Library::find(&space, binaries);
-        let mut jvm = library.and_then(|library| Jvm::read(&library, before.tid));
+        let (mut walker, plan) = Walker::new(&before, binaries, unwinder);
         // Listed after the mappings, they are the threads of the program that has those.
         let tids = &procfs::threads_of(pid)?.1;
-        let pending = tids.iter().map(|&tid| Pending {
-            tid,
-            state: 'R',
-            sleep: None,
-            plan: Plan::with_python(python.clone()),
-            needs_stop: false,
-            copies: 0,
-            failures: 0,
-        });
+        let pending = tids.iter().map(|&tid| Pending::new(tid, plan.clone()));
         let mut pending: Vec<_> = pending.collect();
         while !pending.is_empty() {
             let (mut copies, mut refused) = (Vec::new(), Vec::new());
@@ -211,71 +138,43 @@ impl Process {
                     maps.address_space(maps, binaries).0
                 });
                 let space = own.as_mut().unwrap_or(&mut shared);
-                let mut trace =
-                    code::unwind(unwinder, space, &copy, after.tid, binaries, jvm.as_mut());
-                let is_out_of_step = copy.is_out_of_step(trace.as_trace(), space);
-                thread.plan.reads_maps |= is_out_of_step;
-                let mut lacks_names = jvm.as_ref().is_some_and(Jvm::lacks_names);
-                for (address, piece) in jvm.iter_mut().flat_map(Jvm::take_names) {
-                    space.add_code(
-                        piece.unwrap_or_else(|| GeneratedCode::new(address..address + 1)),
-                    );
-                }
-                if let Some(python) =
-                    interpreters.find(Some(trace.frames()), space, binaries, after.tid)
-                {
-                    if thread.plan.switch_python(&python) {
-                        copy.calls = Default::default();
-                    }
-                    if python.add_frames(&copy.calls, &mut trace, unwinder.max_depth(), space) {
-                        lacks_names |= !std::mem::replace(&mut thread.plan.lacked_python, true);
-                    }
-                }
-                let (tid, end) = (thread.tid, trace.end());
-                thread.copies += 1;
-                thread.plan.reads_maps |= thread.copies + 1 == MAX_COPIES;
-                let is_amiss = lacks_names || is_out_of_step;
-                let is_whole = matches!(end, End::Root | End::DepthLimit) && !is_amiss;
-                let may_lack_code = has_changed && copy.maps.is_none();
-                let can_improve =
-                    !is_whole && (thread.plan.extend(&copy, &after) || may_lack_code || is_amiss);
-                let is_last =
-                    is_whole || thread.copies == MAX_COPIES || (thread.needs_stop && !can_improve);
-                // A copy may be out of step with the mappings, as while a program is being loaded. Its
-                // trace must not be the result if the thread ends before the next copy.
-                if is_last || (end != End::Unmapped && !is_out_of_step) {
+                let walked = walker.walk(&mut copy, &mut thread.plan, space, after.tid);
+                let (tid, verdict) = (
+                    thread.tid,
+                    thread.judge(&walked, &copy, &after, has_changed),
+                );
+                if verdict != Verdict::Discarded {
                     process.add(Thread {
                         tid,
                         comm,
                         state: thread.state,
-                        trace,
+                        trace: walked.trace,
                         space: space.clone(),
                     });
                 }
-                if !is_last {
-                    thread.needs_stop |= !can_improve || thread.copies > MAX_COPIES / 2;
-                    pending.push(thread);
-                } else if copy.asleep_in.is_some() && !is_whole {
-                    process.warnings.push(format!(
+                match verdict {
+                    Verdict::Provisional | Verdict::Discarded => pending.push(thread),
+                    Verdict::Last if copy.asleep_in.is_some() => process.warnings.push(format!(
                         "thread {tid}: it is asleep in the kernel and did not stop, so most of its registers are unknown"
-                    ));
+                    )),
+                    Verdict::Last | Verdict::Whole => {}
                 }
             }
             let mut pause = Duration::ZERO;
             for (mut thread, error) in refused {
-                let (tid, is_passing) = (thread.tid, error.kind() != io::ErrorKind::TimedOut);
-                if is_passing && thread.failures + 1 < MAX_FAILURES {
-                    pause = pause.max(FIRST_PAUSE * (1 << thread.failures));
-                    thread.failures += 1;
+                if let Some(own) = thread.retries.pause_after(&error) {
+                    pause = pause.max(own);
                     pending.push(thread);
                 } else {
-                    process.warnings.push(format!("thread {tid}: {error}"));
+                    process
+                        .warnings
+                        .push(format!("thread {}: {error}", thread.tid));
                 }
             }
             thread::sleep(pause);
             before = after;
         }
-        process.warnings.extend(interpreters.warnings);
+        process.warnings.extend(walker.interpreters.warnings);
         Ok(Some(process))
     }
 
